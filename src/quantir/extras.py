@@ -1,0 +1,38 @@
+"""Importing the packages that only some features need."""
+
+from __future__ import annotations
+
+import importlib
+from types import ModuleType
+
+from quantir.errors import UnavailableError
+
+_EXTRA_OF_PACKAGE = {
+    "accelerate": "hf",
+    "compressed_tensors": "hf",
+    "google": "onnx",
+    "huggingface_hub": "hf",
+    "iree": "gpu",
+    "onnx": "onnx",
+    "onnxruntime": "onnx",
+    "transformers": "hf",
+}
+
+
+def explain_missing(error: ModuleNotFoundError) -> UnavailableError:
+    """The error to show in place of `error`, which says what to install."""
+    package = (error.name or "").partition(".")[0]
+    extra = _EXTRA_OF_PACKAGE.get(package)
+    target = f".[{extra}]" if extra else "."
+    return UnavailableError(
+        f"This needs the module `{error.name}`, which is not installed. "
+        f"Run `pip install '{target}'` in Quantir's source folder."
+    )
+
+
+def require(module: str) -> ModuleType:
+    """Import `module`, or say which extra provides the package that it lacks."""
+    try:
+        return importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        raise explain_missing(error) from error
