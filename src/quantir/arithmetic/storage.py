@@ -1,0 +1,124 @@
+"""The types in which quantized values are stored.
+
+In IR every code fills at least a byte and integers have no sign, so a storage type has two NumPy dtypes: its
+own (`uint4`), which callers see, and its container (`uint8`), which holds the code's value or bit pattern.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+from quantir.errors import UnsupportedError
+
+Array = NDArray[Any]
+
+
+@dataclass(frozen=True)
+class FloatFormat:
+    """The bit layout of a small float, with the codes of its positive NaN and infinity."""
+
+    mantissa_bits: int
+    bias: int
+    largest: float
+    nan: int | None
+    infinity: int | None = None
+
+    @property
+    def has_negative_zero(self) -> bool:
+        """The "fnuz" formats spend that code on their one NaN."""
+        return self.nan != 0x80
+
+
+@dataclass(frozen=True, repr=False)
+class Storage:
+    """An integer or small float type. `name` is its spelling in IR, `dtype` its NumPy or ml_dtypes name."""
+
+    name: str
+    dtype: str
+    bits: int
+    signed: bool
+    format: FloatFormat | None = None
+
+    def __repr__(self) -> str:
+        return self.name
+
+    @property
+    def is_float(self) -> bool:
+        return self.format is not None
+
+    @property
+    def container(self) -> np.dtype[Any]:
+        """The integer dtype that carries one code. Float codes are unsigned bit patterns."""
+        kind = "int" if self.signed and not self.is_float else "uint"
+        return np.dtype(f"{kind}{max(self.bits, 8)}")
+
+    @property
+    def max(self) -> int:
+        return int(self.format.largest) if self.format else (1 << (self.bits - self.signed)) - 1
+
+    @property
+    def min(self) -> int:
+        if self.format:
+            return -self.max
+        return -self.max - 1 if self.signed else 0
+
+
+I2 = Storage("i2", "int2", 2, True)
+U2 = Storage("u2", "uint2", 2, False)
+I4 = Storage("i4", "int4", 4, True)
+U4 = Storage("u4", "uint4", 4, False)
+I8 = Storage("i8", "int8", 8, True)
+U8 = Storage("u8", "uint8", 8, False)
+I16 = Storage("i16", "int16", 16, True)
+U16 = Storage("u16", "uint16", 16, False)
+I32 = Storage("i32", "int32", 32, True)
+E4M3FN = Storage("e4m3fn", "float8_e4m3fn", 8, True, FloatFormat(3, 7, 448.0, nan=0x7F))
+E4M3FNUZ = Storage("e4m3fnuz", "float8_e4m3fnuz", 8, True, FloatFormat(3, 8, 240.0, nan=0x80))
+E5M2 = Storage("e5m2", "float8_e5m2", 8, True, FloatFormat(2, 15, 57344.0, nan=0x7F, infinity=0x7C))
+E5M2FNUZ = Storage("e5m2fnuz", "float8_e5m2fnuz", 8, True, FloatFormat(2, 16, 57344.0, nan=0x80))
+E2M1 = Storage("e2m1", "float4_e2m1fn", 4, True, FloatFormat(1, 1, 6.0, nan=None))
+
+INTEGER_STORAGES = (U2, I2, U4, I4, U8, I8, U16, I16, I32)
+STORAGES = (*INTEGER_STORAGES, E4M3FN, E4M3FNUZ, E5M2, E5M2FNUZ, E2M1)
+_BY_NAME = {name: storage for storage in STORAGES for name in (storage.name, storage.dtype)}
+
+
+def numpy_dtype(dtype: DTypeLike) -> np.dtype[Any]:
+    """`np.dtype`, which also knows the names of ml_dtypes."""
+    return np.dtype(getattr(ml_dtypes, dtype, dtype) if isinstance(dtype, str) else dtype)
+
+
+def storage_of(dtype: DTypeLike) -> Storage:
+    """The storage type with this IR spelling ("u8"), dtype name ("uint8") or dtype."""
+    name = dtype if isinstance(dtype, str) else np.dtype(dtype).name
+    if name not in _BY_NAME:
+        known = ", ".join(storage.dtype for storage in STORAGES)
+        raise UnsupportedError(f"quantized values cannot be stored as {name}; the storage types are {known}")
+    return _BY_NAME[name]
+
+
+def storage_for_range(low: int, high: int) -> Storage:
+    """The narrowest integer storage type that holds every code in [low, high]."""
+    for storage in INTEGER_STORAGES:
+        if storage.min <= low and high <= storage.max:
+            return storage
+    raise UnsupportedError(f"the quantized range [{low}, {high}] does not fit in 32 bits")
+
+
+def to_container(array: Array) -> Array:
+    """Codes of a sub-byte or small float dtype as bytes. Arrays of any other dtype pass through."""
+    storage = _BY_NAME.get(array.dtype.name)
+    if storage is None or array.dtype == storage.container:
+        return array
+    return array.view(np.uint8) if storage.is_float else array.astype(storage.container)
+
+
+def from_container(codes: Array, storage: Storage) -> Array:
+    """The inverse of `to_container`. The sign of `codes`' own dtype is ignored."""
+    dtype = numpy_dtype(storage.dtype)
+    return codes.view(dtype) if storage.is_float else codes.view(storage.container).astype(dtype, copy=False)
