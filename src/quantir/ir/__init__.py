@@ -1,0 +1,1 @@
+"""Helpers over the MLIR Python bindings. Nothing here knows about the quantir dialect."""

@@ -1,0 +1,226 @@
+"""The NumPy meaning of the scalar ops of the arith and math dialects, applied elementwise.
+
+MLIR integers are signless. Here they are held as signed NumPy integers (`i1` as bool, `index` as int64), and
+an op that reads them as unsigned views their bits that way. Where MLIR leaves a result undefined, such as a
+division by zero, the value is unspecified but nothing is raised: the lane may be one that a `select` drops.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+Array = NDArray[Any]
+
+
+def _unsigned(x: Array) -> Array:
+    return x.view(f"u{x.itemsize}")
+
+
+def _signed(x: Array) -> Array:
+    """As a signed number, a set `i1` is -1."""
+    return -x.astype(np.int8) if x.dtype == bool else x
+
+
+def _bits(x: Array) -> Array:
+    return x.view(np.int8) if x.dtype == bool else x
+
+
+def _wide(x: Array) -> Array:
+    """Half-precision operands are computed in float32, and the result is rounded once."""
+    return x.astype(np.float32) if x.itemsize < 4 else x
+
+
+def _same(x: Array) -> Array:
+    return x
+
+
+def _divide_toward_zero(a: Array, b: Array) -> Array:
+    return np.asarray((a - np.fmod(a, b)) // b)
+
+
+def _divide_up(a: Array, b: Array) -> Array:
+    return np.asarray(a // b + (a % b != 0))
+
+
+def _round_half_away(x: Array) -> Array:
+    whole = np.trunc(x)
+    return np.where(np.abs(x - whole) >= 0.5, whole + np.sign(x), whole)
+
+
+def _maximum(a: Array, b: Array) -> Array:
+    """IEEE 754 `maximum`: NaN wins, and -0 is below +0."""
+    return np.where(a == b, np.where(np.signbit(a), b, a), np.maximum(a, b))
+
+
+def _minimum(a: Array, b: Array) -> Array:
+    return np.where(a == b, np.where(np.signbit(a), a, b), np.minimum(a, b))
+
+
+def _leading_zeros(x: Array) -> Array:
+    for shift in (1, 2, 4, 8, 16, 32):
+        x = x | (x >> shift)
+    return np.asarray(np.bitwise_count(~x))
+
+
+def _in_double(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Evaluate in float64, so that a folded constant does not depend on the SIMD routines of the host."""
+    return lambda *operands: function(*(x.astype(np.float64) for x in operands))
+
+
+_TRANSCENDENTAL: dict[str, Callable[..., Any]] = {
+    "acos": np.arccos,
+    "acosh": np.arccosh,
+    "asin": np.arcsin,
+    "asinh": np.arcsinh,
+    "atan": np.arctan,
+    "atan2": np.arctan2,
+    "atanh": np.arctanh,
+    "cbrt": np.cbrt,
+    "cos": np.cos,
+    "cosh": np.cosh,
+    "erf": np.vectorize(math.erf, otypes=[np.float64]),
+    "erfc": np.vectorize(math.erfc, otypes=[np.float64]),
+    "exp": np.exp,
+    "exp2": np.exp2,
+    "expm1": np.expm1,
+    "fma": lambda a, b, c: a * b + c,
+    "fpowi": np.power,
+    "log": np.log,
+    "log10": np.log10,
+    "log1p": np.log1p,
+    "log2": np.log2,
+    "powf": np.power,
+    "sin": np.sin,
+    "sinh": np.sinh,
+    "tan": np.tan,
+    "tanh": np.tanh,
+}
+
+# Each op is listed under the way it reads its operands. Its value is then converted to the result type.
+_BY_READING: dict[Callable[[Array], Array], dict[str, Callable[..., Any]]] = {
+    _wide: {
+        "arith.addf": np.add,
+        "arith.divf": np.divide,
+        "arith.extf": _same,
+        "arith.fptosi": lambda x: x.astype(np.int64),
+        "arith.fptoui": lambda x: np.where(
+            x < 2.0**63, x.astype(np.int64).view(np.uint64), x.astype(np.uint64)
+        ),
+        "arith.maximumf": _maximum,
+        "arith.maxnumf": np.fmax,
+        "arith.minimumf": _minimum,
+        "arith.minnumf": np.fmin,
+        "arith.mulf": np.multiply,
+        "arith.negf": np.negative,
+        "arith.remf": np.fmod,
+        "arith.subf": np.subtract,
+        "arith.truncf": _same,
+        "math.absf": np.abs,
+        "math.ceil": np.ceil,
+        "math.clampf": np.clip,
+        "math.copysign": np.copysign,
+        "math.floor": np.floor,
+        "math.isfinite": np.isfinite,
+        "math.isinf": np.isinf,
+        "math.isnan": np.isnan,
+        "math.round": _round_half_away,
+        "math.roundeven": np.rint,
+        "math.rsqrt": lambda x: np.reciprocal(np.sqrt(x)),
+        "math.sqrt": np.sqrt,
+        "math.trunc": np.trunc,
+    },
+    _same: {
+        "arith.select": np.where,
+        **{f"math.{name}": _in_double(function) for name, function in _TRANSCENDENTAL.items()},
+    },
+    _bits: {
+        "arith.addi": np.add,
+        "arith.andi": np.bitwise_and,
+        "arith.muli": np.multiply,
+        "arith.ori": np.bitwise_or,
+        "arith.shli": np.left_shift,
+        "arith.subi": np.subtract,
+        "arith.trunci": _same,
+        "arith.xori": np.bitwise_xor,
+    },
+    _signed: {
+        "arith.ceildivsi": _divide_up,
+        "arith.divsi": _divide_toward_zero,
+        "arith.extsi": _same,
+        "arith.floordivsi": np.floor_divide,
+        "arith.index_cast": _same,
+        "arith.maxsi": np.maximum,
+        "arith.minsi": np.minimum,
+        "arith.remsi": np.fmod,
+        "arith.shrsi": np.right_shift,
+        "arith.sitofp": _same,
+        "math.absi": np.abs,
+        "math.ipowi": lambda a, n: np.where((n >= 0) | (np.abs(a) == 1), np.power(a, np.abs(n)), 0),
+    },
+    _unsigned: {
+        "arith.ceildivui": _divide_up,
+        "arith.divui": np.floor_divide,
+        "arith.extui": _same,
+        "arith.index_castui": _same,
+        "arith.maxui": np.maximum,
+        "arith.minui": np.minimum,
+        "arith.remui": np.remainder,
+        "arith.shrui": np.right_shift,
+        "arith.uitofp": _same,
+        "math.ctlz": _leading_zeros,
+        "math.ctpop": np.bitwise_count,
+        "math.cttz": lambda x: np.bitwise_count(~x & (x - 1)),
+    },
+}
+_OPS = {name: (read, function) for read, ops in _BY_READING.items() for name, function in ops.items()}
+
+# The order of these tables is that of arith's predicate enums.
+_ORDERINGS = (np.less, np.less_equal, np.greater, np.greater_equal)
+_INTEGER_PREDICATES = (
+    (_same, np.equal),
+    (_same, np.not_equal),
+    *((_signed, compare) for compare in _ORDERINGS),
+    *((_unsigned, compare) for compare in _ORDERINGS),
+)
+_FLOAT_RELATIONS = (np.equal, np.greater, np.greater_equal, np.less, np.less_equal, np.not_equal)
+_ALWAYS_FALSE, _ORDERED, _UNORDERED, _ALWAYS_TRUE = 0, 7, 14, 15
+
+
+def _compare_floats(predicate: int, a: Array, b: Array) -> Any:
+    unordered = np.isnan(a) | np.isnan(b)
+    if predicate in (_ALWAYS_FALSE, _ALWAYS_TRUE):
+        return np.full(unordered.shape, predicate == _ALWAYS_TRUE)
+    if predicate in (_ORDERED, _UNORDERED):
+        return unordered if predicate == _UNORDERED else ~unordered
+    if predicate < _ORDERED:
+        return _FLOAT_RELATIONS[predicate - 1](a, b) & ~unordered
+    return _FLOAT_RELATIONS[predicate - _ORDERED - 1](a, b) | unordered
+
+
+def can_evaluate(name: str) -> bool:
+    """Whether `evaluate` knows the op, named as in `arith.addf`."""
+    return name in _OPS or name in ("arith.bitcast", "arith.cmpf", "arith.cmpi")
+
+
+def evaluate(name: str, operands: Sequence[Array], result: DTypeLike, predicate: int | None = None) -> Array:
+    """Apply a scalar op to broadcastable arrays. `predicate` is the attribute of a comparison."""
+    arrays = [np.asarray(operand) for operand in operands]
+    if name == "arith.bitcast":
+        return arrays[0].view(result)
+    with np.errstate(all="ignore"):
+        if name in _OPS:
+            read, function = _OPS[name]
+            value = np.asarray(function(*map(read, arrays)))
+        elif predicate is None:
+            raise ValueError(f"{name} is neither a known scalar op nor a comparison with a predicate")
+        elif name == "arith.cmpi":
+            read, compare = _INTEGER_PREDICATES[predicate]
+            value = np.asarray(compare(*map(read, arrays)))
+        else:
+            value = np.asarray(_compare_floats(predicate, *map(_wide, arrays)))
+        if np.dtype(result) == bool and value.dtype != bool:
+            value = np.asarray(value & 1)
+        return value.astype(result, copy=False)

@@ -1,0 +1,49 @@
+"""Finding ops, their producers and their users."""
+
+from __future__ import annotations
+
+from torch_mlir import ir
+
+ENTRY = "main"
+"""The name of the function that a compiled model runs."""
+
+
+def walk(root: ir.Module | ir.Operation | ir.OpView, *names: str) -> list[ir.OpView]:
+    """The ops in `root`, itself included, inner ones before their parents; with `names`, only those."""
+    found = []
+
+    def visit(op: ir.Operation) -> ir.WalkResult:
+        if not names or op.name in names:
+            found.append(op.opview)
+        return ir.WalkResult.ADVANCE
+
+    root.operation.walk(visit)
+    return found
+
+
+def name_of(op: ir.Operation | ir.OpView) -> str:
+    """The op's own name, such as "func.func", even where the view has a `name` attribute."""
+    return str(op.operation.name)
+
+
+def entry_function(module: ir.Module) -> ir.OpView:
+    return ir.SymbolTable(module.operation)[ENTRY]
+
+
+def producer(value: ir.Value, *kinds: str | type) -> ir.OpView | None:
+    """The op that defines `value`, if it is of one of `kinds` (names or classes; by default any)."""
+    if not isinstance(value, ir.OpResult):
+        return None
+    op = value.owner.operation
+    if kinds and op.name not in (getattr(kind, "OPERATION_NAME", kind) for kind in kinds):
+        return None
+    return op.opview
+
+
+def users(value: ir.Value) -> list[ir.OpView]:
+    """The op behind each use of `value`."""
+    return [use.owner.operation.opview for use in value.uses]
+
+
+def has_uses(value: ir.Value) -> bool:
+    return next(iter(value.uses), None) is not None

@@ -1,0 +1,73 @@
+"""Between MLIR types and plain shapes and dtypes. An unknown size is None."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike
+from torch_mlir import ir
+
+from quantir.arithmetic import numpy_dtype, to_container
+
+Shape = tuple[int | None, ...]
+
+_SPELLINGS = {
+    "bool": "i1",
+    "float16": "f16",
+    "bfloat16": "bf16",
+    "float32": "f32",
+    "float64": "f64",
+    "complex64": "complex<f32>",
+    "complex128": "complex<f64>",
+}
+_DTYPES = {spelling: name for name, spelling in _SPELLINGS.items()} | {"index": "int64"}
+
+
+def element_type(dtype: DTypeLike, *, signless: bool = True) -> ir.Type:
+    """The type that carries `dtype` in IR: sub-byte and small float codes travel as bytes.
+
+    Without `signless`, integers are typed as the torch dialect wants them: `ui8`, or signed.
+    """
+    carrier = to_container(np.empty(0, numpy_dtype(dtype))).dtype
+    if carrier.name in _SPELLINGS:
+        return ir.Type.parse(_SPELLINGS[carrier.name])
+    if signless:
+        return ir.IntegerType.get_signless(8 * carrier.itemsize)
+    if carrier == np.uint8:
+        return ir.IntegerType.get_unsigned(8)
+    return ir.IntegerType.get_signed(8 * carrier.itemsize)
+
+
+def dtype_of(typed: ir.Value | ir.Type) -> np.dtype[Any]:
+    """The dtype of a scalar or of a builtin tensor's elements. A signless integer reads as signed."""
+    element = element_of(typed)
+    if isinstance(element, ir.IntegerType) and element.width in (8, 16, 32, 64):
+        return np.dtype(f"{'uint' if element.is_unsigned else 'int'}{element.width}")
+    if str(element) not in _DTYPES:
+        raise TypeError(f"{element} is not an element type of Quantir's IR")
+    return numpy_dtype(_DTYPES[str(element)])
+
+
+def element_of(typed: ir.Value | ir.Type) -> ir.Type:
+    """The element type of a builtin tensor, or the type of a scalar."""
+    type_ = typed.type if isinstance(typed, ir.Value) else typed
+    return type_.element_type if isinstance(type_, ir.ShapedType) else type_
+
+
+def shape_of(typed: ir.Value | ir.Type) -> Shape:
+    """The shape of a builtin tensor."""
+    type_ = typed.type if isinstance(typed, ir.Value) else typed
+    return tuple(size if size >= 0 else None for size in type_.shape)
+
+
+def tensor_type(shape: Sequence[object], element: ir.Type | DTypeLike) -> ir.RankedTensorType:
+    """A builtin tensor type, dynamic wherever `shape` holds anything but an int."""
+    dynamic = ir.ShapedType.get_dynamic_size()
+    sizes = [size if isinstance(size, int) else dynamic for size in shape]
+    return ir.RankedTensorType.get(sizes, element if isinstance(element, ir.Type) else element_type(element))
+
+
+def is_float(typed: ir.Value | ir.Type) -> bool:
+    return isinstance(element_of(typed), ir.FloatType)
