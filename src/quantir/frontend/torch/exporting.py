@@ -1,0 +1,165 @@
+"""From whatever the user hands over to an `ExportedProgram`."""
+
+from __future__ import annotations
+
+import os
+import threading
+import warnings
+import zipfile
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any, BinaryIO
+
+import torch
+import torch.ao.quantization.fx._decomposed  # Registers the quantized_decomposed ops, which a file may name.
+from torch.export import ExportedProgram
+from torch.export import dynamic_shapes as shapes
+from torch.utils import _pytree as pytree
+
+from quantir import extras
+from quantir.errors import Error, InvalidModelError, UnsupportedError, UsageError
+from quantir.frontend.torch.freezing import frozen_copy
+from quantir.frontend.torch.locations import raised_at
+from quantir.frontend.torch.meta_kernels import register_missing_shape_functions
+
+_LOCK = threading.RLock()
+
+
+def export_model(
+    model: Any,
+    args: Sequence[Any] = (),
+    kwargs: Mapping[str, Any] | None = None,
+    dynamic_shapes: Any = None,
+) -> ExportedProgram:
+    """Export a module. A program, or the path of one, is taken as it is unless it is given new shapes."""
+    args, kwargs = _examples((tuple(args), dict(kwargs or {})))
+    if isinstance(model, str | os.PathLike):
+        model = _load(model)
+        specialize = bool(args or kwargs) and bool(model.range_constraints)
+    else:
+        specialize = False
+    if isinstance(model, ExportedProgram):
+        if not specialize and dynamic_shapes is None:
+            return model
+        if not args and not kwargs:
+            raise UsageError("`dynamic_shapes` needs example inputs. Without it, the program's own are kept.")
+        with _exporting():
+            model = model.module()
+    if not isinstance(model, torch.nn.Module):
+        raise UsageError(f"The model is a {type(model).__name__}, not a torch.nn.Module.")
+    if isinstance(model, torch.jit.ScriptModule):
+        raise UnsupportedError(
+            "torch.export does not take TorchScript. Pass the module that it was made from."
+        )
+    model = getattr(model, "_orig_mod", model)  # The module inside a torch.compile wrapper.
+    stand_in = frozen_copy(model)
+    register_missing_shape_functions()
+    try:
+        return _export(stand_in, args, kwargs, dynamic_shapes)
+    except Error:
+        raise
+    except Exception as error:
+        raise _explain(error, model, has_examples=bool(args or kwargs)) from error
+
+
+def functionalize(program: ExportedProgram) -> ExportedProgram:
+    """The program with no in-place ops, tensor subclasses or autocast regions. This traces it again."""
+    try:
+        with _exporting():
+            return program.run_decompositions({})
+    except Exception as error:
+        raise UnsupportedError(f"PyTorch cannot turn the model into a pure function: {error}") from error
+
+
+@contextmanager
+def _exporting() -> Iterator[None]:
+    """One thread at a time, as torch.export has global state, and without warnings about its internals."""
+    with _LOCK, warnings.catch_warnings():
+        warnings.filterwarnings("ignore", category=FutureWarning, message=".*LeafSpec")
+        warnings.filterwarnings("ignore", message="The tensor attribute.* assigned during export")
+        yield
+
+
+def _examples(values: Any) -> Any:
+    """Copies, since export takes a tensor that is passed twice for one input, and relies on strides."""
+    return pytree.tree_map_only(
+        torch.Tensor, lambda tensor: tensor.detach().clone(memory_format=torch.contiguous_format), values
+    )
+
+
+def _export(
+    model: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], dynamic_shapes: Any
+) -> ExportedProgram:
+    with _exporting(), torch.no_grad():
+        if isinstance(dynamic_shapes, dict | tuple | list):
+            args, kwargs = _at_least_two(model, args, kwargs, dynamic_shapes)
+        return torch.export.export(model, args, kwargs, dynamic_shapes=dynamic_shapes, strict=False)
+
+
+def _at_least_two(model: torch.nn.Module, args: Any, kwargs: Any, dynamic_shapes: Any) -> Any:
+    """Export fixes an axis whose example has size 0 or 1, so grow those that must be dynamic."""
+    grown: dict[int, torch.Tensor] = {}
+
+    def grow(_path: Any, example: Any, dims: Any) -> None:
+        if isinstance(example, torch.Tensor) and isinstance(dims, dict | tuple | list):
+            marks = dims if isinstance(dims, dict) else dict(enumerate(dims))
+            shape = [max(n, 2) if _must_vary(marks.get(axis)) else n for axis, n in enumerate(example.shape)]
+            if shape != list(example.shape):
+                grown[id(example)] = example.new_zeros(shape)
+
+    named = shapes._combine_args(model, args, kwargs)
+    inputs = named if isinstance(dynamic_shapes, dict) else type(dynamic_shapes)(named.values())
+    shapes._tree_map_with_path(grow, inputs, dynamic_shapes, tree_name="inputs")
+    return pytree.tree_map_only(torch.Tensor, lambda example: grown.get(id(example), example), (args, kwargs))
+
+
+def _must_vary(mark: Any) -> bool:
+    return type(mark) is shapes.Dim or getattr(mark, "type", None) == shapes.Dim.DYNAMIC.type
+
+
+def _load(path: str | os.PathLike[str]) -> ExportedProgram:
+    try:
+        with _exporting(), open(path, "rb") as file:
+            if _names_torchao(file):
+                extras.require("torchao.quantization")
+            return torch.export.load(file)
+    except Error:
+        raise
+    except OSError as error:
+        raise UsageError(f"Cannot read {path}: {error.strerror or error}.") from error
+    except Exception as error:
+        raise InvalidModelError(
+            f"{path} is not a program that this PyTorch can load: {error}\n"
+            "Write it with `torch.export.save`, and import first any package whose ops it uses."
+        ) from error
+
+
+def _names_torchao(file: BinaryIO) -> bool:
+    """Whether the archive's graph needs torchao's ops, which take seconds to register."""
+    with zipfile.ZipFile(file) as archive:
+        graphs = [entry for entry in archive.infolist() if entry.filename.endswith(".json")]
+        found = any(
+            entry.file_size > 1 << 30 or b"torch.ops.torchao." in archive.read(entry) for entry in graphs
+        )
+    file.seek(0)
+    return found
+
+
+def _explain(error: Exception, model: torch.nn.Module, *, has_examples: bool) -> Error:
+    text = str(error).strip()
+    where = f" at {line}" if (line := raised_at(error)) else ""
+    if not has_examples and isinstance(error, TypeError):
+        return UsageError(f"A module needs example inputs: `quantir.compile(model, (x,))`. {text}")
+    if "GuardOnDataDependent" in type(error).__name__:
+        return UnsupportedError(
+            f"The model's control flow or shapes depend on the values in a tensor{where}, which torch.export "
+            "cannot trace. Use `torch.where` or `torch.cond` there."
+        )
+    if "Cache'> in output" in text and hasattr(model, "config"):
+        return UnsupportedError(
+            "The model returns a key-value cache, which torch.export cannot trace. Set "
+            "`model.config.use_cache = False`, or pass `use_cache=False` in `kwargs`."
+        )
+    return InvalidModelError(
+        f"torch.export cannot trace the model with these inputs{where}. {type(error).__name__}: {text}"
+    )

@@ -1,0 +1,327 @@
+"""Walks an exported graph with the tracer, and collects everything that cannot be imported."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._ops import HigherOrderOperator, OpOverload
+from torch.export import ExportedProgram
+from torch.export.graph_signature import InputKind, OutputKind
+from torch.fx import GraphModule, Node
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
+from torch.utils import _pytree as pytree
+from torch.utils._python_dispatch import is_traceable_wrapper_subclass
+from torch_mlir import ir
+from torch_mlir.dialects import arith, func
+
+from quantir.errors import CompilerError, Error, InvalidModelError, UnsupportedError
+from quantir.frontend.imported import Imported
+from quantir.frontend.torch.boundary import SCALAR_DTYPES, Leaf, signature_of
+from quantir.frontend.torch.emitter import Emitter, torch_type
+from quantir.frontend.torch.exporting import functionalize
+from quantir.frontend.torch.locations import location_of
+from quantir.frontend.torch.rules import RULES
+from quantir.frontend.torch.saved_guards import saved_guards
+from quantir.frontend.torch.schemas import functional_form, writes_first_argument
+from quantir.frontend.torch.symbols import Size, Symbols, same_shape
+from quantir.frontend.torch.tracer import SharedWriteError, Tracer
+from quantir.ir import bridge, builders
+from quantir.ir.context import new_context
+from quantir.ir.locations import describe, node_location
+
+aten = torch.ops.aten
+
+LISTED_PLACES = 3
+"""How many nodes an error names for each problem."""
+
+
+class _ImpureError(Exception):
+    """The graph must go through `functionalize`, which most graphs are spared because it is slow."""
+
+
+def import_program(program: ExportedProgram) -> Imported:
+    try:
+        return _import(program, is_functional=False)
+    except _ImpureError:
+        return _import(functionalize(program), is_functional=True)
+
+
+def _import(program: ExportedProgram, *, is_functional: bool) -> Imported:
+    oblivious = torch.fx.experimental._config.patch(backed_size_oblivious=True)  # type: ignore[attr-defined]
+    # In inference mode, composite ops such as `linear` reach the tracer whole.
+    with new_context(), ir.Location.unknown(), torch.inference_mode(), oblivious:
+        return _Importer(program, is_functional).run()
+
+
+class _Importer:
+    def __init__(self, program: ExportedProgram, is_functional: bool) -> None:
+        self.program = program
+        self.is_functional = is_functional
+        self.module = ir.Module.create()
+        self.main = func.FuncOp("main", ([], []), ip=ir.InsertionPoint(self.module.body))
+        self.main.attributes["torch.assume_strict_symbolic_shapes"] = ir.UnitAttr.get()
+        self.block = self.main.add_entry_block()
+        self.symbols = Symbols(program)
+        self.tracer = Tracer(Emitter(self.module, self.block, self.symbols), self.symbols, RULES)
+        self.inputs: list[Leaf] = []
+        self.problems: dict[tuple[str, str], list[str]] = {}
+
+    def run(self) -> Imported:
+        graph_module, signature = self.program.graph_module, self.program.graph_signature
+        placeholders = graph_module.graph.find_nodes(op="placeholder")
+        returned = graph_module.graph.output_node().args[0]
+        assert isinstance(returned, Sequence)
+        is_users = [spec.kind == OutputKind.USER_OUTPUT for spec in signature.output_specs]
+        with ir.InsertionPoint(self.block), self.tracer:
+            operands = [self._input(*pair) for pair in zip(placeholders, signature.input_specs, strict=True)]
+            with node_location("forward"):
+                self.symbols.check_exported_guards(saved_guards(self.program, self.inputs))
+            results = self._walk(graph_module, operands)
+            self._check_writes(dict(zip(placeholders, operands, strict=True)), returned, results)
+            self._report()
+            kept = [
+                pair for pair, keep in zip(zip(returned, results, strict=True), is_users, strict=True) if keep
+            ]
+            outputs = self._return(kept)
+        return Imported(self.module, signature_of(self.program, self.inputs, outputs, self.symbols))
+
+    # The function's boundary.
+
+    def _input(self, node: Node, spec: Any) -> Any:
+        if spec.kind != InputKind.USER_INPUT:
+            return self._state(node, spec.target)
+        example = getattr(spec.arg, "value", node.meta.get("val"))
+        with node_location(node.name), _naming(f"Input `{node.name}`"):
+            if isinstance(example, Tensor):
+                example = self._tensor_input(node.name, example)
+            elif isinstance(example, torch.SymInt):
+                example = self.symbols.adopt(example, node.name)
+                actual = builders.extract(bridge.to_builtin(self._argument((), torch.int64)))
+                self.symbols.bind_scalar(example, actual, node.name)
+        self.inputs.append(Leaf(node.name, example))
+        return example
+
+    def _tensor_input(self, name: str, example: Tensor) -> Tensor:
+        if is_traceable_wrapper_subclass(example) or example.layout != torch.strided:
+            raise UnsupportedError("it is not a plain dense tensor")
+        shape = [self.symbols.adopt(size, f"{name}_{axis}") for axis, size in enumerate(example.shape)]
+        argument = self._argument(shape, example.dtype)
+        for axis, size in enumerate(shape):
+            if isinstance(size, torch.SymInt):
+                actual = builders.size(bridge.to_builtin(argument), axis)
+                self.symbols.bind(size, arith.index_cast(ir.IntegerType.get_signless(64), actual))
+        return self.tracer.traced(argument, shape, example.dtype, shared=True)
+
+    def _argument(self, shape: Sequence[Size], dtype: torch.dtype) -> ir.Value:
+        return self.block.add_argument(torch_type(shape, dtype), ir.Location.current)
+
+    def _state(self, node: Node, name: str | None) -> Any:
+        data = self.program.state_dict.get(name or "", self.program.constants.get(name or ""))
+        if not node.users or not isinstance(data, Tensor):
+            return None
+        if is_traceable_wrapper_subclass(data) and not self.is_functional:
+            raise _ImpureError
+        if data.is_meta:
+            raise InvalidModelError(
+                f"`{name}` is on the meta device, so it has no values. Load the weights first."
+            )
+        if data.layout != torch.strided or data.is_quantized or is_traceable_wrapper_subclass(data):
+            raise UnsupportedError(f"`{name}` is not a plain dense tensor: it is a {data.type()}.")
+        return self.tracer.state(data)
+
+    def _return(self, results: Sequence[tuple[Any, Any]]) -> list[Leaf]:
+        leaves: list[Leaf] = []
+        values: list[ir.Value] = []
+        for source, result in results:
+            name, example = (
+                f"output_{len(values)}",
+                source.meta.get("val") if isinstance(source, Node) else source,
+            )
+            leaves.append(Leaf(name, result if isinstance(example, Tensor) else example))
+            if not leaves[-1].is_constant:
+                with location_of(source), _naming(f"The result `{source.name}`"):
+                    if not isinstance(example, Tensor):
+                        result = self._as_tensor(result, SCALAR_DTYPES[type(example)])
+                    values.append(self.tracer.value(result))
+        func.ReturnOp(values)
+        types = ir.FunctionType.get([a.type for a in self.block.arguments], [v.type for v in values])
+        self.main.attributes["function_type"] = ir.TypeAttr.get(types)
+        return leaves
+
+    def _as_tensor(self, number: Any, dtype: torch.dtype) -> Tensor:
+        return number.to(dtype) if isinstance(number, Tensor) else torch.scalar_tensor(number, dtype=dtype)
+
+    def _check_writes(
+        self, operands: dict[Node, Any], returned: Sequence[Any], results: Sequence[Any]
+    ) -> None:
+        """A write to a buffer can be dropped if it changes nothing, or if no result reads that buffer."""
+        signature = self.program.graph_signature
+        named = {
+            spec.target or spec.arg.name: n for spec, n in zip(signature.input_specs, operands, strict=True)
+        }
+        triples = list(zip(signature.output_specs, returned, results, strict=True))
+        read = _ancestors([node for spec, node, _ in triples if spec.kind == OutputKind.USER_OUTPUT])
+        for spec, node, result in triples:
+            if spec.kind == OutputKind.USER_INPUT_MUTATION:
+                self._note(node, f"it writes to the input `{spec.target}`; work on a clone of it")
+            elif spec.kind in (OutputKind.BUFFER_MUTATION, OutputKind.PARAMETER_MUTATION):
+                old = named[spec.target or ""]
+                if old in read and self.tracer.data(result) is not self.tracer.data(operands[old]):
+                    self._note(
+                        node,
+                        "it updates a buffer, but a compiled model keeps no state; call `model.eval()`, or "
+                        "pass the state in and return it",
+                    )
+
+    # The graph.
+
+    def _walk(self, graph_module: GraphModule, operands: Sequence[Any]) -> Any:
+        graph = graph_module.graph
+        values = dict(zip(graph.find_nodes(op="placeholder"), operands, strict=True))
+        needed = self._needed(graph)
+        for node in graph.nodes:
+            if node.op == "get_attr":
+                values[node] = operator.attrgetter(str(node.target))(graph_module)
+            elif node.op == "call_function" and node in needed:
+                with location_of(node):
+                    values[node] = self._node(node, *torch.fx.map_arg((node.args, node.kwargs), values.get))
+        return torch.fx.map_arg(graph.output_node().args[0], values.get)
+
+    def _needed(self, graph: torch.fx.Graph) -> set[Node]:
+        """The nodes that matter. Updating a buffer that no result reads, like a batch counter, does not."""
+        effects = [node for node in graph.nodes if _has_effect(node)]
+        buffers = self.program.graph_signature.inputs_to_buffers if graph is self.program.graph else {}
+        updates = {node for node in effects if node.args and getattr(node.args[0], "name", None) in buffers}
+        needed = _ancestors([graph.output_node(), *(node for node in effects if node not in updates)])
+        return needed | _ancestors([node for node in updates if node.args[0] in needed])
+
+    def _node(self, node: Node, args: Any, kwargs: Any) -> Any:
+        try:
+            result = self._call(node, args, kwargs)
+            self.symbols.check_new_guards()
+            return result
+        except _ImpureError:
+            raise
+        except UnsupportedError as error:
+            if isinstance(error, SharedWriteError) and not self.is_functional:
+                raise _ImpureError from error
+            self._note(node, str(error))
+        except Exception as error:
+            if not self.problems:  # Otherwise this may only be the echo of a placeholder.
+                where = f"{describe(ir.Location.current)} ({_target_name(node)})"
+                if isinstance(error, Error):
+                    raise type(error)(f"{where}: {error}.") from error
+                raise CompilerError(f"{where} could not be imported: {error!r}") from error
+        return pytree.tree_map(self._placeholder, node.meta.get("val"))
+
+    def _call(self, node: Node, args: Any, kwargs: Any) -> Any:
+        target = node.target
+        if isinstance(target, HigherOrderOperator):
+            return self._region(target.name(), args)
+        if not isinstance(target, OpOverload):  # Arithmetic on sizes, or the choice of one result.
+            assert callable(target)
+            return target(*args, **kwargs)
+        if target is aten.as_strided.default:
+            source = node.all_input_nodes[0].meta["val"]
+            if not source.is_contiguous() or source.storage_offset() != 0:
+                raise UnsupportedError("its input is itself a view; make that contiguous first")
+        if target._schema.is_mutable and not self.is_functional and not _is_understood_write(target):
+            raise _ImpureError
+        return self.tracer.call(target, args, kwargs)
+
+    def _region(self, name: str, args: Sequence[Any]) -> Any:
+        if name == "wrap_with_set_grad_enabled":
+            return self._walk(args[1], args[2:])
+        if name == "wrap_with_autocast" and not args[2]:
+            return self._walk(args[4], args[5:])
+        if name == "cond":
+            condition, if_true, if_false, operands = args
+            condition = self._as_tensor(condition, torch.bool).reshape(())
+            if (known := self.tracer.fill(condition)) is not None:
+                return self._walk(if_true if known else if_false, operands)
+            # Branches are pure, so both can run.
+            pairs = list(zip(self._walk(if_true, operands), self._walk(if_false, operands), strict=True))
+            if any(not isinstance(a, Tensor) or not same_shape(a.shape, b.shape) for a, b in pairs):
+                raise UnsupportedError("its branches return different shapes")
+            return [torch.where(condition, *pair) for pair in pairs]
+        if name == "wrap_with_autocast" and not self.is_functional:
+            raise _ImpureError
+        raise UnsupportedError("Quantir has no rule for it")
+
+    # Problems.
+
+    def _note(self, node: Node, reason: str) -> None:
+        self.problems.setdefault((_target_name(node), reason), []).append(describe(location_of(node)))
+
+    def _placeholder(self, example: Any) -> Any:
+        """Stands for the result of an op that failed, so that the ops after it can be checked too."""
+        if not isinstance(example, Tensor):
+            return self.symbols.adopt(example) if not free_unbacked_symbols(example) else 2
+        shape = [2 if free_unbacked_symbols(size) else self.symbols.adopt(size) for size in example.shape]
+        type_ = (
+            bridge.torch_type(shape, "float32") if example.is_complex() else torch_type(shape, example.dtype)
+        )
+        value = ir.Operation.create("builtin.unrealized_conversion_cast", [type_]).result
+        return self.tracer.traced(value, shape, example.dtype)
+
+    def _report(self) -> None:
+        lines = []
+        for (op, reason), places in self.problems.items():
+            more = f"\n      and {len(places) - LISTED_PLACES} more" if len(places) > LISTED_PLACES else ""
+            lines.append(f"  {op}: {reason}" + "".join(f"\n      {p}" for p in places[:LISTED_PLACES]) + more)
+        if lines:
+            count = "an op" if len(lines) == 1 else f"{len(lines)} ops"
+            raise UnsupportedError(
+                "\n".join([f"The model uses {count} that Quantir cannot compile:", *lines])
+                + "\nRewrite these with supported ops (docs/pytorch-ops.md), or move them out of the model."
+            )
+
+
+@contextmanager
+def _naming(subject: str) -> Iterator[None]:
+    try:
+        yield
+    except Error as error:
+        raise type(error)(f"{subject}: {error}.") from error
+
+
+def _target_name(node: Node) -> str:
+    return (
+        str(node.target)
+        if isinstance(node.target, OpOverload)
+        else getattr(node.target, "__name__", node.name)
+    )
+
+
+def _is_understood_write(op: OpOverload) -> bool:
+    """Whether the tracer can follow a mutating op by itself: it has a rule, or a functional twin."""
+    if str(op).removesuffix(".default") in RULES:
+        return True
+    try:
+        return writes_first_argument(op) and functional_form(op) is not None
+    except UnsupportedError:
+        return False
+
+
+def _has_effect(node: Node) -> bool:
+    """Assertions about values are dropped. Those about the inputs' sizes are kept."""
+    if node.target is aten._assert_scalar.default:
+        return not any(free_unbacked_symbols(operand.meta.get("val")) for operand in node.all_input_nodes)
+    if isinstance(node.target, HigherOrderOperator):
+        return node.target.name().startswith("wrap_with")  # Its body may write to an operand.
+    return isinstance(node.target, OpOverload) and node.target._schema.is_mutable
+
+
+def _ancestors(roots: Sequence[Any]) -> set[Node]:
+    pending = [root for root in roots if isinstance(root, Node)]
+    found = set(pending)
+    while pending:
+        new = [operand for operand in pending.pop().all_input_nodes if operand not in found]
+        found.update(new)
+        pending += new
+    return found

@@ -1,0 +1,137 @@
+"""Tensors made from sizes and numbers, and what the graph asks and asserts about sizes."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._prims_common import type_to_dtype
+from torch_mlir.dialects import tensor
+
+from quantir.errors import UnsupportedError
+from quantir.frontend.torch.rules.table import Rules
+from quantir.frontend.torch.symbols import SYMBOLIC, Size
+from quantir.frontend.torch.tracer import Tracer
+from quantir.ir.types import tensor_type
+
+aten = torch.ops.aten
+rules = Rules("Creation and sizes")
+
+
+def _natural_dtype(number: Any) -> torch.dtype:
+    if isinstance(number, Tensor):
+        return torch.get_default_dtype() if number.is_floating_point() else number.dtype
+    return type_to_dtype(number.node.pytype if isinstance(number, SYMBOLIC) else type(number))
+
+
+@rules("aten.scalar_tensor", folds=False)
+def scalar(t: Tracer, number: Any, dtype: torch.dtype | None, *_: Any) -> Tensor:
+    exact = _natural_dtype(number)
+    exact = torch.float64 if exact.is_floating_point else exact
+    if isinstance(number, SYMBOLIC):
+        value = t.symbols.value(number)
+        number = t.traced(tensor.from_elements(tensor_type((), value.type), [value]), (), exact)
+    elif not isinstance(number, Tensor):
+        with t.eagerly():
+            return t.constant(torch.tensor(number, dtype=exact).to(dtype or torch.get_default_dtype()))
+    return number.reshape(()).to(dtype or torch.get_default_dtype())
+
+
+@rules("aten.full", folds=False)
+def full(t: Tracer, shape: list[Size], number: Any, dtype: torch.dtype | None, *_: Any) -> Tensor:
+    if any(isinstance(size, Tensor) for size in shape):
+        raise UnsupportedError("the size of its result depends on the values in a tensor")
+    element = scalar(t, number, dtype or _natural_dtype(number))
+    return t.annotated(element.expand(shape), fill=t.fill(element))
+
+
+@rules("aten.zeros", "aten.empty.memory_format", folds=False)
+def zeros(t: Tracer, shape: list[Size], dtype: torch.dtype | None, *_: Any) -> Tensor:
+    return full(t, shape, 0.0, dtype)
+
+
+@rules("aten.empty_strided", "aten.empty_permuted", folds=False)
+def empty_with_layout(
+    t: Tracer, shape: list[Size], _layout: Any, dtype: torch.dtype | None, *_: Any
+) -> Tensor:
+    return full(t, shape, 0.0, dtype)
+
+
+@rules("aten.ones", folds=False)
+def ones(t: Tracer, shape: list[Size], dtype: torch.dtype | None, *_: Any) -> Tensor:
+    return full(t, shape, 1.0, dtype)
+
+
+@rules("aten.full_like", "aten.fill.Scalar", "aten.fill.Tensor", folds=False)
+def full_like(t: Tracer, x: Tensor, number: Any, dtype: torch.dtype | None = None, *_: Any) -> Tensor:
+    return full(t, list(x.shape), number, dtype or x.dtype)
+
+
+@rules("aten.zeros_like", "aten.empty_like", "aten.zero", folds=False)
+def zeros_like(t: Tracer, x: Tensor, dtype: torch.dtype | None = None, *_: Any) -> Tensor:
+    return full_like(t, x, 0, dtype)
+
+
+@rules("aten.ones_like", folds=False)
+def ones_like(t: Tracer, x: Tensor, dtype: torch.dtype | None, *_: Any) -> Tensor:
+    return full_like(t, x, 1, dtype)
+
+
+@rules("aten.new_full", folds=False)
+def new_full(
+    t: Tracer, x: Tensor, shape: list[Size], number: Any, dtype: torch.dtype | None, *_: Any
+) -> Tensor:
+    return full(t, shape, number, dtype or x.dtype)
+
+
+@rules("aten.new_zeros", "aten.new_empty", folds=False)
+def new_zeros(t: Tracer, x: Tensor, shape: list[Size], dtype: torch.dtype | None, *_: Any) -> Tensor:
+    return new_full(t, x, shape, 0, dtype)
+
+
+@rules("aten.new_ones", folds=False)
+def new_ones(t: Tracer, x: Tensor, shape: list[Size], dtype: torch.dtype | None, *_: Any) -> Tensor:
+    return new_full(t, x, shape, 1, dtype)
+
+
+@rules("aten.arange.start_step")
+def arange(t: Tracer, start: Any, end: Any, step: Any, dtype: torch.dtype | None, *_: Any) -> Tensor:
+    if any(isinstance(number, Tensor) for number in (start, end, step)):
+        raise UnsupportedError("the size of its result depends on the values in a tensor")
+    example = t.infer(aten.arange.start_step, start, end, step, dtype)
+    result = t.emit_as(example.shape, torch.int64, aten.arange.default, example.shape[0], torch.int64)
+    if not all(isinstance(number, int | torch.SymInt) for number in (start, step)):
+        result = result.double()
+    result = result if isinstance(step, int) and step == 1 else result * step
+    return (result if isinstance(start, int) and start == 0 else result + start).to(example.dtype)
+
+
+@rules("aten.arange.start")
+def arange_from(t: Tracer, start: Any, end: Any, *options: Any) -> Tensor:
+    return arange(t, start, end, 1, *options)
+
+
+@rules("aten.arange")
+def arange_to(t: Tracer, end: Any, *options: Any) -> Tensor:
+    return arange(t, 0, end, 1, *options)
+
+
+@rules("prims.iota")
+def iota(t: Tracer, count: Size, start: Size, step: Size, dtype: torch.dtype, *_: Any) -> Tensor:
+    return arange(t, start, start + count * step, step, dtype)
+
+
+@rules("aten.sym_size.int", folds=False)
+def size(t: Tracer, x: Tensor, axis: int) -> Size:
+    return x.shape[axis]
+
+
+@rules("aten.sym_numel", folds=False)
+def element_count(t: Tracer, x: Tensor) -> Size:
+    return x.numel()
+
+
+@rules("aten._assert_scalar", folds=False)
+def assert_about_sizes(t: Tracer, condition: Any, _message: str) -> None:
+    t.symbols.require(condition)

@@ -1,0 +1,201 @@
+"""Reading and writing at positions that tensors hold. A position out of bounds is an error at run time."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._ops import OpOverload
+
+from quantir.errors import UnsupportedError
+from quantir.frontend.torch.rules.table import Rules
+from quantir.frontend.torch.symbols import same
+from quantir.frontend.torch.tracer import Tracer
+
+aten = torch.ops.aten
+rules = Rules("Indexing")
+
+_MASKS = (torch.bool, torch.uint8)
+
+
+@rules("aten.embedding")
+def embedding(t: Tracer, table: Tensor, positions: Tensor, *_training_options: Any) -> Tensor:
+    return table.index_select(0, positions.reshape(-1)).reshape(*positions.shape, *table.shape[1:])
+
+
+@rules("aten.index_select")
+def index_select(t: Tracer, x: Tensor, axis: int, positions: Tensor) -> Tensor:
+    if not x.ndim:
+        return x
+    return t.emit(aten.index_select.default, x, axis % x.ndim, positions.reshape(-1).long())
+
+
+@rules("aten.gather")
+def gather(t: Tracer, x: Tensor, axis: int, positions: Tensor, _sparse_gradient: bool) -> Tensor:
+    if not x.ndim or not positions.ndim or same(positions.numel(), 0):
+        return x.reshape(-1).index_select(0, positions).reshape(positions.shape)
+    return t.emit(aten.gather.default, x, axis % x.ndim, positions.long())
+
+
+def _positions(t: Tracer, indices: Sequence[Tensor | None]) -> list[Tensor | None]:
+    """The indices with each constant mask replaced by the positions that it selects."""
+    result: list[Tensor | None] = []
+    for index in indices:
+        if index is None or index.dtype not in _MASKS:
+            result.append(index if index is None else index.long())
+        elif t.data(index) is None:
+            raise UnsupportedError("a boolean mask decides the size of its result; use `torch.where`")
+        else:
+            with t.folding():
+                result += index.nonzero().unbind(1)
+    return result
+
+
+def _flat_index(t: Tracer, x: Tensor, indices: Sequence[Tensor | None]) -> tuple[Tensor, list[int], int]:
+    """Several index tensors as one, into the indexed axes merged in order.
+
+    Also gives those axes, and where NumPy's rule puts the index's axes in the result. A position that is
+    out of bounds on any axis comes out negative, so that it stays out of bounds.
+    """
+    present = {axis: index for axis, index in enumerate(_positions(t, indices)) if index is not None}
+    flat, inside = torch.zeros((), dtype=torch.int64), torch.ones((), dtype=torch.bool)
+    for axis, index in present.items():
+        size = x.shape[axis]
+        index = torch.where(index < 0, index + size, index)
+        if len(present) == 1:
+            return index, [axis], axis
+        flat, inside = flat * size + index, inside & (index >= 0) & (index < size)
+    axes = list(present)
+    return torch.where(inside, flat, -(2**62)), axes, axes[0] if axes[-1] - axes[0] < len(axes) else 0
+
+
+def _order(x: Tensor, axes: list[int], place: int) -> list[int]:
+    others = [axis for axis in range(x.ndim) if axis not in axes]
+    return [*others[:place], *axes, *others[place:]]
+
+
+@rules("aten.index.Tensor", "aten._unsafe_index.Tensor")
+def index(t: Tracer, x: Tensor, indices: list[Tensor | None]) -> Tensor:
+    flat, axes, place = _flat_index(t, x, indices)
+    merged = x.permute(_order(x, axes, place)).flatten(place, place + len(axes) - 1)
+    picked = merged.index_select(place, flat.reshape(-1))
+    return picked.reshape((*merged.shape[:place], *flat.shape, *merged.shape[place + 1 :]))
+
+
+@rules("aten.index_put", "aten._unsafe_index_put")
+def index_put(t: Tracer, x: Tensor, indices: list[Tensor | None], values: Tensor, accumulate: bool) -> Tensor:
+    values, mask = values.to(x.dtype), indices[-1]
+    if (
+        mask is not None
+        and mask.dtype in _MASKS
+        and all(i is None for i in indices[:-1])
+        and same(values.numel(), 1)
+    ):
+        mask = mask.bool().reshape(*mask.shape, *[1] * (x.ndim - len(indices) + 1 - mask.ndim))
+        return torch.where(mask, x + values.reshape(()) if accumulate else values.reshape(()), x)
+    flat, axes, place = _flat_index(t, x, indices)
+    order = _order(x, axes, place)
+    moved = x.permute(order)
+    merged = moved.flatten(place, place + len(axes) - 1)
+    before, after = merged.shape[:place], merged.shape[place + 1 :]
+    shape = (*before, *flat.shape, *after)
+    values = values.reshape(values.shape[max(values.ndim - len(shape), 0) :]).expand(shape)
+    values = values.reshape(*before, flat.numel(), *after)
+    positions = flat.reshape(-1, *[1] * len(after)).expand(values.shape)
+    written = (
+        merged.scatter_add(place, positions, values)
+        if accumulate
+        else merged.scatter(place, positions, values)
+    )
+    return written.reshape(moved.shape).permute([order.index(axis) for axis in range(x.ndim)])
+
+
+@rules.each("scatter.src scatter_add")
+def scatter(op: OpOverload, t: Tracer, x: Tensor, axis: int, positions: Tensor, source: Tensor) -> Tensor:
+    if same(positions.numel(), 0):
+        return x
+    if not x.ndim or not positions.ndim:
+        return op(x.reshape(-1), 0, positions.reshape(-1), source.reshape(-1)).reshape(x.shape)
+    for i, size in enumerate(positions.shape):
+        source = source.narrow(i, 0, size)
+    return t.emit_as(x.shape, x.dtype, op, x, axis % x.ndim, positions.long(), source)
+
+
+@rules("aten.scatter_reduce.two")
+def scatter_reduce(
+    t: Tracer, x: Tensor, axis: int, positions: Tensor, source: Tensor, kind: str, include_self: bool
+) -> Tensor:
+    if kind not in ("sum", "mean"):
+        raise UnsupportedError('only the reductions "sum" and "mean" are supported')
+    total = (x if include_self else x.scatter(axis, positions, 0)).scatter_add(axis, positions, source)
+    if kind == "sum":
+        return total
+    count = (
+        torch.full_like(x, include_self).scatter_add(axis, positions, torch.ones_like(source)).clamp(min=1)
+    )
+    return total.div(count, rounding_mode=None if x.is_floating_point() else "floor")
+
+
+@rules("aten.scatter.value")
+def scatter_value(t: Tracer, x: Tensor, axis: int, positions: Tensor, value: Any) -> Tensor:
+    return x.scatter(axis, positions, x.new_full(positions.shape, value))
+
+
+@rules("aten.one_hot")
+def one_hot(t: Tracer, positions: Tensor, count: int) -> Tensor:
+    if count == -1:
+        raise UnsupportedError("the size of its result depends on the values in a tensor; give `num_classes`")
+    return (positions[..., None] == torch.arange(count)).long()
+
+
+@rules("aten.masked_scatter")
+def masked_scatter(t: Tracer, x: Tensor, mask: Tensor, source: Tensor) -> Tensor:
+    x, mask = torch.broadcast_tensors(x, mask)
+    if same(source.numel(), 0):
+        return x
+    positions = (mask.reshape(-1).cumsum(0) - 1).clamp(min=0)
+    return torch.where(mask, source.reshape(-1).index_select(0, positions).reshape(x.shape), x)
+
+
+@rules("aten.embedding_bag", "aten.embedding_bag.padding_idx")
+def embedding_bag(
+    t: Tracer, table: Tensor, positions: Tensor, offsets: Tensor, *options: Any
+) -> tuple[Any, ...]:
+    """Rows are summed into their bags in order. The results that only training reads are not computed."""
+    _, mode, _, weights, has_end, padding = (*options, None)[:6]
+    if mode not in (0, 1):
+        raise UnsupportedError('only the modes "sum" and "mean" are supported')
+    bags = (torch.arange(positions.shape[0])[:, None] >= offsets[1:]).sum(-1)
+    counted = (
+        torch.ones_like(positions, dtype=torch.bool)
+        if padding is None
+        else positions != padding % table.shape[0]
+    )
+    rows = table.index_select(0, positions) * (1 if weights is None else weights[:, None])
+    rows = torch.cat([rows, torch.ones_like(rows[:, :1])], 1).masked_fill(~counted[:, None], 0)
+    totals = rows.new_zeros(offsets.shape[0], rows.shape[1]).index_put([bags], rows, accumulate=True)
+    totals = totals[:-1] if has_end else totals
+    return totals[:, :-1] / (totals[:, -1:].clamp(min=1) if mode else 1), None, None, None
+
+
+@rules("aten.searchsorted.Tensor")
+def searchsorted(
+    t: Tracer, sequence: Tensor, x: Tensor, as_int32: bool, right: bool, side: str | None, _sorter: Any
+) -> Tensor:
+    """Counting the elements that come earlier needs no order among them."""
+    sequence = sequence if sequence.ndim == 1 else sequence.unsqueeze(-2)
+    later = sequence > x[..., None] if right or side == "right" else sequence >= x[..., None]
+    return (~later).sum(-1, dtype=torch.int32 if as_int32 else torch.int64)
+
+
+@rules("aten.take")
+def take(t: Tracer, x: Tensor, positions: Tensor) -> Tensor:
+    return index(t, x.reshape(-1), [positions])
+
+
+@rules("aten.diagonal_scatter")
+def diagonal_scatter(t: Tracer, x: Tensor, source: Tensor, *diagonal: int) -> Tensor:
+    positions = torch.arange(x.numel()).reshape(x.shape).diagonal(*diagonal)
+    return index_put(t, x.reshape(-1), [positions], source, False).reshape(x.shape)

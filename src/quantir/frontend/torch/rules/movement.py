@@ -1,0 +1,310 @@
+"""Ops that rearrange elements. They come down to view, permute, expand, slice, cat and pad."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+from quantir.errors import UnsupportedError
+from quantir.frontend.torch.dtypes import CARRIERS
+from quantir.frontend.torch.rules.table import Rules
+from quantir.frontend.torch.symbols import Size, same, same_shape
+from quantir.frontend.torch.tracer import Tracer
+from quantir.ir import builders
+from quantir.ir.types import element_of, tensor_type
+
+aten = torch.ops.aten
+rules = Rules("Data movement")
+
+
+@rules("aten.alias", "aten.clone", "aten.contiguous", "aten.detach", "aten.detach_", "aten.lift_fresh")
+@rules("aten.lift_fresh_copy", "aten.resolve_conj", "aten.resolve_neg", "prims.view_of")
+def identity(t: Tracer, x: Tensor, *_: Any) -> Tensor:
+    return x
+
+
+@rules("aten.copy")
+def copy(t: Tracer, target: Tensor, source: Tensor, _non_blocking: bool) -> Tensor:
+    return source.to(target.dtype).expand(target.shape)
+
+
+@rules("aten.view", "aten.reshape", "aten._unsafe_view", "aten._reshape_alias")
+def reshape(t: Tracer, x: Tensor, shape: list[Size], *_: Any) -> Tensor:
+    if any(same(size, -1) for size in shape):
+        rest = math.prod(size for size in shape if not same(size, -1))
+        shape = [x.numel() // rest if same(size, -1) else size for size in shape]
+    if same_shape(x.shape, shape):
+        return x
+    if same(x.numel(), 0):
+        return x.new_zeros(shape)
+    t.symbols.require(x.numel() == math.prod(shape))
+    if sum(not isinstance(size, int) for size in x.shape) > 1:
+        return _regroup(t, x, shape)
+    return t.emit_as(shape, x.dtype, aten.view.default, x, shape)
+
+
+def _regroup(t: Tracer, x: Tensor, shape: list[Size]) -> Tensor:
+    """Merge and split only the axes that change. The symbols tell which, and IR types cannot."""
+    cuts = [(0, 0)]
+    for i in range(1, x.ndim):
+        later = range(cuts[-1][1] + 1, len(shape))
+        cuts += [(i, j) for j in later if same(math.prod(x.shape[:i]), math.prod(shape[:j]))][:1]
+    runs = list(itertools.pairwise([*cuts, (x.ndim, len(shape))]))
+    groups = [shape[j:end] for (_, j), (_, end) in runs]
+    merged = builders.collapse(t.builtin(x), [range(i, end) for (i, _), (end, _) in runs])
+    merged = builders.cast(merged, tensor_type([math.prod(group) for group in groups], element_of(merged)))
+    value = builders.expand(merged, [[t.symbols.index(size) for size in group] for group in groups])
+    return t.traced(value, shape, x.dtype)
+
+
+@rules("aten.flatten.using_ints")
+def flatten(t: Tracer, x: Tensor, first: int, last: int) -> Tensor:
+    first, last = (axis % max(x.ndim, 1) for axis in (first, last))
+    return x.reshape(*x.shape[:first], math.prod(x.shape[first : last + 1]), *x.shape[last + 1 :])
+
+
+@rules("aten.unflatten.int")
+def unflatten(t: Tracer, x: Tensor, axis: int, sizes: list[Size]) -> Tensor:
+    rest = math.prod(size for size in sizes if not same(size, -1))
+    sizes = [x.shape[axis] // rest if same(size, -1) else size for size in sizes]
+    return x.reshape(*x.shape[: axis % x.ndim], *sizes, *x.shape[axis % x.ndim + 1 :])
+
+
+@rules("aten.unsqueeze")
+def unsqueeze(t: Tracer, x: Tensor, axis: int) -> Tensor:
+    axis %= x.ndim + 1
+    return x.reshape(*x.shape[:axis], 1, *x.shape[axis:])
+
+
+@rules("aten.squeeze", "aten.squeeze.dim", "aten.squeeze.dims", "prims.squeeze")
+def squeeze(t: Tracer, x: Tensor, axes: int | list[int] | None = None) -> Tensor:
+    """A dynamic axis stays, so it must not turn out to have size 1."""
+    chosen = range(x.ndim) if axes is None else [axes] if isinstance(axes, int) else axes
+    chosen = [axis % x.ndim for axis in chosen if x.ndim]
+    for axis in chosen:
+        if not same(x.shape[axis], 1):
+            t.symbols.require(x.shape[axis] != 1)
+    return x.reshape([size for axis, size in enumerate(x.shape) if axis not in chosen or not same(size, 1)])
+
+
+@rules("aten.permute", "prims.transpose")
+def permute(t: Tracer, x: Tensor, order: list[int]) -> Tensor:
+    order = [axis % x.ndim for axis in order]
+    if order == sorted(order):
+        return x
+    return t.emit_as([x.shape[axis] for axis in order], x.dtype, aten.permute.default, x, order)
+
+
+@rules("aten.transpose.int", "aten.t")
+def transpose(t: Tracer, x: Tensor, first: int = 0, second: int = -1) -> Tensor:
+    order = list(range(x.ndim))
+    if order:
+        order[first], order[second] = order[second], order[first]
+    return x.permute(order)
+
+
+@rules("aten.expand")
+def expand(t: Tracer, x: Tensor, shape: list[Size], _implicit: bool) -> Tensor:
+    """Only an axis whose size is 1 in every call is stretched."""
+    x = x.reshape(*[1] * (len(shape) - x.ndim), *x.shape) if len(shape) > x.ndim else x
+    stretched = [
+        same(have, 1) and not same(want, -1) and not same(want, 1)
+        for have, want in zip(x.shape, shape, strict=True)
+    ]
+    for have, want in zip(x.shape, shape, strict=True):
+        if not same(have, 1) and not same(want, -1):
+            t.symbols.require(have == want)
+    if not any(stretched):
+        return x
+    sizes = [want if grows else -1 for want, grows in zip(shape, stretched, strict=True)]
+    shape = [want if grows else have for have, want, grows in zip(x.shape, shape, stretched, strict=True)]
+    return t.emit_as(shape, x.dtype, aten.expand.default, x, sizes)
+
+
+@rules("prims.broadcast_in_dim")
+def broadcast_in_dim(t: Tracer, x: Tensor, shape: list[Size], axes: list[int]) -> Tensor:
+    sizes = dict(zip(axes, x.shape, strict=True))
+    return x.reshape([sizes.get(axis, 1) for axis in range(len(shape))]).expand(shape)
+
+
+@rules("aten.repeat")
+def repeat(t: Tracer, x: Tensor, counts: list[Size]) -> Tensor:
+    pairs = list(zip(counts, (*[1] * (len(counts) - x.ndim), *x.shape), strict=True))
+    spaced = x.reshape([n for _, size in pairs for n in (1, size)])
+    return spaced.expand([n for pair in pairs for n in pair]).reshape([count * size for count, size in pairs])
+
+
+def bounds(size: Size, start: Size | None, end: Size | None) -> tuple[Size, Size]:
+    """A slice's ends as Python clamps them to an axis of `size`."""
+
+    def clamped(index: Size) -> Size:
+        if isinstance(index, Tensor):
+            raise UnsupportedError("a bound of the slice depends on the values in a tensor")
+        if statically_known_true(index >= size) or (isinstance(index, int) and index >= 2**62):
+            return size
+        if index < 0:
+            return (
+                index + size if statically_known_true(index + size >= 0) else torch.sym_max(index + size, 0)
+            )
+        return index if statically_known_true(index <= size) else torch.sym_min(index, size)
+
+    start, end = 0 if start is None else clamped(start), size if end is None else clamped(end)
+    return start, end if statically_known_true(end >= start) else torch.sym_max(start, end)
+
+
+@rules("aten.slice.Tensor")
+def slice_(t: Tracer, x: Tensor, axis: int, start: Size | None, end: Size | None, step: int) -> Tensor:
+    """PyTorch's shape rule gives the size, so that it agrees with the sizes in the rest of the graph."""
+    if any(isinstance(bound, Tensor) for bound in (start, end)):
+        raise UnsupportedError("a bound of the slice depends on the values in a tensor")
+    shape = t.infer(aten.slice.Tensor, x, axis, start, end, step).shape
+    if same_shape(shape, x.shape) and step == 1:
+        return x
+    if same(shape[axis], 0):
+        return x.new_zeros(shape)
+    start = 0 if start is None else start
+    return t.emit_as(
+        shape,
+        x.dtype,
+        aten.slice.Tensor,
+        x,
+        axis % x.ndim,
+        start,
+        x.shape[axis] if end is None else end,
+        step,
+    )
+
+
+@rules("aten.select.int")
+def select(t: Tracer, x: Tensor, axis: int, index: Size | Tensor) -> Tensor:
+    size, axis = x.shape[axis], axis % x.ndim
+    if isinstance(index, Tensor):
+        return aten.index.Tensor(x, [*[None] * axis, index])
+    t.symbols.require(index + size >= 0 if index < 0 else index < size)
+    index = index + size if index < 0 else index
+    return x.narrow(axis, index, 1).reshape((*x.shape[:axis], *x.shape[axis + 1 :]))
+
+
+@rules("aten.narrow")
+def narrow(t: Tracer, x: Tensor, axis: int, start: Size | Tensor, length: Size) -> Tensor:
+    if isinstance(start, Tensor):
+        return aten.index.Tensor(x, [*[None] * (axis % x.ndim), start + torch.arange(length)])
+    start = start + x.shape[axis] if start < 0 else start
+    t.symbols.require(start + length <= x.shape[axis])
+    shape = [length if i == axis % x.ndim else size for i, size in enumerate(x.shape)]
+    if same_shape(shape, x.shape) or same(length, 0):
+        return x if same_shape(shape, x.shape) else x.new_zeros(shape)
+    return t.emit_as(shape, x.dtype, aten.slice.Tensor, x, axis % x.ndim, start, start + length, 1)
+
+
+@rules("aten.split_with_sizes", "aten.unsafe_split_with_sizes")
+def split_with_sizes(t: Tracer, x: Tensor, sizes: list[Size], axis: int) -> list[Tensor]:
+    starts = itertools.accumulate(sizes, initial=0)
+    return [x.narrow(axis, start, size) for start, size in zip(starts, sizes, strict=False)]
+
+
+@rules("aten.unbind.int")
+def unbind(t: Tracer, x: Tensor, axis: int) -> list[Tensor]:
+    return [x.select(axis, index) for index in range(x.shape[axis])]
+
+
+@rules("aten.cat")
+def cat(t: Tracer, parts: list[Tensor], axis: int) -> Tensor:
+    dtype = functools.reduce(torch.promote_types, (part.dtype for part in parts))
+    parts = [part for part in parts if not same_shape(part.shape, [0])] or parts[:1]
+    parts = [part.to(dtype) for part in [p for p in parts if not same(p.shape[axis], 0)] or parts[:1]]
+    return parts[0] if len(parts) == 1 else t.emit(aten.cat.default, parts, axis % parts[0].ndim)
+
+
+@rules("aten.constant_pad_nd")
+def pad(t: Tracer, x: Tensor, amounts: list[Size], value: Any) -> Tensor:
+    if x.dtype in CARRIERS or x.dtype == torch.bool:
+        return torch.constant_pad_nd(x.double(), amounts, value).to(x.dtype)
+    for index, amount in enumerate(amounts):
+        if amount < 0:
+            axis = -1 - index // 2
+            x = x.narrow(axis, 0 if index % 2 else -amount, x.shape[axis] + amount)
+    amounts = [0 if amount < 0 else amount for amount in amounts]
+    if all(same(amount, 0) for amount in amounts):
+        return x
+    return t.emit(
+        aten.constant_pad_nd.default, x, amounts, float(value) if x.is_floating_point() else int(value)
+    )
+
+
+@rules("aten.pad")
+def pad_in_any_mode(t: Tracer, x: Tensor, amounts: list[Size], mode: str, value: Any) -> Tensor:
+    if mode == "constant":
+        return pad(t, x, amounts, value or 0)
+    for axis, low, high in zip(range(-1, -x.ndim - 1, -1), amounts[::2], amounts[1::2], strict=False):
+        if same(low, 0) and same(high, 0):
+            continue
+        size = x.shape[axis]
+        at = torch.arange(-low, size + high)
+        if mode == "replicate":
+            at = at.clamp(0, size - 1)
+        elif mode == "reflect":
+            t.symbols.require(torch.sym_max(low, high) < size)
+            at = size - 1 - (size - 1 - at.abs()).abs()
+        else:  # The circle closes over what negative amounts leave.
+            first, kept = torch.sym_max(-low, 0), size + torch.sym_min(low, 0) + torch.sym_min(high, 0)
+            at = (at - first) % kept + first
+        x = x.index_select(axis, at)
+    return x
+
+
+@rules("aten.flip", "prims.rev")
+def flip(t: Tracer, x: Tensor, axes: list[int]) -> Tensor:
+    return t.emit(aten.flip.default, x, [axis % x.ndim for axis in axes]) if x.ndim and axes else x
+
+
+@rules("aten.roll")
+def roll(t: Tracer, x: Tensor, shifts: list[Size], axes: list[int]) -> Tensor:
+    if not axes:
+        return roll(t, x.reshape(-1), shifts, [0]).reshape(x.shape)
+    for shift, axis in zip(shifts, axes, strict=True):
+        size = x.shape[axis]
+        if not same(size, 0):
+            x = x.index_select(axis, (torch.arange(size) - shift) % size)
+    return x
+
+
+@rules("aten.slice_scatter")
+def slice_scatter(t: Tracer, x: Tensor, source: Tensor, axis: int, *window: Any) -> Tensor:
+    start, end = bounds(x.shape[axis], *window[:2])
+    source = source.to(x.dtype)
+    if same_shape(source.shape, x.shape) or same(source.shape[axis], 0):
+        return source if same_shape(source.shape, x.shape) else x
+    return t.emit_as(
+        x.shape, x.dtype, aten.slice_scatter.default, x, source, axis % x.ndim, start, end, window[2]
+    )
+
+
+@rules("aten.select_scatter")
+def select_scatter(t: Tracer, x: Tensor, source: Tensor, axis: int, index: Size) -> Tensor:
+    t.symbols.require(index + x.shape[axis] >= 0 if index < 0 else index < x.shape[axis])
+    index = index + x.shape[axis] if index < 0 else index
+    return x.slice_scatter(source.unsqueeze(axis % x.ndim), axis, index, index + 1)
+
+
+@rules("aten.as_strided")
+def as_strided(t: Tracer, x: Tensor, shape: list[Size], strides: list[Size], offset: Size | None) -> Tensor:
+    positions = torch.scalar_tensor(offset or 0, dtype=torch.int64)
+    for size, stride in zip(shape, strides, strict=True):
+        positions = positions[..., None] + torch.arange(size) * stride
+    return aten.index.Tensor(x.reshape(-1), [positions])
+
+
+@rules("aten.unfold")
+def unfold(t: Tracer, x: Tensor, axis: int, length: int, step: int) -> Tensor:
+    if not x.ndim:
+        return x.reshape(1)[:length]
+    t.symbols.require(x.shape[axis] >= length)
+    positions = torch.arange((x.shape[axis] - length) // step + 1)[:, None] * step + torch.arange(length)
+    return aten.index.Tensor(x, [*[None] * (axis % x.ndim), positions]).movedim(axis % x.ndim + 1, -1)

@@ -1,0 +1,115 @@
+"""Normalization and softmax. Half inputs are computed in float32 and rounded once, as in eager mode."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from quantir.errors import UnsupportedError
+from quantir.frontend.torch.dtypes import compute_dtype
+from quantir.frontend.torch.rules.table import Rules
+from quantir.frontend.torch.symbols import Size, same
+from quantir.frontend.torch.tracer import Tracer
+
+aten = torch.ops.aten
+rules = Rules("Normalization")
+
+
+def _wide(x: Tensor) -> Tensor:
+    return x.to(compute_dtype(x.dtype))
+
+
+def _standardize(x: Tensor, axes: Sequence[int], eps: float) -> tuple[Tensor, Tensor, Tensor]:
+    """`x` with mean 0 and variance 1, its mean, and the reciprocal of its deviation."""
+    mean = x.mean(list(axes), keepdim=True)
+    centred = x - mean
+    reciprocal = torch.rsqrt((centred * centred).mean(list(axes), keepdim=True) + eps)
+    return centred * reciprocal, mean, reciprocal
+
+
+def _affine(x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
+    x = x if weight is None else x * weight.to(x.dtype)
+    return x if bias is None else x + bias.to(x.dtype)
+
+
+def _by_channel(x: Tensor, *vectors: Tensor | None) -> list[Tensor | None]:
+    return [None if vector is None else vector.reshape(-1, *[1] * (x.ndim - 2)) for vector in vectors]
+
+
+@rules("aten.native_layer_norm")
+def native_layer_norm(
+    t: Tracer, x: Tensor, shape: list[Size], weight: Tensor | None, bias: Tensor | None, eps: float
+) -> tuple[Tensor, ...]:
+    normal, *statistics = _standardize(_wide(x), range(-len(shape), 0), eps)
+    return tuple(result.to(x.dtype) for result in (_affine(normal, weight, bias), *statistics))
+
+
+@rules("aten.layer_norm")
+def layer_norm(t: Tracer, *arguments: Any) -> Tensor:
+    return native_layer_norm(t, *arguments[:5])[0]
+
+
+@rules("aten.rms_norm")
+def rms_norm(t: Tracer, x: Tensor, shape: list[Size], weight: Tensor | None, eps: float | None) -> Tensor:
+    wide = _wide(x)
+    square = (wide * wide).mean(list(range(-len(shape), 0)), keepdim=True)
+    normal = wide * torch.rsqrt(square + (torch.finfo(wide.dtype).eps if eps is None else eps))
+    return _affine(normal, weight, None).to(x.dtype)
+
+
+@rules("aten.group_norm")
+def group_norm(
+    t: Tracer, x: Tensor, groups: int, weight: Tensor | None, bias: Tensor | None, eps: float, _cudnn: bool
+) -> Tensor:
+    grouped = _wide(x).unflatten(1, (groups, -1))
+    normal = _standardize(grouped, range(2, grouped.ndim), eps)[0].flatten(1, 2)
+    return _affine(normal, *_by_channel(x, weight, bias)).to(x.dtype)
+
+
+def _by_statistics(x: Tensor, axes: Sequence[int], *arguments: Any) -> Tensor:
+    weight, bias, mean, variance, from_input, _momentum, eps, _cudnn = arguments
+    if from_input:
+        if mean is not None:
+            raise UnsupportedError(
+                "it updates its running statistics; call `model.eval()`, or for a PT2E model "
+                "`torchao.quantization.pt2e.move_exported_model_to_eval(model)`"
+            )
+        return _affine(_standardize(_wide(x), axes, eps)[0], *_by_channel(x, weight, bias)).to(x.dtype)
+    factor = _affine(1 / torch.sqrt(_wide(variance) + eps), weight, None)
+    offset = _affine(-_wide(mean) * factor, None, bias)
+    return _affine(_wide(x), *_by_channel(x, factor, offset)).to(x.dtype)
+
+
+@rules("aten.batch_norm")
+def batch_norm(t: Tracer, x: Tensor, *arguments: Any) -> Tensor:
+    return _by_statistics(x, [0, *range(2, x.ndim)], *arguments)
+
+
+@rules("aten.instance_norm")
+def instance_norm(t: Tracer, x: Tensor, *arguments: Any) -> Tensor:
+    return _by_statistics(x, range(2, x.ndim), *arguments)
+
+
+@rules("aten._native_batch_norm_legit_no_training")
+def inference_batch_norm(t: Tracer, x: Tensor, *arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
+    *tensors, momentum, eps = arguments
+    return batch_norm(t, x, *tensors, False, momentum, eps, False), x.new_zeros(0), x.new_zeros(0)
+
+
+@rules("aten._softmax")
+def softmax(t: Tracer, x: Tensor, axis: int, to_float: bool) -> Tensor:
+    wide = _wide(x)
+    if same(x.numel(), 0):
+        return wide if to_float else x
+    powers = torch.exp(wide - wide.amax(axis, keepdim=True))
+    return (powers * powers.sum(axis, keepdim=True).reciprocal()).to(wide.dtype if to_float else x.dtype)
+
+
+@rules("aten.dropout")
+def dropout(t: Tracer, x: Tensor, probability: float, training: bool) -> Tensor:
+    if training and probability:
+        raise UnsupportedError("it drops values at random; call `model.eval()`")
+    return x

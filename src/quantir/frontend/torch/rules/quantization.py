@@ -1,0 +1,111 @@
+"""The quantir dialect's quantization ops on traced tensors, for the rules of each quantization library."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch_mlir import ir
+
+from quantir import dialects
+from quantir.arithmetic import Scheme, Storage
+from quantir.errors import ShapeError
+from quantir.frontend.torch.dtypes import name_of
+from quantir.frontend.torch.tracer import Tracer
+
+
+@dataclass(frozen=True)
+class Parameters:
+    """Scales and zero points, in any shape that has one element for each block.
+
+    `block` says for each axis of the data how many elements share them, with 0 for the whole axis.
+    """
+
+    scale: Tensor
+    zero_point: Tensor | None
+    block: Sequence[int]
+
+    @staticmethod
+    def per_tensor(t: Tracer, x: Tensor, scale: Any, zero_point: Any) -> Parameters:
+        """Numbers become tensors. A Python float keeps all of its precision."""
+        if not isinstance(scale, Tensor):
+            scale = torch.scalar_tensor(scale, dtype=torch.float64)
+        if not isinstance(zero_point, Tensor | None):
+            zero_point = torch.scalar_tensor(zero_point, dtype=torch.int32)
+        return Parameters(scale, zero_point, [0] * x.ndim)
+
+    @staticmethod
+    def per_axis(x: Tensor, scale: Tensor, zero_point: Tensor | None, axis: int) -> Parameters:
+        if not -x.ndim <= axis < x.ndim:
+            raise ShapeError(f"the channel axis is {axis}, but the input has rank {x.ndim}")
+        return Parameters(scale, zero_point, [int(i == axis % x.ndim) for i in range(x.ndim)])
+
+
+def quantize(t: Tracer, x: Tensor, parameters: Parameters, scheme: Scheme, dtype: torch.dtype) -> Tensor:
+    codes = dialects.quantize(*_operands(t, x, parameters, scheme), block=parameters.block)
+    return t.traced(codes, x.shape, dtype)
+
+
+def dequantize(
+    t: Tracer, codes: Tensor, parameters: Parameters, scheme: Scheme, dtype: torch.dtype
+) -> Tensor:
+    operands = _operands(t, codes, parameters, scheme)
+    return t.traced(
+        dialects.dequantize(*operands, block=parameters.block, dtype=name_of(dtype)), codes.shape, dtype
+    )
+
+
+def fake_quantize(t: Tracer, x: Tensor, parameters: Parameters, scheme: Scheme) -> tuple[Tensor, Tensor]:
+    """The value and the mask."""
+    value, mask = dialects.fake_quantize_cachemask(
+        *_operands(t, x, parameters, scheme), block=parameters.block
+    )
+    return t.traced(value, x.shape, x.dtype), t.traced(mask, x.shape, torch.bool)
+
+
+def without_widening(t: Tracer, scale: Tensor) -> Tensor:
+    """A float64 scale as float32, if that is known to lose nothing."""
+    array = t.array(scale) if scale.dtype == torch.float64 else None
+    with np.errstate(over="ignore"):
+        if array is not None and np.array_equal(array.astype(np.float32), array):
+            return t.constant(array.astype(np.float32))
+    return t.narrowest(scale).float() if t.narrowest(scale).dtype != scale.dtype == torch.float64 else scale
+
+
+def _operands(t: Tracer, x: Tensor, parameters: Parameters, scheme: Scheme) -> tuple[Any, ...]:
+    with t.folding():
+        scale = _shaped(t, x, parameters.scale, parameters.block, "scales")
+        zero_point = _zero_point(t, parameters.zero_point, scheme.storage)
+        zero = None if zero_point is None else _shaped(t, x, zero_point, parameters.block, "zero points")
+    return t.builtin(x), scale, zero, scheme
+
+
+def _shaped(t: Tracer, x: Tensor, parameter: Tensor, block: Sequence[int], what: str) -> ir.Value:
+    count = parameter.numel()
+    if isinstance(count, int) and count == 1:
+        return t.builtin(parameter.reshape(()))
+    shape = [size // step if step else 1 for size, step in zip(x.shape, block, strict=True)]
+    if all(isinstance(n, int) for n in (count, *shape)) and count != np.prod(shape):
+        raise ShapeError(f"an input of shape {list(x.shape)} needs {np.prod(shape)} {what}, but has {count}")
+    return t.builtin(parameter.reshape(shape))
+
+
+def _zero_point(t: Tracer, zero_point: Tensor | None, storage: Storage) -> Tensor | None:
+    """In the codes' own dtype where it is known to fit, since kernels rely on that bound. None for zero."""
+    if zero_point is None or t.fill(zero_point) == 0:
+        return None
+    zero_point = t.narrowest(zero_point)
+    if storage.is_float:
+        return zero_point.float()
+    codes = getattr(torch, storage.container.name)
+    if zero_point.dtype == codes:
+        return zero_point
+    if (array := t.array(zero_point.double())) is not None:
+        limits = np.iinfo(storage.container)
+        if np.all((array == np.rint(array)) & (limits.min <= array) & (array <= limits.max)):
+            return zero_point.to(codes)
+    return zero_point if zero_point.is_floating_point() else zero_point.to(torch.int32)

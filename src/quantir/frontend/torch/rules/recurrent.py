@@ -1,0 +1,57 @@
+"""LSTM, unrolled over its steps. PyTorch's decompositions do the same for GRU and plain RNN."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from quantir.errors import UnsupportedError
+from quantir.frontend.torch.rules.table import Rules
+from quantir.frontend.torch.tracer import Tracer
+
+rules = Rules("Recurrent layers", folds=False)
+
+
+@rules("aten.lstm.input")
+def lstm(
+    t: Tracer, x: Tensor, state: list[Tensor], weights: list[Tensor], *options: Any
+) -> tuple[Tensor, ...]:
+    has_biases, layers, dropout, training, bidirectional, batch_first = options
+    if training and dropout and layers > 1:
+        raise UnsupportedError("it applies dropout; call `model.eval()`")
+    x = x.transpose(0, 1) if batch_first else x
+    if not isinstance(x.shape[0], int):
+        raise UnsupportedError("its number of steps is dynamic")
+    directions = 2 if bidirectional else 1
+    each = len(weights) // (layers * directions)
+    finals = []
+    for layer in range(layers):
+        outputs = []
+        for index in range(layer * directions, (layer + 1) * directions):
+            own = weights[index * each : (index + 1) * each]
+            output, *final = _sweep(
+                x, state[0][index], state[1][index], own, has_biases, index % directions == 1
+            )
+            outputs.append(output)
+            finals.append(final)
+        x = torch.cat(outputs, -1)
+    return x.transpose(0, 1) if batch_first else x, *(torch.stack(part) for part in zip(*finals, strict=True))
+
+
+def _sweep(
+    x: Tensor, hidden: Tensor, cell: Tensor, weights: list[Tensor], has_biases: bool, backwards: bool
+) -> tuple[Tensor, Tensor, Tensor]:
+    """One direction of one layer. The inputs of all steps share one matmul."""
+    input_bias, hidden_bias = weights[2:4] if has_biases else (None, None)
+    steps, outputs = F.linear(x, weights[0], input_bias).unbind(), []
+    for step in steps[::-1] if backwards else steps:
+        admit, keep, update, show = (step + F.linear(hidden, weights[1], hidden_bias)).chunk(4, -1)
+        cell = keep.sigmoid() * cell + admit.sigmoid() * update.tanh()
+        hidden = show.sigmoid() * cell.tanh()
+        if len(weights) % 2:
+            hidden = F.linear(hidden, weights[-1])
+        outputs.append(hidden)
+    return torch.stack(outputs[::-1] if backwards else outputs), hidden, cell

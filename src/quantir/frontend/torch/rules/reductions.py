@@ -1,0 +1,175 @@
+"""Reductions, scans and sorting."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._ops import OpOverload
+
+from quantir.frontend.torch.dtypes import compute_dtype
+from quantir.frontend.torch.rules.table import Rules
+from quantir.frontend.torch.symbols import Size
+from quantir.frontend.torch.tracer import Tracer
+
+aten = torch.ops.aten
+rules = Rules("Reductions")
+
+Axes = list[int] | int | None
+
+
+def _axes(x: Tensor, axes: Axes) -> list[int]:
+    """No axes at all means every axis."""
+    axes = [axes] if isinstance(axes, int) else axes
+    return sorted(axis % x.ndim for axis in axes or range(x.ndim)) if x.ndim else []
+
+
+def _sum_dtype(x: Tensor, dtype: torch.dtype | None) -> torch.dtype:
+    return dtype or (x.dtype if x.is_floating_point() else torch.int64)
+
+
+@rules("aten.sum.dim_IntList")
+def sum_along(t: Tracer, x: Tensor, axes: Axes, keep: bool, dtype: torch.dtype | None) -> Tensor:
+    dtype = _sum_dtype(x, dtype)
+    if dtype == torch.bool:
+        return any_along(t, x, axes, keep)
+    x = x.to(dtype).to(compute_dtype(dtype))
+    return (t.emit(aten.sum.dim_IntList, x, _axes(x, axes), keep, x.dtype) if x.ndim else x).to(dtype)
+
+
+@rules("aten.mean.dim")
+def mean_along(t: Tracer, x: Tensor, axes: Axes, keep: bool, dtype: torch.dtype | None) -> Tensor:
+    dtype = dtype or x.dtype
+    total = sum_along(t, x, axes, keep, compute_dtype(dtype))
+    return (total / math.prod(x.shape[axis] for axis in _axes(x, axes))).to(dtype)
+
+
+@rules("aten.sum")
+def sum_all(t: Tracer, x: Tensor, dtype: torch.dtype | None) -> Tensor:
+    return sum_along(t, x, None, False, dtype)
+
+
+@rules("aten.mean")
+def mean_all(t: Tracer, x: Tensor, dtype: torch.dtype | None) -> Tensor:
+    return mean_along(t, x, None, False, dtype)
+
+
+@rules("aten.var_mean.correction")
+def variance_and_mean(t: Tracer, x: Tensor, axes: Axes, correction: Any, keep: bool) -> tuple[Tensor, Tensor]:
+    wide = x.to(compute_dtype(x.dtype))
+    mean = mean_along(t, wide, axes, True, None)
+    centred = wide - mean
+    freedom = math.prod(x.shape[axis] for axis in _axes(x, axes)) - (1 if correction is None else correction)
+    variance = sum_along(t, centred * centred, axes, keep, None) / torch.sym_max(freedom, 0)
+    return variance.to(x.dtype), mean.reshape(variance.shape).to(x.dtype)
+
+
+@rules("aten.var.correction")
+def variance(t: Tracer, *arguments: Any) -> Tensor:
+    return variance_and_mean(t, *arguments)[0]
+
+
+@rules.each("amax amin")
+def extreme(op: OpOverload, t: Tracer, x: Tensor, axes: Axes, keep: bool) -> Tensor:
+    if not x.ndim:
+        return x
+    for axis in _axes(x, axes):
+        t.symbols.require(x.shape[axis] > 0)
+    return t.emit(op, x.to(torch.int8) if x.dtype == torch.bool else x, _axes(x, axes), keep).to(x.dtype)
+
+
+@rules.each("max min")
+def extreme_of_all(op: OpOverload, t: Tracer, x: Tensor) -> Tensor:
+    return x.amax() if op is aten.max.default else x.amin()
+
+
+@rules.each("argmax argmin")
+def position_of_extreme(op: OpOverload, t: Tracer, x: Tensor, axis: int | None, keep: bool) -> Tensor:
+    """The first position that holds the extreme, or a NaN."""
+    if axis is None or not x.ndim:
+        return op(x.reshape(-1), 0).reshape([1] * x.ndim if keep else [])
+    best = x.amax(axis, keepdim=True) if op is aten.argmax.default else x.amin(axis, keepdim=True)
+    hits = (x == best) | x.isnan() if x.is_floating_point() else x == best
+    positions = torch.arange(x.shape[axis]).reshape(-1, *[1] * (x.ndim - 1 - axis % x.ndim))
+    return torch.where(hits, positions, x.shape[axis]).amin(axis, keepdim=keep)
+
+
+@rules("aten.max.dim")
+def maximum_and_position(t: Tracer, x: Tensor, axis: int, keep: bool) -> tuple[Tensor, Tensor]:
+    return x.amax(axis, keep), (x.int() if x.dtype == torch.bool else x).argmax(axis, keep)
+
+
+@rules("aten.min.dim")
+def minimum_and_position(t: Tracer, x: Tensor, axis: int, keep: bool) -> tuple[Tensor, Tensor]:
+    return x.amin(axis, keep), (x.int() if x.dtype == torch.bool else x).argmin(axis, keep)
+
+
+@rules("aten.any", "aten.any.dim", "aten.any.dims")
+def any_along(t: Tracer, x: Tensor, axes: Axes = None, keep: bool = False) -> Tensor:
+    found = x.bool() if axes == [] else sum_along(t, x.bool(), axes, keep, torch.int32) != 0
+    return found.to(torch.uint8) if x.dtype == torch.uint8 else found
+
+
+@rules("aten.prod.dim_int")
+def product_along(t: Tracer, x: Tensor, axis: int, keep: bool, dtype: torch.dtype | None) -> Tensor:
+    dtype = _sum_dtype(x, dtype)
+    x = x.to(dtype).to(compute_dtype(dtype))
+    return (t.emit(aten.prod.dim_int, x, axis % x.ndim, keep, x.dtype) if x.ndim else x).to(dtype)
+
+
+@rules("aten.prod")
+def product_of_all(t: Tracer, x: Tensor, dtype: torch.dtype | None) -> Tensor:
+    return product_along(t, x.reshape(-1), 0, False, dtype)
+
+
+@rules.each("cumsum cumprod")
+def scan(op: OpOverload, t: Tracer, x: Tensor, axis: int, dtype: torch.dtype | None) -> Tensor:
+    dtype = _sum_dtype(x, dtype)
+    x = x.to(dtype).to(compute_dtype(dtype))
+    return (t.emit(op, x, axis % x.ndim, x.dtype if x.dtype == torch.int32 else None) if x.ndim else x).to(
+        dtype
+    )
+
+
+@rules("aten.sort")
+def sort(t: Tracer, x: Tensor, axis: int, descending: bool) -> tuple[Tensor, Tensor]:
+    if not x.ndim:
+        return x, torch.zeros((), dtype=torch.int64)
+    return t.emit(aten.sort.default, x, axis % x.ndim, descending)
+
+
+@rules("aten.sort.stable")
+def stable_sort(
+    t: Tracer, x: Tensor, _stable: bool | None, axis: int, descending: bool
+) -> tuple[Tensor, Tensor]:
+    return sort(t, x, axis, descending)
+
+
+@rules("aten.topk")
+def topk(t: Tracer, x: Tensor, count: int, axis: int, largest: bool, _sorted: bool) -> tuple[Tensor, Tensor]:
+    if not x.ndim:
+        return sort(t, x, axis, largest)
+    return t.emit(aten.topk.default, x, count, axis % x.ndim, largest, True)
+
+
+@rules("aten.kthvalue")
+def kth_value(t: Tracer, x: Tensor, rank: Size, axis: int, keep: bool) -> tuple[Tensor, ...]:
+    if not x.ndim:
+        return sort(t, x, axis, False)
+    chosen = [result.narrow(axis, rank - 1, 1) for result in sort(t, x, axis, False)]
+    return tuple(result if keep else result.squeeze(axis) for result in chosen)
+
+
+@rules("aten.median.dim")
+def median_along(t: Tracer, x: Tensor, axis: int, keep: bool) -> tuple[Tensor, ...]:
+    """The lower of the two middle values, or the first NaN."""
+    value, position = kth_value(t, x, (x.shape[axis] + 1) // 2 if x.ndim else 1, axis, keep)
+    largest, first = x.max(axis, keep)
+    return torch.where(largest.isnan(), largest, value), torch.where(largest.isnan(), first, position)
+
+
+@rules("aten.median")
+def median_of_all(t: Tracer, x: Tensor) -> Tensor:
+    return median_along(t, x.reshape(-1), 0, False)[0]

@@ -1,0 +1,66 @@
+"""How rules are declared.
+
+    rules = Rules("Activations")
+
+    @rules("aten.silu")
+    def silu(t: Tracer, x: Tensor) -> Tensor:
+        return x * torch.sigmoid(x)
+
+A rule takes the tracer and then every argument of the op's schema, by position and with defaults filled in.
+A name without an overload means the default one.
+"""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+from torch._ops import OpOverload
+
+from quantir.frontend.torch.tracer import Rule, Tracer
+
+Convert = TypeVar("Convert", bound=Callable[..., Any])
+
+
+def aten_op(name: str) -> OpOverload:
+    """The op that a rule's name, such as "aten.add.Tensor" or "aten.relu", stands for."""
+    op: OpOverload = operator.attrgetter(name if name.count(".") == 2 else f"{name}.default")(torch.ops)
+    return op
+
+
+class Rules:
+    """The rules of one family of ops, which is one section of the page of supported ops."""
+
+    def __init__(self, title: str, *, folds: bool = True) -> None:
+        """Without `folds`, the rules apply even when every operand is a constant."""
+        self.title = title
+        self.folds = folds
+        self.by_name: dict[str, Rule] = {}
+
+    def __call__(self, *names: str, folds: bool = True) -> Callable[[Convert], Convert]:
+        def register(convert: Convert) -> Convert:
+            self.by_name.update(dict.fromkeys(names, Rule(convert, self.folds and folds)))
+            return convert
+
+        return register
+
+    def each(self, names: str) -> Callable[[Convert], Convert]:
+        """Register one function for several ATen ops, named with spaces between. It takes the op first."""
+
+        def register(convert: Convert) -> Convert:
+            for name in (f"aten.{name}" for name in names.split()):
+                self(name)(functools.partial(convert, aten_op(name)))
+            return convert
+
+        return register
+
+    def keep(self, names: str) -> None:
+        """Leave these ATen ops to torch-mlir as they are."""
+        self.each(names)(_as_it_is)
+
+
+def _as_it_is(op: OpOverload, t: Tracer, *arguments: Any) -> Any:
+    return t.emit(op, *arguments)

@@ -1,0 +1,333 @@
+"""Runs ATen ops on tensors that have no data, and leaves IR behind.
+
+A traced tensor is a `FakeTensor`, so PyTorch's own shape and dtype rules apply to it, and a rule is ordinary
+PyTorch code whose every op comes back here. An op is taken by the first of these that applies:
+
+1. If its operands are small constants, eager mode computes it. Weights are left to the passes.
+2. Its rule emits it, or spells it with other ops.
+3. PyTorch's decomposition spells it with other ops.
+
+Traced tensors are values: all are contiguous, and none shares memory with another.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch._decomp import decomposition_table
+from torch._dispatch.python import enable_python_dispatcher
+from torch._ops import OpOverload
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch_mlir import ir
+
+from quantir.arithmetic import Array
+from quantir.errors import Error, UnsupportedError
+from quantir.frontend.torch.dtypes import carrier, to_array
+from quantir.frontend.torch.emitter import Emitter, torch_type
+from quantir.frontend.torch.schemas import bind, functional_form, is_view, split, writes_first_argument
+from quantir.frontend.torch.symbols import SYMBOLIC, Size, Symbols
+from quantir.ir import bridge, constants
+
+FOLD_LIMIT = 1 << 16
+"""The most elements that an op on constants may make at import."""
+
+_FREE = {
+    getattr(torch.ops.aten, name)
+    for name in ("expand", "permute", "select", "slice", "t", "transpose", "unsqueeze")
+}
+"""Views that copy nothing whatever the strides, so that a broadcast constant stays small."""
+
+_CPU = torch.device("cpu")
+_DATA_DEPENDENT = (torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output)
+
+
+@dataclass(frozen=True)
+class Rule:
+    """`convert(tracer, *arguments)` takes all of the op's arguments by position. See `rules.table`."""
+
+    convert: Callable[..., Any]
+    folds: bool = True
+
+
+@dataclass
+class _Facts:
+    """What a traced tensor stands for: a value in IR or a constant, and whatever else is known of it."""
+
+    value: ir.Value | None = None
+    constant: Tensor | None = None
+    is_weight: bool = False
+    fill: Any = None  # The number that every element equals.
+    narrow: Tensor | None = None  # The same numbers in a narrower dtype.
+    is_shared: bool = False  # In eager mode, writing to it would show elsewhere.
+
+
+class SharedWriteError(UnsupportedError):
+    """An in-place op writes to memory that is seen elsewhere. The program must be functionalized first."""
+
+
+class Tracer(TorchDispatchMode):
+    def __init__(self, emitter: Emitter, symbols: Symbols, rules: Mapping[str, Rule]) -> None:
+        super().__init__()
+        self.symbols = symbols
+        self._emitter = emitter
+        self._rules = rules
+        self._fake_mode = FakeTensorMode(shape_env=symbols.environment, allow_fallback_kernels=False)
+        self._facts: dict[int, tuple[Tensor, _Facts]] = {}
+        self._decomposing: set[OpOverload] = set()
+        self._folds_weights = False
+
+    # Making traced tensors.
+
+    def traced(
+        self, value: ir.Value, shape: Sequence[Size], dtype: torch.dtype, *, shared: bool = False
+    ) -> Tensor:
+        """The tensor for a torch or builtin value."""
+        if isinstance(value.type, ir.RankedTensorType):
+            value = bridge.from_builtin(value, torch_type(shape, dtype))
+        return self._new(shape, dtype, _Facts(value, is_shared=shared))
+
+    def constant(self, data: Any, dtype: torch.dtype | None = None) -> Tensor:
+        """The tensor for a real tensor, an array or a number."""
+        with self.eagerly():
+            data = torch.as_tensor(data, dtype=dtype)
+        return self._new(data.shape, data.dtype, _Facts(constant=data))
+
+    def state(self, data: Tensor) -> Tensor:
+        """The tensor for a parameter or buffer. A matrix of floats or of codes is a weight."""
+        is_weight = data.ndim > 1 and data.dtype not in (torch.bool, torch.int64)
+        with self.eagerly():
+            data = data.detach().cpu()
+        return self._new(data.shape, data.dtype, _Facts(constant=data, is_weight=is_weight, is_shared=True))
+
+    def annotated(self, tensor: Tensor, *, fill: Any = None, narrow: Tensor | None = None) -> Tensor:
+        """`tensor`, with the knowledge that `fill` and `narrowest` give back."""
+        if narrow is not None:  # As it is now, whatever is written to it later.
+            narrow = self._new(narrow.shape, narrow.dtype, replace(self._of(narrow)))
+        return self._new(tensor.shape, tensor.dtype, replace(self._of(tensor), fill=fill, narrow=narrow))
+
+    def _new(self, shape: Sequence[Size], dtype: torch.dtype, facts: _Facts) -> Tensor:
+        with torch._C._DisableTorchDispatch():  # Several times quicker than asking the fake mode for one.
+            tensor = FakeTensor(self._fake_mode, torch.empty(shape, dtype=dtype, device="meta"), _CPU)
+        self._facts[id(tensor)] = (tensor, facts)
+        return tensor
+
+    # Looking at them.
+
+    def _of(self, tensor: Tensor) -> _Facts:
+        return self._facts[id(tensor)][1]
+
+    def data(self, tensor: Tensor) -> Tensor | None:
+        """The real tensor, if this one is a constant. Use it inside `eagerly`."""
+        return self._of(tensor).constant
+
+    def array(self, tensor: Tensor) -> Array | None:
+        with self.eagerly():
+            return None if (data := self.data(tensor)) is None else to_array(data)
+
+    def fill(self, tensor: Tensor) -> Any:
+        """The number that every element is known to equal, or None."""
+        facts = self._of(tensor)
+        if facts.constant is None or not facts.constant.numel():
+            return facts.fill
+        with self.eagerly():
+            first = facts.constant[(0,) * tensor.ndim]
+            return first.item() if (_compact(facts.constant) == first).all() else None
+
+    def narrowest(self, tensor: Tensor) -> Tensor:
+        """The tensor that this one was widened from without loss, or itself."""
+        narrow = self._of(tensor).narrow
+        return tensor if narrow is None else self.narrowest(narrow)
+
+    def value(self, tensor: Tensor) -> ir.Value:
+        """The tensor in the torch dialect. A broadcast constant is stored without its repetitions."""
+        facts = self._of(tensor)
+        if facts.value is None:
+            assert facts.constant is not None
+            with self.eagerly():
+                compact = _compact(facts.constant)
+                facts.value = bridge.literal(to_array(compact))
+            if compact.shape != tensor.shape:
+                arguments = (facts.value, list(tensor.shape), False)
+                (facts.value,) = self._emitter.emit(torch.ops.aten.expand.default, arguments, [tensor])
+        return facts.value
+
+    def builtin(self, tensor: Tensor) -> ir.Value:
+        """The tensor as an operand of a quantir op."""
+        array = self.array(tensor)
+        return bridge.to_builtin(self.value(tensor)) if array is None else constants.constant(array)
+
+    # Running ops.
+
+    @staticmethod
+    def eagerly() -> Any:
+        """A context in which ops are not traced."""
+        return _disable_current_modes()
+
+    @contextmanager
+    def folding(self) -> Iterator[None]:
+        """A context in which ops on weights are computed too, as for reshaping a table of scales."""
+        before, self._folds_weights = self._folds_weights, True
+        try:
+            yield
+        finally:
+            self._folds_weights = before
+
+    def emit(self, op: OpOverload, *args: Any, **kwargs: Any) -> Any:
+        """Emit `op` as it is."""
+        arguments = bind(op, args, kwargs)
+        examples = self.infer(op, *arguments)
+        results = list(examples) if isinstance(examples, tuple | list) else [examples]
+        values = self._emitter.emit(op, _map_tensors(self.value, arguments), results)
+        traced = [self.traced(v, r.shape, r.dtype) for v, r in zip(values, results, strict=True)]
+        return tuple(traced) if isinstance(examples, tuple | list) else traced[0]
+
+    def emit_as(self, shape: Sequence[Size], dtype: torch.dtype, op: OpOverload, *args: Any) -> Tensor:
+        """Emit `op`, whose result the caller knows already."""
+        facts = _Facts()
+        result = self._new(shape, dtype, facts)
+        arguments = _map_tensors(self.value, bind(op, args, {}))
+        (facts.value,) = self._emitter.emit(op, arguments, [result])
+        return result
+
+    def infer(self, op: OpOverload, *arguments: Any) -> Any:
+        """Tensors with the shapes and dtypes of the op's results. They cannot be traced further."""
+        args, kwargs = split(op, bind(op, arguments, {}))
+        with self.eagerly(), self._fake_mode, enable_python_dispatcher():
+            return op(*args, **kwargs)
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if op.namespace == "prim":  # A question about a tensor, such as its device.
+            return op(*args, **(kwargs or {}))
+        with self:
+            return self.call(op, args, kwargs or {})
+
+    def call(self, op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        arguments = _map_tensors(self._operand, bind(op, args, kwargs))
+        rule = self._rules.get(str(op).removesuffix(".default"))
+        if rule is None and writes_first_argument(op):
+            return self._overwrite(arguments[0], self.call(functional_form(op), arguments, {}))
+        if (rule is None or rule.folds) and self._can_fold(op, arguments):
+            results = self._fold(op, arguments)
+        elif rule is not None:
+            results = rule.convert(self, *arguments)
+        else:
+            results = self.decompose(op, arguments)
+        return self._with_aliasing(op, arguments, results)
+
+    def decompose(self, op: OpOverload, arguments: Sequence[Any]) -> Any:
+        """Trace PyTorch's own spelling of `op`."""
+        spelling = op.decompose if op._can_decompose() else decomposition_table.get(op)
+        spelling = spelling or getattr(op, "impl_aten", None)  # A primitive names the ATen op that it means.
+        if spelling is not None and op not in self._decomposing:
+            args, kwargs = split(op, arguments)
+            self._decomposing.add(op)
+            try:
+                if (results := spelling(*args, **kwargs)) is not NotImplemented:
+                    return results
+            except Error:
+                raise
+            except Exception as error:
+                raise UnsupportedError(f"PyTorch cannot decompose {op} here: {error}") from error
+            finally:
+                self._decomposing.remove(op)
+        if any(tag in op.tags for tag in _DATA_DEPENDENT):
+            raise UnsupportedError("the size of its result depends on the values in a tensor")
+        if torch.Tag.nondeterministic_seeded in op.tags:
+            raise UnsupportedError("it draws random numbers")
+        inner = f"{op}, which it decomposes into" if self._decomposing - {op} else "it"
+        raise UnsupportedError(f"Quantir has no rule for {inner}")
+
+    def _operand(self, operand: Tensor) -> Tensor:
+        """A decomposition may bring a real tensor of its own."""
+        carrier(operand.dtype)
+        return operand if isinstance(operand, FakeTensor) else self.constant(operand)
+
+    def _can_fold(self, op: OpOverload, arguments: Sequence[Any]) -> bool:
+        if op.namespace not in ("aten", "prims") or torch.Tag.nondeterministic_seeded in op.tags:
+            return False
+        leaves = list(_leaves(arguments))
+        if op._schema.is_mutable or any(isinstance(leaf, SYMBOLIC) for leaf in leaves):
+            return False
+        facts = [self._of(leaf) for leaf in leaves if isinstance(leaf, Tensor)]
+        if any(f.constant is None or (f.is_weight and not self._folds_weights) for f in facts):
+            return False
+        if (
+            self._folds_weights
+            or op.overloadpacket in _FREE
+            or any(tag in op.tags for tag in _DATA_DEPENDENT)
+        ):
+            return True
+        if torch.Tag.pointwise in op.tags:
+            shapes = [leaf.shape for leaf in leaves if isinstance(leaf, Tensor)]
+            return math.prod(np.broadcast_shapes(*shapes)) <= FOLD_LIMIT
+        try:
+            results = list(_leaves(self.infer(op, *arguments)))
+        except RuntimeError:  # It reads the data, which only eager mode can do.
+            return True
+        return all(math.prod(getattr(result, "shape", ())) <= FOLD_LIMIT for result in results)
+
+    def _fold(self, op: OpOverload, arguments: Sequence[Any]) -> Any:
+        def operand(tensor: Tensor) -> Tensor:
+            data = self.data(tensor)
+            assert data is not None
+            return data if op.overloadpacket in _FREE else data.contiguous()
+
+        with self.eagerly():
+            args, kwargs = split(op, _map_tensors(operand, arguments))
+            return _map_tensors(self.constant, op(*args, **kwargs))
+
+    def _with_aliasing(self, op: OpOverload, arguments: Sequence[Any], results: Any) -> Any:
+        """Give each result an identity of its own, and note which would share memory in eager mode."""
+        viewed = arguments[0] if is_view(op) else None
+        operands = {id(leaf) for leaf in _leaves(arguments)}
+
+        def fresh(result: Tensor) -> Tensor:
+            if result is viewed:
+                return result
+            result = self._operand(result)
+            facts = replace(self._of(result), is_shared=False)
+            if viewed is not None and (result.dtype == viewed.dtype or op is torch.ops.aten.view.dtype):
+                source = self._of(viewed)
+                source.is_shared = facts.is_shared = True
+                facts.fill = source.fill if result.dtype == viewed.dtype else None
+            if id(result) in operands:
+                return self._new(result.shape, result.dtype, facts)
+            self._facts[id(result)] = (result, facts)
+            return result
+
+        return _map_tensors(fresh, results)
+
+    def _overwrite(self, target: Tensor, result: Tensor) -> Tensor:
+        if self._of(target).is_shared:
+            raise SharedWriteError("it writes to a view, an input or a buffer")
+        self._facts[id(target)] = (target, replace(self._of(result.to(target.dtype)), is_shared=False))
+        return target
+
+
+def _compact(data: Tensor) -> Tensor:
+    """A real tensor with each axis that it is broadcast along cut down to one element."""
+    return data[tuple(slice(None) if stride else slice(1) for stride in data.stride())] if data.ndim else data
+
+
+def _leaves(value: Any) -> Iterator[Any]:
+    if isinstance(value, list | tuple):
+        for item in value:
+            yield from _leaves(item)
+    else:
+        yield value
+
+
+def _map_tensors(function: Callable[[Tensor], Any], value: Any) -> Any:
+    """Over an op's arguments or results. These nest only in lists, so this beats a pytree map."""
+    if isinstance(value, list | tuple):
+        items = [_map_tensors(function, item) for item in value]
+        return items if isinstance(value, list) else tuple(items)
+    return function(value) if isinstance(value, Tensor) else value
