@@ -1,0 +1,1 @@
+"""What the optimization passes need to know about ops and values."""

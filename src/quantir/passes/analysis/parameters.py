@@ -1,0 +1,155 @@
+"""Scales, zero points and biases: small tensors that are arrays while they are known, and IR otherwise.
+
+The functions here keep a known parameter an array, so a pass can reshape and combine it without leaving ops
+behind. A parameter of rank 0 holds for a whole tensor and passes through every change of shape.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from itertools import pairwise
+from typing import Any, TypeAlias
+
+import numpy as np
+from torch_mlir import ir
+
+from quantir import arithmetic
+from quantir.arithmetic import Array
+from quantir.ir import builders, scalar_ops, scalars
+from quantir.ir.constants import constant
+from quantir.ir.types import Shape, dtype_of, element_of, shape_of
+from quantir.passes.analysis.movement import contents
+from quantir.passes.analysis.structured import Axes, Term, sole_element, uniform_value
+
+Parameter: TypeAlias = Array | ir.Value
+
+
+def parameter(value: ir.Value) -> Parameter:
+    """`value` as an array if it is a constant, and with rank 0 if all of that is one number."""
+    array = contents(value)
+    uniform = uniform_value(value) if array is None else sole_element(array)
+    if uniform is not None:
+        return uniform
+    return value if array is None else array
+
+
+def as_value(p: Parameter) -> ir.Value:
+    return p if isinstance(p, ir.Value) else constant(p)
+
+
+def shape(p: Parameter) -> Shape:
+    return shape_of(p) if isinstance(p, ir.Value) else p.shape
+
+
+def dtype(p: Parameter) -> np.dtype[Any]:
+    return dtype_of(p) if isinstance(p, ir.Value) else p.dtype
+
+
+def varies(p: Parameter, axis: int) -> bool:
+    return bool(shape(p)) and shape(p)[axis] != 1
+
+
+def is_all(p: Parameter, number: float) -> bool:
+    return isinstance(p, np.ndarray) and bool((p == number).all())
+
+
+def same(first: Parameter, second: Parameter) -> bool:
+    if isinstance(first, ir.Value) or isinstance(second, ir.Value):
+        return isinstance(first, ir.Value) and isinstance(second, ir.Value) and bool(first == second)
+    return np.array_equal(first, second)
+
+
+def transposed(p: Parameter, order: Sequence[int]) -> Parameter:
+    if not shape(p):
+        return p
+    return builders.transpose(p, order) if isinstance(p, ir.Value) else p.transpose(order)
+
+
+def collapsed(p: Parameter, groups: Sequence[Sequence[int]]) -> Parameter:
+    if not shape(p):
+        return p
+    if isinstance(p, ir.Value):
+        return builders.collapse(p, groups)
+    return p.reshape([math.prod(p.shape[axis] for axis in group) for group in groups])
+
+
+def expanded(p: Parameter, groups: Sequence[Sequence[builders.Size]]) -> Parameter:
+    if not shape(p):
+        return p
+    sizes: list[Any] = [size for group in groups for size in group]
+    if isinstance(p, np.ndarray) and all(isinstance(size, int) for size in sizes):
+        return p.reshape(sizes)
+    return builders.expand(as_value(p), groups)
+
+
+def arranged(p: Parameter, axes: Axes, rank: int) -> Parameter:
+    """`p` with `rank` axes, of which `axes[i]` is its axis i. None drops a unit axis; new axes are units."""
+    if not shape(p):
+        return p
+    kept = {target: axis for axis, target in enumerate(axes) if target is not None and varies(p, axis)}
+    if isinstance(p, np.ndarray):
+        order = [kept[target] for target in sorted(kept)]
+        sizes = [p.shape[kept[target]] if target in kept else 1 for target in range(rank)]
+        return p.transpose(order + [axis for axis in range(p.ndim) if axis not in order]).reshape(sizes)
+    if not kept:
+        return builders.collapse(p, [])
+    if len(axes) == rank and all(target == axis for target, axis in kept.items()):
+        return p
+    squeezed = builders.collapse(p, runs(list(kept.values()), len(axes)))
+    ordered = builders.transpose(squeezed, [list(kept).index(target) for target in sorted(kept)])
+    sizes = [builders.size(p, kept[target]) if target in kept else 1 for target in range(rank)]
+    return builders.expand(ordered, [[sizes[axis] for axis in run] for run in runs(sorted(kept), rank)])
+
+
+def runs(starts: Sequence[int], rank: int) -> list[range]:
+    """All axes, cut into one run of neighbours around each of the ascending `starts`."""
+    return [range(start, end) for start, end in pairwise([0, *starts[1:], rank])]
+
+
+def from_term(term: Term | Array, rank: int) -> Parameter:
+    """An operand of an elementwise op, before any cast, laid out to broadcast against the op's result."""
+    return arranged(parameter(term.value), term.axes, rank) if isinstance(term, Term) else term
+
+
+def spread(p: Parameter, like: ir.Value, block: Sequence[int]) -> Parameter:
+    """Repeat a parameter that is shared by blocks until it broadcasts against the tensor `like`."""
+    coarse = [axis for axis, size in enumerate(block) if size > 1 and varies(p, axis)]
+    if not coarse:
+        return p
+    if isinstance(p, np.ndarray) and all(shape_of(like)[axis] is not None for axis in coarse):
+        return arithmetic.spread(p, like.type.shape, block)
+    value, loops = as_value(p), builders.loops(len(block))
+    read = [
+        ir.AffineExpr.get_floor_div(i, block[axis]) if axis in coarse else i for axis, i in enumerate(loops)
+    ]
+    extents = [builders.size(like if axis in coarse else value, axis) for axis in range(len(block))]
+    init = builders.empty(extents, element_of(value))
+    return builders.generic(
+        [(value, read)], [(init, loops)], lambda element, _: element, parallel=len(loops)
+    ).result
+
+
+def converted(value: ir.Value, element: ir.Type) -> ir.Value:
+    """A tensor of floats, or of signed integers, with another element type."""
+    if element_of(value) == element:
+        return value
+    return builders.elementwise([value], element, lambda x: scalars.convert(x, element))
+
+
+def mapped(name: str, result: ir.Type, *operands: Parameter) -> Parameter:
+    """Apply the scalar op `name` to parameters that broadcast against each other."""
+    arrays = [p for p in operands if isinstance(p, np.ndarray)]
+    if len(arrays) == len(operands):
+        return scalar_ops.evaluate(name, arrays, dtype_of(result))
+    values = [as_value(p) for p in operands]
+    loops = builders.loops(max(value.type.rank for value in values))
+    extents = [
+        next((builders.size(v, axis) for v in values if varies(v, axis)), 1) for axis in range(len(loops))
+    ]
+    return builders.generic(
+        [builders.broadcast(value, loops) for value in values],
+        [(builders.empty(extents, result), loops)],
+        lambda *scalars: ir.Operation.create(name, [result], list(scalars[:-1])).result,
+        parallel=len(loops),
+    ).result

@@ -1,0 +1,74 @@
+"""Check what the back ends may assume of a lowered module.
+
+- It has one function, `@main`, from ranked tensors to ranked tensors.
+- Its ops come from func, arith, math, tensor, linalg and scf, with `cf.assert` and `affine.apply`.
+- Its values are scalars and ranked tensors of `i1`, `i8` to `i64`, `index`, `f16`, `bf16`, `f32` and `f64`.
+- A generic marked `quantir.contraction` reduces into a `linalg.fill`, and its body ends in `acc + a * b`.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from torch_mlir import ir
+
+from quantir.errors import CompilerError
+from quantir.ir.locations import describe
+from quantir.ir.traversal import ENTRY, name_of, producer, walk
+from quantir.passes.lowering import CONTRACTION
+from quantir.passes.options import PipelineOptions
+
+_DIALECTS = frozenset({"arith", "math", "tensor", "linalg", "scf"})
+_OPS = frozenset({"builtin.module", "func.func", "func.return", "cf.assert", "affine.apply"})
+_ELEMENTS = frozenset({"i1", "i8", "i16", "i32", "i64", "index", "f16", "bf16", "f32", "f64"})
+_MOST_LISTED = 10
+
+
+def is_allowed_op(name: str) -> bool:
+    return name in _OPS or name.partition(".")[0] in _DIALECTS
+
+
+def is_allowed_type(type_: ir.Type) -> bool:
+    return str(type_.element_type if isinstance(type_, ir.RankedTensorType) else type_) in _ELEMENTS
+
+
+def _is_contraction(op: ir.OpView) -> bool:
+    if (
+        name_of(op) != "linalg.generic"
+        or len(op.results) != 1
+        or producer(op.outputs[0], "linalg.fill") is None
+    ):
+        return False
+    body = op.regions[0].blocks[0]
+    *_, terminator = body.operations
+    total = producer(terminator.operands[0], "arith.addi", "arith.addf")
+    accumulator = body.arguments[len(body.arguments) - 1]
+    return (
+        total is not None
+        and accumulator in list(total.operands)
+        and any(producer(term, "arith.muli", "arith.mulf") is not None for term in total.operands)
+    )
+
+
+def _violations(module: ir.Module) -> Iterator[str]:
+    functions = walk(module, "func.func")
+    if [function.sym_name.value for function in functions] != [ENTRY]:
+        yield f"the module must hold one function, @{ENTRY}"
+    for function in functions:
+        for type_ in (*function.type.inputs, *function.type.results):
+            if not (isinstance(type_, ir.RankedTensorType) and is_allowed_type(type_)):
+                yield f"a function may not take or return {type_}"
+    for op in walk(module):
+        name = name_of(op)
+        if not is_allowed_op(name):
+            yield f"{name} is left, from {describe(op.location)}"
+        elif not all(is_allowed_type(result.type) for result in op.results):
+            yield f"{name} makes {op.results[0].type}, from {describe(op.location)}"
+        elif CONTRACTION in op.attributes and not _is_contraction(op):
+            yield f"{name} is marked as a contraction but is none, from {describe(op.location)}"
+
+
+def check_contract(module: ir.Module, options: PipelineOptions) -> None:
+    """Refuse a module that a back end could not take."""
+    if violations := list(_violations(module)):
+        raise CompilerError("the back-end contract is broken:\n  " + "\n  ".join(violations[:_MOST_LISTED]))

@@ -1,0 +1,230 @@
+"""Compute a matmul or convolution of dequantized tensors on their codes, and scale the sum.
+
+    %a = quantir.dequantize %qa, %sa, %za              %sum = quantir.int_matmul %qa, %qb, %za, %zb
+    %b = quantir.dequantize %qb, %sb, %zb       =>     %y = quantir.rescale %sum, (%sa * %sb)
+    %y = quantir.matmul %a, %b
+
+That holds when the codes and zero points are integers and no scale varies along a summed axis. Scales may be
+negative, and parameters may be computed at run time. Where groups of a matmul's summed axis each have a
+scale, every group is an integer sum of its own, and those are scaled and added as floats.
+
+The integer sum is exact. It is `i32` if the ranges of the codes, or the known weights, prove that it fits,
+and `i64` otherwise. A contraction that stays in floats gets the reason as its `why`.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from torch_mlir import ir
+from torch_mlir.dialects import arith
+
+from quantir import dialects
+from quantir.ir import builders
+from quantir.ir.constants import is_zero
+from quantir.ir.traversal import name_of, walk
+from quantir.ir.types import dtype_of, element_of, shape_of
+from quantir.passes.analysis import parameters
+from quantir.passes.analysis.parameters import Parameter
+from quantir.passes.analysis.quantized import Quantized
+from quantir.passes.clean_up import clean_up
+from quantir.passes.integer.operands import Operand, StaysFloat, accumulator_for, quantized_operands
+from quantir.passes.integer.tracing import trace
+from quantir.passes.options import PipelineOptions
+
+MIN_GROUP = 16
+"""Below this many terms to a scale, converting and scaling the partial sums costs more than integers save."""
+
+
+def _rescale(total: ir.Value, first: Parameter, second: Parameter, dtype: np.dtype[np.generic]) -> ir.Value:
+    """Known scales are multiplied now, unless that makes a large table or leaves float32's normal range."""
+    scales = [scale for scale in (first, second) if not parameters.is_all(scale, 1)]
+    if isinstance(first, np.ndarray) and isinstance(second, np.ndarray) and len(scales) == 2:
+        limits = np.finfo(np.float32)
+        if np.broadcast(first, second).size == max(first.size, second.size):
+            product = np.asarray(first.astype(np.float64) * second)
+            if ((product == 0) | (np.abs(product) >= limits.tiny) & (np.abs(product) <= limits.max)).all():
+                scales = [product.astype(np.float32)]
+    return dialects.rescale(total, *scales, dtype=dtype)
+
+
+def _summed_axes(lhs: Quantized, rhs: Quantized, transpose_rhs: bool) -> tuple[int, int]:
+    return lhs.rank - 1, rhs.rank - 1 if transpose_rhs or rhs.rank == 1 else rhs.rank - 2
+
+
+def _integer_matmul(lhs: Operand, rhs: Operand, transpose_rhs: bool, accumulator: str) -> ir.Value:
+    return dialects.int_matmul(
+        lhs.codes,
+        rhs.codes,
+        lhs.zero_point,
+        rhs.zero_point,
+        lhs_signed=lhs.signed,
+        rhs_signed=rhs.signed,
+        transpose_rhs=transpose_rhs,
+        accumulator=accumulator,
+    )
+
+
+def _scaled_matmul(
+    lhs: Quantized, rhs: Quantized, roles: Sequence[str], transpose_rhs: bool, dtype: np.dtype[np.generic]
+) -> ir.Value:
+    """A matmul whose scales are constant along the summed axis."""
+    left_axis, right_axis = _summed_axes(lhs, rhs, transpose_rhs)
+    left, right = Operand.of(lhs, roles[0]), Operand.of(rhs, roles[1])
+    total = _integer_matmul(
+        left, right, transpose_rhs, accumulator_for(left, right, [left_axis], [right_axis])
+    )
+    rank, has_rows, has_columns = total.type.rank, lhs.rank > 1, rhs.rank > 1
+    batch_rank = rank - has_rows - has_columns
+
+    def on_result(step: Parameter, operand_rank: int, summed: int, kept: int) -> Parameter:
+        batch = range(batch_rank - max(operand_rank - 2, 0), batch_rank)
+        matrix = [None if axis == summed else kept for axis in range(len(batch), operand_rank)]
+        return parameters.arranged(step, (*batch, *matrix), rank)
+
+    left_step = on_result(left.step, lhs.rank, left_axis, batch_rank)
+    return _rescale(total, left_step, on_result(right.step, rhs.rank, right_axis, rank - 1), dtype)
+
+
+def _group_size(sides: Sequence[tuple[Quantized, int]], roles: Sequence[str]) -> int:
+    """How many terms of the sum in a row share their parameters, or 0 if all share their scales."""
+    if not any(parameters.varies(side.scale, axis) for side, axis in sides):
+        return 0
+    group = math.gcd(*(side.block[axis] for side, axis in sides))
+    role = min((side.block[axis] or math.inf, role) for (side, axis), role in zip(sides, roles, strict=True))[
+        1
+    ]
+    if group == 1:
+        raise StaysFloat(f"the {role} has a scale for each index of the summed axis")
+    if group < MIN_GROUP:
+        raise StaysFloat(f"the {role}'s scale changes every {group} terms, and integer sums need {MIN_GROUP}")
+    if any((shape_of(side.codes)[axis] or 1) % group for side, axis in sides):
+        raise StaysFloat(f"the summed axis is not a whole number of the {role}'s groups of {group}")
+    return group
+
+
+def _groups_first(operand: Quantized, axis: int, group: int, rank: int) -> Quantized:
+    """Split the summed axis in two, and lay the operand out as [groups, 1..., others..., group]."""
+    sizes = builders.sizes(operand.codes)
+    split: list[list[builders.Size]] = [[size] for size in sizes]
+    split[axis] = [operand.codes.type.shape[axis] // group, *[1] * (rank - operand.rank), group]
+    regrid = operand.expansion(split)
+    assert regrid is not None
+    expanded = operand.regridded(builders.expand(operand.codes, split), regrid)
+    *front, last = range(axis, axis + len(split[axis]))
+    return expanded.transposed([*front, *range(axis), *range(last + 1, expanded.rank), last])
+
+
+def _grouped_matmul(
+    op: dialects.MatmulOp, lhs: Quantized, rhs: Quantized, roles: Sequence[str], group: int
+) -> ir.Value:
+    if rhs.rank == 1:
+        raise StaysFloat(f"the {roles[1]} is a vector, and the scales vary along it")
+    rank = max(lhs.rank, rhs.rank)
+    left_axis, right_axis = _summed_axes(lhs, rhs, op.transpose_rhs)
+    left, right = _groups_first(lhs, left_axis, group, rank), _groups_first(rhs, right_axis, group, rank)
+    partial = _scaled_matmul(left, right, roles, True, np.dtype(np.float32))
+    *kept, groups = builders.loops(rank + 1)
+    init = builders.filled(builders.sizes(partial)[1:], builders.scalar(0, element_of(partial)))
+    total = builders.generic(
+        [(partial, [groups, *kept])],
+        [(init, kept)],
+        lambda x, acc: arith.addf(acc, x),
+        parallel=rank,
+        reductions=1,
+    ).result
+    if lhs.rank == 1:
+        total = builders.collapse(total, [*([axis] for axis in range(rank - 2)), [rank - 2, rank - 1]])
+    return parameters.converted(total, element_of(op.output))
+
+
+def _form_matmul(op: dialects.MatmulOp) -> ir.Value:
+    is_layer = op.rhs.type.rank == 2
+    roles = ("input", "weight") if is_layer else ("left operand", "right operand")
+    lhs, rhs = quantized_operands((op.lhs, op.rhs), roles)
+    if group := _group_size(
+        list(zip((lhs, rhs), _summed_axes(lhs, rhs, op.transpose_rhs), strict=True)), roles
+    ):
+        return _grouped_matmul(op, lhs, rhs, roles, group)
+    return _scaled_matmul(lhs, rhs, roles, op.transpose_rhs, dtype_of(op.output))
+
+
+def _input_step_by_output(x: Operand, weight: Operand, groups: int) -> Parameter:
+    """The input's scales may vary by sample, and by group of channels as in a depthwise layer."""
+    step, last = x.step, x.codes.type.rank - 1
+    if any(parameters.varies(step, axis) for axis in range(1, last)):
+        raise StaysFloat("the input's scales vary within a window")
+    if not parameters.varies(step, last):
+        return step
+    outputs, *_, per_group = weight.codes.type.shape
+    if outputs == groups and per_group == 1:
+        return step
+    if isinstance(step, np.ndarray) and np.array_equal(step, step[..., ::per_group].repeat(per_group, last)):
+        return step[..., ::per_group].repeat(outputs // groups, last)
+    raise StaysFloat("the input's scales vary along its channels, which are summed")
+
+
+def _form_conv(op: dialects.ConvOp) -> ir.Value:
+    roles = ("input", "weight")
+    x, weight = map(Operand.of, quantized_operands((op.input, op.weight), roles), roles)
+    rank, window = op.input.type.rank, op.window
+    if any(parameters.varies(weight.step, axis) for axis in range(1, rank)):
+        raise StaysFloat("the weight's scales vary along a summed axis, not only by output channel")
+    if any(parameters.varies(x.zero_point, axis) for axis in range(rank)):
+        raise StaysFloat("the input has more than one zero point")
+    is_padded = window.transposed or any((*window.pad_low, *window.pad_high))
+    if is_padded and parameters.dtype(x.zero_point).itemsize != dtype_of(x.codes).itemsize:
+        raise StaysFloat("the input's zero point may lie outside its codes, so no code can stand for padding")
+    input_step = _input_step_by_output(x, weight, window.groups)
+    total = dialects.int_conv(
+        x.codes,
+        weight.codes,
+        parameters.arranged(x.zero_point, (None,) * rank, 0),
+        weight.zero_point,
+        window,
+        input_signed=x.signed,
+        weight_signed=weight.signed,
+        accumulator=accumulator_for(x, weight, None, range(1, rank)),
+    )
+    weight_step = parameters.arranged(weight.step, (rank - 1, *[None] * (rank - 1)), rank)
+    return _rescale(total, input_step, weight_step, dtype_of(op.output))
+
+
+def _narrow_matmul(op: dialects.IntMatmulOp) -> ir.Value | None:
+    """A matmul of wide integers, on the narrow codes that they were widened from. It wraps as it did."""
+    zero_points = (op.lhs_zero_point, op.rhs_zero_point)
+    if min(dtype_of(op.lhs).itemsize, dtype_of(op.rhs).itemsize) < 4 or not all(map(is_zero, zero_points)):
+        return None
+    lhs, rhs = trace(op.lhs), trace(op.rhs)
+    if lhs is None or rhs is None or not (op.lhs_signed and op.rhs_signed):
+        return None
+    left, right = Operand.of(lhs, "left operand"), Operand.of(rhs, "right operand")
+    left_axis, right_axis = _summed_axes(lhs, rhs, op.transpose_rhs)
+    wraps = dtype_of(op.output) == np.int32
+    accumulator = "int32" if wraps else accumulator_for(left, right, [left_axis], [right_axis])
+    total = _integer_matmul(left, right, op.transpose_rhs, accumulator)
+    return parameters.converted(total, element_of(op.output))
+
+
+_FORM: dict[str, Callable[[Any], ir.Value | None]] = {
+    "quantir.matmul": _form_matmul,
+    "quantir.conv": _form_conv,
+    "quantir.int_matmul": _narrow_matmul,
+}
+
+
+def form_integer_contractions(module: ir.Module, options: PipelineOptions) -> None:
+    for op in walk(module, *_FORM):
+        with ir.InsertionPoint(op), op.location:
+            try:
+                result = _FORM[name_of(op)](op)
+            except StaysFloat as reason:
+                op.attributes["why"] = ir.StringAttr.get(op.why or str(reason))
+                continue
+            if result is not None:
+                op.result.replace_all_uses_with(builders.cast(result, op.result.type))
+                op.operation.erase()
+    clean_up(module, options)

@@ -1,0 +1,82 @@
+"""Lower the torch dialect to linalg on tensors, leaving the quantir ops between them as they are.
+
+torch-mlir decomposes and converts the long tail of ATen ops. The modules here take over the ops that it
+gets wrong, or lowers to a form that no back end could make fast.
+"""
+
+from __future__ import annotations
+
+from torch_mlir import ir
+
+from quantir.errors import CompilerError
+from quantir.ir.context import run_upstream
+from quantir.ir.locations import describe
+from quantir.ir.rewriting import apply_patterns
+from quantir.ir.traversal import name_of, walk
+from quantir.passes.contract import is_allowed_op, is_allowed_type
+from quantir.passes.options import PipelineOptions
+from quantir.passes.torch_lowering import functions, pooling, tm_tensor, views
+from quantir.passes.torch_lowering.diagnosis import unsupported_ops
+from quantir.passes.torch_lowering.narrow_types import widen_narrow_types
+
+_STRICT_SHAPES = "torch.assume_strict_symbolic_shapes"
+"""Tells torch-mlir that a dynamic size does not broadcast, as every importer guarantees."""
+
+_DECOMPOSE = """func.func(
+    torch-reduce-op-variants, canonicalize,
+    torch-recompose-complex-ops, torch-decompose-complex-ops, canonicalize
+)"""
+
+# torch-backend-to-linalg-on-tensors-backend-pipeline, without its quantization passes and its verifier.
+_CONVERT = """
+func.func(
+    torch-restructure-non-constant-axes, convert-torch-to-tmtensor, canonicalize, convert-torch-to-linalg,
+    canonicalize, convert-torch-to-scf, convert-torch-to-arith, convert-torch-to-tensor,
+    canonicalize, resolve-shaped-type-result-dims, cse
+),
+torch-func-backend-type-conversion,
+func.func(canonicalize, torch-finalizing-backend-type-conversion)
+"""
+
+
+def _lower_own_ops(module: ir.Module) -> None:
+    widen_narrow_types(module)
+    apply_patterns(
+        module,
+        (*views.PATTERNS, *pooling.PATTERNS, *functions.PATTERNS, tm_tensor.drop_stable_flag),
+        fold=False,
+    )
+
+
+def _lower(module: ir.Module) -> None:
+    for function in walk(module, "func.func"):
+        function.attributes[_STRICT_SHAPES] = ir.UnitAttr.get()
+    _lower_own_ops(module)
+    run_upstream(module, _DECOMPOSE, verify=False)
+    _lower_own_ops(module)
+    run_upstream(module, _CONVERT, verify=False)
+    apply_patterns(module, tm_tensor.PATTERNS, fold=False)
+    for op in walk(module):
+        lowered = is_allowed_op(name_of(op)) or name_of(op).startswith("quantir.")
+        if not lowered or not all(map(is_allowed_type, op.results.types)):
+            raise CompilerError(f"{name_of(op)} is left, from {describe(op.location)}")
+    module.operation.verify()
+
+
+def _lowers(module: ir.Module) -> bool:
+    try:
+        _lower(module)
+    except (ir.MLIRError, CompilerError):
+        return False
+    return True
+
+
+def lower_torch(module: ir.Module, options: PipelineOptions) -> None:
+    """Lower torch ops to linalg, or raise `UnsupportedError` with all those that cannot be."""
+    before = module.operation.clone(ip=False)
+    try:
+        _lower(module)
+    except (ir.MLIRError, CompilerError) as error:
+        if (unsupported := unsupported_ops(before, _lowers)) is not None:
+            raise unsupported from error
+        raise

@@ -1,0 +1,74 @@
+"""The passes that take an imported model to the linalg that back ends compile, in order."""
+
+from __future__ import annotations
+
+import logging
+import time
+from collections.abc import Iterable
+from contextlib import nullcontext
+from typing import TYPE_CHECKING
+
+from torch_mlir import ir
+
+from quantir import dialects
+from quantir.errors import UsageError
+from quantir.ir.context import entered
+from quantir.ir.reproducer import reproducible
+from quantir.passes.clean_up import clean_up
+from quantir.passes.contract import check_contract
+from quantir.passes.lowering import lower_quantir
+from quantir.passes.optimize import TENSOR_PASSES, TORCH_PASSES
+from quantir.passes.options import Pass, PipelineOptions, pass_name
+from quantir.passes.refine_types import refine_types
+from quantir.passes.torch_lowering import lower_torch
+
+if TYPE_CHECKING:
+    from quantir.frontend.imported import Imported
+
+logger = logging.getLogger(__name__)
+
+STAGES: dict[str, tuple[Pass, ...]] = {
+    "imported": (),
+    "optimized": (*TORCH_PASSES, lower_torch, refine_types, *TENSOR_PASSES),
+    "linalg": (lower_quantir, clean_up, check_contract),
+}
+"""The passes that lead to each stage from the one before it."""
+
+PASSES: dict[str, Pass] = {pass_name(each): each for passes in STAGES.values() for each in passes}
+
+
+def passes_to(stage: str) -> list[str]:
+    """The names of the passes that lead from an imported model to `stage`."""
+    if stage not in STAGES:
+        raise UsageError(f"There is no stage {stage!r}. The stages are {', '.join(STAGES)}.")
+    stages = list(STAGES)[: list(STAGES).index(stage) + 1]
+    return [pass_name(each) for reached in stages for each in STAGES[reached]]
+
+
+def run_passes(
+    module: ir.Module, names: Iterable[str], options: PipelineOptions, *, save_reproducer: bool = True
+) -> None:
+    """Run passes by name, verifying the module after each."""
+    dialects.load(module.context)
+    flags = [] if options.precompute_scales else ["--no-precompute-scales"]
+    with entered(module):
+        for name in names:
+            start = time.perf_counter()
+            with (
+                reproducible(module, f"The pass {name}", *flags, f"--{name}")
+                if save_reproducer
+                else nullcontext()
+            ):
+                PASSES[name](module, options)
+                module.operation.verify()
+            logger.debug("%s took %.3f s", name, time.perf_counter() - start)
+
+
+def lower(imported: Imported, to: str = "linalg", options: PipelineOptions | None = None) -> ir.Module:
+    """Lower `imported.module` in place, and return it."""
+    names, module = passes_to(to), imported.module
+    dialects.load(module.context)
+    with reproducible(module, "Importing the model"):
+        module.operation.verify()
+    run_passes(module, names, options or PipelineOptions())
+    return module
