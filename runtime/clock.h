@@ -1,0 +1,13 @@
+#ifndef QUANTIR_CLOCK_H
+#define QUANTIR_CLOCK_H
+
+#include <stdint.h>
+#include <time.h>
+
+static inline int64_t nanoseconds(void) {
+  struct timespec now;
+  clock_gettime(CLOCK_MONOTONIC, &now);
+  return (int64_t)now.tv_sec * 1000000000 + now.tv_nsec;
+}
+
+#endif

@@ -1,0 +1,188 @@
+"""The .quantir file, whose layout is given in docs/file-format.md."""
+
+from __future__ import annotations
+
+import dataclasses
+import hashlib
+import json
+import mmap
+import os
+import stat
+import struct
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any, BinaryIO
+
+import numpy as np
+from numpy.typing import NDArray
+
+from quantir import __version__
+from quantir.errors import ArchiveError
+from quantir.files import atomic_write
+from quantir.runtime.program import Contraction, Kernel, Program
+from quantir.runtime.signature import Signature, TensorSpec, Tree
+from quantir.runtime.tensors import numpy_dtype
+
+MAGIC = b"\x89QUANTIR"
+VERSION = 1
+
+# The magic, the format version, and the lengths of the manifest, the code and the weights.
+_HEADER = struct.Struct("<8s4Q")
+_CHECKSUM_BYTES = hashlib.sha256().digest_size
+_WEIGHT_ALIGNMENT = 4096
+_LARGEST_MANIFEST = 256 << 20
+
+StrPath = str | os.PathLike[str]
+
+
+@dataclass(frozen=True)
+class Archive:
+    """A file's contents. `producer` is the release that wrote it."""
+
+    program: Program
+    signature: Signature
+    version: int
+    producer: str
+
+
+def is_archive(path: StrPath) -> bool:
+    """Whether `path` is named as a saved model, or starts as one."""
+    if os.fspath(path).endswith(".quantir") or not os.path.isfile(path):
+        return os.fspath(path).endswith(".quantir")
+    with open(path, "rb") as file:
+        return file.read(len(MAGIC)) == MAGIC
+
+
+def write(path: StrPath, program: Program, signature: Signature) -> None:
+    manifest = _encode_manifest(program, signature)
+    header = _HEADER.pack(MAGIC, VERSION, len(manifest), len(program.code), program.weights.size)
+    padding = bytes(-(len(header) + len(manifest) + len(program.code)) % _WEIGHT_ALIGNMENT)
+    parts: list[bytes | memoryview] = [header, manifest, program.code, padding, program.weights.data]
+    try:
+        with atomic_write(path) as file:
+            file.writelines([*parts, _checksum(parts)])
+    except OSError as error:
+        raise ArchiveError(f"Cannot write {os.fspath(path)}: {error.strerror}.") from error
+
+
+def read(path: StrPath, *, mapped: bool = True) -> Archive:
+    """Check and open a file. The weights are a mapping of it, or a copy if `mapped` is false."""
+    try:
+        if not stat.S_ISREG(os.stat(path).st_mode):
+            raise ArchiveError("it is not a regular file")
+        with open(path, "rb") as file:
+            return _read(file, mapped)
+    except (OSError, ArchiveError) as error:
+        reason = error.strerror if isinstance(error, OSError) else error
+        raise ArchiveError(f"Cannot load {os.fspath(path)}: {reason}.") from error
+
+
+def _read(file: BinaryIO, mapped: bool) -> Archive:
+    header = file.read(_HEADER.size)
+    if not header.startswith(MAGIC):
+        raise ArchiveError("it is not a saved Quantir model. `quantir compile` makes one from a model file")
+    if len(header) < _HEADER.size:
+        raise ArchiveError("it is cut short")
+    _, version, manifest_bytes, code_bytes, weight_bytes = _HEADER.unpack(header)
+    if version > VERSION:
+        raise ArchiveError(
+            f"it has format version {version}, which is newer than the {VERSION} that Quantir {__version__} "
+            "reads. Upgrade Quantir, or compile the model again with this release"
+        )
+
+    code_start = _HEADER.size + manifest_bytes
+    code_end = code_start + code_bytes
+    weights_start = code_end + -code_end % _WEIGHT_ALIGNMENT
+    end = weights_start + weight_bytes
+    size, expected = os.fstat(file.fileno()).st_size, end + _CHECKSUM_BYTES
+    if size != expected:
+        problem = "cut short or damaged" if size < expected else "damaged"
+        raise ArchiveError(f"it is {problem}: it has {size:,} bytes, and its header says {expected:,}")
+
+    data = _contents(file, size, mapped)
+    if _checksum([data[:end].data]) != data[end:].tobytes():
+        raise ArchiveError("it is damaged: its checksum does not match. Copy it or compile it again")
+    try:
+        if manifest_bytes > _LARGEST_MANIFEST:
+            raise ValueError(f"it is over {_LARGEST_MANIFEST >> 20} MiB")
+        manifest = json.loads(data[_HEADER.size : code_start].tobytes())
+        program = _decode_program(
+            manifest["program"], data[code_start:code_end].tobytes(), data[weights_start:end]
+        )
+        return Archive(program, _decode_signature(manifest["signature"]), version, manifest["producer"])
+    except (AttributeError, KeyError, RecursionError, TypeError, ValueError) as error:
+        raise ArchiveError(f"its manifest is malformed ({type(error).__name__}: {error})") from error
+
+
+def _contents(file: BinaryIO, size: int, mapped: bool) -> NDArray[np.uint8]:
+    if mapped:
+        return np.frombuffer(mmap.mmap(file.fileno(), size, access=mmap.ACCESS_READ), np.uint8)
+    memory = np.empty(size + _WEIGHT_ALIGNMENT, np.uint8)
+    data = memory[-memory.ctypes.data % _WEIGHT_ALIGNMENT :][:size]
+    file.seek(0)
+    file.readinto(data.data)  # type: ignore[attr-defined]
+    return data
+
+
+def _checksum(parts: Iterable[bytes | memoryview]) -> bytes:
+    checksum = hashlib.sha256()
+    for part in parts:
+        checksum.update(part)
+    return checksum.digest()
+
+
+def _encode_manifest(program: Program, signature: Signature) -> bytes:
+    described = {name: value for name, value in vars(program).items() if name not in ("code", "weights")}
+    manifest = {"producer": __version__, "program": described, "signature": signature}
+    return json.dumps(manifest, default=_encode, separators=(",", ":")).encode()
+
+
+def _encode(value: Any) -> Any:
+    if dataclasses.is_dataclass(value):
+        return vars(value)
+    if isinstance(value, np.generic):
+        return value.item()
+    raise ArchiveError(
+        f"The model takes or returns the constant {value!r}, which cannot be saved. "
+        "A constant must be None, a bool, a number or a string."
+    )
+
+
+def _build(cls: Any, fields: dict[str, Any], **decoded: Any) -> Any:
+    """Unknown fields are skipped, so that a release can add descriptive ones without a new format version."""
+    known = {name: value for name, value in fields.items() if name in cls.__dataclass_fields__}
+    return cls(**{name: tuple(v) if isinstance(v, list) else v for name, v in known.items()} | decoded)
+
+
+def _decode_program(fields: dict[str, Any], code: bytes, weights: NDArray[np.uint8]) -> Program:
+    contractions = tuple(_build(Contraction, item) for item in fields["contractions"])
+    kernels = tuple(_build(Kernel, item) for item in fields["kernels"])
+    program: Program = _build(
+        Program, fields, code=code, weights=weights, contractions=contractions, kernels=kernels
+    )
+    return program
+
+
+def _decode_spec(fields: dict[str, Any]) -> TensorSpec:
+    spec: TensorSpec = _build(TensorSpec, fields)
+    if numpy_dtype(spec.dtype).hasobject:
+        raise ValueError(f"{spec.dtype} is not a numeric dtype")
+    return spec
+
+
+def _decode_tree(fields: dict[str, Any]) -> Tree:
+    tree: Tree = _build(Tree, fields, children=tuple(map(_decode_tree, fields["children"])))
+    return tree
+
+
+def _decode_signature(fields: dict[str, Any]) -> Signature:
+    signature: Signature = _build(
+        Signature,
+        fields,
+        inputs=tuple(map(_decode_spec, fields["inputs"])),
+        outputs=tuple(map(_decode_spec, fields["outputs"])),
+        ranges={symbol: (low, high) for symbol, (low, high) in fields["ranges"].items()},
+        arguments=fields["arguments"] and _decode_tree(fields["arguments"]),
+        results=fields["results"] and _decode_tree(fields["results"]),
+    )
+    return signature

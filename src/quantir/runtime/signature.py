@@ -1,0 +1,53 @@
+"""What a model takes and returns, as plain data that survives a trip through JSON."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+Dim = int | str | None
+"""A fixed size; a symbol ("batch") or an expression of symbols ("2*batch + 1"); or an unknown size."""
+
+
+@dataclass(frozen=True)
+class TensorSpec:
+    """One flat input or output. `dtype` is a NumPy or ml_dtypes name, such as "uint8" or "bfloat16"."""
+
+    name: str
+    dtype: str
+    shape: tuple[Dim, ...]
+
+    def __str__(self) -> str:
+        return f"{self.dtype}[{', '.join('?' if dim is None else str(dim) for dim in self.shape)}]"
+
+
+@dataclass(frozen=True)
+class Tree:
+    """How tensors nest in a call's arguments or results.
+
+    A "tensor" stands for the next flat tensor. A "scalar" does too, but is a Python number that travels as a
+    0-d tensor. A "constant" is a `value` fixed at compile time. A "dict" or an "object" has one of `keys` for
+    each child, and an object's `value` is its class, as "module:qualname".
+    """
+
+    kind: Literal["tensor", "scalar", "constant", "tuple", "list", "dict", "object"]
+    children: tuple[Tree, ...] = ()
+    keys: tuple[str | int, ...] = ()
+    value: Any = None
+
+
+@dataclass(frozen=True)
+class Signature:
+    """The flat tensors of `@main`, and how a caller's values map to them.
+
+    `arguments` is a "dict" from each parameter's name to its tree. Without it, inputs are given flat.
+    `positional` names the parameters in the order that positions bind them; by default all, as they stand.
+    Without `results`, outputs are returned as a tuple.
+    """
+
+    inputs: tuple[TensorSpec, ...]
+    outputs: tuple[TensorSpec, ...]
+    ranges: dict[str, tuple[int, int | None]] = field(default_factory=dict)
+    arguments: Tree | None = None
+    results: Tree | None = None
+    positional: tuple[str, ...] | None = None

@@ -1,0 +1,75 @@
+"""How many threads a model runs on."""
+
+from __future__ import annotations
+
+import functools
+import math
+import numbers
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+from quantir.errors import UsageError
+from quantir.runtime._native import MAX_THREADS
+
+
+def resolve_threads(threads: int | None) -> int:
+    """`threads` if it is given, else $QUANTIR_THREADS, else as many as this process may keep busy."""
+    if threads is None:
+        setting = os.environ.get("QUANTIR_THREADS")
+        if not setting:
+            return min(_usable_cpus(), _own_cpu_quota() or MAX_THREADS, MAX_THREADS)
+        if not (setting.isdecimal() and 1 <= int(setting) <= MAX_THREADS):
+            raise UsageError(f"QUANTIR_THREADS is {setting!r}. Set it to a number from 1 to {MAX_THREADS}.")
+        return int(setting)
+    if (
+        isinstance(threads, bool)
+        or not isinstance(threads, numbers.Integral)
+        or not 1 <= threads <= MAX_THREADS
+    ):
+        raise UsageError(
+            f"`threads` is {threads!r}. It must be a whole number from 1 to {MAX_THREADS}, or None."
+        )
+    return int(threads)
+
+
+def cpu_quota(membership: Path, hierarchy: Path) -> int | None:
+    """The tightest CPU quota, rounded up, of the control groups in `membership` and of their ancestors."""
+    quotas = (_group_quota(folder) for folder in _cpu_groups(membership, hierarchy))
+    return min(filter(None, quotas), default=None)
+
+
+def _usable_cpus() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+@functools.cache
+def _own_cpu_quota() -> int | None:
+    return cpu_quota(Path("/proc/self/cgroup"), Path("/sys/fs/cgroup"))
+
+
+def _cpu_groups(membership: Path, hierarchy: Path) -> Iterator[Path]:
+    """A container may see its own group as the root, whatever its path. Walking up covers that."""
+    for line in _read(membership).splitlines():
+        _, controllers, path = line.split(":", 2)
+        if not controllers or "cpu" in controllers.split(","):
+            root, group = hierarchy / "cpu" if controllers else hierarchy, Path(path.lstrip("/"))
+            yield from (root / ancestor for ancestor in (group, *group.parents))
+
+
+def _group_quota(folder: Path) -> int | None:
+    """cgroup v2 has the quota and the period in one file, and v1 in two. No limit reads "max" or -1."""
+    text = _read(folder / "cpu.max") or _read(folder / "cpu.cfs_quota_us") + _read(
+        folder / "cpu.cfs_period_us"
+    )
+    match text.split():
+        case [quota, period] if quota.isdecimal():
+            return math.ceil(int(quota) / int(period))
+    return None
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_text()
+    except OSError:
+        return ""
