@@ -1,0 +1,1 @@
+"""Code generators that start from linalg on tensors."""

@@ -1,0 +1,53 @@
+"""Telling which kernels would have the same code, so that a model's repeated layers are emitted once."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Hashable
+from typing import Any
+
+from quantir.backends.cpu.codegen.frame import Argument
+from quantir.backends.cpu.loops.expr import Const, Fault
+from quantir.backends.cpu.loops.graph import Constant, Ragged, Tensor
+from quantir.backends.cpu.loops.index import Symbol
+from quantir.backends.cpu.loops.node import Node
+from quantir.backends.cpu.schedule.kernels import Kernel
+
+_INCIDENTAL = frozenset({"node", "serial", "vars", "parts", "bounds", "problem"})
+"""Attributes that name a thing, or follow from its other ones. All the rest are part of its fingerprint."""
+
+
+class Fingerprint:
+    """`key` describes a kernel's structure, with its `arguments` replaced by their places in that list."""
+
+    def __init__(self, kernel: Kernel) -> None:
+        self.arguments: list[Argument] = []
+        self._numbers: dict[Node | Tensor, int] = {}
+        self._entries: list[Hashable] = []
+        self.key: Hashable = self._describe(kernel), tuple(self._entries)
+
+    def _describe(self, thing: Any) -> Hashable:
+        if isinstance(thing, Node | Tensor):
+            if thing not in self._numbers:
+                self._entries.append(self._entry(thing))
+                self._numbers[thing] = len(self._entries)
+            return "entry", self._numbers[thing]
+        if isinstance(thing, tuple | list):
+            return tuple([self._describe(item) for item in thing])
+        return self._attributes(thing) if dataclasses.is_dataclass(thing) else thing
+
+    def _entry(self, thing: Node | Tensor) -> Hashable:
+        if isinstance(thing, Const):
+            return thing.dtype, thing.value.tobytes()
+        if not isinstance(thing, Tensor | Symbol | Fault):
+            return self._attributes(thing)
+        self.arguments.append(thing if not isinstance(thing, Fault) else thing.message)
+        if isinstance(thing, Tensor):
+            size = None if isinstance(thing, Ragged) else self._describe(thing.size)
+            return isinstance(thing, Constant), thing.dtype, size
+        return type(thing).__name__, getattr(thing, "dtype", None)
+
+    def _attributes(self, thing: object) -> Hashable:
+        return type(thing), *[
+            self._describe(value) for name, value in vars(thing).items() if name not in _INCIDENTAL
+        ]

@@ -1,0 +1,34 @@
+"""The body of a kernel of loop nests."""
+
+from __future__ import annotations
+
+from quantir.backends.cpu.codegen.emitter import Emitter
+from quantir.backends.cpu.loops.expr import least
+from quantir.backends.cpu.loops.index import Index, Var, each_value, index, substitute
+from quantir.backends.cpu.schedule.kernels import LoopKernel, Nest
+from quantir.backends.cpu.schedule.vectorization import choose_width
+
+
+def emit_loop_kernel(emit: Emitter, kernel: LoopKernel, task: Var) -> None:
+    for tensor in kernel.scratch:
+        emit.provide(tensor)
+    first = index(task) * kernel.rows_per_task
+    with emit.loop(kernel.row, start=first, stop=least(first + kernel.rows_per_task, kernel.row.size)):
+        for nest in kernel.nests:
+            emit_nest(emit, nest)
+
+
+def emit_nest(emit: Emitter, nest: Nest) -> None:
+    def store(at: dict[Var, Index]) -> None:
+        place, expr = substitute(nest.place, at), substitute(nest.expr, at)
+        emit.store_all(
+            [(substitute(place, each), substitute(expr, each)) for each in each_value(nest.unrolled)]
+        )
+
+    with emit.loops(nest.loops):
+        if nest.axis is None:
+            store({})
+            return
+        width = choose_width(nest.axis, nest.expr, emit.target.vector_bytes, narrow_tail=True)
+        for position in emit.vector_loop(nest.count or nest.axis.size, width):
+            store({nest.axis: position})

@@ -1,0 +1,105 @@
+"""Emitting one arith or math op, on scalars or vectors."""
+
+from __future__ import annotations
+
+import numpy as np
+from torch_mlir import ir
+
+from quantir.backends.cpu.codegen import rounding
+from quantir.backends.cpu.codegen.builder import Builder
+from quantir.backends.cpu.codegen.frame import Frame
+from quantir.backends.cpu.loops.expr import (
+    BOOL,
+    F16,
+    F32,
+    FLOAT_PREDICATES,
+    I64,
+    Const,
+    DType,
+    Expr,
+    Op,
+    const,
+)
+from quantir.backends.cpu.loops.ranges import Range
+from quantir.runtime.targets import Target
+
+_INSTRUCTIONS = frozenset(
+    f"math.{name}"
+    for name in [
+        "absf",
+        "absi",
+        "ceil",
+        "copysign",
+        "ctlz",
+        "ctpop",
+        "cttz",
+        "floor",
+        "fma",
+        "round",
+        "roundeven",
+        "sqrt",
+        "trunc",
+    ]
+)
+"""The math ops that LLVM compiles. The others call the C library, a lane at a time."""
+
+
+def identity(combiner: str, dtype: DType) -> Expr:
+    """The value that leaves the result of a reduction as it is."""
+    name = combiner.removeprefix("arith.")
+    if name in ("muli", "mulf"):
+        return const(1, dtype)
+    if name in ("andi", "minui"):
+        return const(-1, dtype)
+    if name in ("maxnumf", "minnumf"):
+        return const(np.nan, dtype)
+    if name in ("maximumf", "minimumf"):
+        return const(-np.inf if name == "maximumf" else np.inf, dtype)
+    if name in ("maxsi", "minsi"):
+        bounds = Range(-1, 0) if dtype == BOOL else Range.of(dtype)
+        return const(bounds.low if name == "maxsi" else bounds.high, dtype)
+    return const(0, dtype)
+
+
+def emit_op(frame: Frame, target: Target, op: Op, values: list[ir.Value]) -> ir.Value:
+    build = frame.build
+    operands, width = build.align(*values)
+    result = build.type(op.dtype, width)
+    if op.predicate is not None:
+        return build.op(
+            op.name, *operands, result=result, predicate=ir.IntegerAttr.get(build.type(I64), op.predicate)
+        )
+    if op.name == rounding.PACK:
+        return rounding.emit_pack(build, target, operands[0])
+    if op.name == "arith.bitcast":
+        return build.bitcast(operands[0], result)
+    if op.name in ("arith.maximumf", "arith.minimumf"):
+        return _extremum(build, op, operands, width)
+    if op.name in ("arith.extf", "arith.truncf") and F16 in (op.dtype, op.operands[0].dtype):
+        half = ir.VectorType.get([width], ir.F16Type.get()) if width else ir.F16Type.get()
+        if op.dtype == F16:
+            return build.bitcast(build.op(op.name, operands[0], result=half), result)
+        return build.op(op.name, build.bitcast(operands[0], half), result=result)
+    if op.name.startswith("math.") and op.name not in _INSTRUCTIONS:
+        name = op.name.removeprefix("math.").replace("powf", "pow") + ("f" if op.dtype == F32 else "")
+        lanes = [
+            frame.call_library(name, *(build.lane(x, lane) for x in operands)) for lane in range(width or 1)
+        ]
+        return build.gather_lanes(lanes) if width else lanes[0]
+    return build.op(op.name, *operands, result=result)
+
+
+def _extremum(build: Builder, op: Op, operands: list[ir.Value], width: int | None) -> ir.Value:
+    """A maximum or minimum that keeps NaNs but, like the frameworks' own, does not order the two zeros.
+
+    Against a constant that is one instruction, where LLVM's full IEEE version takes six.
+    """
+
+    def compare(predicate: str, left: ir.Value, right: ir.Value) -> ir.Value:
+        code = ir.IntegerAttr.get(build.type(I64), FLOAT_PREDICATES.index(predicate))
+        return build.op("arith.cmpf", left, right, result=build.type(BOOL, width), predicate=code)
+
+    is_number = [isinstance(x, Const) and not np.isnan(x.value) for x in op.operands]
+    a, b = reversed(operands) if is_number[1] else operands
+    chosen = build.op("arith.select", compare("ogt" if op.name == "arith.maximumf" else "olt", a, b), a, b)
+    return chosen if any(is_number) else build.op("arith.select", compare("uno", a, a), a, chosen)

@@ -1,0 +1,146 @@
+"""The innermost part of a product: one tile's sums, held in registers all along the summed axes."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+from torch_mlir import ir
+
+from quantir.backends.cpu.codegen.emitter import Emitter
+from quantir.backends.cpu.contractions.excess import Excess
+from quantir.backends.cpu.contractions.product import Panels, Product
+from quantir.backends.cpu.contractions.tiling import stays_close
+from quantir.backends.cpu.loops.expr import I32, I64, Expr, Load, Op, index_of, least
+from quantir.backends.cpu.loops.graph import Constant, tensors_read
+from quantir.backends.cpu.loops.index import ZERO, Index, Var, extent, flatten, index, substitute, unflatten
+from quantir.backends.cpu.loops.node import find
+
+CACHE_LINE = 64
+
+_AHEAD = 4096
+"""In bytes: about what memory delivers while one request is under way."""
+
+
+class TileEmitter:
+    """Emits the tile at `first_row`, which is the `number`th of its task to read the panel `rhs`."""
+
+    def __init__(self, emit: Emitter, product: Product, rhs: Panels, first_row: Index, number: Index) -> None:
+        self._emit, self._product, self._rhs, self._number = emit, product, rhs, number
+        self._rows = [Var(product.row.size) for _ in range(product.tile.rows)]
+        for offset, row in enumerate(self._rows):
+            emit.bind(row, emit.value(least(first_row + offset, product.row.size - 1)))
+        *self._outer, self._inner = product.depth
+        self._unroll = rhs.unroll if self._inner.size % rhs.unroll is ZERO else 1
+        self._run = Var(self._inner.size // self._unroll)
+
+    def compute(self, result: Load) -> None:
+        """Leave the sums in memory from `result` on, row by row."""
+        emit, build, lanes = self._emit, self._emit.build, self._product.kernel.lanes
+        sums = self._zeros()
+        places = [
+            build.offset(emit.address(result), number * lanes, result.dtype) for number in range(len(sums))
+        ]
+        if self._product.chunk is None:
+            with emit.loops([*self._outer, self._run], sums):
+                self._steps(sums)
+            if self._rhs.excess:
+                self._extra_steps(self._rhs.excess, sums)
+            for register, place in zip(sums, places, strict=True):
+                build.store(register, place)
+            return
+
+        wide, runs = build.type(result.dtype, lanes), self._product.chunk // self._unroll
+        for place in places:
+            build.store(build.splat(build.constant(0, result.dtype), lanes), place)
+        with emit.loops([*self._outer, chunk := Var(self._run.size.ceil_div(runs))]):
+            first = index(chunk) * runs
+            with emit.loop(self._run, sums, first, least(first + runs, self._run.size)):
+                self._steps(sums)
+            for register, place in zip(sums, places, strict=True):
+                widened = build.op("arith.extsi", register, result=wide)
+                build.store(build.op("arith.addi", build.load(place, wide), widened), place)
+
+    def _zeros(self) -> list[ir.Value]:
+        build, kernel, tile = self._emit.build, self._product.kernel, self._product.tile
+        return [build.splat(build.constant(0, kernel.accumulator), kernel.lanes)] * (tile.rows * tile.vectors)
+
+    def _steps(self, sums: list[ir.Value]) -> None:
+        """Add one unrolled run of steps to `sums`."""
+        emit, product, kernel = self._emit, self._product, self._product.kernel
+        steps = [{self._inner: index(self._run) * self._unroll + member} for member in range(self._unroll)]
+        number = flatten(product.depth)
+        operands = [substitute(self._rhs.expr, {self._rhs.step: substitute(number, at)}) for at in steps]
+        has_room = 3 * len(sums) <= emit.target.vector_registers
+        scale, operands = _factor(operands) if has_room else (None, operands)
+        partial = self._zeros() if scale else sums
+
+        self._prefetch_weights()
+        for at, operand in zip(steps, operands, strict=True):
+            right = self._vectors(operand)
+            for r, row in enumerate(self._rows):
+                left = self._broadcast_group(substitute(product.lhs, {**at, product.row: row}))
+                for place, vector in enumerate(right, r * len(right)):
+                    partial[place] = kernel.step(emit.build, kernel, partial[place], left, vector)
+        if scale:
+            terms = zip(sums, partial, self._vectors(scale) * len(self._rows), strict=True)
+            sums[:] = [kernel.step(emit.build, kernel, *term) for term in terms]
+
+    def _extra_steps(self, excess: Excess, sums: list[ir.Value]) -> None:
+        """Add the weights that were taken out of the panel, one column of the tile's vectors at a time."""
+        emit, product, kernel = self._emit, self._product, self._product.kernel
+        vectors, width = product.tile.vectors, kernel.lanes * kernel.group
+        first = flatten([product.batch, self._rhs.panel]) * vectors
+        step = Var(extent(product.depth))
+        entry = Var(extent([product.batch, self._rhs.panel, step]) * vectors)
+        lhs = substitute(product.lhs, unflatten(step, product.depth))
+        for vector in range(vectors):
+            start, stop = (index_of(excess.starts[(first + vector + end,)].to(I64)) for end in (0, 1))
+            column = sums[vector::vectors]
+            with emit.loop(entry, column, start, stop):
+                emit.bind(step, emit.value(excess.steps[(entry,)].to(I64)))
+                emit.build.prefetch(emit.address(excess.weights[(index(entry) * width + _AHEAD,)]), level=2)
+                with emit.lanes(width) as lane:
+                    right = emit.vector(excess.weights[(index(entry) * width + lane,)])
+                for r, row in enumerate(self._rows):
+                    left = self._broadcast_group(substitute(lhs, {product.row: row}))
+                    column[r] = kernel.step(emit.build, kernel, column[r], left, right)
+            sums[vector::vectors] = column
+
+    def _vectors(self, expr: Expr) -> list[ir.Value]:
+        """`expr` across the panel."""
+        width = self._product.kernel.lanes * self._product.kernel.group
+        starts = range(0, self._product.tile.vectors * width, width)
+        with self._emit.lanes(width) as lane:
+            return [self._emit.vector(substitute(expr, {self._rhs.lane: index(lane) + at})) for at in starts]
+
+    def _broadcast_group(self, first: Load) -> ir.Value:
+        emit, build, kernel = self._emit, self._emit.build, self._product.kernel
+        if kernel.group == 1:
+            return build.splat(emit.value(first), kernel.lanes)
+        word = build.splat(build.load(emit.address(first), build.type(I32)), kernel.lanes)
+        return build.bitcast(word, build.type(first.dtype, kernel.lanes * kernel.group))
+
+    def _prefetch_weights(self) -> None:
+        """Each tile that reads a panel fetches its share of the next. A lone tile fetches ahead of itself."""
+        emit, product, rhs = self._emit, self._product, self._product.rhs
+        tiles, iterations = product.blocking.tiles, rhs.step.size.estimate() // self._unroll
+        iteration = self._number * iterations + flatten([*self._outer, self._run])
+        for weights in tensors_read(*(load for load in find(Load, rhs.expr) if rhs.step in load.vars)):
+            size = weights.bytes.estimate()
+            if not isinstance(weights, Constant) or (tiles > 1 and stays_close(size, emit.target)):
+                continue
+            panel_bytes = size // (product.batch.size * rhs.panel.size).estimate()
+            stride = math.ceil(panel_bytes / (iterations * tiles))
+            start = flatten([product.batch, rhs.panel]) * panel_bytes + (panel_bytes if tiles > 1 else _AHEAD)
+            for line in range(0, stride, CACHE_LINE):
+                ahead = emit.value(start + iteration * stride + line)
+                emit.build.prefetch(emit.build.offset(emit.frame.value(weights), ahead), level=2)
+
+
+def _factor(operands: Sequence[Expr]) -> tuple[Expr | None, list[Expr]]:
+    """Take out a factor that the steps' weights share, such as a group's scale, to apply it once."""
+    products = [each.operands for each in operands if isinstance(each, Op) and each.name == "arith.mulf"]
+    if len(products) == len(operands) > 1 and len({scale for _, scale in products}) == 1:
+        return products[0][1], [weight for weight, _ in products]
+    return None, list(operands)

@@ -1,0 +1,114 @@
+"""The loop nest that all micro-kernels share.
+
+    for panel in this task's panels:
+        widen the panel into scratch, if enough tiles will read it
+        for tile in this task's tiles:
+            sums = 0                                        # rows x vectors registers
+            for step in depth:
+                sums[r][v] = kernel.step(sums[r][v], broadcast(lhs[r, step]), panel[step, v])
+            for r in rows: epilogue(sums[r])
+
+Where the epilogue joins two products, the tile of each is computed in turn.
+
+A tile that overhangs the last row repeats that row, and the last panel is padded, so only the epilogue has
+edges.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+
+from quantir.backends.cpu.codegen.emitter import Emitter
+from quantir.backends.cpu.codegen.loop_kernel import emit_nest
+from quantir.backends.cpu.codegen.tile import CACHE_LINE, TileEmitter
+from quantir.backends.cpu.contractions.product import Panels, Product
+from quantir.backends.cpu.loops.expr import Computed, Load, at_least, least
+from quantir.backends.cpu.loops.graph import Tensor
+from quantir.backends.cpu.loops.index import ZERO, Index, Var, delinearize, extent, flatten, index, substitute
+from quantir.backends.cpu.loops.node import Node, find, rewrite
+from quantir.backends.cpu.schedule.kernels import Nest, TiledKernel
+
+_TILES_TO_WIDEN_FOR = 4
+"""With fewer tiles than this to read a panel, each widens it for itself."""
+
+
+def emit_tiled_kernel(emit: Emitter, kernel: TiledKernel, task: Var) -> None:
+    lead, blocks = kernel.products[0], kernel.blocks
+    blocking, panel = lead.blocking, lead.rhs.panel
+    block = dict(zip(blocks, delinearize(task, list(blocks.values())), strict=True))
+    emit.bind(lead.batch, emit.value(block["batch"]))
+    tile = Var(lead.row.size.ceil_div(lead.tile.rows))
+    first_panel, first_tile = block["columns"] * blocking.panels, block["rows"] * blocking.tiles
+    first_row, batches = index(tile) * lead.tile.rows, [lead.batch] if lead.all_batches else []
+    size = extent(batches) * (lead.tile.rows * lead.tile.columns)
+    held = {product.sums: emit.provide(Tensor((size,), product.sums.dtype)) for product in kernel.products}
+
+    with emit.loop(panel, start=first_panel, stop=least(first_panel + blocking.panels, panel.size)):
+        panels = [_widen_panel(emit, product) for product in kernel.products]
+        with emit.loop(tile, start=first_tile, stop=least(first_tile + blocking.tiles, tile.size)):
+            _prefetch_for_epilogue(emit, kernel, first_row)
+            for product, rhs in zip(kernel.products, panels, strict=True):
+                with emit.loops(batches):
+                    start = held[product.sums][(flatten(batches) * (lead.tile.rows * lead.tile.columns),)]
+                    TileEmitter(emit, product, rhs, first_row, index(tile) - first_tile).compute(start)
+            _epilogue(emit, kernel, held, first_row)
+
+
+def _widen_panel(emit: Emitter, product: Product) -> Panels:
+    rhs = product.rhs
+    if isinstance(rhs.expr, Load) or product.all_batches or product.blocking.tiles < _TILES_TO_WIDEN_FOR:
+        return rhs
+    scratch = emit.provide(Tensor((rhs.step.size * rhs.lane.size,), rhs.expr.dtype))
+    place, run = scratch[(flatten([rhs.step, rhs.lane]),)], Var(rhs.step.size // rhs.unroll)
+    with emit.loop(run), emit.lanes(rhs.lane.size.estimate()) as lane:
+        for member in range(rhs.unroll):
+            values = {rhs.step: index(run) * rhs.unroll + member, rhs.lane: index(lane)}
+            emit.store(substitute(place, values), substitute(rhs.expr, values))
+    return dataclasses.replace(rhs, expr=place, unroll=1)
+
+
+def _prefetch_for_epilogue(emit: Emitter, kernel: TiledKernel, first_row: Index) -> None:
+    """A tile's rows of the result, and of a residual, lie too far apart for the hardware to foresee."""
+    lead, sums = kernel.products[0], [product.sums for product in kernel.products]
+    first_column = index(lead.rhs.panel) * lead.tile.columns
+    for load in (kernel.epilogue.place, *find(Load, kernel.epilogue.expr)):
+        streams = {lead.row, lead.column} <= load.vars <= set(lead.loops)
+        if load.tensor in sums or not streams or find(Computed, load):
+            continue
+        lines = range(0, lead.tile.columns, CACHE_LINE // load.dtype.itemsize)
+        for row, column in itertools.product(range(lead.tile.rows), lines):
+            at = {lead.row: first_row + row, lead.column: first_column + column}
+            emit.build.prefetch(
+                emit.address(substitute(load, at)), level=1, write=load is kernel.epilogue.place
+            )
+
+
+def _epilogue(emit: Emitter, kernel: TiledKernel, held: dict[Tensor, Tensor], first_row: Index) -> None:
+    product = kernel.products[0]
+    tile, panel = product.tile, product.rhs.panel
+    first_column, row = index(panel) * tile.columns, Var(tile.rows)
+    rest = product.column.size % tile.columns
+
+    def run(count: Index) -> None:
+        column = Var(count.static or tile.columns)
+
+        def from_tile(node: Node) -> Load | None:
+            if isinstance(node, Load) and node.tensor in held:
+                batch = node.indices[0] if product.all_batches else ZERO
+                return held[node.tensor][((batch * tile.rows + row) * tile.columns + column,)]
+            return None
+
+        nest = Nest((), kernel.epilogue.place, rewrite(kernel.epilogue.expr, from_tile), column, count)
+        emit_nest(emit, nest.over([], {product.row: first_row + row, product.column: first_column + column}))
+
+    with emit.loop(row, stop=least(product.row.size - first_row, tile.rows)):
+        if rest is ZERO or panel.size.static == 1:
+            run(index(tile.columns) if rest is ZERO else rest)
+        elif rest.static is None:
+            run(least(product.column.size - first_column, tile.columns))
+        else:
+            with emit.when(at_least(panel.size - 2, panel)):
+                run(index(tile.columns))
+            with emit.when(at_least(panel, panel.size - 1)):
+                run(rest)

@@ -1,0 +1,86 @@
+"""Choosing a micro-kernel, and fitting a contraction's operands to the ranges for which it is exact."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from quantir.backends.cpu.contractions.excess import extra_steps
+from quantir.backends.cpu.contractions.match import Contraction
+from quantir.backends.cpu.contractions.microkernels import MicroKernel, Operand, microkernels
+from quantir.backends.cpu.loops.evaluate import is_evaluable
+from quantir.backends.cpu.loops.expr import I32, I64, Expr, Op
+from quantir.backends.cpu.loops.index import Var, extent
+from quantir.backends.cpu.loops.ranges import Range, value_range
+from quantir.runtime.targets import Target
+
+_SHORTEST_CHUNK = 32
+"""Widening sums more often than every so many steps costs more than a 32-bit kernel saves."""
+
+_FEWEST_ROWS_TO_SPLIT = 8
+_MOST_EXTRA_STEPS = 1 / 3
+"""Byte pairs take three instructions where word pairs take four, so a third more steps is a draw."""
+
+
+@dataclass(frozen=True)
+class Encoding:
+    """An operand as `stored - offset`, where the offset, if any, is the same all along the summed axes.
+
+    No stored integer has a magnitude above `largest`.
+    """
+
+    stored: Expr
+    offset: Expr | None = None
+    largest: int = 0
+
+
+@dataclass(frozen=True)
+class Choice:
+    """A 64-bit sum may use a 32-bit kernel, for `chunk` steps at a time: too few to overflow it."""
+
+    kernel: MicroKernel
+    lhs: Encoding
+    rhs: Encoding
+    chunk: int | None = None
+
+
+def choose_kernel(contraction: Contraction, target: Target) -> Choice | None:
+    """The fastest kernel that is exact for `contraction`."""
+    dtype = contraction.lhs.dtype
+    for kernel in [*(microkernels(target, I32) if dtype == I64 else ()), *microkernels(target, dtype)]:
+        lhs = _encode(contraction.lhs, contraction.depth, kernel.lhs)
+        rhs = _encode(contraction.rhs, contraction.depth, kernel.rhs)
+        if not lhs or not rhs:
+            continue
+        if kernel.rhs.small_pairs and not _worth_splitting(contraction, rhs.stored, kernel):
+            continue
+        if kernel.accumulator == dtype:
+            return Choice(kernel, lhs, rhs)
+        safe_steps = Range.of(I32).high // (kernel.group * max(lhs.largest * rhs.largest, 1))
+        if safe_steps >= _SHORTEST_CHUNK:
+            return Choice(kernel, lhs, rhs, chunk=1 << safe_steps.bit_length() - 1)
+    return None
+
+
+def _worth_splitting(contraction: Contraction, weights: Expr, kernel: MicroKernel) -> bool:
+    """With few rows the time is in reading the weights, and splitting makes more of them."""
+    return (
+        kernel.accumulator == contraction.lhs.dtype
+        and extent(contraction.rows).estimate() >= _FEWEST_ROWS_TO_SPLIT
+        and is_evaluable(weights)
+        and extra_steps(contraction, weights, kernel) <= _MOST_EXTRA_STEPS
+    )
+
+
+def _encode(value: Expr, depth: tuple[Var, ...], operand: Operand) -> Encoding | None:
+    if operand.exact is None:
+        return Encoding(value)
+    if operand.exact.covers(values := value_range(value)):
+        return Encoding(value.to(operand.dtype), None, values.magnitude)
+    codes, zero_point = value, value.like(0)
+    if isinstance(value, Op) and value.name == "arith.subi" and value.operands[1].vars.isdisjoint(depth):
+        codes, zero_point = value.operands
+    low, high = value_range(codes)
+    shift = max(operand.exact.low - low, 0) + min(operand.exact.high - high, 0)
+    if not operand.exact.covers(shifted := Range(low + shift, high + shift)):
+        return None
+    return Encoding((codes + shift).to(operand.dtype), zero_point + shift, shifted.magnitude)

@@ -1,0 +1,143 @@
+"""The micro-kernels. Each is a record and one multiply-accumulate step; all else is shared.
+
+A step takes a vector of sums, one for each of `lanes` columns, and two vectors that hold `group` consecutive
+elements of the summed axis for each column. It adds each column's `group` products to its sum.
+
+Integer sums are taken modulo 2**32 or 2**64. The passes have proved that the true sum fits, so a partial sum
+may wrap, but nothing may saturate.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+from torch_mlir import ir
+
+from quantir.backends.cpu.codegen.builder import Builder
+from quantir.backends.cpu.loops.expr import F32, F64, I8, I16, I32, I64, DType
+from quantir.backends.cpu.loops.ranges import Range
+from quantir.runtime.targets import Target
+
+Step = Callable[[Builder, "MicroKernel", ir.Value, ir.Value, ir.Value], ir.Value]
+
+
+@dataclass(frozen=True)
+class Operand:
+    """How a step wants one side stored, and for integers the values for which it is exact.
+
+    With `small_pairs`, it is exact only once `excess.py` has taken the largest pairs apart.
+    """
+
+    dtype: DType
+    exact: Range | None = None
+    small_pairs: bool = False
+
+    @property
+    def extension(self) -> str:
+        return "extui" if self.exact and self.exact.low == 0 else "extsi"
+
+
+@dataclass(frozen=True)
+class MicroKernel:
+    """`spare_registers` counts those that a step needs besides its sums and operands, and `multiplies`
+    its multiplying instructions.
+    """
+
+    name: str
+    features: tuple[str, ...]
+    lhs: Operand
+    rhs: Operand
+    accumulator: DType
+    lanes: int
+    group: int
+    step: Step
+    spare_registers: int = 0
+    multiplies: int = 1
+
+    @property
+    def rate(self) -> float:
+        """Multiply-adds in a cycle, on a core that starts two vector multiplications in one."""
+        return 2 * self.lanes * self.group / self.multiplies
+
+    def twin(self) -> MicroKernel:
+        """The same tile and packing, with a step that any CPU can run."""
+        return self if self.rhs.exact is None else dataclasses.replace(self, step=_portable_step)
+
+
+def _float_step(build: Builder, kernel: MicroKernel, sums: ir.Value, a: ir.Value, b: ir.Value) -> ir.Value:
+    return build.op("llvm.intr.fmuladd", a, b, sums)
+
+
+def _portable_step(build: Builder, kernel: MicroKernel, sums: ir.Value, a: ir.Value, b: ir.Value) -> ir.Value:
+    wide = build.type(kernel.accumulator, kernel.lanes * kernel.group)
+    a, b = (
+        build.op(f"arith.{side.extension}", x, result=wide) for x, side in ((a, kernel.lhs), (b, kernel.rhs))
+    )
+    products = build.op("arith.muli", a, b)
+    for first in range(kernel.group):
+        members = range(first, kernel.lanes * kernel.group, kernel.group)
+        sums = build.op("arith.addi", sums, build.shuffle(products, members))
+    return sums
+
+
+def _dot(intrinsic: str) -> Step:
+    """Four byte products go straight into a 32-bit sum, with no narrower value in between."""
+    return lambda build, _, sums, a, b: build.intrinsic(intrinsic, sums.type, sums, a, b)
+
+
+def _word_pairs(madd: str) -> Step:
+    """`pmaddwd` adds two 16-bit products in 32 bits. Its one overflow, 2 * (-32768)**2, wraps."""
+    return lambda build, _, sums, a, b: build.op("arith.addi", sums, build.intrinsic(madd, sums.type, a, b))
+
+
+def _byte_pairs(madd_bytes: str, madd: str) -> Step:
+    """`pmaddubsw` saturates each pair's sum to 16 bits, which |b| <= 64 rules out: 2 * 255 * 64 = 32640."""
+
+    def step(build: Builder, kernel: MicroKernel, sums: ir.Value, a: ir.Value, b: ir.Value) -> ir.Value:
+        pairs = build.intrinsic(madd_bytes, build.type(I16, 2 * kernel.lanes), a, b)
+        ones = build.splat(build.constant(1, I16), 2 * kernel.lanes)
+        return build.op("arith.addi", sums, build.intrinsic(madd, sums.type, pairs, ones))
+
+    return step
+
+
+_U8, _S8, _S7 = Operand(I8, Range.of(np.uint8)), Operand(I8, Range.of(I8)), Operand(I8, Range(-64, 64))
+_PAIRS = Operand(I8, Range.of(I8), small_pairs=True)
+_S16, _S32 = Operand(I16, Range.of(I16)), Operand(I32, Range.of(I32))
+
+_MADD_128, _MADD_256, _MADD_512 = "x86.sse2.pmadd.wd", "x86.avx2.pmadd.wd", "x86.avx512.pmaddw.d.512"
+_BYTES_256 = _byte_pairs("x86.avx2.pmadd.ub.sw", _MADD_256)
+_BYTES_512 = _byte_pairs("x86.avx512.pmaddubs.w.512", _MADD_512)
+
+_SPECIALIZED = (  # The fastest come first.
+    MicroKernel("avx512-vpdpbusd", ("avx512vnni",), _U8, _S8, I32, 16, 4, _dot("x86.avx512.vpdpbusd.512")),
+    MicroKernel("avx512-vpdpwssd", ("avx512vnni",), _S16, _S16, I32, 16, 2, _dot("x86.avx512.vpdpwssd.512")),
+    MicroKernel("avx512-vpmaddubsw", ("avx512bw",), _U8, _S7, I32, 16, 4, _BYTES_512, 2, 2),
+    MicroKernel("avx512-vpmaddubsw-split", ("avx512bw",), _U8, _PAIRS, I32, 16, 4, _BYTES_512, 2, 2),
+    MicroKernel("avx512-vpmaddwd", ("avx512bw",), _S16, _S16, I32, 16, 2, _word_pairs(_MADD_512), 1),
+    MicroKernel("avx-vpdpbusd", ("avxvnni",), _U8, _S8, I32, 8, 4, _dot("x86.avx512.vpdpbusd.256")),
+    MicroKernel("avx-vpdpwssd", ("avxvnni",), _S16, _S16, I32, 8, 2, _dot("x86.avx512.vpdpwssd.256")),
+    MicroKernel("avx2-vpmaddubsw", ("avx2",), _U8, _S7, I32, 8, 4, _BYTES_256, 2, 2),
+    MicroKernel("avx2-vpmaddubsw-split", ("avx2",), _U8, _PAIRS, I32, 8, 4, _BYTES_256, 2, 2),
+    MicroKernel("avx2-vpmaddwd", ("avx2",), _S16, _S16, I32, 8, 2, _word_pairs(_MADD_256), 1),
+    MicroKernel("sse2-pmaddwd", ("sse2",), _S16, _S16, I32, 4, 2, _word_pairs(_MADD_128), 1),
+    MicroKernel("neon-sdot", ("dotprod",), _S8, _S8, I32, 4, 4, _dot("aarch64.neon.sdot")),
+)
+
+
+def microkernels(target: Target, accumulator: DType) -> list[MicroKernel]:
+    """The kernels that `target` has for sums of type `accumulator`, fastest first."""
+    lanes = target.vector_bytes // accumulator.itemsize
+    portable = (
+        MicroKernel("vector-i16", (), _S16, _S16, I32, lanes, 1, _portable_step, 1),
+        MicroKernel("vector-i32", (), _S32, _S32, I64, lanes, 1, _portable_step, 1),
+        MicroKernel("vector-f32", (), Operand(F32), Operand(F32), F32, lanes, 1, _float_step),
+        MicroKernel("vector-f64", (), Operand(F64), Operand(F64), F64, lanes, 1, _float_step),
+    )
+    kernels = (*_SPECIALIZED, *portable)
+    return [
+        kernel for kernel in kernels if kernel.accumulator == accumulator and target.has(*kernel.features)
+    ]

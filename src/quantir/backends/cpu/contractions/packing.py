@@ -1,0 +1,138 @@
+"""Packing a product's right side into panels: `[batch, panel, step, column, member of the group]`.
+
+A weight is packed now, and stays as narrow as its values allow; the kernel widens it. An activation is packed
+by a stage of its own at run time.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from quantir.backends.cpu.contractions.excess import split_pairs
+from quantir.backends.cpu.contractions.match import Contraction
+from quantir.backends.cpu.contractions.microkernels import MicroKernel
+from quantir.backends.cpu.contractions.product import Panels
+from quantir.backends.cpu.loops.evaluate import Array, evaluate, is_evaluable
+from quantir.backends.cpu.loops.expr import (
+    BF16,
+    F32,
+    I8,
+    I32,
+    Computed,
+    DType,
+    Expr,
+    IndexValue,
+    Load,
+    at_least,
+    const,
+    guard,
+    is_float,
+    value_of,
+)
+from quantir.backends.cpu.loops.graph import Constant, Stage, Tensor, tensors_read
+from quantir.backends.cpu.loops.index import Index, Quotient, Var, extent, index, substitute, unflatten
+from quantir.backends.cpu.loops.node import Node, find, rewrite
+from quantir.backends.cpu.loops.ranges import Range
+
+_SIGNED_NIBBLE, _UNSIGNED_NIBBLE = Range(-8, 7), Range(0, 15)
+
+
+def pack_rhs(
+    contraction: Contraction, side: Expr, batch: Var, steps: Sequence[Var], columns: int, kernel: MicroKernel
+) -> tuple[Panels, list[Tensor]]:
+    """The panels of `side`, each `columns` wide, and the stages that must run to fill them."""
+    width, inner, group = extent(contraction.columns), contraction.depth[-1], kernel.group
+    panel, step, column, member = Var(width.ceil_div(columns)), Var(extent(steps)), Var(columns), Var(group)
+    n, k = index(panel) * columns + column, index(steps[-1]) * group + member
+    element = substitute(
+        side, {**unflatten(batch, contraction.batch), **unflatten(n, contraction.columns), inner: k}
+    )
+    padded = guard(at_least(width - 1, n) & at_least(inner.size - 1, k), element, const(0, side.dtype))
+    element, padded = (substitute(expr, unflatten(step, steps)) for expr in (element, padded))
+    lane, grid = Var(columns * group), (batch, panel, step, column, member)
+
+    if not is_evaluable(padded) or None in (var.size.static for var in grid):
+        packed = Stage(
+            [*grid[:3], lane], substitute(padded, unflatten(lane, grid[3:])), contraction.node, stored=True
+        )
+        return Panels(panel, step, lane, packed[batch, panel, step, lane]), [packed]
+    if is_float(side.dtype) and _is_compressed(element, grid):
+        expr = _repack_each_constant(element, batch, panel, step, column)
+        return Panels(panel, step, column, expr, _steps_per_word(expr, step)), []
+    data = evaluate(grid, padded).reshape(*(var.size.estimate() for var in (batch, panel, step, lane)))
+    if not is_float(side.dtype) and Range.of(I8).covers(_range(data)):
+        data = data.astype(I8)
+    data, excess = split_pairs(data, kernel) if kernel.rhs.small_pairs else (data, None)
+    expr = _narrowly_stored(data, [index(var) for var in (batch, panel, step, lane)], I8).to(side.dtype)
+    return Panels(panel, step, lane, expr, _steps_per_word(expr, step), excess), []
+
+
+def _range(data: Array) -> Range:
+    return Range(int(data.min(initial=0)), int(data.max(initial=0)))
+
+
+def _is_compressed(element: Expr, grid: Sequence[Var]) -> bool:
+    """Whether the constants behind a float weight, such as codes and scales, take less room than it does."""
+    largest = max(tensors_read(element), key=lambda tensor: tensor.bytes.estimate(), default=None)
+    narrow = largest is not None and largest.dtype.itemsize < element.dtype.itemsize
+    stored = sum(tensor.bytes.estimate() for tensor in tensors_read(element))
+    return (narrow or stored * 2 <= extent(grid).estimate() * element.dtype.itemsize) and not find(
+        Computed, element
+    )
+
+
+def _repack_each_constant(element: Expr, batch: Var, panel: Var, step: Var, column: Var) -> Expr:
+    """Keep the formula that widens the weight, and put each constant that it reads in panel order."""
+
+    def repack(load: Node) -> Expr | None:
+        if not isinstance(load, Load) or not load.vars:
+            return None
+        run, runs, shared = _longest_run(load, step)
+        data = evaluate([batch, panel, runs, column], shared)
+        at = [index(batch), index(panel), index(step) // run, index(column)]
+        if data.dtype == F32 and not (data.view(I32) & 0xFFFF).any():  # Scales often come from bfloat16.
+            return Constant(data.astype(BF16))[at].to(F32)
+        return _narrowly_stored(data, at, I32) if run == 1 else Constant(data)[at]
+
+    return rewrite(element, repack)
+
+
+def _longest_run(load: Load, step: Var) -> tuple[int, Var, Load]:
+    """How many steps in a row read the same element, as in a scale's group; and `load` for each such run."""
+    count = step.size.estimate()
+    divisors = {math.gcd(count, quotient.divisor.estimate()) for quotient in find(Quotient, load)}
+    for run in sorted({count, *divisors} - {1}, reverse=True):
+        runs, within = Var(count // run), Var(run)
+        if within not in (shared := substitute(load, {step: index(runs) * run + within})).vars:
+            return run, runs, shared
+    return 1, step, load
+
+
+def _narrowly_stored(data: Array, at: Sequence[Index], word: DType) -> Expr:
+    """`data[at]`. Bytes that fit in four bits are stored so, with consecutive steps in one `word`."""
+    batch, panel, step, lane = at
+    bits, per_word = 8 * word.itemsize, 2 * word.itemsize
+    if data.dtype != I8 or data.shape[2] % per_word:
+        return Constant(data)[at]
+    signed = _SIGNED_NIBBLE.covers(_range(data))
+    if not signed and not _UNSIGNED_NIBBLE.covers(_range(data)):
+        return Constant(data)[at]
+    words = np.zeros_like(data[:, :, ::per_word], word)
+    for place in range(per_word):
+        words |= (data[:, :, place::per_word] & 15).astype(word) << 4 * place
+    loaded, shift = Constant(words)[batch, panel, step // per_word, lane], step % per_word * 4
+    if signed:
+        return (loaded << value_of(index(bits - 4) - shift).to(word) >> bits - 4).to(I8)
+    return (loaded >> value_of(shift).to(word) & 15).to(I8)
+
+
+def _steps_per_word(expr: Expr, step: Var) -> int:
+    """The least unrolling, up to a word of nibbles, that makes each step's shifts constant."""
+    for unroll in (1, 2, 8):
+        first = substitute(expr, {step: index(Var(step.size // unroll)) * unroll})
+        if step.size.estimate() % unroll == 0 and not find(IndexValue, first):
+            return unroll
+    return 1

@@ -1,0 +1,194 @@
+"""Rewriting each contraction of a graph as a tiled product with arranged operands.
+
+With operands stored as `a = lhs + za` and `b = rhs + zb`, for offsets that do not vary along the sum,
+
+    sum(lhs * rhs) = sum(a * b) - za * sum(rhs) - zb * sum(a)
+
+The first term is the product. The others are ordinary stages, computed now where they depend only on
+constants.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+
+from quantir.backends.cpu.contractions.encoding import Choice, choose_kernel
+from quantir.backends.cpu.contractions.match import Contraction, match_contraction
+from quantir.backends.cpu.contractions.packing import pack_rhs
+from quantir.backends.cpu.contractions.product import Product
+from quantir.backends.cpu.contractions.staging import order_depth, stage_lhs
+from quantir.backends.cpu.contractions.tiling import Problem, choose_blocking, choose_tile
+from quantir.backends.cpu.contractions.winograd import Winograd, choose_winograd, winograd_stages
+from quantir.backends.cpu.loops.evaluate import evaluate, is_evaluable
+from quantir.backends.cpu.loops.expr import Expr, Load, Reduce, const, is_const, is_float
+from quantir.backends.cpu.loops.graph import Constant, Graph, Stage, Step, Tensor
+from quantir.backends.cpu.loops.index import ZERO, Index, Var, extent, flatten, index, substitute, unflatten
+from quantir.backends.cpu.options import CpuOptions
+from quantir.runtime import program
+from quantir.runtime.targets import Target
+
+_LOOPS = "vector-loops"
+_FEW_ROWS = 96
+
+
+def plan_contractions(graph: Graph, target: Target, options: CpuOptions) -> list[program.Contraction]:
+    """Rewrite `graph`, and say how each of the model's own matmuls and convolutions will run."""
+    planner, report = _Planner(target, options), []
+    for step in graph.steps:
+        if isinstance(step, Stage):
+            contraction = match_contraction(step)
+            kernel = planner.plan(step, contraction) if contraction else _LOOPS
+            if step.origin:
+                sizes = _sizes(contraction) if contraction else step.shape
+                shape = "x".join("?" if size.static is None else str(size) for size in sizes)
+                integer = not is_float(step.dtype)
+                report.append(
+                    program.Contraction(step.node, step.origin.op, shape, integer, kernel, step.origin.why)
+                )
+        planner.steps.append(step)
+    graph.steps = planner.steps
+    return report
+
+
+def _sizes(contraction: Contraction) -> list[Index]:
+    groups = (contraction.batch, contraction.rows, contraction.columns, contraction.depth)
+    return [extent(loops) for loops in groups[not contraction.batch :]]
+
+
+def _suits_tiles(contraction: Contraction) -> bool:
+    """A tile pays only if it can fill its vectors with columns, and reuse what was packed for it."""
+    rows, columns = extent(contraction.rows).estimate(), extent(contraction.columns).estimate()
+    if 0 in (size.static for size in _sizes(contraction)):
+        return False
+    return columns >= (4 if contraction.batch else 2) and (rows >= 4 or is_evaluable(contraction.rhs))
+
+
+def _problem(contraction: Contraction, lhs: Load) -> Problem:
+    """Dynamic sizes are taken to be small here, so that a small call still has tasks for every thread."""
+    batch, rows = extent(contraction.batch), extent(contraction.rows)
+    assumed = rows.static or max(rows.estimate(unknown=1), _FEW_ROWS)
+    outermost = next((position for position in lhs.indices if position.vars), ZERO)
+    return Problem(
+        batch.estimate(unknown=1),
+        assumed,
+        extent(contraction.columns).estimate(),
+        extent(contraction.depth).estimate(),
+        lhs_bytes=max(lhs.tensor.bytes.estimate() * assumed // (batch * rows).estimate(), 1),
+        interleaved=outermost.vars.isdisjoint(contraction.batch),
+    )
+
+
+class _Planner:
+    def __init__(self, target: Target, options: CpuOptions) -> None:
+        self.steps: list[Step] = []
+        self._target, self._options = target, options
+        self._staged: dict[tuple[object, ...], Stage] = {}
+        self._canonical: dict[tuple[int, Index], Var] = {}
+
+    def plan(self, stage: Stage, contraction: Contraction) -> str:
+        """Redefine `stage` in terms of new steps, and name the kernel that computes it."""
+        assert isinstance(stage.expr, Reduce)
+        contraction = dataclasses.replace(contraction, depth=order_depth(contraction.lhs, contraction.depth))
+        choice = choose_kernel(contraction, self._target) if _suits_tiles(contraction) else None
+        if choice is None:
+            total, name = self._as_loops(contraction, stage.expr.combiner), _LOOPS
+        elif winograd := choose_winograd(contraction, choice.kernel, self._target):
+            total, name = self._as_winograd(winograd)
+        else:
+            total, name = self._as_product(contraction, choice)
+        initial = stage.expr.initial
+        stage.expr = total.to(stage.dtype) if is_const(initial, 0) else initial + total.to(stage.dtype)
+        return name
+
+    def _as_loops(self, contraction: Contraction, combiner: str) -> Expr:
+        """A depthwise convolution is vectorized across channels, so its weights get channels innermost."""
+        rhs = contraction.rhs
+        if contraction.batch and is_evaluable(rhs):
+            rhs = self._tabulate(
+                [*contraction.depth, *contraction.batch, *contraction.columns], rhs, contraction.node
+            )
+        return Reduce(combiner, contraction.depth, contraction.lhs * rhs, const(0, rhs.dtype))
+
+    def _as_winograd(self, winograd: Winograd) -> tuple[Expr, str]:
+        (padded, inputs, sums, outputs), total = winograd_stages(winograd)
+        self.steps += [padded, inputs]
+        matmuls = match_contraction(sums)
+        assert matmuls is not None
+        name = self.plan(sums, matmuls)
+        self.steps += [sums, outputs]
+        return total, f"{name}, Winograd F({winograd.transform.outputs},3)"
+
+    def _as_product(self, contraction: Contraction, choice: Choice) -> tuple[Expr, str]:
+        kernel, lhs, rhs = choice.kernel, choice.lhs, choice.rhs
+        staged = self._stage(lhs.stored, contraction, kernel.group)
+        product = self._product(contraction, choice, staged)
+        sums = Stage(product.loops, product.sums[product.loops], contraction.node)
+        sums.products = (product,)
+        self.steps.append(sums)
+        total: Expr = sums[
+            flatten(contraction.batch), flatten(contraction.rows), flatten(contraction.columns)
+        ]
+        if lhs.offset is not None:
+            total -= self._correction(contraction, lhs.offset, contraction.rhs)
+        if rhs.offset is not None:
+            total -= self._correction(contraction, rhs.offset, staged.cast(kernel.lhs.extension, total.dtype))
+        return total, product.description
+
+    def _product(self, contraction: Contraction, choice: Choice, lhs: Load) -> Product:
+        kernel, rhs = choice.kernel.twin() if self._options.emulate else choice.kernel, choice.rhs.stored
+        batch, row, column = (
+            Var(extent(loops)) for loops in (contraction.batch, contraction.rows, contraction.columns)
+        )
+        *outer, inner = contraction.depth
+        groups = Var(inner.size.ceil_div(kernel.group))
+        tile = choose_tile(
+            kernel, self._target, row.size.estimate(), column.size.estimate(), self._options.threads
+        )
+        problem = _problem(contraction, lhs)
+        panels, packing = pack_rhs(contraction, rhs, batch, [*outer, groups], tile.columns, kernel)
+        self.steps += packing
+        decodes = is_float(kernel.accumulator) and not isinstance(panels.expr, Load)
+        blocking = choose_blocking(kernel, tile, problem, self._target, self._options.threads, decodes)
+        at = {**unflatten(batch, contraction.batch), **unflatten(row, contraction.rows)}
+        first = substitute(lhs, {**at, inner: index(groups) * kernel.group})
+        sums = Tensor((batch.size, row.size, column.size), contraction.lhs.dtype, contraction.node)
+        return Product(
+            kernel,
+            tile,
+            blocking,
+            batch,
+            row,
+            column,
+            (*outer, groups),
+            first,
+            panels,
+            sums,
+            problem,
+            choice.chunk,
+        )
+
+    def _stage(self, side: Expr, contraction: Contraction, group: int) -> Load:
+        """Products that read the same activation, as attention's projections do, share its staging."""
+        stage, indices = stage_lhs(side, contraction.depth[-1], group, contraction.node)
+        names = [self._canonical.setdefault((axis, size), Var(size)) for axis, size in enumerate(stage.shape)]
+        key = (stage.at(names), *names)
+        if key not in self._staged:
+            self._staged[key] = stage
+            self.steps.append(stage)
+        return self._staged[key][indices]
+
+    def _correction(self, contraction: Contraction, offset: Expr, other: Expr) -> Expr:
+        total = Reduce("arith.addi", contraction.depth, other, const(0, other.dtype))
+        loops = [*contraction.batch, *contraction.rows, *contraction.columns]
+        if is_evaluable(offset * total):
+            return self._tabulate(loops, offset * total, contraction.node)
+        return offset * self._tabulate(loops, total, contraction.node)
+
+    def _tabulate(self, loops: Sequence[Var], expr: Expr, node: str) -> Load:
+        """`expr` read from a table over those of `loops` that it uses."""
+        axes = [var for var in loops if var in expr.vars]
+        if is_evaluable(expr):
+            return Constant(evaluate(axes, expr))[axes]
+        self.steps.append(table := Stage(axes, expr, node))
+        return table[axes]

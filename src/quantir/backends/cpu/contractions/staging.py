@@ -1,0 +1,50 @@
+"""Arranging a product's left side: in the kernel's type, with the innermost summed axis contiguous.
+
+The arrangement is an ordinary stage. It fuses into whatever makes the activation, and vanishes if it changes
+nothing.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from quantir.backends.cpu.loops.expr import Expr, Load, at_least, const, guard
+from quantir.backends.cpu.loops.graph import Stage
+from quantir.backends.cpu.loops.index import Index, Var, index, substitute
+from quantir.backends.cpu.loops.node import find, rewrite
+
+
+def order_depth(side: Expr, depth: Sequence[Var]) -> tuple[Var, ...]:
+    """The summed loops, ending in the longest that indexes an axis of `side` by itself: the channels."""
+    plain = {position.atom for load in find(Load, side) for position in load.indices}
+    return tuple(sorted(depth, key=lambda var: var.size.estimate() if var in plain else 0))
+
+
+def stage_lhs(side: Expr, inner: Var, group: int, node: str) -> tuple[Stage, tuple[Index, ...]]:
+    """A tensor that holds `side`, with `inner` padded to whole groups, and where in it `side` is."""
+    axes, indices, element = _along_operand(side, inner) or _along_loops(side, inner)
+    padded = Var(inner.size.ceil_div(group) * group)
+    element = guard(
+        at_least(inner.size - 1, padded), substitute(element, {inner: padded}), const(0, side.dtype)
+    )
+    return Stage([*axes, padded], element, node, stored=True), (*indices, index(inner))
+
+
+def _along_operand(side: Expr, inner: Var) -> tuple[list[Var], list[Index], Expr] | None:
+    """Take the axes of the tensor that `side` reads, so that overlapping windows share their elements."""
+    main = max(find(Load, side), key=lambda load: len(load.vars), default=None)
+    if main is None or [at.atom for at in main.indices if inner in at.vars] != [inner]:
+        return None
+    windows = {at: Var(size) for at, size in zip(main.indices, main.tensor.shape, strict=True) if at.vars}
+    axes = {at: at.atom if isinstance(at.atom, Var) else var for at, var in windows.items()}
+    moved = main.tensor[[axes.get(at, at) for at in main.indices]]
+    element = rewrite(side, lambda node: moved if node is main else None)
+    if not element.vars <= set(axes.values()):
+        return None
+    del axes[index(inner)]
+    return list(axes.values()), list(axes), element
+
+
+def _along_loops(side: Expr, inner: Var) -> tuple[list[Var], list[Index], Expr]:
+    axes = sorted(side.vars - {inner}, key=lambda var: var.serial)
+    return axes, [index(var) for var in axes], side

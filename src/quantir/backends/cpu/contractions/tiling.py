@@ -1,0 +1,126 @@
+"""The cost model that sizes a product's register tile, and cuts the product into tasks.
+
+It takes a core to start two multiply-adds and two loads in a cycle, with a latency of four.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from dataclasses import dataclass
+
+from quantir.backends.cpu.contractions.microkernels import MicroKernel
+from quantir.runtime.targets import Target
+
+_MOST_ROWS = 8
+"""Each row of a tile has a pointer, and x86 has no registers for more."""
+
+_SUMS_IN_FLIGHT = 10
+"""A tile with fewer sums than this waits on its own results."""
+
+_WEIGHT_BYTES_PER_CYCLE = 3
+"""How fast weights can stream in behind the arithmetic. Within this, every thread may read all of them."""
+
+_TILES_PER_DECODING = 16
+"""Decoding a panel of narrow weights to floats costs as much as a few tiles, so this many should share it."""
+
+_TASKS_PER_THREAD = 8
+_LEAST_STEPS_PER_TASK = 4000
+"""A microsecond or so: below that, handing a task to another thread costs more than it saves."""
+
+
+@dataclass(frozen=True)
+class Tile:
+    """The sums that stay in registers: `rows` by `vectors` of them, which make `columns` columns."""
+
+    rows: int
+    vectors: int
+    columns: int
+
+
+@dataclass(frozen=True)
+class Problem:
+    """A product's sizes. `lhs_bytes` counts one batch. If `interleaved`, each row holds all batches."""
+
+    batch: int
+    rows: int
+    columns: int
+    depth: int
+    lhs_bytes: int
+    interleaved: bool
+
+    def batches_joined(self) -> Problem:
+        """The problem that tasks face if each tile runs through all batches."""
+        return Problem(
+            1, self.rows, self.columns, self.batch * self.depth, self.batch * self.lhs_bytes, False
+        )
+
+
+@dataclass(frozen=True)
+class Blocking:
+    """A task covers `tiles` tiles down and `panels` across. Tasks are numbered by loops nested in `order`.
+
+    Threads take runs of tasks, so the outermost loop is what divides them. Divided by rows, a thread reads
+    the activations that it wrote itself, and all the weights. Divided by columns, no two threads read a
+    weight.
+    """
+
+    tiles: int
+    panels: int
+    order: tuple[str, ...]
+
+
+def choose_tile(kernel: MicroKernel, target: Target, rows: int, columns: int, threads: int) -> Tile:
+    def fits(tile: Tile) -> bool:
+        operands = min(tile.rows, tile.vectors) + 1
+        return tile.rows * tile.vectors + operands + kernel.spare_registers <= target.vector_registers
+
+    def cost(tile: Tile) -> float:
+        tiles = math.ceil(rows / tile.rows) * math.ceil(columns / tile.columns)
+        if rows == 1:  # The time is in reading the weights, so what counts is the busiest thread's share.
+            return math.ceil(tiles / threads) * (max(tile.vectors, 3) + 0.25)
+        loads = tile.rows + 2 * tile.vectors  # The right side tends to come from further away.
+        return tiles * (max(tile.rows * tile.vectors, _SUMS_IN_FLIGHT) + loads / 3)
+
+    shapes = itertools.product(range(1, min(rows, _MOST_ROWS) + 1), (1, 2, 3, 4, *(6, 8) * (rows == 1)))
+    return min(filter(fits, (Tile(mr, nv, nv * kernel.lanes) for mr, nv in shapes)), key=cost)
+
+
+def choose_blocking(
+    kernel: MicroKernel, tile: Tile, problem: Problem, target: Target, threads: int, decodes: bool = False
+) -> Blocking:
+    """With `decodes`, each task computes its float weights from codes."""
+    tiles, panels = math.ceil(problem.rows / tile.rows), math.ceil(problem.columns / tile.columns)
+    steps = problem.batch * tiles * panels * tile.rows * tile.vectors * (problem.depth // kernel.group + 8)
+    tasks = max(min(threads * _TASKS_PER_THREAD, steps // _LEAST_STEPS_PER_TASK), 1)
+    wanted = math.ceil(tasks / problem.batch)
+    sharing = min(threads if problem.interleaved else math.ceil(threads / problem.batch), tasks)
+
+    weight_size = kernel.rhs.dtype.itemsize
+    rhs_bytes = problem.columns * problem.depth * weight_size
+    streams = problem.rows / sharing * _WEIGHT_BYTES_PER_CYCLE >= kernel.rate * weight_size
+    by_rows = (
+        streams
+        or rhs_bytes <= problem.lhs_bytes + problem.rows * problem.columns * kernel.accumulator.itemsize // 2
+    )
+
+    # Each panel passes over all the rows of its task, so those should stay in the second-level cache.
+    down = math.ceil(problem.lhs_bytes / (target.l2_bytes // 4))
+    if by_rows and stays_close(rhs_bytes, target):
+        down = max(down, wanted)
+    if decodes:
+        down = min(down, math.ceil(tiles / _TILES_PER_DECODING))
+    if by_rows or problem.batch * panels < threads:
+        down = math.ceil(down / sharing) * sharing
+    across = min(math.ceil(wanted / down), panels)
+    if across * down < min(wanted, 2 * sharing):
+        down *= 2
+    order = ("batch", "rows", "columns") if by_rows else ("batch", "columns", "rows")
+    if by_rows and problem.interleaved:
+        order = ("rows", "batch", "columns")
+    return Blocking(math.ceil(tiles / down), math.ceil(panels / across), order)
+
+
+def stays_close(weight_bytes: int, target: Target) -> bool:
+    """Whether weights are so small that reading them again for each few rows costs nothing."""
+    return weight_bytes <= target.l2_bytes // 16

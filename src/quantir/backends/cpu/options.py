@@ -1,0 +1,21 @@
+"""What the CPU back end can be told."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class CpuOptions:
+    """`target` names a CPU level, by default the host's. Work is cut into tasks to suit `threads`, though a
+    program runs on any number and gives the same result.
+
+    The other two serve tests. `isolate_buffers` gives each buffer an allocation of its own, for guard pages.
+    `emulate` keeps the target's tiles and packing but generates code for the host, with a portable twin in
+    place of each special instruction.
+    """
+
+    target: str | None = None
+    threads: int = 2
+    isolate_buffers: bool = False
+    emulate: bool = False

@@ -1,0 +1,32 @@
+"""A program that shows how fast this CPU can multiply and add, for profiles to compare kernels with."""
+
+from __future__ import annotations
+
+import numpy as np
+from torch_mlir import ir
+
+from quantir.backends.cpu.compiler import compile_graph
+from quantir.backends.cpu.loops.expr import F32, I32, Reduce, const
+from quantir.backends.cpu.loops.graph import Constant, Graph, Stage
+from quantir.backends.cpu.loops.index import Var
+from quantir.backends.cpu.options import CpuOptions
+from quantir.ir.context import new_context
+from quantir.runtime.program import Program
+
+
+def peak_program(integer: bool, target: str | None = None, threads: int = 2) -> Program:
+    """One deep product on the fastest exact kernel, with operands that stay in cache."""
+    dtype, storage = (I32, np.int8) if integer else (F32, np.float32)
+    row, column, depth = Var(120 * threads), Var(192), Var(1024 if integer else 384)
+    random = np.random.default_rng(0)
+    lhs, rhs = (
+        Constant(random.integers(-64, 64, (var.size.estimate(), depth.size.estimate())).astype(storage))[
+            var, depth
+        ]
+        for var in (row, column)
+    )
+    left = lhs.cast("extui", I32) if integer else lhs
+    total = Reduce("arith.addi" if integer else "arith.addf", (depth,), left * rhs.to(dtype), const(0, dtype))
+    stage = Stage([row, column], total, "peak", stored=True)
+    with new_context(), ir.Location.unknown():
+        return compile_graph(Graph([], [stage], [stage]), CpuOptions(target, threads))

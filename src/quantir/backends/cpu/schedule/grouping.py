@@ -1,0 +1,153 @@
+"""Gathering neighbouring stages that work row by row into one kernel, as in a softmax or a layer norm.
+
+    for r: m[r] = max(x[r, :])                       for r:
+    for r: e[r, :] = exp(x[r, :] - m[r])     ->          m = max(x[r, :]); e[:] = exp(x[r, :] - m)
+    for r: y[r, :] = e[r, :] / sum(e[r, :])              y[r, :] = e[:] / sum(e[:])
+
+This is valid when each stage reads, of the others, only its own row. What nothing outside the group reads
+shrinks to one row of scratch. Stages too small to share out count as one row, and so also run as one kernel.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections import Counter, deque
+from collections.abc import Callable, Mapping
+
+from quantir.backends.cpu.codegen.legalize import legalize
+from quantir.backends.cpu.loops.expr import Load
+from quantir.backends.cpu.loops.graph import Graph, Scatter, Stage, Step, Tensor
+from quantir.backends.cpu.loops.index import ONE, Index, Var, extent, flatten, is_within, unflatten
+from quantir.backends.cpu.loops.node import Node, find, rewrite
+from quantir.backends.cpu.schedule import nests
+from quantir.backends.cpu.schedule.accesses import all_reads
+from quantir.backends.cpu.schedule.kernels import Action, LoopKernel, Nest
+from quantir.runtime.targets import Target
+
+_LARGEST_GROUP = 12
+
+_FEWEST_ROWS = 8
+"""To share out. Fixed, since a cut decides the order of a float sum, which no thread count may change."""
+
+_LOOKAHEAD = 4
+"""How many steps a stage may move up to join a group."""
+
+
+class _Member:
+    """A stage's nest. `depths` maps each number of rows it can be cut into to the loops that make them."""
+
+    def __init__(self, stage: Stage, target: Target) -> None:
+        self.stage, self.reads, self.nest = stage, all_reads(stage), nests.stage_nest(stage, target)
+        self.depths = {extent(self.nest.loops[:depth]): depth for depth in range(len(self.nest.loops) + 1)}
+        self._target = target
+        self._costs: dict[Index, float] = {}
+
+    def row_size(self, rows: Index) -> Index:
+        return extent(self.nest.loops[self.depths[rows] :])
+
+    def cut(self, row: Var) -> Nest:
+        """The work in one row."""
+        loops, depth = self.nest.loops, self.depths[row.size]
+        return self.nest.over(list(loops[depth:]), unflatten(row, loops[:depth]))
+
+    def cost(self, rows: Index = ONE) -> float:
+        """Cutting a loop that was vectorized into rows makes it scalar, so the cost depends on the cut."""
+        if rows not in self._costs:
+            self._costs[rows] = nests.vectorize(self.cut(Var(rows)), self._target)[1] * rows.estimate()
+        return self._costs[rows]
+
+
+class _Group:
+    def __init__(self, first: _Member, threads: int) -> None:
+        self.members: dict[Tensor, _Member] = {first.stage: first}
+        self._row_counts, self._threads = list(first.depths), threads
+
+    def admit(self, member: _Member) -> bool:
+        """Add `member`, if some way to cut the group into rows stays valid and worthwhile with it."""
+        counts = [rows for rows in self._row_counts if rows in member.depths]
+        counts = [
+            rows for rows in counts if self._is_worthwhile(member, rows) and self._is_valid(member, rows)
+        ]
+        if counts:
+            self.members[member.stage], self._row_counts = member, counts
+        return bool(counts)
+
+    def _is_valid(self, member: _Member, rows: Index) -> bool:
+        row = flatten(member.nest.loops[: member.depths[rows]])
+        loads = [load for load in find(Load, member.nest.expr) if load.tensor in self.members]
+        sizes = [self.members[load.tensor].row_size(rows) for load in loads]
+        return rows is ONE or all(
+            is_within(x.indices[0] - row * n, n) for x, n in zip(loads, sizes, strict=True)
+        )
+
+    def _is_worthwhile(self, member: _Member, rows: Index) -> bool:
+        everyone = [*self.members.values(), member]
+        cost = sum(each.cost() for each in everyone)
+        if rows is ONE:
+            tensors = (tensor for each in everyone for tensor in (each.stage, *each.reads))
+            return cost < 2 * nests.TASK_COST and all(tensor.size.static is not None for tensor in tensors)
+        touched = {tensor for each in self.members.values() for tensor in (each.stage, *each.reads)}
+        shares_data = any(tensor.size.estimate() >= rows.estimate() for tensor in member.reads & touched)
+        parallel = rows.estimate() >= _FEWEST_ROWS
+        return shares_data and parallel and sum(each.cost(rows) for each in everyone) < 1.25 * cost
+
+    def kernel(self, readers: Mapping[Tensor, int], target: Target) -> LoopKernel:
+        members = list(self.members.values())
+        if len(members) == 1:
+            return nests.single_kernel(members[0].nest, members[0].stage.node, target, self._threads)
+        row, inside = Var(self._row_counts[-1]), Counter(tensor for each in members for tensor in each.reads)
+        scratch = {
+            tensor: Tensor((member.row_size(row.size),), tensor.dtype)
+            for tensor, member in self.members.items()
+            if inside[tensor] == readers[tensor]
+        }
+
+        def shrink(load: Node) -> Load | None:
+            if isinstance(load, Load) and (local := scratch.get(load.tensor)):
+                return local[(rewrite(load.indices[0], shrink) - local.size * row,)]
+            return None
+
+        cuts = [member.cut(row) for member in members]
+        cuts = [Nest(cut.loops, rewrite(cut.place, shrink), rewrite(cut.expr, shrink)) for cut in cuts]
+        return LoopKernel(
+            max(members, key=_Member.cost).stage.node,
+            row,
+            nests.rows_per_task(row, sum(member.cost() for member in members), self._threads),
+            tuple(nests.vectorize(cut, target)[0] for cut in cuts),
+            tuple(scratch.values()),
+        )
+
+
+def form_kernels(graph: Graph, target: Target, threads: int) -> list[Action]:
+    readers = Counter([*graph.outputs, *(tensor for step in graph.steps for tensor in all_reads(step))])
+    member_for = functools.cache(lambda stage: _Member(stage, target))
+    pending = deque(graph.steps)
+    actions: list[Action] = []
+    while pending:
+        step = pending.popleft()
+        if isinstance(step, Scatter):
+            actions.append(nests.scatter_kernel(step, target))
+        elif not isinstance(step, Tensor):
+            actions.append(dataclasses.replace(step, expr=legalize(step.expr, target)))
+        elif isinstance(step, Stage) and step.products:
+            actions.append(nests.tiled_kernel(step, target))
+        elif isinstance(step, Stage):
+            group = _Group(member_for(step), threads)
+            if not step.unrolled:
+                _gather(group, pending, member_for)
+            actions.append(group.kernel(readers, target))
+    return actions
+
+
+def _gather(group: _Group, pending: deque[Step], member_for: Callable[[Stage], _Member]) -> None:
+    """Move into `group` the next steps that can join it, and need nothing that they would overtake."""
+    overtaken: list[Stage] = []
+    while pending and len(overtaken) < _LOOKAHEAD and len(group.members) < _LARGEST_GROUP:
+        if not isinstance(stage := pending[0], Stage):
+            break
+        pending.popleft()
+        movable = not stage.products and not stage.unrolled and all_reads(stage).isdisjoint(overtaken)
+        if not (movable and group.admit(member_for(stage))):
+            overtaken.append(stage)
+    pending.extendleft(reversed(overtaken))

@@ -1,0 +1,113 @@
+"""Where each tensor lives: weights in one block, and buffers in memory that is reused once they are dead.
+
+Buffers of static size have offsets in slot 0. The others take turns in further slots, which grow as needed.
+
+Unless it is large, a buffer reuses only memory of its own size. Threads divide equal buffers alike, so each
+then writes the lines that its own cache already holds, and not ones that it must take from another core.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import mmap
+from collections import defaultdict
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+from numpy.typing import NDArray
+
+from quantir.backends.cpu.loops.graph import Check, Constant, Size, Tensor, tensors_read
+from quantir.backends.cpu.loops.index import Index
+from quantir.backends.cpu.schedule.kernels import Action
+
+ALIGNMENT = 64
+
+_LARGE = 4 << 20
+"""A buffer of this many bytes leaves a core's caches anyway."""
+
+
+def _aligned(size: int) -> int:
+    return -(-size // ALIGNMENT) * ALIGNMENT
+
+
+@dataclass(frozen=True)
+class _Block:
+    """Memory that buffers take turns in. `place` is an offset in the arena, or else a slot."""
+
+    size: Index
+    place: int
+    in_arena: bool
+
+
+@dataclass
+class MemoryPlan:
+    weights: NDArray[np.uint8]
+    weight_offsets: dict[Tensor, int]
+    arena_bytes: int = 0
+    arena_offsets: dict[Tensor, int] = field(default_factory=dict)
+    slot_count: int = 1
+    slots: dict[Tensor, int] = field(default_factory=dict)
+
+
+def _reads(action: Action) -> list[Tensor]:
+    return tensors_read(action.expr) if isinstance(action, Check | Size) else action.reads
+
+
+def plan_memory(actions: Sequence[Action], outputs: Collection[Tensor], isolate: bool) -> MemoryPlan:
+    last_use = {tensor: number for number, action in enumerate(actions) for tensor in _reads(action)}
+    plan = MemoryPlan(*_lay_out_weights([tensor for tensor in last_use if isinstance(tensor, Constant)]))
+    dying: dict[int, list[Tensor]] = defaultdict(list)
+    free: list[_Block] = []
+    held: dict[Tensor, _Block] = {}
+    for number, action in enumerate(actions):
+        for tensor in () if isinstance(action, Check | Size) else action.writes:
+            if tensor not in outputs:
+                block = held[tensor] = _take(free, tensor.bytes) or _add_block(plan, tensor.bytes, isolate)
+                (plan.arena_offsets if block.in_arena else plan.slots)[tensor] = block.place
+                dying[last_use.get(tensor, number)].append(tensor)
+        if not isolate:
+            free += [held[tensor] for tensor in dying.pop(number, ())]
+    return plan
+
+
+def _take(free: list[_Block], size: Index) -> _Block | None:
+    """The most recently freed block of this size, or for a large buffer the smallest block that holds it."""
+    fitting = [block for block in reversed(free) if block.size is size]
+    if size.static is not None and size.static >= _LARGE:
+        fitting += [block for block in free if (block.size.static or 0) > size.static]
+    block = min(fitting, key=lambda block: block.size.estimate(), default=None)
+    if block:
+        free.remove(block)
+    return block
+
+
+def _add_block(plan: MemoryPlan, size: Index, isolate: bool) -> _Block:
+    if size.static is None or isolate:
+        plan.slot_count += 1
+        return _Block(size, plan.slot_count - 1, in_arena=False)
+    block = _Block(size, plan.arena_bytes, in_arena=True)
+    plan.arena_bytes += _aligned(max(size.static, 1))
+    return block
+
+
+def _lay_out_weights(constants: Sequence[Constant]) -> tuple[NDArray[np.uint8], dict[Tensor, int]]:
+    """Weights lie in order of use, so that a run streams through them. Equal ones are stored once."""
+    offsets: dict[Tensor, int] = {}
+    distinct: dict[bytes, tuple[int, NDArray[np.uint8]]] = {}
+    size = 0
+    for constant in constants:
+        raw = np.ascontiguousarray(constant.data).reshape(-1).view(np.uint8)
+        digest = hashlib.sha256(raw.data).digest()
+        if digest not in distinct:
+            distinct[digest] = size, raw
+            size += _aligned(raw.size)
+        offsets[constant] = distinct[digest][0]
+    pages = mmap.mmap(-1, max(size, 1), access=mmap.ACCESS_COPY)
+    with contextlib.suppress(AttributeError, OSError):  # Not every system has huge pages.
+        pages.madvise(mmap.MADV_HUGEPAGE)
+    block = np.frombuffer(pages, np.uint8)[:size]
+    for offset, raw in distinct.values():
+        block[offset : offset + raw.size] = raw
+    return block, offsets

@@ -1,0 +1,89 @@
+"""The cost model that picks the loop to vectorize, and how wide. It counts vector instructions."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+from quantir.backends.cpu.loops.expr import Expr, Fold, Load, Op, Reduce
+from quantir.backends.cpu.loops.index import ONE, Var, extent
+from quantir.backends.cpu.loops.node import Node, find, walk
+
+_MOST_OPS, _LARGEST_UNROLLED = 200, 600
+"""Limits on code: a wide loop's ops times its vectors, and an unrolled reduction's nodes times its length."""
+
+_HORIZONTAL_COST = 12
+"""Combining the lanes of a vector into one number."""
+
+
+def choose_axis(loops: Sequence[Var], roots: Sequence[Expr], lanes: int) -> tuple[Var | None, float]:
+    """The best of `loops` to vectorize `roots` along, if any is, and the cost of one iteration then."""
+    costs: dict[Var | None, float] = {None: _cost(roots, None, lanes)}
+    for var in reversed(loops):
+        size = max(var.size.estimate(), 1)
+        costs[var] = _cost(roots, var, lanes) * math.ceil(size / lanes) / size
+    best = min(costs, key=costs.__getitem__)
+    return best, costs[best]
+
+
+def _cost(roots: Sequence[Expr], axis: Var | None, lanes: int) -> float:
+    total = 0.0
+    seen: set[Node] = set()
+    pending: list[Node] = list(roots)
+    while pending:
+        if (node := pending.pop()) in seen:
+            continue
+        seen.add(node)
+        varies = axis in node.vars
+        if isinstance(node, Reduce) and not varies:
+            inner, each = choose_axis(node.over, [node.body], lanes)
+            total += extent(node.over).estimate() * (each + 1 / lanes) + (_HORIZONTAL_COST if inner else 0)
+        elif isinstance(node, Reduce | Fold):
+            parts = [part for part in node.parts if isinstance(part, Expr)]
+            total += extent(node.over).estimate() * (_cost(parts, axis, lanes) + 1)
+        else:
+            pending.extend(node.parts)
+            if isinstance(node, Load) and axis is not None and varies:
+                stride = node.indices[0].stride(axis)
+                total += 1 if stride is ONE else 4 if stride and abs(stride.estimate()) <= 4 else 1.5 * lanes
+            else:
+                total += isinstance(node, Load | Op)
+    return total
+
+
+def _gathers(expr: Expr, axis: Var) -> int:
+    """How many loads of `expr` are not contiguous along `axis`. Each can take code for every lane."""
+    return sum(axis in load.vars and load.indices[0].stride(axis) is not ONE for load in find(Load, expr))
+
+
+def kept_as_loops(reduce: Reduce, axis: Var | None, width: int) -> tuple[Var, ...]:
+    """The outer loops of `reduce`. The rest, such as a 3x3 window's, are short enough to unroll."""
+    if any(isinstance(node, Reduce | Fold) for node in walk(reduce.body)):
+        return reduce.over
+    size = sum(1 for _ in walk(reduce.body)) + (4 * width * _gathers(reduce.body, axis) if axis else 0)
+    for kept in range(len(reduce.over)):
+        if 0 < (extent(reduce.over[kept:]).static or 0) * size <= _LARGEST_UNROLLED:
+            return reduce.over[:kept]
+    return reduce.over
+
+
+def choose_width(axis: Var, expr: Expr, vector_bytes: int, *, narrow_tail: bool) -> int:
+    """The lanes of one, two or four vectors, as far as the registers and the loop's size allow.
+
+    Several vectors at once fill a register with bytes, and give a long formula or a reduction independent
+    chains. A loop with a `narrow_tail` can end on a shorter vector, where a reduction would need a mask.
+    """
+    ops = [op for op in find(Op, expr) if axis in op.vars]
+    size, lanes = axis.size.static, vector_bytes // (2 if all(op.dtype.itemsize <= 2 for op in ops) else 4)
+    if size is None or find(Fold, expr):
+        return lanes
+    if size < lanes:
+        return 1 << max(size - 1, 1).bit_length()
+    if _gathers(expr, axis):
+        return min(lanes, vector_bytes // 4)
+    for count in (4, 2):
+        whole, rest = divmod(size, count * lanes)
+        fits = rest == 0 or whole > 16 or (narrow_tail and whole and rest.bit_count() == 1)
+        if fits and count * len(ops) <= _MOST_OPS:
+            return count * lanes
+    return lanes

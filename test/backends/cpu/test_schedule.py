@@ -1,0 +1,105 @@
+"""What is fused, shared and reused: each model gives eager's answer with no more kernels than it needs."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import quantir
+from quantir.backends.cpu import CpuOptions, emit_assembly
+from test.backends.cpu.formulas import Formula, check, lowered, whole
+
+
+def tiled(program):
+    return [kernel for kernel in program.kernels if kernel.multiply_adds]
+
+
+@pytest.mark.parametrize(
+    "function", [lambda x: x.softmax(-1), lambda x: F.layer_norm(x, (77,))], ids=["softmax", "layer_norm"]
+)
+def test_row_wise_stages_are_one_kernel(function):
+    assert len(check(function, whole(3, 200, 77), exact=False).kernels) == 1
+
+
+def test_a_stage_that_reads_other_rows_starts_a_new_kernel():
+    def function(x):
+        centred = x - x.amax(1, keepdim=True)
+        return centred + centred.T
+
+    assert len(check(function, whole(300, 300)).kernels) > 1
+
+
+def test_a_branching_epilogue_fuses_through_a_transpose():
+    weight = whole(40, 96, seed=1)
+
+    def function(x):
+        y = (x @ weight).view(50, 3, 32).transpose(0, 1)
+        return y * y.clamp(0, 6) + 1
+
+    assert len(check(function, whole(50, 40)).kernels) == 1
+
+
+def test_a_product_with_two_readers_is_computed_once():
+    weight = whole(40, 96, seed=1)
+    program = check(lambda x: (y := x @ weight) + y.flip(0), whole(50, 40))
+    assert len(tiled(program)) == 1
+
+
+def test_two_products_that_meet_share_a_kernel():
+    gate, up = whole(40, 70, seed=1), whole(40, 70, seed=2)
+    assert len(check(lambda x: (x @ gate).relu() * (x @ up), whole(50, 40)).kernels) == 1
+
+
+def test_products_that_meet_at_different_sums_do_not():
+    first, second = whole(48, 48, seed=1), whole(48, 48, seed=2)
+    assert len(tiled(check(lambda x: (x @ first).relu().T * (x @ second), whole(48, 48)))) == 2
+
+
+def test_equal_layers_share_their_code_but_not_their_weights():
+    weights = [whole(32, 32, seed=seed).sign() for seed in range(6)]
+
+    def function(x):
+        for weight in weights:
+            x = (x @ weight).clamp(-4, 4)
+        return x
+
+    assert len(check(function, whole(24, 32)).kernels) == 6
+    assembly = emit_assembly(*lowered(function, whole(24, 32)), CpuOptions())
+    assert "kernel0:" in assembly and "kernel1:" not in assembly
+
+
+@pytest.mark.parametrize("target", [None, "portable"])
+def test_views_and_edges_of_dynamic_sizes_stay_in_bounds(target):
+    def function(x):
+        joined = torch.cat([F.pad(x, (2, 1)), x[:, 1::2], x.flip(1)], 1)
+        return joined - joined.amax(1, keepdim=True) + joined.sum(0)
+
+    inputs = [whole(rows, columns) for rows, columns in [(5, 9), (2, 16), (3, 67), (70, 4)]]
+    check(function, *inputs, dynamic=(0, 1), target=target, isolate_buffers=True)
+
+
+def test_a_long_chain_is_cut_into_kernels():
+    def function(x):
+        for _ in range(80):
+            x = (x * 2 - x).abs().neg()
+        return x
+
+    assert len(check(function, whole(300, 300)).kernels) < 12
+
+
+def test_a_float_sum_is_the_same_whatever_thread_count_it_was_compiled_for():
+    x = torch.randn(257, 1000, generator=torch.Generator().manual_seed(0))
+    sums = {quantir.compile(Formula(torch.sum), (x,), threads=threads)(x).item() for threads in (1, 2, 7)}
+    assert len(sums) == 1 and sums.pop() == pytest.approx(x.double().sum().item(), abs=1e-2)
+
+
+@pytest.mark.parametrize("dynamic", [(), (0,)])
+def test_a_sum_over_batches_joins_the_product(dynamic):
+    weight, scales = whole(5, 16, 70, seed=1), whole(5, 1, 70, seed=2)
+
+    def function(x):
+        return (x.unflatten(1, (5, 16)).transpose(0, 1) @ weight * scales).sum(0).relu()
+
+    program = check(
+        function, whole(50, 80), *[whole(3, 80)] * len(dynamic), dynamic=dynamic, isolate_buffers=True
+    )
+    assert not program.kernels[-1].description.startswith("loops")
