@@ -1,0 +1,120 @@
+"""The GPU back ends' pipeline, from linalg on tensors to a program."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+from torch_mlir import ir
+from torch_mlir.dialects import func
+
+from quantir.backends.gpu import iree_compiler
+from quantir.backends.gpu.checks import guard_indices
+from quantir.backends.gpu.dispatches import dispatch_serial_loops, isolate_reductions
+from quantir.backends.gpu.gathers import gather_blocks, gather_strided_inserts
+from quantir.backends.gpu.long_reductions import cut_long_reductions
+from quantir.backends.gpu.matmuls import pack_contraction
+from quantir.backends.gpu.scalars import make_scalars_exact, refuse_float64
+from quantir.backends.gpu.targets import SERIAL_REDUCTIONS, GpuTarget, find_target
+from quantir.backends.gpu.weights import add_argument, hoist_weights
+from quantir.ir.context import entered, run_upstream
+from quantir.ir.locations import node_name
+from quantir.ir.traversal import entry_function, walk
+from quantir.ir.types import element_of, is_float
+from quantir.passes.analysis.structured import Structured
+from quantir.passes.lowering import CONTRACTION
+from quantir.runtime.gpu.code import GpuCode, Weight
+from quantir.runtime.program import Contraction, Program
+from quantir.runtime.signature import Signature
+
+
+@dataclass(frozen=True)
+class Prepared:
+    """MLIR text and flags for IREE, and what the runtime needs to know about its function."""
+
+    source: bytes
+    flags: list[str]
+    layout: list[Weight]
+    weights: NDArray[np.uint8]
+    contractions: list[Contraction]
+    faults: list[str]
+
+
+def _lower_contractions(function: ir.OpView, target: GpuTarget) -> list[Contraction]:
+    report = []
+    for op in walk(function, "linalg.generic"):
+        if CONTRACTION in op.attributes and (kernel := Structured.of(op)) is not None:
+            note, node, integer = op.attributes[CONTRACTION], node_name(op.location), not is_float(op.result)
+            shape = "x".join("?" if extent is None else str(extent) for extent in kernel.extents)
+            instruction = pack_contraction(kernel, target) or ("integer loops" if integer else "float loops")
+            report.append(Contraction(node, note["op"].value, shape, integer, instruction, note["why"].value))
+    return report
+
+
+def _update_signature(function: ir.OpView, extra_results: list[ir.Value]) -> None:
+    *_, terminator = function.regions[0].blocks[0].operations
+    results = [*terminator.operands, *extra_results]
+    func.ReturnOp(results, ip=ir.InsertionPoint(terminator))
+    terminator.operation.erase()
+    signature = ir.FunctionType.get(function.arguments.types, [result.type for result in results])
+    function.attributes["function_type"] = ir.TypeAttr.get(signature)
+
+
+def _has_wide_reduction(function: ir.OpView) -> bool:
+    kernels = filter(None, map(Structured.of, walk(function, "linalg.generic")))
+    return any(kernel.reductions and element_of(kernel.inits[0]).width == 64 for kernel in kernels)
+
+
+def prepare(module: ir.Module, target: GpuTarget) -> Prepared:
+    """Rewrite `module`, which meets the back ends' contract, into what IREE is given."""
+    module.context.allow_unregistered_dialects = True  # For the two ops of IREE's own that are used.
+    with entered(module):
+        function = entry_function(module)
+        contractions = _lower_contractions(function, target)
+        alarms, faults = guard_indices(function)
+        gather_blocks(function)
+        gather_strided_inserts(function)
+        _update_signature(function, alarms)
+        run_upstream(module, "canonicalize,cse")
+        layout, weights = hoist_weights(function)
+        add_argument(function, ir.IntegerType.get_signless(32))
+        _update_signature(function, [])
+        make_scalars_exact(function, target)
+        run_upstream(module, "cse")
+        if not target.float64:
+            refuse_float64(function, target)
+        dispatch_serial_loops(function)
+        if target.spirv:
+            cut_long_reductions(function)
+            isolate_reductions(function)
+        flags = [SERIAL_REDUCTIONS] if target.backend == "cuda" and _has_wide_reduction(function) else []
+        module.operation.verify()
+        source = module.operation.get_asm(binary=True, enable_debug_info=True)
+    return Prepared(source, flags, layout, weights, contractions, faults)
+
+
+def compile_module(
+    module: ir.Module, signature: Signature, backend: str, target: str | None = None
+) -> Program:
+    """Compile for a GPU, which need not be present."""
+    gpu, version = find_target(backend, target), iree_compiler.version()
+    prepared = prepare(module, gpu)
+    binary = iree_compiler.compile_source(prepared.source, gpu, *prepared.flags)
+    code = GpuCode(binary, tuple(prepared.layout), version)
+    return Program(
+        backend,
+        gpu.name,
+        code.to_bytes(),
+        prepared.weights,
+        contractions=tuple(prepared.contractions),
+        faults=tuple(prepared.faults),
+    )
+
+
+def emit_assembly(module: ir.Module, signature: Signature, backend: str, target: str | None = None) -> str:
+    """The kernels that `compile_module` would make, as text."""
+    gpu = find_target(backend, target)
+    prepared = prepare(module, gpu)
+    files = iree_compiler.device_code(prepared.source, gpu, *prepared.flags)
+    return "\n".join(f"// {name}\n{text}" for name, text in files.items())

@@ -1,0 +1,80 @@
+"""Accesses that IREE cannot tile or gets wrong, rewritten as gathers."""
+
+from __future__ import annotations
+
+from functools import reduce
+
+from torch_mlir import ir
+from torch_mlir.dialects import affine, arith
+
+from quantir.backends.gpu.nests import loop_sizes
+from quantir.ir import builders
+from quantir.ir.scalars import compare, multiply, select, subtract
+from quantir.ir.traversal import walk
+from quantir.ir.types import element_of
+from quantir.passes.analysis.movement import kept_axes, mixed_sizes
+from quantir.passes.analysis.structured import Structured, loops_in
+
+
+def _divides(index: ir.AffineExpr) -> bool:
+    if isinstance(index, ir.AffineFloorDivExpr | ir.AffineCeilDivExpr | ir.AffineModExpr):
+        return True
+    return isinstance(index, ir.AffineBinaryExpr) and (_divides(index.lhs) or _divides(index.rhs))
+
+
+def _gathered(kernel: Structured, position: int, loops: list[int]) -> ir.Value:
+    """An operand's elements, with an axis for each of `loops`."""
+    operand, sizes = kernel.operands[position], loop_sizes(kernel)
+
+    def element(*indices: ir.Value) -> ir.Value:
+        at = [
+            indices[loops.index(loop)] if loop in loops else builders.index(0) for loop in range(len(sizes))
+        ]
+        maps = [ir.AffineMap.get(len(at), 0, [index]) for index in kernel.indices[position]]
+        return builders.extract(operand, [affine.apply(each, at) for each in maps])
+
+    return builders.tabulate([sizes[loop] for loop in loops], element_of(operand), element)
+
+
+def gather_blocks(function: ir.OpView) -> None:
+    """Read blockwise operands by a gather, since tiling assumes that every indexing map is linear."""
+    for op in walk(function, "linalg.generic"):
+        kernel = Structured.of(op)
+        assert kernel is not None
+        maps = list(kernel.maps)
+        for position, indices in enumerate(kernel.indices):
+            if any(map(_divides, indices)):
+                loops = sorted({loop for index in indices for loop in loops_in(index)})
+                with ir.InsertionPoint(op), op.location:
+                    op.operands[position] = _gathered(kernel, position, loops)
+                maps[position] = ir.AffineMap.get(kernel.loop_count, 0, [*map(ir.AffineDimExpr.get, loops)])
+        op.attributes["indexing_maps"] = ir.ArrayAttr.get([*map(ir.AffineMapAttr.get, maps)])
+
+
+def _inserted(op: ir.OpView) -> ir.Value:
+    """The result of a `tensor.insert_slice`, with each element read from the source or the destination."""
+    offsets, sizes, strides = (
+        [*map(builders.index, mixed_sizes(op, name))] for name in ("offsets", "sizes", "strides")
+    )
+
+    def element(*at: ir.Value) -> ir.Value:
+        distances = [*map(subtract, at, offsets)]
+        steps = [*map(arith.divui, distances, strides)]
+        conditions = [
+            arith.andi(compare("ult", step, size), compare("eq", multiply(step, stride), distance))
+            for distance, step, size, stride in zip(distances, steps, sizes, strides, strict=True)
+        ]
+        inside = reduce(arith.andi, conditions)
+        position = [select(inside, steps[axis], 0) for axis in kept_axes(op, op.source)]
+        return select(inside, builders.extract(op.source, position), builders.extract(op.dest, at))
+
+    return builders.tabulate(builders.sizes(op.dest), element_of(op.dest), element)
+
+
+def gather_strided_inserts(function: ir.OpView) -> None:
+    """IREE miscompiles an insert with strides, as in a transposed convolution, and says nothing."""
+    for op in walk(function, "tensor.insert_slice"):
+        if any(stride != 1 for stride in op.static_strides):
+            with ir.InsertionPoint(op), op.location:
+                op.result.replace_all_uses_with(builders.cast(_inserted(op), op.result.type))
+            op.operation.erase()

@@ -1,0 +1,72 @@
+"""One view of both kinds of loop nest: a `linalg.generic`, and `scf.for` loops around an insert."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from torch_mlir import ir
+
+from quantir.ir import builders
+from quantir.ir.builders import Access, Size
+from quantir.ir.traversal import name_of, walk
+from quantir.passes.analysis.structured import Structured, loops_in
+
+
+def loop_sizes(kernel: Structured) -> list[Size]:
+    sizes: list[Size | None] = list(kernel.extents)
+    for operand, indices in zip(kernel.operands, kernel.indices, strict=True):
+        for axis, index in enumerate(indices):
+            if isinstance(index, ir.AffineDimExpr) and sizes[index.position] is None:
+                sizes[index.position] = builders.size(operand, axis)
+    return [size for size in sizes if size is not None]
+
+
+def loops_of(kernel: Structured, position: int) -> set[int]:
+    """The loops on which an operand's element depends."""
+    return {loop for index in kernel.indices[position] for loop in loops_in(index)}
+
+
+def renumbered(kernel: Structured, position: int, order: Sequence[int]) -> Access:
+    """An operand's access in a nest of only the loops in `order`, which has all that it depends on."""
+    numbers = {loop: new for new, loop in enumerate(order)}
+    new_loops = [ir.AffineDimExpr.get(numbers.get(loop, 0)) for loop in range(kernel.loop_count)]
+    substitution = ir.AffineMap.get(max(len(order), 1), 0, new_loops)
+    return kernel.operands[position], [index.compose(substitution) for index in kernel.indices[position]]
+
+
+@dataclass
+class Nest:
+    """`counters` gives the loop of each loop index, and `elements` the operand behind each body argument.
+
+    `initial` gives the tensor from which each tensor that an `scf.for` carries started.
+    """
+
+    op: ir.OpView
+    blocks: list[ir.Block]
+    sizes: list[Size]
+    counters: dict[ir.Value, int]
+    elements: dict[ir.Value, tuple[Structured, int]] = field(default_factory=dict)
+    initial: dict[ir.Value, ir.Value] = field(default_factory=dict)
+
+    @property
+    def statements(self) -> list[ir.OpView]:
+        """The ops that run in every iteration, in order."""
+        return [op for block in self.blocks for op in block.operations]
+
+    @staticmethod
+    def of(op: ir.OpView) -> Nest | None:
+        if (kernel := Structured.of(op)) is not None:
+            counters = {index.result: index.attributes["dim"].value for index in walk(op, "linalg.index")}
+            elements = {
+                argument: (kernel, position) for position, argument in enumerate(kernel.body.arguments)
+            }
+            return Nest(op, [kernel.body], loop_sizes(kernel), counters, elements)
+        nest, loop = Nest(op, [], [], {}), op
+        while name_of(loop) == "scf.for" and len(loop.results) == 1:
+            counter, carried = loop.body.arguments
+            nest.counters[counter], nest.initial[carried] = len(nest.sizes), op.initArgs[0]
+            nest.sizes.append(loop.upperBound)
+            nest.blocks.append(loop.body)
+            *_, loop, _ = loop.body.operations
+        return nest if name_of(loop) == "tensor.insert" else None

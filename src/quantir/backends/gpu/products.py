@@ -1,0 +1,173 @@
+"""The product of two matrices of signed bytes, shaped for the instructions of each target.
+
+Operands are padded with zeros to whole tiles. A dynamic size is split into a dynamic number of fixed tiles,
+since IREE uses matrix instructions only along axes whose size it knows.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+from torch_mlir import ir
+from torch_mlir.dialects import arith, llvm
+
+from quantir.backends.gpu.scalars import KEEP_SIGN_EXTENSION
+from quantir.backends.gpu.targets import GpuTarget
+from quantir.backends.gpu.weights import precomputed
+from quantir.dialects.attributes import encode
+from quantir.ir import builders
+from quantir.ir.builders import Size
+from quantir.ir.scalars import add, convert, multiply, shift_left
+from quantir.ir.types import element_of, shape_of
+from quantir.passes.lowering import CONTRACTION
+
+TILE = 32
+"""A multiple of the rows, columns and depth of every target's matrix instruction."""
+
+_UNSATURATED_DEPTH = (1 << 17) - 1
+"""Vulkan's packed dot product saturates, which a sum of this many products cannot reach."""
+
+EXACT_DEPTH = 1024
+"""A product of bytes is at most 2^14, so this many sum to at most 2^24, within which float32 is exact."""
+
+Step = Callable[[ir.Value, ir.Value, ir.Value], ir.Value]
+
+
+def _tiles(size: Size, tile: int) -> Size:
+    return builders.affine_size(size, 1, tile - 1, tile)
+
+
+def _padded(matrix: ir.Value, depth: Size, rows: Size | None = None) -> ir.Value:
+    *batch, _, _ = sizes = builders.sizes(matrix)
+    if sizes[-1] == depth and (rows is None or rows == sizes[-2]):
+        return matrix
+    zeros = builders.filled(
+        [*batch, sizes[-2] if rows is None else rows, depth], builders.scalar(0, element_of(matrix))
+    )
+    return builders.insert_slice(matrix, zeros, [0] * len(sizes))
+
+
+def _tiled(matrix: ir.Value, depth: Sequence[Size]) -> tuple[ir.Value, int]:
+    """[batch, rows, depth] padded and split for matrix instructions, and how many axes its rows now take."""
+    *batch, rows, _ = builders.sizes(matrix)
+    tiles = _tiles(rows, TILE)
+    split: list[Size] = [tiles * TILE] if isinstance(tiles, int) else [tiles, TILE]
+    padded = _padded(matrix, builders.product(depth), builders.product(split))
+    return builders.expand(padded, [*([size] for size in batch), split, depth]), len(split)
+
+
+def _contract(
+    operands: Sequence[tuple[ir.Value, int]], batch: int, chunks: int, accumulator: ir.Type, step: Step
+) -> ir.Value:
+    """From operands of [batch, own axes, chunks, summed axes] to [batch, chunks, rows, columns]."""
+    (lhs, rows), (rhs, columns) = operands
+    left, right = builders.sizes(lhs), builders.sizes(rhs)
+    kept = batch + rows
+    shape = [*left[:batch], *left[kept : kept + chunks], *left[batch:kept], *right[batch : batch + columns]]
+    loops = builders.loops(len(shape) + len(left) - kept - chunks)
+    outer, chunk, own, summed = (
+        loops[:batch],
+        loops[batch : batch + chunks],
+        loops[batch + chunks : len(shape)],
+        loops[len(shape) :],
+    )
+    op = builders.generic(
+        [(lhs, [*outer, *own[:rows], *chunk, *summed]), (rhs, [*outer, *own[rows:], *chunk, *summed])],
+        [(builders.filled(shape, builders.scalar(0, accumulator)), loops[: len(shape)])],
+        step,
+        parallel=len(shape),
+        reductions=len(summed),
+    )
+    op.attributes[CONTRACTION] = encode({"op": "matmul", "why": ""})
+    return op.result
+
+
+def _multiply_add(a: ir.Value, b: ir.Value, total: ir.Value) -> ir.Value:
+    return add(total, multiply(convert(a, total.type), convert(b, total.type)))
+
+
+def _untiled(result: ir.Value, operands: Sequence[tuple[ir.Value, int]], shape: Sequence[Size]) -> ir.Value:
+    batch, (_, rows), _ = len(shape) - 2, *operands
+    groups = [
+        *([axis] for axis in range(batch)),
+        range(batch, batch + rows),
+        range(batch + rows, result.type.rank),
+    ]
+    return builders.extract_slice(builders.collapse(result, groups), [0] * len(shape), shape)
+
+
+def _on_int8_units(lhs: ir.Value, rhs: ir.Value, shape: Sequence[Size]) -> ir.Value:
+    tiles = _tiles(builders.sizes(lhs)[-1], TILE)
+    depth = [tiles * TILE] if isinstance(tiles, int) else [tiles, TILE]
+    operands = [(precomputed(value), axes) for value, axes in (_tiled(lhs, depth), _tiled(rhs, depth))]
+    result = _contract(operands, len(shape) - 2, 0, ir.IntegerType.get_signless(32), _multiply_add)
+    return _untiled(result, operands, shape)
+
+
+def _on_float16_units(lhs: ir.Value, rhs: ir.Value, shape: Sequence[Size], depth: int) -> ir.Value:
+    """Bytes are exact in float16, and each chunk's sum in float32. The chunks are added as integers."""
+    chunks, batch, i32 = _tiles(depth, EXACT_DEPTH), len(shape) - 2, ir.IntegerType.get_signless(32)
+    split = (
+        [_tiles(depth, chunks * TILE) * TILE]
+        if chunks == 1
+        else [chunks, _tiles(depth, chunks * TILE) * TILE]
+    )
+    f16 = ir.F16Type.get()
+    operands = [
+        (precomputed(builders.elementwise([value], f16, lambda x: convert(x, f16))), axes)
+        for value, axes in (_tiled(lhs, split), _tiled(rhs, split))
+    ]
+    sums = _contract(operands, batch, len(split) - 1, ir.F32Type.get(), _multiply_add)
+    if chunks == 1:
+        return _untiled(builders.elementwise([sums], i32, lambda x: convert(x, i32)), operands, shape)
+    *outer, chunk = builders.loops(sums.type.rank)
+    sizes = builders.sizes(sums)
+    total = builders.generic(
+        [(sums, [*outer[:batch], chunk, *outer[batch:]])],
+        [(builders.filled([*sizes[:batch], *sizes[batch + 1 :]], builders.scalar(0, i32)), outer)],
+        lambda x, total: add(total, convert(x, i32)),
+        parallel=len(outer),
+        reductions=1,
+    )
+    return _untiled(total.result, operands, shape)
+
+
+def _words(matrix: ir.Value) -> ir.Value:
+    """Each four bytes along the depth as one `i32`, the first in its low bits."""
+    *leading, depth = builders.sizes(matrix)
+    words, i32 = _tiles(depth, 4), ir.IntegerType.get_signless(32)
+    padded = _padded(matrix, builders.affine_size(words, 4))
+    split = builders.expand(padded, [*([size] for size in leading), [words, 4]])
+    loops = builders.loops(matrix.type.rank)
+
+    def join(*lanes: ir.Value) -> ir.Value:
+        word = convert(lanes[0], i32, signed=False)
+        for lane in (1, 2, 3):
+            word = arith.ori(word, shift_left(convert(lanes[lane], i32, signed=False), 8 * lane))
+        return word
+
+    inputs = [(split, [*loops, lane]) for lane in range(4)]
+    output = (builders.empty([*leading, words], i32), loops)
+    return precomputed(builders.generic(inputs, [output], join, parallel=len(loops)).result)
+
+
+def dp4a(a: ir.Value, b: ir.Value, total: ir.Value) -> ir.Value:
+    """IREE has no other way to this instruction."""
+    return llvm.inline_asm(total.type, [a, b, total], "dp4a.s32.s32 $0, $1, $2, $3;", "=r,r,r,r")
+
+
+def multiply_matrices(lhs: ir.Value, rhs: ir.Value, target: GpuTarget) -> tuple[ir.Value, str]:
+    """`lhs @ rhs.T` in `i32`, with or without a batch axis, and the name of the kernel."""
+    shape, i32 = [*builders.sizes(lhs)[:-1], builders.sizes(rhs)[-2]], ir.IntegerType.get_signless(32)
+    batch, (*_, rows, depth) = len(shape) - 2, shape_of(lhs)
+    if target.matrix_unit == "int8":
+        return _on_int8_units(lhs, rhs, shape), "int8 matrix cores"
+    # With few rows the time goes to reading the weights, which float16 would double.
+    if target.matrix_unit == "float16" and depth is not None and (rows is None or rows >= TILE // 2):
+        return _on_float16_units(lhs, rhs, shape, depth), "mma.sync, exact in float16"
+    if target.dp4a:
+        return _contract([(_words(lhs), 1), (_words(rhs), 1)], batch, 0, i32, dp4a), "dp4a"
+    result = _contract([(precomputed(lhs), 1), (precomputed(rhs), 1)], batch, 0, i32, _multiply_add)
+    if target.backend == "vulkan" and depth is not None and depth <= _UNSATURATED_DEPTH:
+        result.owner.attributes[KEEP_SIGN_EXTENSION] = ir.UnitAttr.get()
+    return result, "int8 matmul"

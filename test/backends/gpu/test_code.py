@@ -1,0 +1,101 @@
+"""CUDA, ROCm and Metal compile with no device, to the instructions that they should."""
+
+import re
+import shutil
+import subprocess
+
+import numpy as np
+import pytest
+
+import quantir
+from quantir import dialects
+from quantir.arithmetic import Scheme
+from quantir.backends.gpu import iree_compiler
+from quantir.backends.gpu.compiler import prepare
+from quantir.backends.gpu.targets import find_target
+from quantir.cli.main import main
+from quantir.runtime.gpu import devices
+from test.backends.gpu import layers
+from test.modules import lowered
+
+pytestmark = pytest.mark.usefixtures("iree")
+
+
+def kernels(module, backend, name):
+    target = find_target(backend, name)
+    return list(iree_compiler.device_code(prepare(module, target).source, target).values())
+
+
+def one_of_each(dynamic=False):
+    body, inputs, _ = layers.together(
+        layers.linear(50, 70, 33), layers.convolution(9, 3, 8), layers.linear(5, 70, 33)
+    )
+    return lowered(body, *inputs, dynamic=dynamic)
+
+
+def count(pattern, files):
+    """How many kernels use an instruction."""
+    return sum(
+        bool(re.search(pattern, kernel)) for text in files for kernel in re.split(r"\.entry|,@function", text)
+    )
+
+
+@pytest.mark.parametrize("dynamic", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_cuda_uses_tensor_cores_or_dp4a(dynamic, tmp_path):
+    files = kernels(one_of_each(dynamic), "cuda", "sm_90")
+    assert count(r"mma\.sync", files) >= 2 - dynamic
+    assert count(r"mma\.sync|dp4a", files) == 3
+    if ptxas := shutil.which("ptxas"):
+        for text in files:
+            (source := tmp_path / "kernel.ptx").write_text(text)
+            subprocess.run([ptxas, "-arch=sm_90", source, "-o", tmp_path / "kernel.cubin"], check=True)
+
+
+@pytest.mark.parametrize("dynamic", [False, pytest.param(True, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    ("name", "instruction"), [("gfx942", r"v_mfma_i32_\w+_i8"), ("gfx1100", r"v_wmma_i32_\w+_iu8")]
+)
+def test_rocm_uses_matrix_cores(name, instruction, dynamic):
+    assert count(instruction, kernels(one_of_each(dynamic), "rocm", name)) == 3
+
+
+def requantize(storage="i8"):
+    def body(x, scale, bias):
+        return dialects.quantize(dialects.rescale(x, scale, bias=bias), scale, 3, Scheme(storage))
+
+    return lowered(body, np.zeros(100, np.int32), np.zeros((), np.float32), np.zeros(100, np.float32))
+
+
+def test_cuda_divides_exactly_and_fuses_nothing():
+    (text,) = kernels(requantize(), "cuda", None)
+    assert "div.rn.f32" in text
+    assert not re.search(r"fma\.|div\.(approx|full)|\.ftz", text)
+
+
+def test_rocm_divides_exactly():
+    (text,) = kernels(requantize(), "rocm", "gfx942")
+    assert "v_div_fixup_f32" in text
+
+
+def test_metal_compiles_but_refuses_float64():
+    assert count("kernel void", kernels(one_of_each(), "metal", None)) >= 3
+    with pytest.raises(quantir.UnsupportedError, match="float64"):
+        layers.compiled(requantize("i32"), "metal")
+
+
+@pytest.mark.parametrize(
+    ("backend", "target"), [("cuda", "sm_35"), ("rocm", "sm_80"), ("vulkan", "x"), ("tpu", None)]
+)
+def test_unknown_targets_are_refused(backend, target):
+    with pytest.raises(quantir.UsageError):
+        find_target(backend, target)
+
+
+def test_a_missing_device_is_an_error_that_says_what_it_needs(tmp_path, monkeypatch, capsys):
+    monkeypatch.setitem(devices.DRIVERS, "cuda", devices.Driver("absent", devices.DRIVERS["cuda"].needs))
+    model = layers.compiled(requantize(), "cuda", "sm_86")
+    model.save(tmp_path / "model.quantir")
+    with pytest.raises(quantir.UnavailableError, match="NVIDIA's driver"):
+        quantir.load(tmp_path / "model.quantir")
+    assert main(["devices"]) == 0
+    assert re.search(r"cuda .* NVIDIA's driver", capsys.readouterr().out)

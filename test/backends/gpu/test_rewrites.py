@@ -1,0 +1,105 @@
+"""The rewrites for GPUs keep every result. They run on the CPU here, which executes each target's forms."""
+
+import ml_dtypes
+import numpy as np
+import pytest
+from torch_mlir import ir
+from torch_mlir.dialects import arith
+
+from e2e_tests.configs.linalg import Main
+from quantir.backends.gpu import exact, products
+from quantir.backends.gpu.long_reductions import cut_long_reductions
+from quantir.backends.gpu.matmuls import pack_contraction
+from quantir.backends.gpu.targets import find_target
+from quantir.ir import builders, scalars
+from quantir.ir.context import entered
+from quantir.ir.traversal import entry_function, walk
+from quantir.passes.analysis.structured import Structured
+from quantir.passes.lowering import CONTRACTION
+from test.backends.gpu import layers
+from test.modules import assert_same_bits, lowered, run
+
+
+def portable_dp4a(a, b, total):
+    byte = ir.IntegerType.get_signless(8)
+    for shift in (0, 8, 16, 24):
+        x, y = (
+            scalars.convert(scalars.convert(scalars.shift_right(word, shift), byte), a.type)
+            for word in (a, b)
+        )
+        total = scalars.add(total, scalars.multiply(x, y))
+    return total
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize(("backend", "kernels"), [("cuda", {"dp4a", "mma.sync"}), ("rocm", {"int8"})])
+def test_packed_contractions_are_exact(backend, kernels, dynamic, monkeypatch):
+    monkeypatch.setattr(products, "dp4a", portable_dp4a)
+    body, inputs, expected = layers.together(
+        layers.linear(3, 7, 5),
+        layers.linear(33, 31, 32),
+        layers.linear(16, 2500, 2, extreme=True),
+        layers.attention(2, 17, 9, 3),
+        layers.convolution(7, 4, 6, groups=2),
+    )
+    module = lowered(body, *inputs, dynamic=dynamic)
+    with entered(module):
+        contractions = [op for op in walk(module, "linalg.generic") if CONTRACTION in op.attributes]
+        used = [pack_contraction(Structured.of(op), find_target(backend, None)) for op in contractions]
+        assert module.operation.verify()
+        for actual, wanted in zip(Main(module)(inputs), expected, strict=True):
+            np.testing.assert_array_equal(actual, wanted, strict=True)
+    assert {kernel.replace(",", " ").split()[0] for kernel in used} == kernels
+
+
+@pytest.mark.parametrize(("shape", "kernels"), [((2, 1, 40_000), 3), ((2, 3, 20_000), 6), ((2, 4, 4096), 1)])
+def test_long_sums_are_cut_into_several_kernels(shape, kernels):
+    def body(x):
+        row, *summed = builders.loops(3)
+        init = builders.filled(shape[:1], builders.scalar(5, x.type.element_type))
+        accesses = [(x, [row, *summed])], [(init, [row])]
+        return builders.generic(*accesses, scalars.add, parallel=1, reductions=2).result
+
+    x = np.int32(layers.codes(shape, np.int8))
+    module = lowered(body, x)
+    with entered(module):
+        cut_long_reductions(entry_function(module))
+        assert sum(bool(Structured.of(op).reductions) for op in walk(module, "linalg.generic")) == kernels
+        assert_same_bits(*Main(module)([x]), 5 + x.sum((1, 2), np.int32))
+
+
+def random_floats(seed):
+    return np.random.default_rng(seed).integers(0, 1 << 32, 200_000, np.uint32).view(np.float32)
+
+
+@pytest.mark.parametrize("ulps", [0, 3, -3, 7, -7])
+def test_division_is_corrected_on_a_device_that_is_off_by(ulps):
+    def sloppy(a, b):
+        bits = arith.bitcast(ir.IntegerType.get_signless(32), arith.divf(a, b))
+        return arith.bitcast(a.type, scalars.add(bits, ulps))
+
+    edges = np.float32([1, np.nextafter(np.float32(1), 2), np.nextafter(np.float32(2), 1), 3, 0.1, -255])
+    a, b = np.append(random_floats(0), edges.repeat(6)), np.append(random_floats(1), np.tile(edges, 6))
+    (result,) = run(
+        lambda *v: builders.elementwise(v, ir.F32Type.get(), lambda *x: exact.divide(*x, sloppy)), a, b
+    )
+    with np.errstate(all="ignore"):
+        expected = a / b
+        normal = np.all([np.isfinite(x) & (abs(x) > 1.2e-38) for x in (a, b, expected)], 0) | (ulps == 0)
+    assert normal.mean() > 0.5
+    assert_same_bits(result[normal], expected[normal])
+
+
+def test_roundings():
+    x = np.append(random_floats(2), np.float32([0.49999997, 0.5, -2.5, 8388609, 1.00390625, 1.01171875]))
+
+    def body(x):
+        through_bfloat16 = lambda v: exact.widen_bfloat16(exact.round_to_bfloat16(v))  # noqa: E731
+        return [
+            builders.elementwise([x], ir.F32Type.get(), f) for f in (exact.round_half_away, through_bfloat16)
+        ]
+
+    away, half = run(body, x)
+    with np.errstate(all="ignore"):
+        assert_same_bits(away, np.float32(np.copysign(np.floor(abs(np.float64(x)) + 0.5), x)))
+        assert_same_bits(half, np.float32(x.astype(ml_dtypes.bfloat16)))

@@ -1,0 +1,141 @@
+"""Running on a Vulkan device. The conformance suite's `vulkan` configuration covers far more."""
+
+import pickle
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+import torch
+
+import quantir
+from quantir import arithmetic, dialects
+from quantir.arithmetic import Scheme
+from quantir.ir import builders, scalars
+from quantir.runtime.gpu.transfers import Transfers
+from test.backends.gpu import layers
+from test.modules import assert_same_bits, lowered
+
+pytestmark = pytest.mark.usefixtures("vulkan")
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_integer_contractions_are_exact(dynamic):
+    body, inputs, expected = layers.together(
+        layers.linear(32, 64, 32),
+        layers.linear(3, 7, 5),
+        layers.attention(4, 32, 64, 32),
+        layers.convolution(7, 4, 6),
+        layers.convolution(8, 16, 16, groups=16),
+    )
+    model = layers.compiled(lowered(body, *inputs, dynamic=dynamic), "vulkan")
+    for actual, wanted in zip(model(*(x.view(np.int8) for x in inputs)), expected, strict=True):
+        np.testing.assert_array_equal(actual, wanted, strict=True)
+    assert all(contraction.integer for contraction in model.report().contractions)
+
+
+def test_quantization_is_exact():
+    schemes = [
+        Scheme("i4"),
+        Scheme("e4m3fn"),
+        Scheme("i16", scaling="abs_max", qmax=127, rounding="half_away"),
+    ]
+    schemes += [Scheme("u8", scaling="reciprocal", precision=half) for half in ("float16", "bfloat16")]
+    ties = np.float32((np.arange(-300, 300) + 0.5) * 0.1)
+    x = np.stack([ties, np.nextafter(ties, np.inf), np.resize(np.float32([np.nan, np.inf, -np.inf, 0]), 600)])
+    scale, block = np.full((3, 19), 0.1, np.float32), (1, 32)
+
+    def body(x, scale):
+        return [dialects.fake_quantize(x, scale, 0, scheme, block=block) for scheme in schemes]
+
+    for actual, scheme in zip(
+        layers.compiled(lowered(body, x, scale), "vulkan")(x, scale), schemes, strict=True
+    ):
+        assert_same_bits(actual, arithmetic.fake_quantize(x, scale, 0, scheme, block))
+
+
+def test_a_sum_that_keeps_its_axes():
+    def body(x):
+        n, c, h, w = builders.loops(4)
+        init = builders.filled([1, 1, 1, 2048], builders.scalar(0, x.type.element_type))
+        accesses = [(x, [n, h, w, c])], [(init, [n, 0, 0, c])]
+        return builders.generic(*accesses, scalars.add, parallel=2, reductions=2).result
+
+    x = np.float32(layers.codes((1, 7, 7, 2048), np.int8))
+    assert_same_bits(*layers.compiled(lowered(body, x), "vulkan")(x), x.sum((1, 2), keepdims=True))
+
+
+class Lookup(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.table = torch.nn.Parameter(torch.arange(800.0).view(100, 8))
+
+    def forward(self, ids):
+        return torch.nn.functional.embedding(ids, self.table).cumsum(0)
+
+
+@pytest.fixture(scope="module")
+def lookup():
+    dynamic = ({0: torch.export.Dim.DYNAMIC},)
+    return quantir.compile(Lookup(), (torch.tensor([1, 2, 3]),), backend="vulkan", dynamic_shapes=dynamic)
+
+
+def test_a_bad_index_raises_and_the_model_stays_usable(lookup):
+    for bad in (100, -101, 1 << 32):
+        with pytest.raises(quantir.InputError, match="out of range"):
+            lookup(torch.tensor([5, bad]))
+    ids = torch.tensor([99, 0, 7, 7])
+    assert torch.equal(lookup(ids), Lookup()(ids))
+
+
+def test_calls_from_many_threads_and_pickling(lookup):
+    batches, copy = (
+        [torch.arange(size, 2 * size) for size in range(2, 18)],
+        pickle.loads(pickle.dumps(lookup)),
+    )
+    with ThreadPoolExecutor(4) as pool:
+        assert all(map(torch.equal, pool.map(copy, batches), map(Lookup(), batches)))
+
+
+def test_a_saved_model_runs_without_the_compiler(lookup, tmp_path):
+    lookup.save(path := tmp_path / "lookup.quantir")
+    script = (
+        "import sys, numpy, quantir\n"
+        "assert quantir.load(sys.argv[1])(numpy.array([1, 2]))[1, 0] == 24\n"
+        "assert not {'torch', 'torch_mlir', 'iree.compiler'} & set(sys.modules)"
+    )
+    subprocess.run([sys.executable, "-c", script, path], check=True, timeout=120)
+
+
+def test_dlpack_shares_memory_both_ways():
+    """IREE's CPU driver stands in for CUDA and ROCm, whose tensors take the same path."""
+    import iree.runtime
+
+    transfers = Transfers(iree.runtime.get_device("local-sync"))
+    tensor = torch.arange(64.0).view(4, 16).bfloat16()
+    back = torch.from_dlpack(transfers.lend(transfers.borrow(tensor), tensor.__dlpack_device__()))
+    assert back.data_ptr() == tensor.data_ptr()
+    assert torch.equal(back.view(torch.bfloat16), tensor)
+
+
+JOIN = """
+func.func @main(%a: tensor<?xf32>, %b: tensor<?xf32>) -> tensor<?xf32> {
+  %twice = arith.addf %a, %a : tensor<?xf32>
+  %joined = tensor.concat dim(0) %twice, %b : (tensor<?xf32>, tensor<?xf32>) -> tensor<?xf32>
+  return %joined : tensor<?xf32>
+}
+"""
+
+
+def test_iree_cannot_bind_a_tensor_that_is_empty_at_run_time():
+    """The fault behind `VULKAN_XFAILS`, with IREE alone."""
+    import iree.compiler
+    import iree.runtime
+
+    code = iree.compiler.compile_str(JOIN, extra_args=["--iree-hal-target-device=vulkan"])
+    join = iree.runtime.load_vm_flatbuffer(code, driver="vulkan").main
+    ones = np.ones(2, np.float32)
+    assert list(join(ones, ones).shape) == [4]
+    with pytest.raises(ValueError, match="empty buffer range"):
+        join(ones[:0], ones)
