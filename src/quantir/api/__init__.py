@@ -1,0 +1,1 @@
+"""Compiling, running, saving and loading: what `quantir` exports for a model that is already quantized."""

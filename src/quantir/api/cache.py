@@ -1,0 +1,122 @@
+"""The disk cache of compiled models.
+
+An entry is a .quantir file named by its key. It is written whole and checked when read, so any number of
+processes may share a folder without locks. A cache that cannot be used costs time and nothing else.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import hashlib
+import importlib.metadata
+import logging
+import os
+import re
+import stat
+import sys
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+from quantir.errors import ArchiveError, UsageError
+from quantir.files import PARTIAL_SUFFIX
+from quantir.runtime import archive
+from quantir.runtime.program import Program
+from quantir.runtime.signature import Signature
+
+logger = logging.getLogger(__name__)
+
+_TOOLS = ("iree-base-compiler", "llvmlite", "ml_dtypes", "numpy", "sympy", "torch", "torch-mlir", "torchao")
+_DEFAULT_MEGABYTES = 4096
+_ENTRY = re.compile(r"[0-9a-f]{64}\.quantir")
+_PARTIAL = re.compile(rf"\.[0-9a-f]{{16}}{re.escape(PARTIAL_SUFFIX)}")
+_ABANDONED_AFTER_SECONDS = 3600
+
+
+def cache_key(model_digest: str, *settings: object) -> str:
+    """The key for a model compiled with `settings`, by this very source code and these tools."""
+    return hashlib.sha256(repr((model_digest, settings, _compiler_digest())).encode()).hexdigest()
+
+
+def source_digest(package: Path) -> str:
+    digest = hashlib.sha256()
+    for path in sorted(package.rglob("*")):
+        if path.is_file() and "__pycache__" not in path.parts:
+            digest.update(hashlib.sha256(os.fsencode(path.relative_to(package)) + path.read_bytes()).digest())
+    return digest.hexdigest()
+
+
+@functools.cache
+def _compiler_digest() -> str:
+    versions = [[found.version for found in importlib.metadata.distributions(name=name)] for name in _TOOLS]
+    return repr((source_digest(Path(__file__).parents[1]), versions, sys.platform))
+
+
+@dataclass(frozen=True)
+class Cache:
+    folder: Path
+    limit_bytes: int
+
+    @staticmethod
+    def open(setting: bool | str | os.PathLike[str]) -> Cache | None:
+        """The cache that `compile(cache=setting)` means, or None if it is off or unusable."""
+        if not isinstance(setting, bool | str | os.PathLike | None):
+            raise UsageError(f"`cache` is {setting!r}. It must be True, False or the path of a folder.")
+        megabytes = os.environ.get("QUANTIR_CACHE_MB") or str(_DEFAULT_MEGABYTES)
+        if not megabytes.isdecimal():
+            raise UsageError(
+                f"QUANTIR_CACHE_MB is {megabytes!r}. Set it to a whole number; 0 turns the cache off."
+            )
+        if not setting or int(megabytes) == 0:
+            return None
+        try:
+            folder = _default_folder() if setting is True else Path(setting)
+            folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+            if folder.stat().st_mode & stat.S_IWOTH:
+                raise PermissionError(f"anyone can write to {folder}, and cached models are native code")
+        except (OSError, RuntimeError) as error:
+            logger.warning("Compiling without the cache: %s", error)
+            return None
+        return Cache(folder, int(megabytes) << 20)
+
+    def get(self, key: str) -> archive.Archive | None:
+        path = self.folder / f"{key}.quantir"
+        try:
+            # A copy gets huge pages, as freshly packed weights do, so a cached model runs at the same speed.
+            entry = archive.read(path, mapped=False)
+        except ArchiveError:
+            return None
+        with contextlib.suppress(OSError):
+            os.utime(path)
+        return entry
+
+    def put(self, key: str, program: Program, signature: Signature) -> None:
+        if program.weights.size + len(program.code) > self.limit_bytes:
+            return
+        try:
+            archive.write(self.folder / f"{key}.quantir", program, signature)
+            self._trim()
+        except (ArchiveError, OSError) as error:
+            logger.warning("The model was not cached: %s", error)
+
+    def _trim(self) -> None:
+        """Drop the entries that were used longest ago, and what killed writers left. Other files stay."""
+        files = []
+        for path in self.folder.iterdir():
+            with contextlib.suppress(FileNotFoundError):  # Another process is trimming too.
+                files.append((path.stat(), path))
+        total = 0
+        for status, path in sorted(files, key=lambda file: -file[0].st_mtime):
+            if _ENTRY.fullmatch(path.name):
+                total += status.st_size
+                if total > self.limit_bytes:
+                    path.unlink(missing_ok=True)
+            elif _PARTIAL.fullmatch(path.name) and time.time() - status.st_mtime > _ABANDONED_AFTER_SECONDS:
+                path.unlink(missing_ok=True)
+
+
+def _default_folder() -> Path:
+    if folder := os.environ.get("QUANTIR_CACHE_DIR"):
+        return Path(folder)
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "quantir"

@@ -1,0 +1,15 @@
+"""The names that options take. The command line lists them without loading the compiler."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from quantir.errors import UsageError
+
+BACKENDS = ("cpu", "vulkan", "cuda", "rocm", "metal")
+STAGES = ("imported", "optimized", "linalg")
+
+
+def check_choice(option: str, value: object, choices: Sequence[str]) -> None:
+    if value not in choices:
+        raise UsageError(f"`{option}` is {value!r}. Choose from: {', '.join(choices)}.")

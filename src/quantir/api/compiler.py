@@ -1,0 +1,155 @@
+"""`quantir.compile` and `quantir.lower`: a model in, and native code or IR out."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from torch_mlir import ir
+
+from quantir import extras, pipeline
+from quantir.api.cache import Cache, cache_key
+from quantir.api.choices import BACKENDS, STAGES, check_choice
+from quantir.api.compiled import Compiled
+from quantir.api.sources import open_source
+from quantir.backends import cpu
+from quantir.errors import UsageError
+from quantir.ir import constants
+from quantir.ir.reproducer import reproducible
+from quantir.passes.options import PipelineOptions
+from quantir.runtime.program import Program
+from quantir.runtime.signature import Signature
+from quantir.runtime.targets import find_target, host_architecture
+from quantir.runtime.threads import resolve_threads
+
+
+def compile(
+    model: Any,
+    args: Sequence[Any] = (),
+    kwargs: Mapping[str, Any] | None = None,
+    *,
+    backend: str = "cpu",
+    dynamic_shapes: Any = None,
+    threads: int | None = None,
+    target: str | None = None,
+    precompute_scales: bool = True,
+    cache: bool | str | os.PathLike[str] = True,
+    progress: Callable[[str], object] = lambda message: None,
+) -> Compiled:
+    """Compile a model to native code. The model is left as it is, and the result keeps its own weights.
+
+    Args:
+        model: An `nn.Module`, `GraphModule`, `ExportedProgram` or `onnx.ModelProto`; or the path of a `.pt2`,
+            an `.onnx`, a Paddle `.pdmodel` or `.json`, or a folder that holds one model.
+        args: Example inputs by position. For a file they are optional, and fix its symbolic dimensions.
+        kwargs: Example inputs by name.
+        backend: "cpu", "vulkan", "cuda", "rocm" or "metal".
+        dynamic_shapes: The dimensions of a PyTorch model's inputs that may vary, as for `torch.export`.
+        threads: The most threads that one call uses. By default, as many as this process may keep busy.
+        target: A CPU level such as "x86-64-v3", or a GPU such as "sm_80". By default, the host's.
+        precompute_scales: Compute a weight's abs-max, scale and codes once, here, and not on every call.
+        cache: Whether to use the disk cache, or a folder to keep it in.
+        progress: Called with a short message as each stage begins.
+    """
+    generator = _Backend.choose(backend, target, threads)
+    options = PipelineOptions(precompute_scales=precompute_scales)
+    store = Cache.open(cache)
+
+    progress("reading the model")
+    source = open_source(model, args, kwargs, dynamic_shapes)
+    imported, key = None, ""
+    if store:
+        digest = source.fingerprint()
+        if digest is None:
+            imported = source.import_model()
+            digest = constants.digest(imported.module) + repr(imported.signature)
+        key = cache_key(digest, options, generator, host_architecture())
+        if entry := store.get(key):
+            progress("found it in the cache")
+            return Compiled(entry.program, entry.signature, threads)
+
+    imported = imported or source.import_model()
+    progress("optimizing")
+    module = pipeline.lower(imported, "linalg", options)
+    progress("generating code")
+    program = generator.compile(module, imported.signature)
+    if store:
+        store.put(key, program, imported.signature)
+    return Compiled(program, imported.signature, threads)
+
+
+def lower(
+    model: Any,
+    args: Sequence[Any] = (),
+    kwargs: Mapping[str, Any] | None = None,
+    *,
+    to: str = "linalg",
+    dynamic_shapes: Any = None,
+    precompute_scales: bool = True,
+) -> ir.Module:
+    """The model as an MLIR module, which `str()` prints. The other arguments are as for `compile`.
+
+    Args:
+        to: "imported" is the frontend's translation, "optimized" follows the quantization passes, and
+            "linalg" is what the back ends get, in upstream dialects only.
+    """
+    check_choice("to", to, STAGES)
+    imported = open_source(model, args, kwargs, dynamic_shapes).import_model()
+    return pipeline.lower(imported, to, PipelineOptions(precompute_scales=precompute_scales))
+
+
+def assembly(
+    model: Any,
+    args: Sequence[Any] = (),
+    kwargs: Mapping[str, Any] | None = None,
+    *,
+    backend: str = "cpu",
+    threads: int | None = None,
+    target: str | None = None,
+    precompute_scales: bool = True,
+) -> str:
+    """The code that `compile` generates, as text."""
+    generator = _Backend.choose(backend, target, threads)
+    imported = open_source(model, args, kwargs, None).import_model()
+    module = pipeline.lower(imported, "linalg", PipelineOptions(precompute_scales=precompute_scales))
+    return generator.assemble(module, imported.signature)
+
+
+@dataclass(frozen=True)
+class _Backend:
+    """A back end, with everything besides the module that decides what it generates."""
+
+    name: str
+    target: str
+    threads: int
+
+    @staticmethod
+    def choose(name: str, target: str | None, threads: int | None) -> _Backend:
+        check_choice("backend", name, BACKENDS)
+        if not isinstance(target, str | None):
+            raise UsageError(
+                f"`target` is {target!r}. It must be the name of a CPU level or GPU architecture."
+            )
+        threads = resolve_threads(threads)
+        if name == "cpu":
+            return _Backend(name, find_target(target).name, threads)
+        return _Backend(name, _gpu().resolve_target(name, target), 1)
+
+    def compile(self, module: ir.Module, signature: Signature) -> Program:
+        with reproducible(
+            module, f"The {self.name} back end", f"--backend={self.name}", f"--target={self.target}"
+        ):
+            if self.name == "cpu":
+                return cpu.compile_module(module, signature, cpu.CpuOptions(self.target, self.threads))
+            return _gpu().compile_module(module, signature, self.name, self.target)
+
+    def assemble(self, module: ir.Module, signature: Signature) -> str:
+        if self.name == "cpu":
+            return cpu.emit_assembly(module, signature, cpu.CpuOptions(self.target, self.threads))
+        return _gpu().emit_assembly(module, signature, self.name, self.target)
+
+
+def _gpu() -> Any:
+    return extras.require("quantir.backends.gpu")

@@ -1,0 +1,167 @@
+"""Telling what kind of model the caller gave, and handing it to the right frontend."""
+
+from __future__ import annotations
+
+import inspect
+import os
+import sys
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from quantir import extras
+from quantir.errors import UsageError
+from quantir.runtime import archive, tensors
+from quantir.runtime.nesting import Parameters
+
+if TYPE_CHECKING:
+    from quantir.frontend.imported import Imported
+
+_FORMAT_OF_SUFFIX = {".pt2": "torch", ".onnx": "onnx", ".pdmodel": "paddle", ".json": "paddle"}
+_CHECKPOINT_WEIGHTS = ("model.safetensors", "model.safetensors.index.json")
+_ACCEPTED = (
+    "Quantir takes an nn.Module, a GraphModule, an ExportedProgram, an onnx.ModelProto, or the path of "
+    "a .pt2, an .onnx, a Paddle .pdmodel or .json, or a folder that holds one model."
+)
+
+
+@dataclass(frozen=True)
+class Source:
+    """A model with its example inputs. `fingerprint` identifies it without importing it, or gives None."""
+
+    import_model: Callable[[], Imported]
+    fingerprint: Callable[[], str | None] = lambda: None
+
+
+def open_source(model: Any, args: Any, kwargs: Any, dynamic_shapes: Any) -> Source:
+    """Find the model's format. A PyTorch model is exported here, and nothing is imported yet."""
+    args, kwargs = _check_examples(args, kwargs)
+    if isinstance(model, str | os.PathLike):
+        format_, model = find_model(Path(model))
+    elif _is_instance(model, "onnx", "ModelProto"):
+        format_ = "onnx"
+    elif _is_instance(model, "torch.nn", "Module") or _is_instance(model, "torch.export", "ExportedProgram"):
+        format_ = "torch"
+    else:
+        raise UsageError(f"Cannot compile an object of type {type(model).__name__}. {_ACCEPTED}")
+
+    if format_ == "checkpoint":
+        return _open_checkpoint(model, args, kwargs, dynamic_shapes)
+    if format_ == "torch":
+        return _open_torch(model, args, kwargs, dynamic_shapes)
+    if dynamic_shapes is not None:
+        raise UsageError(
+            "`dynamic_shapes` is for PyTorch models. An ONNX or Paddle model keeps its symbolic dimensions "
+            "when it is compiled without example inputs."
+        )
+    importer = getattr(extras.require(f"quantir.frontend.{format_}"), f"import_{format_}")
+    args = tuple(map(_without_torch, args))
+    return Source(partial(importer, model, args, {name: _without_torch(v) for name, v in kwargs.items()}))
+
+
+def find_model(path: Path) -> tuple[str, Path]:
+    """The format of the model at `path`, and its file if `path` is the folder around it."""
+    if not os.path.exists(path):
+        raise UsageError(f"There is no file or folder {path}.")
+    if path.is_dir():
+        if (path / "config.json").is_file() and any((path / name).is_file() for name in _CHECKPOINT_WEIGHTS):
+            return "checkpoint", path
+        path = _only_model_in(path)
+    if not path.is_file() or not os.access(path, os.R_OK):
+        raise UsageError(f"{path} is not a file that can be read.")
+    if archive.is_archive(path):
+        raise UsageError(f"{path} is compiled already. Open it with `quantir.load`.")
+    if path.suffix.lower() not in _FORMAT_OF_SUFFIX:
+        raise UsageError(f"Cannot tell the format of {path} from its name. {_ACCEPTED}")
+    return _FORMAT_OF_SUFFIX[path.suffix.lower()], path
+
+
+def _only_model_in(folder: Path) -> Path:
+    files = sorted(path for path in folder.iterdir() if path.suffix.lower() in _FORMAT_OF_SUFFIX)
+    # JSON files lie beside many models. A Paddle program is one that has parameters, or is alone.
+    models = [p for p in files if p.suffix.lower() != ".json" or p.with_suffix(".pdiparams").exists()]
+    if not models and len(files) == 1:
+        return files[0]
+    if not models:
+        raise UsageError(f"The folder {folder} holds no model. {_ACCEPTED}")
+    if len(models) > 1:
+        raise UsageError(
+            f"The folder {folder} holds several models. Name one: {', '.join(p.name for p in models)}."
+        )
+    return models[0]
+
+
+def _is_instance(value: object, module: str, name: str) -> bool:
+    """Nothing is an instance of a class whose module has not been imported, so this imports nothing."""
+    return module in sys.modules and isinstance(value, getattr(sys.modules[module], name))
+
+
+def _check_examples(args: Any, kwargs: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    if isinstance(args, np.ndarray) or tensors.is_torch(args):
+        args = (args,)
+    if not isinstance(args, tuple | list | None):
+        raise UsageError(
+            f"`args` is a {type(args).__name__}. Give examples as a tuple in `args`, or by name in `kwargs`."
+        )
+    if not isinstance(kwargs, Mapping | None):
+        raise UsageError(f"`kwargs` is a {type(kwargs).__name__}. It must map input names to examples.")
+    return tuple(args or ()), dict(kwargs or {})
+
+
+def _without_torch(value: Any) -> Any:
+    return tensors.to_numpy(value) if tensors.is_torch(value) else value
+
+
+def _open_torch(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any], dynamic_shapes: Any) -> Source:
+    from torch.utils import _pytree as pytree
+
+    from quantir.api.fingerprint import fingerprint_program
+    from quantir.frontend.torch import export_model, import_program
+
+    args, kwargs = pytree.tree_map_only(np.ndarray, lambda a: tensors.to_torch(a.copy()), (args, kwargs))
+    program = export_model(model, args, kwargs, dynamic_shapes)
+    call = program.module_call_graph[0].signature
+    count = call.in_spec.child(0).num_children if call else 0
+    later = _positional_parameters(model)[count:]
+
+    def import_model() -> Imported:
+        """Export forgets the positions of examples given by name, and a call may still use them."""
+        imported = import_program(program)
+        exported = Parameters(imported.signature).names[:count]
+        return replace(imported, signature=replace(imported.signature, positional=(*exported, *later)))
+
+    return Source(import_model, partial(fingerprint_program, program, later))
+
+
+def _positional_parameters(model: Any) -> tuple[str, ...]:
+    if not _is_instance(model, "torch.nn", "Module"):
+        return ()
+    try:
+        parameters = inspect.signature(getattr(model, "_orig_mod", model).forward).parameters.values()
+    except ValueError:  # `forward` is a builtin.
+        return ()
+    return tuple(p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD))
+
+
+def _open_checkpoint(
+    folder: Path, args: tuple[Any, ...], kwargs: dict[str, Any], dynamic_shapes: Any
+) -> Source:
+    """A checkpoint has no input shapes, so without examples a text model takes token ids of any size."""
+    import torch
+
+    model = extras.require("quantir.frontend.huggingface").load_checkpoint(folder)
+    model.config.use_cache = False
+    if not args and not kwargs:
+        if model.main_input_name != "input_ids":
+            raise UsageError(
+                f"The checkpoint {folder} needs an example of `{model.main_input_name}` to compile."
+            )
+        kwargs = {"input_ids": torch.zeros(2, 8, dtype=torch.int64)}
+        dynamic_shapes = dynamic_shapes or {
+            "input_ids": {0: torch.export.Dim.DYNAMIC, 1: torch.export.Dim.DYNAMIC}
+        }
+    return _open_torch(model, args, kwargs, dynamic_shapes)

@@ -1,0 +1,132 @@
+import os
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+import torch
+from onnx import numpy_helper, parser
+from torch import nn
+from torchao.quantization import Int8WeightOnlyConfig, quantize_
+
+import quantir
+from quantir.api.cache import Cache, source_digest
+from quantir.api.fingerprint import fingerprint_program
+from test.api.models import BATCH, Classifier, features
+from test.runtime.probes import SIGNATURE, probe
+
+
+def compile_in(folder, model, args=(), **options):
+    """The compiled model, and whether it came from the cache."""
+    messages = []
+    compiled = quantir.compile(model, args, cache=folder, progress=messages.append, **options)
+    return compiled, "generating code" not in messages
+
+
+def test_only_the_same_model_and_options_hit(tmp_path):
+    x = features(2)
+    first, hit = compile_in(tmp_path, Classifier(), (x,), threads=1)
+    assert not hit
+    again, hit = compile_in(tmp_path, Classifier(), (x,), threads=1)
+    assert hit and torch.equal(again(x), first(x)) and again.report() == first.report()
+    for options in ({"target": "portable"}, {"precompute_scales": False}, {"threads": 2}):
+        assert not compile_in(tmp_path, Classifier(), (x,), **{"threads": 1} | options)[1]
+
+
+def test_an_onnx_model_is_keyed_on_its_weights_and_a_damaged_entry_is_replaced(tmp_path):
+    def compile_with(last_weight):
+        model = parser.parse_model(
+            '<ir_version: 8, opset_import: ["": 17]> m (float[999] x) => (float[999] y) { y = Add(x, w) }'
+        )
+        model.graph.initializer.append(numpy_helper.from_array(np.float32([*range(998), last_weight]), "w"))
+        compiled, hit = compile_in(tmp_path, model)
+        assert compiled(np.zeros(999, np.float32))[0][-1] == last_weight
+        return hit
+
+    assert [compile_with(1), compile_with(1), compile_with(2)] == [False, True, False]
+    for entry in tmp_path.iterdir():
+        entry.write_bytes(entry.read_bytes()[:-1])
+    assert [compile_with(2), compile_with(2)] == [False, True]
+
+
+def fingerprint(model, x=None, **options):
+    return fingerprint_program(torch.export.export(model, (features(2) if x is None else x,), **options))
+
+
+def test_the_fingerprint_sees_weights_constants_shapes_and_ranges():
+    def wrapped(seed):
+        torch.manual_seed(seed)
+        model = nn.Sequential(nn.Linear(24, 4, bias=False))
+        quantize_(model, Int8WeightOnlyConfig())
+        return model
+
+    def variants():
+        return [
+            fingerprint(Classifier()),
+            fingerprint(Classifier(seed=2)),
+            fingerprint(Classifier(scale=0.125 + 2**-26)),
+            fingerprint(Classifier(), features(3)),
+            fingerprint(Classifier(), dynamic_shapes=BATCH),
+            fingerprint(Classifier(), dynamic_shapes=({0: torch.export.Dim("batch", max=63)},)),
+            fingerprint(Classifier(), dynamic_shapes=({0: torch.export.Dim("rows", max=64)},)),
+            fingerprint(wrapped(0)),
+            fingerprint(wrapped(1)),
+        ]
+
+    first = variants()
+    assert None not in first and len(set(first)) == len(first) and variants() == first
+
+
+def test_a_custom_op_has_no_fingerprint_since_its_meaning_can_change():
+    twice = torch.library.custom_op(
+        "test_cache::twice", lambda x: x * 2, mutates_args=(), schema="(Tensor x) -> Tensor"
+    )
+    twice.register_fake(torch.empty_like)
+
+    class Custom(nn.Module):
+        def forward(self, x):
+            return twice(x)
+
+    assert fingerprint(Custom()) is None
+
+
+def test_the_key_follows_the_compilers_source(tmp_path):
+    (tmp_path / "a.py").write_text("1")
+    before = source_digest(tmp_path)
+    (tmp_path / "__pycache__").mkdir()
+    (tmp_path / "__pycache__" / "a.pyc").write_text("1")
+    assert source_digest(tmp_path) == before
+    (tmp_path / "a.py").write_text("2")
+    assert source_digest(tmp_path) != before
+
+
+def test_readers_see_whole_entries_while_writers_race(tmp_path):
+    cache, key, programs = Cache(tmp_path, 1 << 20), "0" * 64, [probe("count", w).program for w in range(4)]
+
+    def write_and_read(index):
+        cache.put(key, programs[index % 4], SIGNATURE)
+        return cache.get(key).program.weights[0]
+
+    with ThreadPoolExecutor(4) as pool:
+        assert set(pool.map(write_and_read, range(40))) <= {0, 1, 2, 3}
+    assert [path.name for path in tmp_path.iterdir()] == [f"{key}.quantir"]
+
+
+def test_the_least_recently_used_entry_goes_and_other_files_stay(tmp_path):
+    model = probe("count")
+    model.save(tmp_path / "mine.quantir")
+    cache = Cache(tmp_path, 2 * (tmp_path / "mine.quantir").stat().st_size)
+    for age, key in enumerate("ab"):
+        cache.put(key * 64, model.program, SIGNATURE)
+        os.utime(tmp_path / f"{key * 64}.quantir", (age, age))
+    cache.get("a" * 64)
+    cache.put("c" * 64, model.program, SIGNATURE)
+    assert sorted(path.name[0] for path in tmp_path.iterdir()) == ["a", "c", "m"]
+
+
+@pytest.mark.parametrize("problem", ["is a file", "anyone can write"])
+def test_an_unusable_folder_is_passed_over_with_a_warning(tmp_path, caplog, problem):
+    folder = tmp_path / "cache"
+    folder.touch() if problem == "is a file" else folder.mkdir()
+    folder.chmod(0o777)
+    assert Cache.open(folder) is None
+    assert "without the cache" in caplog.text
