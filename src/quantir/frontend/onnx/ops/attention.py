@@ -1,0 +1,227 @@
+"""ONNX Runtime's attention operators. Queries, keys and values are [batch, heads, sequence, head size]."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from quantir.errors import ShapeError, UnsupportedError
+from quantir.frontend.onnx.ops.contractions import int_matmul, matmul
+from quantir.frontend.onnx.ops.elementwise import cast
+from quantir.frontend.onnx.ops.indexing import gather, iota
+from quantir.frontend.onnx.ops.movement import (
+    along,
+    concatenate,
+    expand,
+    narrow,
+    reshape,
+    split,
+    squeeze,
+    transpose,
+    unsqueeze,
+)
+from quantir.frontend.onnx.ops.qoperators import rescale
+from quantir.frontend.onnx.ops.reductions import add_bias
+from quantir.frontend.onnx.trace import Call, Operator, Trace, Value
+from quantir.shape_library import show
+from quantir.shape_library.symbolic import Extent, maximum
+
+
+def _refuse_extras(call: Call, inputs: Sequence[int], attributes: Sequence[str]) -> None:
+    extras = [f"input {i}" for i in inputs if call.optional(i) is not None]
+    extras += [f"attribute {name}" for name in attributes if call.get(name, 0) not in (0, -1, "NONE")]
+    if extras:
+        raise UnsupportedError(f"its {extras[0]} is not supported")
+
+
+def _heads(g: Trace, x: Value, count: Extent) -> Value:
+    batch, length, width = x.shape
+    return transpose(g, reshape(g, x, [batch, length, count, width // count]), [0, 2, 1, 3])
+
+
+def _merged(g: Trace, x: Value) -> Value:
+    batch, heads, length, size = x.shape
+    return reshape(g, transpose(g, x, [0, 2, 1, 3]), [batch, length, heads * size])
+
+
+def _scores(g: Trace, call: Call, query: Value, key: Value) -> Value:
+    size = cast(g, g.holding(query.shape[-1]), np.float32)
+    scale = call.get("scale") or cast(g, g.op("Div", 1, g.op("Sqrt", size)), query.dtype)
+    return g.op("Mul", matmul(g, query, key, transpose_rhs=True), scale)
+
+
+def _visible_keys(g: Trace, mask: Value, batch: Extent, total: Extent) -> Value:
+    """A mask of ones and zeros, or of each sequence's end and perhaps start, as booleans of rank 4."""
+    if mask.rank in (2, 3):
+        return unsqueeze(g, g.op("Greater", mask, 0), [1, 2] if mask.rank == 2 else [1])
+    if mask.rank != 1 or mask.shape[0] == 3 * batch + 2:
+        raise UnsupportedError(f"a mask of shape {show(mask.shape)} is not supported")
+    position = cast(g, iota(g, total), mask.dtype)
+    ends, *starts = split(g, mask, 0, [batch, batch] if mask.shape[0] == 2 * batch else [batch])
+    visible = g.op("Less", position, along(g, ends, 0, 4))
+    return (
+        g.op("And", visible, g.op("LessOrEqual", along(g, starts[0], 0, 4), position)) if starts else visible
+    )
+
+
+def _attend(
+    g: Trace, call: Call, query: Value, key: Value, value: Value, mask: Value | None, bias: Value | None
+) -> Value:
+    batch, _, length, _ = query.shape
+    total, scores = key.shape[2], add_bias(g, _scores(g, call, query, key), bias)
+    if mask is not None:
+        hidden = g.constant(call.get("mask_filter_value", -10000), scores.dtype)
+        scores = g.op("Add", scores, g.op("Where", _visible_keys(g, mask, batch, total), 0, hidden))
+    if call.get("unidirectional", 0):
+        last = g.op("Add", along(g, iota(g, length), 0, 2), g.holding(total - length))
+        scores = g.op("Where", g.op("LessOrEqual", iota(g, total), last), scores, -np.inf)
+    return _merged(g, matmul(g, g.op("Softmax", scores), value))
+
+
+def _self_attention(
+    g: Trace, call: Call, projected: Value, mask: Value | None, past: Value | None, bias: Value | None
+) -> list[Value]:
+    widths = call.get("qkv_hidden_sizes") or [projected.shape[2] // 3] * 3
+    query, key, value = (_heads(g, part, call.need("num_heads")) for part in split(g, projected, 2, widths))
+    if past is not None:
+        earlier = [squeeze(g, part, [0]) for part in split(g, past, 0, [1, 1])]
+        key, value = concatenate(g, [earlier[0], key], 2), concatenate(g, [earlier[1], value], 2)
+    result = _attend(g, call, query, key, value, mask, bias)
+    return (
+        [result, concatenate(g, [unsqueeze(g, x, [0]) for x in (key, value)], 0)]
+        if call.wants(1)
+        else [result]
+    )
+
+
+def _attention(g: Trace, call: Call) -> list[Value]:
+    _refuse_extras(call, [6], ["do_rotary", "past_present_share_buffer"])
+    projected = add_bias(g, matmul(g, call[0], call[1]), call.optional(2))
+    return _self_attention(g, call, projected, call.optional(3), call.optional(4), call.optional(5))
+
+
+def _quantized_attention(g: Trace, call: Call) -> list[Value]:
+    _refuse_extras(call, [], ["do_rotary", "past_present_share_buffer"])
+    sums = int_matmul(g, call[0], call[1], call.optional(6), call.optional(7))
+    projected = cast(g, rescale(g, sums, call[3], call[4], call[2]), call[2].dtype)
+    return _self_attention(g, call, projected, call.optional(5), call.optional(8), None)
+
+
+def _multi_head_attention(g: Trace, call: Call) -> list[Value]:
+    _refuse_extras(call, [8, 9], [])
+    if call[0].rank != 3 or call.optional(2) is None:
+        raise UnsupportedError("packed queries, keys and values are not supported")
+    heads, bias = call.need("num_heads"), call.optional(3)
+    width = call[0].shape[2]
+    biases = [None] * 3 if bias is None else split(g, bias, 0, [width, width, bias.shape[0] - 2 * width])
+    query, key, value = (
+        call[i] if call[i].rank == 4 else _heads(g, add_bias(g, call[i], biases[i]), heads) for i in range(3)
+    )
+    if call.optional(6) is not None:
+        key, value = concatenate(g, [call[6], key], 2), concatenate(g, [call[7], value], 2)
+    return [_attend(g, call, query, key, value, call.optional(4), call.optional(5)), key, value]
+
+
+def _rotate(g: Trace, x: Value, positions: Value, cos: Value, sin: Value, interleaved: bool) -> Value:
+    """Turn the leading pairs of each head by the angles of `positions`, which is [batch, sequence]."""
+    pairs, size = cos.shape[1], x.shape[3]
+    cos, sin = (unsqueeze(g, gather(g, table, positions, 0), [1]) for table in (cos, sin))
+    turned, kept = split(g, x, 3, [2 * pairs, size - 2 * pairs])
+    axis = 4 if interleaved else 3
+    turned = reshape(g, turned, [*x.shape[:3], *((pairs, 2) if interleaved else (2, pairs))])
+    a, b = (squeeze(g, part, [axis]) for part in split(g, turned, axis, [1, 1]))
+    parts = (
+        g.op("Sub", g.op("Mul", a, cos), g.op("Mul", b, sin)),
+        g.op("Add", g.op("Mul", b, cos), g.op("Mul", a, sin)),
+    )
+    turned = concatenate(g, [unsqueeze(g, part, [axis]) for part in parts], axis)
+    return concatenate(g, [reshape(g, turned, [*turned.shape[:3], 2 * pairs]), kept], 3)
+
+
+def _rotary_embedding(g: Trace, call: Call) -> Value:
+    _refuse_extras(call, [], ["is_packed_batching"])
+    x, positions, cos, sin = (call[i] for i in range(4))
+    if width := call.get("rotary_embedding_dim", 0):
+        g.require_at_most(width // 2, cos.shape[1], "its tables are narrower than rotary_embedding_dim")
+        cos, sin = (narrow(g, table, 1, 0, width // 2) for table in (cos, sin))
+    if x.rank == 3:
+        x = _heads(g, x, call.get("num_heads") or x.shape[2] // (2 * cos.shape[1]))
+    if positions.rank < 2:  # The first position alone.
+        positions = g.op("Add", along(g, iota(g, x.shape[2]), 1, 2), reshape(g, positions, []))
+    result = _rotate(g, x, positions, cos, sin, bool(call.get("interleaved", 0)))
+    return result if call[0].rank == 4 else _merged(g, result)
+
+
+def _cached(g: Trace, past: Value | None, new: Value, start: Value, total: Extent) -> Value:
+    """A cache of `total` entries in which `new` follows each sequence's first `start` entries of `past`."""
+    if past is None:
+        past = narrow(g, new, 2, 0, 0)
+    joined, slot = concatenate(g, [past, new], 2), along(g, iota(g, total), 2, 4)
+    source = g.op(
+        "Where",
+        g.op("Less", slot, start),
+        slot,
+        g.op("Add", g.op("Sub", slot, start), g.holding(past.shape[2])),
+    )
+    last = g.holding(joined.shape[2] - 1)
+    indices = expand(g, g.op("Min", source, last), [*joined.shape[:2], total, joined.shape[3]])
+    return g.op(
+        "Where", g.op("LessOrEqual", source, last), g.op("GatherElements", joined, indices, axis=2), 0
+    )
+
+
+def _group_query_attention(g: Trace, call: Call) -> list[Value]:
+    _refuse_extras(
+        call,
+        range(11, 17),
+        ["k_quant_type", "qk_output", "sliding_window_cache", "smooth_softmax", "v_quant_type"],
+    )
+    heads, groups, past = call.need("num_heads"), call.need("kv_num_heads"), call.optional(3)
+    if heads % groups:
+        raise ShapeError(f"{heads} query heads do not divide among {groups} key heads")
+    if call.optional(1) is None:
+        query, key, value = split(g, _heads(g, call[0], heads + 2 * groups), 1, [heads, groups, groups])
+    else:
+        query, key, value = _heads(g, call[0], heads), _heads(g, call[1], groups), _heads(g, call[2], groups)
+    batch, _, length, size = query.shape
+    total = maximum(g.extents(call[6])[0], past.shape[2] if past else 0)
+    end = g.op("Add", reshape(g, cast(g, call[5], np.int64), [batch, 1, 1, 1]), 1)
+    start = g.op("Max", g.op("Sub", end, g.holding(length)), 0)  # A first prompt is padded on the right.
+    position = g.op("Add", start, along(g, iota(g, length), 2, 4))
+    if call.get("do_rotary", 0):
+        angles = call.optional(9) or reshape(g, position, [batch, length])
+        query, key = (
+            _rotate(g, x, angles, call[7], call[8], bool(call.get("rotary_interleaved", 0)))
+            for x in (query, key)
+        )
+    key, value = _cached(g, past, key, start, total), _cached(g, call.optional(4), value, start, total)
+
+    # The query heads that share a key head are rows of one product.
+    total, rows = key.shape[2], heads // groups * length
+    scores = _scores(g, call, reshape(g, query, [batch, groups, rows, size]), key)
+    scores = reshape(g, scores, [batch, heads, length, total])
+    if cap := call.get("softcap", 0):
+        scores = g.op("Mul", g.op("Tanh", g.op("Div", scores, cap)), cap)
+    slot = iota(g, total)
+    visible = g.op("Less", slot, end)
+    if call.get("causal", 1):
+        visible = g.op("And", visible, g.op("LessOrEqual", slot, position))
+    if (window := call.get("local_window_size", -1)) > 0:
+        visible = g.op(
+            "And",
+            visible,
+            g.op("Greater", slot, g.op("Sub", g.op("Min", position, g.op("Sub", end, 1)), window)),
+        )
+    weights = g.op("Softmax", g.op("Where", visible, add_bias(g, scores, call.optional(10)), -np.inf))
+    result = matmul(g, reshape(g, weights, [batch, groups, rows, total]), value)
+    return [_merged(g, reshape(g, result, [batch, heads, length, size])), key, value]
+
+
+MICROSOFT_OPERATORS: dict[str, Operator] = {
+    "Attention": _attention,
+    "GroupQueryAttention": _group_query_attention,
+    "MultiHeadAttention": _multi_head_attention,
+    "QAttention": _quantized_attention,
+    "RotaryEmbedding": _rotary_embedding,
+}

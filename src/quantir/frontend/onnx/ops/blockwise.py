@@ -1,0 +1,112 @@
+"""ONNX Runtime's operators on weights that are quantized in blocks and packed into bytes."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from quantir.arithmetic import Scheme
+from quantir.errors import InvalidModelError, ShapeError, UnsupportedError
+from quantir.frontend.onnx.ops.contractions import matmul
+from quantir.frontend.onnx.ops.elementwise import cast
+from quantir.frontend.onnx.ops.indexing import gather
+from quantir.frontend.onnx.ops.movement import along, expand, narrow, reshape
+from quantir.frontend.onnx.ops.quantization import dequantize
+from quantir.frontend.onnx.ops.reductions import add_bias
+from quantir.frontend.onnx.trace import Call, Operator, Trace, Value
+from quantir.shape_library import show
+from quantir.shape_library.movement import axis_in
+from quantir.shape_library.symbolic import Extent
+
+
+def _unpack(g: Trace, packed: Value, bits: int, count: Extent) -> Value:
+    """The first `count` unsigned fields of each row of bytes, in the narrowest dtype that holds them."""
+    if not 2 <= bits <= 8:
+        raise InvalidModelError(f"bits is {bits}, but must be from 2 to 8")
+    if packed.dtype != np.uint8:
+        raise ShapeError(f"its packed data is {packed.dtype.name}, but must be uint8")
+    g.require_at_most(
+        count * bits, packed.shape[-1] * 8, f"{show(packed.shape)} bytes cannot hold rows of {count} codes"
+    )
+    if bits == 8:
+        return narrow(g, packed, -1, 0, count)
+    dtype = "uint2" if bits == 2 else "uint4" if bits <= 4 else "uint8"
+    return g.step("Unpack", [packed], dtype, (*packed.shape[:-1], count), bits=bits)
+
+
+def _rows(g: Trace, x: Value, count: int) -> Value:
+    return reshape(g, x, [count, x.count // count])
+
+
+def _matmul_n_bits(g: Trace, call: Call) -> Value:
+    """B has a row of K codes for each output. `accuracy_level` only permits less precision, and is unused."""
+    depth, outputs, bits, size = call.need("K"), call.need("N"), call.get("bits", 4), call.need("block_size")
+    if min(depth, outputs, size) < 1:
+        raise InvalidModelError("K, N and block_size must be positive")
+    if call.get("weight_prepacked", 0):
+        raise UnsupportedError("its weight is prepacked for a GPU. Quantize it with weight_prepacked=0.")
+    blocks = -(-depth // size)
+    codes = _unpack(g, _rows(g, call[1], outputs), bits, depth)
+    scale, zero_point = reshape(g, call[2], [outputs, blocks]), call.optional(3)
+    if zero_point is None:
+        zero_point = g.constant(2 ** (bits - 1), codes.dtype)
+    elif zero_point.is_float:
+        zero_point = reshape(g, zero_point, scale.shape)
+    else:
+        zero_point = _unpack(g, _rows(g, zero_point, outputs), bits, blocks)
+    if (groups := call.optional(4)) is not None:  # GPTQ's activation order: each input names its block.
+        groups, size = narrow(g, groups, 0, 0, depth), 1
+        scale, zero_point = (gather(g, p, groups, 1) if p.rank else p for p in (scale, zero_point))
+    weight = dequantize(g, codes, scale, zero_point, Scheme(codes.dtype.name), (1, size))
+    return add_bias(g, matmul(g, call[0], weight, transpose_rhs=True), call.optional(5))
+
+
+def _gather_block_quantized(g: Trace, call: Call) -> Value:
+    """Unlike Gather, it gives zeros for an index that is out of range."""
+    codes, indices, scale, zero_point = call[0], call[1], call[2], call.optional(3)
+    axis = axis_in(call.get("gather_axis", 0), codes.rank)
+    blocked, size = axis_in(call.get("quantize_axis", 1), codes.rank), call.get("block_size", 128)
+    if codes.dtype == np.uint8:
+        bits = call.get("bits", 4)
+        codes = _unpack(g, codes, bits, codes.shape[-1] * 8 // max(bits, 1))
+        zero_point = (
+            g.constant(2 ** (bits - 1), codes.dtype)
+            if zero_point is None
+            else _unpack(g, zero_point, bits, scale.shape[-1])
+        )
+    block = [size if i == blocked else 1 for i in range(codes.rank)]
+    table = dequantize(
+        g, codes, scale, zero_point or g.constant(0, codes.dtype), Scheme(codes.dtype.name), block
+    )
+
+    rows = table.shape[axis]
+    inside = g.op("Clip", indices, g.holding(-rows, indices.dtype), g.holding(rows - 1, indices.dtype))
+    valid = reshape(g, g.op("Equal", inside, indices), (*indices.shape, *[1] * (table.rank - axis - 1)))
+    return g.op("Where", valid, gather(g, table, inside, axis), 0)
+
+
+# bitsandbytes' code books: a 4-bit float over its largest value, and quantiles of a normal distribution.
+_FP4 = [sign * value / 12 for sign in (1, -1) for value in (0, 0.0625, 8, 12, 4, 6, 2, 3)]
+_NF4 = [
+    -1.0, -0.6961928, -0.52507305, -0.3949175, -0.28444138, -0.18477343, -0.091050036, 0.0,
+    0.0795803, 0.1609302, 0.2461123, 0.33791524, 0.44070983, 0.562617, 0.72295684, 1.0,
+]  # fmt: skip
+
+
+def _matmul_bnb4(g: Trace, call: Call) -> Value:
+    """Codes index a table, high nibble first, and blocks run through the flattened weight."""
+    depth, outputs, kind = call.need("K"), call.need("N"), call.need("quant_type")
+    if kind not in (0, 1):
+        raise InvalidModelError(f"quant_type is {kind}, but must be 0 (FP4) or 1 (NF4)")
+    pairs = _unpack(g, reshape(g, call[1], [call[1].count, 1]), 4, 2)
+    codes = narrow(g, reshape(g, narrow(g, pairs, 1, 1, 2, step=-1), [pairs.count]), 0, 0, outputs * depth)
+    values = gather(g, g.constant(_NF4 if kind else _FP4, call[0].dtype), cast(g, codes, np.int32), 0)
+    scales = expand(g, along(g, call[2], 0, 2), [call[2].count, call.need("block_size")])
+    weight = g.op("Mul", values, narrow(g, reshape(g, scales, [scales.count]), 0, 0, values.count))
+    return matmul(g, call[0], reshape(g, weight, [outputs, depth]), bool(call.get("transB", 1)))
+
+
+MICROSOFT_OPERATORS: dict[str, Operator] = {
+    "GatherBlockQuantized": _gather_block_quantized,
+    "MatMulBnb4": _matmul_bnb4,
+    "MatMulNBits": _matmul_n_bits,
+}

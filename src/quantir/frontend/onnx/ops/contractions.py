@@ -1,0 +1,190 @@
+"""Matrix products and convolutions, on floats and on integers."""
+
+from __future__ import annotations
+
+import dataclasses
+
+from quantir.errors import ShapeError, UnsupportedError
+from quantir.frontend.onnx.ops.delegated import delegate
+from quantir.frontend.onnx.ops.indexing import extend
+from quantir.frontend.onnx.ops.movement import align, along, move_axis, reshape, unsqueeze
+from quantir.frontend.onnx.ops.reductions import add_bias
+from quantir.frontend.onnx.ops.windows import check_fits, read_axes, share_padding, window_of
+from quantir.frontend.onnx.trace import Call, Operator, Trace, Value
+from quantir.shape_library import (
+    Window,
+    conv_shape,
+    float_contraction_dtype,
+    int_contraction_dtype,
+    int_conv_shape,
+    int_matmul_shape,
+    matmul_shape,
+    show,
+)
+from quantir.shape_library.symbolic import Extent, product
+
+
+def _matrices(g: Trace, a: Value, b: Value, transpose_rhs: bool) -> list[Value]:
+    matmul_shape(a.shape, b.shape, transpose_rhs)  # For its errors.
+    g.same(a.shape[-1], b.shape[-1 if transpose_rhs or b.rank == 1 else -2], "the summed axes differ")
+    return align(g, [a, b], skip=2)[1]
+
+
+def matmul(g: Trace, a: Value, b: Value, transpose_rhs: bool = False) -> Value:
+    a, b = _matrices(g, a, b, transpose_rhs)
+    dtype = float_contraction_dtype(a.dtype.name, b.dtype.name)
+    return g.step(
+        "MatMul", [a, b], dtype, matmul_shape(a.shape, b.shape, transpose_rhs), transpose_rhs=transpose_rhs
+    )
+
+
+def _zero_point(g: Trace, given: Value | None, of: Value) -> Value:
+    if given is None:
+        return g.constant(0, of.dtype)
+    if given.dtype != of.dtype:
+        raise ShapeError(f"a zero point is {given.dtype.name}, but its data is {of.dtype.name}")
+    return reshape(g, given, []) if given.count == 1 else given
+
+
+def _accumulator(depth: Extent, a: Value, b: Value, exact: bool) -> str:
+    """ONNX lets an int32 result wrap. A sum that is rescaled afterwards gets 64 bits where it could."""
+    largest = (2 ** (8 * a.dtype.itemsize) - 1) * (2 ** (8 * b.dtype.itemsize) - 1)
+    return "int64" if exact and largest * (depth if isinstance(depth, int) else 1) >= 2**31 else "int32"
+
+
+def per_row(g: Trace, parameter: Value, a: Value) -> Value:
+    """A scale or zero point of a left operand, which as a vector has one entry for each row."""
+    return unsqueeze(g, parameter, [1]) if parameter.rank == 1 and a.rank > 1 else parameter
+
+
+def int_matmul(
+    g: Trace,
+    a: Value,
+    b: Value,
+    a_zero: Value | None,
+    b_zero: Value | None,
+    *,
+    transpose_rhs: bool = False,
+    exact: bool = True,
+) -> Value:
+    a, b = _matrices(g, a, b, transpose_rhs)
+    a_zero, b_zero = per_row(g, _zero_point(g, a_zero, a), a), _zero_point(g, b_zero, b)
+    operands = [a, b, a_zero, per_row(g, b_zero, b) if transpose_rhs else b_zero]
+    a_type, b_type = a.dtype.name, b.dtype.name
+    dtype = int_contraction_dtype(a_type, b_type, a_type, b_type, _accumulator(a.shape[-1], a, b, exact))
+    shape = int_matmul_shape(a.shape, b.shape, operands[2].shape, operands[3].shape, transpose_rhs)
+    return g.step("IntMatMul", operands, dtype, shape, transpose_rhs=transpose_rhs)
+
+
+def gemm_operands(g: Trace, call: Call, a: Value, b: Value) -> tuple[Value, Value]:
+    if b.rank != 2:
+        raise ShapeError(f"its right operand {show(b.shape)} must be a matrix")
+    return (move_axis(g, a, -1, -2) if call.get("transA", 0) and a.rank > 1 else a), b
+
+
+def scaled(g: Trace, x: Value, factor: float) -> Value:
+    return x if factor == 1 else g.op("Mul", x, factor)
+
+
+def _gemm(g: Trace, call: Call) -> Value | list[Value]:
+    if not call[0].is_float:
+        return delegate(g, call)
+    result = scaled(
+        g,
+        matmul(g, *gemm_operands(g, call, call[0], call[1]), bool(call.get("transB", 0))),
+        call.get("alpha", 1),
+    )
+    bias = call.optional(2) if call.get("beta", 1) else None
+    return add_bias(g, result, bias and scaled(g, bias, call.get("beta", 1)))
+
+
+def _windowed(g: Trace, call: Call, x: Value, weight: Value, filler: Value) -> tuple[Value, Window]:
+    """A channels-last input, padded already if the amounts are symbolic, and the window over it."""
+    if x.rank < 3 or weight.rank != x.rank:
+        raise ShapeError(
+            f"the input {show(x.shape)} and the weight {show(weight.shape)} need one rank, of 3 or more"
+        )
+    axes = read_axes(call, x.shape[1:-1], weight.shape[1:-1])
+    check_fits(g, axes)
+    window = window_of(axes, call.get("group", 1))
+    if not window.pad_low:
+        x = extend(g, x, [0, *(a.low for a in axes), 0], [0, *(a.high for a in axes), 0], filler)
+    conv_shape(x.shape, weight.shape, window)  # For its errors.
+    g.same(x.shape[-1], weight.shape[-1] * window.groups, "the input and the weight differ in channels")
+    return x, window
+
+
+def _convolve(g: Trace, x: Value, weight: Value, window: Window, bias: Value | None) -> Value:
+    dtype = float_contraction_dtype(x.dtype.name, weight.dtype.name)
+    result = g.step("Conv", [x, weight], dtype, conv_shape(x.shape, weight.shape, window), window=window)
+    return move_axis(g, add_bias(g, result, bias), -1, 1)
+
+
+def conv(g: Trace, call: Call) -> Value:
+    weight = move_axis(g, call[1], 1, -1)
+    x, window = _windowed(g, call, move_axis(g, call[0], 1, -1), weight, g.constant(0, call[0].dtype))
+    return _convolve(g, x, weight, window, call.optional(2))
+
+
+def int_conv(
+    g: Trace,
+    call: Call,
+    x: Value,
+    weight: Value,
+    x_zero: Value | None,
+    w_zero: Value | None,
+    *,
+    exact: bool = True,
+) -> Value:
+    """The sums for a channels-last input, channels-last. The weight is in ONNX's layout."""
+    x_zero, w_zero = _zero_point(g, x_zero, x), _zero_point(g, w_zero, weight)
+    weight, w_zero = move_axis(g, weight, 1, -1), along(g, w_zero, 0, weight.rank) if w_zero.rank else w_zero
+    x, window = _windowed(g, call, x, weight, x_zero)
+    x_type, w_type = x.dtype.name, weight.dtype.name
+    dtype = int_contraction_dtype(
+        x_type, w_type, x_type, w_type, _accumulator(product(weight.shape[1:]), x, weight, exact)
+    )
+    shape = int_conv_shape(x.shape, weight.shape, x_zero.shape, w_zero.shape, window)
+    return g.step("IntConv", [x, weight, x_zero, w_zero], dtype, shape, window=window)
+
+
+def _conv_integer(g: Trace, call: Call) -> Value:
+    x = move_axis(g, call[0], 1, -1)
+    return move_axis(g, int_conv(g, call, x, call[1], call.optional(2), call.optional(3), exact=False), -1, 1)
+
+
+def _conv_transpose(g: Trace, call: Call) -> Value:
+    x, groups = move_axis(g, call[0], 1, -1), call.get("group", 1)
+    inputs, outputs, *kernel = call[1].shape
+    if groups == 1:
+        weight = move_axis(g, call[1], 0, -1)
+    else:
+        grouped = move_axis(g, reshape(g, call[1], [groups, inputs // groups, outputs, *kernel]), 1, -1)
+        weight = reshape(g, grouped, [groups * outputs, *kernel, inputs // groups])
+    g.same(x.shape[-1], inputs, "the input and the weight differ in channels")
+
+    axes = read_axes(call, x.shape[1:-1], kernel)
+    extra = list(call.get("output_padding") or [0] * len(axes))
+    wanted = call.get("output_shape", [])[-len(axes) :]
+    if not wanted and call.get("auto_pad", "").startswith("SAME"):
+        wanted = [axis.size * axis.stride for axis in axes]
+    for i, (axis, size) in enumerate(zip(axes, wanted, strict=bool(wanted))):
+        total = axis.stride * (axis.size - 1) + extra[i] + axis.span - size
+        if not isinstance(total, int):
+            raise UnsupportedError("it has a fixed output_shape, but its input's size is symbolic")
+        low, high = share_padding(call, max(total, 0))
+        axes[i], extra[i] = dataclasses.replace(axis, low=low, high=high), extra[i] + max(-total, 0)
+    window = dataclasses.replace(window_of(axes, groups), transposed=True, output_padding=tuple(extra))
+    return _convolve(g, x, weight, window, call.optional(2))
+
+
+OPERATORS: dict[str, Operator] = {
+    "Conv": conv,
+    "ConvInteger": _conv_integer,
+    "ConvTranspose": _conv_transpose,
+    "Gemm": _gemm,
+    "MatMul": lambda g, call: matmul(g, call[0], call[1]) if call[0].is_float else delegate(g, call),
+    "MatMulInteger": lambda g, call: int_matmul(
+        g, call[0], call[1], call.optional(2), call.optional(3), exact=False
+    ),
+}

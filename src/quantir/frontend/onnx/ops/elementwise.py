@@ -1,0 +1,166 @@
+"""Operators that work element by element."""
+
+from __future__ import annotations
+
+import functools
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from quantir.arithmetic import Scheme, numpy_dtype
+from quantir.errors import InvalidModelError, ShapeError, UnsupportedError
+from quantir.frontend.onnx.ops.movement import align, expand
+from quantir.frontend.onnx.tensors import DType, dtype_of
+from quantir.frontend.onnx.trace import Call, Operator, Trace, Value
+
+_UNARY = (
+    "Abs Acos Asin Atan BitwiseNot Ceil Cos Cosh Erf Exp Expm1 Floor Log Log1p Neg Not Reciprocal Relu "
+    "Round Sigmoid Sin Sinh Sqrt Tan Tanh"
+)
+_BINARY = "Add And BitwiseAnd BitwiseOr BitwiseXor Div Mul Or Sub Xor"
+_COMPARISONS = "Equal Less LessOrEqual"
+
+
+def _apply(g: Trace, kind: str, *operands: Value, dtype: DTypeLike | None = None) -> Value:
+    data = operands[1:] if kind == "Where" else operands
+    if len({value.dtype for value in data}) > 1:
+        raise ShapeError(
+            f"its operands are {' and '.join(v.dtype.name for v in data)}, but must have one dtype"
+        )
+    shape, aligned = align(g, operands)
+    return g.step(kind, aligned, data[0].dtype if dtype is None else dtype, shape)
+
+
+def _is_small_float(dtype: DType) -> bool:
+    return dtype.itemsize == 1 and "float" in dtype.name
+
+
+def cast(g: Trace, x: Value, dtype: DTypeLike, saturate: bool = True) -> Value:
+    """In IR the small floats are codes, so casting one is quantizing or dequantizing with a scale of 1."""
+    dtype = numpy_dtype(dtype)
+    if x.dtype == dtype:
+        return x
+    if not (_is_small_float(x.dtype) or _is_small_float(dtype)):
+        return g.step("Cast", [x], dtype, x.shape)
+    one, block = g.constant(1, np.float32), (0,) * x.rank
+    if _is_small_float(x.dtype):
+        operands = [x, one, g.constant(0, x.dtype)]
+        real = g.step("Dequantize", operands, np.float32, x.shape, scheme=Scheme(x.dtype.name), block=block)
+        return cast(g, real, dtype, saturate)
+    operands = [cast(g, x, np.float32), one, g.constant(0, dtype)]
+    return g.step(
+        "Quantize", operands, dtype, x.shape, scheme=Scheme(dtype.name, saturate=saturate), block=block
+    )
+
+
+def _variadic(g: Trace, call: Call) -> Value:
+    kind = call.op if call.op in ("Max", "Min") else "Add"
+    total = functools.reduce(lambda a, b: _apply(g, kind, a, b), [call[i] for i in range(len(call.inputs))])
+    return g.op("Div", total, len(call.inputs)) if call.op == "Mean" else total
+
+
+def _power(g: Trace, call: Call) -> Value:
+    x, exponent = call[0], call[1]
+    known = exponent.scalar() if exponent.rank <= x.rank else None
+    if known in (1, 2, 3):
+        return functools.reduce(lambda a, b: g.op("Mul", a, b), [x] * int(known))
+    if known == 0.5 and x.is_float:
+        return g.op("Sqrt", x)
+    if x.is_float:
+        return _apply(g, "Pow", x, cast(g, exponent, x.dtype))
+    real = _apply(g, "Pow", cast(g, x, np.float64), cast(g, exponent, np.float64))
+    return cast(g, real if exponent.is_float else g.op("Round", real), x.dtype)
+
+
+def _modulo(g: Trace, call: Call) -> Value:
+    a, b = call[0], call[1]
+    if not call.get("fmod", 0):
+        return _apply(g, "Mod", a, b)
+    return _apply(g, "FMod", a, b) if a.is_float else g.op("Sub", a, g.op("Mul", g.op("Div", a, b), b))
+
+
+def _clip(g: Trace, call: Call) -> Value:
+    x = call[0]
+    for kind, index, name in (("Max", 1, "min"), ("Min", 2, "max")):
+        if (bound := call.get(name, call.optional(index))) is not None:
+            x = g.op(kind, x, bound)
+    return x
+
+
+def _leaky(g: Trace, x: Value, slope: Value | float) -> Value:
+    return g.op("Where", g.op("Less", x, 0), g.op("Mul", x, slope), x)
+
+
+def _hard_sigmoid(g: Trace, x: Value, alpha: float, beta: float) -> Value:
+    return g.op("Clip", g.op("Add", g.op("Mul", x, alpha), beta), 0, 1)
+
+
+def _gelu(g: Trace, call: Call) -> Value:
+    if (approximate := call.get("approximate", "none")) not in ("none", "tanh"):
+        raise InvalidModelError(f"approximate is {approximate!r}, but must be 'none' or 'tanh'")
+    if approximate == "none":
+        return g.step("Gelu", [call[0]], call[0].dtype, call[0].shape, approximate=approximate)
+    x = widened(g, call[0])  # torch-mlir's constant for this form is right to three digits only.
+    inner = g.op("Mul", g.op("Add", x, g.op("Mul", g.op("Pow", x, 3), 0.044715)), (2 / np.pi) ** 0.5)
+    return cast(g, g.op("Mul", g.op("Mul", x, 0.5), g.op("Add", g.op("Tanh", inner), 1)), call[0].dtype)
+
+
+def _softplus(g: Trace, call: Call) -> Value:
+    """max(x, 0) + log(1 + exp(-|x|)), which cannot overflow."""
+    x = call[0]
+    tail = _apply(g, "Log1p", g.op("Exp", g.op("Neg", g.op("Abs", x))))
+    return g.op("Add", g.op("Relu", x), tail)
+
+
+def _sign(g: Trace, call: Call) -> Value:
+    x = call[0]
+    return g.op("Where", g.op("Less", 0, x), 1, g.op("Where", g.op("Less", x, 0), -1, x))
+
+
+def widened(g: Trace, x: Value) -> Value:
+    """A float tensor in at least single precision."""
+    return cast(g, x, np.float32) if x.is_float and x.dtype.itemsize < 4 else x
+
+
+def _is_nan(g: Trace, call: Call) -> Value:
+    x = widened(g, call[0])
+    return g.op("Not", g.op("Equal", x, x))
+
+
+def _is_infinite(g: Trace, call: Call) -> Value:
+    x = widened(g, call[0])
+    high = g.op("Equal", x, np.inf if call.get("detect_positive", 1) else np.nan)
+    return g.op("Or", high, g.op("Equal", x, -np.inf if call.get("detect_negative", 1) else np.nan))
+
+
+def _dropout(g: Trace, call: Call) -> list[Value]:
+    ratio, training = call.optional(1), call.optional(2)
+    if training is not None and training.scalar() is not False and (ratio is None or ratio.scalar() != 0):
+        raise UnsupportedError("it may run in training mode. Export the model in evaluation mode.")
+    return [call[0], expand(g, g.constant(True), call[0].shape)]
+
+
+OPERATORS: dict[str, Operator] = {
+    **dict.fromkeys(_UNARY.split(), lambda g, call: _apply(g, call.op, call[0])),
+    **dict.fromkeys(_BINARY.split(), lambda g, call: _apply(g, call.op, call[0], call[1])),
+    **dict.fromkeys(_COMPARISONS.split(), lambda g, call: _apply(g, call.op, call[0], call[1], dtype=bool)),
+    **dict.fromkeys(("Max", "Mean", "Min", "Sum"), _variadic),
+    "Cast": lambda g, call: cast(g, call[0], dtype_of(call.need("to")), bool(call.get("saturate", 1))),
+    "CastLike": lambda g, call: cast(g, call[0], call[1].dtype, bool(call.get("saturate", 1))),
+    "Clip": _clip,
+    "Dropout": _dropout,
+    "Gelu": _gelu,
+    "Greater": lambda g, call: g.op("Less", call[1], call[0]),
+    "GreaterOrEqual": lambda g, call: g.op("LessOrEqual", call[1], call[0]),
+    "HardSigmoid": lambda g, call: _hard_sigmoid(g, call[0], call.get("alpha", 0.2), call.get("beta", 0.5)),
+    "HardSwish": lambda g, call: g.op("Mul", call[0], _hard_sigmoid(g, call[0], 1 / 6, 0.5)),
+    "IsInf": _is_infinite,
+    "IsNaN": _is_nan,
+    "LeakyRelu": lambda g, call: _leaky(g, call[0], call.get("alpha", 0.01)),
+    "Mod": _modulo,
+    "Pow": _power,
+    "PRelu": lambda g, call: _leaky(g, call[0], call[1]),
+    "Sign": _sign,
+    "Softplus": _softplus,
+    "Where": lambda g, call: _apply(g, "Where", call[0], call[1], call[2]),
+}

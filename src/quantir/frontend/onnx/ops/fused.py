@@ -1,0 +1,118 @@
+"""The fused operators that ONNX Runtime's optimizers leave in a file, written out as what they fuse."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from quantir.errors import UnsupportedError
+from quantir.frontend.onnx.ops import contractions
+from quantir.frontend.onnx.ops.contractions import matmul, scaled
+from quantir.frontend.onnx.ops.elementwise import cast
+from quantir.frontend.onnx.ops.indexing import gather, iota
+from quantir.frontend.onnx.ops.movement import expand, move_axis
+from quantir.frontend.onnx.ops.reductions import add_bias, affine, normalize, reduce
+from quantir.frontend.onnx.trace import Call, Operator, Trace, Value
+
+_EPSILON = 1e-12
+_ACTIVATIONS = (
+    "Clip",
+    "Elu",
+    "HardSigmoid",
+    "HardSwish",
+    "LeakyRelu",
+    "Relu",
+    "Selu",
+    "Sigmoid",
+    "Softplus",
+    "Softsign",
+    "Tanh",
+)
+
+
+def _activate(g: Trace, call: Call, x: Value, parameters: dict[str, float]) -> Value:
+    if (name := call.get("activation")) and name not in _ACTIVATIONS:
+        raise UnsupportedError(f"the activation {name!r} is not supported")
+    return g.op(name, x, **parameters) if name else x
+
+
+def _fused_conv(g: Trace, call: Call) -> Value:
+    names = ("min", "max") if call.get("activation") == "Clip" else ("alpha", "beta")
+    result = add_bias(g, contractions.conv(g, call), call.optional(3))
+    return _activate(g, call, result, dict(zip(names, call.get("activation_params", ()), strict=False)))
+
+
+def _fused_gemm(g: Trace, call: Call) -> Value:
+    own = {name: value for name, value in call.attributes.items() if not name.startswith("activation")}
+    parameters = {
+        name.removeprefix("activation_"): value
+        for name, value in call.attributes.items()
+        if name.startswith("activation_")
+    }
+    return _activate(g, call, g.op("Gemm", *call.inputs, **own), parameters)
+
+
+def _fused_matmul(g: Trace, call: Call) -> Value:
+    a, b = (
+        move_axis(g, call[i], 0, -2) if call.get(f"transBatch{name}", 0) else call[i]
+        for i, name in enumerate("AB")
+    )
+    a = move_axis(g, a, -1, -2) if call.get("transA", 0) and a.rank > 1 else a
+    return scaled(g, matmul(g, a, b, bool(call.get("transB", 0)) and b.rank > 1), call.get("alpha", 1))
+
+
+def _skip_layer_norm(g: Trace, call: Call) -> list[Value]:
+    centre = call.op == "SkipLayerNormalization"
+    total = g.op("Add", add_bias(g, call[0], call.optional(4 if centre else 3)), call[1])
+    normalized, average, inverse = normalize(g, total, [-1], call.get("epsilon", _EPSILON), centre)
+    return [affine(g, normalized, call[2], call.optional(3) if centre else None), average, inverse, total]
+
+
+def _embed(g: Trace, call: Call, parameters: Sequence[Value | None], positions: Value | None) -> list[Value]:
+    """`parameters` are the word, position and segment tables, and the normalization's scale and bias."""
+    words, places, segments, gamma, beta = parameters
+    assert words and places and gamma
+    ids, mask = call[0], call.optional(7)
+    total = g.op("Add", gather(g, words, ids, 0), gather(g, places, positions or iota(g, ids.shape[1]), 0))
+    if segments is not None:
+        total = g.op("Add", total, gather(g, segments, call[1], 0))
+    lengths = expand(g, g.constant(np.int32(0)), ids.shape[:1])
+    if mask is not None:
+        lengths = reduce(g, "Add", cast(g, g.op("Equal", mask, 1), np.int32), [1], keep=False)
+    return [
+        affine(g, normalize(g, total, [-1], call.get("epsilon", _EPSILON))[0], gamma, beta),
+        lengths,
+        total,
+    ]
+
+
+def _embed_layer_norm(g: Trace, call: Call) -> list[Value]:
+    return _embed(g, call, [call[2], call[3], call.optional(4), call[5], call[6]], call.optional(8))
+
+
+def _quantized_embed_layer_norm(g: Trace, call: Call) -> list[Value]:
+    parameters = [
+        g.op("DequantizeLinear", call[2 + i], call[8 + i], call[13 + i])
+        if i != 2 or call.optional(4)
+        else None
+        for i in range(5)
+    ]
+    return _embed(g, call, parameters, None)
+
+
+MICROSOFT_OPERATORS: dict[str, Operator] = {
+    "BiasGelu": lambda g, call: g.op("Gelu", add_bias(g, call[0], call[1])),
+    "EmbedLayerNormalization": _embed_layer_norm,
+    "FastGelu": lambda g, call: g.op("Gelu", add_bias(g, call[0], call.optional(1)), approximate="tanh"),
+    "FusedConv": _fused_conv,
+    "FusedGemm": _fused_gemm,
+    "FusedMatMul": _fused_matmul,
+    "Gelu": lambda g, call: g.op("Gelu", call[0]),
+    "QEmbedLayerNormalization": _quantized_embed_layer_norm,
+    "QuickGelu": lambda g, call: g.op(
+        "Mul", call[0], g.op("Sigmoid", scaled(g, call[0], call.get("alpha", 1.702)))
+    ),
+    "SkipLayerNormalization": _skip_layer_norm,
+    "SkipSimplifiedLayerNormalization": _skip_layer_norm,
+}

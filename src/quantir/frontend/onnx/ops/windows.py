@@ -1,0 +1,194 @@
+"""The window that convolutions and pools slide over their input, and the operators that only slide one."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from quantir.arithmetic import Array
+from quantir.errors import InvalidModelError, ShapeError, UnsupportedError
+from quantir.frontend.onnx.ops.delegated import delegate
+from quantir.frontend.onnx.ops.elementwise import cast, widened
+from quantir.frontend.onnx.ops.indexing import extend, gather, iota
+from quantir.frontend.onnx.ops.movement import along, reshape, squeeze, unsqueeze
+from quantir.frontend.onnx.trace import SMALL, Call, Operator, Trace, Value
+from quantir.shape_library import Window, show
+from quantir.shape_library.symbolic import Extent, Extents, maximum, minimum, product
+
+
+@dataclasses.dataclass(frozen=True)
+class Axis:
+    """One spatial axis. SAME padding with a stride depends on the size, and so may be symbolic."""
+
+    size: Extent
+    kernel: int
+    stride: int
+    dilation: int
+    low: Extent
+    high: Extent
+
+    @property
+    def span(self) -> int:
+        return self.dilation * (self.kernel - 1) + 1
+
+    @property
+    def steps(self) -> Extent:
+        return (self.size + self.low + self.high - self.span) // self.stride + 1
+
+
+def share_padding(call: Call, total: Extent) -> tuple[Extent, Extent]:
+    """The amounts before and after. SAME_UPPER puts an odd one at the end."""
+    half = total // 2
+    return (half, total - half) if call.get("auto_pad") == "SAME_UPPER" else (total - half, half)
+
+
+def read_axes(call: Call, sizes: Extents, kernel: Sequence[Extent]) -> list[Axis]:
+    rank, auto_pad = len(sizes), call.get("auto_pad") or "NOTSET"
+    strides, dilations = call.get("strides") or [1] * rank, call.get("dilations") or [1] * rank
+    pads = call.get("pads") or [0] * 2 * rank
+    taps = [size for size in kernel if isinstance(size, int)]
+    if len(taps) != len(kernel):
+        raise UnsupportedError(f"its kernel {show(kernel)} must have a fixed size")
+    if not rank or {len(taps), len(strides), len(dilations), len(pads) / 2} != {rank}:
+        raise ShapeError(f"its kernel, strides, dilations and pads do not all fit {rank} spatial axes")
+    if min(*taps, *strides, *dilations) < 1 or min(pads) < 0:
+        raise ShapeError("its kernel, strides and dilations must be positive, and its pads not negative")
+    if auto_pad not in ("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"):
+        raise InvalidModelError(f"{auto_pad!r} is not an auto_pad mode")
+    axes = [Axis(*fields) for fields in zip(sizes, taps, strides, dilations, pads, pads[rank:], strict=False)]
+    if auto_pad.startswith("SAME"):
+        for i, axis in enumerate(axes):
+            total = (axis.size - 1) // axis.stride * axis.stride + axis.span - axis.size
+            low, high = share_padding(call, total if axis.span >= axis.stride else maximum(total, 0))
+            axes[i] = dataclasses.replace(axis, low=low, high=high)
+    return axes
+
+
+def check_fits(g: Trace, axes: Sequence[Axis]) -> None:
+    for axis in axes:
+        problem = (
+            f"a window of {axis.span} does not fit in a padded size of {axis.size + axis.low + axis.high}"
+        )
+        g.require_at_most(axis.span, axis.size + axis.low + axis.high, problem)
+
+
+def window_of(axes: Sequence[Axis], groups: int = 1) -> Window:
+    """The window, without its padding unless all of that is fixed."""
+    low, high = (
+        [n for n in ns if isinstance(n, int)] for ns in ([a.low for a in axes], [a.high for a in axes])
+    )
+    fixed = len(low) == len(high) == len(axes)
+    strides, dilations = tuple(a.stride for a in axes), tuple(a.dilation for a in axes)
+    return Window(strides, dilations, tuple(low) if fixed else (), tuple(high) if fixed else (), groups)
+
+
+def _pool_axes(g: Trace, call: Call) -> tuple[list[Axis], list[Axis]]:
+    """The axes as given, and with the padding that `ceil_mode` adds."""
+    given = read_axes(call, call[0].shape[2:], call.need("kernel_shape"))
+    padded = list(given)
+    if call.get("ceil_mode", 0) and (call.get("auto_pad") or "NOTSET") == "NOTSET":
+        # A partial window counts if it starts before the padding at the end.
+        padded = [
+            dataclasses.replace(a, high=minimum(a.high + a.stride - 1, maximum(a.span - 1, a.high)))
+            for a in given
+        ]
+    check_fits(g, padded)
+    return given, padded
+
+
+def _pool(g: Trace, kind: str, x: Value, axes: Sequence[Axis], filler: float) -> Value:
+    """PyTorch's pools pad evenly and by at most half a window, so any other padding is applied first."""
+    if len(axes) > 3:
+        raise UnsupportedError(f"it has {len(axes)} spatial axes; up to 3 are supported")
+    if len(axes) == 1:
+        return squeeze(g, _pool(g, kind, unsqueeze(g, x, [2]), [Axis(1, 1, 1, 1, 0, 0), *axes], filler), [2])
+    shape = (*x.shape[:2], *(axis.steps for axis in axes))
+    if not all(isinstance(a.low, int) and a.low == a.high and 2 * a.low <= a.kernel for a in axes):
+        x = extend(
+            g, x, [0, 0, *(a.low for a in axes)], [0, 0, *(a.high for a in axes)], g.constant(filler, x.dtype)
+        )
+        axes = [dataclasses.replace(axis, low=0, high=0) for axis in axes]
+    return g.step(kind, [x], x.dtype, shape, kernel=[axis.kernel for axis in axes], window=window_of(axes))
+
+
+def _max_pool(g: Trace, call: Call) -> Value | Sequence[Value]:
+    if call.wants(1):
+        return delegate(g, call)
+    x = call[0] if call[0].is_float else cast(g, call[0], "float32")
+    return cast(g, _pool(g, "MaxPool", x, _pool_axes(g, call)[1], -math.inf), call[0].dtype)
+
+
+def _elements_in_window(g: Trace, axis: Axis, steps: Extent, with_padding: bool) -> Value:
+    low, high = (-axis.low, axis.size + axis.high) if with_padding else (0, axis.size)
+    start = g.op("Sub", g.op("Mul", iota(g, steps), axis.stride), g.holding(axis.low))
+    end = g.op("Min", g.op("Add", start, axis.kernel), g.holding(high))
+    return g.op("Sub", end, g.op("Max", start, g.holding(low)))
+
+
+def _average_pool(g: Trace, call: Call) -> Value | Sequence[Value]:
+    given, padded = _pool_axes(g, call)
+    if any(axis.dilation != 1 for axis in given):
+        return delegate(g, call)
+    total, with_padding = (
+        _pool(g, "SumPool", widened(g, call[0]), padded, 0),
+        call.get("count_include_pad", 0),
+    )
+    counts = [
+        g.constant(axis.kernel)
+        if axis == extended and (with_padding or axis.low == axis.high == 0)
+        else along(g, _elements_in_window(g, axis, extended.steps, with_padding), 2 + i, total.rank)
+        for i, (axis, extended) in enumerate(zip(given, padded, strict=True))
+    ]
+    count = functools.reduce(lambda a, b: g.op("Mul", a, b), counts)
+    return cast(g, g.op("Div", total, cast(g, count, total.dtype)), call[0].dtype)
+
+
+def _local_response_norm(g: Trace, call: Call) -> Value:
+    """Its window slides over the channels."""
+    x, size = widened(g, call[0]), call.need("size")
+    squares = reshape(g, g.op("Mul", x, x), [x.shape[0], 1, x.shape[1], product(x.shape[2:])])
+    mean = g.op(
+        "AveragePool",
+        squares,
+        kernel_shape=[size, 1],
+        pads=[(size - 1) // 2, 0, size // 2, 0],
+        count_include_pad=1,
+    )
+    base = g.op("Add", g.op("Mul", reshape(g, mean, x.shape), call.get("alpha", 1e-4)), call.get("bias", 1))
+    return cast(g, g.op("Div", x, g.op("Pow", base, call.get("beta", 0.75))), call[0].dtype)
+
+
+def _short_time_fourier(g: Trace, call: Call) -> Value | Sequence[Value]:
+    """The frames of a real signal, times the DFT matrix. Exporters often leave out the signal's last axis."""
+    x, window, given = call[0], call.optional(2), call.optional(3)
+    length = g.extents(given)[0] if given else call[2].count
+    if x.shape[2:] not in ((), (1,)) or not isinstance(length, int) or not 0 < length <= SMALL:
+        return delegate(g, call)
+    axis = Axis(x.shape[1], length, g.integers(call[1], "frame step")[0], 1, 0, 0)
+    check_fits(g, [axis])
+    starts = along(g, g.op("Mul", iota(g, axis.steps), axis.stride), 0, 2)
+    frames = gather(g, reshape(g, x, x.shape[:2]), g.op("Add", starts, iota(g, length)), 1)
+    bins = length // 2 + 1 if call.get("onesided", 1) else length
+
+    def matrix() -> Array:
+        angles = np.outer(np.arange(length), np.arange(bins)) % length * (-2 * np.pi / length)
+        return np.stack([np.cos(angles), np.sin(angles)], -1).reshape(length, -1).astype(x.dtype)
+
+    spectrum = g.op(
+        "MatMul",
+        g.op("Mul", frames, window) if window else frames,
+        Value(x.dtype, (length, 2 * bins), matrix),
+    )
+    return reshape(g, spectrum, [*spectrum.shape[:2], bins, 2])
+
+
+OPERATORS: dict[str, Operator] = {
+    "STFT": _short_time_fourier,
+    "AveragePool": _average_pool,
+    "LRN": _local_response_norm,
+    "MaxPool": _max_pool,
+}

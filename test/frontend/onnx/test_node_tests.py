@@ -1,0 +1,85 @@
+"""The onnx package's own tests of each operator, compiled and run."""
+
+import contextlib
+import re
+
+import numpy as np
+import pytest
+
+import quantir
+from test.frontend.onnx.node_tests import has_tensors_only, load, node_tests
+
+QUANTIZATION = re.compile(r"(de|dynamic)?quantizelinear|qlinear|(conv|matmul)integer")
+FAMILIES = [
+    "convinteger",
+    "dequantizelinear",
+    "dynamicquantizelinear",
+    "matmulinteger",
+    "qlinear",
+    "quantizelinear",
+]
+
+
+def test_the_families_hold_every_quantization_test():
+    names = [name for name in node_tests() if QUANTIZATION.match(name)]
+    assert len(names) >= 47
+    assert all(name.startswith(tuple(FAMILIES)) for name in names)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_quantization_is_exact(family, subtests):
+    for name in (name for name in node_tests() if name.startswith(family)):
+        with subtests.test(name):
+            model, feeds, expected = load(name)
+            for ours, theirs in zip(quantir.compile(model)(**feeds), expected, strict=True):
+                assert (ours.dtype, ours.shape) == (theirs.dtype, theirs.shape)
+                np.testing.assert_array_equal(ours.astype(np.float64), theirs.astype(np.float64))
+
+
+def _check(name, constant_parameters):
+    test, (model, feeds, expected) = node_tests()[name], load(name, constant_parameters)
+    for ours, theirs in zip(quantir.compile(model)(**feeds), expected, strict=True):
+        assert (ours.dtype, ours.shape) == (theirs.dtype, theirs.shape)
+        # The expected values of half-precision tests are themselves computed in half precision.
+        # For bfloat16, this is what the onnx package's own runner allows.
+        rtol = {"float16": 1e-2, "bfloat16": 2**-6}.get(theirs.dtype.name, test.rtol)
+        np.testing.assert_allclose(
+            ours.astype(np.float64), theirs.astype(np.float64), rtol, max(test.atol, 1e-6)
+        )
+
+
+# One for each translation that the end-to-end cases do not reach.
+SAMPLE = """
+    argmin_negative_axis_keepdims_example_select_last_index attention_4d_gqa_causal batchnorm_epsilon
+    cast_FLOAT_to_FLOAT8E5M2 cast_FLOAT_to_INT4 cast_no_saturate_FLOAT_to_FLOAT8E4M3FN clip_default_int8_min
+    constant_pad_negative_pads constant_pad_to_empty conv_with_autopad_same convtranspose_group_2
+    convtranspose_output_shape cumsum_1d_reverse_exclusive depthtospace_crd_mode_example div_uint8
+    einsum_batch_diagonal einsum_batch_matmul einsum_scalar elu gather_elements_negative_indices
+    gathernd_example_int32_batch_dim1 gemm_all_attributes gridsample_nearest gridsample_zeros_padding
+    group_normalization_example hardswish instancenorm_epsilon isinf_negative isnan less_uint64
+    logsoftmax_large_number lrn lstm_with_peepholes maxpool_1d_default maxpool_2d_same_lower
+    mod_mixed_sign_int8 negative_pad_wrap onehot_negative_indices pow_types_int32_float32 prelu_broadcast
+    range_int32_type_negative_delta reduce_log_sum_exp_keepdims_random reduce_max_empty_set
+    resize_upsample_scales_cubic_align_corners rms_normalization_3d_axis1_epsilon scatternd_add sign
+    slice_start_out_of_bounds softplus spacetodepth_example split_2d_uneven_split_opset18
+    stft_with_window tile top_k_smallest
+"""
+
+
+@pytest.mark.parametrize("name", SAMPLE.split())
+def test_other_operators(name):
+    _check(name, constant_parameters=True)
+
+
+@pytest.mark.parametrize(
+    "name", ["reshape_zero_and_negative_dim", "slice_default_axes", "expand_dim_changed", "constant_pad"]
+)
+def test_sizes_that_arrive_as_inputs(name):
+    _check(name, constant_parameters=False)
+
+
+@pytest.mark.slow
+def test_every_operator_is_right_or_refused(subtests):
+    for name in filter(has_tensors_only, node_tests()):
+        with subtests.test(name), contextlib.suppress(quantir.UnsupportedError):
+            _check(name, constant_parameters=True)
