@@ -1,0 +1,10 @@
+"""The Paddle frontend, which needs no Paddle.
+
+`pdmodel` and `pir` read the two graph formats into one `program`, and `parameters` reads its weights.
+`importer` translates each op, by the tables in `ops`, into the primitive steps that the ONNX frontend
+defines. So both share one treatment of symbolic shapes, and one emitter.
+"""
+
+from quantir.frontend.paddle.importer import import_paddle
+
+__all__ = ["import_paddle"]

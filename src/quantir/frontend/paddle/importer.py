@@ -1,0 +1,146 @@
+"""Import a Paddle inference model: read its files, and translate its ops in order."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from quantir.arithmetic import Array
+from quantir.errors import Error, InputError, InvalidModelError, UnsupportedError
+from quantir.frontend.imported import Imported
+from quantir.frontend.onnx.importer import example_shapes, import_trace
+from quantir.frontend.onnx.trace import Call, Trace, Value
+from quantir.frontend.onnx.tracing import Traced, blamed_on, new_trace
+from quantir.frontend.paddle.ops import operators
+from quantir.frontend.paddle.parameters import read_parameters
+from quantir.frontend.paddle.pdmodel import read_pdmodel
+from quantir.frontend.paddle.pir import read_pir
+from quantir.frontend.paddle.program import Input, Op, Operand, Program
+from quantir.shape_library import show
+
+MAX_GRAPH_BYTES = 2**29
+_MOST_LISTED = 20
+
+
+def import_paddle(
+    path: str | os.PathLike[str], args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
+) -> Imported:
+    """`path` is a `.pdmodel` or a `.json`, next to the `.pdiparams` of the same name.
+
+    Example inputs fix the shapes that they cover; other sizes of -1 stay dynamic.
+    """
+    path = Path(path)
+    program = read_program(path)
+    _refuse_unknown_ops(program)
+    shapes = example_shapes([item.name for item in program.inputs], args, kwargs or {})
+    arrays = read_parameters(path.with_suffix(".pdiparams"), program.parameters)
+    return import_trace(trace_program(program, arrays, shapes))
+
+
+def read_program(path: Path) -> Program:
+    try:
+        if not path.is_file():
+            raise InvalidModelError("it is not a file" if path.exists() else "it does not exist")
+        if path.stat().st_size > MAX_GRAPH_BYTES:
+            raise InvalidModelError(f"it is not a Paddle graph: those are under {MAX_GRAPH_BYTES >> 20} MiB")
+        data = path.read_bytes()
+        if data.startswith(b"version https://git-lfs"):
+            raise InvalidModelError("it is a Git LFS pointer, not a model. Run `git lfs pull`.")
+        program = read_pir(data) if path.suffix.lower() == ".json" else read_pdmodel(data)
+        if not program.outputs:
+            raise InvalidModelError(
+                "it has no fetch op, so it is not an inference model. Save it with paddle.jit.save."
+            )
+        if len({item.name for item in program.inputs}) < len(program.inputs):
+            raise InvalidModelError("it has two inputs of one name")
+    except OSError as error:
+        raise InvalidModelError(f"cannot read {path}: {error.strerror}") from error
+    except Error as error:
+        raise type(error)(f"{path}: {error}") from error
+    return program
+
+
+def _refuse_unknown_ops(program: Program) -> None:
+    known = operators()
+    unknown = {op.spelling: op.name for op in reversed(program.ops) if op.type not in known}
+    if unknown:
+        lines = [f"\n  `{name}` ({spelling})" for spelling, name in sorted(unknown.items())]
+        more = f"\n  and {len(lines) - _MOST_LISTED} more" if len(lines) > _MOST_LISTED else ""
+        raise UnsupportedError(
+            f"the model has Paddle ops that are not supported:{''.join(lines[:_MOST_LISTED])}{more}\n"
+            "docs/paddle.md lists the supported ones. Paddle2ONNX may convert the model to ONNX instead."
+        )
+
+
+def trace_program(
+    program: Program, arrays: Mapping[str, Array], shapes: Mapping[str, Sequence[int]]
+) -> Traced:
+    g, translations = new_trace(), operators()
+    names = [item.name for item in program.inputs]
+    if unknown := [name for name in shapes if name not in names]:
+        raise InputError(
+            f"the model has no input {unknown[0]!r}; its inputs are {', '.join(map(repr, names))}"
+        )
+    inputs = {item.name: _declare(g, item, shapes.get(item.name)) for item in program.inputs}
+    scope = _Scope(g, program)
+    scope.values |= {item.variable: g.constant(arrays[item.name]) for item in program.parameters}
+    scope.values |= {item.variable: inputs[item.name] for item in program.inputs}
+
+    for op in program.ops:
+        with blamed_on(g, op.name, op.spelling):
+            operands = [scope.read(operand) for operand in op.operands]
+            results = translations[op.type](
+                g, Call("paddle", op.type, program.version, operands, op.attributes)
+            )
+            scope.write(op, [results] if isinstance(results, Value) else results)
+
+    outputs = [(name, scope.read(variable)) for name, variable in program.outputs]
+    for name, value in outputs:
+        if not isinstance(value, Value):
+            raise UnsupportedError(f"the output {name!r} is a list; only tensors are supported")
+    return Traced(g, inputs, outputs, values={}, sizes={})
+
+
+def _declare(g: Trace, item: Input, given: Sequence[int] | None) -> Value:
+    if given is None:
+        sizes = [f"{item.name}_{axis}" if size == -1 else size for axis, size in enumerate(item.shape)]
+        with blamed_on(g, item.name, "input"):
+            return g.unknown(item.dtype, sizes)
+    if len(given) != len(item.shape) or any(a not in (-1, b) for a, b in zip(item.shape, given, strict=True)):
+        raise InputError(f"the input {item.name!r} has shape {show(item.shape)}, but {show(given)} was given")
+    return g.unknown(item.dtype, given)
+
+
+class _Scope:
+    """What each variable holds: a value, a list of values, or None for a result that is not computed."""
+
+    def __init__(self, g: Trace, program: Program) -> None:
+        self.g, self.program = g, program
+        self.values: dict[str, Any] = {}
+
+    def read(self, operand: Operand) -> Any:
+        if isinstance(operand, list):
+            return [self.read(name) for name in operand]
+        if not isinstance(operand, str):
+            return operand if operand is None else self.g.constant(operand)
+        if operand not in self.values:
+            raise InvalidModelError(self._why_undefined(operand))
+        if self.values[operand] is None:
+            raise UnsupportedError(f"{operand!r} is a secondary result of its op, and is not computed")
+        return self.values[operand]
+
+    def write(self, op: Op, results: Sequence[Any]) -> None:
+        for index, names in enumerate(op.results):
+            result = results[index] if index < len(results) else None
+            if isinstance(names, list):
+                self.values.update(zip(names, result or [], strict=True))
+            elif names is not None:
+                self.values[names] = result
+
+    def _why_undefined(self, variable: str) -> str:
+        for op in self.program.ops:
+            if any(variable in (names if isinstance(names, list) else [names]) for names in op.results):
+                return f"{variable!r} is read before `{op.name}` computes it: a cycle, or ops out of order"
+        return f"{variable!r} is missing: it is not an input, a parameter, or the main result of an op"

@@ -1,0 +1,144 @@
+"""Arithmetic, comparisons and activations."""
+
+from __future__ import annotations
+
+from quantir.errors import ShapeError, UnsupportedError
+from quantir.frontend.onnx.ops.elementwise import cast
+from quantir.frontend.onnx.ops.movement import along, reshape
+from quantir.frontend.onnx.trace import Call, Operator, Trace, Value
+from quantir.frontend.paddle.ops.operands import channel_axis, number, tensors
+from quantir.frontend.paddle.program import dtype_of
+from quantir.shape_library import show
+
+_UNARY = {
+    name: name.capitalize()
+    for name in "abs ceil cos erf exp floor log reciprocal relu sigmoid sign sin sqrt tanh".split()  # noqa: SIM905
+} | {"assign": "Identity", "logical_not": "Not"}
+
+_BINARY = {
+    "add": "Add",
+    "divide": "Div",
+    "elementwise_pow": "Pow",
+    "equal": "Equal",
+    "greater_equal": "GreaterOrEqual",
+    "greater_than": "Greater",
+    "less_equal": "LessOrEqual",
+    "less_than": "Less",
+    "logical_and": "And",
+    "logical_or": "Or",
+    "logical_xor": "Xor",
+    "maximum": "Max",
+    "minimum": "Min",
+    "multiply": "Mul",
+    "remainder": "Mod",
+    "subtract": "Sub",
+}
+
+
+def _aligned(g: Trace, call: Call) -> list[Value]:
+    """A `.pdmodel` may line the operand of lower rank up with the other from `axis` on, not from the end."""
+    x, y, axis = call[0], call[1], call.get("axis", -1)
+    if call.op.startswith("logical"):
+        return [cast(g, x, bool), cast(g, y, bool)]
+    if axis == -1 or x.rank == y.rank:
+        return [x, y]
+    rank = max(x.rank, y.rank)
+    if not 0 <= axis <= abs(x.rank - y.rank):
+        raise ShapeError(f"{show(x.shape)} and {show(y.shape)} cannot be lined up at axis {axis}")
+    return [v if v.rank == rank else reshape(g, v, [*v.shape, *[1] * (rank - axis - v.rank)]) for v in (x, y)]
+
+
+def _floor_divide(g: Trace, call: Call) -> Value:
+    x, y = _aligned(g, call)
+    if x.is_float:
+        raise UnsupportedError("it divides floats; only integers are supported")
+    return g.op("Div", g.op("Sub", x, g.op("Mod", x, y)), y)
+
+
+def _scale(g: Trace, call: Call) -> Value:
+    x, bias, after = call[0], call.get("bias", 0.0), call.get("bias_after_scale", True)
+    factor = number(g, call[1], x.dtype)
+    if bias and not after:
+        x = g.op("Add", x, bias)
+    if factor.scalar() != 1:
+        x = g.op("Mul", x, factor)
+    return g.op("Add", x, bias) if bias and after else x
+
+
+def _clip(g: Trace, call: Call) -> Value:
+    x = call[0]
+    if x.is_float:
+        return g.op("Clip", x, number(g, call[1], x.dtype), number(g, call[2], x.dtype))
+    # The bounds are floats, and one that is left out is the largest float.
+    low, high = (g.op("Clip", cast(g, call[i], "float64"), -(2.0**62), 2.0**62) for i in (1, 2))
+    wide = cast(g, x, "int64")
+    return cast(g, g.op("Clip", wide, number(g, low, wide.dtype), number(g, high, wide.dtype)), x.dtype)
+
+
+def _dropout(g: Trace, call: Call) -> Value:
+    probability = call[2].scalar()
+    if probability is None or (probability and not call.get("is_test", False)):
+        raise UnsupportedError("it drops values at random. Save the model in evaluation mode.")
+    return call[0] if call.get("mode") == "upscale_in_train" else g.op("Mul", call[0], 1 - probability)
+
+
+def _hardswish(g: Trace, call: Call) -> Value:
+    x = call[0]
+    gate = g.op("Clip", g.op("Add", x, call.get("offset", 3.0)), 0, call.get("threshold", 6.0))
+    return g.op("Div", g.op("Mul", gate, x), call.get("scale", 6.0))
+
+
+def _swish(g: Trace, call: Call) -> Value:
+    x, beta = call[0], call.get("beta", 1.0)
+    return g.op("Mul", x, g.op("Sigmoid", x if beta == 1 else g.op("Mul", x, beta)))
+
+
+def _softplus(g: Trace, x: Value, beta: float, threshold: float) -> Value:
+    scaled = g.op("Mul", x, beta)
+    return g.op("Where", g.op("Greater", scaled, threshold), x, g.op("Div", g.op("Softplus", scaled), beta))
+
+
+def _elu(g: Trace, call: Call) -> Value:
+    x = call[0]
+    return g.op(
+        "Where", g.op("Greater", x, 0), x, g.op("Mul", g.op("Sub", g.op("Exp", x), 1), call.get("alpha", 1.0))
+    )
+
+
+def _prelu(g: Trace, call: Call) -> Value:
+    x, slope = call[0], call[1]
+    if call.get("mode", "all") != "element":
+        slope = along(g, slope, channel_axis(call, x), x.rank)
+    return g.op("PRelu", x, slope)
+
+
+OPERATORS: dict[str, Operator] = {
+    **dict.fromkeys(_UNARY, lambda g, call: g.op(_UNARY[call.op], call[0])),
+    **dict.fromkeys(_BINARY, lambda g, call: g.op(_BINARY[call.op], *_aligned(g, call))),
+    "add_n": lambda g, call: g.op("Sum", *tensors(call, 0) or [call[0]]),
+    "cast": lambda g, call: cast(g, call[0], dtype_of(call.need("dtype"))),
+    "clip": _clip,
+    "dropout": _dropout,
+    "elu": _elu,
+    "floor_divide": _floor_divide,
+    "gelu": lambda g, call: g.op("Gelu", call[0], approximate="tanh" if call.get("approximate") else "none"),
+    "hardsigmoid": lambda g, call: g.op(
+        "HardSigmoid", call[0], alpha=call.get("slope", 0.2), beta=call.get("offset", 0.5)
+    ),
+    "hardswish": _hardswish,
+    "leaky_relu": lambda g, call: g.op("LeakyRelu", call[0], alpha=call.get("negative_slope", 0.02)),
+    "mish": lambda g, call: g.op("Mul", call[0], g.op("Tanh", g.op("Softplus", call[0]))),
+    "not_equal": lambda g, call: g.op("Not", g.op("Equal", *_aligned(g, call))),
+    "pow": lambda g, call: g.op(
+        "Pow", call[0], number(g, call.optional(1) or g.constant(call.need("y")), call[0].dtype)
+    ),
+    "prelu": _prelu,
+    "relu6": lambda g, call: g.op("Clip", call[0], 0, call.get("threshold", 6.0)),
+    "rsqrt": lambda g, call: g.op("Reciprocal", g.op("Sqrt", call[0])),
+    "scale": _scale,
+    "silu": _swish,
+    "softplus": lambda g, call: _softplus(g, call[0], call.get("beta", 1.0), call.get("threshold", 20.0)),
+    "square": lambda g, call: g.op("Mul", call[0], call[0]),
+    "swish": _swish,
+    "where": lambda g, call: g.op("Where", call[0], call[1], call[2]),
+}

@@ -1,0 +1,140 @@
+"""Matrix products, embeddings, normalizations and reductions."""
+
+from __future__ import annotations
+
+from quantir.errors import UnsupportedError
+from quantir.frontend.onnx.ops.contractions import matmul, scaled
+from quantir.frontend.onnx.ops.elementwise import cast
+from quantir.frontend.onnx.ops.indexing import gather
+from quantir.frontend.onnx.ops.movement import along, move_axis, reshape, unsqueeze
+from quantir.frontend.onnx.ops.reductions import add_bias, normalize
+from quantir.frontend.onnx.trace import Call, Operator, Trace, Value
+from quantir.frontend.paddle.ops.operands import axis, channel_axis, integers
+from quantir.frontend.paddle.program import dtype_of
+from quantir.shape_library.movement import axis_in
+from quantir.shape_library.symbolic import product
+
+_REDUCTIONS = {
+    "all": "Min",
+    "any": "Max",
+    "max": "Max",
+    "mean": "Mean",
+    "min": "Min",
+    "prod": "Prod",
+    "sum": "Sum",
+}
+
+
+def _matmul(g: Trace, call: Call) -> Value:
+    """Transposing a vector changes nothing."""
+    x, y = call[0], call[1]
+    if call.get("transpose_x") and x.rank > 1:
+        x = move_axis(g, x, -1, -2)
+    return scaled(g, matmul(g, x, y, bool(call.get("transpose_y")) and y.rank > 1), call.get("alpha", 1))
+
+
+def _matmul_with_flatten(g: Trace, call: Call) -> Value:
+    x, y = call[0], call[1]
+    i, j = call.get("x_num_col_dims", 1), call.get("y_num_col_dims", 1)
+    rows = reshape(g, x, [*x.shape[:i], product(x.shape[i:])])
+    columns = reshape(g, y, [product(y.shape[:j]), product(y.shape[j:])])
+    return reshape(g, matmul(g, rows, columns), [*x.shape[:i], *y.shape[j:]])
+
+
+def _embedding(g: Trace, call: Call) -> Value:
+    ids, padding = call[0], call.get("padding_idx", -1)
+    rows = gather(g, call[1], ids, 0)
+    return rows if padding == -1 else g.op("Where", unsqueeze(g, g.op("Equal", ids, padding), [-1]), 0, rows)
+
+
+def _batch_norm(g: Trace, call: Call) -> Value:
+    frozen = call.get("is_test") and not call.get("trainable_statistics")
+    if not (frozen or call.get("use_global_stats")):
+        raise UnsupportedError("it uses the statistics of each batch. Save the model in evaluation mode.")
+    x, mean, variance = call[0], call[1], call[2]
+    factor = g.op("Div", 1, g.op("Sqrt", g.op("Add", variance, call.get("epsilon", 1e-5))))
+    offset = g.op("Neg", g.op("Mul", mean, factor))
+    if scale := call.optional(3):
+        factor, offset = g.op("Mul", factor, scale), g.op("Mul", offset, scale)
+    return _per_channel(g, call, x, factor, add_bias(g, offset, call.optional(4)))
+
+
+def _affine(g: Trace, x: Value, scale: Value | None, bias: Value | None) -> Value:
+    x = g.op("Mul", x, cast(g, scale, x.dtype)) if scale else x
+    return add_bias(g, x, bias and cast(g, bias, x.dtype))
+
+
+def _per_channel(g: Trace, call: Call, x: Value, *parameters: Value | None) -> Value:
+    scale, bias = (value and along(g, value, channel_axis(call, x), x.rank) for value in parameters)
+    return _affine(g, x, scale, bias)
+
+
+def _layer_norm(g: Trace, call: Call) -> Value:
+    x = call[0]
+    first = axis_in(call.get("begin_norm_axis", 1), x.rank)
+    scale, bias = (value and reshape(g, value, x.shape[first:]) for value in map(call.optional, (1, 2)))
+    return _affine(g, normalize(g, x, range(first, x.rank), call.get("epsilon", 1e-5))[0], scale, bias)
+
+
+def _group_norm(g: Trace, call: Call) -> Value:
+    x, groups = call[0], call.need("groups")
+    channel = channel_axis(call, x)
+    grouped = reshape(g, x, [*x.shape[:channel], groups, x.shape[channel] // groups, *x.shape[channel + 1 :]])
+    axes = [i for i in range(1, grouped.rank) if i != channel]
+    normalized = reshape(g, normalize(g, grouped, axes, call.get("epsilon", 1e-5))[0], x.shape)
+    return _per_channel(g, call, normalized, call.optional(1), call.optional(2))
+
+
+def _reduce(g: Trace, call: Call) -> Value:
+    x, dtype = call[0], call.get("dtype", -1)
+    axes = [] if call.get("reduce_all") else integers(g, call, 1, "axes") or call.get("axis", [])
+    if dtype != -1 and not str(dtype).startswith("Undefined"):
+        x = cast(g, x, dtype_of(dtype))
+    elif call.op == "sum" and x.dtype.name in ("bool", "int32"):
+        x = cast(g, x, "int64")
+    return g.op(f"Reduce{_REDUCTIONS[call.op]}", x, axes=axes, keepdims=call.get("keepdim", False))
+
+
+def _p_norm(g: Trace, call: Call) -> Value:
+    if (order := call.get("porder", 2.0)) not in (1, 2):
+        raise UnsupportedError(f"its order is {order}; 1 and 2 are supported")
+    axes = [] if call.get("asvector") else [call.get("axis", -1)]
+    return g.op(f"ReduceL{int(order)}", call[0], axes=axes, keepdims=call.get("keepdim", False))
+
+
+def _flattened(g: Trace, call: Call) -> tuple[Value, int]:
+    """The operand and the axis of an op that can work on all elements as one vector."""
+    return (reshape(g, call[0], [call[0].count]), 0) if call.get("flatten") else (call[0], axis(g, call, 1))
+
+
+def _position_of_extremum(g: Trace, call: Call) -> Value:
+    (x, position), keep = _flattened(g, call), call.get("keepdims", False)
+    result = g.op("ArgMax" if call.op == "argmax" else "ArgMin", x, axis=position, keepdims=keep)
+    if keep and call.get("flatten"):
+        result = reshape(g, result, [1] * call[0].rank)
+    return cast(g, result, "int32" if call.get("dtype") in (2, "int32") else "int64")
+
+
+def _cumsum(g: Trace, call: Call) -> Value:
+    x, position = _flattened(g, call)
+    options = {name: int(call.get(name, False)) for name in ("exclusive", "reverse")}
+    return g.op("CumSum", x, g.constant(axis_in(position, x.rank), "int64"), **options)
+
+
+OPERATORS: dict[str, Operator] = {
+    **dict.fromkeys(_REDUCTIONS, _reduce),
+    "argmax": _position_of_extremum,
+    "argmin": _position_of_extremum,
+    "batch_norm": _batch_norm,
+    "bmm": _matmul,
+    "cumsum": _cumsum,
+    "embedding": _embedding,
+    "group_norm": _group_norm,
+    "layer_norm": _layer_norm,
+    "log_softmax": lambda g, call: g.op("LogSoftmax", call[0], axis=call.get("axis", -1)),
+    "matmul": _matmul,
+    "matmul_with_flatten": _matmul_with_flatten,
+    "p_norm": _p_norm,
+    "softmax": lambda g, call: g.op("Softmax", call[0], axis=call.get("axis", -1)),
+    "sync_batch_norm": _batch_norm,
+}

@@ -1,0 +1,184 @@
+"""Ops that make, rearrange, cut or join tensors."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from quantir.errors import InvalidModelError, ShapeError
+from quantir.frontend.onnx.ops.elementwise import cast
+from quantir.frontend.onnx.ops.indexing import gather
+from quantir.frontend.onnx.ops.movement import (
+    common_shape,
+    concatenate,
+    expand,
+    reshape,
+    split,
+    squeeze,
+    transpose,
+    unsqueeze,
+)
+from quantir.frontend.onnx.trace import SMALL, Call, Operator, Trace, Value
+from quantir.frontend.paddle.ops.operands import axis, channel_axis, integers, number, sizes, tensors
+from quantir.frontend.paddle.program import dtype_of
+from quantir.shape_library.movement import axes_in, axis_in, reshape_shape
+from quantir.shape_library.symbolic import Extent, maximum, product
+
+_VALUE_ATTRIBUTES = ("values", "fp32_values", "int32_values", "int64_values", "fp64_values", "bool_values")
+_PADDING_MODES = {"circular": "wrap", "constant": "constant", "reflect": "reflect", "replicate": "edge"}
+
+
+def _filled(g: Trace, call: Call, value: Value, shape: Sequence[Extent]) -> Value:
+    dtype = call[0].dtype if call.get("dtype", -1) == -1 else dtype_of(call.need("dtype"))
+    return expand(g, number(g, value, dtype), shape)
+
+
+def _full(g: Trace, call: Call) -> Value:
+    return _filled(
+        g,
+        call,
+        g.constant(call.need("value"), np.float64),
+        g.extents(g.constant(call.need("shape"), np.int64)),
+    )
+
+
+def _assign_value(g: Trace, call: Call) -> Value:
+    values: list[float] = next(filter(None, map(call.get, _VALUE_ATTRIBUTES)), [])
+    return g.constant(np.reshape(values, call.need("shape")), dtype_of(call.need("dtype")))
+
+
+def _arange(g: Trace, call: Call) -> Value:
+    dtype = dtype_of(call.get("dtype")) if "dtype" in call.attributes else call[0].dtype
+    return g.op("Range", *(number(g, call[i], dtype) for i in range(3)))
+
+
+def _flatten(g: Trace, call: Call) -> Value:
+    shape = call[0].shape or (1,)
+    first, last = (axis_in(call.get(name, 1), len(shape)) for name in ("start_axis", "stop_axis"))
+    return reshape(g, call[0], [*shape[:first], product(shape[first : last + 1]), *shape[last + 1 :]])
+
+
+def _squeeze(g: Trace, call: Call) -> Value:
+    """An axis whose size is not 1 stays. A dynamic one that is named has to be 1."""
+    x, named = call[0], integers(g, call, 1, "axes")
+    if not named:
+        return squeeze(g, x, [i for i, size in enumerate(x.shape) if size == 1])
+    return squeeze(
+        g, x, [i for i in axes_in(named, x.rank) if x.shape[i] == 1 or not isinstance(x.shape[i], int)]
+    )
+
+
+def _unsqueeze(g: Trace, call: Call) -> Value:
+    """Each axis counts in the result of inserting those before it."""
+    x = call[0]
+    for position in integers(g, call, 1, "axes"):
+        x = unsqueeze(g, x, [position])
+    return x
+
+
+def _slice(g: Trace, call: Call) -> Value:
+    x, axes = call[0], call.need("axes")
+    starts, ends = sizes(g, call, 1), sizes(g, call, 2)
+    strides = integers(g, call, 3, "strides") or [1] * len(axes)
+    dropped = call.get("decrease_axis") or []
+    for i, (position, start, end, stride) in enumerate(zip(axes, starts, ends, strides, strict=True)):
+        size = x.shape[position]
+        if start == -1 and end == 0 and stride > 0 and position in dropped:  # x[-1]
+            ends[i] = size
+        elif stride < 0 and call.opset < 3 and isinstance(end, int) and end < 0:
+            # To Paddle 2, -1 is the place before the first element, and no other end reaches it.
+            ends[i] = -size - 1 if end == -1 else maximum(size + end, 0)
+    x = g.op("Slice", x, g.holding(starts), g.holding(ends), g.holding(axes), g.holding(strides))
+    return squeeze(g, x, dropped) if dropped else x
+
+
+def _split(g: Trace, call: Call) -> list[list[Value]]:
+    x, lengths = call[0], [] if call.op == "split_with_num" else sizes(g, call, 1)
+    position = axis_in(axis(g, call, len(call.inputs) - 1), x.rank)
+    if not lengths:
+        if (parts := call.need("num")) not in range(1, SMALL + 1):
+            raise InvalidModelError(f"it asks for {parts!r} parts; 1 to {SMALL} are supported")
+        lengths = [x.shape[position] // parts] * parts
+    if -1 in lengths:
+        lengths[lengths.index(-1)] = x.shape[position] - sum(lengths) - 1
+    for length in lengths:
+        g.require_at_most(0, length, "a part has a negative length")
+    return [split(g, x, position, lengths)]
+
+
+def _stack(g: Trace, call: Call) -> Value:
+    position = call.get("axis", 0)
+    return concatenate(g, [unsqueeze(g, value, [position]) for value in tensors(call, 0)], position)
+
+
+def _with_rank(g: Trace, x: Value, rank: int) -> Value:
+    return reshape(g, x, [*[1] * (rank - x.rank), *x.shape])
+
+
+def _expand(g: Trace, x: Value, target: Sequence[Extent]) -> Value:
+    """-1 keeps a size."""
+    return expand(g, x, common_shape(x.shape, tuple(1 if size == -1 else size for size in target)))
+
+
+def _tile(g: Trace, call: Call) -> Value:
+    repeats = sizes(g, call, 1)
+    x = _with_rank(g, call[0], len(repeats))
+    return g.op("Tile", x, g.holding([*[1] * (x.rank - len(repeats)), *repeats]))
+
+
+def _gather(g: Trace, call: Call) -> Value:
+    """Indices are a number, a vector, or a matrix of one column."""
+    indices = call[1] if call[1].rank < 2 else squeeze(g, call[1], [1])
+    return gather(g, call[0], indices, axis(g, call, 2) if call.optional(2) else 0)
+
+
+def _pad3d(g: Trace, call: Call) -> Value:
+    """The amounts come in pairs, from the last spatial axis to the first."""
+    x, amounts = call[0], sizes(g, call, 1)
+    if x.rank != 5 or len(amounts) != 6:
+        raise ShapeError(f"it has {len(amounts)} amounts for a rank of {x.rank}, but takes 6 for a rank of 5")
+    axes = [4, 3, 2] if channel_axis(call, x) == 1 else [3, 2, 1]
+    filler, mode = g.constant(call.get("pad_value", 0), x.dtype), _PADDING_MODES[call.get("mode", "constant")]
+    return g.op("Pad", x, g.holding(amounts[::2] + amounts[1::2]), filler, g.holding(axes), mode=mode)
+
+
+def _triangle(g: Trace, call: Call) -> Value:
+    upper = not call.get("lower", call.op == "tril")
+    return g.op("Trilu", call[0], g.constant(call.get("diagonal", 0), np.int64), upper=upper)
+
+
+OPERATORS: dict[str, Operator] = {
+    "arange": _arange,
+    "assign_value": _assign_value,
+    "builtin.combine": lambda g, call: [[call[i] for i in range(len(call.inputs))]],
+    "builtin.slice": lambda g, call: tensors(call, 0)[call.need("index")],
+    "builtin.split": lambda g, call: tensors(call, 0),
+    "concat": lambda g, call: concatenate(g, tensors(call, 0), axis(g, call, 1)),
+    "expand": lambda g, call: _expand(g, call[0], sizes(g, call, 1)),
+    "expand_as": lambda g, call: _expand(
+        g, call[0], call[1].shape if call.optional(1) else call.need("target_shape")
+    ),
+    "flatten": _flatten,
+    "full": _full,
+    "full_int_array": lambda g, call: g.constant(call.need("value"), np.int64),
+    "full_like": lambda g, call: _filled(g, call, call[1], call[0].shape),
+    "full_with_tensor": lambda g, call: _filled(g, call, call[0], sizes(g, call, 1)),
+    "gather": _gather,
+    "pad3d": _pad3d,
+    "reshape": lambda g, call: reshape(g, call[0], reshape_shape(call[0].shape, sizes(g, call, 1))),
+    "shape": lambda g, call: cast(g, g.holding(call[0].shape), np.int32),
+    "shape64": lambda g, call: g.holding(call[0].shape),
+    "slice": _slice,
+    "split": _split,
+    "split_with_num": _split,
+    "squeeze": _squeeze,
+    "stack": _stack,
+    "strided_slice": _slice,
+    "tile": _tile,
+    "transpose": lambda g, call: transpose(g, call[0], axes_in(call.need("perm"), call[0].rank)),
+    "tril": _triangle,
+    "tril_triu": _triangle,
+    "triu": _triangle,
+    "unsqueeze": _unsqueeze,
+}

@@ -1,0 +1,45 @@
+"""Reading the operands that stand for numbers: Paddle gives each as a tensor, or as a list of tensors."""
+
+from __future__ import annotations
+
+from quantir.errors import InvalidModelError, UnsupportedError
+from quantir.frontend.onnx.ops.elementwise import cast
+from quantir.frontend.onnx.ops.movement import reshape
+from quantir.frontend.onnx.tensors import DType
+from quantir.frontend.onnx.trace import Call, Trace, Value
+from quantir.shape_library.symbolic import Extent
+
+
+def tensors(call: Call, index: int) -> list[Value]:
+    """The tensors of a list operand. One tensor is a list of one, and a missing operand is an empty list."""
+    operand = call.inputs[index] if index < len(call.inputs) else None
+    values = [] if operand is None else operand if isinstance(operand, list) else [operand]
+    if not all(isinstance(value, Value) for value in values):
+        raise InvalidModelError(f"its input {index} is not a list of tensors")
+    return values
+
+
+def sizes(g: Trace, call: Call, index: int) -> list[Extent]:
+    return [size for value in tensors(call, index) for size in g.extents(cast(g, value, "int64"))]
+
+
+def integers(g: Trace, call: Call, index: int, what: str) -> list[int]:
+    given = sizes(g, call, index)
+    known = [size for size in given if isinstance(size, int)]
+    if len(known) < len(given):
+        raise UnsupportedError(f"its {what} must not depend on the model's inputs")
+    return known
+
+
+def axis(g: Trace, call: Call, index: int) -> int:
+    (only,) = integers(g, call, index, "axis")
+    return only
+
+
+def number(g: Trace, value: Value, dtype: DType) -> Value:
+    """A tensor of one element, at rank 0."""
+    return cast(g, reshape(g, value, []), dtype)
+
+
+def channel_axis(call: Call, x: Value) -> int:
+    return x.rank - 1 if call.get("data_format", "NCHW").endswith("C") else min(1, x.rank - 1)

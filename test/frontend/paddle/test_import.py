@@ -1,0 +1,72 @@
+"""What the Paddle importer makes of a model. The conformance suite checks the results against Paddle's."""
+
+import json
+import re
+import shutil
+from pathlib import Path
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+import quantir
+from e2e_tests.cases.paddle_models import MODELS, read_recording
+from quantir.frontend.paddle import import_paddle
+from quantir.frontend.paddle.ops import operators
+from quantir.frontend.paddle.spellings import SPELLINGS
+
+
+def test_sizes_stay_dynamic_unless_an_example_fixes_them():
+    path = MODELS / "resnet_pdmodel/model.pdmodel"
+    dynamic = import_paddle(path).signature
+    batch = dynamic.inputs[0].shape[0]
+    assert isinstance(batch, str) and dynamic.outputs[0].shape == (batch, 64)
+    assert import_paddle(path, [np.zeros((5, 3, 20, 20), np.float32)]).signature.outputs[0].shape == (5, 64)
+
+
+def test_ernie_takes_any_length_and_inputs_by_name():
+    (ids, segments), (hidden, pooled), _ = read_recording(MODELS / "ernie_pdmodel")
+    compiled = quantir.compile(MODELS / "ernie_pdmodel")
+    assert not ids[0, -2:].any()  # Padding, so leaving it out changes nothing.
+    results = compiled(segments=segments[:1, :-2], ids=ids[:1, :-2])
+    np.testing.assert_allclose(results[0], hidden[:1, :-2], atol=1e-5)
+    np.testing.assert_allclose(results[1], pooled[:1], atol=1e-5)
+
+
+def test_ops_keep_their_names_as_text(tmp_path):
+    path = shutil.copytree(MODELS / "cnn_json", tmp_path / "model") / "model.json"
+    path.write_text(path.read_text().replace("/QuantedLinear/", '/a\\"b\\n)/'))
+    text = import_paddle(path).module.operation.get_asm(enable_debug_info=True)
+    assert 'loc("QuantedConv2D/conv2d%109")' in text
+    assert 'loc("a\\22b\\0A)/matmul%207")' in text
+
+
+@pytest.mark.parametrize(("qmax", "dtype"), [(448, ml_dtypes.float8_e4m3fn), (57344, ml_dtypes.float8_e5m2)])
+def test_qmax_selects_eight_bit_floats(qmax, dtype, tmp_path):
+    def op(kind, operands, result, **attributes):
+        listed = [{"N": name, "AT": {"#": "0.a_any", "D": value}} for name, value in attributes.items()]
+        results = [{"%": result, "TT": {"D": [{"#": "0.t_f32"}, [-1]]}}]
+        return {"#": f"1.{kind}", "A": listed, "I": [{"%": i} for i in operands], "O": results}
+
+    ops = [
+        op("data", [], 1, name="x"),
+        op("full", [], 2, shape=[1], value=3.0, dtype="float32"),
+        op("quantize_linear", [1, 2], 3, qmax=qmax),
+        op("dequantize_linear", [3, 2], 4, qmax=qmax),
+        op("fetch", [4], 5, name="y", col=0),
+    ]
+    path = tmp_path / "model.json"
+    path.write_text(json.dumps({"base_code": {}, "program": {"regions": [{"blocks": [{"ops": ops}]}]}}))
+    x, scale = np.linspace(-4, 4, 999, dtype=np.float32), np.float32(3)
+    codes = np.clip(qmax * (1 / scale) * x, -qmax, qmax).astype(dtype)
+    np.testing.assert_array_equal(quantir.compile(path)(x)[0], codes.astype(np.float32) * scale / qmax)
+
+
+def test_every_old_spelling_has_a_translation():
+    assert {spelling.type for spelling in SPELLINGS.values()} <= set(operators())
+
+
+def test_the_manual_lists_every_op():
+    manual = (Path(__file__).parents[3] / "docs/paddle.md").read_text()
+    listed = set(re.findall(r"`(\w+)`", manual.partition("## Ops")[2].partition("\n## ")[0]))
+    assert {name for name in operators() if not name.startswith("builtin.")} <= listed
