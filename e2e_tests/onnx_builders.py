@@ -1,0 +1,93 @@
+"""Short spellings for ONNX cases: seeded arrays, quantization nodes, and a model made of a list of nodes."""
+
+import ml_dtypes
+import numpy as np
+import onnx
+from onnx import helper, numpy_helper
+
+from e2e_tests.framework import Example
+
+f32, f16, u8, i8, i32, i64 = np.float32, np.float16, np.uint8, np.int8, np.int32, np.int64
+node = helper.make_node
+
+
+def microsoft(op, inputs, outputs=("y",), **attributes):
+    return node(op, inputs, outputs, domain="com.microsoft", **attributes)
+
+
+def ints(dtype, *shape, seed=1, lo=None, hi=None):
+    info = ml_dtypes.iinfo(dtype)
+    lo, hi = info.min if lo is None else lo, info.max if hi is None else hi
+    return np.random.RandomState(seed).randint(lo, hi + 1, shape).astype(dtype)
+
+
+def randn(*shape, seed=0):
+    return np.asarray(np.random.RandomState(seed).randn(*shape), f32)
+
+
+def pow2(n, first=-7):
+    return (2.0 ** (first + np.arange(n) % 4)).astype(f32)
+
+
+def halves(scale):
+    return ((np.arange(-120, 120) + 0.5) * scale).astype(f32)
+
+
+def Q(x, y, params="", **attributes):
+    return node("QuantizeLinear", [x, "s" + params, "z" + params], [y], **attributes)
+
+
+def DQ(x, y, params="", **attributes):
+    return node("DequantizeLinear", [x, "s" + params, "z" + params], [y], **attributes)
+
+
+def make_model(nodes, feeds, outputs=("y",), shapes=None, opset=21, **constants):
+    """A model that declares its inputs, as `feeds` and `shapes` give them, and no other types."""
+    arrays = {name: np.asarray(value) for name, value in feeds.items()}
+    inputs = [
+        helper.make_tensor_value_info(
+            name, helper.np_dtype_to_tensor_dtype(v.dtype), (shapes or {}).get(name, v.shape)
+        )
+        for name, v in arrays.items()
+    ]
+    initializers = [numpy_helper.from_array(np.asarray(v), name) for name, v in constants.items()]
+    graph = helper.make_graph(
+        nodes, "main", inputs, [onnx.ValueInfoProto(name=name) for name in outputs], initializers
+    )
+    opsets = {"": opset} | {n.domain: 1 for n in nodes if n.domain}
+    return helper.make_model(
+        graph, opset_imports=[helper.make_opsetid(*entry) for entry in opsets.items()], ir_version=10
+    )
+
+
+def input_names(model):
+    initialized = {tensor.name for tensor in model.graph.initializer}
+    return [value.name for value in model.graph.input if value.name not in initialized]
+
+
+def reference(model):
+    """The model as a function of its inputs, run by onnx.reference."""
+    from onnx.reference import ReferenceEvaluator
+
+    evaluator = ReferenceEvaluator(model)
+    return lambda *args: tuple(
+        map(np.asarray, evaluator.run(None, dict(zip(input_names(model), args, strict=True))))
+    )
+
+
+def runtime(model):
+    """The same, by ONNX Runtime: as the graph is written, and with kernels that do not saturate."""
+    from quantir.accuracy.onnx.graph import Session
+
+    session, outputs = Session(model), [value.name for value in model.graph.output]
+    return lambda *args: tuple(
+        session.run(dict(zip(input_names(model), args, strict=True)), outputs).values()
+    )
+
+
+def build(nodes, feeds, outputs=("y",), shapes=None, other_args=(), opset=21, oracle=None, **constants):
+    """An example that is compiled once for its declared `shapes`. Contrib operators need ONNX Runtime."""
+    model = make_model(nodes, feeds, outputs, shapes, opset, **constants)
+    oracle = oracle or (runtime if any(n.domain for n in nodes) else reference)
+    args = tuple(np.asarray(value) for value in feeds.values())
+    return Example(model, args, other_args=other_args, specialize=False, reference=oracle(model))

@@ -1,0 +1,142 @@
+"""The cases that are known to fail, for each configuration of `python -m e2e_tests`. Data only.
+
+An entry reads `"case_name": XFail(stage="compile", match="groups > 1", why="needs a grouped scatter")`.
+A case that passes, fails in another way, or no longer exists turns the run red.
+"""
+
+from e2e_tests.expectations import XFail
+
+CPU_XFAILS: dict[str, XFail] = {}
+
+LINALG_XFAILS: dict[str, XFail] = {}
+
+# test/backends/gpu/test_vulkan.py reproduces each of these with IREE alone.
+VULKAN_XFAILS: dict[str, XFail] = {
+    "onnx_group_query_attention": XFail(
+        "run", "empty buffer range", "IREE's Vulkan driver cannot bind a tensor whose dynamic size is 0"
+    ),
+}
+
+METAL_XFAILS = METAL_COMPILE_XFAILS = dict.fromkeys(
+    [
+        "conditions_and_numbers",
+        "decomposed_quantizers_bit_for_bit",
+        "decomposed_tokens_and_groups",
+        "dynamic_per_token",
+        "fq_other_float_types",
+        "nan_and_infinity",
+        "resampling_of_dynamic_images",
+    ],
+    XFail("compile", "needs float64", "the case computes in float64, which Metal does not have"),
+)
+
+# The ops for which PyTorch's ONNX exporter has no translation, with the cases that use them.
+_NOT_EXPORTED = {
+    "aten.adaptive_max_pool2d": ["pooling_with_indices"],
+    "prims.fmax": ["nan_and_infinity"],
+    "aten._fake_quantize_learnable_per_tensor_affine": ["fq_learnable"],
+    "aten._fake_quantize_per_tensor_affine_cachemask_tensor_qparams": ["fq_enable_flag"],
+    "aten._fused_moving_avg_obs_fq_helper_functional": [
+        "fq_fused_observer_frozen",
+        "qat_fused_module_ignores_stale_scale",
+        "qat_prepared_in_eager_mode",
+    ],
+    "aten._int_mm": [
+        "int_mm_exact",
+        "llama_int8_dynamic_with_eager_attention",
+        "torchao_int8_dynamic",
+        "torchao_int8_dynamic_asymmetric",
+        "torchao_int8_dynamic_bfloat16",
+        "torchao_int8_static",
+    ],
+    "aten._scaled_mm": [
+        "fp8_scaled_mm",
+        "fp8_weight_scale_precomputed",
+        "fp8_weight_scale_on_each_call",
+        "torchao_float8_dynamic_rows",
+        "torchao_float8_dynamic_tensor",
+        "torchao_float8_static",
+    ],
+    "aten._weight_int4pack_mm_for_cpu": ["torchao_int4_packed_for_the_cpu"],
+    "aten._weight_int8pack_mm": ["int8_packed_weight_matmul"],
+    "aten.fake_quantize_per_tensor_affine_cachemask": [
+        "fq_mask_returned",
+        "fq_other_float_types",
+        "fq_empty",
+    ],
+    "aten.view": ["bit_casts", "fp8_every_bit_pattern"],
+    "quantized_decomposed.choose_qparams": [
+        "pt2e_dynamic_over_dynamic_shapes",
+        "dynamic_choose_qparams",
+        "pt2e_dynamic_linear",
+    ],
+    "quantized_decomposed.choose_qparams_per_token_asymmetric": [
+        "decomposed_tokens_and_groups",
+        "dynamic_per_token",
+    ],
+    "quantized_decomposed.choose_qparams_symmetric": ["decomposed_quantizers_bit_for_bit"],
+    "quantized_decomposed.dequantize_per_channel_group": ["int4_groups"],
+    "torchao.quantize_affine_float8_non_decomposed": ["fp8_block_scales"],
+}
+_QUANTIZED_MODULES = ["ao_static_eager_mode", "ao_static_fx_mode", "ao_quantize_dynamic", "ao_weight_only"]
+_GUARDED_MODULES = ["qat_stock_modules", "qat_learnable_modules", "qat_dynamic_fake_quantizer"]
+_AFFINE_OPS = [
+    "pt2e_tokens_and_groups",
+    "qat_torchao_int8_activations_int4_weights",
+    "torchao_int8_activations_int4_weights",
+]
+
+ONNX_XFAILS: dict[str, XFail] = {
+    **{
+        name: XFail("export", f"No ONNX function found for .*'{op}'", f"the exporter cannot translate {op}")
+        for op, names in _NOT_EXPORTED.items()
+        for name in names
+    },
+    **dict.fromkeys(
+        _QUANTIZED_MODULES, XFail("export", "__obj_flatten__", "torch.export cannot trace packed parameters")
+    ),
+    **dict.fromkeys(
+        _GUARDED_MODULES, XFail("export", "GuardOnDataDependent", "the module branches on a tensor's value")
+    ),
+    **dict.fromkeys(
+        _AFFINE_OPS,
+        XFail("report", "0 of 1 contractions", "the exporter dissolves torchao's ops into float arithmetic"),
+    ),
+    "fq_float16_wide_range": XFail("export", "ONNX allows only", "the exporter takes only 8-bit ranges"),
+    "fq_qat_linear": XFail("export", "ONNX allows only", "the exporter refuses the range [-127, 127]"),
+    "fq_per_channel_float_zero_point": XFail(
+        "export", "only supports integer values", "ONNX has no fractional zero point"
+    ),
+    "qat_pt2e_prepared": XFail(
+        "export", "expected compiled_fn to be GraphModule", "torch.export fails on live observers"
+    ),
+    "qdq_tensor_qparams": XFail("export", "not 'SymbolicTensor'", "the exporter needs constant parameters"),
+    "embedding_bags": XFail("compile", "loops .* are not supported", "Quantir does not compile Loop"),
+    "conditions_and_numbers": XFail(
+        "compile", "its condition depends", "Quantir does not compile a run-time If"
+    ),
+    # The exported model is invalid, or means something else than the PyTorch one.
+    "integer_arithmetic": XFail("compile", "X cannot be int8", "the exporter gives Pow an int8 input"),
+    "lstm_layers": XFail("compile", "cannot join", "the exporter mistranslates an LSTM with a projection"),
+    "resampling_of_dynamic_images": XFail(
+        "run", "index 3 is outside", "the exporter fixes the example's pooling windows"
+    ),
+    "attention_masks_and_groups": XFail(
+        "compare", r"result\[0\] .* expected 0.0", "the exported graph does not zero a fully masked row"
+    ),
+    "int4_packed_odd_width": XFail(
+        "compile", r"cannot join uint8.*, int8", "the exporter gives `>>` of uint8 the type int8"
+    ),
+    "fq_reciprocal": XFail(
+        "compare", "differs in 60 of 720", "ONNX divides by the scale, and PyTorch multiplies"
+    ),
+    "q_reciprocal": XFail(
+        "compare", "differs in 60 of 720", "ONNX divides by the scale, and PyTorch multiplies"
+    ),
+    "q_nan": XFail("compare", "is -128, expected 0", "ONNX quantizes NaN to the lowest code"),
+    "fp8_casts_of_every_kind": XFail(
+        "compare",
+        r"is -?57344.0, expected -?inf",
+        "the exported Cast saturates, and PyTorch's to e5m2 does not",
+    ),
+}
