@@ -1,0 +1,82 @@
+"""Load a float or compressed-tensors checkpoint as a PyTorch model that Quantir compiles."""
+
+import copy
+import os
+from collections.abc import Mapping
+
+import torch
+from torch import nn
+
+from quantir.errors import InvalidModelError
+from quantir.frontend.huggingface.checkpoint import locate, open_checkpoint, open_weights, read_config
+from quantir.frontend.huggingface.compressed import read_quantized_layers
+from quantir.frontend.huggingface.layers import (
+    NarrowWeight,
+    QuantizedEmbedding,
+    QuantizedLinear,
+    acts_as,
+    is_transposed_linear,
+)
+from quantir.frontend.huggingface.tensors import LazyTensor, read
+
+__all__ = ["load_checkpoint"]
+
+
+def load_checkpoint(name_or_folder: str | os.PathLike[str], model: nn.Module | None = None) -> nn.Module:
+    """Load a checkpoint from a folder or the Hugging Face Hub, in eval mode and computing in float32.
+
+    Quantized layers keep their codes, and 16-bit linear and embedding weights their 16 bits: the compiled
+    kernels widen them. The architecture is the one that config.json names. For a checkpoint of another
+    kind of module, pass an instance as `model`; it is left unchanged.
+    """
+    tensors: Mapping[str, LazyTensor]
+    if model is None:
+        checkpoint = open_checkpoint(name_or_folder)
+        config, model, tensors = checkpoint.config, checkpoint.model, checkpoint.tensors
+    else:
+        folder = locate(name_or_folder)
+        config, model, tensors = read_config(folder), copy.deepcopy(model), open_weights(folder)
+
+    quantization = config.get("quantization_config")
+    quantized = read_quantized_layers(model, tensors, quantization) if quantization else {}
+    loaded: dict[int, torch.Tensor] = {}
+
+    def load(name: str) -> torch.Tensor:
+        """Tied names get one tensor."""
+        if name not in tensors:
+            raise InvalidModelError(f"The checkpoint has no `{name}`, which {type(model).__name__} needs.")
+        if id(tensors[name]) not in loaded:
+            loaded[id(tensors[name])] = read(tensors[name])
+        return loaded[id(tensors[name])]
+
+    for name, module in list(model.named_modules(remove_duplicate=False)):
+        prefix = f"{name}." if name else ""
+        if name in quantized:
+            model.set_submodule(name, quantized[name])
+            continue
+        for key, buffer in list(module.named_buffers(recurse=False)):
+            if prefix + key in tensors:
+                setattr(module, key, load(prefix + key).to(buffer.dtype))
+        parameters = {key: load(prefix + key) for key, _ in module.named_parameters(recurse=False)}
+        if name and (narrow := _keep_16_bits(module, parameters)):
+            model.set_submodule(name, narrow)
+            continue
+        for key, tensor in parameters.items():
+            if key == "weight" and tensor.dtype.itemsize == 1:
+                raise InvalidModelError(f"`{prefix}weight` holds {tensor.dtype} codes, but has no scale.")
+            widened = tensor.float() if tensor.is_floating_point() else tensor
+            setattr(module, key, nn.Parameter(widened, requires_grad=False))
+    return model.eval()
+
+
+def _keep_16_bits(module: nn.Module, parameters: Mapping[str, torch.Tensor]) -> nn.Module | None:
+    weight = parameters.get("weight")
+    if weight is None or weight.dtype not in (torch.float16, torch.bfloat16):
+        return None
+    if isinstance(module, nn.Embedding) and acts_as(module, nn.Embedding):
+        return QuantizedEmbedding(module, NarrowWeight(weight))
+    if is_transposed_linear(module):
+        return QuantizedLinear(NarrowWeight(weight.T.contiguous()), parameters.get("bias"), None)
+    if acts_as(module, nn.Linear):
+        return QuantizedLinear(NarrowWeight(weight), parameters.get("bias"), None)
+    return None

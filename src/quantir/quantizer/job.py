@@ -1,0 +1,153 @@
+"""The folder in which a run keeps its finished layers and its activations, so that another can resume it.
+
+Every file in it appears whole or not at all, and none has a name that a reader would take for a model.
+The output is put together in there too, and moved to its place only when it is complete.
+"""
+
+import contextlib
+import fcntl
+import hashlib
+import json
+import shutil
+import tempfile
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from pathlib import Path
+
+import torch
+
+from quantir.errors import ArchiveError, UsageError
+from quantir.files import PARTIAL_SUFFIX, atomic_write
+from quantir.frontend.huggingface.tensors import (
+    FileTensor,
+    LazyTensor,
+    as_bytes,
+    open_safetensors,
+    row_chunks,
+    write_safetensors,
+)
+
+Progress = Callable[[str], None]
+
+_MARKER = "quantir-job"
+
+
+class Job:
+    def __init__(self, folder: Path, progress: Progress) -> None:
+        self.folder = folder
+        self.progress = progress
+
+    def path(self, *key: object) -> Path:
+        """A file for the key. Names from a model never become part of a path."""
+        return self.folder / hashlib.sha256(json.dumps(key).encode()).hexdigest()[:32]
+
+    def has_layer(self, name: str) -> bool:
+        return self.path("layer", name).exists()
+
+    def save_layer(self, name: str, tensors: Mapping[str, torch.Tensor]) -> None:
+        with atomic_write(self.path("layer", name)) as file:
+            write_safetensors(file, tensors)
+
+    def layer(self, name: str) -> dict[str, FileTensor]:
+        return open_safetensors(self.path("layer", name))
+
+    def finished_blocks(self) -> int:
+        path = self.path("blocks")
+        return int(path.read_text()) if path.exists() else 0
+
+    def finish_blocks(self, count: int) -> None:
+        with atomic_write(self.path("blocks")) as file:
+            file.write(str(count).encode())
+
+    @contextlib.contextmanager
+    def staging(self) -> Iterator[Path]:
+        """An empty folder for the output. What is not moved out of it is removed."""
+        folder = self.path("output")
+        shutil.rmtree(folder, ignore_errors=True)
+        folder.mkdir()
+        try:
+            yield folder
+        finally:
+            shutil.rmtree(folder, ignore_errors=True)
+
+
+def fingerprint(*parts: object, tensors: Iterable[LazyTensor] = ()) -> str:
+    """Sum up all that a run's result depends on. A file counts by its size and time, not its contents."""
+    digest = hashlib.sha256()
+    for part in parts:
+        if isinstance(part, Path):
+            status = part.stat()
+            part = (str(part.resolve()), status.st_size, status.st_mtime_ns)
+        digest.update(repr(part).encode())
+    for tensor in tensors:
+        digest.update(repr((tensor.dtype, tuple(tensor.shape))).encode())
+        for chunk in row_chunks(tensor):
+            digest.update(as_bytes(chunk))
+    return digest.hexdigest()
+
+
+def check_output(output: Path, sources: Iterable[Path], overwrite: bool) -> None:
+    for source in sources:
+        for place in (source.absolute(), source.resolve()):
+            if any(place.is_relative_to(each) for each in (output.absolute(), output.resolve())):
+                raise UsageError(
+                    f"Writing {output} would replace the source, {source}. Choose another output."
+                )
+    if output.exists() and not overwrite and not (output.is_dir() and not any(output.iterdir())):
+        raise UsageError(f"{output} exists already. Choose another output, or ask to overwrite it.")
+
+
+@contextlib.contextmanager
+def open_job(output: Path | None, identity: Callable[[], str], progress: Progress) -> Iterator[Job]:
+    """Work in OUTPUT.partial, carrying on from an earlier run of the same identity if one stopped there."""
+    try:
+        if output is None:
+            with tempfile.TemporaryDirectory(prefix="quantir-") as temporary:
+                yield Job(Path(temporary), progress)
+        else:
+            with _claim(output.with_name(output.name + PARTIAL_SUFFIX), identity(), progress) as job:
+                yield job
+    except OSError as error:
+        advice = "" if output is None else f" {output} was not written. The same command resumes the work."
+        place = f" ({error.filename})" if error.filename else ""
+        raise ArchiveError(f"Quantization stopped: {error.strerror or error}{place}.{advice}") from error
+
+
+@contextlib.contextmanager
+def _claim(folder: Path, identity: str, progress: Progress) -> Iterator[Job]:
+    marker = folder / _MARKER
+    folder.mkdir(parents=True, exist_ok=True)
+    if not marker.exists() and any(folder.iterdir()):
+        raise UsageError(f"{folder} is needed for the work in progress, but holds other files. Move them.")
+
+    with marker.open("a+b", buffering=0) as lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise UsageError(f"Another process is quantizing to the same output, in {folder}.") from None
+        earlier = marker.read_bytes()
+        if earlier == identity.encode():
+            progress(f"Resuming from {folder}")
+            _remove(folder.glob(f".*{PARTIAL_SUFFIX}"))
+        else:
+            if earlier:
+                progress(f"Starting afresh: {folder} is from another model, other data or other options")
+            lock.truncate(0)
+            _remove(path for path in folder.iterdir() if path != marker)
+            lock.write(identity.encode())
+        try:
+            yield Job(folder, progress)
+        except BaseException:
+            if list(folder.iterdir()) == [marker]:  # Nothing to resume from.
+                shutil.rmtree(folder)
+            raise
+        lock.truncate(0)
+        _remove(path for path in folder.iterdir() if path != marker)
+        shutil.rmtree(folder)
+
+
+def _remove(paths: Iterable[Path]) -> None:
+    for path in list(paths):
+        if path.is_dir():
+            shutil.rmtree(path)
+        else:
+            path.unlink()

@@ -1,0 +1,83 @@
+"""Quantize an `nn.Module` or a Hugging Face checkpoint."""
+
+import os
+import tempfile
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from torch import nn
+
+from quantir.errors import UsageError
+from quantir.frontend.huggingface import load_checkpoint
+from quantir.quantizer.calibration import Batch
+from quantir.quantizer.engine import Calibration, Layer, quantize_layers
+from quantir.quantizer.job import Job, check_output
+from quantir.quantizer.pytorch import checkpoint, module
+from quantir.quantizer.pytorch.layerwise import calibrate_layerwise
+from quantir.quantizer.pytorch.running import Runner, calibrate_whole
+from quantir.quantizer.pytorch.source import Source, find_layers, from_checkpoint, from_module
+from quantir.quantizer.request import Request
+
+
+def quantize_pytorch(model: nn.Module | str | os.PathLike[str], request: Request) -> nn.Module | Path:
+    if request.output is not None:
+        return _to_checkpoint(model, request, request.output)
+    if isinstance(model, nn.Module):
+        return _to_module(model, request)
+    with tempfile.TemporaryDirectory(prefix="quantir-") as folder:
+        output = Path(folder, "model")
+        return load_checkpoint(_to_checkpoint(model, replace(request, output=output), output))
+
+
+def _to_module(model: nn.Module, request: Request) -> nn.Module:
+    source = from_module(model)
+    layers = find_layers(source, request.recipe, for_checkpoint=False)
+    batches = _batches(source, request)
+    with request.job((), (), batches) as job:
+        calibration = _calibration(source, layers, batches, request, job)
+        layers = quantize_layers(layers, calibration, request.recipe, module.encode, job)
+        return module.build_module(model, layers, request.recipe, job)
+
+
+def _to_checkpoint(model: nn.Module | str | os.PathLike[str], request: Request, output: Path) -> Path:
+    if output.suffix.lower() == ".onnx":
+        raise UsageError(
+            "A PyTorch model is written as a folder. For ONNX, export it and quantize that file."
+        )
+    source = from_module(model) if isinstance(model, nn.Module) else from_checkpoint(model)
+    check_output(output, [source.folder] if source.folder else [], request.overwrite)
+    if source.folder and output.resolve().is_relative_to(source.folder.resolve()):
+        raise UsageError(f"{output} is inside the source's folder, which is left untouched. Choose another.")
+    checkpoint.check_replaceable(output)
+    layers = find_layers(source, request.recipe, for_checkpoint=True)
+    checkpoint.check_readable(source, layers)
+    batches = _batches(source, request)
+
+    if isinstance(model, nn.Module) or source.folder is None:
+        opened = request.job([str(model), source.config], source.tensors.values(), batches)
+    else:
+        opened = request.job([source.config, *sorted(source.folder.glob("*.safetensors"))], (), batches)
+    with opened as job:
+        calibration = _calibration(source, layers, batches, request, job)
+        layers = quantize_layers(layers, calibration, request.recipe, checkpoint.encode, job)
+        checkpoint.write_checkpoint(source, layers, request.recipe, job, output)
+    return output
+
+
+def _batches(source: Source, request: Request) -> list[Batch]:
+    if request.calibration is None:
+        return []
+    longest = getattr(getattr(source.model, "config", None), "max_position_embeddings", None)
+    return request.calibration.batches(source.folder, longest=longest)
+
+
+def _calibration(
+    source: Source, layers: Sequence[Layer], batches: Sequence[Batch], request: Request, job: Job
+) -> Calibration:
+    if not batches:
+        return ()
+    # A model that is one layer has no blocks.
+    calibrate = calibrate_layerwise if request.layerwise and layers[0].name else calibrate_whole
+    observed = [layer for layer in layers if not layer.is_head]
+    return calibrate(Runner(source), observed, batches, request.recipe.uses_gptq, job)

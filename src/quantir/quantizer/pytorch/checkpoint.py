@@ -1,0 +1,214 @@
+"""Write a compressed-tensors checkpoint, the format that transformers reads, one tensor at a time."""
+
+import json
+import shutil
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from quantir.errors import Error, UnsupportedError, UsageError
+from quantir.files import atomic_write
+from quantir.frontend.huggingface.checkpoint import COMPANIONS, WEIGHTS, WEIGHTS_INDEX, read_config
+from quantir.frontend.huggingface.layers import InputQuantizer, is_transposed_linear
+from quantir.frontend.huggingface.tensors import LazyTensor, byte_count, write_safetensors
+from quantir.quantizer.engine import Layer
+from quantir.quantizer.job import Job
+from quantir.quantizer.pytorch.source import Source, hollow_copy, key_of
+from quantir.quantizer.recipe import Recipe
+from quantir.quantizer.rounding import QuantizedWeight, pack_nibbles
+
+SHARD_BYTES = 4 << 30
+
+
+def encode(layer: Layer, weight: QuantizedWeight, inputs: InputQuantizer | None) -> dict[str, torch.Tensor]:
+    codes, scale, zero_point = weight.codes, weight.scale, weight.zero_point
+    if layer.transposed:
+        codes, scale, zero_point = codes.T, scale.T, None if zero_point is None else zero_point.T
+    tensors = {"weight_scale": scale}
+    if weight.format.storage == "int4":
+        tensors |= {"weight_packed": _pack(codes), "weight_shape": torch.tensor(codes.shape)}
+    else:
+        tensors["weight"] = codes
+    if zero_point is not None:  # The format packs those of groups, down the rows, but not those of blocks.
+        tensors["weight_zero_point"] = zero_point if layer.transposed else _pack(zero_point.T).T
+    if inputs is not None:
+        tensors["input_scale"] = torch.tensor([inputs.scale], dtype=scale.dtype)
+        if inputs.storage == "int8":
+            tensors["input_zero_point"] = torch.tensor([inputs.zero_point], dtype=torch.int8)
+    return tensors
+
+
+def _pack(codes: torch.Tensor) -> torch.Tensor:
+    """Eight codes to an int32, each plus 8."""
+    return pack_nibbles(codes + 8, multiple=8).contiguous().view(torch.int32)
+
+
+def check_replaceable(output: Path) -> None:
+    """Overwriting removes a folder, so it is only for one that holds a quantized checkpoint."""
+    if not output.exists() or (output.is_dir() and not any(output.iterdir())):
+        return
+    try:
+        quantized = "quantization_config" in read_config(output)
+    except Error:
+        quantized = False
+    if not quantized:
+        raise UsageError(
+            f"{output} is not a quantized checkpoint, so it is not overwritten. Remove it yourself."
+        )
+
+
+def write_checkpoint(source: Source, layers: Sequence[Layer], recipe: Recipe, job: Job, output: Path) -> None:
+    config = source.config | {"quantization_config": _quantization_config(source.model, layers, recipe)}
+    tensors = dict(source.tensors)
+    if any(layer.is_head for layer in layers):
+        _untie(config)
+    else:
+        for alias, original in getattr(source.model, "all_tied_weights_keys", {}).items():
+            if alias in tensors and tensors[alias] is tensors.get(original):
+                del tensors[alias]
+    for layer in layers:
+        del tensors[key_of(layer.name, "weight")]
+        tensors |= {key_of(layer.name, key): tensor for key, tensor in job.layer(layer.name).items()}
+
+    with job.staging() as staging:
+        folder = staging / "new"
+        folder.mkdir()
+        _write_weights(folder, tensors, job)
+        for path in _companions(source.folder):
+            with path.open("rb") as original, atomic_write(folder / path.name) as file:
+                shutil.copyfileobj(original, file)
+        _write_json(folder / "config.json", config)
+        target = output.resolve()
+        if target.exists():
+            target.rename(staging / "old")
+        folder.rename(target)
+
+
+def _untie(config: dict[str, Any]) -> None:
+    """The embedding stays float, so it can no longer share the head's tensor."""
+    config["tie_word_embeddings"] = False
+    if isinstance(config.get("text_config"), dict):
+        config["text_config"] = config["text_config"] | {"tie_word_embeddings": False}
+
+
+def _companions(folder: Path | None) -> list[Path]:
+    paths = (
+        {path for pattern in (*COMPANIONS, "LICENSE*") for path in folder.glob(pattern)} if folder else set()
+    )
+    return [path for path in paths if path.is_file() and not path.name.endswith(".index.json")]
+
+
+def _write_weights(folder: Path, tensors: Mapping[str, LazyTensor], job: Job) -> None:
+    shards: list[dict[str, LazyTensor]] = [{}]
+    size = 0
+    for name in sorted(tensors):
+        if shards[-1] and size + byte_count(tensors[name]) > SHARD_BYTES:
+            shards.append({})
+            size = 0
+        shards[-1][name] = tensors[name]
+        size += byte_count(tensors[name])
+
+    weight_map: dict[str, str] = {}
+    for number, shard in enumerate(shards, 1):
+        name = WEIGHTS if len(shards) == 1 else f"model-{number:05}-of-{len(shards):05}.safetensors"
+        job.progress(f"Writing {name}")
+        with atomic_write(folder / name) as file:
+            write_safetensors(file, shard)
+        weight_map |= dict.fromkeys(shard, name)
+    if len(shards) > 1:
+        total = sum(map(byte_count, tensors.values()))
+        _write_json(folder / WEIGHTS_INDEX, {"metadata": {"total_size": total}, "weight_map": weight_map})
+
+
+def _write_json(path: Path, contents: Mapping[str, Any]) -> None:
+    with atomic_write(path) as file:
+        file.write(json.dumps(contents, indent=2, sort_keys=True).encode() + b"\n")
+
+
+def _quantization_config(model: nn.Module, layers: Sequence[Layer], recipe: Recipe) -> dict[str, Any]:
+    body = [layer for layer in layers if not layer.is_head]
+    groups = [_group(layer, [layer.name], None) for layer in layers if layer.is_head]
+    if body:
+        target = "Conv1D" if body[0].transposed else "Linear"
+        groups.append(_group(body[0], [target], _input_arguments(recipe)))
+    quantized = {layer.name for layer in layers}
+    formats = {group["format"] for group in groups}
+    config = {
+        "quant_method": "compressed-tensors",
+        "quantization_status": "compressed",
+        "format": formats.pop() if len(formats) == 1 else "mixed-precision",
+        "config_groups": {f"group_{index}": group for index, group in enumerate(groups)},
+        "ignore": [
+            name
+            for name, module in model.named_modules(remove_duplicate=False)
+            if (isinstance(module, nn.Linear) or is_transposed_linear(module)) and name not in quantized
+        ],
+    }
+    if _must_expand(model, layers):
+        config["dequantize"] = True
+    return config
+
+
+def _must_expand(model: Any, layers: Sequence[Layer]) -> bool:
+    """Whether transformers can load these layers only by dequantizing them as it reads.
+
+    compressed-tensors has no module for Conv1D. And a packed layer has no `weight`, for which the
+    initialization of some architectures, such as T5, asks even when there is nothing to initialize.
+    """
+    packed = [layer.name for layer in layers if layer.format.storage == "int4"]
+    if layers[0].transposed or not packed or not hasattr(model, "initialize_weights"):
+        return layers[0].transposed
+    probe: Any = hollow_copy(model)
+    for name in packed:
+        del probe.get_submodule(name).weight
+    for module in probe.modules():
+        module._is_hf_initialized = False
+    try:
+        probe.initialize_weights()
+    except AttributeError:
+        return True
+    return False
+
+
+def check_readable(source: Source, layers: Sequence[Layer]) -> None:
+    """When it dequantizes as it reads, transformers takes every layer to be of the first group."""
+    if any(layer.is_head for layer in layers) and (
+        source.config.get("is_encoder_decoder") or _must_expand(source.model, layers)
+    ):
+        raise UnsupportedError(
+            f"transformers cannot read a {type(source.model).__name__} with a quantized head. "
+            "Leave the head in float."
+        )
+
+
+def _group(layer: Layer, targets: list[str], inputs: dict[str, Any] | None) -> dict[str, Any]:
+    format = layer.format
+    weights: dict[str, Any] = {
+        "type": "float" if format.storage == "fp8" else "int",
+        "num_bits": format.bits,
+        "symmetric": format.symmetric,
+        "dynamic": False,
+        "strategy": "channel",
+    }
+    if format.group_size and layer.transposed:
+        weights |= {"strategy": "block", "block_structure": [format.group_size, 1]}
+    elif format.group_size:
+        weights |= {"strategy": "group", "group_size": format.group_size}
+    names = {"int4": "pack", "int8": "int" if inputs else "naive", "fp8": "float"}
+    name = f"{names[format.storage]}-quantized"
+    return {"targets": targets, "format": name, "weights": weights, "input_activations": inputs}
+
+
+def _input_arguments(recipe: Recipe) -> dict[str, Any] | None:
+    if recipe.scheme == "int4":
+        return None
+    return {
+        "type": "float" if recipe.scheme == "fp8" else "int",
+        "num_bits": 8,
+        "symmetric": recipe.scheme != "int8",
+        "dynamic": not recipe.static,
+        "strategy": "tensor" if recipe.static else "token",
+    }

@@ -1,0 +1,50 @@
+"""Build a copy of a module with quantized layers in place of its float ones."""
+
+import copy
+from collections.abc import Sequence
+
+import torch
+from torch import nn
+
+from quantir.frontend.huggingface.layers import InputQuantizer, NarrowWeight, QuantizedConv, QuantizedLinear
+from quantir.frontend.huggingface.tensors import read
+from quantir.quantizer.engine import Layer
+from quantir.quantizer.job import Job
+from quantir.quantizer.pytorch.source import CONVOLUTIONS
+from quantir.quantizer.recipe import Recipe
+from quantir.quantizer.rounding import QuantizedWeight
+
+
+def encode(layer: Layer, weight: QuantizedWeight, inputs: InputQuantizer | None) -> dict[str, torch.Tensor]:
+    kernel = layer.weight.shape[2:]
+    tensors = {
+        "codes": weight.codes.unflatten(1, (-1, *kernel)),
+        "scale": weight.scale.unflatten(1, (-1, *[1] * len(kernel))),
+    }
+    if weight.zero_point is not None:
+        tensors["zero_point"] = weight.zero_point
+    if inputs is not None:
+        tensors["input"] = torch.tensor([inputs.scale, inputs.zero_point], dtype=torch.float32)
+    return tensors
+
+
+def build_module(original: nn.Module, layers: Sequence[Layer], recipe: Recipe, job: Job) -> nn.Module:
+    replacements: dict[int, nn.Module] = {}
+    for layer in layers:
+        module = original.get_submodule(layer.name)
+        tensors = {key: read(tensor) for key, tensor in job.layer(layer.name).items()}
+        weight = NarrowWeight(
+            tensors["codes"], tensors["scale"], tensors.get("zero_point"), layer.format.bits
+        )
+        inputs = None
+        if "input" in tensors:
+            scale, zero_point = tensors["input"].tolist()
+            inputs = InputQuantizer("fp8" if recipe.scheme == "fp8" else "int8", scale, int(zero_point))
+        elif recipe.scheme == "int8-dynamic" and not layer.is_head:
+            inputs = InputQuantizer("int8", per_token=not isinstance(module, CONVOLUTIONS))
+        if isinstance(module, CONVOLUTIONS):
+            replacements[id(module)] = QuantizedConv(module, weight, inputs)
+        else:
+            replacements[id(module)] = QuantizedLinear(weight, getattr(module, "bias", None), inputs)
+    # Seeding the memo swaps every reference to a layer, and never copies its float weight.
+    return copy.deepcopy(original, replacements).eval()

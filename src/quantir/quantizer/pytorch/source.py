@@ -1,0 +1,128 @@
+"""A PyTorch model as its structure and, apart from that, its weights; and the layers to quantize in it."""
+
+import collections
+import copy
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from quantir.errors import InvalidModelError, UnsupportedError, UsageError
+from quantir.frontend.huggingface.checkpoint import open_checkpoint
+from quantir.frontend.huggingface.layers import QuantizedLayer, acts_as, is_transposed_linear
+from quantir.frontend.huggingface.tensors import LazyTensor
+from quantir.quantizer.engine import Layer, select, warn_about
+from quantir.quantizer.recipe import Recipe
+
+CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
+
+
+@dataclass(frozen=True)
+class Source:
+    """`model` is the quantizer's own, and its parameters hold no data: that is in `tensors`.
+
+    `config` is the contents of config.json, and `folder` where the files that go with it are.
+    """
+
+    model: nn.Module
+    tensors: Mapping[str, LazyTensor]
+    config: dict[str, Any]
+    folder: Path | None
+
+    @property
+    def head(self) -> nn.Module | None:
+        """The layer that turns a transformers model's hidden states into logits."""
+        get_head = getattr(self.model, "get_output_embeddings", None)
+        return get_head() if get_head else None
+
+
+def key_of(module: str, tensor: str) -> str:
+    return f"{module}.{tensor}" if module else tensor
+
+
+def hollow_copy(module: nn.Module) -> nn.Module:
+    """A copy whose parameters are on the meta device, and were never in memory."""
+    hollow = {id(each): nn.Parameter(each.detach().to("meta"), False) for each in module.parameters()}
+    return copy.deepcopy(module, hollow)
+
+
+def from_checkpoint(name_or_folder: str | os.PathLike[str]) -> Source:
+    checkpoint = open_checkpoint(name_or_folder)
+    if checkpoint.config.get("quantization_config"):
+        raise UsageError(f"{name_or_folder} is quantized already. Start from the float model.")
+    return Source(checkpoint.model, checkpoint.tensors, checkpoint.config, checkpoint.folder)
+
+
+def from_module(module: nn.Module) -> Source:
+    config = getattr(module, "config", None)
+    if getattr(config, "quantization_config", None) or any(
+        isinstance(each, QuantizedLayer) and each.narrow_weight.scale is not None for each in module.modules()
+    ):
+        raise UsageError("The model is quantized already. Start from the float model.")
+    for name, parameter in module.named_parameters():
+        if nn.parameter.is_lazy(parameter) or parameter.is_meta:
+            raise InvalidModelError(f"`{name}` has no data yet. Load the model's weights first.")
+        if parameter.device.type != "cpu":
+            raise UnsupportedError(f"`{name}` is on {parameter.device}. Move the model to the CPU first.")
+
+    model = hollow_copy(module).eval()
+    state = module.state_dict(keep_vars=True)
+    tensors = {name: tensor for name, tensor in state.items() if isinstance(tensor, torch.Tensor)}
+    if config is None or not hasattr(module, "save_pretrained"):
+        return Source(model, tensors, {}, None)
+    dtype = str(module.dtype).removeprefix("torch.")
+    described = config.to_diff_dict() | {"architectures": [type(module).__name__], "dtype": dtype}
+    return Source(model, tensors, described, _folder_of(config.name_or_path))
+
+
+def _folder_of(name: str) -> Path | None:
+    """Where a transformers model was loaded from, if that is still on disk."""
+    import huggingface_hub
+
+    if not name or os.path.isdir(name):
+        return Path(name) if name else None
+    try:
+        cached = huggingface_hub.try_to_load_from_cache(name, "config.json")
+    except ValueError:
+        return None
+    return Path(cached).parent if isinstance(cached, str) else None
+
+
+def find_layers(source: Source, recipe: Recipe, for_checkpoint: bool) -> list[Layer]:
+    modules = {
+        name: module
+        for name, module in source.model.named_modules()
+        if isinstance(module, (nn.Linear, nn.modules.conv._ConvNd)) or is_transposed_linear(module)
+    }
+    recipe.check_exclusions(modules)
+    head = source.head
+    has_transposed = any(map(is_transposed_linear, modules.values()))
+    if recipe.head != "float" and head is None:
+        raise UsageError("The model has no language-model head. Leave the `head` option out.")
+    users = collections.Counter(id(each) for _, each in source.model.named_parameters(remove_duplicate=False))
+
+    layers, obstacles = [], {}
+    for name, module in modules.items():
+        if recipe.excludes(name) or (module is head and recipe.head == "float"):
+            continue
+        weight, transposed = source.tensors.get(key_of(name, "weight")), is_transposed_linear(module)
+        if weight is None or not (transposed or acts_as(module, nn.Linear, *CONVOLUTIONS)):
+            obstacles[name] = f"{type(module).__name__} is not a plain linear layer or convolution"
+        elif for_checkpoint and isinstance(module, CONVOLUTIONS):
+            obstacles[name] = "compressed-tensors has no convolutions"
+        elif for_checkpoint and has_transposed and not transposed and module is not head:
+            obstacles[name] = "transformers reads no checkpoint with both Linear and Conv1D layers quantized"
+        elif for_checkpoint and module is not head and users[id(module.weight)] > 1:
+            obstacles[name] = "compressed-tensors has no shared weights"
+        else:
+            layers.append(
+                Layer(name, weight, recipe.weight_format(module is head), transposed, module is head)
+            )
+
+    stacks = [name for name, each in source.model.named_parameters() if each.dim() == 3 and "experts" in name]
+    warn_about(dict.fromkeys(stacks, "experts stacked in one tensor are not supported"), "left in float")
+    return select(layers, obstacles)

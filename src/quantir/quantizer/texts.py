@@ -1,0 +1,95 @@
+"""Read calibration text, however it was saved."""
+
+import codecs
+import json
+import os
+import unicodedata
+from pathlib import Path
+
+from quantir.errors import InputError
+
+TEXT_SUFFIXES = ("", ".txt", ".text", ".md", ".rst", ".raw")
+JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
+# Only so much of a file is read. It is some million tokens, far more than calibration can use.
+MAX_BYTES = 16 << 20
+
+# UTF-32's little-endian mark starts with UTF-16's, so it comes first.
+_BYTE_ORDER_MARKS = {
+    codecs.BOM_UTF32_LE: "utf-32",
+    codecs.BOM_UTF32_BE: "utf-32",
+    codecs.BOM_UTF16_LE: "utf-16",
+    codecs.BOM_UTF16_BE: "utf-16",
+}
+
+
+def read_texts(path: str | os.PathLike[str]) -> list[str]:
+    """The documents of a file: a text file is one, and JSON holds strings or objects with a "text"."""
+    path = Path(path)
+    try:
+        with path.open("rb") as file:
+            data = file.read(MAX_BYTES + 1)
+    except OSError as error:
+        raise InputError(f"The calibration file {path} cannot be read: {error.strerror}.") from error
+    whole = len(data) <= MAX_BYTES
+    text = _decode(path, data, whole)
+    documents = _json_documents(path, text, whole) if path.suffix.lower() in JSON_SUFFIXES else [text]
+    documents = [normalized for each in documents if (normalized := _normalize(each))]
+    if not documents:
+        raise InputError(f"The calibration file {path} holds no text.")
+    return documents
+
+
+def _decode(path: Path, data: bytes, whole: bool) -> str:
+    encoding = next((name for mark, name in _BYTE_ORDER_MARKS.items() if data.startswith(mark)), "utf-8")
+    try:
+        text = codecs.getincrementaldecoder(encoding)().decode(data, final=whole)
+    except UnicodeDecodeError as error:
+        line = data[: error.start].decode(encoding, "ignore").count("\n") + 1
+        raise InputError(
+            f"{path}, line {line}: the byte {data[error.start]:#04x} is not {encoding.upper()}. "
+            "Save the file as UTF-8."
+        ) from error
+    if "\0" in text:
+        raise InputError(f"{path} holds NUL bytes, so it is binary or UTF-16 with no mark. Save it as UTF-8.")
+    return _unix_lines(text.replace("\ufeff", "").removesuffix("\x1a"))
+
+
+def _unix_lines(text: str) -> str:
+    return text.replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n")
+
+
+def _normalize(text: str) -> str:
+    """Drop what editors add unseen, since it changes the tokens."""
+    lines = _unix_lines(unicodedata.normalize("NFC", text).replace("\xa0", " ")).split("\n")
+    return "\n".join(line.rstrip() for line in lines).strip()
+
+
+def _json_documents(path: Path, text: str, whole: bool) -> list[str]:
+    """JSON values one after another, on lines of their own or not. A list counts as its elements."""
+    text = text if whole else text.rpartition("\n")[0]
+    documents: list[str] = []
+    decoder, position = json.JSONDecoder(), 0
+    while True:
+        while position < len(text) and text[position].isspace():
+            position += 1
+        if position == len(text):
+            return documents
+        try:
+            value, end = decoder.raw_decode(text, position)
+        except json.JSONDecodeError as error:
+            advice = "" if whole else f" Only {MAX_BYTES >> 20} MiB are read: put one record on each line."
+            raise InputError(
+                f"{path}, line {error.lineno}: this is not JSON ({error.msg}).{advice}"
+            ) from error
+        except (RecursionError, ValueError) as error:
+            raise InputError(f"{path} holds JSON that is too deep or too long to read.") from error
+        for record in value if isinstance(value, list) else [value]:
+            document = record.get("text") if isinstance(record, dict) else record
+            if not isinstance(document, str):
+                line = text.count("\n", 0, position) + 1
+                raise InputError(
+                    f'{path}, line {line}: expected a string or an object with a string under "text", '
+                    f"but found {json.dumps(record)[:60]}"
+                )
+            documents.append(document.encode(errors="replace").decode())  # JSON can spell lone surrogates.
+        position = end

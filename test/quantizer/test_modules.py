@@ -1,0 +1,166 @@
+"""Plain `nn.Module`s, including those whose code between blocks is out of the ordinary."""
+
+import copy
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import quantir
+from quantir.frontend.huggingface.layers import QuantizedConv, QuantizedLinear
+from test.quantizer.models import CALIBRATED, LEAST_DECIBELS, SCHEMES, cnn, decibels, options
+
+
+def mlp():
+    return nn.Sequential(
+        nn.Linear(32, 64), nn.ReLU(inplace=True), nn.Linear(64, 64), nn.GELU(), nn.Linear(64, 9)
+    )
+
+
+class Tangled(nn.Module):
+    """Long skips, a block used twice, a weight read from outside its layer, and a layer that never runs."""
+
+    def __init__(self):
+        super().__init__()
+        self.blocks = nn.ModuleList(nn.Sequential(nn.Linear(32, 32), nn.Tanh()) for _ in range(5))
+        self.gain, self.unused, self.last = nn.Parameter(torch.rand(32)), nn.Linear(32, 32), nn.Linear(32, 32)
+
+    def forward(self, x):
+        first = self.blocks[0](x.mul_(self.gain))
+        second = self.blocks[1](self.blocks[2](self.blocks[1](first)))
+        x = self.blocks[4](self.blocks[3](second) + F.linear(first, self.last.weight.T))
+        return self.last(x + second)
+
+
+def encoder():
+    return nn.TransformerEncoder(nn.TransformerEncoderLayer(32, 2, 64, batch_first=True), 2)
+
+
+MODELS = {mlp: (32,), cnn: (3, 9, 9), Tangled: (32,), encoder: (5, 32)}
+
+
+@pytest.fixture(autouse=True)
+def seeded_and_without_gradients():
+    torch.manual_seed(0)
+    with torch.no_grad():
+        yield
+
+
+def same_state(first, second):
+    a, b = first.state_dict(), second.state_dict()
+    return a.keys() == b.keys() and all(torch.equal(a[key].float(), b[key].float()) for key in a)
+
+
+@pytest.mark.parametrize("scheme", SCHEMES)
+@pytest.mark.parametrize("build", [mlp, cnn])
+def test_the_copy_is_close_and_the_original_untouched(build, scheme):
+    model, x = build(), torch.randn(128, *MODELS[build])
+    before = copy.deepcopy(model)
+    quantized = quantir.quantize(model, **options(scheme, x.split(32)))
+    assert model.training
+    assert same_state(model, before)
+    assert LEAST_DECIBELS[scheme] < decibels(quantized(x), model.eval()(x)) < 70
+    assert isinstance(quantized[-1], QuantizedLinear)
+    if build is cnn:
+        assert isinstance(quantized[0], nn.Conv2d if scheme in ("int4", "gptq") else QuantizedConv)
+
+
+@pytest.mark.parametrize("scheme", CALIBRATED)
+@pytest.mark.parametrize("build", MODELS)
+def test_layer_wise_gives_the_same_bits(build, scheme):
+    model, batches = build(), [torch.randn(size, *MODELS[build]) for size in (3, 8, 5)]
+    originals = [batch.clone() for batch in batches]
+    whole = quantir.quantize(model, **options(scheme, batches))
+    parts = quantir.quantize(model, **options(scheme, iter(batches)), layerwise=True)
+    assert same_state(whole, parts)
+    assert str(whole) == str(parts)  # This shows the activations' scales.
+    assert all(map(torch.equal, batches, originals))
+
+
+def test_layer_wise_keeps_few_activations_on_disk(tmp_path):
+    model = nn.Sequential(*(nn.Sequential(nn.Linear(32, 32), nn.Tanh()) for _ in range(12)))
+    x, sizes = torch.randn(4096, 32), []
+
+    def measure(_message):
+        sizes.append(
+            sum(path.stat().st_size for path in (tmp_path / "out.partial").glob("*") if path.is_file())
+        )
+
+    quantir.quantize(
+        model, "int8", calibration=[x], layerwise=True, output=tmp_path / "out", progress=measure
+    )
+    assert x.nbytes < max(sizes) < 3 * x.nbytes
+
+
+def test_layers_that_stay_float_are_reported(caplog):
+    quantized = quantir.quantize(Tangled(), "int8", calibration=torch.randn(4, 32))
+    assert type(quantized.unused) is nn.Linear
+    assert "left in float because calibration did not reach them: `unused`" in caplog.text
+    quantir.quantize(nn.Sequential(nn.Linear(10, 32), nn.Linear(32, 4)), "int4")
+    assert "groups of 32 do not divide 10 inputs: `0`" in caplog.text
+
+
+def test_a_lone_16_bit_layer_keeps_its_types():
+    layer, x = nn.Linear(32, 8).half(), torch.randn(16, 32).half()
+    result = quantir.quantize(layer, "int8", calibration=x, layerwise=True)(x)
+    assert result.dtype == torch.float16
+    assert decibels(result, layer(x)) > 30
+
+
+@pytest.mark.parametrize("scheme", ["int8", "int4"])
+def test_a_plain_module_goes_through_a_checkpoint(scheme, tmp_path):
+    x = torch.randn(16, 32)
+    model = mlp()
+    output = quantir.quantize(model, output=tmp_path / "out", exclude="2", **options(scheme, x))
+    expected = quantir.quantize(model, exclude="2", **options(scheme, x))(x)
+    assert torch.equal(quantir.load_checkpoint(output, mlp())(x), expected)
+
+
+class Routed(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.ModuleList(nn.Linear(32, 32) for _ in range(2))
+
+    def forward(self, x):
+        return self.layers[int(x.sum() > 0)](x)
+
+
+class Noisy(Routed):
+    def forward(self, x):
+        return self.layers[1](self.layers[0](x) + torch.rand(32))
+
+
+@pytest.mark.parametrize(("build", "message"), [(Routed, "runs where"), (Noisy, "is random")])
+def test_layer_wise_refuses_a_model_whose_result_it_could_not_match(build, message):
+    with pytest.raises(quantir.UnsupportedError, match=message):
+        quantir.quantize(build(), "int8", calibration=[torch.ones(1, 32), -torch.ones(1, 32)], layerwise=True)
+
+
+@pytest.mark.parametrize(
+    ("keywords", "message"),
+    [
+        ({"scheme": "int3"}, "no scheme 'int3'"),
+        ({"scheme": "fp8"}, "calibration data"),
+        ({"scheme": "int8-dynamic", "calibration": torch.ones(1, 32)}, "no use for calibration"),
+        ({"scheme": "int4", "group_size": 48}, "power of two"),
+        ({"scheme": "int4", "group_size": 128}, "groups of 128 do not divide"),
+        ({"scheme": "int4", "exclude": ["7"]}, "No layer matches the exclusion '7'"),
+        ({"scheme": "int4", "exclude": "*"}, "no layer to quantize"),
+        ({"scheme": "int4", "head": "int8"}, "no language-model head"),
+        ({"calibration": []}, "is empty"),
+        ({"calibration": 3}, "not int"),
+        ({"calibration": torch.ones(2, 32), "samples": 0}, "positive integer"),
+        ({"calibration": torch.ones(2, 31)}, r"fails on a calibration batch.*\[1, 31\]"),
+        ({"calibration": torch.full((2, 32), torch.nan)}, "`0`: its input overflows or is NaN"),
+        ({"calibration": ["Some text."]}, "needs a tokenizer"),
+    ],
+)
+def test_bad_requests_are_explained(keywords, message):
+    with pytest.raises(quantir.Error, match=message):
+        quantir.quantize(mlp(), **keywords)
+
+
+def test_quantizing_twice_is_refused():
+    with pytest.raises(quantir.UsageError, match="quantized already"):
+        quantir.quantize(quantir.quantize(mlp(), "int4"), "int4")
