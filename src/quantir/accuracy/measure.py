@@ -1,0 +1,148 @@
+"""The experiments behind an accuracy report.
+
+The error seen at a layer's output says little about who caused it, since it includes all that came before. So
+each quantized layer is also run alone on the float model's activations, and that error alone is sent through
+the rest of the float model. What arrives at the outputs is the layer's own cost, and ranks it.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+import ml_dtypes
+import numpy as np
+
+from quantir.accuracy.pair import Call, Layer, Pair, Simulation
+from quantir.accuracy.report import AccuracyReport, CompiledCheck, LayerAccuracy
+from quantir.arithmetic import Array
+from quantir.errors import Error, UsageError
+from quantir.quantizer.calibration import Batch
+
+# Regrouping a float32 sum, or folding a batch norm, stays above this; 16-bit codes reach about 95 dB.
+UNQUANTIZED_DECIBELS = 110.0
+# The simulation sums in float32 what the compiled layer sums exactly. Relative to the largest output.
+SUMMATION_TOLERANCE = 1e-4
+
+
+@dataclass
+class Energy:
+    """Sums of squares, over all batches, of the float values and of the errors in them."""
+
+    signal: float = 0.0
+    noise: float = 0.0
+
+    def add(self, expected: Sequence[Array], actual: Sequence[Array]) -> Energy:
+        for wanted, got in zip(expected, actual, strict=True):
+            finite = np.isfinite(wanted)  # Masked scores and logits are infinite in both models.
+            with np.errstate(invalid="ignore"):
+                error = np.subtract(wanted, got.reshape(wanted.shape), dtype=np.float64)
+            noise = float(np.square(error).sum(where=finite))
+            self.signal += float(np.square(wanted, dtype=np.float64).sum(where=finite))
+            self.noise += math.inf if math.isnan(noise) else noise
+        return self
+
+    @property
+    def decibels(self) -> float:
+        if not self.noise:
+            return math.inf
+        ratio = self.signal / self.noise
+        return 10 * math.log10(ratio) if ratio else -math.inf
+
+
+@dataclass
+class _Tally:
+    accumulated: Energy = field(default_factory=Energy)
+    local: Energy = field(default_factory=Energy)
+    at_output: Energy = field(default_factory=Energy)
+    clipped: list[float] = field(default_factory=list)
+    check: CompiledCheck | None = None
+
+
+def _outputs(calls: Sequence[Call | Simulation]) -> list[Array]:
+    return [call.output for call in calls]
+
+
+def _same_sizes(first: Sequence[Array], second: Sequence[Array]) -> bool:
+    return [each.size for each in first] == [each.size for each in second]
+
+
+def check_against(simulation: Simulation, compiled: Array) -> CompiledCheck:
+    """Whether the two agree to within float32 summation, and one step if the output is quantized again."""
+    expected, actual = simulation.output.astype(np.float64), compiled.astype(np.float64)
+    differs = (expected != actual) & ~(np.isnan(expected) & np.isnan(actual))
+    difference = float(np.nan_to_num(np.abs(expected[differs] - actual[differs]), nan=np.inf).max(initial=0))
+    largest = float(np.abs(expected).max(initial=0, where=np.isfinite(expected)))
+    last_bits = 2 * float(ml_dtypes.finfo(compiled.dtype).eps)
+    allowed = simulation.step + max(SUMMATION_TOLERANCE, last_bits) * largest
+    return CompiledCheck(difference <= allowed, difference, allowed)
+
+
+def _check_compiled(pair: Pair, layer: Layer, call: Call, simulation: Simulation) -> CompiledCheck:
+    try:
+        return check_against(simulation, pair.run_compiled(layer, call))
+    except Error as error:
+        return CompiledCheck(matches=False, error=str(error).partition("\n")[0])
+
+
+def measure(
+    pair: Pair,
+    batches: Sequence[Batch],
+    *,
+    sensitivity: bool,
+    check_compiled: bool,
+    progress: Callable[[str], None],
+) -> AccuracyReport:
+    whole = Energy()
+    tallies: dict[Layer, _Tally] = {}
+    for number, batch in enumerate(batches, 1):
+        exact, quantized = pair.trace_float(batch), pair.trace_quantized(batch)
+        if not exact.outputs or not _same_sizes(exact.outputs, quantized.outputs):
+            raise UsageError(
+                "The two models must return float tensors of the same shapes. The float model returns "
+                f"{[each.shape for each in exact.outputs]}, the quantized one "
+                f"{[each.shape for each in quantized.outputs]}."
+            )
+        whole.add(exact.outputs, quantized.outputs)
+        for position, (layer, calls) in enumerate(exact.calls.items(), 1):
+            progress(f"batch {number}/{len(batches)}, layer {position}/{len(exact.calls)}: {layer.name}")
+            expected, seen = _outputs(calls), _outputs(quantized.calls.get(layer, []))
+            simulations = [pair.simulate(layer, call) for call in calls]
+            tally = tallies.setdefault(layer, _Tally())
+            tally.local.add(expected, _outputs(simulations))
+            tally.clipped += [max(each.clipped) for each in simulations if each.clipped]
+            if _same_sizes(expected, seen):  # A router may send other tokens to an expert.
+                tally.accumulated.add(expected, seen)
+            if tally.local.decibels >= UNQUANTIZED_DECIBELS:
+                continue
+            if sensitivity:
+                errors = [
+                    got.output.reshape(want.shape) - want
+                    for got, want in zip(simulations, expected, strict=True)
+                ]
+                tally.at_output.add(exact.outputs, pair.perturb(batch, layer, errors))
+            if check_compiled and tally.check is None:
+                tally.check = _check_compiled(pair, layer, calls[0], simulations[0])
+
+    layers = tuple(
+        LayerAccuracy(
+            name=layer.name,
+            op=layer.op,
+            accumulated_db=tally.accumulated.decibels if tally.accumulated.signal else None,
+            local_db=tally.local.decibels,
+            output_db=tally.at_output.decibels if sensitivity else None,
+            clipped=float(np.mean(tally.clipped)) if tally.clipped else None,
+            compiled=tally.check,
+        )
+        for layer, tally in tallies.items()
+        if tally.local.decibels < UNQUANTIZED_DECIBELS
+    )
+    if not layers:
+        raise UsageError(
+            " ".join(
+                ["No layer of the second model is a quantized form of a layer of the first.", *pair.notes[:3]]
+            )
+            + " Pass the float model first, and the model that was made from it second."
+        )
+    return AccuracyReport(layers, whole.decibels, len(batches), tuple(pair.notes))

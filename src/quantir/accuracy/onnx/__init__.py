@@ -1,0 +1,1 @@
+"""Pairs the layers of two ONNX models."""
