@@ -1,0 +1,74 @@
+import pytest
+import transformers
+from tokenizers import Tokenizer, decoders, models
+
+import quantir
+from quantir.llm import text
+from quantir.llm.request import Request
+from test.llm.helpers import TEMPLATE, byte_tokenizer
+
+
+@pytest.mark.parametrize(
+    ("request_", "expected"),
+    [
+        (Request("Hi"), "[user]Hi>"),
+        (Request("Hi", chat=False), "Hi"),
+        (Request("Hi", system="Be brief."), "[system]Be brief.[user]Hi>"),
+        (
+            Request([{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}]),
+            "[user]a[assistant]b>",
+        ),
+    ],
+)
+def test_the_chat_template_is_used_unless_turned_off(request_, expected):
+    tokenizer = byte_tokenizer(TEMPLATE)
+    assert tokenizer.decode(text.encode(tokenizer, request_)) == expected
+
+
+@pytest.mark.parametrize(
+    ("template", "request_", "message"),
+    [
+        (None, Request("Hi", chat=True), "no chat template"),
+        (None, Request(""), "empty"),
+        ("{{ raise_exception('no system role') }}", Request("Hi", system="x"), "no system role"),
+    ],
+)
+def test_prompts_that_cannot_be_encoded(template, request_, message):
+    with pytest.raises(quantir.UsageError, match=message):
+        text.encode(byte_tokenizer(template), request_)
+
+
+def test_pieces_never_split_a_character():
+    tokenizer, written = byte_tokenizer(), "né 日本 🙂!"
+    assert list(text.decode(tokenizer, tokenizer.encode("日本語"), tokenizer.encode(written))) == list(
+        written
+    )
+
+
+def test_half_a_character_at_the_end_is_not_lost():
+    tokenizer = byte_tokenizer()
+    assert "".join(text.decode(tokenizer, [0], tokenizer.encode("a日")[:-1])) == "a\N{REPLACEMENT CHARACTER}"
+
+
+def test_spaces_that_belong_to_tokens_are_kept():
+    pieces = Tokenizer(models.WordLevel({"▁one": 0, "▁two": 1, "s": 2}, unk_token="s"))
+    pieces.decoder = decoders.Metaspace()
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=pieces)
+    assert list(text.decode(tokenizer, [0], [1, 2, 0])) == [" two", "s", " one"]
+
+
+@pytest.mark.parametrize(
+    ("pieces", "stops", "expected", "stopped"),
+    [
+        (["ab", "c", "de"], ["cd"], ["ab"], True),
+        (["ab", "c", "xe"], ["cd"], ["ab", "cxe"], False),
+        (["abc"], ["cd"], ["ab", "c"], False),
+        (["a-b+c"], ["+", "-"], ["a"], True),
+        (["a", "a", "a", "b"], ["aab"], ["a"], True),
+        (["a", "b"], [], ["a", "b"], False),
+    ],
+)
+def test_text_ends_before_the_first_stop(pieces, stops, expected, stopped):
+    stopper = text.Stopper(stops)
+    assert list(stopper.cut(pieces)) == expected
+    assert stopper.stopped == stopped
