@@ -1,0 +1,1 @@
+"""The `quantir` and `quantir-opt` commands. `main.py` lists the subcommands, one module each."""

@@ -1,0 +1,3 @@
+from quantir.cli.main import main
+
+raise SystemExit(main())

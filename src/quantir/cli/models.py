@@ -1,0 +1,90 @@
+"""What the subcommands that take a model have in common: its options, opening it and describing it."""
+
+from __future__ import annotations
+
+import argparse
+import dataclasses
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import quantir
+from quantir.api.choices import BACKENDS
+from quantir.api.compiled import Compiled
+from quantir.cli.arrays import Arrays
+from quantir.cli.output import Progress
+from quantir.errors import UsageError
+from quantir.runtime import archive
+from quantir.runtime.program import Program
+from quantir.runtime.signature import Signature, TensorSpec
+from quantir.runtime.targets import TARGETS
+
+SOURCE_HELP = "a .pt2, an .onnx, a Paddle .pdmodel or .json, or a folder that holds one model"
+
+
+def add_compile_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--threads", type=int, metavar="N", help="threads for one call (default: all usable)")
+    parser.add_argument("-q", "--quiet", action="store_true", help="show no progress")
+    group = parser.add_argument_group("compiling")
+    group.add_argument("--backend", choices=BACKENDS, help="where the model runs (default: cpu)")
+    group.add_argument(
+        "--target",
+        help=f"a CPU level ({', '.join(TARGETS)}, portable) or a GPU architecture such as sm_80 "
+        "(default: this machine's)",
+    )
+    group.add_argument(
+        "--no-precompute-scales",
+        dest="precompute_scales",
+        action="store_false",
+        help="quantize weights on every call, where the model does, and not once",
+    )
+    group.add_argument("--no-cache", dest="cache", action="store_false", help="do not use the disk cache")
+
+
+def compile_options(arguments: argparse.Namespace) -> dict[str, Any]:
+    """The keywords that decide what code is generated."""
+    return {
+        "backend": arguments.backend or "cpu",
+        "target": arguments.target,
+        "threads": arguments.threads,
+        "precompute_scales": arguments.precompute_scales,
+    }
+
+
+def compile_model(arguments: argparse.Namespace, examples: Arrays, progress: Progress) -> Compiled:
+    progress("loading the compiler")
+    options = compile_options(arguments)
+    return quantir.compile(arguments.model, *examples, **options, cache=arguments.cache, progress=progress)
+
+
+def open_flat(arguments: argparse.Namespace, examples: Arrays) -> Compiled:
+    """Load or compile `arguments.model`, so that it takes flat inputs and returns a tuple."""
+    if not archive.is_archive(arguments.model):
+        compiled = compile_model(arguments, examples, Progress(arguments.quiet))
+    elif arguments.backend or arguments.target or not arguments.precompute_scales:
+        raise UsageError(f"{arguments.model} is compiled already, so options for compiling cannot change it.")
+    else:
+        compiled = quantir.load(arguments.model)
+    flat = dataclasses.replace(compiled.signature, arguments=None, results=None, positional=None)
+    return Compiled(compiled.program, flat, arguments.threads)
+
+
+def describe(path: Path, program: Program, signature: Signature) -> dict[str, Any]:
+    """A saved model, as JSON data."""
+
+    def tensors(specs: Sequence[TensorSpec]) -> list[dict[str, Any]]:
+        return [dataclasses.asdict(spec) for spec in specs]
+
+    return {
+        "file": str(path),
+        "backend": program.backend,
+        "target": program.target,
+        "features": program.features,
+        "code_bytes": len(program.code),
+        "weight_bytes": program.weights.size,
+        "kernels": len(program.kernels),
+        "inputs": tensors(signature.inputs),
+        "outputs": tensors(signature.outputs),
+        "ranges": signature.ranges,
+        "contractions": [dataclasses.asdict(contraction) for contraction in program.contractions],
+    }

@@ -1,0 +1,233 @@
+"""Read MLIR, run Quantir's passes and upstream ones on it, and print the result.
+
+Passes run in the order of their flags. Any pass of MLIR or torch-mlir may be named too, as in --canonicalize
+or --cse, with options as in --canonicalize="top-down=false".
+"""
+
+from __future__ import annotations
+
+import argparse
+import io
+import logging
+import re
+import sys
+import time
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from torch_mlir import ir
+from torch_mlir.passmanager import PassManager
+
+from quantir import __version__, dialects, pipeline
+from quantir.cli.expectations import check_diagnostics
+from quantir.errors import Error, UsageError
+from quantir.files import atomic_write
+from quantir.ir.context import new_context, run_upstream
+from quantir.ir.traversal import entry_function
+from quantir.ir.types import dtype_of, shape_of
+from quantir.passes.options import PipelineOptions
+from quantir.runtime.signature import Signature, TensorSpec
+
+SEPARATOR = "// -----"
+_DIALECTS = "affine,arith,builtin,cf,func,linalg,math,quantir,scf,tensor,tm_tensor,torch,torch_c"
+_SWITCHES = {
+    "split-input-file": f"treat the parts between '{SEPARATOR}' lines as separate inputs",
+    "verify-diagnostics": "check errors against the input's expected-error comments",
+    "allow-unregistered-dialect": "accept ops of unknown dialects",
+    "emit-bytecode": "write bytecode, not text",
+    "mlir-print-debuginfo": "print locations",
+    "mlir-print-local-scope": "print maps and locations in place, not as aliases",
+    "mlir-print-op-generic": "print every op in generic form",
+    "mlir-print-ir-before-all": "print the IR to stderr before each pass",
+    "mlir-print-ir-after-all": "print the IR to stderr after each pass",
+    "mlir-timing": "print the time of each pass to stderr",
+    "mlir-disable-threading": "accepted for compatibility: passes always run on one thread",
+    "show-dialects": "list the dialects that Quantir's stages use, and exit",
+    "explain": "print to stderr why each pattern declined an op",
+    "no-precompute-scales": "leave the scales and codes of float weights to be computed at run time",
+}
+
+
+def _parser() -> argparse.ArgumentParser:
+    stages = "\n".join(f"  --to={stage}" for stage in list(pipeline.STAGES)[1:])
+    passes = "\n".join(f"  --{name}" for name in pipeline.PASSES)
+    parser = argparse.ArgumentParser(
+        prog="quantir-opt",
+        description=__doc__,
+        epilog=f"passes:\n{passes}\n\nall the passes from an imported model to a stage:\n{stages}",
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        allow_abbrev=False,
+    )
+    parser.add_argument("input", nargs="?", default="-", help="MLIR text or bytecode (default: stdin)")
+    parser.add_argument(
+        "-o", dest="output", default="-", metavar="FILE", help="where to write (default: stdout)"
+    )
+    parser.add_argument("--version", action="version", version=f"quantir-opt {__version__}")
+    parser.add_argument(
+        "--pass-pipeline", "-p", metavar="TEXT", help="passes as in 'builtin.module(a,func.func(b))'"
+    )
+    parser.add_argument("--backend", help="then compile the linalg for this back end, and print its assembly")
+    parser.add_argument("--target", help="the CPU level or GPU architecture for --backend")
+    for name, text in _SWITCHES.items():
+        parser.add_argument(f"--{name}", f"-{name}", action="store_true", help=text)
+    for name in ("elementsattrs", "resource-strings"):
+        parser.add_argument(
+            f"--mlir-elide-{name}-if-larger", type=int, metavar="N", help="leave out large constants"
+        )
+    for when in ("before", "after"):
+        parser.add_argument(
+            f"--mlir-print-ir-{when}", default="", metavar="PASSES", help=f"print the IR {when} these"
+        )
+    return parser
+
+
+def _split_pipeline(text: str) -> Iterator[str]:
+    """The elements of a textual pipeline, with the nested lists that hold Quantir's passes opened."""
+    depth, start = 0, 0
+    for position, character in enumerate(text + ","):
+        depth += (character in "({") - (character in ")}")
+        if character == "," and depth == 0:
+            element, start = text[start:position].strip(), position + 1
+            nested = re.fullmatch(r"(builtin\.module|func\.func|any)\s*\((.*)\)", element, re.DOTALL)
+            inner = list(_split_pipeline(nested[2])) if nested else []
+            if nested and (nested[1] == "builtin.module" or any(name in pipeline.PASSES for name in inner)):
+                yield from inner
+            elif element:
+                yield element
+    if depth:
+        raise UsageError(f"the brackets of the pipeline {text!r} do not match")
+
+
+def _steps(flags: Sequence[str], text: str | None) -> list[str]:
+    """Each step is the name of one of Quantir's passes, or the text of an upstream pipeline."""
+    elements = list(_split_pipeline(text or ""))
+    for flag in flags:
+        name, _, value = flag.lstrip("-").partition("=")
+        if not flag.startswith("-"):
+            raise UsageError(f"there can be only one input, but {flag} is a second")
+        elements += pipeline.passes_to(value) if name == "to" else [f"{name}{{{value}}}" if value else name]
+    return [element if element in pipeline.PASSES else _anchored(element) for element in elements]
+
+
+def _anchored(element: str) -> str:
+    """An upstream pass, nested in `func.func` if that is where it runs."""
+    for candidate in (element, f"func.func({element})"):
+        try:
+            PassManager.parse(f"builtin.module({candidate})", ir.Context(load_on_create_dialects=[]))
+        except ValueError:
+            continue
+        return candidate
+    raise UsageError(f"{element} is not a known option or pass; see --help")
+
+
+def _text(module: ir.Module, arguments: argparse.Namespace) -> bytes:
+    text: bytes = module.operation.get_asm(
+        binary=True,
+        large_elements_limit=arguments.mlir_elide_elementsattrs_if_larger,
+        large_resource_limit=arguments.mlir_elide_resource_strings_if_larger,
+        enable_debug_info=arguments.mlir_print_debuginfo,
+        print_generic_op_form=arguments.mlir_print_op_generic,
+        use_local_scope=arguments.mlir_print_local_scope,
+    )
+    return text.rstrip(b"\n") + b"\n"
+
+
+def _assembly(module: ir.Module, backend: str, target: str | None) -> str:
+    def specs(types: Sequence[ir.Type]) -> tuple[TensorSpec, ...]:
+        return tuple(
+            TensorSpec(f"%{i}", dtype_of(type_).name, shape_of(type_)) for i, type_ in enumerate(types)
+        )
+
+    # The back ends are imported late, since they would double the time that a lit test takes.
+    from quantir.backends import cpu, gpu
+
+    pipeline.run_passes(module, ["check-contract"], PipelineOptions(), save_reproducer=False)
+    main_type = entry_function(module).type
+    signature = Signature(specs(main_type.inputs), specs(main_type.results))
+    if backend == "cpu":
+        return cpu.emit_assembly(module, signature, cpu.CpuOptions(target))
+    return gpu.emit_assembly(module, signature, backend, target)
+
+
+def _transform(source: bytes, steps: Sequence[str], arguments: argparse.Namespace) -> bytes:
+    context = new_context()
+    context.allow_unregistered_dialects = arguments.allow_unregistered_dialect
+    dialects.load(context)
+    module = ir.Module.parse(source, context)
+    options = PipelineOptions(precompute_scales=not arguments.no_precompute_scales)
+
+    def dump(when: str, step: str) -> None:
+        named = getattr(arguments, f"mlir_print_ir_{when}").split(",")
+        if getattr(arguments, f"mlir_print_ir_{when}_all") or step in named:
+            print(f"// -----// IR Dump {when.title()} {step} //----- //", file=sys.stderr)
+            print(_text(module, arguments).decode(), file=sys.stderr)
+
+    for step in steps:
+        dump("before", step)
+        start = time.perf_counter()
+        if step in pipeline.PASSES:
+            pipeline.run_passes(module, [step], options, save_reproducer=False)
+        else:
+            run_upstream(module, step)
+        if arguments.mlir_timing:
+            print(f"{time.perf_counter() - start:8.4f} s  {step}", file=sys.stderr)
+        dump("after", step)
+    if arguments.backend:
+        return _assembly(module, arguments.backend, arguments.target).encode()
+    if not arguments.emit_bytecode:
+        return _text(module, arguments)
+    module.operation.write_bytecode(bytecode := io.BytesIO())
+    return bytecode.getvalue()
+
+
+def _parts(source: bytes, split: bool) -> Iterator[bytes]:
+    """Each part of the input, after enough blank lines that its line numbers are the file's."""
+    line = 0
+    for part in re.split(rb"(?m)^" + SEPARATOR.encode() + rb"[ \t]*$", source) if split else [source]:
+        yield b"\n" * line + part
+        line += part.count(b"\n")
+
+
+def _run(arguments: argparse.Namespace, flags: Sequence[str]) -> int:
+    steps = _steps(flags, arguments.pass_pipeline)
+    source = sys.stdin.buffer.read() if arguments.input == "-" else Path(arguments.input).read_bytes()
+    outputs, problems = [], []
+    for part in _parts(source, arguments.split_input_file):
+        failure = None
+        try:
+            outputs.append(_transform(part, steps, arguments))
+        except (ir.MLIRError, Error) as error:
+            failure = error
+            outputs.append(b"")
+        if arguments.verify_diagnostics:
+            problems += check_diagnostics(part.decode(errors="replace"), failure)
+        elif failure is not None:
+            problems.append(str(failure).replace('"-":', f"{arguments.input}:"))
+    for problem in problems:
+        print(f"quantir-opt: error: {problem}", file=sys.stderr)
+    result = f"\n{SEPARATOR}\n".encode().join(outputs)
+    if arguments.output == "-":
+        sys.stdout.buffer.write(result)
+    elif not problems:
+        with atomic_write(arguments.output) as file:
+            file.write(result)
+    return 1 if problems else 0
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments, flags = _parser().parse_known_args(argv)
+    if arguments.show_dialects:
+        print("Available Dialects:", _DIALECTS)
+        return 0
+    if arguments.explain:
+        logging.basicConfig(format="%(message)s")
+        logging.getLogger("quantir.patterns").setLevel(logging.DEBUG)
+    try:
+        return _run(arguments, flags)
+    except (UsageError, OSError) as error:
+        print(f"quantir-opt: error: {error}", file=sys.stderr)
+        return 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

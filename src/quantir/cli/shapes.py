@@ -1,0 +1,83 @@
+"""Print the dtype and symbolic shape of every value of an ONNX model, without loading its weights.
+
+examples:
+  quantir shapes model.onnx
+  quantir shapes model.onnx --shape input_ids=1,128 -o annotated.onnx
+"""
+
+from __future__ import annotations
+
+import argparse
+import dataclasses
+import filecmp
+import shutil
+from pathlib import Path
+
+from quantir.cli.output import add_json_option, print_json
+from quantir.errors import UsageError
+from quantir.files import atomic_write
+from quantir.frontend.onnx.model import Model, all_tensors, as_text, read_model
+from quantir.frontend.onnx.shapes import annotated, shapes_of
+from quantir.frontend.onnx.tensors import external_location
+from quantir.shape_library import show
+from quantir.tables import format_table
+
+
+def _named_shape(text: str) -> tuple[str, tuple[int, ...]]:
+    name, equals, sizes = text.rpartition("=")
+    parts = sizes.replace("x", ",").split(",") if sizes else []
+    if not equals or not all(part.isdecimal() for part in parts):
+        raise argparse.ArgumentTypeError(f"{text!r} is not of the form NAME=1,128")
+    return name, tuple(map(int, parts))
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", type=Path, help="an .onnx file")
+    parser.add_argument(
+        "-o", "--output", type=Path, help="write a copy of the model that declares the shapes"
+    )
+    parser.add_argument(
+        "--shape",
+        type=_named_shape,
+        action="append",
+        default=[],
+        metavar="NAME=1,128",
+        help="fix an input's shape",
+    )
+    add_json_option(parser)
+
+
+def _copy_data_files(model: Model, folder: Path) -> None:
+    """Put the model's external data where a copy of it in `folder` looks for it."""
+    assert model.folder is not None
+    external = {
+        external_location(t): t.name for t in all_tensors(model.proto.graph) if t.data_location == t.EXTERNAL
+    }
+    for location, tensor in external.items():
+        target = folder / location
+        if target.resolve() == (model.folder.path / location).resolve():
+            continue
+        source = model.folder.find(location, tensor)
+        if not target.exists():
+            target.parent.mkdir(parents=True, exist_ok=True)
+            with open(source, "rb") as data, atomic_write(target) as copy:
+                shutil.copyfileobj(data, copy)
+        elif not filecmp.cmp(source, target, shallow=False):
+            raise UsageError(f"{target} is in the way of the model's data file. Write to another folder.")
+
+
+def run(arguments: argparse.Namespace) -> None:
+    model = read_model(arguments.model)
+    specs = shapes_of(model, dict(arguments.shape))
+    if arguments.output is not None:
+        with atomic_write(arguments.output) as file:
+            _copy_data_files(model, arguments.output.parent)
+            file.write(annotated(model.proto, specs).SerializeToString())
+    if arguments.json:
+        print_json([dataclasses.asdict(spec) for spec in specs.values()])
+        return
+    graph = model.proto.graph
+    source = {as_text(tensor.name): "initializer" for tensor in graph.initializer}
+    source |= {as_text(name): as_text(node.op_type) for node in graph.node for name in node.output}
+    rows = [(source.get(name, "input"), spec.dtype, show(spec.shape), name) for name, spec in specs.items()]
+    print(format_table(("from", "dtype", "shape", "value"), rows))
