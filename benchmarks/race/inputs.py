@@ -1,0 +1,76 @@
+"""Real photographs and English text, taken from installed packages so that no data set is downloaded."""
+
+from __future__ import annotations
+
+from importlib.resources import files
+from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+Split = Literal["calibration", "evaluation"]
+Arrays = dict[str, NDArray[Any]]
+
+SAMPLES = 16
+IMAGE_SIZE = 224
+TOKENS = 128
+
+_IMAGENET_MEAN = np.array([0.485, 0.456, 0.406], np.float32)
+_IMAGENET_STD = np.array([0.229, 0.224, 0.225], np.float32)
+_PHOTOS: dict[Split, tuple[tuple[str, str], ...]] = {
+    "calibration": (
+        ("skimage", "data/astronaut.png"),
+        ("skimage", "data/coffee.png"),
+        ("skimage", "data/motorcycle_left.png"),
+        ("sklearn", "datasets/images/flower.jpg"),
+    ),
+    "evaluation": (
+        ("skimage", "data/chelsea.png"),
+        ("skimage", "data/rocket.jpg"),
+        ("skimage", "data/ihc.png"),
+        ("sklearn", "datasets/images/china.jpg"),
+    ),
+}
+
+
+def photos(split: Split) -> Arrays:
+    """Seeded square crops, normalized for ImageNet models. The two splits share no photograph."""
+    from PIL import Image
+
+    random = np.random.default_rng(0)
+    crops = []
+    for index in range(SAMPLES):
+        package, name = _PHOTOS[split][index % len(_PHOTOS[split])]
+        with (files(package) / name).open("rb") as file:
+            photo = Image.open(file).convert("RGB")
+        side = int(min(photo.size) * random.uniform(0.6, 1.0))
+        left, top = (int(random.integers(0, extent - side + 1)) for extent in photo.size)
+        crop = photo.resize((IMAGE_SIZE, IMAGE_SIZE), box=(left, top, left + side, top + side))
+        crops.append((np.asarray(crop, np.float32) / 255 - _IMAGENET_MEAN) / _IMAGENET_STD)
+    return {"pixel_values": np.ascontiguousarray(np.stack(crops).transpose(0, 3, 1, 2))}
+
+
+def passages(split: Split, model: str) -> Arrays:
+    """Passages of Python's language reference, each cut to `TOKENS` tokens by `model`'s tokenizer."""
+    from pydoc_data.topics import topics
+
+    from transformers import AutoTokenizer
+
+    blocks = (block for _, topic in sorted(topics.items()) for block in topic.split("\n\n"))
+    prose = [" ".join(block.split()) for block in blocks if not block.startswith(" ")]
+    words = " ".join(text for text in dict.fromkeys(prose) if len(text) > 200).split()
+    starts = range(TOKENS * (split == "evaluation"), 2 * TOKENS * SAMPLES, 2 * TOKENS)
+    # Every fourth passage is short, so that the attention mask has padding to hide.
+    chosen = [" ".join(words[at : at + TOKENS // (2 if n % 4 == 3 else 1)]) for n, at in enumerate(starts)]
+    encoded = AutoTokenizer.from_pretrained(model)(
+        chosen, max_length=TOKENS, truncation=True, padding="max_length", return_tensors="np"
+    )
+    return {name: encoded[name].astype(np.int64) for name in ("input_ids", "attention_mask")}
+
+
+def batches(samples: Arrays, size: int) -> list[Arrays]:
+    """Cut the samples into batches. `size` divides `SAMPLES`."""
+    return [
+        {name: array[start : start + size].copy() for name, array in samples.items()}
+        for start in range(0, SAMPLES, size)
+    ]
