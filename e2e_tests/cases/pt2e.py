@@ -119,6 +119,25 @@ def pt2e_matmuls_of_activations():
 
 
 @case(integer=True, allowance=WHOLE_MODEL)
+def pt2e_wide_layers_behind_a_rectifier():
+    """Two of them meet in a sum. Inputs past the calibrated range make their small codes large."""
+
+    class Block(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.stem, self.narrow, self.widen, self.shortcut = (
+                nn.Conv2d(*sizes) for sizes in [(3, 64, 3), (64, 80, 1, 2), (80, 96, 1), (64, 96, 1, 2)]
+            )
+
+        def forward(self, x):
+            x = self.stem(x).relu()
+            return self.widen(self.narrow(x).relu()) + self.shortcut(x)
+
+    others = [(randn(2, 3, 9, 9, seed=2) * scale,) for scale in (0.2, 4)]
+    return pt2e(seeded(Block()), (randn(2, 3, 9, 9),), x86(), other_args=others)
+
+
+@case(integer=True, allowance=WHOLE_MODEL)
 def pt2e_tied_weights():
     """One matrix is an embedding table and the weight of two linear layers."""
     model = Fn(

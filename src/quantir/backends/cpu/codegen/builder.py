@@ -118,6 +118,10 @@ class Builder:
     def intrinsic(self, name: str, result: ir.Type, *operands: ir.Value) -> ir.Value:
         return llvm.CallIntrinsicOp(result, f"llvm.{name}", operands, [], []).result
 
+    def pin(self, value: ir.Value) -> ir.Value:
+        """`value`, held in an x86 vector register at this point: LLVM moves no memory access across it."""
+        return llvm.InlineAsmOp(value.type, [value], "", "=v,0,~{memory}", has_side_effects=True).result
+
     def call(self, callee: str | ir.Value, result: ir.Type, *operands: ir.Value) -> ir.Value:
         if isinstance(callee, str):
             return llvm.CallOp(result, operands, [], [], callee=callee).result

@@ -37,10 +37,7 @@ class TileEmitter:
     def compute(self, result: Load) -> None:
         """Leave the sums in memory from `result` on, row by row."""
         emit, build, lanes = self._emit, self._emit.build, self._product.kernel.lanes
-        sums = self._zeros()
-        places = [
-            build.offset(emit.address(result), number * lanes, result.dtype) for number in range(len(sums))
-        ]
+        sums, places = self._zeros(), self._places(result)
         if self._product.chunk is None:
             with emit.loops([*self._outer, self._run], sums):
                 self._steps(sums)
@@ -61,6 +58,11 @@ class TileEmitter:
                 widened = build.op("arith.extsi", register, result=wide)
                 build.store(build.op("arith.addi", build.load(place, wide), widened), place)
 
+    def _places(self, result: Load) -> list[ir.Value]:
+        emit, tile = self._emit, self._product.tile
+        starts = range(0, tile.rows * tile.columns, self._product.kernel.lanes)
+        return [emit.build.offset(emit.address(result), start, result.dtype) for start in starts]
+
     def _zeros(self) -> list[ir.Value]:
         build, kernel, tile = self._emit.build, self._product.kernel, self._product.tile
         return [build.splat(build.constant(0, kernel.accumulator), kernel.lanes)] * (tile.rows * tile.vectors)
@@ -75,7 +77,7 @@ class TileEmitter:
         scale, operands = _factor(operands) if has_room else (None, operands)
         partial = self._zeros() if scale else sums
 
-        self._prefetch_weights()
+        self._prefetch_weights([*self._outer, self._run])
         for at, operand in zip(steps, operands, strict=True):
             right = self._vectors(operand)
             for r, row in enumerate(self._rows):
@@ -121,11 +123,11 @@ class TileEmitter:
         word = build.splat(build.load(emit.address(first), build.type(I32)), kernel.lanes)
         return build.bitcast(word, build.type(first.dtype, kernel.lanes * kernel.group))
 
-    def _prefetch_weights(self) -> None:
+    def _prefetch_weights(self, loops: Sequence[Var]) -> None:
         """Each tile that reads a panel fetches its share of the next. A lone tile fetches ahead of itself."""
         emit, product, rhs = self._emit, self._product, self._product.rhs
-        tiles, iterations = product.blocking.tiles, rhs.step.size.estimate() // self._unroll
-        iteration = self._number * iterations + flatten([*self._outer, self._run])
+        tiles, iterations = product.blocking.tiles, extent(loops).estimate()
+        iteration = self._number * iterations + flatten(loops)
         for weights in tensors_read(*(load for load in find(Load, rhs.expr) if rhs.step in load.vars)):
             size = weights.bytes.estimate()
             if not isinstance(weights, Constant) or (tiles > 1 and stays_close(size, emit.target)):

@@ -21,6 +21,7 @@ import itertools
 
 from quantir.backends.cpu.codegen.emitter import Emitter
 from quantir.backends.cpu.codegen.loop_kernel import emit_nest
+from quantir.backends.cpu.codegen.quiet_tile import QuietTileEmitter, SortedSteps
 from quantir.backends.cpu.codegen.tile import CACHE_LINE, TileEmitter
 from quantir.backends.cpu.contractions.product import Panels, Product
 from quantir.backends.cpu.loops.expr import Computed, Load, at_least, least
@@ -43,6 +44,18 @@ def emit_tiled_kernel(emit: Emitter, kernel: TiledKernel, task: Var) -> None:
     first_row, batches = index(tile) * lead.tile.rows, [lead.batch] if lead.all_batches else []
     size = extent(batches) * (lead.tile.rows * lead.tile.columns)
     held = {product.sums: emit.provide(Tensor((size,), product.sums.dtype)) for product in kernel.products}
+    lists = {each.sums: SortedSteps.provide(emit, each) for each in kernel.products if each.kernel.lhs.quiet}
+
+    def compute_tile(product: Product, rhs: Panels) -> None:
+        number = index(tile) - first_tile
+        start = held[product.sums][(flatten(batches) * (lead.tile.rows * lead.tile.columns),)]
+        if product.sums not in lists:
+            TileEmitter(emit, product, rhs, first_row, number).compute(start)
+            return
+        quiet = QuietTileEmitter(emit, product, rhs, first_row, number, lists[product.sums])
+        with emit.when(at_least(first_panel, panel)):
+            quiet.sort()
+        quiet.compute(start)
 
     with emit.loop(panel, start=first_panel, stop=least(first_panel + blocking.panels, panel.size)):
         panels = [_widen_panel(emit, product) for product in kernel.products]
@@ -50,8 +63,7 @@ def emit_tiled_kernel(emit: Emitter, kernel: TiledKernel, task: Var) -> None:
             _prefetch_for_epilogue(emit, kernel, first_row)
             for product, rhs in zip(kernel.products, panels, strict=True):
                 with emit.loops(batches):
-                    start = held[product.sums][(flatten(batches) * (lead.tile.rows * lead.tile.columns),)]
-                    TileEmitter(emit, product, rhs, first_row, index(tile) - first_tile).compute(start)
+                    compute_tile(product, rhs)
             _epilogue(emit, kernel, held, first_row)
 
 

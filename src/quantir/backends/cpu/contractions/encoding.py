@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from quantir.backends.cpu.contractions.excess import extra_steps
 from quantir.backends.cpu.contractions.match import Contraction
 from quantir.backends.cpu.contractions.microkernels import MicroKernel, Operand, microkernels
+from quantir.backends.cpu.contractions.quiet import likely_quiet
 from quantir.backends.cpu.loops.evaluate import is_evaluable
 from quantir.backends.cpu.loops.expr import I32, I64, Expr, Op
 from quantir.backends.cpu.loops.index import Var, extent
@@ -52,6 +53,8 @@ def choose_kernel(contraction: Contraction, target: Target) -> Choice | None:
         if not lhs or not rhs:
             continue
         if kernel.rhs.small_pairs and not _worth_splitting(contraction, rhs.stored, kernel):
+            continue
+        if kernel.lhs.quiet and not likely_quiet(contraction, lhs.offset, kernel):
             continue
         if kernel.accumulator == dtype:
             return Choice(kernel, lhs, rhs)

@@ -10,6 +10,7 @@ may wrap, but nothing may saturate.
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -28,12 +29,14 @@ Step = Callable[[Builder, "MicroKernel", ir.Value, ir.Value, ir.Value], ir.Value
 class Operand:
     """How a step wants one side stored, and for integers the values for which it is exact.
 
-    With `small_pairs`, it is exact only once `excess.py` has taken the largest pairs apart.
+    With `small_pairs`, it is exact only once `excess.py` has taken the largest pairs apart. With `quiet`,
+    the steps are sorted at run time by the size of this side's codes, as `quiet.py` explains.
     """
 
     dtype: DType
     exact: Range | None = None
     small_pairs: bool = False
+    quiet: bool = False
 
     @property
     def extension(self) -> str:
@@ -55,7 +58,7 @@ class MicroKernel:
     group: int
     step: Step
     spare_registers: int = 0
-    multiplies: int = 1
+    multiplies: float = 1
 
     @property
     def rate(self) -> float:
@@ -64,7 +67,8 @@ class MicroKernel:
 
     def twin(self) -> MicroKernel:
         """The same tile and packing, with a step that any CPU can run."""
-        return self if self.rhs.exact is None else dataclasses.replace(self, step=_portable_step)
+        step = BytePairs() if isinstance(self.step, BytePairs) else _portable_step
+        return self if self.rhs.exact is None else dataclasses.replace(self, step=step)
 
 
 def _float_step(build: Builder, kernel: MicroKernel, sums: ir.Value, a: ir.Value, b: ir.Value) -> ir.Value:
@@ -72,15 +76,20 @@ def _float_step(build: Builder, kernel: MicroKernel, sums: ir.Value, a: ir.Value
 
 
 def _portable_step(build: Builder, kernel: MicroKernel, sums: ir.Value, a: ir.Value, b: ir.Value) -> ir.Value:
+    return build.op("arith.addi", sums, _add_neighbours(build, _products(build, kernel, a, b), kernel.group))
+
+
+def _products(build: Builder, kernel: MicroKernel, a: ir.Value, b: ir.Value) -> ir.Value:
     wide = build.type(kernel.accumulator, kernel.lanes * kernel.group)
     a, b = (
         build.op(f"arith.{side.extension}", x, result=wide) for x, side in ((a, kernel.lhs), (b, kernel.rhs))
     )
-    products = build.op("arith.muli", a, b)
-    for first in range(kernel.group):
-        members = range(first, kernel.lanes * kernel.group, kernel.group)
-        sums = build.op("arith.addi", sums, build.shuffle(products, members))
-    return sums
+    return build.op("arith.muli", a, b)
+
+
+def _add_neighbours(build: Builder, value: ir.Value, count: int) -> ir.Value:
+    members = (build.shuffle(value, range(first, value.type.shape[0], count)) for first in range(count))
+    return functools.reduce(functools.partial(build.op, "arith.addi"), members)
 
 
 def _dot(intrinsic: str) -> Step:
@@ -93,34 +102,60 @@ def _word_pairs(madd: str) -> Step:
     return lambda build, _, sums, a, b: build.op("arith.addi", sums, build.intrinsic(madd, sums.type, a, b))
 
 
-def _byte_pairs(madd_bytes: str, madd: str) -> Step:
-    """`pmaddubsw` saturates each pair's sum to 16 bits, which |b| <= 64 rules out: 2 * 255 * 64 = 32640."""
+@dataclass(frozen=True)
+class BytePairs:
+    """A step in two halves, each by the intrinsic that it names or else by a portable twin.
 
-    def step(build: Builder, kernel: MicroKernel, sums: ir.Value, a: ir.Value, b: ir.Value) -> ir.Value:
-        pairs = build.intrinsic(madd_bytes, build.type(I16, 2 * kernel.lanes), a, b)
-        ones = build.splat(build.constant(1, I16), 2 * kernel.lanes)
-        return build.op("arith.addi", sums, build.intrinsic(madd, sums.type, pairs, ones))
+    The first half saturates, which |b| <= 64 rules out: 2 * 255 * 64 = 32640.
+    """
 
-    return step
+    pmaddubsw: str | None = None
+    pmaddwd: str | None = None
+
+    def __call__(
+        self, build: Builder, kernel: MicroKernel, sums: ir.Value, a: ir.Value, b: ir.Value
+    ) -> ir.Value:
+        return self.accumulate(build, kernel, sums, self.multiply(build, kernel, a, b))
+
+    def multiply(self, build: Builder, kernel: MicroKernel, a: ir.Value, b: ir.Value) -> ir.Value:
+        """The sum of each pair of products, saturated to 16 bits."""
+        words = build.type(I16, 2 * kernel.lanes)
+        if self.pmaddubsw:
+            return build.intrinsic(self.pmaddubsw, words, a, b)
+        pairs = _add_neighbours(build, _products(build, kernel, a, b), 2)
+        for name, bound in zip(("arith.maxsi", "arith.minsi"), Range.of(I16), strict=True):
+            pairs = build.elementwise(name, pairs, build.constant(bound, I32))
+        return build.op("arith.trunci", pairs, result=words)
+
+    def accumulate(self, build: Builder, kernel: MicroKernel, sums: ir.Value, pairs: ir.Value) -> ir.Value:
+        """Add each column's two 16-bit `pairs` to its sum."""
+        if self.pmaddwd:
+            ones = build.splat(build.constant(1, I16), 2 * kernel.lanes)
+            return build.op("arith.addi", sums, build.intrinsic(self.pmaddwd, sums.type, pairs, ones))
+        wide = build.op("arith.extsi", pairs, result=build.type(I32, 2 * kernel.lanes))
+        return build.op("arith.addi", sums, _add_neighbours(build, wide, 2))
 
 
 _U8, _S8, _S7 = Operand(I8, Range.of(np.uint8)), Operand(I8, Range.of(I8)), Operand(I8, Range(-64, 64))
 _PAIRS = Operand(I8, Range.of(I8), small_pairs=True)
+_QUIET = Operand(I8, Range.of(np.uint8), quiet=True)
 _S16, _S32 = Operand(I16, Range.of(I16)), Operand(I32, Range.of(I32))
 
 _MADD_128, _MADD_256, _MADD_512 = "x86.sse2.pmadd.wd", "x86.avx2.pmadd.wd", "x86.avx512.pmaddw.d.512"
-_BYTES_256 = _byte_pairs("x86.avx2.pmadd.ub.sw", _MADD_256)
-_BYTES_512 = _byte_pairs("x86.avx512.pmaddubs.w.512", _MADD_512)
+_BYTES_256 = BytePairs("x86.avx2.pmadd.ub.sw", _MADD_256)
+_BYTES_512 = BytePairs("x86.avx512.pmaddubs.w.512", _MADD_512)
 
 _SPECIALIZED = (  # The fastest come first.
     MicroKernel("avx512-vpdpbusd", ("avx512vnni",), _U8, _S8, I32, 16, 4, _dot("x86.avx512.vpdpbusd.512")),
     MicroKernel("avx512-vpdpwssd", ("avx512vnni",), _S16, _S16, I32, 16, 2, _dot("x86.avx512.vpdpwssd.512")),
     MicroKernel("avx512-vpmaddubsw", ("avx512bw",), _U8, _S7, I32, 16, 4, _BYTES_512, 2, 2),
+    MicroKernel("avx512-vpmaddubsw-quiet", ("avx512bw",), _QUIET, _S8, I32, 16, 4, _BYTES_512, 2, 1.5),
     MicroKernel("avx512-vpmaddubsw-split", ("avx512bw",), _U8, _PAIRS, I32, 16, 4, _BYTES_512, 2, 2),
     MicroKernel("avx512-vpmaddwd", ("avx512bw",), _S16, _S16, I32, 16, 2, _word_pairs(_MADD_512), 1),
     MicroKernel("avx-vpdpbusd", ("avxvnni",), _U8, _S8, I32, 8, 4, _dot("x86.avx512.vpdpbusd.256")),
     MicroKernel("avx-vpdpwssd", ("avxvnni",), _S16, _S16, I32, 8, 2, _dot("x86.avx512.vpdpwssd.256")),
     MicroKernel("avx2-vpmaddubsw", ("avx2",), _U8, _S7, I32, 8, 4, _BYTES_256, 2, 2),
+    MicroKernel("avx2-vpmaddubsw-quiet", ("avx2",), _QUIET, _S8, I32, 8, 4, _BYTES_256, 2, 1.5),
     MicroKernel("avx2-vpmaddubsw-split", ("avx2",), _U8, _PAIRS, I32, 8, 4, _BYTES_256, 2, 2),
     MicroKernel("avx2-vpmaddwd", ("avx2",), _S16, _S16, I32, 8, 2, _word_pairs(_MADD_256), 1),
     MicroKernel("sse2-pmaddwd", ("sse2",), _S16, _S16, I32, 4, 2, _word_pairs(_MADD_128), 1),

@@ -24,6 +24,9 @@ _WEIGHT_BYTES_PER_CYCLE = 3
 _TILES_PER_DECODING = 16
 """Decoding a panel of narrow weights to floats costs as much as a few tiles, so this many should share it."""
 
+_PANELS_PER_SORTING = 4
+"""Each task of a quiet kernel sorts the steps of its rows, so this many panels should share that work."""
+
 _TASKS_PER_THREAD = 8
 _LEAST_STEPS_PER_TASK = 4000
 """A microsecond or so: below that, handing a task to another thread costs more than it saves."""
@@ -113,6 +116,8 @@ def choose_blocking(
     if by_rows or problem.batch * panels < threads:
         down = math.ceil(down / sharing) * sharing
     across = min(math.ceil(wanted / down), panels)
+    if kernel.lhs.quiet:
+        across = min(across, max(panels // _PANELS_PER_SORTING, 1 if by_rows else sharing))
     if across * down < min(wanted, 2 * sharing):
         down *= 2
     order = ("batch", "rows", "columns") if by_rows else ("batch", "columns", "rows")
