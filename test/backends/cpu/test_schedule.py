@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import torch.ao.quantization.fx._decomposed
 import torch.nn.functional as F
 
 import quantir
@@ -36,6 +37,20 @@ def test_a_branching_epilogue_fuses_through_a_transpose():
         return y * y.clamp(0, 6) + 1
 
     assert len(check(function, whole(50, 40)).kernels) == 1
+
+
+@pytest.mark.parametrize("target", ["x86-64-v3", "x86-64-v4"])
+def test_one_row_applies_a_groups_scale_to_sums(target):
+    codes, scales = whole(384, 128, seed=1).to(torch.int8), 2 ** whole(384, 4, seed=2)
+
+    def function(x):
+        dequantize = torch.ops.quantized_decomposed.dequantize_per_channel_group
+        return F.linear(x, dequantize(codes, scales, None, -8, 7, torch.int8, 32, torch.float32))
+
+    check(function, whole(1, 128))
+    assembly = emit_assembly(*lowered(function, whole(1, 128)), CpuOptions(target))
+    assert "vpsrad" in assembly
+    assert "vmulps" not in assembly
 
 
 def test_a_product_with_two_readers_is_computed_once():

@@ -73,7 +73,7 @@ class TileEmitter:
         steps = [{self._inner: index(self._run) * self._unroll + member} for member in range(self._unroll)]
         number = flatten(product.depth)
         operands = [substitute(self._rhs.expr, {self._rhs.step: substitute(number, at)}) for at in steps]
-        has_room = 3 * len(sums) <= emit.target.vector_registers
+        has_room = product.tile.has_room_to_scale(emit.target)
         scale, operands = _factor(operands) if has_room else (None, operands)
         partial = self._zeros() if scale else sums
 

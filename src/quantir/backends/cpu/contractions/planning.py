@@ -21,7 +21,7 @@ from quantir.backends.cpu.contractions.staging import order_depth, stage_lhs
 from quantir.backends.cpu.contractions.tiling import Problem, choose_blocking, choose_tile
 from quantir.backends.cpu.contractions.winograd import Winograd, choose_winograd, winograd_stages
 from quantir.backends.cpu.loops.evaluate import evaluate, is_evaluable
-from quantir.backends.cpu.loops.expr import Expr, Load, Reduce, const, is_const, is_float
+from quantir.backends.cpu.loops.expr import Expr, Load, Op, Reduce, const, is_const, is_float
 from quantir.backends.cpu.loops.graph import Constant, Graph, Stage, Step, Tensor
 from quantir.backends.cpu.loops.index import ZERO, Index, Var, extent, flatten, index, substitute, unflatten
 from quantir.backends.cpu.options import CpuOptions
@@ -62,6 +62,11 @@ def _suits_tiles(contraction: Contraction) -> bool:
     if 0 in (size.static for size in _sizes(contraction)):
         return False
     return columns >= (4 if contraction.batch else 2) and (rows >= 4 or is_evaluable(contraction.rhs))
+
+
+def _is_scaled_along(weights: Expr, loop: Var) -> bool:
+    is_product = isinstance(weights, Op) and weights.name == "arith.mulf"
+    return is_product and all(loop in factor.vars for factor in weights.parts)
 
 
 def _problem(contraction: Contraction, lhs: Load) -> Problem:
@@ -142,9 +147,8 @@ class _Planner:
         )
         *outer, inner = contraction.depth
         groups = Var(inner.size.ceil_div(kernel.group))
-        tile = choose_tile(
-            kernel, self._target, row.size.estimate(), column.size.estimate(), self._options.threads
-        )
+        rows, columns, grouped = row.size.estimate(), column.size.estimate(), _is_scaled_along(rhs, inner)
+        tile = choose_tile(kernel, self._target, rows, columns, self._options.threads, grouped)
         problem = _problem(contraction, lhs)
         panels, packing = pack_rhs(contraction, rhs, batch, [*outer, groups], tile.columns, kernel)
         self.steps += packing

@@ -40,6 +40,10 @@ class Tile:
     vectors: int
     columns: int
 
+    def has_room_to_scale(self, target: Target) -> bool:
+        """Whether each sum can have two more registers: for a word of codes, and their sum before scaling."""
+        return 3 * self.rows * self.vectors <= target.vector_registers
+
 
 @dataclass(frozen=True)
 class Problem:
@@ -73,8 +77,14 @@ class Blocking:
     order: tuple[str, ...]
 
 
-def choose_tile(kernel: MicroKernel, target: Target, rows: int, columns: int, threads: int) -> Tile:
+def choose_tile(
+    kernel: MicroKernel, target: Target, rows: int, columns: int, threads: int, grouped: bool
+) -> Tile:
+    """`grouped` weights are codes with a scale for each group. A lone row scales sums, and not each code."""
+
     def fits(tile: Tile) -> bool:
+        if grouped and rows == 1 and not tile.has_room_to_scale(target):
+            return False
         operands = min(tile.rows, tile.vectors) + 1
         return tile.rows * tile.vectors + operands + kernel.spare_registers <= target.vector_registers
 
