@@ -4,7 +4,11 @@ import re
 
 import numpy as np
 import pytest
+from torch import nn
 
+import quantir
+from e2e_tests.builders import randn, seeded
+from e2e_tests.quantizers import pt2e, x86
 from quantir.backends.cpu import CpuOptions, emit_assembly
 from quantir.backends.cpu.contractions import quiet
 from test.backends.cpu.harness import Built, parse
@@ -15,9 +19,9 @@ DYNAMIC_ROWS = [(0,), (), (0,)]
 
 
 @pytest.fixture
-def inputs_count_as_sums(monkeypatch):
+def any_input_qualifies(monkeypatch):
     """So that a test can hand the kernel any codes."""
-    monkeypatch.setattr(quiet, "_follows_a_sum", lambda _: True)
+    monkeypatch.setattr(quiet, "_follows_a_product", lambda _: True)
 
 
 def build(a, b, target, zero_points=(0, 0), dynamic=((), (), ())):
@@ -35,7 +39,7 @@ def rectified(rows, depth, scale):
 
 @pytest.mark.parametrize("target", TARGETS)
 @pytest.mark.parametrize("shape", [(8, 64, 16), (31, 150, 144), (200, 300, 512)])
-def test_any_mix_of_quiet_and_loud_runs(inputs_count_as_sums, target, shape):
+def test_any_mix_of_quiet_and_loud_runs(any_input_qualifies, target, shape):
     m, n, k = shape
     b = codes(np.int8, k, n)
     built = build(rectified(m, k, 1), b, target, (5, -3))
@@ -45,7 +49,7 @@ def test_any_mix_of_quiet_and_loud_runs(inputs_count_as_sums, target, shape):
 
 
 @pytest.mark.parametrize("target", TARGETS)
-def test_totals_on_each_side_of_the_limit(inputs_count_as_sums, target):
+def test_totals_on_each_side_of_the_limit(any_input_qualifies, target):
     """256 * -128 is the least 16-bit number. Each call puts a total in two codes of one row."""
     a, b = np.zeros((11, 32), np.uint8), np.tile(np.int8([-128, 127]), (32, 32))
     built = build(a, b, target)
@@ -58,7 +62,7 @@ def test_totals_on_each_side_of_the_limit(inputs_count_as_sums, target):
 
 
 @pytest.mark.parametrize("target", TARGETS)
-def test_a_total_that_is_spread_over_a_run(inputs_count_as_sums, target):
+def test_a_total_that_is_spread_over_a_run(any_input_qualifies, target):
     a, b = np.full((8, 64), 32, np.uint8), np.tile(np.int8([-128, 127]), (64, 32))
     built = build(a, b, target)
     assert is_quiet(built)
@@ -66,7 +70,7 @@ def test_a_total_that_is_spread_over_a_run(inputs_count_as_sums, target):
         np.testing.assert_array_equal(built(a + extra), product(a + extra, b))
 
 
-def test_dynamic_rows(inputs_count_as_sums):
+def test_dynamic_rows(any_input_qualifies):
     b = codes(np.int8, 64, 100)
     built = build(rectified(2, 64, 1), b, "x86-64-v3", dynamic=DYNAMIC_ROWS)
     assert is_quiet(built)
@@ -78,7 +82,7 @@ def test_dynamic_rows(inputs_count_as_sums):
 @pytest.mark.parametrize(
     ("shape", "zero_point"), [((7, 64, 64), 0), ((8, 48, 64), 0), ((8, 64, 72), 0), ((8, 64, 64), 128)]
 )
-def test_near_misses_use_another_kernel(inputs_count_as_sums, shape, zero_point):
+def test_near_misses_use_another_kernel(any_input_qualifies, shape, zero_point):
     m, n, k = shape
     assert not is_quiet(build(rectified(m, k, 8), codes(np.int8, k, n), "x86-64-v3", (zero_point, 0)))
 
@@ -87,8 +91,15 @@ def test_a_models_input_is_not_expected_to_be_quiet():
     assert not is_quiet(build(rectified(8, 64, 8), codes(np.int8, 64, 64), "x86-64-v3"))
 
 
+@pytest.mark.parametrize(("groups", "expected"), [(1, True), (64, False)], ids=["dense", "depthwise"])
+def test_the_layer_before_decides(groups, expected):
+    before = [nn.Conv2d(3, 64, 1), nn.ReLU(), nn.Conv2d(64, 64, 3, groups=groups), nn.ReLU()]
+    example = pt2e(seeded(nn.Sequential(*before, nn.Conv2d(64, 64, 1))), (randn(1, 3, 14, 14),), x86())
+    assert is_quiet(quantir.compile(example.model, example.args, target="x86-64-v3")) == expected
+
+
 @pytest.mark.parametrize(("target", "register"), [("x86-64-v3", "ymm"), ("x86-64-v4", "zmm")])
-def test_assembly_adds_in_16_bits(inputs_count_as_sums, target, register):
+def test_assembly_adds_in_16_bits(any_input_qualifies, target, register):
     a, b = rectified(24, 256, 8), codes(np.int8, 256, 64)
     assembly = emit_assembly(*parse(contraction(a, b, product(a, b), MATMUL), [b]), CpuOptions(target))
     multiplies, additions, widenings = (

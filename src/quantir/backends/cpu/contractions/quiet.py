@@ -44,18 +44,21 @@ def likely_quiet(contraction: Contraction, zero_point: Expr | None, kernel: Micr
         and extent(contraction.rows).estimate() >= _FEWEST_ROWS
         and extent(contraction.columns).estimate() >= _FEWEST_COLUMNS
         and (zero_point is None or _ZERO_POINTS.covers(value_range(zero_point)))
-        and _follows_a_sum(contraction.lhs)
+        and _follows_a_product(contraction.lhs)
     )
 
 
-def _follows_a_sum(side: Expr) -> bool:
-    """Sums have long tails, which the range of the codes has to cover. Pixels, say, fill that range."""
+def _follows_a_product(side: Expr) -> bool:
+    """Long sums have long tails, which the range of the codes has to cover.
+
+    Pixels fill that range, and so do the short sums of a depthwise convolution.
+    """
     pending, seen = tensors_read(side), set()
     while pending:
         if isinstance(stage := pending.pop(), Stage) and stage not in seen:
-            combiners = {total.combiner for total in find(Reduce, stage.expr)}
-            if stage.products or combiners & {"arith.addi", "arith.addf"}:
+            if stage.products:
                 return True
             seen.add(stage)
-            pending += tensors_read(stage.expr)
+            if not any(total.combiner in ("arith.addi", "arith.addf") for total in find(Reduce, stage.expr)):
+                pending += tensors_read(stage.expr)
     return False
