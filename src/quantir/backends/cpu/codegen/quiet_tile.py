@@ -80,7 +80,7 @@ class QuietTileEmitter(TileEmitter):
         with emit.loop(run := Var(self._lists.quiet.capacity)):
             codes = [
                 build.load(emit.address(first), build.type(I8, 2 * _PAIRS_PER_RUN))
-                for first in self._lhs(index(run) * STEPS_PER_RUN)
+                for first in self._lhs({self._inner: index(run) * STEPS_PER_RUN})
             ]
             totals = self._add_pairs(self._largest(codes))
             for apart in (4, 2):
@@ -143,7 +143,7 @@ class QuietTileEmitter(TileEmitter):
             weights = self._vectors(substitute(self._rhs.expr, {self._rhs.step: step}))
             kept = build.bitcast(build.splat(emit.value(mask), kernel.lanes), weights[0].type)
             right = [self._in_order(build.op("arith.andi", vector, kept)) for vector in weights]
-            for r, first in enumerate(self._lhs(index(step))):
+            for r, first in enumerate(self._lhs({self._inner: index(step)})):
                 left = self._broadcast_group(first)
                 for place, vector in enumerate(right, r * len(right)):
                     sums[place] = self._in_order(kernel.step(build, kernel, sums[place], left, vector))
@@ -161,7 +161,7 @@ class QuietTileEmitter(TileEmitter):
             for member in range(STEPS_PER_RUN):
                 step = index(run) * STEPS_PER_RUN + member
                 right = self._vectors(substitute(self._rhs.expr, {self._rhs.step: step}))
-                for r, first in enumerate(self._lhs(step)):
+                for r, first in enumerate(self._lhs({self._inner: step})):
                     left = self._broadcast_group(first)
                     for place, vector in enumerate(right, r * len(right)):
                         pairs = halves.multiply(build, kernel, left, vector)
@@ -174,8 +174,3 @@ class QuietTileEmitter(TileEmitter):
         """Left to itself, LLVM regroups the sums and keeps both widths in registers, which then spill."""
         fits = self._product.kernel.lanes * 4 <= self._emit.target.vector_bytes
         return self._emit.build.pin(value) if fits and self._emit.target.has("avx2") else value
-
-    def _lhs(self, step: Index) -> list[Load]:
-        """The first code of a step, in each row."""
-        product = self._product
-        return [substitute(product.lhs, {self._inner: step, product.row: row}) for row in self._rows]

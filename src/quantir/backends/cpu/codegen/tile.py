@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from torch_mlir import ir
 
@@ -80,8 +80,8 @@ class TileEmitter:
         self._prefetch_weights([*self._outer, self._run])
         for at, operand in zip(steps, operands, strict=True):
             right = self._vectors(operand)
-            for r, row in enumerate(self._rows):
-                left = self._broadcast_group(substitute(product.lhs, {**at, product.row: row}))
+            for r, first in enumerate(self._lhs(at)):
+                left = self._broadcast_group(first)
                 for place, vector in enumerate(right, r * len(right)):
                     partial[place] = kernel.step(emit.build, kernel, partial[place], left, vector)
         if scale:
@@ -95,7 +95,7 @@ class TileEmitter:
         first = flatten([product.batch, self._rhs.panel]) * vectors
         step = Var(extent(product.depth))
         entry = Var(extent([product.batch, self._rhs.panel, step]) * vectors)
-        lhs = substitute(product.lhs, unflatten(step, product.depth))
+        lhs = self._lhs(unflatten(step, product.depth))
         for vector in range(vectors):
             start, stop = (index_of(excess.starts[(first + vector + end,)].to(I64)) for end in (0, 1))
             column = sums[vector::vectors]
@@ -104,10 +104,14 @@ class TileEmitter:
                 emit.build.prefetch(emit.address(excess.weights[(index(entry) * width + _AHEAD,)]), level=2)
                 with emit.lanes(width) as lane:
                     right = emit.vector(excess.weights[(index(entry) * width + lane,)])
-                for r, row in enumerate(self._rows):
-                    left = self._broadcast_group(substitute(lhs, {product.row: row}))
+                for r, load in enumerate(lhs):
+                    left = self._broadcast_group(load)
                     column[r] = kernel.step(emit.build, kernel, column[r], left, right)
             sums[vector::vectors] = column
+
+    def _lhs(self, at: Mapping[Var, Index]) -> list[Load]:
+        """The first element of the step `at`, in each row."""
+        return [substitute(self._product.lhs, {**at, self._product.row: row}) for row in self._rows]
 
     def _vectors(self, expr: Expr) -> list[ir.Value]:
         """`expr` across the panel."""
