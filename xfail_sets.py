@@ -5,10 +5,16 @@ A case that passes, fails in another way, or no longer exists turns the run red.
 """
 
 from e2e_tests.expectations import XFail
+from e2e_tests.outside.onnx_node import xfails as onnx_node
+from e2e_tests.outside.opinfo import xfails as opinfo
 
 CPU_XFAILS: dict[str, XFail] = {}
 
 LINALG_XFAILS: dict[str, XFail] = {}
+
+# The sets of the outside suites are long, and lie beside their cases.
+ONNX_NODE_XFAILS = onnx_node.XFAILS
+OPINFO_XFAILS = opinfo.XFAILS
 
 # test/backends/gpu/test_vulkan.py reproduces each of these with IREE alone.
 VULKAN_XFAILS: dict[str, XFail] = {

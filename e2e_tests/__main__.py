@@ -11,7 +11,7 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from e2e_tests.configs import CONFIGS
 from e2e_tests.expectations import Outcome, Verdict, XFail, judge
-from e2e_tests.framework import SuiteError, discover, matching
+from e2e_tests.framework import SuiteError, matching, share_of
 from e2e_tests.workers import Pool
 
 
@@ -21,6 +21,8 @@ def _parser() -> argparse.ArgumentParser:
     add("-c", "--config", choices=CONFIGS, default="cpu", help="how to compile the cases (default: cpu)")
     add("-f", "--filter", default="", metavar="REGEX", help="run the cases in whose family/name this occurs")
     add("--only", choices=("quick", "slow"), help="run only the cases that are marked slow, or are not")
+    add("--share", type=float, default=1.0, help="run this fraction of the cases, drawn at random")
+    add("--seed", type=int, default=0, help="of that draw (default: 0)")
     add(
         "-j",
         "--jobs",
@@ -49,9 +51,9 @@ def report(outcomes: Iterable[Outcome], xfails: Mapping[str, XFail], verbose: bo
 
 
 def _run(options: argparse.Namespace) -> bool:
-    config, suite = CONFIGS[options.config], discover()
-    xfails = config.xfails(suite.values())
-    cases = matching(config.cases(suite.values()), options.filter)
+    config = CONFIGS[options.config]
+    xfails = config.xfails()
+    cases = share_of(matching(config.cases(), options.filter), options.share, options.seed)
     if options.only:
         cases = [case for case in cases if case.slow == (options.only == "slow")]
     if not cases:

@@ -119,7 +119,9 @@ def _compare_elements(
         wrong |= (b == 0) & (np.signbit(a) != np.signbit(b))
 
     if allowance is not None:
-        slack = allowance.absolute + allowance.relative * np.abs(b[np.isfinite(b)]).max(initial=0.0)
+        magnitudes = np.abs(np.where(np.isfinite(b), b, 0.0))
+        slack = allowance.absolute + allowance.relative * magnitudes.max(initial=0.0)
+        slack += allowance.proportional * magnitudes
         if floating:
             wrong &= ~(error <= slack)
         one_step = allowance.step * (1 + 2.0**-10) + slack * floating  # a step, as float32 rounds it
@@ -138,7 +140,10 @@ def _compare_elements(
 def _compare_noise(path: str, ours: Array, theirs: Array, unquantized: Array, decibels: float) -> None:
     signal = unquantized.astype(np.float64)
     our_noise, their_noise = (np.square(x.astype(np.float64) - signal).sum() for x in (ours, theirs))
-    if not our_noise <= their_noise * 10 ** (decibels / 10):
-        with np.errstate(divide="ignore", invalid="ignore"):
-            worse = 10 * np.log10(our_noise / their_noise)
-        raise Mismatch(f"{path} is {worse:.2f} dB further from the float model than the reference is")
+    if their_noise == 0:
+        raise SuiteError(f"{path} of the reference equals the float model's, so decibels cannot judge it")
+    with np.errstate(divide="ignore"):
+        excess = 10 * np.log10(our_noise / their_noise)
+    if not abs(excess) <= decibels:
+        side = "nearer to" if excess < 0 else "further from"
+        raise Mismatch(f"{path} is {abs(excess):.2f} dB {side} the float model than the reference is")

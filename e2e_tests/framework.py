@@ -13,6 +13,7 @@ from __future__ import annotations
 
 import importlib
 import pkgutil
+import random
 import re
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
@@ -28,16 +29,19 @@ class Allowance:
     """How far results may be from the reference's, and why.
 
     An element may be off by `absolute`, plus `relative` times the largest finite magnitude in its tensor
-    (rounding error in a sum scales with the terms, not with the result). Integer results get neither. On top
-    of that, a `share` of the elements may be off by one quantization `step`, which is 1 for integer codes.
+    (rounding error in a sum scales with the terms, not with the result), plus `proportional` times its own.
+    Integer results get none of these. On top of that, a `share` of the elements may be off by one
+    quantization `step`, which is 1 for integer codes.
 
-    Deep models amplify single steps, so they state `decibels` instead: how much further than the reference
-    they may be from `Example.float_model`.
+    Deep models amplify single steps, so they state `decibels` instead: how much their error against
+    `Example.float_model` may differ from the reference's. Less error is a fault too, since it means that a
+    quantization step was lost.
     """
 
     why: str
     absolute: float = 0.0
     relative: float = 0.0
+    proportional: float = 0.0
     step: float = 0.0
     share: float = 0.02
     decibels: float | None = None
@@ -143,3 +147,8 @@ def matching(cases: Iterable[Case], pattern: str) -> list[Case]:
     except re.error as error:
         raise SuiteError(f"the filter {pattern!r} is not a regular expression: {error}") from error
     return [case for case in cases if expression.search(f"{case.family}/{case.name}")]
+
+
+def share_of(cases: Iterable[Case], share: float, seed: int) -> list[Case]:
+    """About `share` of the cases. Each is drawn by its name, so a new case leaves the others' lot alone."""
+    return [case for case in cases if random.Random(f"{seed} {case.name}").random() < share]

@@ -28,7 +28,7 @@ _START_SECONDS = 600.0
 _OUTPUT_CHARACTERS = 4000
 
 
-def _serve(connection: Connection, config: Config, package: str, log: Path) -> None:
+def _serve(connection: Connection, config: Config, log: Path) -> None:
     """A worker's life: take a name, announce each stage, answer with the outcome."""
     output = os.open(log, os.O_WRONLY | os.O_APPEND)
     os.dup2(output, 1)
@@ -41,7 +41,7 @@ def _serve(connection: Connection, config: Config, package: str, log: Path) -> N
     from e2e_tests.execute import execute
 
     torch.set_num_threads(1)
-    cases = discover(package)
+    cases = discover(config.package)
     while True:
         try:
             name = connection.recv()
@@ -63,12 +63,12 @@ def _context() -> Any:
 class _Worker:
     """The parent's view of one process, and of the case that it is running."""
 
-    def __init__(self, config: Config, package: str, log: Path, timeout: float) -> None:
+    def __init__(self, config: Config, log: Path, timeout: float) -> None:
         self.log, self.timeout = log, timeout
         log.touch()
         context = _context()
         self.connection, theirs = context.Pipe()
-        self.process = context.Process(target=_serve, args=(theirs, config, package, log))
+        self.process = context.Process(target=_serve, args=(theirs, config, log))
         self.process.start()
         theirs.close()
 
@@ -118,12 +118,10 @@ class _Worker:
 
 
 class Pool:
-    """Up to `jobs` workers that run the cases of `package` on one configuration. Use it in a `with`."""
+    """Up to `jobs` workers that run the cases of one configuration. Use it in a `with`."""
 
-    def __init__(
-        self, config: Config, jobs: int = 1, timeout: float = 300.0, package: str = "e2e_tests.cases"
-    ) -> None:
-        self._config, self._jobs, self._timeout, self._package = config, jobs, timeout, package
+    def __init__(self, config: Config, jobs: int = 1, timeout: float = 300.0) -> None:
+        self._config, self._jobs, self._timeout = config, jobs, timeout
         self._idle: list[_Worker] = []
         self._busy: list[_Worker] = []
         self._started = 0
@@ -160,4 +158,4 @@ class Pool:
                 return worker
         self._started += 1
         log = Path(self._logs.name, f"{self._started}.log")
-        return _Worker(self._config, self._package, log, self._timeout)
+        return _Worker(self._config, log, self._timeout)

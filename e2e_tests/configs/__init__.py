@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import importlib
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import xfail_sets
 from e2e_tests.expectations import XFail, check_names
-from e2e_tests.framework import Case, Example
+from e2e_tests.framework import Case, Example, discover
 from quantir.runtime.program import Contraction
 
 
@@ -32,13 +32,14 @@ class Config:
     """`compile` and `export` name functions as "module:function", so that only their users import them.
 
     `export` turns an `Example` into another, and `compile` turns one into an `Executable`. The
-    configuration applies to the cases whose models come from one of `sources`. CI leaves out those with
-    `needs_gpu`.
+    configuration has the cases of `package` whose models come from one of `sources`. CI leaves out the
+    configurations with `needs_gpu`.
     """
 
     name: str
     compile: str
     export: str | None = None
+    package: str = "e2e_tests.cases"
     sources: tuple[str, ...] = ("torch", "onnx", "paddle")
     needs_gpu: bool = False
 
@@ -49,13 +50,13 @@ class Config:
         executable: Executable = _function(self.compile)(example)
         return executable
 
-    def cases(self, cases: Iterable[Case]) -> list[Case]:
-        return [case for case in cases if case.source in self.sources]
+    def cases(self) -> list[Case]:
+        return [case for case in discover(self.package).values() if case.source in self.sources]
 
-    def xfails(self, cases: Iterable[Case]) -> dict[str, XFail]:
-        """The set `NAME_XFAILS` of xfail_sets.py, checked against all of the suite's `cases`."""
+    def xfails(self) -> dict[str, XFail]:
+        """The set `NAME_XFAILS` of xfail_sets.py, checked against the configuration's cases."""
         xfails: dict[str, XFail] = getattr(xfail_sets, f"{self.name.upper().replace('-', '_')}_XFAILS", {})
-        check_names(xfails, [case.name for case in self.cases(cases)])
+        check_names(xfails, [case.name for case in self.cases()])
         return xfails
 
 
@@ -76,6 +77,10 @@ CONFIGS = {
             export="e2e_tests.configs.through_onnx:export",
             sources=("torch",),
         ),
+        Config(
+            "onnx-node", "e2e_tests.configs.native:compile_for_cpu", package="e2e_tests.outside.onnx_node"
+        ),
+        Config("opinfo", "e2e_tests.configs.native:compile_for_cpu", package="e2e_tests.outside.opinfo"),
         Config("vulkan", "e2e_tests.configs.gpu:vulkan"),
         *(
             Config(name, f"e2e_tests.configs.gpu:{name}", needs_gpu=True)

@@ -4,10 +4,8 @@ import pytest
 
 from e2e_tests.configs import CONFIGS
 from e2e_tests.expectations import Verdict, judge
-from e2e_tests.framework import discover
 from e2e_tests.workers import Pool
 
-SUITE = discover()
 CPU = CONFIGS["cpu"]
 
 
@@ -19,17 +17,17 @@ def pool():
 
 @pytest.mark.parametrize(
     "name",
-    [pytest.param(c.name, marks=[pytest.mark.slow] if c.slow else []) for c in CPU.cases(SUITE.values())],
+    [pytest.param(c.name, marks=[pytest.mark.slow] if c.slow else []) for c in CPU.cases()],
 )
 def test_cpu(name, pool):
     (outcome,) = pool.run([name])
-    verdict, explanation = judge(outcome, CPU.xfails(SUITE.values()).get(name))
+    verdict, explanation = judge(outcome, CPU.xfails().get(name))
     if verdict is Verdict.XFAIL:
         pytest.xfail(explanation)
     if verdict is not Verdict.PASS:
         pytest.fail(f"{verdict.value}: {explanation}\n{outcome.details}", pytrace=False)
 
 
-@pytest.mark.parametrize("config", CONFIGS)
-def test_expected_failures_name_real_cases(config):
-    assert set(CONFIGS[config].xfails(SUITE.values())) <= set(SUITE)
+@pytest.mark.parametrize("name", [name for name, config in CONFIGS.items() if config.package == CPU.package])
+def test_expected_failures_name_real_cases(name):
+    assert set(CONFIGS[name].xfails()) <= {case.name for case in CONFIGS[name].cases()}

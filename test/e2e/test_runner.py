@@ -185,8 +185,8 @@ def write_package(folder, monkeypatch, name, **modules):
 
 def test_a_crash_or_a_hang_costs_one_case(tmp_path, monkeypatch):
     write_package(tmp_path, monkeypatch, "mishaps", cases=MISHAPS)
-    config = Config("eager", "mishaps.cases:compile")
-    with Pool(config, jobs=2, timeout=3, package="mishaps") as pool:
+    config = Config("eager", "mishaps.cases:compile", package="mishaps")
+    with Pool(config, jobs=2, timeout=3) as pool:
         outcomes = {o.name: o for o in pool.run(["hangs", "crashes", "exits", "raises", "fine"])}
     assert {name: (o.stage, o.message) for name, o in outcomes.items()} == {
         "hangs": ("run", "timed out after 3 s"),
@@ -197,7 +197,7 @@ def test_a_crash_or_a_hang_costs_one_case(tmp_path, monkeypatch):
     }
     assert "cases.py" in outcomes["crashes"].details
 
-    with Pool(config, package="mishaps") as pool:
+    with Pool(config) as pool:
         first, _, second = pool.run(["tells_its_process", "raises", "tells_its_process"])
     assert first.message == second.message
 

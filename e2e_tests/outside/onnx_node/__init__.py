@@ -1,0 +1,1 @@
+"""The node tests of the onnx package."""

@@ -1,0 +1,1 @@
+"""The OpInfo samples of PyTorch."""

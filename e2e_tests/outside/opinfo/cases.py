@@ -1,0 +1,3 @@
+from e2e_tests.framework import Case
+
+CASES: list[Case] = []
