@@ -1,7 +1,6 @@
 """`quantir compile`, `run`, `bench` and `inspect`, and what every subcommand does with errors."""
 
 import json
-import shlex
 import subprocess
 import sys
 
@@ -38,23 +37,6 @@ def folder(tmp_path_factory):
     (folder / "cut.npz").write_bytes((folder / "named.npz").read_bytes()[:100])
     assert main(["compile", str(folder / "m.onnx"), "-o", str(folder / "m.quantir"), "-q"]) == 0
     return folder
-
-
-@pytest.fixture
-def quantir(folder, monkeypatch, capsys):
-    """Runs a command line in the folder, checks its exit status, and returns what it printed."""
-    monkeypatch.chdir(folder)
-
-    def run(line, status=0):
-        try:
-            actual = main(shlex.split(line))
-        except SystemExit as stop:
-            actual = stop.code
-        printed = capsys.readouterr()
-        assert actual == status, printed.err
-        return printed
-
-    return run
 
 
 @pytest.mark.parametrize("command", COMMANDS)

@@ -55,10 +55,50 @@ def test_a_failure_is_one_message_and_no_output(flags, message, source, tmp_path
     assert not (tmp_path / "out.mlir").exists()
 
 
-def test_an_expected_error_that_does_not_come_fails(tmp_path, capsys):
-    (path := tmp_path / "in.mlir").write_text("// expected-error @+1 {{anything}}" + SOURCE)
+@pytest.mark.parametrize("severity", ["error", "warning", "remark", "note"])
+def test_an_expected_diagnostic_that_does_not_come_fails(severity, tmp_path, capsys):
+    (path := tmp_path / "in.mlir").write_text(f"// expected-{severity} @+1 {{{{never said}}}}" + SOURCE)
     assert opt.main([str(path), "--verify-diagnostics"]) == 1
-    assert "was not produced" in capsys.readouterr().err
+    assert f"expected {severity} 'never said' was not produced" in capsys.readouterr().err
+
+
+REMARKS = """
+module attributes {transform.with_named_sequence} {
+  transform.named_sequence @__transform_main(%root: !transform.any_op {transform.readonly}) {
+    %f = transform.structured.match ops{["func.func"]} in %root : (!transform.any_op) -> !transform.any_op
+    transform.debug.emit_remark_at %f, "seen 12 times" : !transform.any_op
+    transform.yield
+  }
+  COMMENT
+  func.func private @f()
+}
+"""
+REDEFINED = """
+COMMENT
+func.func private @f()
+func.func private @f() // expected-error {{redefinition}}
+"""
+
+
+@pytest.mark.parametrize(
+    ("text", "comment", "complaint"),
+    [
+        (REMARKS, "expected-remark @below {{seen}}", None),
+        (REMARKS, "expected-remark-re @+1 {{seen {{[0-9]+}} times}}", None),
+        (REMARKS, "", "unexpected remark"),
+        (REMARKS, "expected-warning @+1 {{seen}}", "was not produced"),
+        (REMARKS, "expected-remark @-1 {{seen}}", "was not produced"),
+        (REMARKS, "expected-remark @+2 {{seen}}\n// expected-remark @+1 {{seen}}", "was not produced"),
+        (REMARKS, "expected-remark @next {{seen}}", "write this as"),
+        (REDEFINED, "expected-note @+1 {{see existing symbol}}", None),
+        (REDEFINED, "", "unexpected note"),
+    ],
+)
+def test_diagnostics_must_match_their_comments(text, comment, complaint, tmp_path, capsys):
+    (path := tmp_path / "in.mlir").write_text(text.replace("COMMENT", f"// {comment}"))
+    status = opt.main([str(path), "--verify-diagnostics", "--transform-interpreter"])
+    printed = capsys.readouterr().err
+    assert (status, printed) == (0, "") if complaint is None else status == 1 and complaint in printed
 
 
 def test_a_back_end_can_follow_the_passes(source, capsys):

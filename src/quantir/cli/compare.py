@@ -16,6 +16,7 @@ import argparse
 from pathlib import Path
 
 import quantir
+from quantir.cli import paths
 from quantir.cli.output import Progress, add_json_option, print_json
 from quantir.errors import UsageError
 from quantir.tables import printable
@@ -27,7 +28,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "float_model", metavar="FLOAT", help="an .onnx or .pt2 file, or a Hugging Face model's name or folder"
     )
     add("quantized_model", metavar="QUANTIZED", help="the quantized model that was made from it")
-    add("--html", type=Path, metavar="FILE", help="also write the report as one page with plots")
+    add(
+        "--html",
+        type=Path,
+        action=paths.Output,
+        metavar="FILE",
+        help="also write the report as one page with plots",
+    )
     add("--top", type=int, default=20, metavar="N", help="layers to list, or 0 for all (default: 20)")
     add(
         "--no-sensitivity",
@@ -55,8 +62,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     if arguments.top < 0:
         raise UsageError(f"--top must be 0 or more, not {arguments.top}.")
-    if arguments.html and (arguments.html.is_dir() or not arguments.html.parent.is_dir()):
-        raise UsageError(f"--html {arguments.html}: this must name a file in a folder that exists.")
+    if arguments.html:
+        paths.check_file(arguments.html)
+        paths.check_not_a_model(arguments.html)
     progress = Progress(arguments.quiet)
     report = quantir.compare(
         arguments.float_model,

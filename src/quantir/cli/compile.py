@@ -16,13 +16,12 @@ from pathlib import Path
 import quantir
 from quantir import extras
 from quantir.api.choices import STAGES
-from quantir.cli import models
+from quantir.api.sources import find_model
+from quantir.cli import models, paths
 from quantir.cli.arrays import INPUT_HELP, Arrays, add_input_option, read_inputs
 from quantir.cli.output import Progress, add_json_option, print_json
 from quantir.errors import UsageError
 from quantir.files import atomic_write
-
-_MODEL_SUFFIXES = (".data", ".json", ".onnx", ".pdiparams", ".pdmodel", ".pt2", ".safetensors")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -31,6 +30,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "-o",
         "--output",
         type=Path,
+        action=paths.Output,
         metavar="FILE",
         help="where to write (default: the model's name with .quantir, here; with --emit, standard output)",
     )
@@ -47,26 +47,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     examples = read_inputs(arguments.input)
+    find_model(arguments.model)  # A fault of the model is reported before one of the output.
+    if not arguments.output and not arguments.emit:
+        arguments.output = Path(f"{arguments.model.absolute().stem}.quantir")
     if arguments.output:
-        _check_output(arguments.output, arguments.model)
+        paths.check_file(arguments.output)
+        paths.check_not_a_model(arguments.output)
     if arguments.emit:
         _emit(arguments, examples)
     else:
         _compile(arguments, examples)
 
 
-def _check_output(output: Path, model: Path) -> None:
-    """Refuse before the work, not after it."""
-    if output.is_dir():
-        raise UsageError(f"The output {output} is a folder. Name a file.")
-    if not output.parent.is_dir():
-        raise UsageError(f"Cannot write {output}: there is no folder {output.parent}.")
-    if output.exists() and (output.suffix in _MODEL_SUFFIXES or output.resolve() == model.resolve()):
-        raise UsageError(f"The output {output} would replace a source model's file. Name another.")
-
-
 def _compile(arguments: argparse.Namespace, examples: Arrays) -> None:
-    output = arguments.output or Path(f"{arguments.model.absolute().stem}.quantir")
+    output = arguments.output
     progress = Progress(arguments.quiet)
     compiled = models.compile_model(arguments, examples, progress)
     compiled.save(output)

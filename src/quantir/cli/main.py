@@ -2,19 +2,20 @@
 
 The subcommand NAME lives in `quantir.cli.NAME`, which is imported only when it is asked for. That module's
 docstring is its help, and it defines `add_arguments(parser)` and `run(arguments)`, which may return an exit
-status.
+status. It runs under the guard of `quantir.cli.paths`.
 """
 
 from __future__ import annotations
 
 import argparse
 import logging
-import os
 import signal
 import sys
 from collections.abc import Sequence
 
 from quantir import __version__, extras
+from quantir.cli.output import entry_point
+from quantir.cli.paths import guarded
 from quantir.errors import Error, UsageError
 from quantir.tables import printable
 
@@ -49,7 +50,7 @@ def command_parser(name: str) -> argparse.ArgumentParser:
     return parser
 
 
-def _parse(argv: Sequence[str]) -> argparse.Namespace:
+def _run(argv: Sequence[str]) -> int:
     parser = argparse.ArgumentParser(
         prog="quantir",
         description="Compile quantized neural networks to native code, and run them.",
@@ -62,7 +63,10 @@ def _parse(argv: Sequence[str]) -> argparse.Namespace:
         subparsers.add_parser(name, help=summary, add_help=False)
     chosen, rest = parser.parse_known_args(argv)
     # A subparser could not take input files on both sides of an option.
-    return command_parser(chosen.command).parse_intermixed_args(rest)
+    command = command_parser(chosen.command)
+    arguments = command.parse_intermixed_args(rest)
+    with guarded(command, arguments):
+        return arguments.run(arguments) or 0
 
 
 def _describe(error: Exception) -> str:
@@ -81,24 +85,19 @@ def _is_error(record: logging.LogRecord) -> bool:
     return record.levelno >= logging.ERROR
 
 
-def main(argv: Sequence[str] | None = None) -> int:
-    argv = sys.argv[1:] if argv is None else argv
+@entry_point
+def main(argv: Sequence[str]) -> int:
     try:
         for name in () if "--traceback" in argv else _NOISY_LOGGERS:
             logging.getLogger(name).addFilter(_is_error)
-        arguments = _parse(argv)
-        status = arguments.run(arguments) or 0
+        status = _run(argv)
         sys.stdout.flush()
         return status
     except KeyboardInterrupt:
         print("quantir: interrupted", file=sys.stderr)
         return 128 + signal.SIGINT
-    except BrokenPipeError:
-        # The reader, such as `head`, has seen enough. Keep the flush at exit from failing again.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 128 + signal.SIGPIPE
     except Exception as error:
-        if "--traceback" in argv:
+        if isinstance(error, BrokenPipeError) or "--traceback" in argv:
             raise
         lines = [printable(line) for line in _describe(error).splitlines() if line.strip()]
         print("quantir: error:", "\n".join(lines), file=sys.stderr)

@@ -29,6 +29,7 @@ def add_compile_options(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--backend", choices=BACKENDS, help="where the model runs (default: cpu)")
     group.add_argument(
         "--target",
+        type=str,
         help=f"a CPU level ({', '.join(TARGETS)}, portable) or a GPU architecture such as sm_80 "
         "(default: this machine's)",
     )

@@ -19,7 +19,9 @@ from torch_mlir import ir
 from torch_mlir.passmanager import PassManager
 
 from quantir import __version__, dialects, pipeline
-from quantir.cli.expectations import check_diagnostics
+from quantir.cli import paths
+from quantir.cli.expectations import Diagnostic, check_diagnostics, diagnostics_of, with_notes
+from quantir.cli.output import entry_point
 from quantir.errors import Error, UsageError
 from quantir.files import atomic_write
 from quantir.ir.context import new_context, run_upstream
@@ -32,7 +34,7 @@ SEPARATOR = "// -----"
 _DIALECTS = "affine,arith,builtin,cf,func,linalg,math,quantir,scf,tensor,tm_tensor,torch,torch_c"
 _SWITCHES = {
     "split-input-file": f"treat the parts between '{SEPARATOR}' lines as separate inputs",
-    "verify-diagnostics": "check errors against the input's expected-error comments",
+    "verify-diagnostics": "check diagnostics against the input's expected-error, -warning, -remark and -note",
     "allow-unregistered-dialect": "accept ops of unknown dialects",
     "emit-bytecode": "write bytecode, not text",
     "mlir-print-debuginfo": "print locations",
@@ -60,14 +62,21 @@ def _parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("input", nargs="?", default="-", help="MLIR text or bytecode (default: stdin)")
     parser.add_argument(
-        "-o", dest="output", default="-", metavar="FILE", help="where to write (default: stdout)"
+        "-o",
+        dest="output",
+        action=paths.Output,
+        default="-",
+        metavar="FILE",
+        help="where to write (default: stdout)",
     )
     parser.add_argument("--version", action="version", version=f"quantir-opt {__version__}")
     parser.add_argument(
         "--pass-pipeline", "-p", metavar="TEXT", help="passes as in 'builtin.module(a,func.func(b))'"
     )
-    parser.add_argument("--backend", help="then compile the linalg for this back end, and print its assembly")
-    parser.add_argument("--target", help="the CPU level or GPU architecture for --backend")
+    parser.add_argument(
+        "--backend", type=str, help="then compile the linalg for this back end, and print its assembly"
+    )
+    parser.add_argument("--target", type=str, help="the CPU level or GPU architecture for --backend")
     for name, text in _SWITCHES.items():
         parser.add_argument(f"--{name}", f"-{name}", action="store_true", help=text)
     for name in ("elementsattrs", "resource-strings"):
@@ -149,8 +158,17 @@ def _assembly(module: ir.Module, backend: str, target: str | None) -> str:
     return gpu.emit_assembly(module, signature, backend, target)
 
 
-def _transform(source: bytes, steps: Sequence[str], arguments: argparse.Namespace) -> bytes:
+def _transform(
+    source: bytes, steps: Sequence[str], arguments: argparse.Namespace, diagnostics: list[Diagnostic]
+) -> bytes:
+    """Errors are raised. Warnings and remarks are added to `diagnostics`."""
+
+    def collect(diagnostic: ir.Diagnostic) -> bool:
+        diagnostics.extend(with_notes(diagnostic))
+        return True
+
     context = new_context()
+    context.attach_diagnostic_handler(collect)
     context.allow_unregistered_dialects = arguments.allow_unregistered_dialect
     dialects.load(context)
     module = ir.Module.parse(source, context)
@@ -190,19 +208,27 @@ def _parts(source: bytes, split: bool) -> Iterator[bytes]:
 
 def _run(arguments: argparse.Namespace, flags: Sequence[str]) -> int:
     steps = _steps(flags, arguments.pass_pipeline)
+    if arguments.output != "-":
+        paths.check_file(Path(arguments.output))
     source = sys.stdin.buffer.read() if arguments.input == "-" else Path(arguments.input).read_bytes()
     outputs, problems = [], []
     for part in _parts(source, arguments.split_input_file):
-        failure = None
+        diagnostics: list[Diagnostic] = []
         try:
-            outputs.append(_transform(part, steps, arguments))
+            outputs.append(_transform(part, steps, arguments, diagnostics))
         except (ir.MLIRError, Error) as error:
-            failure = error
             outputs.append(b"")
+            if arguments.verify_diagnostics:
+                diagnostics += diagnostics_of(error)
+            else:
+                problems.append(str(error).replace('"-":', f"{arguments.input}:"))
         if arguments.verify_diagnostics:
-            problems += check_diagnostics(part.decode(errors="replace"), failure)
-        elif failure is not None:
-            problems.append(str(failure).replace('"-":', f"{arguments.input}:"))
+            problems += check_diagnostics(part.decode(errors="replace"), diagnostics)
+        else:
+            for each in diagnostics:
+                print(
+                    f"{arguments.input}:{each.line or '?'}: {each.severity}: {each.message}", file=sys.stderr
+                )
     for problem in problems:
         print(f"quantir-opt: error: {problem}", file=sys.stderr)
     result = f"\n{SEPARATOR}\n".encode().join(outputs)
@@ -214,8 +240,10 @@ def _run(arguments: argparse.Namespace, flags: Sequence[str]) -> int:
     return 1 if problems else 0
 
 
-def main(argv: Sequence[str] | None = None) -> int:
-    arguments, flags = _parser().parse_known_args(argv)
+@entry_point
+def main(argv: Sequence[str]) -> int:
+    parser = _parser()
+    arguments, flags = parser.parse_known_args(argv)
     if arguments.show_dialects:
         print("Available Dialects:", _DIALECTS)
         return 0
@@ -223,7 +251,10 @@ def main(argv: Sequence[str] | None = None) -> int:
         logging.basicConfig(format="%(message)s")
         logging.getLogger("quantir.patterns").setLevel(logging.DEBUG)
     try:
-        return _run(arguments, flags)
+        with paths.guarded(parser, arguments):
+            return _run(arguments, flags)
+    except BrokenPipeError:
+        raise
     except (UsageError, OSError) as error:
         print(f"quantir-opt: error: {error}", file=sys.stderr)
         return 1

@@ -3,9 +3,37 @@
 from __future__ import annotations
 
 import argparse
+import functools
 import json
+import os
+import signal
 import sys
 import time
+from collections.abc import Callable, Sequence
+from typing import TypeAlias
+
+Main: TypeAlias = Callable[[Sequence[str]], int]
+
+
+def entry_point(main: Main) -> Callable[..., int]:
+    """Give `main` the process's arguments by default, and end quietly if a reader such as `head` has gone."""
+
+    @functools.wraps(main)
+    def run(argv: Sequence[str] | None = None) -> int:
+        try:
+            try:
+                return main(sys.argv[1:] if argv is None else argv)
+            finally:
+                sys.stdout.flush()
+        except BrokenPipeError:
+            for stream in (sys.stdout, sys.stderr):
+                try:
+                    stream.flush()
+                except BrokenPipeError:  # Keep the flush at exit from failing again.
+                    os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+            return 128 + signal.SIGPIPE
+
+    return run
 
 
 def add_json_option(parser: argparse.ArgumentParser) -> None:

@@ -20,16 +20,30 @@ from pathlib import Path
 
 import quantir
 from quantir.cli.output import Progress, add_json_option, print_json
+from quantir.cli.paths import Output
 from quantir.tables import printable
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("source", metavar="SOURCE", help="a Hugging Face model's name or folder, or an .onnx file")
-    add("-o", "--output", required=True, metavar="OUT", help="the folder or .onnx file to write")
+    add(
+        "-o",
+        "--output",
+        action=Output,
+        required=True,
+        metavar="OUT",
+        help="the folder or .onnx file to write",
+    )
     add("--scheme", required=True, choices=["int8", "int8-dynamic", "int4", "fp8"])
     add("--layerwise", action="store_true", help="hold one block's weights at a time; the result is the same")
-    add("--exclude", action="append", metavar="NAME", help="leave in float; takes wildcards, and repeats")
+    add(
+        "--exclude",
+        type=str,
+        action="append",
+        metavar="NAME",
+        help="leave in float; takes wildcards, and repeats",
+    )
     add("--overwrite", action="store_true", help="replace an earlier output")
     add("-q", "--quiet", action="store_true", help="print no progress")
     add_json_option(parser)

@@ -17,7 +17,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from quantir.cli import arrays, models
+from quantir.cli import arrays, models, paths
 from quantir.cli.output import add_json_option, print_json
 from quantir.tables import format_table
 
@@ -31,6 +31,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "-o",
         "--output",
         type=Path,
+        action=paths.Output,
         metavar="FILE",
         help="an .npy file for one output, or an .npz for all by name",
     )
@@ -39,6 +40,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
+    if arguments.output:
+        paths.check_file(arguments.output)
     inputs = arrays.read_inputs(arguments.inputs + arguments.input)
     compiled = models.open_flat(arguments, inputs)
     if arguments.output:

@@ -13,12 +13,12 @@ import filecmp
 import shutil
 from pathlib import Path
 
+from quantir.cli import paths
 from quantir.cli.output import add_json_option, print_json
 from quantir.errors import UsageError
-from quantir.files import atomic_write
-from quantir.frontend.onnx.model import Model, all_tensors, as_text, read_model
+from quantir.files import atomic_write, check_outputs
+from quantir.frontend.onnx.model import Model, as_text, data_locations, read_model
 from quantir.frontend.onnx.shapes import annotated, shapes_of
-from quantir.frontend.onnx.tensors import external_location
 from quantir.shape_library import show
 from quantir.tables import format_table
 
@@ -34,7 +34,11 @@ def _named_shape(text: str) -> tuple[str, tuple[int, ...]]:
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", type=Path, help="an .onnx file")
     parser.add_argument(
-        "-o", "--output", type=Path, help="write a copy of the model that declares the shapes"
+        "-o",
+        "--output",
+        type=Path,
+        action=paths.Output,
+        help="write a copy of the model that declares the shapes",
     )
     parser.add_argument(
         "--shape",
@@ -47,31 +51,36 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_json_option(parser)
 
 
-def _copy_data_files(model: Model, folder: Path) -> None:
-    """Put the model's external data where a copy of it in `folder` looks for it."""
+def _data_to_copy(model: Model, output: Path) -> dict[Path, Path]:
+    """Where a copy of the model at `output` would miss its external data, and the file to put there."""
     assert model.folder is not None
-    external = {
-        external_location(t): t.name for t in all_tensors(model.proto.graph) if t.data_location == t.EXTERNAL
-    }
-    for location, tensor in external.items():
-        target = folder / location
+    paths.check_file(output)
+    copies = {}
+    for location, tensor in data_locations(model.proto).items():
+        target = output.parent / location
+        check_outputs([output], [model.folder.path / location])
         if target.resolve() == (model.folder.path / location).resolve():
             continue
+        if target.resolve() == output.resolve():
+            raise UsageError(f"The output {output} is where the copy's data file must go. Name another.")
         source = model.folder.find(location, tensor)
         if not target.exists():
-            target.parent.mkdir(parents=True, exist_ok=True)
-            with open(source, "rb") as data, atomic_write(target) as copy:
-                shutil.copyfileobj(data, copy)
+            copies[target] = source
         elif not filecmp.cmp(source, target, shallow=False):
             raise UsageError(f"{target} is in the way of the model's data file. Write to another folder.")
+    return copies
 
 
 def run(arguments: argparse.Namespace) -> None:
     model = read_model(arguments.model)
+    copies = {} if arguments.output is None else _data_to_copy(model, arguments.output)
     specs = shapes_of(model, dict(arguments.shape))
     if arguments.output is not None:
         with atomic_write(arguments.output) as file:
-            _copy_data_files(model, arguments.output.parent)
+            for target, source in copies.items():
+                target.parent.mkdir(parents=True, exist_ok=True)
+                with open(source, "rb") as data, atomic_write(target) as copy:
+                    shutil.copyfileobj(data, copy)
             file.write(annotated(model.proto, specs).SerializeToString())
     if arguments.json:
         print_json([dataclasses.asdict(spec) for spec in specs.values()])

@@ -61,6 +61,8 @@ def write(path: StrPath, program: Program, signature: Signature) -> None:
     try:
         with atomic_write(path) as file:
             file.writelines([*parts, _checksum(parts)])
+    except BrokenPipeError:
+        raise
     except OSError as error:
         raise ArchiveError(f"Cannot write {os.fspath(path)}: {error.strerror}.") from error
 

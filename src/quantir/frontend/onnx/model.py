@@ -14,7 +14,7 @@ import onnx
 from google.protobuf.message import DecodeError
 
 from quantir.errors import InvalidModelError, UnsupportedError
-from quantir.frontend.onnx.tensors import DataFolder
+from quantir.frontend.onnx.tensors import DataFolder, external_location
 
 ModelSource: TypeAlias = onnx.ModelProto | str | os.PathLike[str]
 
@@ -110,6 +110,13 @@ def all_tensors(graph: onnx.GraphProto) -> Iterator[onnx.TensorProto]:
         yield from (attribute.t for attribute in node.attribute if attribute.HasField("t"))
         for subgraph in subgraphs(node):
             yield from all_tensors(subgraph)
+
+
+def data_locations(proto: onnx.ModelProto) -> dict[str, str]:
+    """Each file of external data, relative to the model's folder, and the name of a tensor that it holds."""
+    graphs = [proto.graph, *(onnx.GraphProto(node=function.node) for function in proto.functions)]
+    tensors = [tensor for graph in graphs for tensor in all_tensors(graph)]
+    return {external_location(each): each.name for each in tensors if each.data_location == each.EXTERNAL}
 
 
 def names_read(node: onnx.NodeProto) -> set[str]:

@@ -1,0 +1,111 @@
+"""Keeping a command's outputs off the files that it reads.
+
+An argument declared with `action=Output` names a file to write. Any other that is a path or untyped text is
+taken to name a source, with the files that belong to it; declare `type=str` for text that is never a path.
+So a command that declares nothing cannot replace what its command line names.
+"""
+
+from __future__ import annotations
+
+import argparse
+import json
+import os
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from quantir import extras, files
+from quantir.errors import Error, UsageError
+
+STANDARD_STREAM = "-"
+
+_MODEL_SUFFIXES = (".data", ".json", ".onnx", ".pdiparams", ".pdmodel", ".pt2", ".safetensors")
+_READ_IN_A_FOLDER = (*_MODEL_SUFFIXES, ".jinja", ".mlir", ".mlirbc", ".model", ".spm", ".tiktoken", ".txt")
+
+
+class Output(argparse.Action):
+    """An argument that names a file or folder to write."""
+
+    def __call__(
+        self, parser: argparse.ArgumentParser, namespace: argparse.Namespace, value: Any, _: Any = None
+    ) -> None:
+        setattr(namespace, self.dest, value)
+
+
+@contextmanager
+def guarded(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> Iterator[None]:
+    """Check the declared outputs before the block, and any other file as it is written."""
+    outputs: list[str] = []
+    sources: list[Path] = []
+    for action in parser._actions:
+        value = getattr(arguments, action.dest, None)
+        values = value if isinstance(value, list) else [value]
+        words = [os.fspath(each) for each in values if isinstance(each, str | Path)]
+        if isinstance(action, Output):
+            outputs += [word for word in words if word != STANDARD_STREAM]
+        elif action.type is not str and not action.choices:
+            sources += [file for word in words for path in _paths_in(word) for file in _with_parts(path)]
+    with files.protecting(sources):
+        files.check_outputs(outputs)
+        yield
+
+
+def check_file(output: Path) -> None:
+    """Refuse, before the work and not after it, a file that cannot be written."""
+    if output.is_dir():
+        raise UsageError(f"The output {output} is a folder. Name a file.")
+    if not output.parent.is_dir():
+        raise UsageError(f"Cannot write {output}: there is no folder {output.parent}.")
+    files.check_outputs([output])
+    files.check_writable(output)
+
+
+def check_not_a_model(output: Path) -> None:
+    """For an output that is no source model. This also covers the files of a model given by its hub name."""
+    if output.exists() and output.suffix in _MODEL_SUFFIXES:
+        raise UsageError(f"The output {output} would replace a source model's file. Name another.")
+
+
+def _paths_in(word: str) -> list[Path]:
+    """What a word may name: standard input, a path, or the path in NAME=PATH."""
+    texts = (word, word.partition("=")[2], "/dev/stdin" if word == STANDARD_STREAM else "")
+    return [Path(text) for text in texts if os.path.exists(text)]
+
+
+def _with_parts(path: Path) -> Iterator[Path]:
+    """The path, and the other files that are read with it."""
+    yield path
+    if os.path.isdir(path):
+        for file in path.glob("*"):
+            if file.suffix.lower() in _READ_IN_A_FOLDER and file.is_file():
+                yield from _with_parts(file)
+        return
+    for ending, find in _PARTS.items():
+        if path.name.lower().endswith(ending):
+            with suppress(Error, OSError):  # The command reports a damaged model, if it reads this one.
+                yield from find(path)
+
+
+def _external_data(model: Path) -> Iterable[Path]:
+    reader = extras.require("quantir.frontend.onnx.model")
+    return [model.parent / location for location in reader.data_locations(reader.read_model(model).proto)]
+
+
+def _paddle_parameters(graph: Path) -> Iterable[Path]:
+    return [graph.with_suffix(".pdiparams")]
+
+
+def _shards(index: Path) -> Iterable[Path]:
+    with suppress(AttributeError, LookupError, RecursionError, TypeError, ValueError):
+        return [index.parent / name for name in set(json.loads(index.read_bytes())["weight_map"].values())]
+    return []
+
+
+_PARTS: dict[str, Callable[[Path], Iterable[Path]]] = {
+    ".onnx": _external_data,
+    ".pdmodel": _paddle_parameters,
+    ".json": _paddle_parameters,
+    ".safetensors.index.json": _shards,
+}
+"""How a file's name ends, and what finds the files that are read with it."""
