@@ -14,6 +14,7 @@ from quantir.api.report import Report
 from quantir.errors import UnsupportedError, UsageError
 from quantir.runtime import archive, loader, nesting, tensors
 from quantir.runtime.cpu import CpuExecutable
+from quantir.runtime.defaults import with_defaults
 from quantir.runtime.examples import example_inputs
 from quantir.runtime.program import Program
 from quantir.runtime.shapes import check_shapes
@@ -86,6 +87,8 @@ class Compiled:
 
     def _check_inputs(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[tensors.Tensor]:
         values = self._parameters.flatten(args, kwargs)
+        if self.signature.defaults:
+            values = with_defaults(self.signature, values)
         inputs = list(map(tensors.check_input, values, self.signature.inputs))
         self._check_shapes(tuple([tensor.shape for tensor in inputs]))
         return inputs

@@ -17,6 +17,7 @@ from quantir import extras
 from quantir.errors import UsageError
 from quantir.runtime import archive, tensors
 from quantir.runtime.nesting import Parameters
+from quantir.runtime.signature import Default
 
 if TYPE_CHECKING:
     from quantir.frontend.imported import Imported
@@ -50,7 +51,9 @@ def open_source(model: Any, args: Any, kwargs: Any, dynamic_shapes: Any) -> Sour
         raise UsageError(f"Cannot compile an object of type {type(model).__name__}. {_ACCEPTED}")
 
     if format_ == "checkpoint":
-        return _open_checkpoint(model, args, kwargs, dynamic_shapes)
+        checkpoints = extras.require("quantir.frontend.huggingface.inputs")
+        call = checkpoints.prepare_call(model, args, kwargs, dynamic_shapes)
+        return _open_torch(call.model, args, call.kwargs, call.dynamic_shapes, call.defaults)
     if format_ == "torch":
         return _open_torch(model, args, kwargs, dynamic_shapes)
     if dynamic_shapes is not None:
@@ -116,7 +119,13 @@ def _without_torch(value: Any) -> Any:
     return tensors.to_numpy(value) if tensors.is_torch(value) else value
 
 
-def _open_torch(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any], dynamic_shapes: Any) -> Source:
+def _open_torch(
+    model: Any,
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    dynamic_shapes: Any,
+    defaults: tuple[Default, ...] = (),
+) -> Source:
     from torch.utils import _pytree as pytree
 
     from quantir.api.fingerprint import fingerprint_program
@@ -132,9 +141,10 @@ def _open_torch(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any], dynam
         """Export forgets the positions of examples given by name, and a call may still use them."""
         imported = import_program(program)
         exported = Parameters(imported.signature).names[:count]
-        return replace(imported, signature=replace(imported.signature, positional=(*exported, *later)))
+        signature = replace(imported.signature, positional=(*exported, *later), defaults=defaults)
+        return replace(imported, signature=signature)
 
-    return Source(import_model, partial(fingerprint_program, program, later))
+    return Source(import_model, partial(fingerprint_program, program, (later, defaults)))
 
 
 def _positional_parameters(model: Any) -> tuple[str, ...]:
@@ -145,23 +155,3 @@ def _positional_parameters(model: Any) -> tuple[str, ...]:
     except ValueError:  # `forward` is a builtin.
         return ()
     return tuple(p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD))
-
-
-def _open_checkpoint(
-    folder: Path, args: tuple[Any, ...], kwargs: dict[str, Any], dynamic_shapes: Any
-) -> Source:
-    """A checkpoint has no input shapes, so without examples a text model takes token ids of any size."""
-    import torch
-
-    model = extras.require("quantir.frontend.huggingface").load_checkpoint(folder)
-    model.config.use_cache = False
-    if not args and not kwargs:
-        if model.main_input_name != "input_ids":
-            raise UsageError(
-                f"The checkpoint {folder} needs an example of `{model.main_input_name}` to compile."
-            )
-        kwargs = {"input_ids": torch.zeros(2, 8, dtype=torch.int64)}
-        dynamic_shapes = dynamic_shapes or {
-            "input_ids": {0: torch.export.Dim.DYNAMIC, 1: torch.export.Dim.DYNAMIC}
-        }
-    return _open_torch(model, args, kwargs, dynamic_shapes)

@@ -20,7 +20,7 @@ from quantir import __version__
 from quantir.errors import ArchiveError
 from quantir.files import atomic_write
 from quantir.runtime.program import Contraction, Kernel, Program
-from quantir.runtime.signature import Signature, TensorSpec, Tree
+from quantir.runtime.signature import Default, Signature, TensorSpec, Tree
 from quantir.runtime.tensors import numpy_dtype
 
 MAGIC = b"\x89QUANTIR"
@@ -186,5 +186,6 @@ def _decode_signature(fields: dict[str, Any]) -> Signature:
         ranges={symbol: (low, high) for symbol, (low, high) in fields["ranges"].items()},
         arguments=fields["arguments"] and _decode_tree(fields["arguments"]),
         results=fields["results"] and _decode_tree(fields["results"]),
+        defaults=tuple(_build(Default, item) for item in fields.get("defaults", ())),
     )
     return signature

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from quantir.errors import UsageError
+from quantir.runtime.defaults import with_defaults
 from quantir.runtime.shapes import dimension_formula
 from quantir.runtime.signature import Dim, Signature
 from quantir.runtime.tensors import numpy_dtype
@@ -24,6 +25,7 @@ def example_inputs(signature: Signature, sizes: Mapping[str, int] | None = None)
     """Flat inputs in which each symbol has its value in `sizes`, or else its smallest positive one.
 
     Floats are normally distributed. Integers are zero, the one value that is in range as any index.
+    An optional input has its default, unless that would change its shape.
     """
     symbols = input_symbols(signature)
     if unknown := sorted((sizes or {}).keys() - symbols):
@@ -45,4 +47,8 @@ def example_inputs(signature: Signature, sizes: Mapping[str, int] | None = None)
             random.standard_normal(shape) if "float" in spec.dtype else np.full(shape, spec.dtype == "bool")
         )
         inputs.append(np.asarray(data).astype(numpy_dtype(spec.dtype)))
-    return inputs
+    shaped = {default.name for default in signature.defaults if default.kind in ("fill", "count")}
+    given = [
+        None if spec.name in shaped else each for spec, each in zip(signature.inputs, inputs, strict=True)
+    ]
+    return with_defaults(signature, given) if shaped else inputs

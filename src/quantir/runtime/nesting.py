@@ -47,9 +47,10 @@ class Parameters:
         self._positional = self.names if signature.positional is None else signature.positional
         self._in_order = self._positional[: len(self.names)] == self.names
         self._nested = any(child.kind not in _LEAVES for child in self.trees)
+        self._left_out = dict.fromkeys(default.name for default in signature.defaults)
 
     def flatten(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Sequence[Any]:
-        """The values at the tensor and scalar leaves of the arguments."""
+        """The values at the tensor and scalar leaves of the arguments. An optional one may be None."""
         if kwargs or len(args) != len(self.names) or not self._in_order:
             args = self._bind(args, kwargs)
         if not self._nested:
@@ -61,7 +62,7 @@ class Parameters:
 
     def _bind(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
         by_position = dict(zip(self._positional, args, strict=False))
-        given = {**by_position, **kwargs}
+        given = {**self._left_out, **by_position, **kwargs}
         if len(args) > len(self._positional):
             problem = f"It was given {len(args)} by position, and takes {len(self._positional)} that way."
         elif twice := [name for name in kwargs if name in by_position]:

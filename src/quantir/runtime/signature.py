@@ -37,12 +37,28 @@ class Tree:
 
 
 @dataclass(frozen=True)
+class Default:
+    """What stands for the input `name` when a call leaves it out: int64 [batch, length], made from `source`.
+
+    The elements of `source` that differ from `padding` are kept. "fill" is `value` at those and 0 elsewhere.
+    "count" is `value`, plus at each kept element its number in its row, from 1. "shift" moves each row to the
+    right behind `value`, and "rotate" behind its last kept element.
+    """
+
+    name: str
+    kind: Literal["fill", "count", "shift", "rotate"]
+    source: str
+    value: int
+    padding: int | None = None
+
+
+@dataclass(frozen=True)
 class Signature:
     """The flat tensors of `@main`, and how a caller's values map to them.
 
     `arguments` is a "dict" from each parameter's name to its tree. Without it, inputs are given flat.
     `positional` names the parameters in the order that positions bind them; by default all, as they stand.
-    Without `results`, outputs are returned as a tuple.
+    Without `results`, outputs are returned as a tuple. `defaults` are applied in order.
     """
 
     inputs: tuple[TensorSpec, ...]
@@ -51,3 +67,4 @@ class Signature:
     arguments: Tree | None = None
     results: Tree | None = None
     positional: tuple[str, ...] | None = None
+    defaults: tuple[Default, ...] = ()
