@@ -18,7 +18,7 @@ from quantir import arithmetic
 from quantir.arithmetic import Array
 from quantir.ir import builders, scalar_ops, scalars
 from quantir.ir.constants import constant
-from quantir.ir.types import Shape, dtype_of, element_of, shape_of
+from quantir.ir.types import Shape, dtype_of, element_of, shape_of, tensor_type
 from quantir.passes.analysis.movement import contents
 from quantir.passes.analysis.structured import Axes, Term, sole_element, uniform_value
 
@@ -80,7 +80,10 @@ def expanded(p: Parameter, groups: Sequence[Sequence[builders.Size]]) -> Paramet
     sizes: list[Any] = [size for group in groups for size in group]
     if isinstance(p, np.ndarray) and all(isinstance(size, int) for size in sizes):
         return p.reshape(sizes)
-    return builders.expand(as_value(p), groups)
+    # The parameter may know a size that the tensor leaves open, or the reverse.
+    known = [builders.product(group) if all(isinstance(n, int) for n in group) else None for group in groups]
+    value = as_value(p)
+    return builders.expand(builders.cast(value, tensor_type(known, element_of(value))), groups)
 
 
 def arranged(p: Parameter, axes: Axes, rank: int) -> Parameter:
