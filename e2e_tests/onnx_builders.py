@@ -1,5 +1,7 @@
 """Short spellings for ONNX cases: seeded arrays, quantization nodes, and a model made of a list of nodes."""
 
+from dataclasses import dataclass
+
 import ml_dtypes
 import numpy as np
 import onnx
@@ -60,6 +62,48 @@ def make_model(nodes, feeds, outputs=("y",), shapes=None, opset=21, **constants)
     )
 
 
+@dataclass(frozen=True)
+class Fixed:
+    """An input of `use` that is an initializer."""
+
+    array: object
+
+
+@dataclass(frozen=True)
+class Dynamic:
+    """An input of `use` whose sizes are symbolic: all of them, or those on `axes`."""
+
+    array: np.ndarray
+    axes: tuple[int, ...] | None = None
+
+
+def use(op, *inputs, outputs=1, **attributes):
+    """One node for `side_by_side`. An input is an array, a `Fixed`, a `Dynamic` or None."""
+    return op, inputs, outputs, attributes
+
+
+def side_by_side(uses, opset=21):
+    """A model of unconnected nodes, each named after its position and attributes, and its inputs."""
+    nodes, feeds, shapes, constants = [], {}, {}, {}
+    for number, (op, inputs, outputs, attributes) in enumerate(uses):
+        names = ["" if given is None else f"x{number}_{i}" for i, given in enumerate(inputs)]
+        for name, given in zip(names, inputs, strict=True):
+            if isinstance(given, Fixed):
+                constants[name] = given.array
+            elif isinstance(given, Dynamic):
+                feeds[name] = given.array
+                shapes[name] = [
+                    f"{name}_{axis}" if given.axes is None or axis in given.axes else size
+                    for axis, size in enumerate(given.array.shape)
+                ]
+            elif given is not None:
+                feeds[name] = np.asarray(given)
+        label = f"{number} {op} {attributes}"
+        nodes.append(node(op, names, [f"{label} [{i}]" for i in range(outputs)], label, **attributes))
+    results = [name for each in nodes for name in each.output]
+    return make_model(nodes, feeds, results, shapes, opset, **constants), tuple(feeds.values())
+
+
 def input_names(model):
     initialized = {tensor.name for tensor in model.graph.initializer}
     return [value.name for value in model.graph.input if value.name not in initialized]
@@ -76,13 +120,21 @@ def reference(model):
 
 
 def runtime(model):
-    """The same, by ONNX Runtime: as the graph is written, and with kernels that do not saturate."""
-    from quantir.accuracy.onnx.graph import Session
+    """The same, by ONNX Runtime, as the graph is written. See `runtime_saturates` for signed weights."""
+    import onnxruntime
 
-    session, outputs = Session(model), [value.name for value in model.graph.output]
-    return lambda *args: tuple(
-        session.run(dict(zip(input_names(model), args, strict=True)), outputs).values()
-    )
+    options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    options.intra_op_num_threads, options.log_severity_level = 1, 4
+    session = onnxruntime.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"])
+    return lambda *args: tuple(session.run(None, dict(zip(input_names(model), args, strict=True))))
+
+
+def runtime_saturates():
+    """Without VNNI, ONNX Runtime's sums of products are exact only if signed weights fit in 7 bits."""
+    a, b = np.full((4, 64), 255, u8), np.full((64, 16), 127, i8)
+    (sums,) = runtime(make_model([node("MatMulInteger", ["a", "b"], ["y"])], {"a": a}, b=b))(a)
+    return bool((sums != 64 * 255 * 127).any())
 
 
 def build(nodes, feeds, outputs=("y",), shapes=None, other_args=(), opset=21, oracle=None, **constants):

@@ -19,6 +19,7 @@ from e2e_tests.onnx_builders import (
     node,
     randn,
     runtime,
+    runtime_saturates,
 )
 
 
@@ -161,6 +162,7 @@ def _static(form="QDQ", activations="QUInt8", weights="QInt8", per_channel=False
             "weight_type": ort.QuantType[weights],
             "calibrate_method": ort.CalibrationMethod["Distribution" if "FLOAT8" in weights else "MinMax"],
             "extra_options": extra,
+            "reduce_range": (form, weights) == ("QOperator", "QInt8") and runtime_saturates(),
         }
         ort.quantize_static(source, target, reader, ort.QuantFormat[form], only, per_channel, **options)
 
@@ -171,8 +173,9 @@ def _dynamic(weights="QInt8", per_channel=False):
     from onnxruntime import quantization as ort
 
     extra = {"DefaultTensorType": onnx.TensorProto.FLOAT}
+    narrow = weights == "QInt8" and runtime_saturates()
     return lambda source, target, _: ort.quantize_dynamic(
-        source, target, None, per_channel, weight_type=ort.QuantType[weights], extra_options=extra
+        source, target, None, per_channel, narrow, ort.QuantType[weights], extra_options=extra
     )
 
 

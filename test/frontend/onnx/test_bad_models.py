@@ -179,6 +179,8 @@ def test_an_absurd_size_is_refused_before_anything_is_allocated(dims, cause):
         ([node("ConstantOfShape", ["huge"], ["y"])], InvalidModelError, "impossible size"),
         ([node("QuantizeLinear", ["x", "three"], ["y"])], ShapeError, "3 entries on axis 1"),
         ([microsoft("MatMulNBits", ["x"], K=4, N=4)], InvalidModelError, "'block_size' is missing"),
+        ([microsoft("Gelu", ["x"], ["y"], approximate="tanh")], UnsupportedError, "attribute 'approximate'"),
+        ([microsoft("QuickGelu", ["x", "x"])], UnsupportedError, "its input 1 is not supported"),
         ([node("Det", ["three"], ["y"], "n")], ShapeError, "`n` .Det."),
         ([node("Unique", ["three"], ["y"], "n")], UnsupportedError, "`n` .Unique."),
     ],

@@ -37,10 +37,9 @@ def test_broadcasting_waits_for_run_time_only_where_it_must(case, at_run_time):
     assert ("tensor.extract" in op_names(import_onnx(case.example().model).module)) == at_run_time
 
 
-def test_the_long_tail_arrives_as_aten_ops_under_its_nodes_name():
+def test_an_op_is_located_at_its_nodes_name():
     model = make_model([node("CumSum", ["x", "axis"], ["y"], 'sum "1"')], {"x": randn(2, 3)}, axis=i64(1))
     module = import_onnx(model).module
-    assert "torch.operator" not in op_names(module)
     assert [node_name(op.location) for op in walk(module, "torch.aten.cumsum")] == ['sum "1"']
 
 
@@ -86,6 +85,23 @@ def test_functions_are_inlined_with_their_attributes():
         )
     )
     np.testing.assert_array_equal(quantir.compile(model)(f32([-8, 8])), [[-4, 8], [-2, 8]])
+    model.graph.node[1].attribute.append(helper.make_attribute("alpha", 0.5))
+    with pytest.raises(quantir.InvalidModelError, match="its function has no attribute 'alpha'"):
+        import_onnx(model)
+
+
+@pytest.mark.parametrize(
+    ("inputs", "outputs", "attributes", "cause"),
+    [
+        (["x"], ["y"], {"by": 2.0}, "its attribute 'by' is not supported"),
+        (["x", "", "x"], ["y"], {}, "its input 2 is not supported"),
+        (["x"], ["y", "carry"], {}, "its output 1 is not supported"),
+    ],
+)
+def test_what_a_translation_leaves_out_is_refused(inputs, outputs, attributes, cause):
+    model = make_model([node("Flip", inputs, outputs, "n", domain="acme", **attributes)], {"x": randn(3)})
+    with pytest.raises(quantir.UnsupportedError, match=f"`n` .Flip.: {cause}"):
+        import_onnx(model, operators={("acme", "Flip"): lambda g, call: g.op("Neg", call[0])})
 
 
 def test_a_private_domain_can_bring_its_own_operators():

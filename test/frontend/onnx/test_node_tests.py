@@ -1,14 +1,14 @@
-"""The onnx package's own tests of each operator, compiled and run."""
+"""A sample of the onnx package's own tests. `python -m e2e_tests -c onnx-node` runs them all."""
 
-import contextlib
 import re
 
-import numpy as np
 import pytest
 
-import quantir
-from test.frontend.onnx.node_tests import has_tensors_only, load, node_tests
+from e2e_tests.configs import CONFIGS
+from e2e_tests.execute import execute
+from e2e_tests.outside.onnx_node.node_tests import node_case, node_tests
 
+CONFIG = CONFIGS["onnx-node"]
 QUANTIZATION = re.compile(r"(de|dynamic)?quantizelinear|qlinear|(conv|matmul)integer")
 FAMILIES = [
     "convinteger",
@@ -26,26 +26,17 @@ def test_the_families_hold_every_quantization_test():
     assert all(name.startswith(tuple(FAMILIES)) for name in names)
 
 
+def _check(name, constant_parameters=False):
+    outcome = execute(node_case(name, constant_parameters), CONFIG)
+    assert outcome.stage is None, outcome.details or outcome.message
+
+
 @pytest.mark.parametrize("family", FAMILIES)
 def test_quantization_is_exact(family, subtests):
     for name in (name for name in node_tests() if name.startswith(family)):
         with subtests.test(name):
-            model, feeds, expected = load(name)
-            for ours, theirs in zip(quantir.compile(model)(**feeds), expected, strict=True):
-                assert (ours.dtype, ours.shape) == (theirs.dtype, theirs.shape)
-                np.testing.assert_array_equal(ours.astype(np.float64), theirs.astype(np.float64))
-
-
-def _check(name, constant_parameters):
-    test, (model, feeds, expected) = node_tests()[name], load(name, constant_parameters)
-    for ours, theirs in zip(quantir.compile(model)(**feeds), expected, strict=True):
-        assert (ours.dtype, ours.shape) == (theirs.dtype, theirs.shape)
-        # The expected values of half-precision tests are themselves computed in half precision.
-        # For bfloat16, this is what the onnx package's own runner allows.
-        rtol = {"float16": 1e-2, "bfloat16": 2**-6}.get(theirs.dtype.name, test.rtol)
-        np.testing.assert_allclose(
-            ours.astype(np.float64), theirs.astype(np.float64), rtol, max(test.atol, 1e-6)
-        )
+            assert node_case(name).allowance is None
+            _check(name)
 
 
 # One for each translation that the end-to-end cases do not reach.
@@ -75,11 +66,8 @@ def test_other_operators(name):
     "name", ["reshape_zero_and_negative_dim", "slice_default_axes", "expand_dim_changed", "constant_pad"]
 )
 def test_sizes_that_arrive_as_inputs(name):
-    _check(name, constant_parameters=False)
+    _check(name)
 
 
-@pytest.mark.slow
-def test_every_operator_is_right_or_refused(subtests):
-    for name in filter(has_tensors_only, node_tests()):
-        with subtests.test(name), contextlib.suppress(quantir.UnsupportedError):
-            _check(name, constant_parameters=True)
+def test_expected_failures_name_real_tests():
+    assert set(CONFIG.xfails()) <= set(node_tests())

@@ -23,8 +23,9 @@ from e2e_tests.onnx_builders import (
     randn,
     runtime,
 )
+from e2e_tests.outside.onnx_node.node_tests import load, node_tests
+from e2e_tests.outside.onnx_node.xfails import NEED_CONSTANTS, XFAILS
 from quantir.cli.main import main
-from test.frontend.onnx.node_tests import has_tensors_only, load, node_tests
 
 CASES = [
     c
@@ -60,24 +61,36 @@ def test_every_value_has_the_type_that_onnx_runtime_gives_it(case):
             assert (specs[name].dtype, shape) == (actual.dtype.name, actual.shape), name
 
 
-def test_the_node_tests_have_their_shapes():
-    checked = 0
-    for name in filter(has_tensors_only, node_tests()):
+def _state_defaults(model):
+    """Give each node every attribute that has a default, as some exporters do."""
+    opset = next((entry.version for entry in model.opset_import if not entry.domain), 0)
+    for each in model.graph.node:
+        definitions = onnx.defs.get_schema(each.op_type, opset).attributes
+        missing = definitions.keys() - {attribute.name for attribute in each.attribute}
+        defaults = [definitions[name].default_value for name in sorted(missing)]
+        each.attribute.extend(default for default in defaults if default.name)
+
+
+def test_the_node_tests_have_their_shapes_with_every_default_stated():
+    names = [name for name in node_tests() if name not in XFAILS or name in NEED_CONSTANTS]
+    assert len(names) > 1800
+    for name in (name for name in names if "expanded" not in name):
         model, _, results = load(name, constant_parameters=True)
+        _state_defaults(model)
         for info in model.graph.output:
             info.ClearField("type")
-        try:
-            specs = quantir.infer_shapes(model)
-        except quantir.UnsupportedError:
-            continue
+        specs = quantir.infer_shapes(model)
         for info, result in zip(model.graph.output, results, strict=True):
             spec = specs[info.name]
             assert (spec.dtype, len(spec.shape)) == (result.dtype.name, result.ndim), name
             assert all(isinstance(a, str) or a == b for a, b in zip(spec.shape, result.shape, strict=True)), (
                 name
             )
-        checked += 1
-    assert checked > 1200
+
+
+def test_an_operator_that_is_refused_has_a_shape_all_the_same():
+    model = make_model([node("Det", ["x"], ["y"])], {"x": randn(2, 3, 3)}, shapes={"x": ["n", 3, 3]})
+    assert quantir.infer_shapes(model)["y"].shape == ("n",)
 
 
 @pytest.fixture

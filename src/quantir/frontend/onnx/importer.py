@@ -10,13 +10,12 @@ import numpy as np
 from torch_mlir import ir
 from torch_mlir.dialects import func
 
-from quantir.errors import Error, InputError
+from quantir.errors import Error, InputError, UnsupportedError
 from quantir.frontend.imported import Imported
 from quantir.frontend.onnx.emit import EMITTERS
-from quantir.frontend.onnx.emit.delegated import convert_operators
 from quantir.frontend.onnx.emit.emitter import Emitter, check_dtype
-from quantir.frontend.onnx.model import ModelSource, as_text, graph_inputs, opsets_of, read_model
-from quantir.frontend.onnx.trace import OPSET, Step, Value
+from quantir.frontend.onnx.model import ModelSource, as_text, graph_inputs, read_model
+from quantir.frontend.onnx.trace import Step, Value
 from quantir.frontend.onnx.tracing import Operators, Traced, trace_model
 from quantir.ir.context import new_context
 from quantir.ir.locations import node_location
@@ -39,21 +38,17 @@ def import_onnx(
     source = read_model(model, data_folder)
     names = [info.name for info in graph_inputs(source.proto.graph)]
     traced = trace_model(source, example_shapes(names, args, kwargs or {}), operators)
-    return import_trace(
-        traced, as_text(source.proto.graph.name) or "main", opsets_of(source.proto).get("", OPSET)
-    )
+    return import_trace(traced, as_text(source.proto.graph.name) or "main")
 
 
-def import_trace(traced: Traced, name: str = "main", opset: int = OPSET) -> Imported:
+def import_trace(traced: Traced, name: str = "main") -> Imported:
     for key, value in (*traced.inputs.items(), *traced.outputs):
         check_dtype(value.dtype, f"the model's value {key!r}")
     steps = _needed_steps(traced)
     with new_context(), node_location(name):
         module = ir.Module.create()
         with ir.InsertionPoint(module.body):
-            function = _emit_main(traced, steps)
-        if any(step.kind == "Delegated" for step in steps):
-            convert_operators(module, function, opset)
+            _emit_main(traced, steps)
     return Imported(module, _signature(traced))
 
 
@@ -106,7 +101,7 @@ def _needed_steps(traced: Traced) -> list[Step]:
     return steps[::-1]
 
 
-def _emit_main(traced: Traced, steps: Sequence[Step]) -> ir.OpView:
+def _emit_main(traced: Traced, steps: Sequence[Step]) -> None:
     emitter = Emitter(traced.trace)
     inputs, outputs = list(traced.inputs.values()), [value for _, value in traced.outputs]
     function = func.FuncOp("main", ([*map(emitter.torch_type, inputs)], [*map(emitter.torch_type, outputs)]))
@@ -118,14 +113,16 @@ def _emit_main(traced: Traced, steps: Sequence[Step]) -> ir.OpView:
             with node_location(step.node):
                 _emit_step(emitter, step)
         func.ReturnOp([emitter.torch(value) for value in outputs])
-    return function
 
 
 def _emit_step(emitter: Emitter, step: Step) -> None:
     try:
+        if step.kind == "Unsupported":
+            raise UnsupportedError(step.attributes["reason"])
         for value in step.results:
             check_dtype(value.dtype, "its result")
-        emitted = EMITTERS[step.kind](emitter, step)
+        is_empty = step.results and all(value.count == 0 for value in step.results)
+        emitted = [*map(emitter.empty, step.results)] if is_empty else EMITTERS[step.kind](emitter, step)
     except Error as error:
         raise type(error)(f"`{step.node}` ({step.op}): {error}") from error
     for value, result in zip(

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sized
 
 import onnx
 from onnx.defs import OpSchema
 
 from quantir.errors import InvalidModelError, ShapeError
 from quantir.frontend.onnx.ops import movement
-from quantir.frontend.onnx.ops.delegated import Schema, node_proto, type_proto
+from quantir.frontend.onnx.ops.unsupported import Schema, node_proto, type_proto
 from quantir.frontend.onnx.trace import Call, Value
 
 
@@ -49,6 +49,16 @@ def check_call(call: Call, attributes: Mapping[str, onnx.AttributeProto], schema
                 raise ShapeError(
                     f"its input {formal.name} cannot be {value.dtype.name} in opset {call.opset}"
                 )
+
+
+def check_function_call(function: onnx.FunctionProto, attributes: Iterable[str], inputs: Sized) -> None:
+    """Refuse what a function of the model does not declare, and so would never read."""
+    declared = {*function.attribute, *(attribute.name for attribute in function.attribute_proto)}
+    for name in attributes:
+        if name not in declared:
+            raise InvalidModelError(f"its function has no attribute {name!r}")
+    if len(inputs) > len(function.input):
+        raise InvalidModelError(f"it has {len(inputs)} inputs, but its function takes {len(function.input)}")
 
 
 def function_body(call: Call, schema: Schema) -> onnx.FunctionProto | None:

@@ -24,7 +24,7 @@ from quantir.frontend.onnx.model import (
     names_read,
     opsets_of,
 )
-from quantir.frontend.onnx.ops.delegated import delegate, node_proto, value_of_type
+from quantir.frontend.onnx.ops.unsupported import node_proto, record_refusal, refuse, value_of_type
 from quantir.frontend.onnx.tensors import dtype_of, open_tensor
 from quantir.frontend.onnx.trace import MAX_STEPS, Call, Operator, Trace, Value
 from quantir.shape_library import compatible, show
@@ -216,6 +216,7 @@ class _Walker:
             domain,
             node.op_type,
         ) not in self.operators:
+            schemas.check_function_call(function, given, inputs)
             return self.run_function(
                 function,
                 inputs,
@@ -266,9 +267,10 @@ class _Walker:
         return results
 
     def translate(self, call: Call) -> Sequence[Any]:
-        """Our own translation, or else the standard's definition by other operators, or else torch-mlir's."""
+        """Our own translation, which must read all that it is given, or else the standard's function body."""
         if operator := self.operators.get((call.domain, call.op)):
             results = operator(self.trace, call)
+            call.check_read()
             return [results] if isinstance(results, Value) else results
         schema = onnx.defs.get_schema(call.op, call.opset)
         if body := schemas.function_body(call, schema):
@@ -276,7 +278,9 @@ class _Walker:
             return self.run_function(
                 body, call.inputs, _Frame(opsets_of(body), attributes, depth=1, named=False)
             )
-        return delegate(self.trace, call)
+        return refuse(
+            self.trace, call, "this operator is not supported. Rewrite it with others, or cut it off."
+        )
 
     def run_function(self, function: onnx.FunctionProto, inputs: Sequence[Any], frame: _Frame) -> list[Any]:
         scope = dict.fromkeys(function.input) | dict(zip(function.input, inputs, strict=False))
@@ -294,7 +298,7 @@ class _Walker:
         results = [value_of_type(self.trace, frame.declared.get(name), known) for name in node.output]
         if any(name and result is None for name, result in zip(node.output, results, strict=True)):
             raise UnsupportedError(reason)
-        self.trace.record("Unsupported", known, [result for result in results if result], reason=reason)
+        record_refusal(self.trace, call, [result for result in results if result], reason)
         return results
 
     def decode(self, attribute: AttributeProto) -> Any:

@@ -1,15 +1,15 @@
 """The IR for each kind of step.
 
-Arithmetic becomes torch ops and quantization becomes quantir ops. Data movement and reductions become tensor
-and linalg ops at once: their sizes are already known in terms of symbols, which the torch dialect cannot say.
+Float arithmetic becomes torch ops and quantization becomes quantir ops. Data movement, integer arithmetic and
+reductions become tensor and linalg ops at once: the torch dialect can say neither their symbolic sizes nor,
+reliably, their signs.
 """
 
-from quantir.frontend.onnx.emit import arithmetic, delegated, movement, quantization
+from quantir.frontend.onnx.emit import arithmetic, movement, quantization
 from quantir.frontend.onnx.emit.emitter import Emit
 
 EMITTERS: dict[str, Emit] = {
     **arithmetic.EMITTERS,
-    **delegated.EMITTERS,
     **movement.EMITTERS,
     **quantization.EMITTERS,
 }

@@ -1,43 +1,30 @@
-"""Elementwise ops, casts, reductions and pools."""
+"""Elementwise ops, casts, reductions, scans, sorts and pools."""
 
 from __future__ import annotations
-
-from collections.abc import Callable, Sequence
-from typing import TypeVar
 
 import numpy as np
 from torch_mlir import ir
 from torch_mlir.dialects import arith
 
-from quantir.errors import UnsupportedError
-from quantir.frontend.onnx.emit.emitter import Emit, Emitter, is_unsigned, torch_op
+from quantir.frontend.onnx.emit.emitter import Emit, Emitter, is_unsigned, torch_constant, torch_op
+from quantir.frontend.onnx.emit.scalars import FUNCTIONS, function_of
 from quantir.frontend.onnx.tensors import DType
-from quantir.frontend.onnx.trace import Step, Value
-from quantir.ir import bridge, builders
+from quantir.frontend.onnx.trace import Step
+from quantir.ir import builders
 from quantir.ir.types import element_type
 
-T = TypeVar("T")
-
 _SAME_NAME = (
-    "Abs Acos Asin Atan Ceil Cos Cosh Erf Exp Expm1 Floor Log Log1p Neg Reciprocal Relu Round "
-    "Sigmoid Sin Sinh Sqrt Tan Tanh"
+    "Abs Acos Acosh Asin Asinh Atan Atanh Ceil Cos Cosh Erf Exp Expm1 Floor Log Log1p Neg Reciprocal Relu "
+    "Round Sigmoid Sin Sinh Sqrt Tan Tanh"
 )
 
-# The aten op for each kind of step, and the arguments that follow its tensors.
+# The aten op for each kind of step on floats and booleans, and the arguments that follow its tensors.
 _ATEN: dict[str, tuple[object, ...]] = {
     **{kind: (kind.lower(),) for kind in _SAME_NAME.split()},
     "Add": ("add.Tensor", 1),
     "And": ("logical_and",),
-    "BitwiseAnd": ("bitwise_and.Tensor",),
-    "BitwiseNot": ("bitwise_not",),
-    "BitwiseOr": ("bitwise_or.Tensor",),
-    "BitwiseXor": ("bitwise_xor.Tensor",),
     "Div": ("div.Tensor",),
-    "FMod": ("fmod.Tensor",),
     "Gelu": ("gelu",),
-    "Max": ("maximum",),
-    "Min": ("minimum",),
-    "Mod": ("remainder.Tensor",),
     "Mul": ("mul.Tensor",),
     "Not": ("logical_not",),
     "Or": ("logical_or",),
@@ -46,7 +33,6 @@ _ATEN: dict[str, tuple[object, ...]] = {
     "Where": ("where.self",),
     "Xor": ("logical_xor",),
 }
-_READS_SIGN = ("Abs", "Div", "Max", "Min", "Mod", "Relu")
 _SUB_BYTE_BITS = {"int2": 2, "uint2": 2, "int4": 4, "uint4": 4}
 
 
@@ -83,68 +69,27 @@ def convert(x: ir.Value, source: DType, target: DType) -> ir.Value:
     return _wrapped(x, target) if target.name in _SUB_BYTE_BITS else x
 
 
-def _converted(x: ir.Value, source: DType, target: DType) -> ir.Value:
-    return builders.elementwise([x], element_type(target), lambda item: convert(item, source, target))
+def _cast(e: Emitter, step: Step) -> ir.Value:
+    source, target = step.operands[0].dtype, step.results[0].dtype
+    return builders.elementwise(e.operands(step), element_type(target), lambda x: convert(x, source, target))
 
 
-def _aten(e: Emitter, step: Step) -> ir.Value:
-    """torch-mlir mishandles narrow and unsigned integers, so those are computed in a wider signed type."""
-    dtype, result = step.operands[-1].dtype, step.results[0]
-    name, *fixed = _ATEN[step.kind]
-    arguments = [*fixed, *step.attributes.values()]
-    if step.kind == "Div" and dtype.kind in "iu":
-        name, arguments = "div.Tensor_mode", ["trunc"]
-    if dtype == np.uint64 and step.kind in _READS_SIGN:
-        raise UnsupportedError("it is not supported on uint64")
-    if dtype.kind not in "iu" or dtype.name in ("int32", "int64", "uint64"):
-        return torch_op(f"aten.{name}", e.torch_type(result), *map(e.torch, step.operands), *arguments)
-    wide = np.dtype(np.int64 if dtype == np.uint32 else np.int32)
-    operands = [
-        bridge.from_builtin(_converted(e.builtin(value), dtype, wide))
-        if value.dtype == dtype
-        else e.torch(value)
-        for value in step.operands
-    ]
-    computed = torch_op(f"aten.{name}", bridge.torch_type(result.shape, wide), *operands, *arguments)
-    return _converted(bridge.to_builtin(computed), wide, dtype)
-
-
-def _by_type(x: Value, choices: Sequence[T]) -> T:
-    """Choose among what serves floats, signed integers and unsigned integers."""
-    return choices[0 if x.is_float else 1 + is_unsigned(x.dtype)]
-
-
-_PREDICATES = {
-    "Equal": ("OEQ", "eq", "eq"),
-    "Less": ("OLT", "slt", "ult"),
-    "LessOrEqual": ("OLE", "sle", "ule"),
-}
-
-
-def _compare(e: Emitter, step: Step) -> ir.Value:
-    """Not an aten op, because torch-mlir folds `x == x` to true, and that is how exporters test for NaN."""
-    x, (result,) = step.operands[0], step.results
-    compare, predicates = (
-        (arith.cmpf, arith.CmpFPredicate) if x.is_float else (arith.cmpi, arith.CmpIPredicate)
-    )
-    predicate, loops = getattr(predicates, _by_type(x, _PREDICATES[step.kind])), builders.loops(result.rank)
+def _elementwise(e: Emitter, step: Step) -> ir.Value:
+    data, (result,) = step.operands[-1], step.results
+    if step.kind in _ATEN and data.dtype.kind not in "iu":
+        name, *fixed = _ATEN[step.kind]
+        operands = [*map(e.torch, step.operands), *fixed, *step.attributes.values()]
+        return torch_op(f"aten.{name}", e.torch_type(result), *operands)
+    function, loops = function_of(step.kind, data), builders.loops(result.rank)
     inputs = [builders.broadcast(operand, loops) for operand in e.operands(step)]
     return builders.generic(
-        inputs, [(e.empty(result), loops)], lambda a, b, _: compare(predicate, a, b), parallel=result.rank
+        inputs, [(e.empty(result), loops)], lambda *items: function(*items[:-1]), parallel=result.rank
     ).result
-
-
-_COMBINERS: dict[str, tuple[Callable[..., ir.Value], ...]] = {
-    "Add": (arith.addf, arith.addi, arith.addi),
-    "Max": (arith.maximumf, arith.maxsi, arith.maxui),
-    "Min": (arith.minimumf, arith.minsi, arith.minui),
-    "Mul": (arith.mulf, arith.muli, arith.muli),
-}
 
 
 def _reduce(e: Emitter, step: Step) -> ir.Value:
     (x,), (result,), axes = step.operands, step.results, step.attributes["axes"]
-    combine = _by_type(x, _COMBINERS[step.attributes["combine"]])
+    combine = function_of(step.attributes["combine"], x)
     initial = -1 if step.attributes["initial"] == 2**64 - 1 else step.attributes["initial"]
     init = builders.filled(e.sizes(result.shape), builders.scalar(initial, element_type(x.dtype)))
     loops = builders.loops(x.rank)
@@ -159,6 +104,19 @@ def _reduce(e: Emitter, step: Step) -> ir.Value:
     ).result
 
 
+def _running_sum(e: Emitter, step: Step) -> ir.Value:
+    (x,), (result,) = step.operands, step.results
+    return torch_op("aten.cumsum", e.torch_type(result), e.torch(x), step.attributes["axis"], None)
+
+
+def _argsort(e: Emitter, step: Step) -> ir.Value:
+    (x,), (result,) = step.operands, step.results
+    operands = [e.torch(x), *(torch_constant(step.attributes[name]) for name in ("axis", "descending"))]
+    return ir.Operation.create("torch.aten.sort", [e.torch_type(x), e.torch_type(result)], operands).results[
+        1
+    ]
+
+
 def _pool(e: Emitter, step: Step) -> ir.Value:
     kernel, window = step.attributes["kernel"], step.attributes["window"]
     type_, common = (
@@ -171,11 +129,10 @@ def _pool(e: Emitter, step: Step) -> ir.Value:
 
 
 EMITTERS: dict[str, Emit] = {
-    **dict.fromkeys(_ATEN, _aten),
-    **dict.fromkeys(_PREDICATES, _compare),
-    "Cast": lambda e, step: _converted(
-        e.builtin(step.operands[0]), step.operands[0].dtype, step.results[0].dtype
-    ),
+    **dict.fromkeys((*_ATEN, *FUNCTIONS), _elementwise),
+    "ArgSort": _argsort,
+    "Cast": _cast,
+    "CumSum": _running_sum,
     "MaxPool": _pool,
     "Reduce": _reduce,
     "SumPool": _pool,

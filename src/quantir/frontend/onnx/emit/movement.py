@@ -9,11 +9,13 @@ from torch_mlir.dialects import arith, cf, linalg, tensor
 
 from quantir.errors import UnsupportedError
 from quantir.frontend.onnx.emit.emitter import Emit, Emitter, is_unsigned
+from quantir.frontend.onnx.emit.scalars import function_of
 from quantir.frontend.onnx.trace import Step, Value
 from quantir.ir import builders
+from quantir.ir.serial_loops import update_in_order
 from quantir.ir.types import element_type, tensor_type
 from quantir.shape_library.movement import may_stretch, reshape_groups
-from quantir.shape_library.symbolic import product
+from quantir.shape_library.symbolic import at_most, product
 
 
 def _tabulate(
@@ -31,6 +33,8 @@ def _tabulate(
 def _reshape(e: Emitter, step: Step) -> ir.Value:
     """Merge each run of input axes that the symbols tie to a run of output axes, and split it again."""
     (x,), (result,) = step.operands, step.results
+    if x.count == 0:
+        return e.empty(result)
     groups = reshape_groups(x.shape or (1,), result.shape or (1,))
     value = (
         builders.collapse(e.builtin(x), [axes for axes, _ in groups])
@@ -66,8 +70,10 @@ def _expand(e: Emitter, step: Step) -> ir.Value:
 
 
 def _slice(e: Emitter, step: Step) -> ir.Value:
-    (source,), (result,) = e.operands(step), step.results
+    (x,), (source,), (result,) = step.operands, e.operands(step), step.results
     axis, stride, start = step.attributes["axis"], step.attributes["stride"], e.size(step.attributes["start"])
+    if isinstance(start, int) and at_most(x.shape[axis], start):
+        return e.empty(result)
     if stride == 1:
         offsets = [start if i == axis else 0 for i in range(result.rank)]
         return builders.extract_slice(source, offsets, e.sizes(result.shape))
@@ -142,6 +148,25 @@ def _gather_nd(e: Emitter, step: Step) -> ir.Value:
     )
 
 
+def _scatter(e: Emitter, step: Step) -> ir.Value:
+    """ScatterND's indices are a matrix, with a row for each leading index of the updates."""
+    (x, _, updates), (target, places, values) = step.operands, e.operands(step)
+    sizes, combine = e.sizes(x.shape), step.attributes["combine"]
+
+    def update(carried: ir.Value, position: list[ir.Value]) -> tuple[ir.Value, list[ir.Value]]:
+        if step.kind == "ScatterND":
+            row, *at = position
+            named = range(x.rank - len(at))
+            at[:0] = [_from_front(builders.extract(places, [row, i]), sizes[i]) for i in named]
+        else:
+            at, axis = list(position), step.attributes["axis"]
+            at[axis] = _from_front(tensor.extract(places, position), sizes[axis])
+        value = tensor.extract(values, position)
+        return (function_of(combine, x)(tensor.extract(carried, at), value) if combine else value), at
+
+    return update_in_order(target, e.sizes(updates.shape), update)
+
+
 def _unpack(e: Emitter, step: Step) -> ir.Value:
     """Packed weights are unpacked at import. This serves those that are inputs of the model."""
     (source,), bits, i8 = e.operands(step), step.attributes["bits"], element_type("int8")
@@ -176,6 +201,8 @@ EMITTERS: dict[str, Emit] = {
     "Pad": _pad,
     "Require": _require,
     "Reshape": _reshape,
+    "ScatterElements": _scatter,
+    "ScatterND": _scatter,
     "Slice": _slice,
     "Transpose": lambda e, step: builders.transpose(
         e.builtin(step.operands[0]), step.attributes["permutation"]

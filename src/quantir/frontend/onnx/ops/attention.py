@@ -9,7 +9,7 @@ import numpy as np
 from quantir.errors import ShapeError, UnsupportedError
 from quantir.frontend.onnx.ops.contractions import int_matmul, matmul
 from quantir.frontend.onnx.ops.elementwise import cast
-from quantir.frontend.onnx.ops.indexing import gather, iota
+from quantir.frontend.onnx.ops.indexing import iota, look_up
 from quantir.frontend.onnx.ops.movement import (
     along,
     concatenate,
@@ -22,17 +22,10 @@ from quantir.frontend.onnx.ops.movement import (
     unsqueeze,
 )
 from quantir.frontend.onnx.ops.qoperators import rescale
-from quantir.frontend.onnx.ops.reductions import add_bias
+from quantir.frontend.onnx.ops.reductions import add_bias, require_all
 from quantir.frontend.onnx.trace import Call, Operator, Trace, Value
 from quantir.shape_library import show
 from quantir.shape_library.symbolic import Extent, maximum
-
-
-def _refuse_extras(call: Call, inputs: Sequence[int], attributes: Sequence[str]) -> None:
-    extras = [f"input {i}" for i in inputs if call.optional(i) is not None]
-    extras += [f"attribute {name}" for name in attributes if call.get(name, 0) not in (0, -1, "NONE")]
-    if extras:
-        raise UnsupportedError(f"its {extras[0]} is not supported")
 
 
 def _heads(g: Trace, x: Value, count: Extent) -> Value:
@@ -66,28 +59,39 @@ def _visible_keys(g: Trace, mask: Value, batch: Extent, total: Extent) -> Value:
 
 
 def _attend(
-    g: Trace, call: Call, query: Value, key: Value, value: Value, mask: Value | None, bias: Value | None
+    g: Trace, call: Call, qkv: Sequence[Value], past: Extent, mask: Value | None, bias: Value | None
 ) -> Value:
+    """`past` keys come before the first query. As in ONNX Runtime, the last query sees every key."""
+    (query, key, value), filler = qkv, call.get("mask_filter_value", -10000)
     batch, _, length, _ = query.shape
     total, scores = key.shape[2], add_bias(g, _scores(g, call, query, key), bias)
     if mask is not None:
-        hidden = g.constant(call.get("mask_filter_value", -10000), scores.dtype)
+        hidden = g.constant(filler, scores.dtype)
         scores = g.op("Add", scores, g.op("Where", _visible_keys(g, mask, batch, total), 0, hidden))
     if call.get("unidirectional", 0):
-        last = g.op("Add", along(g, iota(g, length), 0, 2), g.holding(total - length))
-        scores = g.op("Where", g.op("LessOrEqual", iota(g, total), last), scores, -np.inf)
+        row = along(g, iota(g, length), 0, 2)
+        earlier = g.op("LessOrEqual", iota(g, total), g.op("Add", row, g.holding(past)))
+        visible = (
+            earlier
+            if past + length == total
+            else g.op("Or", earlier, g.op("Equal", row, g.holding(length - 1)))
+        )
+        scores = g.op("Where", visible, scores, -np.inf)
     return _merged(g, matmul(g, g.op("Softmax", scores), value))
 
 
 def _self_attention(
     g: Trace, call: Call, projected: Value, mask: Value | None, past: Value | None, bias: Value | None
 ) -> list[Value]:
+    call.only("do_rotary", 0)
+    call.only("past_present_share_buffer", 0)
+    call.ignore("rotary_embedding_dim")  # It needs do_rotary.
     widths = call.get("qkv_hidden_sizes") or [projected.shape[2] // 3] * 3
     query, key, value = (_heads(g, part, call.need("num_heads")) for part in split(g, projected, 2, widths))
     if past is not None:
         earlier = [squeeze(g, part, [0]) for part in split(g, past, 0, [1, 1])]
         key, value = concatenate(g, [earlier[0], key], 2), concatenate(g, [earlier[1], value], 2)
-    result = _attend(g, call, query, key, value, mask, bias)
+    result = _attend(g, call, [query, key, value], key.shape[2] - query.shape[2], mask, bias)
     return (
         [result, concatenate(g, [unsqueeze(g, x, [0]) for x in (key, value)], 0)]
         if call.wants(1)
@@ -96,20 +100,17 @@ def _self_attention(
 
 
 def _attention(g: Trace, call: Call) -> list[Value]:
-    _refuse_extras(call, [6], ["do_rotary", "past_present_share_buffer"])
     projected = add_bias(g, matmul(g, call[0], call[1]), call.optional(2))
     return _self_attention(g, call, projected, call.optional(3), call.optional(4), call.optional(5))
 
 
 def _quantized_attention(g: Trace, call: Call) -> list[Value]:
-    _refuse_extras(call, [], ["do_rotary", "past_present_share_buffer"])
     sums = int_matmul(g, call[0], call[1], call.optional(6), call.optional(7))
     projected = cast(g, rescale(g, sums, call[3], call[4], call[2]), call[2].dtype)
     return _self_attention(g, call, projected, call.optional(5), call.optional(8), None)
 
 
 def _multi_head_attention(g: Trace, call: Call) -> list[Value]:
-    _refuse_extras(call, [8, 9], [])
     if call[0].rank != 3 or call.optional(2) is None:
         raise UnsupportedError("packed queries, keys and values are not supported")
     heads, bias = call.need("num_heads"), call.optional(3)
@@ -118,15 +119,16 @@ def _multi_head_attention(g: Trace, call: Call) -> list[Value]:
     query, key, value = (
         call[i] if call[i].rank == 4 else _heads(g, add_bias(g, call[i], biases[i]), heads) for i in range(3)
     )
-    if call.optional(6) is not None:
-        key, value = concatenate(g, [call[6], key], 2), concatenate(g, [call[7], value], 2)
-    return [_attend(g, call, query, key, value, call.optional(4), call.optional(5)), key, value]
+    if (past := call.optional(6)) is not None:
+        key, value = concatenate(g, [past, key], 2), concatenate(g, [call[7], value], 2)
+    earlier = past.shape[2] if past else 0
+    return [_attend(g, call, [query, key, value], earlier, call.optional(4), call.optional(5)), key, value]
 
 
 def _rotate(g: Trace, x: Value, positions: Value, cos: Value, sin: Value, interleaved: bool) -> Value:
     """Turn the leading pairs of each head by the angles of `positions`, which is [batch, sequence]."""
     pairs, size = cos.shape[1], x.shape[3]
-    cos, sin = (unsqueeze(g, gather(g, table, positions, 0), [1]) for table in (cos, sin))
+    cos, sin = (unsqueeze(g, look_up(g, table, positions), [1]) for table in (cos, sin))
     turned, kept = split(g, x, 3, [2 * pairs, size - 2 * pairs])
     axis = 4 if interleaved else 3
     turned = reshape(g, turned, [*x.shape[:3], *((pairs, 2) if interleaved else (2, pairs))])
@@ -140,13 +142,14 @@ def _rotate(g: Trace, x: Value, positions: Value, cos: Value, sin: Value, interl
 
 
 def _rotary_embedding(g: Trace, call: Call) -> Value:
-    _refuse_extras(call, [], ["is_packed_batching"])
-    x, positions, cos, sin = (call[i] for i in range(4))
+    call.only("is_packed_batching", 0)
+    call.ignore("scale")  # ONNX Runtime takes the angles from the tables alone.
+    (x, positions, cos, sin), heads = (call[i] for i in range(4)), call.get("num_heads")
     if width := call.get("rotary_embedding_dim", 0):
         g.require_at_most(width // 2, cos.shape[1], "its tables are narrower than rotary_embedding_dim")
         cos, sin = (narrow(g, table, 1, 0, width // 2) for table in (cos, sin))
     if x.rank == 3:
-        x = _heads(g, x, call.get("num_heads") or x.shape[2] // (2 * cos.shape[1]))
+        x = _heads(g, x, heads or x.shape[2] // (2 * cos.shape[1]))
     if positions.rank < 2:  # The first position alone.
         positions = g.op("Add", along(g, iota(g, x.shape[2]), 1, 2), reshape(g, positions, []))
     result = _rotate(g, x, positions, cos, sin, bool(call.get("interleaved", 0)))
@@ -171,12 +174,28 @@ def _cached(g: Trace, past: Value | None, new: Value, start: Value, total: Exten
     )
 
 
+_PLAIN_GROUP_QUERY = (
+    ("k_quant_type", "NONE"),
+    ("qk_output", 0),
+    ("sliding_window_cache", 0),
+    ("smooth_softmax", 0, -1),
+    ("v_quant_type", "NONE"),
+)
+
+
+def _rotary_positions(g: Trace, given: Value | None, usual: Value, prompt: Value) -> Value:
+    """A first prompt counts up from the first of the position ids, and reads no other."""
+    if given is None:
+        return usual
+    first = narrow(g, reshape(g, given, [given.count]), 0, 0, 1)
+    return g.op("Where", prompt, g.op("Add", first, iota(g, usual.shape[1])), given)
+
+
 def _group_query_attention(g: Trace, call: Call) -> list[Value]:
-    _refuse_extras(
-        call,
-        range(11, 17),
-        ["k_quant_type", "qk_output", "sliding_window_cache", "smooth_softmax", "v_quant_type"],
-    )
+    for name, *supported in _PLAIN_GROUP_QUERY:
+        call.only(name, *supported)
+    # These belong to a quantized cache and to the normalization of queries and keys, which are refused.
+    call.ignore("kv_cache_bit_width", "k_norm_epsilon", "q_norm_epsilon", "qk_norm_epsilon")
     heads, groups, past = call.need("num_heads"), call.need("kv_num_heads"), call.optional(3)
     if heads % groups:
         raise ShapeError(f"{heads} query heads do not divide among {groups} key heads")
@@ -185,16 +204,22 @@ def _group_query_attention(g: Trace, call: Call) -> list[Value]:
     else:
         query, key, value = _heads(g, call[0], heads), _heads(g, call[1], groups), _heads(g, call[2], groups)
     batch, _, length, size = query.shape
-    total = maximum(g.extents(call[6])[0], past.shape[2] if past else 0)
+    stated = g.extents(call[6])[0]
+    total = maximum(stated, past.shape[2] if past else 0)
     end = g.op("Add", reshape(g, cast(g, call[5], np.int64), [batch, 1, 1, 1]), 1)
+    inside = g.op("Equal", g.op("Clip", end, 1, g.holding(total)), end)
+    require_all(g, inside, "its seqlens_k must be from 0 to the length of the cache, less 1")
     start = g.op("Max", g.op("Sub", end, g.holding(length)), 0)  # A first prompt is padded on the right.
     position = g.op("Add", start, along(g, iota(g, length), 2, 4))
     if call.get("do_rotary", 0):
-        angles = call.optional(9) or reshape(g, position, [batch, length])
+        prompt = g.op("Equal", g.holding(stated), g.holding(length))
+        angles = _rotary_positions(g, call.optional(9), reshape(g, position, [batch, length]), prompt)
         query, key = (
             _rotate(g, x, angles, call[7], call[8], bool(call.get("rotary_interleaved", 0)))
             for x in (query, key)
         )
+    else:
+        call.ignore("rotary_interleaved", 7, 8, 9)
     key, value = _cached(g, past, key, start, total), _cached(g, call.optional(4), value, start, total)
 
     # The query heads that share a key head are rows of one product.

@@ -8,7 +8,7 @@ from quantir.arithmetic import Scheme
 from quantir.errors import InvalidModelError, ShapeError, UnsupportedError
 from quantir.frontend.onnx.ops.contractions import matmul
 from quantir.frontend.onnx.ops.elementwise import cast
-from quantir.frontend.onnx.ops.indexing import gather
+from quantir.frontend.onnx.ops.indexing import gather, look_up
 from quantir.frontend.onnx.ops.movement import along, expand, narrow, reshape
 from quantir.frontend.onnx.ops.quantization import dequantize
 from quantir.frontend.onnx.ops.reductions import add_bias
@@ -38,7 +38,8 @@ def _rows(g: Trace, x: Value, count: int) -> Value:
 
 
 def _matmul_n_bits(g: Trace, call: Call) -> Value:
-    """B has a row of K codes for each output. `accuracy_level` only permits less precision, and is unused."""
+    """B has a row of K codes for each output."""
+    call.ignore("accuracy_level")  # It only permits less precision.
     depth, outputs, bits, size = call.need("K"), call.need("N"), call.get("bits", 4), call.need("block_size")
     if min(depth, outputs, size) < 1:
         raise InvalidModelError("K, N and block_size must be positive")
@@ -55,7 +56,7 @@ def _matmul_n_bits(g: Trace, call: Call) -> Value:
         zero_point = _unpack(g, _rows(g, zero_point, outputs), bits, blocks)
     if (groups := call.optional(4)) is not None:  # GPTQ's activation order: each input names its block.
         groups, size = narrow(g, groups, 0, 0, depth), 1
-        scale, zero_point = (gather(g, p, groups, 1) if p.rank else p for p in (scale, zero_point))
+        scale, zero_point = (look_up(g, p, groups, 1) if p.rank else p for p in (scale, zero_point))
     weight = dequantize(g, codes, scale, zero_point, Scheme(codes.dtype.name), (1, size))
     return add_bias(g, matmul(g, call[0], weight, transpose_rhs=True), call.optional(5))
 
@@ -65,8 +66,8 @@ def _gather_block_quantized(g: Trace, call: Call) -> Value:
     codes, indices, scale, zero_point = call[0], call[1], call[2], call.optional(3)
     axis = axis_in(call.get("gather_axis", 0), codes.rank)
     blocked, size = axis_in(call.get("quantize_axis", 1), codes.rank), call.get("block_size", 128)
-    if codes.dtype == np.uint8:
-        bits = call.get("bits", 4)
+    bits = call.get("bits", 4)
+    if codes.dtype == np.uint8:  # Any other dtype has a width of its own.
         codes = _unpack(g, codes, bits, codes.shape[-1] * 8 // max(bits, 1))
         zero_point = (
             g.constant(2 ** (bits - 1), codes.dtype)
@@ -95,6 +96,7 @@ _NF4 = [
 def _matmul_bnb4(g: Trace, call: Call) -> Value:
     """Codes index a table, high nibble first, and blocks run through the flattened weight."""
     depth, outputs, kind = call.need("K"), call.need("N"), call.need("quant_type")
+    call.ignore("training_mode")  # It only decides what is kept for a backward pass.
     if kind not in (0, 1):
         raise InvalidModelError(f"quant_type is {kind}, but must be 0 (FP4) or 1 (NF4)")
     pairs = _unpack(g, reshape(g, call[1], [call[1].count, 1]), 4, 2)

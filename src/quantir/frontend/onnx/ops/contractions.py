@@ -5,10 +5,10 @@ from __future__ import annotations
 import dataclasses
 
 from quantir.errors import ShapeError, UnsupportedError
-from quantir.frontend.onnx.ops.delegated import delegate
+from quantir.frontend.onnx.ops.elementwise import cast
 from quantir.frontend.onnx.ops.indexing import extend
 from quantir.frontend.onnx.ops.movement import align, along, move_axis, reshape, unsqueeze
-from quantir.frontend.onnx.ops.reductions import add_bias
+from quantir.frontend.onnx.ops.reductions import add_bias, reduce
 from quantir.frontend.onnx.ops.windows import check_fits, read_axes, share_padding, window_of
 from quantir.frontend.onnx.trace import Call, Operator, Trace, Value
 from quantir.shape_library import (
@@ -30,8 +30,18 @@ def _matrices(g: Trace, a: Value, b: Value, transpose_rhs: bool) -> list[Value]:
     return align(g, [a, b], skip=2)[1]
 
 
+def _wrapping_matmul(g: Trace, a: Value, b: Value) -> Value:
+    """The product of plain integers, in their own dtype."""
+    if b.rank == 1:
+        return reduce(g, "Add", g.op("Mul", a, b), [-1], keep=False)
+    terms = g.op("Mul", unsqueeze(g, a, [-1]), unsqueeze(g, b, [-3]) if a.rank > 1 else b)
+    return reduce(g, "Add", terms, [-2], keep=False)
+
+
 def matmul(g: Trace, a: Value, b: Value, transpose_rhs: bool = False) -> Value:
     a, b = _matrices(g, a, b, transpose_rhs)
+    if a.dtype.kind in "iu":
+        return _wrapping_matmul(g, a, move_axis(g, b, -1, -2) if transpose_rhs else b)
     dtype = float_contraction_dtype(a.dtype.name, b.dtype.name)
     return g.step(
         "MatMul", [a, b], dtype, matmul_shape(a.shape, b.shape, transpose_rhs), transpose_rhs=transpose_rhs
@@ -86,16 +96,13 @@ def scaled(g: Trace, x: Value, factor: float) -> Value:
     return x if factor == 1 else g.op("Mul", x, factor)
 
 
-def _gemm(g: Trace, call: Call) -> Value | list[Value]:
-    if not call[0].is_float:
-        return delegate(g, call)
-    result = scaled(
-        g,
-        matmul(g, *gemm_operands(g, call, call[0], call[1]), bool(call.get("transB", 0))),
-        call.get("alpha", 1),
-    )
-    bias = call.optional(2) if call.get("beta", 1) else None
-    return add_bias(g, result, bias and scaled(g, bias, call.get("beta", 1)))
+def _gemm(g: Trace, call: Call) -> Value:
+    alpha, beta, bias = call.get("alpha", 1), call.get("beta", 1), call.optional(2)
+    result = matmul(g, *gemm_operands(g, call, call[0], call[1]), bool(call.get("transB", 0)))
+    if not result.is_float and (alpha % 1 or beta % 1):
+        result, bias = cast(g, result, "float64"), bias and cast(g, bias, "float64")
+    result = add_bias(g, scaled(g, result, alpha), scaled(g, bias, beta) if bias and beta else None)
+    return cast(g, result, call[0].dtype)
 
 
 def _windowed(g: Trace, call: Call, x: Value, weight: Value, filler: Value) -> tuple[Value, Window]:
@@ -183,7 +190,7 @@ OPERATORS: dict[str, Operator] = {
     "ConvInteger": _conv_integer,
     "ConvTranspose": _conv_transpose,
     "Gemm": _gemm,
-    "MatMul": lambda g, call: matmul(g, call[0], call[1]) if call[0].is_float else delegate(g, call),
+    "MatMul": lambda g, call: matmul(g, call[0], call[1]),
     "MatMulInteger": lambda g, call: int_matmul(
         g, call[0], call[1], call.optional(2), call.optional(3), exact=False
     ),

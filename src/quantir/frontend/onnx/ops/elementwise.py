@@ -8,14 +8,14 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from quantir.arithmetic import Scheme, numpy_dtype
-from quantir.errors import InvalidModelError, ShapeError, UnsupportedError
+from quantir.errors import ShapeError, UnsupportedError
 from quantir.frontend.onnx.ops.movement import align, expand
 from quantir.frontend.onnx.tensors import DType, dtype_of
 from quantir.frontend.onnx.trace import Call, Operator, Trace, Value
 
 _UNARY = (
-    "Abs Acos Asin Atan BitwiseNot Ceil Cos Cosh Erf Exp Expm1 Floor Log Log1p Neg Not Reciprocal Relu "
-    "Round Sigmoid Sin Sinh Sqrt Tan Tanh"
+    "Abs Acos Acosh Asin Asinh Atan Atanh BitwiseNot Ceil Cos Cosh Exp Expm1 Floor Log Log1p Neg Not "
+    "Reciprocal Relu Round Sigmoid Sin Sinh Sqrt Tan Tanh"
 )
 _BINARY = "Add And BitwiseAnd BitwiseOr BitwiseXor Div Mul Or Sub Xor"
 _COMPARISONS = "Equal Less LessOrEqual"
@@ -53,6 +53,12 @@ def cast(g: Trace, x: Value, dtype: DTypeLike, saturate: bool = True) -> Value:
     )
 
 
+def _cast(g: Trace, call: Call) -> Value:
+    call.ignore("round_mode")  # It applies only to float8e8m0, which is refused as a storage type.
+    dtype = dtype_of(call.need("to")) if call.op == "Cast" else call[1].dtype
+    return cast(g, call[0], dtype, bool(call.get("saturate", 1)))
+
+
 def _variadic(g: Trace, call: Call) -> Value:
     kind = call.op if call.op in ("Max", "Min") else "Add"
     total = functools.reduce(lambda a, b: _apply(g, kind, a, b), [call[i] for i in range(len(call.inputs))])
@@ -67,16 +73,26 @@ def _power(g: Trace, call: Call) -> Value:
     if known == 0.5 and x.is_float:
         return g.op("Sqrt", x)
     if x.is_float:
-        return _apply(g, "Pow", x, cast(g, exponent, x.dtype))
+        base = x if exponent.dtype == x.dtype else widened(g, x)
+        return cast(g, _apply(g, "Pow", base, cast(g, exponent, base.dtype)), x.dtype)
     real = _apply(g, "Pow", cast(g, x, np.float64), cast(g, exponent, np.float64))
     return cast(g, real if exponent.is_float else g.op("Round", real), x.dtype)
 
 
 def _modulo(g: Trace, call: Call) -> Value:
     a, b = call[0], call[1]
-    if not call.get("fmod", 0):
-        return _apply(g, "Mod", a, b)
-    return _apply(g, "FMod", a, b) if a.is_float else g.op("Sub", a, g.op("Mul", g.op("Div", a, b), b))
+    kind = "Remainder" if call.choice("fmod", 0, 1) else "Mod"
+    return cast(g, _apply(g, kind, widened(g, a), widened(g, b)), a.dtype)
+
+
+def _shift(g: Trace, call: Call) -> Value:
+    return _apply(g, "Shift" + call.choice("direction", "LEFT", "RIGHT").capitalize(), call[0], call[1])
+
+
+def _erf(g: Trace, call: Call) -> Value:
+    """Old opsets define it for integers too."""
+    x = call[0]
+    return cast(g, _apply(g, "Erf", x if x.is_float else cast(g, x, np.float64)), x.dtype)
 
 
 def _clip(g: Trace, call: Call) -> Value:
@@ -85,6 +101,11 @@ def _clip(g: Trace, call: Call) -> Value:
         if (bound := call.get(name, call.optional(index))) is not None:
             x = g.op(kind, x, bound)
     return x
+
+
+def _single(default: float) -> float:
+    """An attribute is a float32, whatever the tensor is."""
+    return float(np.float32(default))
 
 
 def _leaky(g: Trace, x: Value, slope: Value | float) -> Value:
@@ -96,9 +117,7 @@ def _hard_sigmoid(g: Trace, x: Value, alpha: float, beta: float) -> Value:
 
 
 def _gelu(g: Trace, call: Call) -> Value:
-    if (approximate := call.get("approximate", "none")) not in ("none", "tanh"):
-        raise InvalidModelError(f"approximate is {approximate!r}, but must be 'none' or 'tanh'")
-    if approximate == "none":
+    if (approximate := call.choice("approximate", "none", "tanh")) == "none":
         return g.step("Gelu", [call[0]], call[0].dtype, call[0].shape, approximate=approximate)
     x = widened(g, call[0])  # torch-mlir's constant for this form is right to three digits only.
     inner = g.op("Mul", g.op("Add", x, g.op("Mul", g.op("Pow", x, 3), 0.044715)), (2 / np.pi) ** 0.5)
@@ -137,7 +156,9 @@ def _dropout(g: Trace, call: Call) -> list[Value]:
     ratio, training = call.optional(1), call.optional(2)
     if training is not None and training.scalar() is not False and (ratio is None or ratio.scalar() != 0):
         raise UnsupportedError("it may run in training mode. Export the model in evaluation mode.")
-    return [call[0], expand(g, g.constant(True), call[0].shape)]
+    call.ignore("ratio", "seed")  # Nothing is dropped.
+    kept = g.constant(1, bool if call.opset >= 10 else call[0].dtype)
+    return [call[0], expand(g, kept, call[0].shape)]
 
 
 OPERATORS: dict[str, Operator] = {
@@ -145,18 +166,22 @@ OPERATORS: dict[str, Operator] = {
     **dict.fromkeys(_BINARY.split(), lambda g, call: _apply(g, call.op, call[0], call[1])),
     **dict.fromkeys(_COMPARISONS.split(), lambda g, call: _apply(g, call.op, call[0], call[1], dtype=bool)),
     **dict.fromkeys(("Max", "Mean", "Min", "Sum"), _variadic),
-    "Cast": lambda g, call: cast(g, call[0], dtype_of(call.need("to")), bool(call.get("saturate", 1))),
-    "CastLike": lambda g, call: cast(g, call[0], call[1].dtype, bool(call.get("saturate", 1))),
+    "BitShift": _shift,
+    "Cast": _cast,
+    "CastLike": _cast,
     "Clip": _clip,
     "Dropout": _dropout,
+    "Erf": _erf,
     "Gelu": _gelu,
     "Greater": lambda g, call: g.op("Less", call[1], call[0]),
     "GreaterOrEqual": lambda g, call: g.op("LessOrEqual", call[1], call[0]),
-    "HardSigmoid": lambda g, call: _hard_sigmoid(g, call[0], call.get("alpha", 0.2), call.get("beta", 0.5)),
+    "HardSigmoid": lambda g, call: _hard_sigmoid(
+        g, call[0], call.get("alpha", _single(0.2)), call.get("beta", 0.5)
+    ),
     "HardSwish": lambda g, call: g.op("Mul", call[0], _hard_sigmoid(g, call[0], 1 / 6, 0.5)),
     "IsInf": _is_infinite,
     "IsNaN": _is_nan,
-    "LeakyRelu": lambda g, call: _leaky(g, call[0], call.get("alpha", 0.01)),
+    "LeakyRelu": lambda g, call: _leaky(g, call[0], call.get("alpha", _single(0.01))),
     "Mod": _modulo,
     "Pow": _power,
     "PRelu": lambda g, call: _leaky(g, call[0], call[1]),

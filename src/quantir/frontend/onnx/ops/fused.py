@@ -10,25 +10,22 @@ from quantir.errors import UnsupportedError
 from quantir.frontend.onnx.ops import contractions
 from quantir.frontend.onnx.ops.contractions import matmul, scaled
 from quantir.frontend.onnx.ops.elementwise import cast
-from quantir.frontend.onnx.ops.indexing import gather, iota
+from quantir.frontend.onnx.ops.indexing import gather, iota, look_up
 from quantir.frontend.onnx.ops.movement import expand, move_axis
 from quantir.frontend.onnx.ops.reductions import add_bias, affine, normalize, reduce
 from quantir.frontend.onnx.trace import Call, Operator, Trace, Value
 
 _EPSILON = 1e-12
-_ACTIVATIONS = (
-    "Clip",
-    "Elu",
-    "HardSigmoid",
-    "HardSwish",
-    "LeakyRelu",
-    "Relu",
-    "Selu",
-    "Sigmoid",
-    "Softplus",
-    "Softsign",
-    "Tanh",
-)
+
+# Each activation, with the attributes that FusedConv's `activation_params` stand for.
+_ACTIVATIONS: dict[str, tuple[str, ...]] = {
+    **dict.fromkeys(("HardSwish", "Relu", "Sigmoid", "Softplus", "Softsign", "Tanh"), ()),
+    "Clip": ("min", "max"),
+    "Elu": ("alpha",),
+    "HardSigmoid": ("alpha", "beta"),
+    "LeakyRelu": ("alpha",),
+    "Selu": ("alpha", "gamma"),
+}
 
 
 def _activate(g: Trace, call: Call, x: Value, parameters: dict[str, float]) -> Value:
@@ -38,19 +35,19 @@ def _activate(g: Trace, call: Call, x: Value, parameters: dict[str, float]) -> V
 
 
 def _fused_conv(g: Trace, call: Call) -> Value:
-    names = ("min", "max") if call.get("activation") == "Clip" else ("alpha", "beta")
+    names = _ACTIVATIONS.get(call.get("activation"), ())
     result = add_bias(g, contractions.conv(g, call), call.optional(3))
     return _activate(g, call, result, dict(zip(names, call.get("activation_params", ()), strict=False)))
 
 
 def _fused_gemm(g: Trace, call: Call) -> Value:
-    own = {name: value for name, value in call.attributes.items() if not name.startswith("activation")}
+    own = {name: call.get(name) for name in call.attributes if not name.startswith("activation")}
     parameters = {
-        name.removeprefix("activation_"): value
-        for name, value in call.attributes.items()
+        name.removeprefix("activation_"): call.get(name)
+        for name in call.attributes
         if name.startswith("activation_")
     }
-    return _activate(g, call, g.op("Gemm", *call.inputs, **own), parameters)
+    return _activate(g, call, g.op("Gemm", call[0], call[1], call.optional(2), **own), parameters)
 
 
 def _fused_matmul(g: Trace, call: Call) -> Value:
@@ -74,9 +71,11 @@ def _embed(g: Trace, call: Call, parameters: Sequence[Value | None], positions: 
     words, places, segments, gamma, beta = parameters
     assert words and places and gamma
     ids, mask = call[0], call.optional(7)
-    total = g.op("Add", gather(g, words, ids, 0), gather(g, places, positions or iota(g, ids.shape[1]), 0))
+    call.ignore("mask_index_type")  # ONNX Runtime's CPU kernel counts the mask's ones whatever it is.
+    placed = look_up(g, places, positions) if positions else gather(g, places, iota(g, ids.shape[1]), 0)
+    total = g.op("Add", look_up(g, words, ids), placed)
     if segments is not None:
-        total = g.op("Add", total, gather(g, segments, call[1], 0))
+        total = g.op("Add", total, look_up(g, segments, call[1]))
     lengths = expand(g, g.constant(np.int32(0)), ids.shape[:1])
     if mask is not None:
         lengths = reduce(g, "Add", cast(g, g.op("Equal", mask, 1), np.int32), [1], keep=False)

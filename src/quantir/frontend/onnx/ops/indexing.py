@@ -8,17 +8,34 @@ from collections.abc import Sequence
 import numpy as np
 
 from quantir.errors import InvalidModelError, ShapeError
-from quantir.frontend.onnx.ops.elementwise import cast
+from quantir.frontend.onnx.ops.elementwise import cast, widened
 from quantir.frontend.onnx.ops.movement import along, listed, narrow, reshape, squeeze
+from quantir.frontend.onnx.tensors import dtype_of
 from quantir.frontend.onnx.trace import SMALL, Call, Operator, Trace, Value
 from quantir.shape_library import show
 from quantir.shape_library.movement import axes_in, axis_in
-from quantir.shape_library.symbolic import Extent, at_most, maximum
+from quantir.shape_library.symbolic import Extent, at_most, maximum, product
 
 
 def iota(g: Trace, count: Extent) -> Value:
     """0, 1, ... as int64."""
     return g.step("Iota", [], np.int64, [count])
+
+
+def flat_index(g: Trace, coordinates: Sequence[Value], sizes: Sequence[Extent]) -> Value:
+    """The position in row-major order, from the index on each axis."""
+    index = coordinates[0]
+    for coordinate, size in zip(coordinates[1:], sizes[1:], strict=True):
+        index = g.op("Add", g.op("Mul", index, g.holding(size)), coordinate)
+    return index
+
+
+def coordinates_of(g: Trace, flat: Value, sizes: Sequence[Extent]) -> list[Value]:
+    """The index on each axis, of positions in row-major order."""
+    return [
+        g.op("Mod", g.op("Div", flat, g.holding(product(list(sizes[axis + 1 :])))), g.holding(size))
+        for axis, size in enumerate(sizes)
+    ]
 
 
 def gather(g: Trace, x: Value, indices: Value, axis: int) -> Value:
@@ -38,6 +55,12 @@ def gather(g: Trace, x: Value, indices: Value, axis: int) -> Value:
     return g.step("Gather", [x, indices], x.dtype, shape, axis=axis)
 
 
+def look_up(g: Trace, table: Value, indices: Value, axis: int = 0) -> Value:
+    """`gather`, for operators to which a negative index is out of range."""
+    outside = g.holding(table.shape[axis], indices.dtype)
+    return gather(g, table, g.op("Where", g.op("Less", indices, 0), outside, indices), axis)
+
+
 def _gather_elements(g: Trace, call: Call) -> Value:
     x, indices = call[0], call[1]
     if indices.rank != x.rank:
@@ -52,11 +75,14 @@ def _gather_nd(g: Trace, call: Call) -> Value:
     *leading, depth = indices.shape
     if not isinstance(depth, int) or not 0 <= batch <= len(leading) or batch + depth > x.rank:
         raise ShapeError(f"the indices {show(indices.shape)} do not address the data {show(x.shape)}")
+    for size, count in zip(x.shape[:batch], leading, strict=False):
+        g.same(size, count, "the data and the indices differ in a batch axis")
     return g.step("GatherND", [x, indices], x.dtype, (*leading, *x.shape[batch + depth :]), batch=batch)
 
 
 def _range(g: Trace, call: Call) -> Value:
-    start, limit, delta = (reshape(g, call[i], []) for i in range(3))
+    call.only("stash_type", 1)
+    start, limit, delta = (widened(g, reshape(g, call[i], [])) for i in range(3))
     step = delta.scalar()
     if step == 0:
         raise InvalidModelError("its delta is 0")
@@ -68,10 +94,14 @@ def _range(g: Trace, call: Call) -> Value:
     else:
         first, last, stride = (cast(g, value, np.float64) for value in (start, limit, delta))
         steps = g.op("Ceil", g.op("Div", g.op("Sub", last, first), stride))
-        count = maximum(g.extents(cast(g, steps, np.int64))[0], 0)
+        finite = g.op("Less", g.op("Abs", steps), 2.0**62)
+        g.require_at_most(
+            1, g.extents(cast(g, finite, np.int64))[0], "its delta is 0, or a bound is not finite"
+        )
+        count = maximum(g.extents(cast(g, g.op("Where", finite, steps, 0), np.int64))[0], 0)
     result = cast(g, iota(g, count), start.dtype)
     result = result if step == 1 else g.op("Mul", result, delta)
-    return result if start.scalar() == 0 else g.op("Add", result, start)
+    return cast(g, result if start.scalar() == 0 else g.op("Add", result, start), call[0].dtype)
 
 
 def _triangle(g: Trace, call: Call) -> Value:
@@ -81,6 +111,13 @@ def _triangle(g: Trace, call: Call) -> Value:
     diagonal = diagonal if shift is None else g.op("Add", diagonal, reshape(g, shift, []))
     keep = g.op("GreaterOrEqual" if call.get("upper", 1) else "LessOrEqual", iota(g, width), diagonal)
     return g.op("Where", keep, x, 0)
+
+
+def _eye_like(g: Trace, call: Call) -> Value:
+    height, width = call[0].shape
+    diagonal = g.op("Add", along(g, iota(g, height), 0, 2), call.get("k", 0))
+    dtype = dtype_of(code) if (code := call.get("dtype")) else call[0].dtype
+    return cast(g, g.op("Equal", diagonal, iota(g, width)), dtype)
 
 
 def pad(g: Trace, x: Value, low: Sequence[Extent], high: Sequence[Extent], filler: Value) -> Value:
@@ -140,6 +177,7 @@ def _pad(g: Trace, call: Call) -> Value:
             high,
             filler if filler and filler.count != 0 else g.constant(call.get("value", 0), x.dtype),
         )
+    call.ignore("value", 2)  # The other modes copy elements.
     x = _crop(g, x, low, high)
     for axis in axes:
         before, after = maximum(low[axis], 0), maximum(high[axis], 0)
@@ -163,6 +201,7 @@ def _one_hot(g: Trace, call: Call) -> Value:
 
 
 OPERATORS: dict[str, Operator] = {
+    "EyeLike": _eye_like,
     "Gather": lambda g, call: gather(g, call[0], call[1], call.get("axis", 0)),
     "GatherElements": _gather_elements,
     "GatherND": _gather_nd,

@@ -19,14 +19,22 @@ from quantir.shape_library.movement import (
     reshape_shape,
     slice_range,
 )
-from quantir.shape_library.symbolic import Extent, Extents, product
+from quantir.shape_library.symbolic import Extent, Extents, maximum, product
 
 
 def listed(g: Trace, call: Call, name: str, index: int) -> list[int] | None:
     """Constant integers that older opsets give as an attribute, and newer ones as an input."""
     if name in call.attributes:
-        return list(call.attributes[name])
+        return list(call.get(name))
     return None if (value := call.optional(index)) is None else g.integers(value, name)
+
+
+def require_shape(g: Trace, x: Value, shape: Sequence[Extent], what: str) -> None:
+    problem = f"{what} has the shape {show(x.shape)}, but must have {show(shape)}"
+    if x.rank != len(shape):
+        raise ShapeError(problem)
+    for size, wanted in zip(x.shape, shape, strict=True):
+        g.require_zero(size - wanted, problem)
 
 
 def reshape(g: Trace, x: Value, shape: Sequence[Extent]) -> Value:
@@ -62,13 +70,17 @@ def expand(g: Trace, x: Value, shape: Sequence[Extent]) -> Value:
     if tuple(shape) == x.shape:
         return x
     result = g.step("Expand", [x], x.dtype, shape)
-    problem = f"{show(x.shape)} does not broadcast to {show(result.shape)}"
-    if x.rank > result.rank:
+    _require_broadcast(g, x.shape, result.shape)
+    return result
+
+
+def _require_broadcast(g: Trace, shape: Sequence[Extent], to: Extents) -> None:
+    problem = f"{show(shape)} does not broadcast to {show(to)}"
+    if len(shape) > len(to):
         raise ShapeError(problem)
-    for size, target in zip(reversed(x.shape), reversed(result.shape), strict=False):
+    for size, target in zip(reversed(shape), reversed(to), strict=False):
         if size != 1:
             g.require_zero((size - target) * (size - 1 if may_stretch(size, target) else 1), problem)
-    return result
 
 
 def common_shape(*shapes: Extents) -> Extents:
@@ -165,6 +177,8 @@ def _slice(g: Trace, call: Call) -> Value:
     axes = axes_in(listed(g, call, "axes", 3) or range(len(starts)), x.rank)
     steps = listed(g, call, "steps", 4) or [1] * len(starts)
     for axis, start, end, step in zip(axes, starts, ends, steps, strict=True):
+        if step < 0 and start != -1:  # Where Python's slice would be empty, ONNX's starts at 0.
+            start = maximum(start, -x.shape[axis])
         first, length, needs_an_element = slice_range(x.shape[axis], start, end, step)
         if needs_an_element:
             g.require_at_most(1, x.shape[axis], f"axis {axis} is empty, which this slice does not support")
@@ -179,6 +193,8 @@ def _split(g: Trace, call: Call) -> list[Value]:
     if len(lengths or ()) not in (0, parts) or parts != len(call.outputs):
         raise InvalidModelError(f"it has {len(call.outputs)} outputs, but asks for another number of parts")
     if not lengths:
+        if call.opset < 18:
+            g.require_zero(x.shape[axis] % parts, f"{x.shape[axis]} does not divide into {parts} equal parts")
         each = (x.shape[axis] + parts - 1) // parts
         lengths = [*[each] * (parts - 1), x.shape[axis] - each * (parts - 1)]
     for length in lengths:
@@ -190,6 +206,8 @@ def _tile(g: Trace, call: Call) -> Value:
     x, repeats = call[0], g.extents(call[1])
     if len(repeats) != x.rank:
         raise ShapeError(f"it has {len(repeats)} repeats for {x.rank} axes")
+    for repeat in repeats:
+        g.require_at_most(0, repeat, "a repeat is negative")
     spaced = reshape(g, x, [n for size, repeat in zip(x.shape, repeats, strict=True) for n in (1, size)])
     tiled = expand(g, spaced, [n for pair in zip(repeats, x.shape, strict=True) for n in pair])
     return reshape(g, tiled, [a * b for a, b in zip(tiled.shape[::2], tiled.shape[1::2], strict=True)])
@@ -197,7 +215,7 @@ def _tile(g: Trace, call: Call) -> Value:
 
 def _depth_to_space(g: Trace, call: Call) -> Value:
     (n, c, h, w), b = call[0].shape, call.need("blocksize")
-    if call.get("mode", "DCR") == "DCR":
+    if call.choice("mode", "DCR", "CRD") == "DCR":
         blocks = transpose(g, reshape(g, call[0], [n, b, b, c // (b * b), h, w]), [0, 3, 4, 1, 5, 2])
     else:
         blocks = transpose(g, reshape(g, call[0], [n, c // (b * b), b, b, h, w]), [0, 1, 4, 2, 5, 3])
@@ -206,7 +224,7 @@ def _depth_to_space(g: Trace, call: Call) -> Value:
 
 def _space_to_depth(g: Trace, call: Call) -> Value:
     (n, c, h, w), b = call[0].shape, call.need("blocksize")
-    order = [0, 3, 5, 1, 2, 4] if call.get("mode", "DCR") == "DCR" else [0, 1, 3, 5, 2, 4]
+    order = [0, 3, 5, 1, 2, 4] if call.choice("mode", "DCR", "CRD") == "DCR" else [0, 1, 3, 5, 2, 4]
     blocks = transpose(g, reshape(g, call[0], [n, c, h // b, b, w // b, b]), order)
     return reshape(g, blocks, [n, c * b * b, h // b, w // b])
 
@@ -216,7 +234,10 @@ def _constant_of_shape(g: Trace, call: Call) -> Value:
 
 
 def _expand(g: Trace, call: Call) -> Value:
-    return expand(g, call[0], common_shape(call[0].shape, tuple(g.extents(call[1]))))
+    asked = tuple(g.extents(call[1]))
+    shape = common_shape(call[0].shape, asked)
+    _require_broadcast(g, asked, shape)
+    return expand(g, call[0], shape)
 
 
 def _reshape(g: Trace, call: Call) -> Value:
@@ -229,7 +250,7 @@ OPERATORS: dict[str, Operator] = {
     "DepthToSpace": _depth_to_space,
     "Expand": _expand,
     "Flatten": _flatten,
-    "Identity": lambda g, call: [call.inputs[0]],
+    "Identity": lambda g, call: [call.operand(0)],
     "Reshape": _reshape,
     "Shape": lambda g, call: g.holding(call[0].shape[call.get("start") : call.get("end")]),
     "Size": lambda g, call: g.holding(call[0].count),

@@ -6,8 +6,6 @@ integers first, and scales that sum in float32.
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
 
 from quantir.errors import InvalidModelError
@@ -87,7 +85,7 @@ def dynamic_matmul(
 
 
 def _unary(g: Trace, call: Call) -> Value:
-    attributes: dict[str, Any] = dict(call.attributes)
+    attributes = {name: call.get(name) for name in call.attributes}
     channels_last, x = attributes.pop("channels_last", 0), _real(g, call, 0)
     result = g.op(
         call.op.removeprefix("QLinear"), move_axis(g, x, -1, 1) if channels_last else x, **attributes

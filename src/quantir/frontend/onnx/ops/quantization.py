@@ -60,13 +60,13 @@ def dequantize(
 
 def _parameters(g: Trace, call: Call, scale: Value, storage: DType) -> tuple[Value, Value, list[int]]:
     """The scale and the zero point at rank 0 or the input's, and the block that each entry covers."""
-    x, size = call[0], call.get("block_size", 0)
+    x, size, axis = call[0], call.get("block_size", 0), call.get("axis", 1)
     zero_point = call.optional(2) or g.constant(0, storage)
     if zero_point.dtype != storage:
         raise ShapeError(f"its zero point is {zero_point.dtype.name}, but its codes are {storage.name}")
     if scale.count == zero_point.count == 1:
         return reshape(g, scale, []), reshape(g, zero_point, []), []
-    axis = axis_in(call.get("axis", 1), x.rank)
+    axis = axis_in(axis, x.rank)
 
     def placed(parameter: Value) -> Value:
         if parameter.count == 1:

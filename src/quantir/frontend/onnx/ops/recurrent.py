@@ -1,83 +1,227 @@
-"""LSTM and ONNX Runtime's DynamicQuantizeLSTM, unrolled over a sequence of fixed length."""
+"""RNN, GRU, LSTM and ONNX Runtime's DynamicQuantizeLSTM, unrolled over a sequence of fixed length."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
 
 from quantir.errors import InvalidModelError
 from quantir.frontend.onnx.ops.contractions import matmul
 from quantir.frontend.onnx.ops.indexing import gather
-from quantir.frontend.onnx.ops.movement import along, concatenate, expand, move_axis, split, unsqueeze
+from quantir.frontend.onnx.ops.movement import (
+    along,
+    concatenate,
+    expand,
+    move_axis,
+    require_shape,
+    split,
+    unsqueeze,
+)
 from quantir.frontend.onnx.ops.qoperators import dynamic_matmul
-from quantir.frontend.onnx.ops.reductions import add_bias
+from quantir.frontend.onnx.ops.reductions import add_bias, require_all
+from quantir.frontend.onnx.ops.unsupported import record_refusal
 from quantir.frontend.onnx.trace import Call, Operator, Trace, Value
+from quantir.shape_library.symbolic import Extent
 
 MAX_LENGTH = 256
+
+Activation: TypeAlias = Callable[[Value], Value]
+
 _DIRECTIONS = {"forward": (False,), "reverse": (True,), "bidirectional": (False, True)}
-_ACTIVATIONS = ["Sigmoid", "Tanh", "Tanh"]
+_X, _W, _R, _BIAS, _LENGTHS, _HIDDEN, _CELL, _PEEPHOLES = range(8)
+
+# Each activation, with the defaults of the parameters that it takes. None marks one that must be given.
+_ACTIVATIONS: dict[str, dict[str, float | None]] = {
+    **{name: {} for name in ("Relu", "Sigmoid", "Softplus", "Softsign", "Tanh")},
+    "Affine": {"alpha": None, "beta": 0.0},
+    "Elu": {"alpha": 1.0},
+    "HardSigmoid": {"alpha": 0.2, "beta": 0.5},
+    "LeakyRelu": {"alpha": 0.01},
+    "ScaledTanh": {"alpha": None, "beta": None},
+    "ThresholdedRelu": {"alpha": 1.0},
+}
 
 
-def _direction(g: Trace, call: Call, x: Value, length: int, index: int, reverse: bool) -> list[Value]:
-    """All hidden states, the last one and the last cell, for `x` of [sequence, batch, features]."""
+def _activate(g: Trace, name: str, parameters: Mapping[str, Any], x: Value) -> Value:
+    if name == "Affine":
+        return g.op("Add", g.op("Mul", x, parameters["alpha"]), parameters["beta"])
+    if name == "ScaledTanh":
+        return g.op("Mul", g.op("Tanh", g.op("Mul", x, parameters["beta"])), parameters["alpha"])
+    return g.op(name, x, **parameters)
 
-    def own(position: int) -> Value | None:
-        given = call.optional(position)
-        return given and gather(
-            g, given, g.constant(index), int(position in (5, 6) and call.get("layout", 0))
-        )
 
-    def projection(position: int) -> Callable[[Value], Value]:
-        weight, scale, zero_point = own(position), own(6 + 2 * position), own(7 + 2 * position)
-        if weight is None:
-            raise InvalidModelError("its weights are missing")
+def _activations(g: Trace, call: Call, usual: Sequence[str]) -> Iterator[Activation]:
+    """Each takes the next alpha and beta if it has a use for them. RNN's default names two, even for one."""
+    names, spellings = call.get("activations", usual), {name.lower(): name for name in _ACTIVATIONS}
+    if len(names) != len(usual) and (call.op, len(names)) != ("RNN", 2):
+        raise InvalidModelError(f"it names {len(names)} activations, but takes {len(usual)}")
+    given = {key: list(call.get(f"activation_{key}", ())) for key in ("alpha", "beta")}
+    for spelling in names[: len(usual)]:
+        if (name := spellings.get(spelling.lower())) is None:
+            raise InvalidModelError(f"{spelling!r} is not one of the activations {list(_ACTIVATIONS)}")
+        parameters = {key: given[key].pop(0) if given[key] else n for key, n in _ACTIVATIONS[name].items()}
+        if missing := [key for key, value in parameters.items() if value is None]:
+            raise InvalidModelError(f"{name} needs an activation_{missing[0]}")
+        yield functools.partial(_activate, g, name, parameters)
+
+
+@dataclass(frozen=True)
+class _Direction:
+    """The parameters of one direction."""
+
+    g: Trace
+    call: Call
+    index: int
+    size: Extent
+    activations: Sequence[Activation]
+
+    def own(self, position: int, axis: int = 0) -> Value | None:
+        given = self.call.optional(position)
+        return given and gather(self.g, given, self.g.constant(self.index), axis)
+
+    def projection(self, position: int) -> Callable[[Value], Value]:
+        """The product with W or R. DynamicQuantizeLSTM has a scale and a zero point for each."""
+        weight = gather(self.g, self.call[position], self.g.constant(self.index), 0)
+        scale, zero_point = self.own(6 + 2 * position), self.own(7 + 2 * position)
         if scale is None:
-            return lambda rows: matmul(g, rows, weight, transpose_rhs=True)
-        return lambda rows: dynamic_matmul(g, rows, weight, scale, zero_point)
+            return lambda rows: matmul(self.g, rows, weight, transpose_rhs=True)
+        return lambda rows: dynamic_matmul(self.g, rows, weight, scale, zero_point)
 
-    def activate(kind: str, gate: Value, peephole: int | None = None) -> Value:
-        if peepholes and peephole is not None:
-            gate = g.op("Add", gate, g.op("Mul", peepholes[peephole], cell))
-        return g.op(kind, g.op("Clip", gate, -clip, clip) if (clip := call.get("clip")) else gate)
+    def biases(self, gates: int) -> Sequence[Value | None]:
+        """Those of the input and of the hidden state."""
+        bias = self.own(_BIAS)
+        return split(self.g, bias, 0, [gates * self.size] * 2) if bias else [None, None]
 
-    size, lengths, recur = call.need("hidden_size"), call.optional(4), projection(2)
-    bias, peepholes = own(3), split(g, weights, 0, [size] * 3) if (weights := own(7)) else []
-    inputs = add_bias(g, projection(1)(x), bias and g.op("Add", *split(g, bias, 0, [4 * size] * 2)))
-    zeros = expand(g, g.constant(0, x.dtype), [x.shape[1], size])
-    hidden, cell, states = own(5) or zeros, own(6) or zeros, {}
-    for time in reversed(range(length)) if reverse else range(length):
-        gates = g.op("Add", gather(g, inputs, g.constant(time), 0), recur(hidden))
-        admit, output, forget, candidate = split(g, gates, 1, [size] * 4)
-        admit, before = activate("Sigmoid", admit, 0), (hidden, cell)
-        forget = g.op("Sub", 1, admit) if call.get("input_forget", 0) else activate("Sigmoid", forget, 2)
-        cell = g.op("Add", g.op("Mul", forget, cell), g.op("Mul", admit, activate("Tanh", candidate)))
-        states[time] = hidden = g.op("Mul", activate("Sigmoid", output, 1), g.op("Tanh", cell))
-        if lengths is not None:
-            running = along(g, g.op("Less", time, lengths), 0, 2)
-            states[time] = g.op("Where", running, hidden, 0)
-            hidden, cell = g.op("Where", running, hidden, before[0]), g.op("Where", running, cell, before[1])
-    return [concatenate(g, [unsqueeze(g, states[time], [0]) for time in range(length)], 0), hidden, cell]
+    def inputs(self, x: Value, gates: int) -> Value:
+        """What the input and both biases add to the gates, at every step."""
+        first, second = self.biases(gates)
+        return add_bias(self.g, self.projection(_W)(x), first and self.g.op("Add", first, second))
+
+    def gate(self, which: int, x: Value) -> Value:
+        clip = self.call.get("clip")
+        return self.activations[which](x if clip is None else self.g.op("Clip", x, -clip, clip))
 
 
-def _lstm(g: Trace, call: Call) -> list[Value]:
-    layout, directions = call.get("layout", 0), _DIRECTIONS[call.get("direction", "forward")]
-    x = move_axis(g, call[0], layout, 0)
+Cell: TypeAlias = tuple[Value, Callable[..., list[Value]]]
+"""What the input adds to the gates at every step, and the function from a step's share and the states to the
+next states."""
+
+
+def _rnn(g: Trace, d: _Direction, x: Value) -> Cell:
+    recur = d.projection(_R)
+    return d.inputs(x, 1), lambda inputs, hidden: [d.gate(0, g.op("Add", inputs, recur(hidden)))]
+
+
+def _gru(g: Trace, d: _Direction, x: Value) -> Cell:
+    sizes, (input_bias, bias) = [2 * d.size, d.size], d.biases(3)
+    weights = split(g, gather(g, d.call[_R], g.constant(d.index), 0), 0, sizes)
+    biases = split(g, bias, 0, sizes) if bias else [None, None]
+
+    def recur(part: int, rows: Value) -> Value:
+        return add_bias(g, matmul(g, rows, weights[part], transpose_rhs=True), biases[part])
+
+    def step(inputs: Value, hidden: Value) -> list[Value]:
+        gates, candidate = split(g, inputs, 1, sizes)
+        keep, reset = split(g, d.gate(0, g.op("Add", gates, recur(0, hidden))), 1, [d.size] * 2)
+        if d.call.get("linear_before_reset", 0):
+            recalled = g.op("Mul", reset, recur(1, hidden))
+        else:
+            recalled = recur(1, g.op("Mul", reset, hidden))
+        candidate = d.gate(1, g.op("Add", candidate, recalled))
+        return [g.op("Add", g.op("Mul", g.op("Sub", 1, keep), candidate), g.op("Mul", keep, hidden))]
+
+    return add_bias(g, d.projection(_W)(x), input_bias), step
+
+
+def _lstm(g: Trace, d: _Direction, x: Value) -> Cell:
+    """As in ONNX Runtime, `clip` bounds the gates and not the cell."""
+    recur, weights = d.projection(_R), d.own(_PEEPHOLES)
+    peepholes = split(g, weights, 0, [d.size] * 3) if weights else []
+
+    def gate(index: int, total: Value, cell: Value) -> Value:
+        return d.gate(0, g.op("Add", total, g.op("Mul", peepholes[index], cell)) if peepholes else total)
+
+    def step(inputs: Value, hidden: Value, cell: Value) -> list[Value]:
+        admit, output, forget, candidate = split(g, g.op("Add", inputs, recur(hidden)), 1, [d.size] * 4)
+        admit = gate(0, admit, cell)
+        forget = g.op("Sub", 1, admit) if d.call.get("input_forget", 0) else gate(2, forget, cell)
+        cell = g.op("Add", g.op("Mul", forget, cell), g.op("Mul", admit, d.gate(1, candidate)))
+        return [g.op("Mul", gate(1, output, cell), d.activations[2](cell)), cell]
+
+    return d.inputs(x, 4), step
+
+
+@dataclass(frozen=True)
+class _Kind:
+    cell: Callable[[Trace, _Direction, Value], Cell]
+    activations: Sequence[str]
+    states: Sequence[int]
+
+
+_KINDS = {
+    "GRU": _Kind(_gru, ["Sigmoid", "Tanh"], [_HIDDEN]),
+    "LSTM": _Kind(_lstm, ["Sigmoid", "Tanh", "Tanh"], [_HIDDEN, _CELL]),
+    "RNN": _Kind(_rnn, ["Tanh"], [_HIDDEN]),
+}
+
+
+def _unroll(g: Trace, kind: _Kind, d: _Direction, x: Value, times: Sequence[int]) -> list[Value]:
+    """All hidden states, and the last of each state, for `x` of [sequence, batch, features].
+
+    Past a sequence's length its outputs are 0, and so are the last states of an empty one.
+    """
+    (inputs, step), lengths = kind.cell(g, d, x), d.call.optional(_LENGTHS)
+    zeros = expand(g, g.constant(0, x.dtype), [x.shape[1], d.size])
+    states, outputs = [d.own(position, d.call.get("layout", 0)) or zeros for position in kind.states], {}
+
+    def while_running(time: int, value: Value, otherwise: Value | int) -> Value:
+        if lengths is None:
+            return value
+        return g.op("Where", along(g, g.op("Less", time, lengths), 0, 2), value, otherwise)
+
+    for time in times:
+        following = step(gather(g, inputs, g.constant(time), 0), *states)
+        outputs[time] = unsqueeze(g, while_running(time, following[0], 0), [0])
+        states = [while_running(time, new, old) for new, old in zip(following, states, strict=True)]
+    return [concatenate(g, [outputs[t] for t in sorted(times)], 0), *(while_running(0, s, 0) for s in states)]
+
+
+def _check_inputs(g: Trace, call: Call, kind: _Kind, length: Extent, state: Sequence[Extent]) -> None:
+    directions, batch, size = state
+    initial = (batch, directions, size) if call.get("layout", 0) else state
+    shapes = {_LENGTHS: [batch], **dict.fromkeys(kind.states, initial)}
+    for position in (_W, _R, _BIAS, *shapes):
+        if (given := call.optional(position)) is not None:
+            wanted = shapes.get(position, [directions, *given.shape[1:]])
+            require_shape(g, given, wanted, f"its input {position}")
+    if (lengths := call.optional(_LENGTHS)) is not None:
+        inside = g.op("Equal", g.op("Clip", lengths, 0, g.holding(length, lengths.dtype)), lengths)
+        require_all(g, inside, f"its sequence_lens must be from 0 to {length}")
+
+
+def _recurrent(g: Trace, call: Call) -> list[Value]:
+    kind, layout = _KINDS[call.op.removeprefix("DynamicQuantize")], call.choice("layout", 0, 1)
+    directions, x = _DIRECTIONS[call.choice("direction", *_DIRECTIONS)], move_axis(g, call[_X], layout, 0)
     length, batch, _ = x.shape
-    usual = _ACTIVATIONS * len(directions)
-    if [name.capitalize() for name in call.get("activations", usual)] != usual:
-        problem = "only the default activations are supported"
-    elif not isinstance(length, int) or not 0 < length <= MAX_LENGTH:
-        problem = f"its sequence length is {length}, not a fixed one up to {MAX_LENGTH}. Give example inputs."
+    size = call.get("hidden_size") or call[_R].shape[2 if call.op in _KINDS else 1]
+    state = (len(directions), batch, size)
+    if isinstance(length, int) and 0 < length <= MAX_LENGTH:
+        _check_inputs(g, call, kind, length, state)
+        activations, runs = _activations(g, call, [*kind.activations] * len(directions)), []
+        for index, reverse in enumerate(directions):
+            direction = _Direction(g, call, index, size, [next(activations) for _ in kind.activations])
+            runs.append(_unroll(g, kind, direction, x, range(length)[:: -1 if reverse else 1]))
+        results = [
+            concatenate(g, [unsqueeze(g, v, [-3]) for v in each], -3) for each in zip(*runs, strict=True)
+        ]
     else:
-        problem = ""
-    if isinstance(length, int) and not problem:
-        runs = [_direction(g, call, x, length, index, reverse) for index, reverse in enumerate(directions)]
-        results = [concatenate(g, [unsqueeze(g, run[i], [-3]) for run in runs], -3) for i in range(3)]
-    else:
-        state = (len(directions), batch, call.need("hidden_size"))
-        results = [g.unknown(x.dtype, shape) for shape in ((length, *state), state, state)]
-        g.record("Unsupported", [x], results, reason=problem)
+        results = [g.unknown(x.dtype, shape) for shape in ((length, *state), *[state] * len(kind.states))]
+        reason = f"its sequence length is {length}, not a fixed one up to {MAX_LENGTH}. Give example inputs."
+        record_refusal(g, call, results, reason)
     return [move_axis(g, result, -2, 0) if layout else result for result in results]
 
 
-OPERATORS: dict[str, Operator] = {"LSTM": _lstm}
-MICROSOFT_OPERATORS: dict[str, Operator] = {"DynamicQuantizeLSTM": _lstm}
+OPERATORS: dict[str, Operator] = dict.fromkeys(_KINDS, _recurrent)
+MICROSOFT_OPERATORS: dict[str, Operator] = {"DynamicQuantizeLSTM": _recurrent}

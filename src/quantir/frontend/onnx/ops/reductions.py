@@ -7,11 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from quantir.errors import UnsupportedError
+from quantir.errors import InvalidModelError, UnsupportedError
 from quantir.frontend.onnx.ops.elementwise import cast, widened
-from quantir.frontend.onnx.ops.indexing import iota
 from quantir.frontend.onnx.ops.movement import along, expand, listed, reshape, unsqueeze
-from quantir.frontend.onnx.tensors import DType
+from quantir.frontend.onnx.tensors import DType, dtype_of
 from quantir.frontend.onnx.trace import Call, Operator, Trace, Value
 from quantir.shape_library.movement import axes_in, axis_in
 from quantir.shape_library.symbolic import product
@@ -39,6 +38,12 @@ def reduce(g: Trace, combine: str, x: Value, axes: Sequence[int], keep: bool = T
     return unsqueeze(g, result, axes) if keep else result
 
 
+def require_all(g: Trace, condition: Value, problem: str) -> None:
+    """Require that a boolean tensor is true everywhere."""
+    failures = cast(g, g.op("Not", condition), np.int64)
+    g.require_zero(g.extents(reduce(g, "Add", failures, range(condition.rank), keep=False))[0], problem)
+
+
 def mean(g: Trace, x: Value, axes: Sequence[int], keep: bool = True) -> Value:
     count = product([x.shape[axis] for axis in axes_in(axes, x.rank)])
     return g.op("Div", reduce(g, "Add", x, axes, keep), cast(g, g.holding(count), x.dtype))
@@ -48,7 +53,8 @@ def _reduce(g: Trace, call: Call) -> Value:
     kind, keep = call.op.removeprefix("Reduce"), bool(call.get("keepdims", 1))
     real = kind in ("L2", "LogSum", "LogSumExp") and not call[0].is_float
     x = cast(g, call[0], np.float64) if real else widened(g, call[0])
-    axes = listed(g, call, "axes", 1) or ([] if call.get("noop_with_empty_axes", 0) else list(range(x.rank)))
+    by_default = [] if call.get("noop_with_empty_axes", 0) else list(range(x.rank))
+    axes = listed(g, call, "axes", 1) or by_default
     if kind == "Mean":
         result = mean(g, x, axes, keep)
     elif kind == "LogSumExp":
@@ -62,16 +68,6 @@ def _reduce(g: Trace, call: Call) -> Value:
         if kind in ("L2", "LogSum"):
             result = g.op("Sqrt" if kind == "L2" else "Log", result)
     return cast(g, result, call[0].dtype)
-
-
-def _position_of_extremum(g: Trace, call: Call) -> Value:
-    x = widened(g, call[0])
-    axis, last = axis_in(call.get("axis", 0), x.rank), call.get("select_last_index", 0)
-    found = g.op("Equal", x, reduce(g, call.op.removeprefix("Arg"), x, [axis]))
-    found = g.op("Or", found, g.op("IsNaN", x)) if x.is_float else found
-    elsewhere = g.holding(0 if last else x.shape[axis] - 1)
-    positions = g.op("Where", found, along(g, iota(g, x.shape[axis]), axis, x.rank), elsewhere)
-    return reduce(g, "Max" if last else "Min", positions, [axis], bool(call.get("keepdims", 1)))
 
 
 def softmax(g: Trace, call: Call) -> Value:
@@ -113,9 +109,11 @@ def add_bias(g: Trace, x: Value, bias: Value | None) -> Value:
 def _layer_norm(g: Trace, call: Call) -> list[Value]:
     x, centre = call[0], call.op == "LayerNormalization"
     axes = range(axis_in(call.get("axis", -1), x.rank), x.rank)
-    normalized, average, inverse = normalize(g, x, axes, call.get("epsilon", 1e-5), centre)
-    statistics = [cast(g, value, np.float32) for value in ((average, inverse) if centre else (inverse,))]
-    return [affine(g, normalized, call[1], call.optional(2)), *statistics]
+    stash = dtype_of(call.get("stash_type", 1))
+    precise = cast(g, x, stash) if stash == np.float64 else x
+    normalized, average, inverse = normalize(g, precise, axes, call.get("epsilon", 1e-5), centre)
+    statistics = [cast(g, value, stash) for value in ((average, inverse) if centre else (inverse,))]
+    return [affine(g, cast(g, normalized, x.dtype), call[1], call.optional(2)), *statistics]
 
 
 def _instance_norm(g: Trace, call: Call) -> Value:
@@ -127,30 +125,40 @@ def _instance_norm(g: Trace, call: Call) -> Value:
 def _batch_norm(g: Trace, call: Call) -> Value:
     if call.get("training_mode", 0) or any(call.outputs[1:]):
         raise UnsupportedError("it runs in training mode. Export the model in evaluation mode.")
+    call.ignore("momentum")  # It only updates the statistics of training.
     x = widened(g, call[0])
     scale, bias, average, variance = (cast(g, call[i], x.dtype) for i in range(1, 5))
     factor = g.op("Div", scale, g.op("Sqrt", g.op("Add", variance, call.get("epsilon", 1e-5))))
     offset = g.op("Sub", bias, g.op("Mul", average, factor))
-    axis = min(1, x.rank - 1)
-    return cast(
-        g, affine(g, x, along(g, factor, axis, x.rank), along(g, offset, axis, x.rank)), call[0].dtype
-    )
+    if call.get("spatial", 1):  # Otherwise they have an entry for each element of a sample.
+        factor, offset = (along(g, value, min(1, x.rank - 1), x.rank) for value in (factor, offset))
+    return cast(g, affine(g, x, factor, offset), call[0].dtype)
 
 
 def _lp_norm(g: Trace, call: Call) -> Value:
-    norm = g.op("ReduceL1" if call.get("p", 2) == 1 else "ReduceL2", call[0], axes=[call.get("axis", -1)])
+    norm = g.op(f"ReduceL{call.choice('p', 2, 1)}", call[0], axes=[call.get("axis", -1)])
     return g.op("Div", call[0], g.op("Where", g.op("Equal", norm, 0), 1, norm))
+
+
+def _global_pool(g: Trace, reduction: str, x: Value) -> Value:
+    return g.op(reduction, x, axes=range(2, x.rank), noop_with_empty_axes=1)
+
+
+def _global_lp_pool(g: Trace, call: Call) -> Value:
+    if (power := call.get("p", 2)) < 1:
+        raise InvalidModelError(f"its p is {power}, but must be positive")
+    total = _global_pool(g, "ReduceSum", g.op("Pow", g.op("Abs", widened(g, call[0])), power))
+    return cast(g, g.op("Pow", total, 1 / power), call[0].dtype)
 
 
 _REDUCTIONS = "L1 L2 LogSum LogSumExp Max Mean Min Prod Sum SumSquare"
 
 OPERATORS: dict[str, Operator] = {
     **{f"Reduce{kind}": _reduce for kind in _REDUCTIONS.split()},
-    "ArgMax": _position_of_extremum,
-    "ArgMin": _position_of_extremum,
     "BatchNormalization": _batch_norm,
-    "GlobalAveragePool": lambda g, call: g.op("ReduceMean", call[0], axes=range(2, call[0].rank)),
-    "GlobalMaxPool": lambda g, call: g.op("ReduceMax", call[0], axes=range(2, call[0].rank)),
+    "GlobalAveragePool": lambda g, call: _global_pool(g, "ReduceMean", call[0]),
+    "GlobalLpPool": _global_lp_pool,
+    "GlobalMaxPool": lambda g, call: _global_pool(g, "ReduceMax", call[0]),
     "InstanceNormalization": _instance_norm,
     "LayerNormalization": _layer_norm,
     "LogSoftmax": softmax,

@@ -2,23 +2,35 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from fractions import Fraction
 
 import numpy as np
+from numpy.typing import DTypeLike
 
-from quantir.errors import InvalidModelError, ShapeError, UnsupportedError
-from quantir.frontend.onnx.ops.delegated import delegate
+from quantir.errors import ShapeError, UnsupportedError
 from quantir.frontend.onnx.ops.elementwise import cast, widened
-from quantir.frontend.onnx.ops.indexing import gather, iota
-from quantir.frontend.onnx.ops.movement import along, expand, reshape
+from quantir.frontend.onnx.ops.indexing import flat_index, gather, iota
+from quantir.frontend.onnx.ops.movement import along, expand, require_shape, reshape
+from quantir.frontend.onnx.ops.reductions import require_all
+from quantir.frontend.onnx.ops.unsupported import refuse
 from quantir.frontend.onnx.trace import Call, Operator, Trace, Value
 from quantir.shape_library.movement import axes_in
 from quantir.shape_library.symbolic import Extent, maximum, minimum, product
 
+_TRANSFORMATIONS = (
+    "half_pixel",
+    "align_corners",
+    "asymmetric",
+    "half_pixel_symmetric",
+    "pytorch_half_pixel",
+    "tf_half_pixel_for_nn",
+)
 
-def _real(g: Trace, size: Extent) -> Value:
-    return cast(g, g.holding(size), np.float32)
+
+def _real(g: Trace, size: Extent, dtype: DTypeLike = np.float32) -> Value:
+    return cast(g, g.holding(size), dtype)
 
 
 def _coordinates(g: Trace, call: Call, size: Extent, resized: Extent, scale: Value) -> Value:
@@ -37,21 +49,19 @@ def _coordinates(g: Trace, call: Call, size: Extent, resized: Extent, scale: Val
         return source
     if mode == "pytorch_half_pixel":  # A single output reads index 0.
         return g.op("Mul", source, _real(g, minimum(resized - 1, 1)))
-    if mode == "half_pixel_symmetric":
-        unused = g.op("Sub", _real(g, size), g.op("Div", _real(g, resized), scale))
-        return g.op("Add", source, g.op("Mul", unused, 0.5))
-    raise UnsupportedError(f"the coordinate transformation {mode!r} is not supported")
+    unused = g.op("Sub", _real(g, size), g.op("Div", _real(g, resized), scale))
+    return g.op("Add", source, g.op("Mul", unused, 0.5))
 
 
-def _nearest(g: Trace, call: Call, source: Value) -> Value:
-    mode = call.get("nearest_mode", "round_prefer_floor" if call.opset > 10 else "floor")
+def _nearest(g: Trace, call: Call, source: Value, scale: Value) -> Value:
+    if call.opset <= 10:  # The standard is silent, and this is what ONNX Runtime does.
+        return g.op("Where", g.op("Less", scale, 1), g.op("Ceil", source), g.op("Floor", source))
+    mode = call.choice("nearest_mode", "round_prefer_floor", "round_prefer_ceil", "floor", "ceil")
     if mode == "round_prefer_floor":
         return g.op("Ceil", g.op("Sub", source, 0.5))
     if mode == "round_prefer_ceil":
         return g.op("Floor", g.op("Add", source, 0.5))
-    if mode in ("floor", "ceil"):
-        return g.op(mode.capitalize(), source)
-    raise InvalidModelError(f"{mode!r} is not a nearest_mode")
+    return g.op(mode.capitalize(), source)
 
 
 def _cubic_weight(g: Trace, distance: Value, a: float, near: bool) -> Value:
@@ -63,16 +73,14 @@ def _cubic_weight(g: Trace, distance: Value, a: float, near: bool) -> Value:
     return weight
 
 
-def _resize_axis(g: Trace, call: Call, x: Value, axis: int, source: Value) -> Value:
+def _resize_axis(g: Trace, call: Call, x: Value, axis: int, resized: Extent, scale: Value) -> Value:
     def read(position: Value) -> Value:
         index = g.op("Clip", cast(g, position, np.int64), 0, g.holding(x.shape[axis] - 1))
         return gather(g, x, index, axis)
 
-    mode = call.get("mode", "nearest")
+    mode, source = call.get("mode", "nearest"), _coordinates(g, call, x.shape[axis], resized, scale)
     if mode == "nearest":
-        return read(_nearest(g, call, source))
-    if mode not in ("linear", "cubic"):
-        raise InvalidModelError(f"its mode is {mode!r}, but must be nearest, linear or cubic")
+        return read(_nearest(g, call, source, scale))
     terms = []
     for tap in (0, 1) if mode == "linear" else (-1, 0, 1, 2):
         position = g.op("Add", g.op("Floor", source), tap)
@@ -88,6 +96,8 @@ def _resize_axis(g: Trace, call: Call, x: Value, axis: int, source: Value) -> Va
 def _targets(g: Trace, call: Call, sizes: list[Extent]) -> list[tuple[Extent, Value]]:
     """The new size of each axis, and the scale that maps coordinates."""
     if (given := call.optional(3)) is not None and given.count != 0:
+        if (scales := call.optional(2)) is not None:
+            g.require_zero(scales.count, "it has both scales and sizes")
         resized = g.extents(given)
         return [(n, g.op("Div", _real(g, n), _real(g, size))) for n, size in zip(resized, sizes, strict=True)]
     scales = (
@@ -97,6 +107,7 @@ def _targets(g: Trace, call: Call, sizes: list[Extent]) -> list[tuple[Extent, Va
     )
     if scales.shape != (len(sizes),):
         raise ShapeError(f"it has {scales.count} scales for {len(sizes)} axes")
+    require_all(g, g.op("Greater", scales, 0), "its scales must be positive")
     if scales.read is None:
         real = g.op("Mul", scales, cast(g, g.holding(sizes), np.float32))
         resized = g.extents(cast(g, real, np.int64))
@@ -112,64 +123,65 @@ def _targets(g: Trace, call: Call, sizes: list[Extent]) -> list[tuple[Extent, Va
 
 
 def _resize(g: Trace, call: Call) -> Value:
-    nearest = call.get("mode", "nearest") == "nearest"
-    for name, default in (("antialias", 0), ("keep_aspect_ratio_policy", "stretch")):
-        if call.get(name, default) != default:
-            raise UnsupportedError(f"{name}={call.get(name)!r} is not supported")
+    nearest = call.choice("mode", "nearest", "linear", "cubic") == "nearest"
+    call.only("antialias", 0)
+    call.only("keep_aspect_ratio_policy", "stretch")
+    call.only("coordinate_transformation_mode", *_TRANSFORMATIONS)
+    call.ignore("extrapolation_value", 1)  # It and `roi` belong to tf_crop_and_resize.
+    call.ignore("cubic_coeff_a", "nearest_mode")  # Each is read in its own mode, if an axis changes.
     if call.get("exclude_outside", 0) and call.get("mode") == "cubic":
         raise UnsupportedError("cubic interpolation with exclude_outside is not supported")
     x = call[0] if nearest else widened(g, call[0]) if call[0].is_float else cast(g, call[0], np.float32)
     axes = axes_in(call.get("axes", range(x.rank)), x.rank)
     for axis, (resized, scale) in zip(axes, _targets(g, call, [x.shape[i] for i in axes]), strict=True):
         if resized != x.shape[axis] or scale.scalar() not in (1, None):
-            x = _resize_axis(g, call, x, axis, _coordinates(g, call, x.shape[axis], resized, scale))
+            x = _resize_axis(g, call, x, axis, resized, scale)
     if not (nearest or call[0].is_float):
         limits = np.iinfo(call[0].dtype)
         x = g.op("Clip", g.op("Round", x), limits.min, limits.max)
     return cast(g, x, call[0].dtype)
 
 
-def _taps(g: Trace, call: Call, coordinate: Value, size: Extent) -> list[tuple[Value, Value]]:
-    """The index and the weight of each element that a coordinate in [-1, 1] reads on one axis."""
-    corners, last = call.get("align_corners", 0), _real(g, size - 1)
-    source = g.op("Mul", g.op("Add", coordinate, 1), last if corners else _real(g, size))
+def _taps(g: Trace, call: Call, coordinate: Value, size: Extent) -> list[tuple[Value, Value, Value]]:
+    """The index and the weight of each element that a coordinate in [-1, 1] reads, and whether it exists."""
+    corners, last = call.get("align_corners", 0), _real(g, size - 1, coordinate.dtype)
+    source = g.op("Mul", g.op("Add", coordinate, 1), last if corners else _real(g, size, coordinate.dtype))
     source = g.op("Mul", source if corners else g.op("Sub", source, 1), 0.5)
     if call.get("padding_mode") == "border":
         source = g.op("Clip", source, 0, last)
     if call.get("mode") == "nearest":
-        taps = [(g.op("Round", source), g.constant(1, np.float32))]
+        taps = [(g.op("Round", source), g.constant(1, source.dtype))]
     else:
         low = g.op("Floor", source)
         fraction = g.op("Sub", source, low)
         taps = [(low, g.op("Sub", 1, fraction)), (g.op("Add", low, 1), fraction)]
-    inside = [g.op("Clip", position, 0, last) for position, _ in taps]
+    exist = [g.op("Equal", g.op("Clip", position, 0, last), position) for position, _ in taps]
     return [
-        (cast(g, index, np.int64), g.op("Where", g.op("Equal", index, position), weight, 0))
-        for index, (position, weight) in zip(inside, taps, strict=True)
+        (cast(g, g.op("Where", exists, position, 0), np.int64), weight, exists)
+        for exists, (position, weight) in zip(exist, taps, strict=True)
     ]
 
 
 def _grid_sample(g: Trace, call: Call) -> Value | list[Value]:
-    if "cubic" in call.get("mode", "") or call.get("padding_mode") == "reflection":
-        return delegate(g, call)
-    x, grid = widened(g, call[0]), cast(g, call[1], np.float32)
+    mode = call.choice("mode", "linear", "nearest", "cubic", "bilinear", "bicubic")
+    if "cubic" in mode or call.choice("padding_mode", "zeros", "border", "reflection") == "reflection":
+        return refuse(g, call, "cubic interpolation and reflection padding are not supported")
+    x, grid = widened(g, call[0]), widened(g, call[1])
+    x = x if x.is_float or mode == "nearest" else cast(g, x, np.float64)
     batch, channels, *sizes = x.shape
-    points = reshape(
-        g,
-        grid,
-        [g.same(grid.shape[0], batch, "the batches differ"), 1, product(grid.shape[1:-1]), len(sizes)],
-    )
+    require_shape(g, grid, [batch, *grid.shape[1 : x.rank - 1], len(sizes)], "its grid")
+    points = reshape(g, grid, [batch, 1, product(grid.shape[1:-1]), len(sizes)])
     axes = [_taps(g, call, gather(g, points, g.constant(-1 - i), -1), size) for i, size in enumerate(sizes)]
     flat, terms = reshape(g, x, [batch, channels, product(sizes)]), []
     for corner in itertools.product(*axes):
-        index, weight = corner[0]
-        for (position, factor), size in zip(corner[1:], sizes[1:], strict=True):
-            index, weight = (
-                g.op("Add", g.op("Mul", index, g.holding(size)), position),
-                g.op("Mul", weight, factor),
+        positions, weights, exist = zip(*corner, strict=True)
+        index = expand(g, flat_index(g, positions, sizes), [batch, channels, points.shape[2]])
+        read = g.op("GatherElements", flat, index, axis=2)
+        if mode != "nearest":
+            read = g.op(
+                "Mul", read, cast(g, functools.reduce(functools.partial(g.op, "Mul"), weights), x.dtype)
             )
-        read = g.op("GatherElements", flat, expand(g, index, [batch, channels, points.shape[2]]), axis=2)
-        terms.append(g.op("Mul", read, cast(g, weight, x.dtype)))
+        terms.append(g.op("Where", functools.reduce(functools.partial(g.op, "And"), exist), read, 0))
     return cast(g, reshape(g, g.op("Sum", *terms), [batch, channels, *grid.shape[1:-1]]), call[0].dtype)
 
 

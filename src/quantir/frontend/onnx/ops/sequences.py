@@ -10,9 +10,9 @@ from quantir.shape_library.symbolic import Extent
 
 
 def _items(call: Call) -> list[Value]:
-    if not isinstance(call.inputs[0], list):
+    if not isinstance(items := call.operand(0), list):
         raise ShapeError("its first input must be a sequence")
-    return list(call.inputs[0])
+    return list(items)
 
 
 def _position(g: Trace, call: Call, index: int, default: int, limit: int) -> int:
@@ -21,6 +21,11 @@ def _position(g: Trace, call: Call, index: int, default: int, limit: int) -> int
     if not -len(_items(call)) <= position < limit:
         raise ShapeError(f"position {position} is outside a sequence of {len(_items(call))}")
     return position
+
+
+def _empty(g: Trace, call: Call) -> list[list[Value]]:
+    call.ignore("dtype")  # Each tensor that is inserted has its own.
+    return [[]]
 
 
 def _insert(g: Trace, call: Call) -> list[list[Value]]:
@@ -36,7 +41,7 @@ def _erase(g: Trace, call: Call) -> list[list[Value]]:
 
 
 def _split(g: Trace, call: Call) -> list[list[Value]]:
-    x, given = call[0], call.optional(1)
+    x, given, keep = call[0], call.optional(1), call.get("keepdims", 1)
     axis = axis_in(call.get("axis", 0), x.rank)
     if given is not None and given.rank == 1:
         return [split(g, x, axis, g.extents(given))]
@@ -47,11 +52,7 @@ def _split(g: Trace, call: Call) -> list[list[Value]]:
         )
     lengths: list[Extent] = [min(each, size - start) for start in range(0, size, each)]
     parts = split(g, x, axis, lengths)
-    return [
-        parts
-        if given is not None or call.get("keepdims", 1)
-        else [squeeze(g, part, [axis]) for part in parts]
-    ]
+    return [parts if given is not None or keep else [squeeze(g, part, [axis]) for part in parts]]
 
 
 def _concatenate(g: Trace, call: Call) -> Value:
@@ -64,8 +65,8 @@ def _concatenate(g: Trace, call: Call) -> Value:
 OPERATORS: dict[str, Operator] = {
     "ConcatFromSequence": _concatenate,
     "SequenceAt": lambda g, call: _items(call)[_position(g, call, 1, 0, len(_items(call)))],
-    "SequenceConstruct": lambda g, call: [list(call.inputs)],
-    "SequenceEmpty": lambda g, call: [[]],
+    "SequenceConstruct": lambda g, call: [[call[i] for i in range(len(call.inputs))]],
+    "SequenceEmpty": _empty,
     "SequenceErase": _erase,
     "SequenceInsert": _insert,
     "SequenceLength": lambda g, call: g.holding(len(_items(call))),

@@ -11,10 +11,11 @@ import numpy as np
 
 from quantir.arithmetic import Array
 from quantir.errors import InvalidModelError, ShapeError, UnsupportedError
-from quantir.frontend.onnx.ops.delegated import delegate
 from quantir.frontend.onnx.ops.elementwise import cast, widened
-from quantir.frontend.onnx.ops.indexing import extend, gather, iota
+from quantir.frontend.onnx.ops.indexing import coordinates_of, extend, flat_index, gather, iota
 from quantir.frontend.onnx.ops.movement import along, reshape, squeeze, unsqueeze
+from quantir.frontend.onnx.ops.reductions import reduce
+from quantir.frontend.onnx.ops.unsupported import refuse
 from quantir.frontend.onnx.trace import SMALL, Call, Operator, Trace, Value
 from quantir.shape_library import Window, show
 from quantir.shape_library.symbolic import Extent, Extents, maximum, minimum, product
@@ -53,12 +54,17 @@ def read_axes(call: Call, sizes: Extents, kernel: Sequence[Extent]) -> list[Axis
     taps = [size for size in kernel if isinstance(size, int)]
     if len(taps) != len(kernel):
         raise UnsupportedError(f"its kernel {show(kernel)} must have a fixed size")
+    if list(call.get("kernel_shape") or taps) != taps:
+        raise ShapeError(
+            f"its kernel_shape is {show(call.get('kernel_shape'))}, but its weight has {show(taps)}"
+        )
     if not rank or {len(taps), len(strides), len(dilations), len(pads) / 2} != {rank}:
         raise ShapeError(f"its kernel, strides, dilations and pads do not all fit {rank} spatial axes")
     if min(*taps, *strides, *dilations) < 1 or min(pads) < 0:
         raise ShapeError("its kernel, strides and dilations must be positive, and its pads not negative")
     if auto_pad not in ("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"):
         raise InvalidModelError(f"{auto_pad!r} is not an auto_pad mode")
+    pads = [0] * 2 * rank if auto_pad == "VALID" else pads
     axes = [Axis(*fields) for fields in zip(sizes, taps, strides, dilations, pads, pads[rank:], strict=False)]
     if auto_pad.startswith("SAME"):
         for i, axis in enumerate(axes):
@@ -115,11 +121,34 @@ def _pool(g: Trace, kind: str, x: Value, axes: Sequence[Axis], filler: float) ->
     return g.step(kind, [x], x.dtype, shape, kernel=[axis.kernel for axis in axes], window=window_of(axes))
 
 
-def _max_pool(g: Trace, call: Call) -> Value | Sequence[Value]:
-    if call.wants(1):
-        return delegate(g, call)
-    x = call[0] if call[0].is_float else cast(g, call[0], "float32")
-    return cast(g, _pool(g, "MaxPool", x, _pool_axes(g, call)[1], -math.inf), call[0].dtype)
+def _positions_of_maxima(
+    g: Trace, x: Value, maxima: Value, axes: Sequence[Axis], column_major: bool
+) -> Value:
+    """Where each window's first maximum lies in the flattened `x`, batches and channels included."""
+    rank, sizes, coordinates, inside = 2 + 2 * len(axes), x.shape[2:], [], g.constant(True)
+    for i, axis in enumerate(axes):  # Each spatial axis becomes one of windows and one of taps.
+        starts = g.op("Sub", g.op("Mul", iota(g, axis.steps), axis.stride), g.holding(axis.low))
+        at = g.op("Add", along(g, starts, 0, 2), g.op("Mul", iota(g, axis.kernel), axis.dilation))
+        clipped = g.op("Clip", at, 0, g.holding(axis.size - 1))
+        x = gather(g, x, clipped, 2 + 2 * i)
+        placed = [*at.shape, *[1] * (rank - 4 - 2 * i)]
+        coordinates.append(reshape(g, clipped, placed))
+        inside = g.op("And", inside, reshape(g, g.op("Equal", at, clipped), placed))
+    taps = range(3, rank, 2)
+    found = g.op("And", inside, g.op("Or", g.op("Equal", x, unsqueeze(g, maxima, taps)), g.op("IsNaN", x)))
+    candidates = g.op("Where", found, flat_index(g, coordinates, sizes), g.holding(product(sizes) - 1))
+    first = reduce(g, "Min", candidates, taps, keep=False)
+    if column_major:
+        first = flat_index(g, coordinates_of(g, first, sizes)[::-1], sizes[::-1])
+    planes = reshape(g, iota(g, product(x.shape[:2])), [*x.shape[:2], *[1] * len(axes)])
+    return g.op("Add", g.op("Mul", planes, g.holding(product(sizes))), first)
+
+
+def _max_pool(g: Trace, call: Call) -> list[Value]:
+    x, axes = call[0] if call[0].is_float else cast(g, call[0], "float32"), _pool_axes(g, call)[1]
+    maxima, column_major = _pool(g, "MaxPool", x, axes, -math.inf), call.choice("storage_order", 0, 1)
+    indices = [_positions_of_maxima(g, x, maxima, axes, column_major)] if call.wants(1) else []
+    return [cast(g, maxima, call[0].dtype), *indices]
 
 
 def _elements_in_window(g: Trace, axis: Axis, steps: Extent, with_padding: bool) -> Value:
@@ -132,7 +161,7 @@ def _elements_in_window(g: Trace, axis: Axis, steps: Extent, with_padding: bool)
 def _average_pool(g: Trace, call: Call) -> Value | Sequence[Value]:
     given, padded = _pool_axes(g, call)
     if any(axis.dilation != 1 for axis in given):
-        return delegate(g, call)
+        return refuse(g, call, "dilations are not supported. Write it as a depthwise Conv.")
     total, with_padding = (
         _pool(g, "SumPool", widened(g, call[0]), padded, 0),
         call.get("count_include_pad", 0),
@@ -167,7 +196,7 @@ def _short_time_fourier(g: Trace, call: Call) -> Value | Sequence[Value]:
     x, window, given = call[0], call.optional(2), call.optional(3)
     length = g.extents(given)[0] if given else call[2].count
     if x.shape[2:] not in ((), (1,)) or not isinstance(length, int) or not 0 < length <= SMALL:
-        return delegate(g, call)
+        return refuse(g, call, f"it needs a real signal, and a constant frame length of at most {SMALL}")
     axis = Axis(x.shape[1], length, g.integers(call[1], "frame step")[0], 1, 0, 0)
     check_fits(g, [axis])
     starts = along(g, g.op("Mul", iota(g, axis.steps), axis.stride), 0, 2)

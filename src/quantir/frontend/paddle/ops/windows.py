@@ -69,9 +69,8 @@ def _pool(g: Trace, call: Call, x: Value) -> Value:
         return _adaptive_pool(g, kind, x, kernel)
     window, ceil_mode = _window(call, len(kernel)), call.get("ceil_mode", False)
     padded = not call.get("exclusive", True)
-    result = g.op(
-        f"{kind}Pool", x, kernel_shape=kernel, ceil_mode=ceil_mode, count_include_pad=padded, **window
-    )
+    divisor = {"count_include_pad": padded} if kind == "Average" else {}
+    result = g.op(f"{kind}Pool", x, kernel_shape=kernel, ceil_mode=ceil_mode, **divisor, **window)
     if ceil_mode and "pads" in window:
         pads = window["pads"] or [0] * 2 * len(kernel)
         for i, (size, taps, stride) in enumerate(zip(x.shape[2:], kernel, window["strides"], strict=True)):

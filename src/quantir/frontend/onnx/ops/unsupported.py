@@ -1,8 +1,8 @@
-"""The long tail: operators that get their shapes from the onnx package and their IR from torch-mlir."""
+"""Operators that are not compiled. The onnx package gives their shapes, so that shape inference goes on."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any, TypeAlias
 
 import onnx
@@ -13,13 +13,6 @@ from quantir.frontend.onnx.tensors import dtype_of
 from quantir.frontend.onnx.trace import Call, Trace, Value
 from quantir.shape_library.symbolic import Extent, at_most
 
-# torch-mlir converts more than these, but crashes on some and gives wrong results for others.
-_TRUSTED = (
-    "Acosh Asinh Atanh BitShift CumSum EyeLike GRU Gemm GlobalLpPool Hardmax MatMul MaxPool NonZero "
-    "RNN Scatter ScatterElements ScatterND TopK"
-)
-
-REFUSAL = "this operator is not supported, or not with these attributes and shapes"
 Schema: TypeAlias = Any
 """An `onnx.defs.OpSchema`, whose annotations leave out half of it."""
 
@@ -58,7 +51,18 @@ def value_of_type(g: Trace, declared: onnx.TypeProto | None, known: Iterable[Val
     return g.unknown(dtype_of(declared.tensor_type.elem_type), shape)
 
 
-def delegate(g: Trace, call: Call) -> list[Value]:
+def record_refusal(g: Trace, call: Call, results: Sequence[Value], reason: str) -> None:
+    """Make it an error to compile a model whose outputs need any of `results`."""
+    call.ignore(*call.attributes, *range(len(call.inputs)))
+    g.record(
+        "Unsupported", [value for value in call.inputs if isinstance(value, Value)], results, reason=reason
+    )
+
+
+def refuse(g: Trace, call: Call, reason: str) -> list[Value]:
+    """`record_refusal`, for results of the types that the standard gives them."""
+    if any(isinstance(value, list) for value in call.inputs):
+        raise UnsupportedError(reason)
     schema = onnx.defs.get_schema(call.op, call.opset)
     node = node_proto(call, schema)
     operands = [call.optional(i) for i in range(len(call.inputs))]
@@ -78,14 +82,9 @@ def delegate(g: Trace, call: Call) -> list[Value]:
     except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError) as error:
         raise ShapeError(str(error)) from error
     results = []
-    for index, name in enumerate(node.output):
+    for name in node.output:
         if (result := value_of_type(g, inferred.get(name), given.values())) is None:
-            raise UnsupportedError(
-                f"its output {index} is not a tensor of a rank that can be known beforehand"
-            )
+            raise UnsupportedError(reason)
         results.append(result)
-    if call.op in _TRUSTED.split() and call.get("reduction") != "mean":
-        g.record("Delegated", list(given.values()), results, call=call)
-    else:
-        g.record("Unsupported", list(given.values()), results, reason=REFUSAL)
+    record_refusal(g, call, results, reason)
     return results
