@@ -14,9 +14,11 @@ from torch_mlir.dialects import arith
 
 from quantir.ir import builders
 from quantir.ir.builders import extract, index
+from quantir.ir.error_free import two_sum
 from quantir.ir.rewriting import Declined, replacement
 from quantir.ir.scalars import add, compare, convert, is_nan, select, subtract
 from quantir.ir.serial_loops import update_in_order
+from quantir.ir.traversal import name_of
 from quantir.ir.types import element_of, is_float
 
 
@@ -34,6 +36,26 @@ def _with(position: Sequence[ir.Value], axis: int, at: ir.Value) -> list[ir.Valu
     return [*position[:axis], at, *position[axis + 1 :]]
 
 
+def _previous(position: Sequence[ir.Value], axis: int) -> list[ir.Value]:
+    return _with(position, axis, arith.maxsi(subtract(position[axis], 1), index(0)))
+
+
+def _running_sums(source: ir.Value, axis: int) -> ir.Value:
+    """Eager PyTorch carries a float64. Not every GPU has one, so this carries a pair of float32 numbers."""
+    sizes = builders.sizes(source)
+
+    def update(carried: ir.Value, at: list[ir.Value]) -> tuple[ir.Value, list[ir.Value]]:
+        *position, part = at
+        is_first, previous = compare("eq", position[axis], 0), _previous(position, axis)
+        high, low = (select(is_first, 0, extract(carried, [*previous, each])) for each in (0, 1))
+        total, lost = two_sum(high, extract(source, position))
+        return select(compare("eq", part, 0), *two_sum(total, add(low, lost))), at
+
+    zeros = builders.filled([*sizes, 2], builders.scalar(0, element_of(source)))
+    pairs = update_in_order(zeros, [*sizes, 2], update)
+    return builders.tabulate(sizes, element_of(source), lambda *at: extract(pairs, [*at, 0]))
+
+
 @replacement("tm_tensor.scan")
 def lower_scan(op: ir.OpView) -> list[ir.Value] | Declined:
     if not op.attributes["inclusive"].value:
@@ -42,13 +64,14 @@ def lower_scan(op: ir.OpView) -> list[ir.Value] | Declined:
     axis = op.attributes["dimension"].value
 
     def update(carried: ir.Value, position: list[ir.Value]) -> tuple[ir.Value, list[ir.Value]]:
-        previous = _with(position, axis, arith.maxsi(subtract(position[axis], 1), index(0)))
-        own = extract(source, position)
-        return select(
-            compare("eq", position[axis], 0), own, _call_body(op, extract(carried, previous), own)
-        ), position
+        own, before = extract(source, position), extract(carried, _previous(position, axis))
+        return select(compare("eq", position[axis], 0), own, _call_body(op, before, own)), position
 
-    scanned = update_in_order(source, builders.sizes(source), update)
+    combiner, *_ = op.regions[0].blocks[0].operations
+    if name_of(combiner) == "arith.addf" and isinstance(element_of(source), ir.F32Type):
+        scanned = _running_sums(source, axis)
+    else:
+        scanned = update_in_order(source, builders.sizes(source), update)
     last = index(builders.affine_size(builders.size(source, axis), offset=-1))
     totals = builders.tabulate(
         builders.sizes(accumulator),

@@ -19,6 +19,7 @@ from quantir.backends.cpu.codegen.builder import Builder, width_of
 from quantir.backends.cpu.codegen.frame import SCRATCH, Frame
 from quantir.backends.cpu.codegen.memory_access import Lanes, load_lanes, store_lanes
 from quantir.backends.cpu.codegen.operations import emit_op, identity
+from quantir.backends.cpu.codegen.summation import add_block, choose_blocks
 from quantir.backends.cpu.loops.expr import (
     BOOL,
     I8,
@@ -36,9 +37,11 @@ from quantir.backends.cpu.loops.expr import (
     Reduce,
     apply,
     const,
+    least,
 )
 from quantir.backends.cpu.loops.graph import Tensor
 from quantir.backends.cpu.loops.index import (
+    ONE,
     ZERO,
     Index,
     Indexable,
@@ -46,6 +49,7 @@ from quantir.backends.cpu.loops.index import (
     Symbol,
     Var,
     each_value,
+    extent,
     index,
     is_nonnegative,
     substitute,
@@ -129,11 +133,14 @@ class Emitter:
         with self.scope(vector := _Vector(Var(width), width)):
             yield vector.lane
 
-    def vector_loop(self, count: Index, width: int, state: list[ir.Value] | None = None) -> Iterator[Index]:
+    def vector_loop(
+        self, count: Index, width: int, state: list[ir.Value] | None = None, reduce: Reduce | None = None
+    ) -> Iterator[Index]:
         """Yields the lanes' positions inside a loop over full vectors, and again for a masked remainder."""
         full, rest = Var(count // width), count % width
         if full.size is not ZERO:
-            with self.loop(full, state), self.lanes(width) as lane:
+            loop = self._reducing(reduce, [full], state) if reduce and state else self.loop(full, state)
+            with loop, self.lanes(width) as lane:
                 yield index(full) * width + lane
         if rest is ZERO:
             return
@@ -274,7 +281,7 @@ class Emitter:
                 return self._reduce_across_lanes(node, axis, width)
         state = [self.build.splat(self.value(node.initial), width)]
         looped = kept_as_loops(node, self._vector.lane if self._vector and width else None, width or 1)
-        with self.loops(looped, state):
+        with self._reducing(node, looped, state, extent(node.over[len(looped) :])):
             for values in each_value(node.over[len(looped) :]):
                 term = self.value(substitute(node.body, values))
                 state[0] = self._accumulate(node, state[0], term)
@@ -283,8 +290,9 @@ class Emitter:
     def _reduce_across_lanes(self, node: Reduce, axis: Var, width: int) -> ir.Value:
         build = self.build
         state = [build.splat(self.value(identity(node.combiner, node.dtype)), width)]
-        with self.loops([var for var in node.over if var is not axis], state):
-            for position in self.vector_loop(axis.size, width, state):
+        outer = [var for var in node.over if var is not axis]
+        with self._reducing(node, outer, state, axis.size.ceil_div(width)):
+            for position in self.vector_loop(axis.size, width, state, node):
                 updated = self._accumulate(
                     node, state[0], self.value(substitute(node.body, {axis: position}))
                 )
@@ -297,6 +305,29 @@ class Emitter:
                 node, build.shuffle(total, range(width)), build.shuffle(total, range(width, 2 * width))
             )
         return self._accumulate(node, self.value(node.initial), build.lane(total, 0))
+
+    @contextmanager
+    def _reducing(
+        self, node: Reduce, variables: Sequence[Var], state: list[ir.Value], terms: Index = ONE
+    ) -> Iterator[None]:
+        """Loops that carry the total of `node` in `state`. See `summation` for those of a long sum."""
+        blocks = choose_blocks(node, variables, terms)
+        if blocks is None:
+            with self.loops(variables, state):
+                yield
+            return
+        cut, length = blocks
+        var, zero = variables[cut], self.build.splat(self.build.constant(0, node.dtype), width_of(state[0]))
+        totals = [state[0], zero]
+        with self.loops([*variables[:cut], block := Var(var.size.ceil_div(length))], totals):
+            first, state[0] = index(block) * length, zero
+            with (
+                self.loop(var, state, first, least(first + length, var.size)),
+                self.loops(variables[cut + 1 :], state),
+            ):
+                yield
+            totals[:] = add_block(self.build, totals[0], totals[1], state[0], zero)
+        state[0] = totals[0]
 
     def _accumulate(self, node: Reduce, total: ir.Value, term: ir.Value) -> ir.Value:
         left, right = Carried(node.dtype), Carried(node.dtype)

@@ -11,7 +11,7 @@ from quantir.backends.cpu.codegen.emitter import Emitter
 from quantir.backends.cpu.contractions.excess import Excess
 from quantir.backends.cpu.contractions.product import Panels, Product
 from quantir.backends.cpu.contractions.tiling import stays_close
-from quantir.backends.cpu.loops.expr import I32, I64, Expr, Load, Op, index_of, least
+from quantir.backends.cpu.loops.expr import I32, I64, Expr, Load, Op, index_of, is_float, least
 from quantir.backends.cpu.loops.graph import Constant, tensors_read
 from quantir.backends.cpu.loops.index import ZERO, Index, Var, extent, flatten, index, substitute, unflatten
 from quantir.backends.cpu.loops.node import find
@@ -47,7 +47,7 @@ class TileEmitter:
                 build.store(register, place)
             return
 
-        wide, runs = build.type(result.dtype, lanes), self._product.chunk // self._unroll
+        wide, runs = build.type(result.dtype, lanes), max(self._product.chunk // self._unroll, 1)
         for place in places:
             build.store(build.splat(build.constant(0, result.dtype), lanes), place)
         with emit.loops([*self._outer, chunk := Var(self._run.size.ceil_div(runs))]):
@@ -55,8 +55,11 @@ class TileEmitter:
             with emit.loop(self._run, sums, first, least(first + runs, self._run.size)):
                 self._steps(sums)
             for register, place in zip(sums, places, strict=True):
-                widened = build.op("arith.extsi", register, result=wide)
-                build.store(build.op("arith.addi", build.load(place, wide), widened), place)
+                widened = (
+                    register if register.type == wide else build.op("arith.extsi", register, result=wide)
+                )
+                add = "arith.addf" if is_float(result.dtype) else "arith.addi"
+                build.store(build.op(add, build.load(place, wide), widened), place)
 
     def _places(self, result: Load) -> list[ir.Value]:
         emit, tile = self._emit, self._product.tile

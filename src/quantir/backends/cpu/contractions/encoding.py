@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 
 from quantir.backends.cpu.contractions.excess import extra_steps
@@ -9,13 +10,16 @@ from quantir.backends.cpu.contractions.match import Contraction
 from quantir.backends.cpu.contractions.microkernels import MicroKernel, Operand, microkernels
 from quantir.backends.cpu.contractions.quiet import likely_quiet
 from quantir.backends.cpu.loops.evaluate import is_evaluable
-from quantir.backends.cpu.loops.expr import I32, I64, Expr, Op
+from quantir.backends.cpu.loops.expr import I32, I64, Expr, Op, is_float
 from quantir.backends.cpu.loops.index import Var, extent
 from quantir.backends.cpu.loops.ranges import Range, value_range
 from quantir.runtime.targets import Target
 
 _SHORTEST_CHUNK = 32
 """Widening sums more often than every so many steps costs more than a 32-bit kernel saves."""
+
+_FLOAT_CHUNK, _LONGEST_WHOLE = 256, 1024
+"""The least steps of a float sum in a chunk, which is about a BLAS's block, and the most without chunks."""
 
 _FEWEST_ROWS_TO_SPLIT = 8
 _MOST_EXTRA_STEPS = 1 / 3
@@ -36,7 +40,10 @@ class Encoding:
 
 @dataclass(frozen=True)
 class Choice:
-    """A 64-bit sum may use a 32-bit kernel, for `chunk` steps at a time: too few to overflow it."""
+    """With a `chunk`, the kernel sums that many steps at a time.
+
+    They are too few to overflow 32 bits on the way to a 64-bit sum, or for a float sum's error to pile up.
+    """
 
     kernel: MicroKernel
     lhs: Encoding
@@ -57,11 +64,22 @@ def choose_kernel(contraction: Contraction, target: Target) -> Choice | None:
         if kernel.lhs.quiet and not likely_quiet(contraction, lhs.offset, kernel):
             continue
         if kernel.accumulator == dtype:
-            return Choice(kernel, lhs, rhs)
+            return Choice(kernel, lhs, rhs, _float_chunk(contraction.depth) if is_float(dtype) else None)
         safe_steps = Range.of(I32).high // (kernel.group * max(lhs.largest * rhs.largest, 1))
         if safe_steps >= _SHORTEST_CHUNK:
             return Choice(kernel, lhs, rhs, chunk=1 << safe_steps.bit_length() - 1)
     return None
+
+
+def _float_chunk(depth: tuple[Var, ...]) -> int | None:
+    """Rounding error grows with a chunk's length plus the number of chunks, which a square root balances.
+
+    A chunk ends with the innermost loop at the latest, so a short one waits for a much longer sum.
+    """
+    steps, run = extent(depth).static, depth[-1].size.static or _FLOAT_CHUNK
+    if steps is not None and steps <= _LONGEST_WHOLE * (1 if run >= _SHORTEST_CHUNK else 16):
+        return None
+    return max(_FLOAT_CHUNK, 1 << math.isqrt(steps or 1).bit_length() - 1)
 
 
 def _worth_splitting(contraction: Contraction, weights: Expr, kernel: MicroKernel) -> bool:

@@ -35,8 +35,8 @@ class Product:
 
     `depth` runs over the steps of the summed axes, and `lhs` is the first element of a step's group. A
     convolution's windows are simply in the index of `lhs`, so no patch is ever copied. With a `chunk`, the
-    kernel's sums are widened and set aside after that many steps. With `all_batches`, the epilogue reads a
-    tile of every batch.
+    kernel's sums are added to those in memory after that many steps. With `all_batches`, the epilogue reads
+    a tile of every batch.
     """
 
     kernel: MicroKernel

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from quantir.backends.cpu.loops.expr import (
+    F64,
     Computed,
     Const,
     Expr,
@@ -18,6 +19,7 @@ from quantir.backends.cpu.loops.expr import (
     NonNegative,
     Op,
     Reduce,
+    is_float,
 )
 from quantir.backends.cpu.loops.graph import Constant
 from quantir.backends.cpu.loops.index import Index, Quotient, Var
@@ -107,5 +109,6 @@ class _Evaluator:
             case Reduce():
                 body = np.broadcast_arrays(parts[0], *(self._values[var] for var in node.over))[0]
                 axes = tuple(self._axes[var] for var in node.over)
-                return parts[1] + body.sum(axes, dtype=node.dtype, keepdims=True)
+                total = body.sum(axes, dtype=F64 if is_float(node.dtype) else node.dtype, keepdims=True)
+                return parts[1] + total.astype(node.dtype)
         return parts[0]
