@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 import time
-from collections.abc import Iterable
+from collections.abc import Sequence
 from contextlib import nullcontext
 from typing import TYPE_CHECKING
 
@@ -12,6 +12,7 @@ from torch_mlir import ir
 
 from quantir import dialects
 from quantir.errors import UsageError
+from quantir.frontend.mlir.quantization import convert_torch_quantization
 from quantir.ir.context import entered
 from quantir.ir.reproducer import reproducible
 from quantir.passes.clean_up import clean_up
@@ -29,7 +30,7 @@ logger = logging.getLogger(__name__)
 
 STAGES: dict[str, tuple[Pass, ...]] = {
     "imported": (),
-    "optimized": (*TORCH_PASSES, lower_torch, refine_types, *TENSOR_PASSES),
+    "optimized": (convert_torch_quantization, *TORCH_PASSES, lower_torch, refine_types, *TENSOR_PASSES),
     "linalg": (lower_quantir, clean_up, check_contract),
 }
 """The passes that lead to each stage from the one before it."""
@@ -46,9 +47,11 @@ def passes_to(stage: str) -> list[str]:
 
 
 def run_passes(
-    module: ir.Module, names: Iterable[str], options: PipelineOptions, *, save_reproducer: bool = True
+    module: ir.Module, names: Sequence[str], options: PipelineOptions, *, save_reproducer: bool = True
 ) -> None:
-    """Run passes by name, verifying the module after each."""
+    """Run passes by name, verifying the module after each. None of them may meet a torch quantization op."""
+    first = pass_name(convert_torch_quantization)
+    names = [first, *(name for name in names if name != first)] if names else []
     dialects.load(module.context)
     flags = [] if options.precompute_scales else ["--no-precompute-scales"]
     with entered(module):

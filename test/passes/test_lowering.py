@@ -15,6 +15,7 @@ SCHEMES = [
     *(Scheme(storage, saturate=False, scaling="multiply") for storage in STORAGES if storage.is_float),
     Scheme("i8", -127, scaling="reciprocal", nan="zero"),
     Scheme("u8", scaling="reciprocal", zero_point_first=True),
+    Scheme("u8", scaling="reciprocal", zero_point_first=True, fused=True),
     Scheme("i8", -127, scaling="abs_max", qmax=127, rounding="half_away"),
     Scheme("i4", scaling="reciprocal", precision="bfloat16"),
     Scheme("i8", precision="float16"),

@@ -16,6 +16,7 @@ from quantir.api.compiled import Compiled
 from quantir.api.sources import open_source
 from quantir.backends import cpu
 from quantir.errors import UsageError
+from quantir.frontend.mlir.signatures import record_signature
 from quantir.ir import constants
 from quantir.ir.reproducer import reproducible
 from quantir.passes.options import PipelineOptions
@@ -41,8 +42,8 @@ def compile(
     """Compile a model to native code. The model is left as it is, and the result keeps its own weights.
 
     Args:
-        model: An `nn.Module`, `GraphModule`, `ExportedProgram` or `onnx.ModelProto`; or the path of a `.pt2`,
-            an `.onnx`, a Paddle `.pdmodel` or `.json`, or a folder that holds one model.
+        model: An `nn.Module`, `GraphModule`, `ExportedProgram`, `onnx.ModelProto` or MLIR module; or the path
+            of a `.pt2`, an `.onnx`, an `.mlir`, a Paddle `.pdmodel` or `.json`, or a folder with one model.
         args: Example inputs by position. For a file they are optional, and fix its symbolic dimensions.
         kwargs: Example inputs by name.
         backend: "cpu", "vulkan", "cuda", "rocm" or "metal".
@@ -89,7 +90,7 @@ def lower(
     dynamic_shapes: Any = None,
     precompute_scales: bool = True,
 ) -> ir.Module:
-    """The model as an MLIR module, which `str()` prints. The other arguments are as for `compile`.
+    """The model as an MLIR module, which `str()` prints and `compile` takes. The rest is as for `compile`.
 
     Args:
         to: "imported" is the frontend's translation, "optimized" follows the quantization passes, and
@@ -97,7 +98,9 @@ def lower(
     """
     check_choice("to", to, STAGES)
     imported = open_source(model, args, kwargs, dynamic_shapes).import_model()
-    return pipeline.lower(imported, to, PipelineOptions(precompute_scales=precompute_scales))
+    module = pipeline.lower(imported, to, PipelineOptions(precompute_scales=precompute_scales))
+    record_signature(module, imported.signature)
+    return module
 
 
 def assembly(

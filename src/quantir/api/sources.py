@@ -22,11 +22,18 @@ from quantir.runtime.signature import Default
 if TYPE_CHECKING:
     from quantir.frontend.imported import Imported
 
-_FORMAT_OF_SUFFIX = {".pt2": "torch", ".onnx": "onnx", ".pdmodel": "paddle", ".json": "paddle"}
+_FORMAT_OF_SUFFIX = {
+    ".pt2": "torch",
+    ".onnx": "onnx",
+    ".pdmodel": "paddle",
+    ".json": "paddle",
+    ".mlir": "mlir",
+    ".mlirbc": "mlir",
+}
 _CHECKPOINT_WEIGHTS = ("model.safetensors", "model.safetensors.index.json")
 _ACCEPTED = (
-    "Quantir takes an nn.Module, a GraphModule, an ExportedProgram, an onnx.ModelProto, or the path of "
-    "a .pt2, an .onnx, a Paddle .pdmodel or .json, or a folder that holds one model."
+    "Quantir takes an nn.Module, a GraphModule, an ExportedProgram, an onnx.ModelProto, an MLIR module, or "
+    "the path of a .pt2, an .onnx, an .mlir, a Paddle .pdmodel or .json, or a folder that holds one model."
 )
 
 
@@ -45,6 +52,8 @@ def open_source(model: Any, args: Any, kwargs: Any, dynamic_shapes: Any) -> Sour
         format_, model = find_model(Path(model))
     elif _is_instance(model, "onnx", "ModelProto"):
         format_ = "onnx"
+    elif _is_instance(model, "torch_mlir.ir", "Module"):
+        format_ = "mlir"
     elif _is_instance(model, "torch.nn", "Module") or _is_instance(model, "torch.export", "ExportedProgram"):
         format_ = "torch"
     else:
@@ -58,8 +67,8 @@ def open_source(model: Any, args: Any, kwargs: Any, dynamic_shapes: Any) -> Sour
         return _open_torch(model, args, kwargs, dynamic_shapes)
     if dynamic_shapes is not None:
         raise UsageError(
-            "`dynamic_shapes` is for PyTorch models. An ONNX or Paddle model keeps its symbolic dimensions "
-            "when it is compiled without example inputs."
+            "`dynamic_shapes` is for PyTorch models. An ONNX, Paddle or MLIR model keeps its symbolic "
+            "dimensions when it is compiled without example inputs."
         )
     importer = getattr(extras.require(f"quantir.frontend.{format_}"), f"import_{format_}")
     args = tuple(map(_without_torch, args))
@@ -85,8 +94,9 @@ def find_model(path: Path) -> tuple[str, Path]:
 
 def _only_model_in(folder: Path) -> Path:
     files = sorted(path for path in folder.iterdir() if path.suffix.lower() in _FORMAT_OF_SUFFIX)
-    # JSON files lie beside many models. A Paddle program is one that has parameters, or is alone.
+    # JSON and IR lie beside many models. They count only if alone, or as a Paddle program with parameters.
     models = [p for p in files if p.suffix.lower() != ".json" or p.with_suffix(".pdiparams").exists()]
+    models = [p for p in models if _FORMAT_OF_SUFFIX[p.suffix.lower()] != "mlir"]
     if not models and len(files) == 1:
         return files[0]
     if not models:

@@ -78,6 +78,8 @@ def unclamped(
     scaled = np.asarray(x / factor if scheme.scaling == "divide" else x * factor)
     wide = np.float64 if scheme.storage.bits > 16 or scheme.precision == "float64" else np.float32
     zero = spread(code_values(zero_point, scheme.storage), x.shape, block)
+    if scheme.fused:
+        scaled, zero = (x.astype(np.float64) * factor + zero).astype(np.float32), np.zeros((), np.float32)
     if scheme.zero_point_first or scheme.storage.is_float:
         # Subtracting 0 - z, unlike adding z, keeps the sign of a zero when z is 0.
         shifted = np.asarray(scaled - (x.dtype.type(0) - zero.astype(x.dtype))).astype(wide, copy=False)

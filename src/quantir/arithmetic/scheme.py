@@ -31,8 +31,9 @@ class Scheme:
     Each step is rounded to `precision`. The reciprocal of a float64 scale is taken in float64 first, as
     `quantized_decomposed` does. `abs_max` adds 1e-6 to a scale of at most 1e-30 before inverting it.
 
-    `zero_point_first` adds the zero point before rounding, as PyTorch does with a float one. `nan` names
-    the code that NaN gets in a storage type that has no NaN: `quant_min` or 0.
+    `zero_point_first` adds the zero point before rounding, as PyTorch does with a float one. With `fused`
+    too, that sum and the product before it are rounded only once, as in `torch.quantize_per_tensor`. `nan`
+    names the code that NaN gets in a storage type that has no NaN: `quant_min` or 0.
 
     A float storage type always adds the zero point first and rounds ties to even. With `saturate` it clamps
     to [quant_min, quant_max]; without, it overflows to infinity, or to NaN if it has no infinity.
@@ -48,6 +49,7 @@ class Scheme:
     nan: NanRule
     qmax: int
     precision: Precision
+    fused: bool
 
     def __init__(
         self,
@@ -61,12 +63,13 @@ class Scheme:
         nan: NanRule = "min",
         qmax: int = 1,
         precision: Precision = "float32",
+        fused: bool = False,
     ) -> None:
         storage = storage if isinstance(storage, Storage) else storage_of(storage)
         low = storage.min if quant_min is None else int(quant_min)
         high = storage.max if quant_max is None else int(quant_max)
         values = (storage, low, high, scaling, rounding, zero_point_first, saturate, nan, qmax, precision)
-        for field, value in zip(fields(self), values, strict=True):
+        for field, value in zip(fields(self), (*values, fused), strict=True):
             object.__setattr__(self, field.name, value)
         self._check()
 
@@ -89,6 +92,10 @@ class Scheme:
             )
         if self.qmax < 1 or (self.qmax != 1 and self.scaling != "abs_max"):
             raise InvalidModelError("qmax must be positive, and belongs to abs_max scaling only")
+        if self.fused and (
+            not self.zero_point_first or self.scaling == "divide" or self.precision != "float32"
+        ):
+            raise InvalidModelError("fused needs zero_point_first, and a multiplication in float32")
 
     @property
     def clamps(self) -> bool:

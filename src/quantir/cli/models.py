@@ -19,7 +19,7 @@ from quantir.runtime.program import Program
 from quantir.runtime.signature import Signature, TensorSpec
 from quantir.runtime.targets import TARGETS
 
-SOURCE_HELP = "a .pt2, an .onnx, a Paddle .pdmodel or .json, or a folder that holds one model"
+SOURCE_HELP = "a .pt2, an .onnx, an .mlir, a Paddle .pdmodel or .json, or a folder that holds one model"
 
 
 def add_compile_options(parser: argparse.ArgumentParser) -> None:

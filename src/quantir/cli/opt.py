@@ -24,11 +24,10 @@ from quantir.cli.expectations import Diagnostic, check_diagnostics, diagnostics_
 from quantir.cli.output import entry_point
 from quantir.errors import Error, UsageError
 from quantir.files import atomic_write
-from quantir.ir.context import new_context, run_upstream
+from quantir.frontend.mlir.signatures import signature_of
+from quantir.ir.context import entered, new_context, run_upstream
 from quantir.ir.traversal import entry_function
-from quantir.ir.types import dtype_of, shape_of
 from quantir.passes.options import PipelineOptions
-from quantir.runtime.signature import Signature, TensorSpec
 
 SEPARATOR = "// -----"
 _DIALECTS = "affine,arith,builtin,cf,func,linalg,math,quantir,scf,tensor,tm_tensor,torch,torch_c"
@@ -142,17 +141,12 @@ def _text(module: ir.Module, arguments: argparse.Namespace) -> bytes:
 
 
 def _assembly(module: ir.Module, backend: str, target: str | None) -> str:
-    def specs(types: Sequence[ir.Type]) -> tuple[TensorSpec, ...]:
-        return tuple(
-            TensorSpec(f"%{i}", dtype_of(type_).name, shape_of(type_)) for i, type_ in enumerate(types)
-        )
-
     # The back ends are imported late, since they would double the time that a lit test takes.
     from quantir.backends import cpu, gpu
 
     pipeline.run_passes(module, ["check-contract"], PipelineOptions(), save_reproducer=False)
-    main_type = entry_function(module).type
-    signature = Signature(specs(main_type.inputs), specs(main_type.results))
+    with entered(module):
+        signature = signature_of(entry_function(module))
     if backend == "cpu":
         return cpu.emit_assembly(module, signature, cpu.CpuOptions(target))
     return gpu.emit_assembly(module, signature, backend, target)

@@ -74,9 +74,9 @@ def constant(array: ArrayLike) -> ir.Value:
     return arith.ConstantOp(attribute.type, attribute).result
 
 
-def array_of(attribute: ir.Attribute) -> Array:
-    """A read-only array of a dense or resource attribute. Signless integers read as signed."""
-    shape, dtype = tuple(attribute.type.shape), dtype_of(attribute.type)
+def array_of(attribute: ir.Attribute, dtype: np.dtype[Any] | None = None) -> Array:
+    """A read-only array of a dense or resource attribute. Without `dtype`, signless integers are signed."""
+    shape, dtype = tuple(attribute.type.shape), dtype_of(attribute.type) if dtype is None else dtype
     if math.prod(shape) == 0:
         array = np.empty(shape, dtype)
     elif not isinstance(attribute, ir.DenseElementsAttr):
@@ -104,6 +104,19 @@ def value_of(value: ir.Value) -> Array | None:
     if not isinstance(attribute.type, ir.RankedTensorType) or dtype_of(attribute.type).kind == "c":
         return None
     return array_of(attribute)
+
+
+def lacks_data(attribute: ir.Attribute) -> bool:
+    """Whether `attribute` is a resource that was elided, or whose bytes are not those of its type."""
+    if isinstance(attribute, ir.DenseElementsAttr) or not isinstance(attribute.type, ir.ShapedType):
+        return False
+    element = attribute.type.element_type
+    parts, scalar = (2, element.element_type) if isinstance(element, ir.ComplexType) else (1, element)
+    expected = math.prod(attribute.type.shape) * parts * math.ceil(getattr(scalar, "width", 64) / 8)
+    try:
+        return bool(_resource_bytes(attribute).size != expected)
+    except ValueError:
+        return True
 
 
 def is_zero(value: ir.Value) -> bool:

@@ -26,6 +26,12 @@ def name_of(op: ir.Operation | ir.OpView) -> str:
     return str(op.operation.name)
 
 
+def torch_name(op: ir.OpView) -> str:
+    """An op of the torch dialect as PyTorch names it, such as "aten.add.Tensor", be it a `torch.operator`."""
+    name = op.attributes["name"].value if name_of(op) == "torch.operator" else name_of(op)
+    return str(name).removeprefix("torch.")
+
+
 def entry_function(module: ir.Module) -> ir.OpView:
     return ir.SymbolTable(module.operation)[ENTRY]
 

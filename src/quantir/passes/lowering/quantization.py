@@ -18,6 +18,7 @@ from quantir.arithmetic.quantization import ABS_MAX_EPSILON, ABS_MAX_FLOOR
 from quantir.dialects import DequantizeOp, FakeQuantizeCachemaskOp, FakeQuantizeOp, QuantizationOp, QuantizeOp
 from quantir.ir import builders
 from quantir.ir.constants import constant, is_zero, value_of
+from quantir.ir.error_free import fused_multiply_add
 from quantir.ir.scalars import add, clamp, compare, convert, is_nan, like, multiply, select, subtract
 from quantir.ir.types import element_of, element_type, is_float, shape_of
 from quantir.passes.lowering import small_floats
@@ -62,9 +63,11 @@ def _code_value(code: ir.Value, storage: Storage, type_: ir.Type) -> ir.Value:
 def _unclamped(x: ir.Value, factor: ir.Value, zero: ir.Value | None, scheme: Scheme) -> ir.Value:
     precision = element_type(scheme.precision)
     wide = element_type("float64" if scheme.storage.bits > 16 or scheme.precision == "float64" else "float32")
-    scaled = (arith.divf if scheme.scaling == "divide" else arith.mulf)(
-        convert(x, precision), convert(factor, precision)
-    )
+    x, factor = convert(x, precision), convert(factor, precision)
+    if zero is not None and scheme.fused:
+        scaled, zero = fused_multiply_add(x, factor, _code_value(zero, scheme.storage, precision)), None
+    else:
+        scaled = (arith.divf if scheme.scaling == "divide" else arith.mulf)(x, factor)
     if zero is not None and (scheme.zero_point_first or scheme.storage.is_float):
         offset = _code_value(zero, scheme.storage, precision)
         scaled, zero = subtract(scaled, subtract(like(0, offset), offset)), None

@@ -15,7 +15,7 @@ from torch_mlir.dialects import func
 from quantir.errors import UnsupportedError
 from quantir.ir.builders import copy_op
 from quantir.ir.locations import describe
-from quantir.ir.traversal import ENTRY, name_of, producer, walk
+from quantir.ir.traversal import ENTRY, name_of, producer, torch_name, walk
 
 _OPERAND_MAKERS = ("torch.constant.", "torch.vtensor.literal", "torch.prim.ListConstruct")
 _MOST_NODES = 3
@@ -45,11 +45,6 @@ def _alone(op: ir.OpView) -> ir.Module:
     return module
 
 
-def _label(op: ir.OpView) -> str:
-    name = op.attributes["name"].value if name_of(op) == "torch.operator" else name_of(op)
-    return str(name).removeprefix("torch.")
-
-
 def unsupported_ops(root: ir.Operation, lowers: Callable[[ir.Module], bool]) -> UnsupportedError | None:
     """The error that lists every torch op in `root` of which `lowers` is false, or None if there is none."""
     verdicts: dict[str, bool] = {}
@@ -67,7 +62,7 @@ def unsupported_ops(root: ir.Operation, lowers: Callable[[ir.Module], bool]) -> 
                 verdicts[text] = lowers(module)
             if verdicts[text]:
                 continue
-        nodes[_label(op)].append(describe(op.location))
+        nodes[torch_name(op)].append(describe(op.location))
     if not nodes:
         return None
     lines = []

@@ -1,0 +1,95 @@
+"""From MLIR text or bytecode to a module with one function, `@main`, that holds all of its weights."""
+
+from __future__ import annotations
+
+import codecs
+import io
+import re
+from pathlib import Path
+
+import numpy as np
+from torch_mlir import ir
+
+from quantir import dialects
+from quantir.errors import InvalidModelError, UnsupportedError
+from quantir.ir import constants
+from quantir.ir.context import entered, run_upstream
+from quantir.ir.locations import describe
+from quantir.ir.traversal import ENTRY, walk
+
+DEEPEST = 256
+"""How deeply brackets may nest in text. MLIR's parser recurses, and would overflow its stack."""
+
+_BYTECODE = b"ML\xefR"
+_NO_BRACKETS = re.compile(rb'"[^"\\\n]*(?:\\.[^"\\\n]*)*"|//[^\n]*|->|>=')
+
+
+def read_module(source: Path | ir.Module) -> ir.Module:
+    """A module in a context of its own. Calls are inlined, and the only public function becomes `@main`."""
+    name = str(source) if isinstance(source, Path) else "The module"
+    data = source.read_bytes().removeprefix(codecs.BOM_UTF8) if isinstance(source, Path) else bytecode(source)
+    if not data.startswith(_BYTECODE) and _depth(data) > DEEPEST:
+        raise UnsupportedError(f"{name} nests brackets more than {DEEPEST} deep.")
+    try:
+        module = dialects.parse(data)
+    except ir.MLIRError as error:
+        detail = str(error).replace('"-":', f"{name}:")
+        raise InvalidModelError(
+            f"{name} is not valid MLIR in a dialect that Quantir knows. {detail}"
+        ) from error
+    with entered(module):
+        _name_lines(module, name)
+        _keep_only_entry(module, name)
+        _check_weights(module)
+    return module
+
+
+def bytecode(module: ir.Module) -> bytes:
+    module.operation.write_bytecode(buffer := io.BytesIO())
+    return buffer.getvalue()
+
+
+def _depth(text: bytes) -> int:
+    steps = np.zeros(256, np.int8)
+    steps[list(b"([{<")], steps[list(b")]}>")] = 1, -1
+    brackets = _NO_BRACKETS.sub(b"", text).translate(None, bytes(np.flatnonzero(steps == 0).tolist()))
+    return int(steps[np.frombuffer(brackets, np.uint8)].cumsum().max(initial=0))
+
+
+def _name_lines(module: ir.Module, name: str) -> None:
+    """The parser gives an op without a location its line, in a file that it calls "-"."""
+    for op in walk(module):
+        if isinstance(at := op.location, ir.FileLineColLoc) and at.filename == "-":
+            op.operation.location = ir.Location.file(name, at.start_line, at.start_col)
+
+
+def _keep_only_entry(module: ir.Module, name: str) -> None:
+    functions = {
+        op.sym_name.value: op
+        for op in module.body.operations
+        if op.operation.name == "func.func" and not op.is_external
+    }
+    public = [key for key, op in functions.items() if getattr(op.sym_visibility, "value", "") != "private"]
+    if ENTRY not in functions and len(public) != 1:
+        raise InvalidModelError(
+            f"{name} has {len(public)} public functions. Name the one to compile @{ENTRY}."
+        )
+    entry = functions[ENTRY if ENTRY in functions else public[0]]
+    if len(module.body.operations) > 1:
+        for function in functions.values():
+            function.sym_visibility = ir.StringAttr.get("public" if function is entry else "private")
+        run_upstream(module, "inline{default-pipeline=''},symbol-dce")
+    if calls := walk(module, "func.call"):
+        raise UnsupportedError(
+            f"{describe(calls[0].location)} calls {calls[0].callee}, which is recursive or has no body."
+        )
+    ir.SymbolTable.set_symbol_name(entry, ENTRY)
+
+
+def _check_weights(module: ir.Module) -> None:
+    for op in walk(module, "arith.constant", "torch.vtensor.literal"):
+        if constants.lacks_data(op.attributes["value"]):
+            raise InvalidModelError(
+                f"The constant at {describe(op.location)} has no data, or not as much as its type needs. "
+                "Print the IR without eliding large constants, or write it as bytecode."
+            )
