@@ -2,7 +2,7 @@
 
     python -m benchmarks.gpu --backend cuda --suite
 
-Each model must lose at most 1 dB more than its simulated quantized graph. PyTorch runs on the same GPU where
+Each model's error must be within 1 dB of its simulated quantized graph's. PyTorch runs on the same GPU where
 it has one, and else on the CPU, which the table then says. `--compile-only` needs no device.
 """
 
@@ -25,7 +25,7 @@ from benchmarks.race.models import MODELS
 from benchmarks.timing import in_turn, print_checks, print_table
 from quantir.runtime.gpu import DRIVERS, find_devices
 
-ALLOWED_LOSS_DB = 1.0
+ALLOWED_DB = 1.0
 
 
 def _decibels(signal: Any, approximation: Any) -> float:
@@ -83,7 +83,7 @@ def _check(case: prepare.Case, arguments: argparse.Namespace) -> list[tuple[bool
         _time(case, compiled, batches[0])
     return [
         (
-            ours >= theirs - ALLOWED_LOSS_DB,
+            abs(ours - theirs) <= ALLOWED_DB,
             f"{title}: {ours:.2f} dB from float, and simulated {theirs:.2f} dB",
         )
     ]

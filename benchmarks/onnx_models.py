@@ -105,7 +105,7 @@ def resnet_accuracy(name: str, path: Path, compiled: quantir.Compiled, threads: 
     batches, oracle = RESNET.batches("evaluation"), session(path, threads, optimized=False)
     ours = decibels(np.concatenate([compiled(**batch)[0] for batch in batches]))
     theirs = decibels(np.concatenate([oracle(batch) for batch in batches]))
-    return ours >= theirs - 1, f"{name} is {ours:.1f} dB from float, and {theirs:.1f} dB in ONNX Runtime"
+    return abs(ours - theirs) <= 1, f"{name} is {ours:.1f} dB from float, and {theirs:.1f} dB in ONNX Runtime"
 
 
 def resnet50(threads: int) -> Checks:

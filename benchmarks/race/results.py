@@ -108,8 +108,8 @@ def check(heat: Heat) -> Iterator[tuple[bool, str]]:
         if result.decibels is not None and result.simulated_decibels is not None:
             loss = result.simulated_decibels - result.decibels
             yield (
-                loss <= 1,
-                f"{result.runner} is {loss:+.2f} dB further from float than simulated (at most 1)",
+                abs(loss) <= 1,
+                f"{result.runner} is {loss:+.2f} dB further from float than simulated (within 1)",
             )
         for peer in finishers.values():
             if not peer.ours and RUNNERS[peer.runner].source is RUNNERS[result.runner].source:

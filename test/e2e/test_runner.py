@@ -6,18 +6,32 @@ import numpy as np
 import pytest
 import torch
 
+import quantir
 import xfail_sets
 from e2e_tests import __main__ as command
+from e2e_tests.builders import Fn, fq, randn
 from e2e_tests.compare import Mismatch, compare, reinterpret
 from e2e_tests.configs import CONFIGS, Config, Executable
 from e2e_tests.execute import execute
 from e2e_tests.expectations import Outcome, Verdict, XFail, judge
-from e2e_tests.framework import FLOAT_SUMS, WHOLE_MODEL, Allowance, Example, SuiteError, case, discover
+from e2e_tests.framework import (
+    FLOAT_SUMS,
+    WHOLE_MODEL,
+    Allowance,
+    Case,
+    Example,
+    SuiteError,
+    case,
+    discover,
+    share_of,
+)
 from e2e_tests.workers import Pool
+from quantir.ir.traversal import walk
 from quantir.runtime.program import Contraction
 
 f32 = np.float32
 ONE_STEP = Allowance("requantized", step=1, share=0.01)
+PROPORTIONAL = Allowance("each element by itself", proportional=1e-3)
 
 
 @pytest.mark.parametrize(
@@ -34,6 +48,7 @@ ONE_STEP = Allowance("requantized", step=1, share=0.01)
         (torch.ones(1).bfloat16() + 0.01, torch.ones(1).bfloat16(), None, "1 of 1"),
         (f32([np.nan, 1]), f32([0, 1]), FLOAT_SUMS, "is nan"),
         (f32([np.inf, 2]), f32([np.inf, 1]), FLOAT_SUMS, r"at \[1\]"),
+        (f32([1000, 1e-3]), f32([1000, 2e-3]), PROPORTIONAL, r"at \[1\]"),
         (np.int32([10**9 + 1]), np.int32([10**9]), FLOAT_SUMS, "1 of 1"),
         (np.uint8([255] + [0] * 99), np.zeros(100, np.uint8), ONE_STEP, "is 255"),
         (np.uint8([1, 1] + [0] * 98), np.zeros(100, np.uint8), ONE_STEP, "2 of 100"),
@@ -47,6 +62,7 @@ def test_differences_are_found(actual, expected, allowance, message):
 def test_allowances_admit_what_they_state():
     compare(f32([np.nan, np.inf, -0.0]), f32([np.nan, np.inf, 0.0]))
     compare(f32([1000, 1e-3]), f32([1000, 0]), FLOAT_SUMS)
+    compare(f32([1000.5, 1e-3]), f32([1000, 1e-3]), PROPORTIONAL)
     compare(np.uint8([1] + [0] * 99), np.zeros(100, np.uint8), ONE_STEP)
     with pytest.raises(Mismatch):
         compare(f32([-0.0]), f32([0.0]), bitwise=True)
@@ -57,6 +73,42 @@ def test_whole_models_are_judged_against_the_float_model():
     for wrong in (1.2, np.nan):
         with pytest.raises(Mismatch, match="dB further"):
             compare(f32([wrong]), f32([1]), WHOLE_MODEL, unquantized=f32([0]))
+    for too_good in (0.8, 0.0):
+        with pytest.raises(Mismatch, match="dB nearer"):
+            compare(f32([too_good]), f32([1]), WHOLE_MODEL, unquantized=f32([0]))
+    with pytest.raises(SuiteError, match="equals the float model's"):
+        compare(f32([0]), f32([0]), WHOLE_MODEL, unquantized=f32([0]))
+
+
+@pytest.mark.parametrize("dropped", [(), (0,), (1,), (2,), (0, 1, 2)], ids=str)
+def test_a_compiler_that_drops_a_quantization_step_turns_a_whole_model_red(dropped):
+    """The model rounds its input, its hidden layer and its output, each to about the same effect."""
+
+    class Careless(Config):
+        def compiled(self, example):
+            module = quantir.lower(example.model, example.args, to="imported")
+            steps = walk(module, "quantir.fake_quantize", "quantir.fake_quantize_cachemask")
+            assert len(steps) == 3
+            for index in dropped:
+                steps[index].results[0].replace_all_uses_with(steps[index].operands[0])
+            return Executable(quantir.compile(module, cache=False), [], flat=True)
+
+    def model(rounded):
+        weights = {"first": randn(64, 64, seed=1) / 8, "second": randn(64, 64, seed=2) / 8}
+        return Fn(lambda m, x: rounded(rounded(rounded(x) @ m.first) @ m.second), **weights)
+
+    example = Example(model(lambda x: fq(x, 0.05)), (randn(32, 64),), float_model=model(lambda x: x))
+    outcome = execute(case(allowance=WHOLE_MODEL)(lambda: example), Careless("careless", ""))
+    assert outcome.stage == ("compare" if dropped else None), outcome.message
+    assert ("nearer to the float model" in outcome.message) == bool(dropped)
+
+
+def test_a_share_is_seeded_and_leaves_other_cases_their_lot():
+    cases = [Case(f"case{i}", "family", lambda: None) for i in range(1000)]
+    drawn = share_of(cases, 0.1, seed=0)
+    assert 70 < len(drawn) < 130 and drawn != share_of(cases, 0.1, seed=1)
+    assert share_of(cases[500:], 0.1, seed=0) == [each for each in drawn if each in cases[500:]]
+    assert share_of(cases, 1.0, seed=0) == cases
 
 
 def test_signless_results_take_the_sign_but_not_the_width():
