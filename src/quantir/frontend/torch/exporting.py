@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import threading
 import warnings
 import zipfile
 from collections.abc import Iterator, Mapping, Sequence
@@ -12,19 +11,33 @@ from typing import Any, BinaryIO
 
 import torch
 import torch.ao.quantization.fx._decomposed  # Registers the quantized_decomposed ops, which a file may name.
+from torch._dynamo.convert_frame import compile_lock
 from torch.export import ExportedProgram
 from torch.export import dynamic_shapes as shapes
 from torch.utils import _pytree as pytree
 
 from quantir import extras
 from quantir.errors import Error, InvalidModelError, UnsupportedError, UsageError
+from quantir.frontend.torch import autocast, storage
 from quantir.frontend.torch.freezing import frozen_copy
 from quantir.frontend.torch.locations import raised_at
 from quantir.frontend.torch.meta_kernels import register_missing_shape_functions
+from quantir.frontend.torch.rules import RULES
 
-_LOCK = threading.RLock()
+
+@contextmanager
+def exclusively() -> Iterator[None]:
+    """One thread at a time, and without warnings about PyTorch's internals.
+
+    Tracing patches `nn.Module` and sets flags for the whole process. So does TorchDynamo, whose lock this is.
+    """
+    with compile_lock, warnings.catch_warnings():
+        warnings.filterwarnings("ignore", category=FutureWarning, message=".*LeafSpec")
+        warnings.filterwarnings("ignore", message="The tensor attribute.* assigned during export")
+        yield
 
 
+@exclusively()
 def export_model(
     model: Any,
     args: Sequence[Any] = (),
@@ -32,7 +45,8 @@ def export_model(
     dynamic_shapes: Any = None,
 ) -> ExportedProgram:
     """Export a module. A program, or the path of one, is taken as it is unless it is given new shapes."""
-    args, kwargs = _examples((tuple(args), dict(kwargs or {})))
+    given = tuple(args), dict(kwargs or {})
+    args, kwargs = _examples(given)
     if isinstance(model, str | os.PathLike):
         model = _load(model)
         specialize = bool(args or kwargs) and bool(model.range_constraints)
@@ -43,8 +57,7 @@ def export_model(
             return model
         if not args and not kwargs:
             raise UsageError("`dynamic_shapes` needs example inputs. Without it, the program's own are kept.")
-        with _exporting():
-            model = model.module()
+        model = model.module()
     if not isinstance(model, torch.nn.Module):
         raise UsageError(f"The model is a {type(model).__name__}, not a torch.nn.Module.")
     if isinstance(model, torch.jit.ScriptModule):
@@ -55,42 +68,45 @@ def export_model(
     stand_in = frozen_copy(model)
     register_missing_shape_functions()
     try:
-        return _export(stand_in, args, kwargs, dynamic_shapes)
+        program = _export(stand_in, args, kwargs, dynamic_shapes)
     except Error:
         raise
     except Exception as error:
         raise _explain(error, model, has_examples=bool(args or kwargs)) from error
+    storage.check_examples(program, pytree.tree_leaves(given))
+    return program
 
 
 def functionalize(program: ExportedProgram) -> ExportedProgram:
     """The program with no in-place ops, tensor subclasses or autocast regions. This traces it again."""
+    # An op that stays whole loses the casts that autocast would make inside it.
+    table = torch.export.default_decompositions() if autocast.affects(program) else {}
+    composites = {
+        op: spelling
+        for op, spelling in table.items()
+        if op._can_decompose() and str(op).removesuffix(".default") not in RULES
+    }
     try:
-        with _exporting():
-            return program.run_decompositions({})
+        return program.run_decompositions(composites)
     except Exception as error:
         raise UnsupportedError(f"PyTorch cannot turn the model into a pure function: {error}") from error
 
 
-@contextmanager
-def _exporting() -> Iterator[None]:
-    """One thread at a time, as torch.export has global state, and without warnings about its internals."""
-    with _LOCK, warnings.catch_warnings():
-        warnings.filterwarnings("ignore", category=FutureWarning, message=".*LeafSpec")
-        warnings.filterwarnings("ignore", message="The tensor attribute.* assigned during export")
-        yield
-
-
 def _examples(values: Any) -> Any:
     """Copies, since export takes a tensor that is passed twice for one input, and relies on strides."""
-    return pytree.tree_map_only(
-        torch.Tensor, lambda tensor: tensor.detach().clone(memory_format=torch.contiguous_format), values
-    )
+
+    def copy(tensor: torch.Tensor) -> torch.Tensor:
+        if tensor.layout != torch.strided:
+            raise UnsupportedError("An example input is a sparse tensor. Pass its `to_dense()`.")
+        return tensor.detach().clone(memory_format=torch.contiguous_format)
+
+    return pytree.tree_map_only(torch.Tensor, copy, values)
 
 
 def _export(
     model: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], dynamic_shapes: Any
 ) -> ExportedProgram:
-    with _exporting(), torch.no_grad():
+    with torch.no_grad():
         if isinstance(dynamic_shapes, dict | tuple | list):
             args, kwargs = _at_least_two(model, args, kwargs, dynamic_shapes)
         return torch.export.export(model, args, kwargs, dynamic_shapes=dynamic_shapes, strict=False)
@@ -119,7 +135,7 @@ def _must_vary(mark: Any) -> bool:
 
 def _load(path: str | os.PathLike[str]) -> ExportedProgram:
     try:
-        with _exporting(), open(path, "rb") as file:
+        with open(path, "rb") as file:
             if _names_torchao(file):
                 extras.require("torchao.quantization")
             return torch.export.load(file)
@@ -150,7 +166,7 @@ def _explain(error: Exception, model: torch.nn.Module, *, has_examples: bool) ->
     where = f" at {line}" if (line := raised_at(error)) else ""
     if not has_examples and isinstance(error, TypeError):
         return UsageError(f"A module needs example inputs: `quantir.compile(model, (x,))`. {text}")
-    if "GuardOnDataDependent" in type(error).__name__:
+    if any(word in type(error).__name__ for word in ("DataDependent", "Unbacked", "DynamicOutputShape")):
         return UnsupportedError(
             f"The model's control flow or shapes depend on the values in a tensor{where}, which torch.export "
             "cannot trace. Use `torch.where` or `torch.cond` there."

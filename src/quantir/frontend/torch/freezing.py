@@ -15,11 +15,7 @@ from torch import nn
 
 from quantir.errors import UnsupportedError
 from quantir.frontend.torch import legacy
-
-FREEZE_ADVICE = (
-    "Freeze the observers with `model.apply(torch.ao.quantization.disable_observer)`, or for a PT2E model "
-    "with `model.apply(torchao.quantization.pt2e.disable_observer)`."
-)
+from quantir.frontend.torch.rules.fake_quantize import FREEZE_ADVICE
 
 _IDLE_OBSERVERS = ("FixedQParamsObserver", "NoopObserver", "PlaceholderObserver", "ReuseInputObserver")
 _PER_CHANNEL = (torch.per_channel_affine, torch.per_channel_symmetric)

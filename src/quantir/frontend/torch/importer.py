@@ -21,14 +21,16 @@ from torch_mlir.dialects import arith, func
 
 from quantir.errors import CompilerError, Error, InvalidModelError, UnsupportedError
 from quantir.frontend.imported import Imported
+from quantir.frontend.torch import autocast, storage
 from quantir.frontend.torch.boundary import SCALAR_DTYPES, Leaf, signature_of
 from quantir.frontend.torch.emitter import Emitter, torch_type
-from quantir.frontend.torch.exporting import functionalize
+from quantir.frontend.torch.exporting import exclusively, functionalize
 from quantir.frontend.torch.locations import location_of
+from quantir.frontend.torch.regions import REGIONS
 from quantir.frontend.torch.rules import RULES
 from quantir.frontend.torch.saved_guards import saved_guards
-from quantir.frontend.torch.schemas import functional_form, writes_first_argument
-from quantir.frontend.torch.symbols import Size, Symbols, same_shape
+from quantir.frontend.torch.schemas import bind, functional_form, writes_first_argument
+from quantir.frontend.torch.symbols import Size, Symbols
 from quantir.frontend.torch.tracer import SharedWriteError, Tracer
 from quantir.ir import bridge, builders
 from quantir.ir.context import new_context
@@ -45,17 +47,21 @@ class _ImpureError(Exception):
 
 
 def import_program(program: ExportedProgram) -> Imported:
-    try:
-        return _import(program, is_functional=False)
-    except _ImpureError:
-        return _import(functionalize(program), is_functional=True)
+    """The calling thread's autocast applies to the program, as it would to a call of it."""
+    with exclusively():
+        try:
+            return _import(program, autocast.current_dtype(), is_functional=False)
+        except _ImpureError:
+            return _import(functionalize(program), None, is_functional=True)
 
 
-def _import(program: ExportedProgram, *, is_functional: bool) -> Imported:
+def _import(program: ExportedProgram, cast_to: torch.dtype | None, *, is_functional: bool) -> Imported:
     oblivious = torch.fx.experimental._config.patch(backed_size_oblivious=True)  # type: ignore[attr-defined]
     # In inference mode, composite ops such as `linear` reach the tracer whole.
-    with new_context(), ir.Location.unknown(), torch.inference_mode(), oblivious:
-        return _Importer(program, is_functional).run()
+    with new_context(), ir.Location.unknown(), torch.inference_mode(), autocast.set_to(None), oblivious:
+        importer = _Importer(program, is_functional)
+        with importer.tracer.autocasting(cast_to):
+            return importer.run()
 
 
 class _Importer:
@@ -189,7 +195,7 @@ class _Importer:
                 values[node] = operator.attrgetter(str(node.target))(graph_module)
             elif node.op == "call_function" and node in needed:
                 with location_of(node):
-                    values[node] = self._node(node, *torch.fx.map_arg((node.args, node.kwargs), values.get))
+                    values[node] = self._node(node, values)
         return torch.fx.map_arg(graph.output_node().args[0], values.get)
 
     def _needed(self, graph: torch.fx.Graph) -> set[Node]:
@@ -200,9 +206,9 @@ class _Importer:
         needed = _ancestors([graph.output_node(), *(node for node in effects if node not in updates)])
         return needed | _ancestors([node for node in updates if node.args[0] in needed])
 
-    def _node(self, node: Node, args: Any, kwargs: Any) -> Any:
+    def _node(self, node: Node, values: dict[Node, Any]) -> Any:
         try:
-            result = self._call(node, args, kwargs)
+            result = self._call(node, values)
             self.symbols.check_new_guards()
             return result
         except _ImpureError:
@@ -219,39 +225,28 @@ class _Importer:
                 raise CompilerError(f"{where} could not be imported: {error!r}") from error
         return pytree.tree_map(self._placeholder, node.meta.get("val"))
 
-    def _call(self, node: Node, args: Any, kwargs: Any) -> Any:
+    def _call(self, node: Node, values: dict[Node, Any]) -> Any:
         target = node.target
+        args: Any = torch.fx.map_arg(node.args, values.get)
+        kwargs: Any = torch.fx.map_arg(node.kwargs, values.get)
         if isinstance(target, HigherOrderOperator):
-            return self._region(target.name(), args)
+            if target.name() not in REGIONS:
+                raise UnsupportedError("Quantir has no rule for it")
+            if autocast.is_for_another_device(node) and not self.is_functional:
+                raise _ImpureError
+            return REGIONS[target.name()](self.tracer, self._walk, *args)
         if not isinstance(target, OpOverload):  # Arithmetic on sizes, or the choice of one result.
             assert callable(target)
-            return target(*args, **kwargs)
-        if target is aten.as_strided.default:
-            source = node.all_input_nodes[0].meta["val"]
-            if not source.is_contiguous() or source.storage_offset() != 0:
-                raise UnsupportedError("its input is itself a view; make that contiguous first")
+            if target is torch.sym_ite and isinstance(args[0], Tensor):
+                return torch.where(*args)
+            if (result := target(*args, **kwargs)) is None and isinstance(node.meta.get("val"), Tensor):
+                raise UnsupportedError(f"result {args[1]} of `{node.args[0]}` serves only training")
+            return result
+        if target in storage.OPS:
+            args, kwargs = storage.rebased(node, bind(target, args, kwargs), values, self.symbols), {}
         if target._schema.is_mutable and not self.is_functional and not _is_understood_write(target):
             raise _ImpureError
         return self.tracer.call(target, args, kwargs)
-
-    def _region(self, name: str, args: Sequence[Any]) -> Any:
-        if name == "wrap_with_set_grad_enabled":
-            return self._walk(args[1], args[2:])
-        if name == "wrap_with_autocast" and not args[2]:
-            return self._walk(args[4], args[5:])
-        if name == "cond":
-            condition, if_true, if_false, operands = args
-            condition = self._as_tensor(condition, torch.bool).reshape(())
-            if (known := self.tracer.fill(condition)) is not None:
-                return self._walk(if_true if known else if_false, operands)
-            # Branches are pure, so both can run.
-            pairs = list(zip(self._walk(if_true, operands), self._walk(if_false, operands), strict=True))
-            if any(not isinstance(a, Tensor) or not same_shape(a.shape, b.shape) for a, b in pairs):
-                raise UnsupportedError("its branches return different shapes")
-            return [torch.where(condition, *pair) for pair in pairs]
-        if name == "wrap_with_autocast" and not self.is_functional:
-            raise _ImpureError
-        raise UnsupportedError("Quantir has no rule for it")
 
     # Problems.
 

@@ -1,8 +1,8 @@
 """Models that `torch.ao.quantization` converted: by `convert`, `convert_fx` or `quantize_dynamic`.
 
 These pass quantized tensors between modules that hold packed weights, and torch.export can trace neither. In
-the stand-in, each such module computes in float from dequantized weights, and a quantized tensor is a
-fake-quantized one that remembers its parameters. The passes then form the integer ops again.
+the stand-in, each such module computes in float from dequantized weights, on the tensors of
+`legacy_tensors`. The passes then form the integer ops again.
 """
 
 from __future__ import annotations
@@ -11,165 +11,15 @@ import copy
 import functools
 import operator
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.ao.nn import quantized as nnq
-from torch.utils import _pytree as pytree
 
 from quantir.errors import UnsupportedError
-
-_RANGES = {torch.quint8: (0, 255), torch.qint8: (-128, 127)}
-
-_MOVES = frozenset(
-    [
-        "__getitem__",
-        "chunk",
-        "clone",
-        "contiguous",
-        "detach",
-        "dropout",
-        "dropout_",
-        "expand",
-        "flatten",
-        "max_pool1d",
-        "max_pool2d",
-        "max_pool3d",
-        "permute",
-        "pixel_shuffle",
-        "channel_shuffle",
-        "repeat",
-        "reshape",
-        "split",
-        "squeeze",
-        "t",
-        "transpose",
-        "unsqueeze",
-        "view",
-    ]
-)
-"""Functions whose results hold only values of their input."""
-
-_KEEP_PARAMETERS = frozenset(
-    [
-        "adaptive_avg_pool1d",
-        "adaptive_avg_pool2d",
-        "adaptive_avg_pool3d",
-        "avg_pool1d",
-        "avg_pool2d",
-        "avg_pool3d",
-        "cat",
-        "clamp",
-        "hardtanh",
-        "hardtanh_",
-        "interpolate",
-        "mean",
-        "pad",
-        "relu",
-        "relu_",
-        "relu6",
-        "stack",
-    ]
-)
-"""Functions that round their result to the parameters of their first input."""
-
-_FIXED_PARAMETERS = {"sigmoid": (1 / 256, 0), "hardsigmoid": (1 / 256, 0), "tanh": (1 / 128, 128)}
-"""The scale of these functions' results, and their zero point above the least code."""
-
-
-def _batch_norm(
-    x: Tensor, weight: Tensor, bias: Tensor, mean: Tensor, variance: Tensor, eps: float
-) -> Tensor:
-    return F.batch_norm(x, mean, variance, weight, bias, eps=eps)
-
-
-_QUANTIZED_OPS: dict[str, Callable[..., Tensor]] = {
-    "add": operator.add,
-    "mul": operator.mul,
-    "cat": torch.cat,
-    "matmul": torch.matmul,
-    "hardswish": F.hardswish,
-    "leaky_relu": lambda x, slope, _in_place: F.leaky_relu(x, slope),
-    "sigmoid": torch.sigmoid,
-    "softmax": torch.softmax,
-    "layer_norm": F.layer_norm,
-    "group_norm": F.group_norm,
-    "batch_norm2d": _batch_norm,
-    "batch_norm3d": _batch_norm,
-}
-"""The float form of each op in `torch.ops.quantized` whose last arguments are its result's parameters."""
-
-
-@dataclass(frozen=True, eq=False)
-class _Quantized:
-    """Stands for a quantized tensor, whose dequantized form is `value`."""
-
-    value: Tensor
-    scale: float
-    zero_point: int
-    dtype: torch.dtype
-    is_quantized = True
-
-    def dequantize(self) -> Tensor:
-        return self.value
-
-    def __getitem__(self, index: Any) -> Any:
-        return self.__torch_function__(Tensor.__getitem__, (), (self, index))
-
-    def __getattr__(self, name: str) -> Any:
-        if name in ("shape", "ndim", "device", "size", "dim", "numel"):
-            return getattr(self.value, name)
-        method = getattr(Tensor, name)
-        return lambda *args, **kwargs: self.__torch_function__(method, (), (self, *args), kwargs)
-
-    @classmethod
-    def __torch_function__(cls, function: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name = (
-            getattr(function, "__name__", "").removeprefix("_")
-            if function is not Tensor.__getitem__
-            else "__getitem__"
-        )
-        first = next(leaf for leaf in pytree.tree_leaves((args, kwargs)) if isinstance(leaf, cls))
-        args, kwargs = pytree.tree_map_only(cls, cls.dequantize, (args, dict(kwargs or {})))
-        if name == "dequantize":
-            return first.value
-        if _is_quantized_op(function) and name != "relu6":
-            return _quantized_op(name, first.dtype, [*args, *kwargs.values()])
-        if name in _MOVES:
-            wrap = functools.partial(cls, scale=first.scale, zero_point=first.zero_point, dtype=first.dtype)
-            return pytree.tree_map_only(Tensor, wrap, function(*args, **kwargs))
-        if name in _FIXED_PARAMETERS:
-            scale, offset = _FIXED_PARAMETERS[name]
-            return _quantize(function(*args, **kwargs), scale, _RANGES[first.dtype][0] + offset, first.dtype)
-        if name in _KEEP_PARAMETERS:
-            value = F.relu6(args[0]) if name == "relu6" else function(*args, **kwargs)
-            return _quantize(value, first.scale, first.zero_point, first.dtype)
-        raise UnsupportedError(
-            f"`{name}` of a quantized tensor is not supported. Dequantize its input first."
-        )
-
-
-def _quantize(x: Tensor, scale: float, zero_point: int, dtype: torch.dtype) -> _Quantized:
-    if dtype not in _RANGES:
-        raise UnsupportedError(f"The model has {dtype} activations. Use torch.quint8 or torch.qint8.")
-    value = torch.fake_quantize_per_tensor_affine(x, scale, zero_point, *_RANGES[dtype])
-    return _Quantized(value, scale, zero_point, dtype)
-
-
-def _is_quantized_op(function: Any) -> bool:
-    return str(getattr(function, "_qualified_op_name", "")).startswith("quantized::")
-
-
-def _quantized_op(name: str, dtype: torch.dtype, arguments: list[Any]) -> _Quantized:
-    base = name.removesuffix("_relu")
-    if base not in _QUANTIZED_OPS or (base in ("add", "mul") and len(arguments) != 4):
-        raise UnsupportedError(f"torch.ops.quantized.{name} is not supported. Quantize the model with PT2E.")
-    *operands, scale, zero_point = arguments
-    value = _QUANTIZED_OPS[base](*operands)
-    return _quantize(value if base == name else value.relu(), scale, zero_point, dtype)
+from quantir.frontend.torch.legacy_tensors import Quantized, is_quantized_op, quantize_per_tensor, requantize
 
 
 class _Quantize(nn.Module):
@@ -177,8 +27,8 @@ class _Quantize(nn.Module):
         super().__init__()
         self.result = float(module.scale), int(module.zero_point), module.dtype
 
-    def forward(self, x: Tensor) -> _Quantized:
-        return _quantize(x, *self.result)
+    def forward(self, x: Tensor) -> Quantized:
+        return quantize_per_tensor(x, *self.result)
 
 
 class _Layer(nn.Module):
@@ -206,6 +56,7 @@ class _Layer(nn.Module):
         for name, tensor in (("codes", codes), ("scales", scales), ("zero_points", zero_points)):
             self.register_buffer(name, tensor)
         self.apply_weight = _float_form(module)
+        self.is_convolution = hasattr(module, "kernel_size")
         self.is_dynamic = ".dynamic" in type(module).__module__
         self.has_relu = type(module).__name__.rstrip("123d").endswith("ReLU")
         self.result: tuple[Any, Any] = getattr(module, "scale", None), getattr(module, "zero_point", None)
@@ -219,12 +70,14 @@ class _Layer(nn.Module):
         )
 
     def forward(self, x: Any) -> Any:
-        value = x.value if isinstance(x, _Quantized) else x
+        value = x.value if isinstance(x, Quantized) else x
         if self.is_dynamic and self.scales is not None:
             value = _quantized_by_its_range(value)
         value = self.apply_weight(value, self.weight(), self.bias)
         value = value.relu() if self.has_relu else value
-        return _quantize(value, *self.result, x.dtype) if isinstance(x, _Quantized) else value
+        if not isinstance(x, Quantized):
+            return value
+        return requantize(value, *self.result, x.dtype, channels_last=self.is_convolution)
 
 
 def _quantized_by_its_range(x: Tensor) -> Tensor:
@@ -295,8 +148,8 @@ def adapted(module: nn.Module) -> nn.Module:
         return value.item() if isinstance(value, Tensor) and not value.ndim else node
 
     for node in graph.nodes:
-        if node.target is torch.quantize_per_tensor or _is_quantized_op(node.target):
+        if node.target is torch.quantize_per_tensor or is_quantized_op(node.target):
             node.args = torch.fx.map_arg(node.args, number)
         if node.target is torch.quantize_per_tensor:
-            node.target = _quantize
+            node.target = quantize_per_tensor
     return torch.fx.GraphModule(module, graph)

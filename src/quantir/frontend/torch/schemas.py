@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch._ops import OpOverload
 from torch_mlir.extras.fx_importer import TORCH_DTYPE_TO_INT
 
@@ -79,3 +80,19 @@ def functional_form(op: OpOverload) -> OpOverload:
             ):
                 return overload
     raise UnsupportedError("it works in place, and has no functional form")
+
+
+def leaves_of(value: Any) -> Iterator[Any]:
+    if isinstance(value, list | tuple):
+        for item in value:
+            yield from leaves_of(item)
+    else:
+        yield value
+
+
+def map_tensors(function: Callable[[Tensor], Any], value: Any) -> Any:
+    """Over an op's arguments or results. These nest only in lists, so this beats a pytree map."""
+    if isinstance(value, list | tuple):
+        items = [map_tensors(function, item) for item in value]
+        return items if isinstance(value, list) else tuple(items)
+    return function(value) if isinstance(value, Tensor) else value

@@ -14,7 +14,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -29,10 +29,19 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 from torch_mlir import ir
 
 from quantir.arithmetic import Array
-from quantir.errors import Error, UnsupportedError
+from quantir.errors import Error, InvalidModelError, UnsupportedError
+from quantir.frontend.torch import autocast
 from quantir.frontend.torch.dtypes import carrier, to_array
 from quantir.frontend.torch.emitter import Emitter, torch_type
-from quantir.frontend.torch.schemas import bind, functional_form, is_view, split, writes_first_argument
+from quantir.frontend.torch.schemas import (
+    bind,
+    functional_form,
+    is_view,
+    leaves_of,
+    map_tensors,
+    split,
+    writes_first_argument,
+)
 from quantir.frontend.torch.symbols import SYMBOLIC, Size, Symbols
 from quantir.ir import bridge, constants
 
@@ -83,6 +92,8 @@ class Tracer(TorchDispatchMode):
         self._facts: dict[int, tuple[Tensor, _Facts]] = {}
         self._decomposing: set[OpOverload] = set()
         self._folds_weights = False
+        self.autocast: torch.dtype | None = None
+        self.taken: Tensor | None = None  # Inside a branch of `torch.cond`, whether it is taken.
 
     # Making traced tensors.
 
@@ -171,21 +182,36 @@ class Tracer(TorchDispatchMode):
         """A context in which ops are not traced."""
         return _disable_current_modes()
 
-    @contextmanager
-    def folding(self) -> Iterator[None]:
+    def folding(self) -> AbstractContextManager[None]:
         """A context in which ops on weights are computed too, as for reshaping a table of scales."""
-        before, self._folds_weights = self._folds_weights, True
+        return self._setting("_folds_weights", True)
+
+    def autocasting(self, dtype: torch.dtype | None) -> AbstractContextManager[None]:
+        return self._setting("autocast", dtype)
+
+    def branch(self, condition: Tensor) -> AbstractContextManager[None]:
+        """A context whose results matter only if `condition` holds."""
+        return self._setting("taken", condition if self.taken is None else self.taken & condition)
+
+    def if_taken(self, operand: Tensor, harmless: int) -> Tensor:
+        """An operand that can fail its op, such as an index. It is `harmless` in a branch not taken."""
+        return operand if self.taken is None else torch.where(self.taken, operand, harmless)
+
+    @contextmanager
+    def _setting(self, name: str, value: Any) -> Iterator[None]:
+        before = getattr(self, name)
+        setattr(self, name, value)
         try:
             yield
         finally:
-            self._folds_weights = before
+            setattr(self, name, before)
 
     def emit(self, op: OpOverload, *args: Any, **kwargs: Any) -> Any:
         """Emit `op` as it is."""
         arguments = bind(op, args, kwargs)
         examples = self.infer(op, *arguments)
         results = list(examples) if isinstance(examples, tuple | list) else [examples]
-        values = self._emitter.emit(op, _map_tensors(self.value, arguments), results)
+        values = self._emitter.emit(op, map_tensors(self.value, arguments), results)
         traced = [self.traced(v, r.shape, r.dtype) for v, r in zip(values, results, strict=True)]
         return tuple(traced) if isinstance(examples, tuple | list) else traced[0]
 
@@ -193,7 +219,7 @@ class Tracer(TorchDispatchMode):
         """Emit `op`, whose result the caller knows already."""
         facts = _Facts()
         result = self._new(shape, dtype, facts)
-        arguments = _map_tensors(self.value, bind(op, args, {}))
+        arguments = map_tensors(self.value, bind(op, args, {}))
         (facts.value,) = self._emitter.emit(op, arguments, [result])
         return result
 
@@ -210,16 +236,19 @@ class Tracer(TorchDispatchMode):
             return self.call(op, args, kwargs or {})
 
     def call(self, op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-        arguments = _map_tensors(self._operand, bind(op, args, kwargs))
+        if (dtype := self.autocast) is not None and autocast.has_kernel(op):
+            with self.autocasting(None), autocast.set_to(dtype):
+                return op(*args, **kwargs)
+        if dtype is not None and not op._can_decompose():
+            with self.autocasting(None):
+                return self.call(op, args, kwargs)
+        arguments = map_tensors(self._operand, bind(op, args, kwargs))
         rule = self._rules.get(str(op).removesuffix(".default"))
         if rule is None and writes_first_argument(op):
             return self._overwrite(arguments[0], self.call(functional_form(op), arguments, {}))
-        if (rule is None or rule.folds) and self._can_fold(op, arguments):
-            results = self._fold(op, arguments)
-        elif rule is not None:
-            results = rule.convert(self, *arguments)
-        else:
-            results = self.decompose(op, arguments)
+        folds = (rule is None or rule.folds) and self._can_fold(op, arguments)
+        if not folds or (results := self._fold(op, arguments)) is NotImplemented:
+            results = self.decompose(op, arguments) if rule is None else rule.convert(self, *arguments)
         return self._with_aliasing(op, arguments, results)
 
     def decompose(self, op: OpOverload, arguments: Sequence[Any]) -> Any:
@@ -253,7 +282,7 @@ class Tracer(TorchDispatchMode):
     def _can_fold(self, op: OpOverload, arguments: Sequence[Any]) -> bool:
         if op.namespace not in ("aten", "prims") or torch.Tag.nondeterministic_seeded in op.tags:
             return False
-        leaves = list(_leaves(arguments))
+        leaves = list(leaves_of(arguments))
         if op._schema.is_mutable or any(isinstance(leaf, SYMBOLIC) for leaf in leaves):
             return False
         facts = [self._of(leaf) for leaf in leaves if isinstance(leaf, Tensor)]
@@ -269,7 +298,7 @@ class Tracer(TorchDispatchMode):
             shapes = [leaf.shape for leaf in leaves if isinstance(leaf, Tensor)]
             return math.prod(np.broadcast_shapes(*shapes)) <= FOLD_LIMIT
         try:
-            results = list(_leaves(self.infer(op, *arguments)))
+            results = list(leaves_of(self.infer(op, *arguments)))
         except RuntimeError:  # It reads the data, which only eager mode can do.
             return True
         return all(math.prod(getattr(result, "shape", ())) <= FOLD_LIMIT for result in results)
@@ -280,14 +309,19 @@ class Tracer(TorchDispatchMode):
             assert data is not None
             return data if op.overloadpacket in _FREE else data.contiguous()
 
-        with self.eagerly():
-            args, kwargs = split(op, _map_tensors(operand, arguments))
-            return _map_tensors(self.constant, op(*args, **kwargs))
+        with self.eagerly(), autocast.set_to(self.autocast):
+            args, kwargs = split(op, map_tensors(operand, arguments))
+            try:
+                return map_tensors(self.constant, op(*args, **kwargs))
+            except (IndexError, RuntimeError) as error:
+                if self.taken is not None or isinstance(error, NotImplementedError):
+                    return NotImplemented
+                raise InvalidModelError(f"eager mode rejects its constant operands: {error}") from error
 
     def _with_aliasing(self, op: OpOverload, arguments: Sequence[Any], results: Any) -> Any:
         """Give each result an identity of its own, and note which would share memory in eager mode."""
         viewed = arguments[0] if is_view(op) else None
-        operands = {id(leaf) for leaf in _leaves(arguments)}
+        operands = {id(leaf) for leaf in leaves_of(arguments)}
 
         def fresh(result: Tensor) -> Tensor:
             if result is viewed:
@@ -303,7 +337,7 @@ class Tracer(TorchDispatchMode):
             self._facts[id(result)] = (result, facts)
             return result
 
-        return _map_tensors(fresh, results)
+        return map_tensors(fresh, results)
 
     def _overwrite(self, target: Tensor, result: Tensor) -> Tensor:
         if self._of(target).is_shared:
@@ -315,19 +349,3 @@ class Tracer(TorchDispatchMode):
 def _compact(data: Tensor) -> Tensor:
     """A real tensor with each axis that it is broadcast along cut down to one element."""
     return data[tuple(slice(None) if stride else slice(1) for stride in data.stride())] if data.ndim else data
-
-
-def _leaves(value: Any) -> Iterator[Any]:
-    if isinstance(value, list | tuple):
-        for item in value:
-            yield from _leaves(item)
-    else:
-        yield value
-
-
-def _map_tensors(function: Callable[[Tensor], Any], value: Any) -> Any:
-    """Over an op's arguments or results. These nest only in lists, so this beats a pytree map."""
-    if isinstance(value, list | tuple):
-        items = [_map_tensors(function, item) for item in value]
-        return items if isinstance(value, list) else tuple(items)
-    return function(value) if isinstance(value, Tensor) else value

@@ -6,7 +6,7 @@ import numpy as np
 from torch_mlir import ir
 
 from quantir.backends.cpu.codegen import rounding
-from quantir.backends.cpu.codegen.builder import Builder
+from quantir.backends.cpu.codegen.builder import Builder, width_of
 from quantir.backends.cpu.codegen.frame import Frame
 from quantir.backends.cpu.loops.expr import (
     BOOL,
@@ -74,32 +74,62 @@ def emit_op(frame: Frame, target: Target, op: Op, values: list[ir.Value]) -> ir.
     if op.name == "arith.bitcast":
         return build.bitcast(operands[0], result)
     if op.name in ("arith.maximumf", "arith.minimumf"):
-        return _extremum(build, op, operands, width)
+        return _extremum(build, op, operands)
     if op.name in ("arith.extf", "arith.truncf") and F16 in (op.dtype, op.operands[0].dtype):
         half = ir.VectorType.get([width], ir.F16Type.get()) if width else ir.F16Type.get()
         if op.dtype == F16:
             return build.bitcast(build.op(op.name, operands[0], result=half), result)
         return build.op(op.name, build.bitcast(operands[0], half), result=result)
+    if op.name == "arith.remf":
+        return _remainder(frame, op.dtype, *operands)
     if op.name.startswith("math.") and op.name not in _INSTRUCTIONS:
-        name = op.name.removeprefix("math.").replace("powf", "pow") + ("f" if op.dtype == F32 else "")
-        lanes = [
-            frame.call_library(name, *(build.lane(x, lane) for x in operands)) for lane in range(width or 1)
-        ]
-        return build.gather_lanes(lanes) if width else lanes[0]
+        return _call_by_lane(frame, op.name.removeprefix("math.").replace("powf", "pow"), op.dtype, *operands)
     return build.op(op.name, *operands, result=result)
 
 
-def _extremum(build: Builder, op: Op, operands: list[ir.Value], width: int | None) -> ir.Value:
+def _call_by_lane(frame: Frame, name: str, dtype: DType, *operands: ir.Value) -> ir.Value:
+    build, width = frame.build, width_of(operands[0])
+    name += "f" if dtype == F32 else ""
+    lanes = [frame.call_library(name, *(build.lane(x, lane) for x in operands)) for lane in range(width or 1)]
+    return build.gather_lanes(lanes) if width else lanes[0]
+
+
+def _compare(build: Builder, predicate: str, left: ir.Value, right: ir.Value) -> ir.Value:
+    operands, width = build.align(left, right)
+    code = ir.IntegerAttr.get(build.type(I64), FLOAT_PREDICATES.index(predicate))
+    return build.op("arith.cmpf", *operands, result=build.type(BOOL, width), predicate=code)
+
+
+def _remainder(frame: Frame, dtype: DType, x: ir.Value, y: ir.Value) -> ir.Value:
+    """C's `fmod`, which is called only if a quotient is huge or an operand is not finite.
+
+    A smaller quotient, rounded and then truncated, is right or one too large. What it leaves is no larger
+    than the divisor, so a fused multiply-add gives that exactly.
+    """
+    build = frame.build
+    top, bottom = build.op("math.absf", x), build.op("math.absf", y)
+    quotient = build.op("math.trunc", build.op("arith.divf", top, bottom))
+    rest = build.op("math.fma", build.op("arith.negf", quotient), bottom, top)
+    is_negative = _compare(build, "olt", rest, build.constant(0, dtype))
+    mended = build.op("arith.select", is_negative, build.op("arith.addf", rest, bottom), rest)
+    is_huge = _compare(build, "oge", quotient, build.constant(1 / np.finfo(dtype).eps, dtype))
+    is_hard = build.op("arith.ori", is_huge, _compare(build, "uno", rest, rest))
+    return build.choose(
+        build.any(is_hard) if width_of(x) else is_hard,
+        x.type,
+        lambda: _call_by_lane(frame, "fmod", dtype, x, y),
+        lambda: build.op("math.copysign", mended, x),
+    )
+
+
+def _extremum(build: Builder, op: Op, operands: list[ir.Value]) -> ir.Value:
     """A maximum or minimum that keeps NaNs but, like the frameworks' own, does not order the two zeros.
 
     Against a constant that is one instruction, where LLVM's full IEEE version takes six.
     """
-
-    def compare(predicate: str, left: ir.Value, right: ir.Value) -> ir.Value:
-        code = ir.IntegerAttr.get(build.type(I64), FLOAT_PREDICATES.index(predicate))
-        return build.op("arith.cmpf", left, right, result=build.type(BOOL, width), predicate=code)
-
     is_number = [isinstance(x, Const) and not np.isnan(x.value) for x in op.operands]
     a, b = reversed(operands) if is_number[1] else operands
-    chosen = build.op("arith.select", compare("ogt" if op.name == "arith.maximumf" else "olt", a, b), a, b)
-    return chosen if any(is_number) else build.op("arith.select", compare("uno", a, a), a, chosen)
+    chosen = build.op(
+        "arith.select", _compare(build, "ogt" if op.name == "arith.maximumf" else "olt", a, b), a, b
+    )
+    return chosen if any(is_number) else build.op("arith.select", _compare(build, "uno", a, a), a, chosen)

@@ -10,6 +10,7 @@ from torch._prims_common import type_to_dtype
 from torch_mlir.dialects import tensor
 
 from quantir.errors import UnsupportedError
+from quantir.frontend.torch.dtypes import compute_dtype
 from quantir.frontend.torch.rules.table import Rules
 from quantir.frontend.torch.symbols import SYMBOLIC, Size
 from quantir.frontend.torch.tracer import Tracer
@@ -115,6 +116,16 @@ def arange_from(t: Tracer, start: Any, end: Any, *options: Any) -> Tensor:
 @rules("aten.arange")
 def arange_to(t: Tracer, end: Any, *options: Any) -> Tensor:
     return arange(t, 0, end, 1, *options)
+
+
+@rules("aten.linspace", "aten.linspace.Tensor_Tensor")
+@rules("aten.linspace.Tensor_Scalar", "aten.linspace.Scalar_Tensor")
+def linspace(t: Tracer, start: Any, end: Any, count: Size, dtype: Any, *options: Any) -> Tensor:
+    """Its decomposition computes in the dtype of the ends. Eager mode first casts them to the result's."""
+    dtype = dtype or torch.get_default_dtype()
+    wide = compute_dtype(dtype) if dtype.is_floating_point else torch.float64
+    ends = [scalar(t, number, dtype).to(wide) for number in (start, end)]
+    return t.decompose(aten.linspace.Tensor_Tensor, [*ends, count, wide, *options]).to(dtype)
 
 
 @rules("prims.iota")

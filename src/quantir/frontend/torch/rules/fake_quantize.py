@@ -10,13 +10,17 @@ from torch import Tensor
 
 from quantir.arithmetic import Scheme, storage_for_range
 from quantir.errors import InvalidModelError, UnsupportedError
-from quantir.frontend.torch.freezing import FREEZE_ADVICE
 from quantir.frontend.torch.rules import quantization
 from quantir.frontend.torch.rules.quantization import Parameters
 from quantir.frontend.torch.rules.table import Rules
 from quantir.frontend.torch.tracer import Tracer
 
 rules = Rules("Fake quantization", folds=False)
+
+FREEZE_ADVICE = (
+    "Freeze the observers with `model.apply(torch.ao.quantization.disable_observer)`, or for a PT2E model "
+    "with `model.apply(torchao.quantization.pt2e.disable_observer)`."
+)
 
 Pair = tuple[Tensor, Tensor]
 

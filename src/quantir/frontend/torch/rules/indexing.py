@@ -10,6 +10,7 @@ from torch import Tensor
 from torch._ops import OpOverload
 
 from quantir.errors import UnsupportedError
+from quantir.frontend.torch.dtypes import compute_dtype
 from quantir.frontend.torch.rules.table import Rules
 from quantir.frontend.torch.symbols import same
 from quantir.frontend.torch.tracer import Tracer
@@ -18,6 +19,7 @@ aten = torch.ops.aten
 rules = Rules("Indexing")
 
 _MASKS = (torch.bool, torch.uint8)
+_OUT_OF_BOUNDS = -(2**62)
 
 
 @rules("aten.embedding")
@@ -28,15 +30,26 @@ def embedding(t: Tracer, table: Tensor, positions: Tensor, *_training_options: A
 @rules("aten.index_select")
 def index_select(t: Tracer, x: Tensor, axis: int, positions: Tensor) -> Tensor:
     if not x.ndim:
-        return x
-    return t.emit(aten.index_select.default, x, axis % x.ndim, positions.reshape(-1).long())
+        return x.reshape(1).index_select(0, positions).reshape(())
+    if same(x.shape[axis], 1) and same(positions.numel(), 1) and t.fill(positions) != 0:
+        # torch-mlir would not read the position.
+        return x.gather(axis, positions.reshape(()).expand(x.shape))
+    return t.emit(aten.index_select.default, x, axis % x.ndim, t.if_taken(positions.reshape(-1).long(), 0))
 
 
 @rules("aten.gather")
 def gather(t: Tracer, x: Tensor, axis: int, positions: Tensor, _sparse_gradient: bool) -> Tensor:
     if not x.ndim or not positions.ndim or same(positions.numel(), 0):
-        return x.reshape(-1).index_select(0, positions).reshape(positions.shape)
-    return t.emit(aten.gather.default, x, axis % x.ndim, positions.long())
+        return x.reshape(-1).index_select(0, positions.reshape(-1)).reshape(positions.shape)
+    return t.emit(aten.gather.default, x, axis % x.ndim, t.if_taken(positions.long(), 0))
+
+
+@rules.each("index_add index_copy max_unpool2d max_unpool3d")
+def without_negative_positions(op: OpOverload, t: Tracer, *arguments: Any) -> Tensor:
+    """Their decompositions would count a negative position from the end, where eager mode rejects it."""
+    at = 1 if "unpool" in op.name() else 2
+    positions = torch.where(arguments[at] < 0, _OUT_OF_BOUNDS, arguments[at].long())
+    return t.decompose(op, [*arguments[:at], positions, *arguments[at + 1 :]])
 
 
 def _positions(t: Tracer, indices: Sequence[Tensor | None]) -> list[Tensor | None]:
@@ -68,7 +81,7 @@ def _flat_index(t: Tracer, x: Tensor, indices: Sequence[Tensor | None]) -> tuple
             return index, [axis], axis
         flat, inside = flat * size + index, inside & (index >= 0) & (index < size)
     axes = list(present)
-    return torch.where(inside, flat, -(2**62)), axes, axes[0] if axes[-1] - axes[0] < len(axes) else 0
+    return torch.where(inside, flat, _OUT_OF_BOUNDS), axes, axes[0] if axes[-1] - axes[0] < len(axes) else 0
 
 
 def _order(x: Tensor, axes: list[int], place: int) -> list[int]:
@@ -118,9 +131,11 @@ def scatter(op: OpOverload, t: Tracer, x: Tensor, axis: int, positions: Tensor, 
         return x
     if not x.ndim or not positions.ndim:
         return op(x.reshape(-1), 0, positions.reshape(-1), source.reshape(-1)).reshape(x.shape)
+    if op is aten.scatter_add.default and x.dtype == torch.bool:
+        return x.int().scatter_add(axis, positions, source.int()) != 0
     for i, size in enumerate(positions.shape):
         source = source.narrow(i, 0, size)
-    return t.emit_as(x.shape, x.dtype, op, x, axis % x.ndim, positions.long(), source)
+    return t.emit_as(x.shape, x.dtype, op, x, axis % x.ndim, t.if_taken(positions.long(), 0), source)
 
 
 @rules("aten.scatter_reduce.two")
@@ -147,7 +162,9 @@ def scatter_value(t: Tracer, x: Tensor, axis: int, positions: Tensor, value: Any
 def one_hot(t: Tracer, positions: Tensor, count: int) -> Tensor:
     if count == -1:
         raise UnsupportedError("the size of its result depends on the values in a tensor; give `num_classes`")
-    return (positions[..., None] == torch.arange(count)).long()
+    classes = torch.arange(count)
+    checked = classes.index_select(0, positions.reshape(-1)).reshape(positions.shape)
+    return (checked[..., None] == classes).long()
 
 
 @rules("aten.masked_scatter")
@@ -163,28 +180,36 @@ def masked_scatter(t: Tracer, x: Tensor, mask: Tensor, source: Tensor) -> Tensor
 def embedding_bag(
     t: Tracer, table: Tensor, positions: Tensor, offsets: Tensor, *options: Any
 ) -> tuple[Any, ...]:
-    """Rows are summed into their bags in order. The results that only training reads are not computed."""
+    """Rows are summed into their bags in order. Where eager mode's other results vary by kernel, None."""
     _, mode, _, weights, has_end, padding = (*options, None)[:6]
     if mode not in (0, 1):
         raise UnsupportedError('only the modes "sum" and "mean" are supported')
     bags = (torch.arange(positions.shape[0])[:, None] >= offsets[1:]).sum(-1)
+    ends = torch.cat([offsets[1:], offsets.new_full([1], positions.shape[0])])
+    bags = torch.where((offsets[:1] == 0).all() & (offsets <= ends).all(), bags, _OUT_OF_BOUNDS)
     counted = (
         torch.ones_like(positions, dtype=torch.bool)
         if padding is None
         else positions != padding % table.shape[0]
     )
     rows = table.index_select(0, positions) * (1 if weights is None else weights[:, None])
-    rows = torch.cat([rows, torch.ones_like(rows[:, :1])], 1).masked_fill(~counted[:, None], 0)
-    totals = rows.new_zeros(offsets.shape[0], rows.shape[1]).index_put([bags], rows, accumulate=True)
-    totals = totals[:-1] if has_end else totals
-    return totals[:, :-1] / (totals[:, -1:].clamp(min=1) if mode else 1), None, None, None
+    rows = rows.masked_fill(~counted[:, None], 0).to(compute_dtype(table.dtype))
+    count = offsets.shape[0] - has_end
+    totals = rows.new_zeros(offsets.shape[0], rows.shape[1]).index_put([bags], rows, accumulate=True)[:count]
+    if mode == 0:
+        return totals.to(table.dtype), None, None, None
+    dtype = torch.promote_types(positions.dtype, offsets.dtype)
+    sizes = offsets.new_zeros(offsets.shape, dtype=dtype).scatter_add(0, bags, counted.to(dtype))[:count]
+    means = totals / sizes[:, None].clamp(min=1)
+    return means.to(table.dtype), *((None, None) if has_end else (bags.to(dtype), sizes)), None
 
 
 @rules("aten.searchsorted.Tensor")
 def searchsorted(
-    t: Tracer, sequence: Tensor, x: Tensor, as_int32: bool, right: bool, side: str | None, _sorter: Any
+    t: Tracer, sequence: Tensor, x: Tensor, as_int32: bool, right: bool, side: str | None, sorter: Any
 ) -> Tensor:
     """Counting the elements that come earlier needs no order among them."""
+    sequence = sequence if sorter is None else sequence.gather(-1, sorter)
     sequence = sequence if sequence.ndim == 1 else sequence.unsqueeze(-2)
     later = sequence > x[..., None] if right or side == "right" else sequence >= x[..., None]
     return (~later).sum(-1, dtype=torch.int32 if as_int32 else torch.int64)

@@ -194,7 +194,9 @@ def select(t: Tracer, x: Tensor, axis: int, index: Size | Tensor) -> Tensor:
 @rules("aten.narrow")
 def narrow(t: Tracer, x: Tensor, axis: int, start: Size | Tensor, length: Size) -> Tensor:
     if isinstance(start, Tensor):
-        return aten.index.Tensor(x, [*[None] * (axis % x.ndim), start + torch.arange(length)])
+        return x.index_select(
+            axis, torch.where(start < 0, start + x.shape[axis], start) + torch.arange(length)
+        )
     start = start + x.shape[axis] if start < 0 else start
     t.symbols.require(start + length <= x.shape[axis])
     shape = [length if i == axis % x.ndim else size for i, size in enumerate(x.shape)]
@@ -293,8 +295,11 @@ def select_scatter(t: Tracer, x: Tensor, source: Tensor, axis: int, index: Size)
     return x.slice_scatter(source.unsqueeze(axis % x.ndim), axis, index, index + 1)
 
 
-@rules("aten.as_strided")
+@rules("aten.as_strided", "aten.as_strided_copy")
 def as_strided(t: Tracer, x: Tensor, shape: list[Size], strides: list[Size], offset: Size | None) -> Tensor:
+    last = (offset or 0) + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+    if statically_known_true(last >= x.numel()) and not same(math.prod(shape), 0):
+        raise UnsupportedError("it reads past its input, in the storage of a larger tensor")
     positions = torch.scalar_tensor(offset or 0, dtype=torch.int64)
     for size, stride in zip(shape, strides, strict=True):
         positions = positions[..., None] + torch.arange(size) * stride

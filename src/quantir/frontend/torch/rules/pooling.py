@@ -78,7 +78,7 @@ def max_pool_with_indices(op: OpOverload, t: Tracer, x: Tensor, *settings: Any) 
 
 @rules.each("avg_pool2d avg_pool3d")
 def avg_pool(op: OpOverload, t: Tracer, x: Tensor, *settings: Any) -> Tensor:
-    wide = x.to(compute_dtype(x.dtype))
+    wide = x.to(compute_dtype(x.dtype) if x.is_floating_point() else torch.float64)
     return _batched(t, op, wide, *_window(op, *settings[:3]), *settings[3:]).to(x.dtype)
 
 

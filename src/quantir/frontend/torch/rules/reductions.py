@@ -18,6 +18,7 @@ aten = torch.ops.aten
 rules = Rules("Reductions")
 
 Axes = list[int] | int | None
+_UNSIGNED = (torch.uint16, torch.uint32)
 
 
 def _axes(x: Tensor, axes: Axes) -> list[int]:
@@ -28,6 +29,11 @@ def _axes(x: Tensor, axes: Axes) -> list[int]:
 
 def _sum_dtype(x: Tensor, dtype: torch.dtype | None) -> torch.dtype:
     return dtype or (x.dtype if x.is_floating_point() else torch.int64)
+
+
+def _ordered(x: Tensor) -> Tensor:
+    """In a dtype whose signed comparison is the right one. As an `i1`, true would be below false."""
+    return x.to(torch.int8 if x.dtype == torch.bool else torch.int64 if x.dtype in _UNSIGNED else x.dtype)
 
 
 @rules("aten.sum.dim_IntList")
@@ -77,7 +83,7 @@ def extreme(op: OpOverload, t: Tracer, x: Tensor, axes: Axes, keep: bool) -> Ten
         return x
     for axis in _axes(x, axes):
         t.symbols.require(x.shape[axis] > 0)
-    return t.emit(op, x.to(torch.int8) if x.dtype == torch.bool else x, _axes(x, axes), keep).to(x.dtype)
+    return t.emit(op, _ordered(x), _axes(x, axes), keep).to(x.dtype)
 
 
 @rules.each("max min")
@@ -137,7 +143,8 @@ def scan(op: OpOverload, t: Tracer, x: Tensor, axis: int, dtype: torch.dtype | N
 def sort(t: Tracer, x: Tensor, axis: int, descending: bool) -> tuple[Tensor, Tensor]:
     if not x.ndim:
         return x, torch.zeros((), dtype=torch.int64)
-    return t.emit(aten.sort.default, x, axis % x.ndim, descending)
+    values, positions = t.emit(aten.sort.default, _ordered(x), axis % x.ndim, descending)
+    return values.to(x.dtype), positions
 
 
 @rules("aten.sort.stable")
@@ -151,7 +158,9 @@ def stable_sort(
 def topk(t: Tracer, x: Tensor, count: int, axis: int, largest: bool, _sorted: bool) -> tuple[Tensor, Tensor]:
     if not x.ndim:
         return sort(t, x, axis, largest)
-    return t.emit(aten.topk.default, x, count, axis % x.ndim, largest, True)
+    t.symbols.require(count <= x.shape[axis])
+    values, positions = t.emit(aten.topk.default, _ordered(x), count, axis % x.ndim, largest, True)
+    return values.to(x.dtype), positions
 
 
 @rules("aten.kthvalue")

@@ -1,0 +1,91 @@
+"""Division with rounding, remainders and powers."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch_mlir.dialects import arith
+
+from quantir.frontend.torch.dtypes import HALF
+from quantir.frontend.torch.rules.promotion import as_dtype, common_dtype, scalar_op
+from quantir.frontend.torch.rules.table import Rules
+from quantir.frontend.torch.tracer import Tracer
+
+aten = torch.ops.aten
+rules = Rules("Division and powers")
+
+
+@rules("aten.div.Tensor_mode", "aten.div.Scalar_mode")
+def divide(t: Tracer, x: Any, y: Any, rounding_mode: str | None) -> Tensor:
+    if rounding_mode is None:
+        return x / y
+    dtype = common_dtype(x, y)
+    x, y = as_dtype(x, dtype), as_dtype(y, dtype)
+    if rounding_mode == "trunc":
+        if dtype.is_floating_point:
+            return (x / y).trunc()
+        return t.emit(aten.div.Tensor_mode, x, y if t.fill(y) else t.if_taken(y, 1), "trunc")
+    rest = x.fmod(y)
+    below = ((rest != 0) & ((rest < 0) != (y < 0))).to(dtype)
+    if not dtype.is_floating_point:
+        return x.div(y, rounding_mode="trunc") - below
+    return torch.where(y == 0, x / y, ((x - rest) / y - below).round())
+
+
+@rules("aten.floor_divide", "aten.floor_divide.Scalar")
+def floor_divide(t: Tracer, x: Any, y: Any) -> Tensor:
+    return divide(t, x, y, "floor")
+
+
+@rules("aten.fmod.Tensor", "aten.fmod.Scalar")
+def fmod(t: Tracer, x: Any, y: Any) -> Tensor:
+    dtype = common_dtype(x, y)
+    x, y = as_dtype(x, dtype), as_dtype(y, dtype)
+    if not dtype.is_floating_point:
+        return x - x.div(y, rounding_mode="trunc") * y
+    return scalar_op(t, arith.remf, x, y)
+
+
+@rules("aten.remainder.Tensor", "aten.remainder.Scalar", "aten.remainder.Scalar_Tensor")
+def remainder(t: Tracer, x: Any, y: Any) -> Tensor:
+    rest = fmod(t, x, y)
+    y = as_dtype(y, rest.dtype)
+    return torch.where((rest != 0) & ((rest < 0) != (y < 0)), rest + y, rest)
+
+
+@rules("aten.pow.Tensor_Scalar")
+def power_of_number(t: Tracer, x: Tensor, exponent: Any) -> Tensor:
+    """Eager mode has these shortcuts too, so they decide the rounding."""
+    dtype = common_dtype(x, exponent)
+    base = x.to(torch.float32 if dtype in HALF else dtype)
+    shortcuts = {
+        1: lambda: base,
+        2: lambda: base * base,
+        3: lambda: base * base * base,
+        0.5: base.sqrt,
+        -0.5: base.rsqrt,
+        -1: base.reciprocal,
+        -2: lambda: (base * base).reciprocal(),
+    }
+    if isinstance(exponent, int | float) and exponent in shortcuts:
+        return shortcuts[exponent]().to(dtype)
+    return power(t, x, exponent)
+
+
+@rules("aten.pow.Tensor_Tensor", "aten.pow.Scalar")
+def power(t: Tracer, x: Any, y: Any) -> Tensor:
+    dtype = common_dtype(x, y)
+    x, y = as_dtype(x, dtype), as_dtype(y, dtype)
+    if dtype.is_floating_point:
+        return t.emit(aten.pow.Tensor_Tensor, x, y)
+    known, result, square = t.fill(y), torch.ones(torch.broadcast_shapes(x.shape, y.shape), dtype=dtype), x
+    for bit in range((torch.iinfo(dtype).max if known is None else known).bit_length() or 1):  # By squaring.
+        result, square = torch.where((y >> bit) & 1 != 0, result * square, result), square * square
+    return torch.where((y < 0) & (x.abs() != 1), 0, result)
+
+
+@rules("aten.exp2")
+def exp2(t: Tracer, x: Tensor) -> Tensor:
+    return torch.pow(2.0, x)

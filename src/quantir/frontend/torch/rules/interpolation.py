@@ -1,0 +1,111 @@
+"""The forms of `interpolate` whose decompositions miss a special case of eager mode's kernels.
+
+A scale factor decides the positions that are read, except along an axis whose size it leaves as it is.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._ops import OpOverload
+
+from quantir.frontend.torch.dtypes import compute_dtype
+from quantir.frontend.torch.rules.table import Rules
+from quantir.frontend.torch.symbols import Size, same
+from quantir.frontend.torch.tracer import Tracer
+
+aten = torch.ops.aten
+rules = Rules("Interpolation")
+
+_SMALL_IMAGE = 128
+"""Up to this height plus width, eager mode's nearest kernel ignores a factor that only doubles a size too."""
+
+
+def _holds(condition: Any) -> Tensor:
+    return torch.scalar_tensor(condition, dtype=torch.bool)
+
+
+def _ratio(have: Size, want: Size, factor: float | None, dtype: torch.dtype) -> Tensor:
+    """How far the position in the input moves with each element of the result."""
+    if factor:
+        return torch.scalar_tensor(1 / factor, dtype=dtype)
+    return torch.scalar_tensor(have, dtype=dtype) / torch.scalar_tensor(torch.sym_max(want, 1), dtype=dtype)
+
+
+@rules("aten.upsample_nearest2d")
+def nearest(t: Tracer, x: Tensor, sizes: list[Size], *factors: float | None) -> Tensor:
+    positions = []
+    for have, want, factor in zip(x.shape[2:], sizes, factors, strict=True):
+        ratio = _ratio(have, want, factor, torch.float32)
+        if factor and factor % 1:
+            ignored = (_holds(want == have) | _holds(want == 2 * have)) & _holds(sum(sizes) <= _SMALL_IMAGE)
+            ratio = torch.where(ignored, _ratio(have, want, None, torch.float32), ratio)
+        positions.append((torch.arange(want).float() * ratio).long().clamp(max=have - 1))
+    return aten.index.Tensor(x, [None, None, positions[0][:, None], positions[1]])
+
+
+@rules.each("upsample_linear1d upsample_bilinear2d upsample_trilinear3d upsample_bicubic2d")
+def separable(
+    op: OpOverload, t: Tracer, x: Tensor, sizes: list[Size], align_corners: bool, *factors: float | None
+) -> Tensor:
+    """An axis at a time, from the last."""
+    is_cubic, is_bytes = op is aten.upsample_bicubic2d.default, x.dtype == torch.uint8
+    if is_cubic and not is_bytes:
+        return t.decompose(op, [x, sizes, align_corners, *factors])
+    real = torch.float64 if is_bytes else compute_dtype(x.dtype)
+    result = x.to(compute_dtype(x.dtype))
+    for axis in range(-1, -len(sizes) - 1, -1):
+        have, want = x.shape[axis], sizes[axis]
+        if same(have, want):
+            continue
+        steps = torch.arange(want).to(real).reshape(-1, *[1] * (-1 - axis))
+        if align_corners:
+            at = steps * _ratio(have - 1, want - 1, None, real)
+        else:
+            at = (steps + 0.5) * _ratio(have, want, factors[axis], real) - 0.5
+            at = torch.where(_holds(have == want), steps, at if is_cubic else at.clamp(min=0))
+        below = at.floor()
+        taps = _cubic_taps(at - below) if is_cubic else {0: 1 - (at - below), 1: at - below}
+        positions = [(below.long() + offset).clamp(0, have - 1) for offset in taps]
+        terms = [result.index_select(axis, each.reshape(-1)) for each in positions]
+        weights = list(taps.values())
+        result = _sum_of_bytes(terms, weights, positions) if is_bytes else _weighted_sum(terms, weights)
+    return result.to(x.dtype)
+
+
+@rules.each("upsample_nearest2d.vec upsample_bicubic2d.vec")
+@rules.each("upsample_linear1d.vec upsample_bilinear2d.vec upsample_trilinear3d.vec")
+def by_sizes_or_factors(op: OpOverload, t: Tracer, x: Tensor, sizes: Any, *options: Any) -> Tensor:
+    *align_corners, factors = options
+    sizes = sizes or [torch.sym_int(size * factor) for size, factor in zip(x.shape[2:], factors, strict=True)]
+    return op.overloadpacket.default(x, sizes, *align_corners, *(factors or ()))
+
+
+def _cubic_taps(fraction: Tensor) -> dict[int, Tensor]:
+    """Keys' cubic convolution kernel with a = -0.75, by the offset of the element that each weight is for."""
+    near = [(1.25 * d - 2.25) * d * d + 1 for d in (fraction, 1 - fraction)]
+    far = [((-0.75 * d + 3.75) * d - 6) * d + 3 for d in (fraction + 1, 2 - fraction)]
+    return {-1: far[0], 0: near[0], 1: near[1], 2: far[1]}
+
+
+def _weighted_sum(terms: Sequence[Tensor], weights: Sequence[Tensor]) -> Tensor:
+    return functools.reduce(torch.add, map(torch.mul, terms, weights))
+
+
+def _sum_of_bytes(terms: Sequence[Tensor], weights: list[Tensor], positions: Sequence[Tensor]) -> Tensor:
+    """In fixed point, with as many bits as leave the largest weight within an int16.
+
+    Weights that meet the same element, at a border, are added up before they are rounded.
+    """
+    for tap in range(1, len(weights)):
+        moved = torch.where(positions[tap] == positions[tap - 1], weights[tap - 1], 0)
+        weights[tap - 1 : tap + 1] = weights[tap - 1] - moved, weights[tap] + moved
+    table = torch.stack(weights)
+    bits = 15 - (table.amax() * 2**15 + 0.5 >= 2**15).int()
+    unit = 1 << bits
+    codes = (table * unit + table.sign() / 2).int()
+    return ((_weighted_sum(terms, codes.unbind()) + (unit >> 1)) >> bits).clamp(0, 255)
