@@ -11,9 +11,11 @@ import functools
 import hashlib
 import importlib.metadata
 import logging
+import math
 import os
 import re
 import stat
+import struct
 import sys
 import time
 from dataclasses import dataclass
@@ -36,7 +38,14 @@ _ABANDONED_AFTER_SECONDS = 3600
 
 def cache_key(model_digest: str, *settings: object) -> str:
     """The key for a model compiled with `settings`, by this very source code and these tools."""
-    return hashlib.sha256(repr((model_digest, settings, _compiler_digest())).encode()).hexdigest()
+    parts = (model_digest, settings, _compiler_digest(), _float_environment())
+    return hashlib.sha256(repr(parts).encode()).hexdigest()
+
+
+def _float_environment() -> bytes:
+    """Results that show how this thread rounds and treats subnormals, as it will when it folds constants."""
+    normal, subnormal, nudge = sys.float_info.min, math.ulp(0.0), sys.float_info.epsilon / 8
+    return struct.pack("5d", normal / 2, subnormal * 2**60, 1 + nudge, 1 - nudge, nudge - 1)
 
 
 def source_digest(package: Path) -> str:

@@ -12,19 +12,22 @@ from torch.export import ExportedProgram
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
+from quantir.frontend.torch import autocast
+from quantir.frontend.torch.exporting import exclusively
 from quantir.runtime.nesting import class_name
 
 # Ops from other namespaces can be redefined without any version changing.
-_VERSIONED_NAMESPACES = ("aten", "export", "prims", "quantized_decomposed", "torchao")
+_VERSIONED_NAMESPACES = ("aten", "export", "prims", "quantir", "quantized_decomposed", "torchao")
 
 
 class _OpaqueError(Exception):
     """The program holds something whose meaning this module cannot see."""
 
 
+@exclusively()
 def fingerprint_program(program: ExportedProgram, context: object = None) -> str | None:
     """Equal only for programs that import alike and have the same `context`. None if that is unsure."""
-    digest = hashlib.sha256(repr(context).encode())
+    digest = hashlib.sha256(repr((context, torch_settings())).encode())
     try:
         for part in _program_parts(program):
             data = part if isinstance(part, memoryview) else repr(part).encode()
@@ -33,6 +36,20 @@ def fingerprint_program(program: ExportedProgram, context: object = None) -> str
     except _OpaqueError:
         return None
     return digest.hexdigest()
+
+
+def torch_settings() -> tuple[object, ...]:
+    """PyTorch's global settings that decide dtypes, decompositions, or the values of folded constants."""
+    onednn = torch.backends.mkldnn
+    return (
+        torch.get_default_dtype(),
+        autocast.current_dtype(),
+        torch.are_deterministic_algorithms_enabled(),
+        torch.backends.cpu.get_cpu_capability(),
+        torch.backends.quantized.engine,
+        onednn.enabled,
+        [getattr(onednn, kind).fp32_precision for kind in ("matmul", "conv", "rnn")],
+    )
 
 
 def _program_parts(program: ExportedProgram) -> Iterator[object]:
@@ -89,7 +106,11 @@ def _node_parts(module: torch.fx.GraphModule, node: torch.fx.Node) -> Iterator[o
 
 
 def _type_of(value: Any) -> object:
-    return (value.dtype, value.shape, value.stride()) if isinstance(value, torch.Tensor) else value
+    if not isinstance(value, torch.Tensor):
+        return value
+    if value.layout != torch.strided:
+        raise _OpaqueError
+    return value.dtype, value.shape, value.stride(), value.storage_offset()
 
 
 def _tensor_parts(tensor: Any) -> Iterator[object]:
