@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import functools
+import re
 from dataclasses import dataclass
+from pathlib import Path
 
 import llvmlite.binding as llvm
 
 from quantir.errors import UsageError
 
 _KIB = 1024
+_LINUX_ARM_NAMES = {"asimd": "neon", "asimddp": "dotprod"}
 
 
 @dataclass(frozen=True)
@@ -57,7 +60,20 @@ def host_features() -> frozenset[str]:
         found = frozenset(name for name, present in llvm.get_host_cpu_features().items() if present)
     except RuntimeError:  # LLVM cannot ask on every system.
         found = frozenset()
-    return found | {"neon"} if host_architecture() == "aarch64" else found
+    return found | {"neon"} | _linux_arm_features() if host_architecture() == "aarch64" else found
+
+
+def _linux_arm_features() -> set[str]:
+    """Those that every core has. LLVM reads the same file, but knows only some of its names."""
+    try:
+        cores = re.findall(r"^Features\s*:(.*)", Path("/proc/cpuinfo").read_text(), re.MULTILINE)
+    except OSError:  # Not Linux.
+        return set()
+    return {
+        ours
+        for name, ours in _LINUX_ARM_NAMES.items()
+        if cores and all(name in core.split() for core in cores)
+    }
 
 
 def runs_here(target: Target) -> bool:
