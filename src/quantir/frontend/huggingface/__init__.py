@@ -17,6 +17,8 @@ from quantir.frontend.huggingface.layers import (
     acts_as,
     is_transposed_linear,
 )
+from quantir.frontend.huggingface.names import tensor_ledger
+from quantir.frontend.huggingface.schemes import Quantization, read_quantization
 from quantir.frontend.huggingface.tensors import LazyTensor, read
 
 __all__ = ["load_checkpoint"]
@@ -29,16 +31,26 @@ def load_checkpoint(name_or_folder: str | os.PathLike[str], model: nn.Module | N
     kernels widen them. The architecture is the one that config.json names. For a checkpoint of another
     kind of module, pass an instance as `model`; it is left unchanged.
     """
-    tensors: Mapping[str, LazyTensor]
+    stored: Mapping[str, LazyTensor]
     if model is None:
         checkpoint = open_checkpoint(name_or_folder)
-        config, model, tensors = checkpoint.config, checkpoint.model, checkpoint.tensors
+        model, stored, quantization = checkpoint.model, checkpoint.tensors, checkpoint.quantization
     else:
         folder = locate(name_or_folder)
-        config, model, tensors = read_config(folder), copy.deepcopy(model), open_weights(folder)
+        quantization = read_quantization(read_config(folder))
+        model, stored = copy.deepcopy(model), open_weights(folder)
+    with tensor_ledger(stored) as tensors:
+        replacements = _load_tensors(model, tensors, quantization)
+    # Only now, since transformers asks the model for its own layers when it splits a fused weight.
+    for name, layer in replacements.items():
+        model.set_submodule(name, layer)
+    return model.eval()
 
-    quantization = config.get("quantization_config")
-    quantized = read_quantized_layers(model, tensors, quantization) if quantization else {}
+
+def _load_tensors(
+    model: nn.Module, tensors: Mapping[str, LazyTensor], quantization: Quantization | None
+) -> dict[str, nn.Module]:
+    """Fill the model's parameters and buffers, and return the narrow layers that are to replace others."""
     loaded: dict[int, torch.Tensor] = {}
 
     def load(name: str) -> torch.Tensor:
@@ -49,24 +61,27 @@ def load_checkpoint(name_or_folder: str | os.PathLike[str], model: nn.Module | N
             loaded[id(tensors[name])] = read(tensors[name])
         return loaded[id(tensors[name])]
 
-    for name, module in list(model.named_modules(remove_duplicate=False)):
+    replacements = read_quantized_layers(model, quantization, tensors, load) if quantization else {}
+    for name, module in model.named_modules(remove_duplicate=False):
         prefix = f"{name}." if name else ""
-        if name in quantized:
-            model.set_submodule(name, quantized[name])
-            continue
-        for key, buffer in list(module.named_buffers(recurse=False)):
+        for key, buffer in list(module.named_buffers(recurse=False, remove_duplicate=False)):
             if prefix + key in tensors:
                 setattr(module, key, load(prefix + key).to(buffer.dtype))
-        parameters = {key: load(prefix + key) for key, _ in module.named_parameters(recurse=False)}
+        if name in replacements:
+            continue
+        named = module.named_parameters(recurse=False, remove_duplicate=False)
+        parameters = {key: load(prefix + key) for key, _ in named}
         if name and (narrow := _keep_16_bits(module, parameters)):
-            model.set_submodule(name, narrow)
+            replacements[name] = narrow
             continue
         for key, tensor in parameters.items():
-            if key == "weight" and tensor.dtype.itemsize == 1:
-                raise InvalidModelError(f"`{prefix}weight` holds {tensor.dtype} codes, but has no scale.")
+            if tensor.dtype.itemsize == 1 and module.get_parameter(key).is_floating_point():
+                raise InvalidModelError(
+                    f"`{prefix}{key}` holds {tensor.dtype} codes, but has no scale or no scheme."
+                )
             widened = tensor.float() if tensor.is_floating_point() else tensor
             setattr(module, key, nn.Parameter(widened, requires_grad=False))
-    return model.eval()
+    return replacements
 
 
 def _keep_16_bits(module: nn.Module, parameters: Mapping[str, torch.Tensor]) -> nn.Module | None:

@@ -1,7 +1,6 @@
 """Open a Hugging Face checkpoint as a model without weights, and the place of each weight on disk."""
 
 import contextlib
-import copy
 import json
 import os
 import re
@@ -16,7 +15,10 @@ from torch import nn
 
 from quantir.errors import InvalidModelError, UnsupportedError, UsageError
 from quantir.extras import require
-from quantir.frontend.huggingface.tensors import FileTensor, LazyTensor, open_safetensors, read
+from quantir.frontend.huggingface.experts import unstack_experts
+from quantir.frontend.huggingface.names import ignored_layers, under_model_names
+from quantir.frontend.huggingface.schemes import Quantization, read_quantization
+from quantir.frontend.huggingface.tensors import FileTensor, LazyTensor, open_safetensors
 
 WEIGHTS = "model.safetensors"
 WEIGHTS_INDEX = "model.safetensors.index.json"
@@ -24,8 +26,6 @@ WEIGHTS_INDEX = "model.safetensors.index.json"
 COMPANIONS = ("*.json", "*.txt", "*.model", "*.spm", "*.tiktoken", "*.jinja")
 
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
-# What compressed-tensors stores beside a layer's `weight`, or in its place.
-_QUANTIZATION_KEY = re.compile(r"(.*)\.(weight_(?:packed|shape|g_idx)|(?:weight|input)_(?:scale|zero_point))")
 
 
 @dataclass(frozen=True)
@@ -36,14 +36,20 @@ class Checkpoint:
     config: dict[str, Any]
     model: nn.Module
     tensors: dict[str, LazyTensor]
+    quantization: Quantization | None
 
 
 def open_checkpoint(name_or_folder: str | os.PathLike[str]) -> Checkpoint:
     folder = locate(name_or_folder)
     config = read_config(folder)
+    quantization = read_quantization(config)
     stored = open_weights(folder)
     model = _build_without_weights(folder, config)
-    return Checkpoint(folder, config, model, _under_model_names(model, stored))
+    if quantization:
+        if not any(key.endswith("experts.gate_up_proj") for key in stored):
+            unstack_experts(model, {})
+        quantization = replace(quantization, ignore=ignored_layers(model, quantization.ignore, stored))
+    return Checkpoint(folder, config, model, under_model_names(model, stored), quantization)
 
 
 def locate(name_or_folder: str | os.PathLike[str]) -> Path:
@@ -95,7 +101,10 @@ def open_weights(folder: Path) -> dict[str, FileTensor]:
     for shard in sorted({str(shard) for shard in shards.values()}):
         if Path(shard).name != shard:
             raise InvalidModelError(f"{folder / WEIGHTS_INDEX} names {shard!r}, which is outside its folder.")
-        tensors |= open_safetensors(folder / shard)
+        more = open_safetensors(folder / shard)
+        if twice := sorted(more.keys() & tensors.keys()):
+            raise InvalidModelError(f"`{twice[0]}` is stored in both {tensors[twice[0]].path} and {shard}.")
+        tensors |= more
     return tensors
 
 
@@ -113,6 +122,14 @@ def _parameters_on_meta() -> Iterator[None]:
         yield
 
 
+def model_class(config: Any) -> Any:
+    """The class that the configuration names, or else the bare model of its type."""
+    transformers = require("transformers")
+    known = [name for name in config.architectures or () if name in dir(transformers)]
+    found = getattr(transformers, known[0]) if known else transformers.MODEL_MAPPING[type(config)]
+    return found[0] if isinstance(found, tuple | list) else found
+
+
 def _build_without_weights(folder: Path, raw_config: dict[str, Any]) -> nn.Module:
     transformers = require("transformers")
     if raw_config.get("model_type") not in transformers.CONFIG_MAPPING:
@@ -122,93 +139,14 @@ def _build_without_weights(folder: Path, raw_config: dict[str, Any]) -> nn.Modul
         )
     try:
         config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
-        vars(config).pop("quantization_config", None)
-        known = [
-            getattr(transformers, name) for name in config.architectures or () if name in dir(transformers)
-        ]
-        build = known[0]._from_config if known else transformers.AutoModel.from_config
+        for part in (config, config.get_text_config(decoder=True)):
+            vars(part).pop("quantization_config", None)
+            if getattr(part, "attn_logit_softcapping", None):  # The default attention leaves it out.
+                config._attn_implementation = "eager"
         with _parameters_on_meta():
-            model: nn.Module = build(config, dtype=torch.float32)
+            model: nn.Module = model_class(config)._from_config(config, dtype=torch.float32)
         if (folder / "generation_config.json").exists():
             model.generation_config = transformers.GenerationConfig.from_pretrained(folder)
     except Exception as error:  # A configuration's faults surface as any type, from any model's constructor.
         raise InvalidModelError(f"{folder}: transformers cannot build this model: {error}") from error
     return model.eval()
-
-
-@dataclass(frozen=True)
-class _ConvertedTensor:
-    """A parameter that transformers makes by splitting or stacking stored tensors, such as experts."""
-
-    model: nn.Module
-    converter: Any
-    first_target: str
-    sources: list[tuple[str, str, FileTensor]]
-    name: str
-    shape: tuple[int, ...]
-    dtype: torch.dtype
-
-    def __getitem__(self, rows: slice, /) -> torch.Tensor:
-        converter = copy.deepcopy(self.converter)
-        for key, pattern, tensor in self.sources:
-            converter.add_tensor(self.first_target, key, pattern, read(tensor))
-        result = converter.convert(self.first_target, model=self.model, config=self.model.config)[self.name]
-        tensor = result[0] if isinstance(result, list) else result
-        return tensor[rows]
-
-
-def _under_model_names(model: Any, stored: dict[str, FileTensor]) -> dict[str, LazyTensor]:
-    """Apply the renamings of `from_pretrained`, and give each name of a tied parameter the same tensor."""
-    from transformers import core_model_loading as loading
-    from transformers.conversion_mapping import get_model_conversion_mapping
-
-    expected = model.state_dict(keep_vars=True)
-    transforms = get_model_conversion_mapping(model)
-    renamings = [each for each in transforms if isinstance(each, loading.WeightRenaming)]
-    converters = [each for each in transforms if isinstance(each, loading.WeightConverter)]
-
-    def rename(key: str) -> tuple[str, str | None]:
-        if key in expected:
-            return key, None
-        name, pattern = loading.rename_source_key(
-            key, renamings, converters, model.base_model_prefix, expected
-        )
-        return name, pattern
-
-    tensors: dict[str, LazyTensor] = {}
-    collected: dict[str, list[tuple[str, str, FileTensor]]] = {}
-    for key in sorted(stored, key=loading.dot_natural_key):
-        extra = _QUANTIZATION_KEY.fullmatch(key)
-        name, pattern = rename(f"{extra[1]}.weight" if extra else key)
-        if name not in expected:
-            continue
-        if pattern is None:
-            tensors[name.removesuffix("weight") + extra[2] if extra else name] = stored[key]
-        elif extra:
-            raise UnsupportedError(f"`{key}`: quantized weights that transformers fuses are not supported.")
-        else:
-            collected.setdefault(name, []).append((key, pattern, stored[key]))
-
-    for first, sources in collected.items():
-        converter = next(each for each in converters if sources[0][1] in each.source_patterns)
-        converted = _ConvertedTensor(model, converter, first, sources, first, (), sources[0][2].dtype)
-        for target in converter.target_patterns:
-            name = first.replace(converter.target_patterns[0], target)
-            if name in expected:
-                tensors[name] = replace(converted, name=name, shape=tuple(expected[name].shape))
-
-    by_parameter = {id(expected[name]): tensor for name, tensor in tensors.items() if name in expected}
-    for name, parameter in model.named_parameters(remove_duplicate=False):
-        if name not in tensors and f"{name}_packed" not in tensors:
-            if id(parameter) not in by_parameter:
-                raise InvalidModelError(
-                    f"The checkpoint has no `{name}`, which {type(model).__name__} needs."
-                )
-            tensors[name] = by_parameter[id(parameter)]
-    for name, tensor in tensors.items():
-        if name in expected and tuple(tensor.shape) != tuple(expected[name].shape):
-            raise InvalidModelError(
-                f"`{name}` is stored with the shape {list(tensor.shape)}, "
-                f"but config.json makes it {list(expected[name].shape)}."
-            )
-    return tensors

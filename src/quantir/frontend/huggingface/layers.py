@@ -1,35 +1,28 @@
 """Layers that hold narrow codes, and compute what compressed-tensors defines with ops that compile.
 
-    value = (code - zero_point) * scale
-    code  = clamp(round(value / scale + zero_point))      a true division; ties go to even
-
 All arithmetic is in float32, whatever the types of the stored scales and of the input.
 """
 
+import copy
 from dataclasses import dataclass
 from typing import Literal
 
 import torch
-import torch.ao.quantization.fx._decomposed  # Registers torch.ops.quantized_decomposed.
 import torch.nn.functional as F
 from torch import nn
+
+from quantir.frontend.narrow_ops import dequantize, quantize
 
 FP8 = torch.float8_e4m3fn
 FP8_MAX = 448.0
 
 
-def _dequantize(
-    codes: torch.Tensor, block: list[int], scale: torch.Tensor, zero_point: torch.Tensor | None, bits: int
-) -> torch.Tensor:
-    from torchao.quantization.quant_primitives import dequantize_affine
-
-    limit = 2 ** (bits - 1)
-    values: torch.Tensor = dequantize_affine(codes, block, scale, zero_point, torch.int8, -limit, limit - 1)
-    return values
+def code_range(dtype: torch.dtype, bits: int) -> tuple[int, int]:
+    return (-int(FP8_MAX), int(FP8_MAX)) if dtype == FP8 else (-(2 ** (bits - 1)), 2 ** (bits - 1) - 1)
 
 
 class NarrowWeight(nn.Module):
-    """A weight as int8 or fp8 codes with a scale for each block of them, or as plain 16-bit floats.
+    """A weight as int8 or fp8 codes with a scale for each block of them, or as plain floats.
 
     `scale` and `zero_point` have the rank of `codes`, and each of their axes divides that of `codes`.
     """
@@ -51,17 +44,18 @@ class NarrowWeight(nn.Module):
         self.register_buffer("zero_point", zero_point)
         self.bits = bits
 
-    def forward(self) -> torch.Tensor:
-        if self.scale is None:
-            return self.codes.float()
-        scale = self.scale.float()
-        block = [size // count for size, count in zip(self.codes.shape, scale.shape, strict=True)]
-        if not self.codes.is_floating_point():
-            return _dequantize(self.codes, block, scale, self.zero_point, self.bits)
-        for axis, size in enumerate(block):
-            if size > 1 and scale.shape[axis] > 1:
-                scale = scale.repeat_interleave(size, axis)
-        return self.codes.float() * scale
+    def forward(self, rows: torch.Tensor | None = None) -> torch.Tensor:
+        """The weight in float32, or only the `rows` that an embedding looks up."""
+        codes, scale, zero_point = self.codes, self.scale, self.zero_point
+        if rows is not None:
+            codes, scale, zero_point = (
+                None if part is None else self._look_up(part, rows) for part in (codes, scale, zero_point)
+            )
+        return codes.float() if scale is None else dequantize(codes, scale.float(), zero_point)
+
+    def _look_up(self, part: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:
+        sharing = len(self.codes) // len(part)
+        return F.embedding(rows if sharing == 1 else rows // sharing, part)
 
     def extra_repr(self) -> str:
         storage = self.codes.dtype if self.codes.is_floating_point() else f"int{self.bits}"
@@ -70,41 +64,50 @@ class NarrowWeight(nn.Module):
 
 @dataclass(frozen=True)
 class InputQuantizer:
-    """Rounds a layer's input to 8 bits and back.
+    """Rounds activations to codes and back.
 
-    Without a `scale`, a symmetric one is chosen on each call, for each token or for the whole tensor.
+    Without a `scale`, one is chosen on each call: for each token, for each `group_size` of a token's
+    features, or for the whole tensor. A zero point is then chosen with it, unless it is `symmetric`.
     """
 
     storage: Literal["int8", "fp8"]
     scale: float | None = None
-    zero_point: int = 0
+    zero_point: float = 0
     per_token: bool = True
+    group_size: int | None = None
+    symmetric: bool = True
+    bits: int = 8
 
     def __call__(self, x: torch.Tensor) -> torch.Tensor:
-        scale = self._choose_scale(x) if self.scale is None else self.scale
-        scaled = x / scale
-        if self.storage == "fp8":
-            return scaled.clamp(-FP8_MAX, FP8_MAX).to(FP8).float() * scale
-        if self.zero_point:
-            scaled = scaled + self.zero_point
-        codes = scaled.round().clamp(-128, 127).to(torch.int8)
-
-        dequantize = torch.ops.quantized_decomposed.dequantize_per_tensor
-        values: torch.Tensor
-        if isinstance(scale, float):
-            values = dequantize(codes, scale, self.zero_point, -128, 127, torch.int8)
-        elif self.per_token:
-            values = _dequantize(codes, [1] * (x.dim() - 1) + [x.shape[-1]], scale, None, bits=8)
+        dtype = FP8 if self.storage == "fp8" else torch.int8
+        low, high = code_range(dtype, self.bits)
+        if self.scale is None:
+            scale, zero_point = self._choose_parameters(x, low, high, dtype)
         else:
-            values = dequantize.tensor(
-                codes, scale, torch.zeros((), dtype=torch.int64), -128, 127, torch.int8
+            scale = torch.scalar_tensor(self.scale, dtype=torch.float32)
+            zero_point = (
+                torch.scalar_tensor(self.zero_point, dtype=torch.float32) if self.zero_point else None
             )
+        values: torch.Tensor = dequantize(quantize(x, scale, zero_point, low, high, dtype), scale, zero_point)
         return values
 
-    def _choose_scale(self, x: torch.Tensor) -> torch.Tensor:
-        largest = x.abs().amax(-1, keepdim=True) if self.per_token else x.abs().amax()
-        scale = largest / (FP8_MAX if self.storage == "fp8" else 127.5)
-        return torch.where(scale == 0, torch.finfo(torch.float32).eps, scale)
+    def _choose_parameters(
+        self, x: torch.Tensor, low: int, high: int, dtype: torch.dtype
+    ) -> tuple[torch.Tensor, torch.Tensor | None]:
+        def largest(values: torch.Tensor) -> torch.Tensor:
+            if self.group_size:
+                return values.unflatten(-1, (-1, self.group_size)).amax(-1)
+            return values.amax(-1, keepdim=True) if self.per_token else values.amax()
+
+        def nonzero(scale: torch.Tensor) -> torch.Tensor:
+            return torch.where(scale == 0, torch.finfo(torch.float32).eps, scale)
+
+        if self.symmetric:
+            return nonzero(largest(x.abs()) / ((high - low) / 2)), None
+        below, above = largest(-x).clamp(min=0), largest(x).clamp(min=0)
+        scale = nonzero((above + below) / (high - low))
+        zero_point = (low + below / scale).clamp(max=high)
+        return scale, (zero_point if dtype == FP8 else zero_point.round()).to(dtype)
 
 
 class QuantizedLayer(nn.Module):
@@ -136,6 +139,8 @@ class QuantizedLayer(nn.Module):
 class QuantizedLinear(QuantizedLayer):
     """Stands for `nn.Linear` and for transformers' `Conv1D`, which is a linear layer stored transposed."""
 
+    output_quantizer: InputQuantizer | None = None
+
     @property
     def out_features(self) -> int:
         return self.narrow_weight.codes.shape[0]
@@ -145,7 +150,8 @@ class QuantizedLinear(QuantizedLayer):
         return self.narrow_weight.codes.shape[1]
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
-        return F.linear(self.quantize_input(input), self.weight, self.bias).to(input.dtype)
+        y = F.linear(self.quantize_input(input), self.weight, self.bias)
+        return (y if self.output_quantizer is None else self.output_quantizer(y)).to(input.dtype)
 
 
 class QuantizedConv(QuantizedLayer):
@@ -183,9 +189,15 @@ class QuantizedEmbedding(QuantizedLayer):
         self.padding_idx = embedding.padding_idx
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
-        if self.narrow_weight.scale is None:
-            return F.embedding(input, self.narrow_weight.codes).float()
-        return F.embedding(input, self.weight)
+        rows: torch.Tensor = self.narrow_weight(input)
+        return rows
+
+
+def embedding_with(embedding: nn.Embedding, weight: NarrowWeight) -> nn.Module:
+    """A subclass with a `forward` of its own, such as Gemma's, is copied and given the weight in float32."""
+    if acts_as(embedding, nn.Embedding):
+        return QuantizedEmbedding(embedding, weight)
+    return copy.deepcopy(embedding, {id(embedding.weight): nn.Parameter(weight(), requires_grad=False)})
 
 
 def acts_as(module: nn.Module, *classes: type[nn.Module]) -> bool:

@@ -1,0 +1,44 @@
+"""A mapping that remembers what was read, since a key or a tensor that is ignored may change the result."""
+
+from collections.abc import Iterator, Mapping
+from typing import Self, TypeVar
+
+from quantir.errors import UnsupportedError
+
+Value = TypeVar("Value")
+
+
+class Ledger(Mapping[str, Value]):
+    """Within a `with` block each entry must be read or skipped. Testing for a key does not read it."""
+
+    def __init__(self, entries: Mapping[str, Value], owner: str, advice: str) -> None:
+        self._entries, self._owner, self._advice = entries, owner, advice
+        self._unread = set(entries)
+
+    def __getitem__(self, key: str) -> Value:
+        self._unread.discard(key)
+        return self._entries[key]
+
+    def __contains__(self, key: object) -> bool:
+        return key in self._entries
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._entries)
+
+    def __len__(self) -> int:
+        return len(self._entries)
+
+    def skip(self, *keys: str) -> None:
+        """Account for entries that are known to have no bearing on the result."""
+        self._unread.difference_update(keys)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, error: type[BaseException] | None, *_: object) -> None:
+        if error is None and self._unread:
+            first, *rest = (f"`{key}`" for key in sorted(self._unread))
+            listed = ", ".join([first, *rest[:2]]) + (f" and {len(rest) - 2} more" if len(rest) > 2 else "")
+            raise UnsupportedError(
+                f"{self._owner} has {listed}, which Quantir does not apply. {self._advice}"
+            )

@@ -1,0 +1,194 @@
+"""From the names under which tensors are stored to the names that a transformers model has for them."""
+
+import contextlib
+import copy
+import re
+import sys
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+from quantir.errors import InvalidModelError, UnsupportedError
+from quantir.frontend.huggingface.ledger import Ledger
+from quantir.frontend.huggingface.tensors import FileTensor, LazyTensor, read
+
+# What compressed-tensors stores beside a layer's `weight`, or in its place.
+_QUANTIZATION_KEY = re.compile(r"(.*)\.(weight_\w+|(?:input|output)_(?:scale|zero_point))")
+# Constants that earlier releases of transformers saved, and that models now compute.
+_FORMER_BUFFERS = (
+    r"rotary_emb\.inv_freq$",
+    r"(^|\.)position_ids$",
+    r"\.masked_bias$",
+    r"attn\.attention\.bias$",
+)
+
+
+def tensor_ledger(tensors: Mapping[str, LazyTensor]) -> Ledger[LazyTensor]:
+    advice = (
+        "Check that config.json describes these weights, and remove from the file any that are left over."
+    )
+    return Ledger(tensors, "The checkpoint", advice)
+
+
+class Renamer:
+    """The renamings and conversions that `from_pretrained` applies to a model's checkpoints."""
+
+    def __init__(self, model: Any) -> None:
+        from transformers import core_model_loading as loading
+        from transformers.conversion_mapping import get_model_conversion_mapping
+
+        self.model, self.expected = model, model.state_dict(keep_vars=True)
+        transforms = get_model_conversion_mapping(model)
+        self._renamings = [each for each in transforms if isinstance(each, loading.WeightRenaming)]
+        self._converters = [each for each in transforms if isinstance(each, loading.WeightConverter)]
+
+    def rename(self, key: str) -> tuple[str, str | None]:
+        """The model's name for a stored tensor, and the pattern of the conversion that it goes through."""
+        from transformers.core_model_loading import rename_source_key
+
+        prefix = self.model.base_model_prefix
+        name, pattern = rename_source_key(key, self._renamings, self._converters, prefix, self.expected)
+        return (key, None) if name not in self.expected and key in self.expected else (name, pattern)
+
+    def alters(self, name: str) -> bool:
+        """Whether a tensor that is stored under the model's own name would be moved or converted."""
+        return self.rename(name) != (name, None)
+
+    def converter(self, pattern: str) -> Any:
+        return next(each for each in reversed(self._converters) if pattern in each.source_patterns)
+
+
+@dataclass(frozen=True)
+class _ConvertedTensor:
+    """A parameter that transformers makes by splitting or stacking stored tensors, such as experts."""
+
+    model: Any
+    converter: Any
+    first_target: str
+    sources: list[tuple[str, str, FileTensor]]
+    name: str
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+
+    def __getitem__(self, rows: slice, /) -> torch.Tensor:
+        converter = copy.deepcopy(self.converter)
+        for key, pattern, tensor in self.sources:
+            converter.add_tensor(self.first_target, key, pattern, read(tensor))
+        try:
+            result = converter.convert(self.first_target, model=self.model, config=self.model.config)
+        except (RuntimeError, ValueError) as error:
+            raise InvalidModelError(
+                f"`{self.name}` cannot be made from `{key}` and its like: {error}"
+            ) from error
+        tensor: torch.Tensor = (
+            result[self.name][0] if isinstance(result[self.name], list) else result[self.name]
+        )
+        _check_shape(self.name, tensor.shape, self.shape)
+        return tensor[rows]
+
+
+def under_model_names(model: Any, stored: Mapping[str, FileTensor]) -> dict[str, LazyTensor]:
+    """Each name of a tied parameter gets the same tensor. A tensor that the model lacks keeps its place."""
+    from transformers.core_model_loading import dot_natural_key
+
+    renamer = Renamer(model)
+    expected = renamer.expected
+    tensors: dict[str, LazyTensor] = {}
+    collected: dict[str, list[tuple[str, str, FileTensor]]] = {}
+    strays: dict[str, str] = {}
+    for key in sorted(stored, key=dot_natural_key):
+        name, pattern = renamer.rename(key)
+        if extra := _QUANTIZATION_KEY.fullmatch(key):
+            weight, fused = renamer.rename(f"{extra[1]}.weight")
+            if weight in expected and fused:
+                raise UnsupportedError(
+                    f"`{key}`: quantized weights that transformers fuses are not supported."
+                )
+            if weight in expected:
+                tensors[weight.removesuffix("weight") + extra[2]] = stored[key]
+                continue
+        if name not in expected or name in tensors:
+            strays[key] = name
+        elif pattern is None:
+            tensors[name] = stored[key]
+        else:
+            collected.setdefault(name, []).append((key, pattern, stored[key]))
+
+    for first, sources in collected.items():
+        converter = renamer.converter(sources[0][1])
+        converted = _ConvertedTensor(model, converter, first, sources, first, (), sources[0][2].dtype)
+        for target in converter.target_patterns:
+            name = first.replace(converter.target_patterns[0], target)
+            if name in expected:
+                tensors[name] = replace(converted, name=name, shape=tuple(expected[name].shape))
+
+    by_parameter = {id(expected[name]): tensor for name, tensor in tensors.items() if name in expected}
+    for name, parameter in model.named_parameters(remove_duplicate=False):
+        if name not in tensors and f"{name}_packed" not in tensors:
+            if id(parameter) not in by_parameter:
+                raise InvalidModelError(
+                    f"The checkpoint has no `{name}`, which {type(model).__name__} needs."
+                )
+            tensors[name] = by_parameter[id(parameter)]
+    for name in tensors.keys() & expected.keys():
+        _check_shape(name, tensors[name].shape, expected[name].shape)
+
+    with tensor_ledger({key: stored[key] for key in strays}) as leftovers:
+        leftovers.skip(*_harmless(model, strays))
+    return tensors
+
+
+def ignored_layers(model: Any, ignore: Collection[str], stored: Collection[str]) -> list[str]:
+    """`ignore`, and the model's names for the layers that it names as they are stored."""
+    from compressed_tensors.utils.match import match_name
+
+    renamer = Renamer(model)
+    layers = {key.removesuffix(".weight") for key in stored if key.endswith(".weight")}
+    layers |= {each for each in ignore if not each.startswith("re:")}  # A tied head is not stored.
+    matched = (layer for layer in layers if any(match_name(layer, each) for each in ignore))
+    unscaled = sorted(layer for layer in matched if f"{layer}.weight_scale" not in stored)
+    renamed = (renamer.rename(f"{layer}.weight")[0].removesuffix(".weight") for layer in unscaled)
+    return list(dict.fromkeys([*ignore, *renamed]))
+
+
+def _check_shape(name: str, stored: Collection[int], configured: Collection[int]) -> None:
+    if list(stored) != list(configured):
+        raise InvalidModelError(
+            f"`{name}` is stored with the shape {list(stored)}, but config.json makes it {list(configured)}."
+        )
+
+
+def _harmless(model: Any, strays: Mapping[str, str]) -> list[str]:
+    """The tensors that transformers declares unused, and those of the architecture's other tasks.
+
+    The original BERT, for one, is a masked language model that is stored with its pooler and a second head.
+    """
+    patterns = [*_FORMER_BUFFERS, *(model._keys_to_ignore_on_load_unexpected or ())]
+    buffers = dict(model.named_buffers(remove_duplicate=False))
+    unknown = {
+        key
+        for key, name in strays.items()
+        if name not in buffers and not any(re.search(each, name) for each in patterns)
+    }
+    for cls in list(vars(sys.modules[type(model).__module__]).values()) if unknown else ():
+        if (
+            isinstance(cls, type)
+            and getattr(cls, "config_class", None) is type(model.config)
+            and cls is not type(model)
+        ):
+            # A head that this configuration cannot build fails in any way, and then explains no tensor.
+            with contextlib.suppress(Exception), torch.device("meta"):
+                other = Renamer(cls(copy.deepcopy(model.config)))
+                unknown -= {key for key in unknown if _is_foreign(strays[key], key, model, other)}
+    return [key for key in strays if key not in unknown]
+
+
+def _is_foreign(name: str, key: str, model: Any, other: Renamer) -> bool:
+    """Whether the tensor belongs to a layer of the other model, and is no second copy of one of ours."""
+    extra = _QUANTIZATION_KEY.fullmatch(key)
+    return (
+        other.rename(f"{extra[1]}.weight" if extra else key)[0] in other.expected
+        and name not in model.state_dict()
+    )
