@@ -1,4 +1,4 @@
-"""Causal attention to a key-value cache that is read in place, and never copied.
+"""Attention to a key-value cache that is read in place, and never copied.
 
 The usual decoder appends the new keys to the old ones and attends to the result, which in a graph without
 mutation copies the whole cache for every token. Here the old and the new are scored separately, and joined
@@ -20,15 +20,15 @@ def attend(
     query: torch.Tensor,
     new: tuple[torch.Tensor, torch.Tensor],
     old: tuple[torch.Tensor, torch.Tensor],
+    sees_new: torch.Tensor,
+    sees_old: torch.Tensor,
     *,
     scale: float,
-    window: int | None = None,
     softcap: float | None = None,
 ) -> torch.Tensor:
     """Attend from `query`, and return [position, head, channel], as the query and all keys and values are.
 
-    Heads of the query that share a key head meet it by broadcasting. A query sees the last `window`
-    positions, its own included.
+    Heads of the query that share a key head meet it by broadcasting. The masks are [query, key].
     """
     (new_keys, new_values), (old_keys, old_values) = new, old
     grouped = (query * scale).unflatten(1, (new_keys.shape[1], -1)).permute(1, 2, 0, 3)
@@ -38,13 +38,6 @@ def attend(
         if softcap is not None:
             products = torch.tanh(products / softcap) * softcap
         return torch.where(visible, products, -torch.inf)
-
-    new_rows, old_rows = torch.arange(query.shape[0]), torch.arange(old_keys.shape[0])
-    distance = new_rows[:, None] - new_rows
-    sees_new, sees_old = distance >= 0, old_rows > 0
-    if window is not None:
-        sees_new = sees_new & (distance < window)
-        sees_old = sees_old & (new_rows[:, None] - old_rows + old_keys.shape[0] < window)
 
     new_scores, old_scores = scores(new_keys, sees_new), scores(old_keys, sees_old)
     peak = torch.maximum(new_scores.amax(-1, keepdim=True), old_scores.amax(-1, keepdim=True))

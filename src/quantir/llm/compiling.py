@@ -28,8 +28,10 @@ def compile_module(model: Any, threads: int | None, cache: CacheSetting, progres
     # The compiler takes seconds to import, and a checkpoint that is in the cache does not need it.
     from quantir.api.compiler import compile
     from quantir.llm.step import Step
+    from quantir.llm.trial import check_step
 
     step = Step(model)
+    check_step(model)
     progress("compiling prefill")
     prefill = compile(step.export_prefill(), threads=threads, cache=cache)
     progress("compiling decode")

@@ -9,7 +9,6 @@ from quantir.errors import UsageError
 from quantir.llm.request import Request
 
 _UNFINISHED_CHARACTER = "\N{REPLACEMENT CHARACTER}"
-_CONTEXT_TOKENS = 5
 
 
 def encode(tokenizer: Any, request: Request) -> list[int]:
@@ -35,20 +34,23 @@ def decode(tokenizer: Any, prompt: Sequence[int], tokens: Iterable[int]) -> Iter
     """The text that `tokens` add to `prompt`, in pieces that never split a character.
 
     A token's text depends on its neighbours: it may hold part of a character, or a space that is dropped at
-    the start of a text. So each piece is the difference that new tokens make to those just before them.
+    the start of a text. So each piece is the difference that new tokens make to those just before them. Those
+    begin where a character does: at the start of the prompt, and then at the start of the last piece.
     """
 
     def text_of(part: list[int]) -> str:
         return str(tokenizer.decode(part, skip_special_tokens=True, clean_up_tokenization_spaces=False))
 
-    shown, pending = list(prompt[-_CONTEXT_TOKENS:]), []
-    piece = ""
+    shown, before, piece = list(prompt), text_of(list(prompt)), ""
+    pending: list[int] = []
     for token in tokens:
         pending.append(token)
-        piece = text_of(shown + pending)[len(text_of(shown)) :]
+        after = text_of(shown + pending)
+        # To some tokenizers one bad byte spoils the whole run of bytes, and the characters shown with it.
+        piece = after[len(before) :] if after.startswith(before) else text_of(pending)
         if piece and not piece.endswith(_UNFINISHED_CHARACTER):
             yield piece
-            shown, pending, piece = pending, [], ""
+            shown, before, pending, piece = pending, text_of(pending), [], ""
     if piece:
         yield piece
 
