@@ -58,6 +58,12 @@ class CalibrationData:
             if value is not None and (not isinstance(value, int) or value < 1):
                 raise UsageError(f"The {name} is {value!r}. It must be a positive integer.")
 
+    def paths(self) -> list[Path]:
+        """The files and folders that the data comes from, those behind memory-mapped arrays included."""
+        arrays = [each.filename for each in pytree.tree_leaves(self.source) if isinstance(each, np.memmap)]
+        named = (self.source, self.tokenizer, getattr(self.tokenizer, "name_or_path", None), *arrays)
+        return [Path(each) for each in named if isinstance(each, str | os.PathLike) and os.path.exists(each)]
+
     def batches(self, folder: Path | None, *, longest: int | None = None, batch_size: int = 1) -> list[Batch]:
         """`folder` may hold the model's tokenizer, and `longest` is the most tokens that the model takes.
 

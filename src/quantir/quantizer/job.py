@@ -16,7 +16,7 @@ from pathlib import Path
 import torch
 
 from quantir.errors import ArchiveError, UsageError
-from quantir.files import PARTIAL_SUFFIX, atomic_write
+from quantir.files import PARTIAL_SUFFIX, atomic_write, copy_permissions
 from quantir.frontend.huggingface.tensors import (
     FileTensor,
     LazyTensor,
@@ -85,15 +85,17 @@ def fingerprint(*parts: object, tensors: Iterable[LazyTensor] = ()) -> str:
     return digest.hexdigest()
 
 
-def check_output(output: Path, sources: Iterable[Path], overwrite: bool) -> None:
-    for source in sources:
-        for place in (source.absolute(), source.resolve()):
-            if any(place.is_relative_to(each) for each in (output.absolute(), output.resolve())):
-                raise UsageError(
-                    f"Writing {output} would replace the source, {source}. Choose another output."
-                )
-    if output.exists() and not overwrite and not (output.is_dir() and not any(output.iterdir())):
-        raise UsageError(f"{output} exists already. Choose another output, or ask to overwrite it.")
+def work_folder(output: Path) -> Path:
+    return output.with_name(output.name + PARTIAL_SUFFIX)
+
+
+def inherit_permissions(old: Path, new: Path) -> None:
+    """From the file or folder that `new` is about to replace, if there is one, and from the files in it."""
+    if new.is_dir():
+        for path in new.iterdir():
+            inherit_permissions(old / path.name, path)
+    if old.exists():
+        copy_permissions(old, new)
 
 
 @contextlib.contextmanager
@@ -104,7 +106,7 @@ def open_job(output: Path | None, identity: Callable[[], str], progress: Progres
             with tempfile.TemporaryDirectory(prefix="quantir-") as temporary:
                 yield Job(Path(temporary), progress)
         else:
-            with _claim(output.with_name(output.name + PARTIAL_SUFFIX), identity(), progress) as job:
+            with _claim(work_folder(output), identity(), progress) as job:
                 yield job
     except OSError as error:
         advice = "" if output is None else f" {output} was not written. The same command resumes the work."

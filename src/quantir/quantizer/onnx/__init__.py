@@ -8,7 +8,6 @@ import onnx
 from quantir.errors import UsageError
 from quantir.quantizer.calibration import Batch
 from quantir.quantizer.engine import Calibration, quantize_layers
-from quantir.quantizer.job import check_output
 from quantir.quantizer.onnx.graph import Graph, data_path, open_graph, to_proto, write_graph
 from quantir.quantizer.onnx.inputs import fixed_sizes
 from quantir.quantizer.onnx.layers import find_sites
@@ -26,9 +25,8 @@ def quantize_onnx(
     if output is not None and (output.suffix.lower() != ".onnx" or output.is_dir()):
         raise UsageError(f"The output for an ONNX model is an .onnx file, and {output} is not.")
     graph = open_graph(source if isinstance(source, onnx.ModelProto) else Path(source), opset_for(recipe))
-    for path in () if output is None else (output, data_path(output)):
-        # Data without its model is what a run that stopped just short of the end leaves.
-        check_output(path, graph.files, request.overwrite or path != output)
+    if output is not None:
+        request.check_output(output, graph.files, beside=[data_path(output)])
     sites = find_sites(graph, recipe)
     batches = _batches(graph, request)
 

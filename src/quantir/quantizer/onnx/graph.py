@@ -34,7 +34,7 @@ from quantir.frontend.onnx.model import (
     read_model,
 )
 from quantir.frontend.onnx.tensors import Array, DataFolder, dtype_of, external_location, open_tensor
-from quantir.quantizer.job import Job
+from quantir.quantizer.job import Job, inherit_permissions
 from quantir.quantizer.onnx.wire import LARGE_BYTES, point_to, read_without_weights, write_with_weights
 
 FLOAT_TYPES: dict[int, torch.dtype] = {
@@ -217,6 +217,9 @@ def write_graph(graph: Graph, job: Job, output: Path) -> None:
         with atomic_write(staging / "model") as file:
             write_with_weights(file, graph.model, {} if external else graph.data)
 
+        inherit_permissions(output, staging / "model")
+        if external:
+            inherit_permissions(data_path(output), staging / "data")
         # An old model must never be left beside new data, nor the new model appear before its data.
         output.unlink(missing_ok=True)
         data_path(output).unlink(missing_ok=True)

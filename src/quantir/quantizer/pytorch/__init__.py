@@ -10,10 +10,11 @@ from torch import nn
 
 from quantir.errors import UsageError
 from quantir.frontend.huggingface import load_checkpoint
+from quantir.frontend.huggingface.experts import unstack_experts
 from quantir.quantizer.calibration import Batch
 from quantir.quantizer.engine import Calibration, Layer, quantize_layers
-from quantir.quantizer.job import Job, check_output
-from quantir.quantizer.pytorch import checkpoint, module
+from quantir.quantizer.job import Job
+from quantir.quantizer.pytorch import checkpoint, interchange, module
 from quantir.quantizer.pytorch.layerwise import calibrate_layerwise
 from quantir.quantizer.pytorch.running import Runner, calibrate_whole
 from quantir.quantizer.pytorch.source import Source, find_layers, from_checkpoint, from_module
@@ -22,7 +23,9 @@ from quantir.quantizer.request import Request
 
 def quantize_pytorch(model: nn.Module | str | os.PathLike[str], request: Request) -> nn.Module | Path:
     if request.output is not None:
-        return _to_checkpoint(model, request, request.output)
+        output = _to_checkpoint(model, request, request.output)
+        interchange.warn_if_unreadable(output)
+        return output
     if isinstance(model, nn.Module):
         return _to_module(model, request)
     with tempfile.TemporaryDirectory(prefix="quantir-") as folder:
@@ -37,7 +40,7 @@ def _to_module(model: nn.Module, request: Request) -> nn.Module:
     with request.job((), (), batches) as job:
         calibration = _calibration(source, layers, batches, request, job)
         layers = quantize_layers(layers, calibration, request.recipe, module.encode, job)
-        return module.build_module(model, layers, request.recipe, job)
+        return module.build_module(model, layers, source.tied_embedding(layers), request.recipe, job)
 
 
 def _to_checkpoint(model: nn.Module | str | os.PathLike[str], request: Request, output: Path) -> Path:
@@ -46,12 +49,14 @@ def _to_checkpoint(model: nn.Module | str | os.PathLike[str], request: Request, 
             "A PyTorch model is written as a folder. For ONNX, export it and quantize that file."
         )
     source = from_module(model) if isinstance(model, nn.Module) else from_checkpoint(model)
-    check_output(output, [source.folder] if source.folder else [], request.overwrite)
+    request.check_output(output, [source.folder] if source.folder else [])
     if source.folder and output.resolve().is_relative_to(source.folder.resolve()):
         raise UsageError(f"{output} is inside the source's folder, which is left untouched. Choose another.")
     checkpoint.check_replaceable(output)
+    if source.config:
+        unstack_experts(source.model, source.tensors)
     layers = find_layers(source, request.recipe, for_checkpoint=True)
-    checkpoint.check_readable(source, layers)
+    interchange.check_head(source, layers)
     batches = _batches(source, request)
 
     if isinstance(model, nn.Module) or source.folder is None:

@@ -9,14 +9,15 @@ from typing import Any
 import torch
 from torch import nn
 
-from quantir.errors import Error, UnsupportedError, UsageError
+from quantir.errors import Error, UsageError
 from quantir.files import atomic_write
 from quantir.frontend.huggingface.checkpoint import COMPANIONS, WEIGHTS, WEIGHTS_INDEX, read_config
 from quantir.frontend.huggingface.layers import InputQuantizer, is_transposed_linear
 from quantir.frontend.huggingface.tensors import LazyTensor, byte_count, write_safetensors
 from quantir.quantizer.engine import Layer
-from quantir.quantizer.job import Job
-from quantir.quantizer.pytorch.source import Source, hollow_copy, key_of
+from quantir.quantizer.job import Job, inherit_permissions
+from quantir.quantizer.pytorch.interchange import must_expand, spellings, stored_form
+from quantir.quantizer.pytorch.source import Source, key_of
 from quantir.quantizer.recipe import Recipe
 from quantir.quantizer.rounding import QuantizedWeight, pack_nibbles
 
@@ -61,27 +62,31 @@ def check_replaceable(output: Path) -> None:
 
 
 def write_checkpoint(source: Source, layers: Sequence[Layer], recipe: Recipe, job: Job, output: Path) -> None:
-    config = source.config | {"quantization_config": _quantization_config(source.model, layers, recipe)}
+    config = source.config | {"quantization_config": _quantization_config(source, layers, recipe)}
     tensors = dict(source.tensors)
-    if any(layer.is_head for layer in layers):
+    head, embedding = next((layer for layer in layers if layer.is_head), None), source.tied_embedding(layers)
+    for layer in layers:
+        del tensors[key_of(layer.name, "weight")]
+        tensors |= {key_of(layer.name, key): tensor for key, tensor in job.layer(layer.name).items()}
+    if head and embedding:
+        tensors |= {key_of(embedding, key): tensors[key_of(head.name, key)] for key in job.layer(head.name)}
+    if head and not embedding:
         _untie(config)
     else:
         for alias, original in getattr(source.model, "all_tied_weights_keys", {}).items():
             if alias in tensors and tensors[alias] is tensors.get(original):
                 del tensors[alias]
-    for layer in layers:
-        del tensors[key_of(layer.name, "weight")]
-        tensors |= {key_of(layer.name, key): tensor for key, tensor in job.layer(layer.name).items()}
 
     with job.staging() as staging:
         folder = staging / "new"
         folder.mkdir()
-        _write_weights(folder, tensors, job)
+        _write_weights(folder, stored_form(source, tensors), job)
         for path in _companions(source.folder):
             with path.open("rb") as original, atomic_write(folder / path.name) as file:
                 shutil.copyfileobj(original, file)
         _write_json(folder / "config.json", config)
         target = output.resolve()
+        inherit_permissions(target, folder)
         if target.exists():
             target.rename(staging / "old")
         folder.rename(target)
@@ -128,60 +133,31 @@ def _write_json(path: Path, contents: Mapping[str, Any]) -> None:
         file.write(json.dumps(contents, indent=2, sort_keys=True).encode() + b"\n")
 
 
-def _quantization_config(model: nn.Module, layers: Sequence[Layer], recipe: Recipe) -> dict[str, Any]:
+def _quantization_config(source: Source, layers: Sequence[Layer], recipe: Recipe) -> dict[str, Any]:
+    model, embedding = source.model, source.tied_embedding(layers)
     body = [layer for layer in layers if not layer.is_head]
-    groups = [_group(layer, [layer.name], None) for layer in layers if layer.is_head]
+    tied = spellings(model, [embedding] if embedding else [])
+    groups = [_group(layer, [layer.name, *tied], None) for layer in layers if layer.is_head]
     if body:
         target = "Conv1D" if body[0].transposed else "Linear"
         groups.append(_group(body[0], [target], _input_arguments(recipe)))
     quantized = {layer.name for layer in layers}
+    left_in_float = [
+        name
+        for name, module in model.named_modules(remove_duplicate=False)
+        if (isinstance(module, nn.Linear) or is_transposed_linear(module)) and name not in quantized
+    ]
     formats = {group["format"] for group in groups}
     config = {
         "quant_method": "compressed-tensors",
         "quantization_status": "compressed",
         "format": formats.pop() if len(formats) == 1 else "mixed-precision",
         "config_groups": {f"group_{index}": group for index, group in enumerate(groups)},
-        "ignore": [
-            name
-            for name, module in model.named_modules(remove_duplicate=False)
-            if (isinstance(module, nn.Linear) or is_transposed_linear(module)) and name not in quantized
-        ],
+        "ignore": spellings(model, left_in_float),
     }
-    if _must_expand(model, layers):
+    if must_expand(model, layers):
         config["dequantize"] = True
     return config
-
-
-def _must_expand(model: Any, layers: Sequence[Layer]) -> bool:
-    """Whether transformers can load these layers only by dequantizing them as it reads.
-
-    compressed-tensors has no module for Conv1D. And a packed layer has no `weight`, for which the
-    initialization of some architectures, such as T5, asks even when there is nothing to initialize.
-    """
-    packed = [layer.name for layer in layers if layer.format.storage == "int4"]
-    if layers[0].transposed or not packed or not hasattr(model, "initialize_weights"):
-        return layers[0].transposed
-    probe: Any = hollow_copy(model)
-    for name in packed:
-        del probe.get_submodule(name).weight
-    for module in probe.modules():
-        module._is_hf_initialized = False
-    try:
-        probe.initialize_weights()
-    except AttributeError:
-        return True
-    return False
-
-
-def check_readable(source: Source, layers: Sequence[Layer]) -> None:
-    """When it dequantizes as it reads, transformers takes every layer to be of the first group."""
-    if any(layer.is_head for layer in layers) and (
-        source.config.get("is_encoder_decoder") or _must_expand(source.model, layers)
-    ):
-        raise UnsupportedError(
-            f"transformers cannot read a {type(source.model).__name__} with a quantized head. "
-            "Leave the head in float."
-        )
 
 
 def _group(layer: Layer, targets: list[str], inputs: dict[str, Any] | None) -> dict[str, Any]:

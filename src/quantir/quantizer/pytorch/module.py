@@ -6,7 +6,13 @@ from collections.abc import Sequence
 import torch
 from torch import nn
 
-from quantir.frontend.huggingface.layers import InputQuantizer, NarrowWeight, QuantizedConv, QuantizedLinear
+from quantir.frontend.huggingface.layers import (
+    InputQuantizer,
+    NarrowWeight,
+    QuantizedConv,
+    QuantizedLinear,
+    embedding_with,
+)
 from quantir.frontend.huggingface.tensors import read
 from quantir.quantizer.engine import Layer
 from quantir.quantizer.job import Job
@@ -28,7 +34,10 @@ def encode(layer: Layer, weight: QuantizedWeight, inputs: InputQuantizer | None)
     return tensors
 
 
-def build_module(original: nn.Module, layers: Sequence[Layer], recipe: Recipe, job: Job) -> nn.Module:
+def build_module(
+    original: nn.Module, layers: Sequence[Layer], embedding: str | None, recipe: Recipe, job: Job
+) -> nn.Module:
+    """`embedding` names the one that shares the head's codes."""
     replacements: dict[int, nn.Module] = {}
     for layer in layers:
         module = original.get_submodule(layer.name)
@@ -46,5 +55,9 @@ def build_module(original: nn.Module, layers: Sequence[Layer], recipe: Recipe, j
             replacements[id(module)] = QuantizedConv(module, weight, inputs)
         else:
             replacements[id(module)] = QuantizedLinear(weight, getattr(module, "bias", None), inputs)
+        if layer.is_head and embedding:
+            tied = original.get_submodule(embedding)
+            assert isinstance(tied, nn.Embedding)
+            replacements[id(tied)] = embedding_with(tied, weight)
     # Seeding the memo swaps every reference to a layer, and never copies its float weight.
     return copy.deepcopy(original, replacements).eval()

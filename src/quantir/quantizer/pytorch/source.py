@@ -3,7 +3,7 @@
 import collections
 import copy
 import os
-from collections.abc import Mapping
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,8 +12,10 @@ import torch
 from torch import nn
 
 from quantir.errors import InvalidModelError, UnsupportedError, UsageError
-from quantir.frontend.huggingface.checkpoint import open_checkpoint
+from quantir.frontend.huggingface.checkpoint import locate, open_checkpoint, read_config
 from quantir.frontend.huggingface.layers import QuantizedLayer, acts_as, is_transposed_linear
+from quantir.frontend.huggingface.names import Renamer, tensor_ledger
+from quantir.frontend.huggingface.schemes import quantization_config
 from quantir.frontend.huggingface.tensors import LazyTensor
 from quantir.quantizer.engine import Layer, select, warn_about
 from quantir.quantizer.recipe import Recipe
@@ -29,7 +31,7 @@ class Source:
     """
 
     model: nn.Module
-    tensors: Mapping[str, LazyTensor]
+    tensors: dict[str, LazyTensor]
     config: dict[str, Any]
     folder: Path | None
 
@@ -38,6 +40,17 @@ class Source:
         """The layer that turns a transformers model's hidden states into logits."""
         get_head = getattr(self.model, "get_output_embeddings", None)
         return get_head() if get_head else None
+
+    def tied_embedding(self, layers: Sequence[Layer]) -> str | None:
+        """The embedding that keeps sharing the head's weight, as int8 codes. Four bits are too few for it."""
+        head = next((each for each in layers if each.is_head and each.format.storage == "int8"), None)
+        users = {
+            name: module
+            for name, module in self.model.named_modules(remove_duplicate=False)
+            if head and name != head.name and self.tensors.get(key_of(name, "weight")) is head.weight
+        }
+        name = next(iter(users), "")
+        return name if len(users) == 1 and isinstance(users[name], nn.Embedding) else None
 
 
 def key_of(module: str, tensor: str) -> str:
@@ -51,9 +64,12 @@ def hollow_copy(module: nn.Module) -> nn.Module:
 
 
 def from_checkpoint(name_or_folder: str | os.PathLike[str]) -> Source:
-    checkpoint = open_checkpoint(name_or_folder)
-    if checkpoint.config.get("quantization_config"):
+    folder = locate(name_or_folder)
+    if quantization_config(read_config(folder)):
         raise UsageError(f"{name_or_folder} is quantized already. Start from the float model.")
+    checkpoint = open_checkpoint(folder)
+    with tensor_ledger(checkpoint.tensors) as tensors:
+        tensors.skip(*checkpoint.model.state_dict())
     return Source(checkpoint.model, checkpoint.tensors, checkpoint.config, checkpoint.folder)
 
 
@@ -71,7 +87,9 @@ def from_module(module: nn.Module) -> Source:
 
     model = hollow_copy(module).eval()
     state = module.state_dict(keep_vars=True)
-    tensors = {name: tensor for name, tensor in state.items() if isinstance(tensor, torch.Tensor)}
+    tensors: dict[str, LazyTensor] = {
+        name: tensor for name, tensor in state.items() if isinstance(tensor, torch.Tensor)
+    }
     if config is None or not hasattr(module, "save_pretrained"):
         return Source(model, tensors, {}, None)
     dtype = str(module.dtype).removeprefix("torch.")
@@ -105,6 +123,8 @@ def find_layers(source: Source, recipe: Recipe, for_checkpoint: bool) -> list[La
         raise UsageError("The model has no language-model head. Leave the `head` option out.")
     users = collections.Counter(id(each) for _, each in source.model.named_parameters(remove_duplicate=False))
 
+    renamer = Renamer(source.model) if for_checkpoint and source.config else None
+
     layers, obstacles = [], {}
     for name, module in modules.items():
         if recipe.excludes(name) or (module is head and recipe.head == "float"):
@@ -118,6 +138,8 @@ def find_layers(source: Source, recipe: Recipe, for_checkpoint: bool) -> list[La
             obstacles[name] = "transformers reads no checkpoint with both Linear and Conv1D layers quantized"
         elif for_checkpoint and module is not head and users[id(module.weight)] > 1:
             obstacles[name] = "compressed-tensors has no shared weights"
+        elif renamer and renamer.alters(key_of(name, "weight")):
+            obstacles[name] = "transformers rearranges their weights as it loads them"
         else:
             layers.append(
                 Layer(name, weight, recipe.weight_format(module is head), transposed, module is head)
