@@ -36,6 +36,27 @@ METAL_XFAILS = METAL_COMPILE_XFAILS = dict.fromkeys(
     XFail("compile", "needs float64", "the case computes in float64, which Metal does not have"),
 )
 
+# In each of these, torch-mlir's FX importer fails or writes invalid IR.
+TORCH_MLIR_XFAILS: dict[str, XFail] = {
+    **dict.fromkeys(
+        ["bit_casts", "pt2e_uint16_activations_int16_weights", "qdq_uint16"],
+        XFail("export", "KeyError: torch.uint16", "the importer has no uint16"),
+    ),
+    "advanced_indexing": XFail(
+        "export", "Heterogeneous lists", "it cannot mix constant and computed indices"
+    ),
+    "conditions_and_numbers": XFail("export", "'cond' not implemented", "the importer has no torch.cond"),
+    "gpt2": XFail("export", "Cannot view a tensor", "its decomposition of attention changes the strides"),
+    "llama_int4_weights": XFail("export", "state mapping for buffer", "it misses non-persistent buffers"),
+    "qat_pt2e_prepared": XFail(
+        "export", "expected compiled_fn to be GraphModule", "torch.export fails on live observers"
+    ),
+    "fp8_scaled_mm": XFail("compile", "expected bias to have bf16", "its verifier refuses a float32 bias"),
+    "pt2e_convolutions_1d": XFail(
+        "compile", "must be Any Torch tensor", "it gives a tensor op a size as its first operand"
+    ),
+}
+
 # The ops for which PyTorch's ONNX exporter has no translation, with the cases that use them.
 _NOT_EXPORTED = {
     "aten.adaptive_max_pool2d": ["pooling_with_indices"],

@@ -78,9 +78,17 @@ CONFIGS = {
             sources=("torch",),
         ),
         Config(
+            "torch-mlir",
+            "e2e_tests.configs.through_onnx:compile_exported",
+            export="e2e_tests.configs.through_mlir:export",
+            sources=("torch",),
+        ),
+        Config(
             "onnx-node", "e2e_tests.configs.native:compile_for_cpu", package="e2e_tests.outside.onnx_node"
         ),
-        Config("opinfo", "e2e_tests.configs.native:compile_for_cpu", package="e2e_tests.outside.opinfo"),
+        Config(
+            "opinfo", "e2e_tests.outside.opinfo.samples:compile_samples", package="e2e_tests.outside.opinfo"
+        ),
         Config("vulkan", "e2e_tests.configs.gpu:vulkan"),
         *(
             Config(name, f"e2e_tests.configs.gpu:{name}", needs_gpu=True)
