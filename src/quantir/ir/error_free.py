@@ -35,6 +35,19 @@ def two_product(a: ir.Value, b: ir.Value) -> tuple[ir.Value, ir.Value]:
     return product, _if_finite(lost)
 
 
+def add_to_pair(high: ir.Value, low: ir.Value, x: ir.Value) -> tuple[ir.Value, ir.Value]:
+    """`(high + low) + x`, again as a rounded number and what rounding left out of it."""
+    total, lost = two_sum(high, x)
+    return two_sum(total, add(low, lost))
+
+
+def multiply_pair(high: ir.Value, low: ir.Value, x: ir.Value) -> tuple[ir.Value, ir.Value]:
+    """`(high + low) * x`, again as such a pair. A product that is zero keeps its sign."""
+    product, lost = two_product(high, x)
+    total, lost = two_sum(product, _if_finite(add(multiply(low, x), lost)))
+    return select(compare("oeq", total, 0), product, total), lost
+
+
 def fused_multiply_add(a: ir.Value, b: ir.Value, c: ir.Value) -> ir.Value:
     """`a * b + c`, with the errors of both steps added back before the last rounding."""
     product, product_lost = two_product(a, b)

@@ -47,3 +47,11 @@ def test_infinities_and_nan_pass_through_the_compensation():
     x[7] = torch.tensor([torch.inf, -torch.inf, torch.nan, torch.inf])
     x[4000, 3] = -torch.inf
     torch.testing.assert_close(quantir.compile(Fn(fn), (x,))(x), fn(None, x), rtol=0, atol=0, equal_nan=True)
+
+
+def test_a_running_product_is_as_accurate_as_eager_and_keeps_special_values():
+    x = torch.full((200_000, 5), 1 + 2.0**-20)
+    x[7, 1:] = torch.tensor([-torch.inf, torch.nan, -0.0, 1e38])
+    result = quantir.compile(Fn(lambda m, x: x.cumprod(0)), (x,))(x)
+    torch.testing.assert_close(result[:, :4], x.cumprod(0)[:, :4], rtol=2e-7, atol=0, equal_nan=True)
+    assert result[7:, 3].signbit().all() and result[:, 4].isfinite().all()

@@ -14,7 +14,7 @@ from torch_mlir.dialects import arith
 
 from quantir.ir import builders
 from quantir.ir.builders import extract, index
-from quantir.ir.error_free import two_sum
+from quantir.ir.error_free import add_to_pair, multiply_pair
 from quantir.ir.rewriting import Declined, replacement
 from quantir.ir.scalars import add, compare, convert, is_nan, select, subtract
 from quantir.ir.serial_loops import update_in_order
@@ -40,16 +40,20 @@ def _previous(position: Sequence[ir.Value], axis: int) -> list[ir.Value]:
     return _with(position, axis, arith.maxsi(subtract(position[axis], 1), index(0)))
 
 
-def _running_sums(source: ir.Value, axis: int) -> ir.Value:
+_PAIR_STEPS = {"arith.addf": (add_to_pair, 0), "arith.mulf": (multiply_pair, 1)}
+"""For each combiner of a scan that rounds, its step on a pair of floats and its starting value."""
+
+
+def _scan_in_pairs(source: ir.Value, axis: int, combiner: str) -> ir.Value:
     """Eager PyTorch carries a float64. Not every GPU has one, so this carries a pair of float32 numbers."""
-    sizes = builders.sizes(source)
+    sizes, (step, start) = builders.sizes(source), _PAIR_STEPS[combiner]
 
     def update(carried: ir.Value, at: list[ir.Value]) -> tuple[ir.Value, list[ir.Value]]:
         *position, part = at
         is_first, previous = compare("eq", position[axis], 0), _previous(position, axis)
-        high, low = (select(is_first, 0, extract(carried, [*previous, each])) for each in (0, 1))
-        total, lost = two_sum(high, extract(source, position))
-        return select(compare("eq", part, 0), *two_sum(total, add(low, lost))), at
+        high = select(is_first, start, extract(carried, [*previous, 0]))
+        low = select(is_first, 0, extract(carried, [*previous, 1]))
+        return select(compare("eq", part, 0), *step(high, low, extract(source, position))), at
 
     zeros = builders.filled([*sizes, 2], builders.scalar(0, element_of(source)))
     pairs = update_in_order(zeros, [*sizes, 2], update)
@@ -68,8 +72,8 @@ def lower_scan(op: ir.OpView) -> list[ir.Value] | Declined:
         return select(compare("eq", position[axis], 0), own, _call_body(op, before, own)), position
 
     combiner, *_ = op.regions[0].blocks[0].operations
-    if name_of(combiner) == "arith.addf" and isinstance(element_of(source), ir.F32Type):
-        scanned = _running_sums(source, axis)
+    if name_of(combiner) in _PAIR_STEPS and isinstance(element_of(source), ir.F32Type):
+        scanned = _scan_in_pairs(source, axis, name_of(combiner))
     else:
         scanned = update_in_order(source, builders.sizes(source), update)
     last = index(builders.affine_size(builders.size(source, axis), offset=-1))
