@@ -22,6 +22,9 @@ _FLOAT_TYPES = {
 _PADDING = 16
 """Shaders read and write whole words, so a buffer's length is rounded up to a multiple of this."""
 
+_ALIGNMENT = 64
+"""IREE's kernels assume it of every buffer, and use vector loads that fault or misread without it."""
+
 
 @dataclass(frozen=True)
 class DeviceTensor:
@@ -70,9 +73,13 @@ class Transfers:
         return result
 
     def borrow(self, tensor: Any) -> Any:
-        """A contiguous torch tensor on this device, without a copy."""
+        """A torch tensor on this device. It is copied there only if it is strided or misaligned."""
         torch, size = sys.modules["torch"], tensor.element_size()
         bits = tensor.detach().view(getattr(torch, f"int{8 * size}"))
+        if bits.data_ptr() % _ALIGNMENT or not bits.is_contiguous():
+            bits = bits.clone(memory_format=torch.contiguous_format)
+        if bits.is_cuda:  # IREE works on a stream of its own.
+            torch.cuda.current_stream(bits.device).synchronize()
         imported = self._device.from_dlpack_capsule(torch.utils.dlpack.to_dlpack(bits))
         return self._view(
             imported.get_buffer(), tuple(tensor.shape), str(tensor.dtype).removeprefix("torch."), size
