@@ -4,11 +4,12 @@ import ml_dtypes
 import numpy as np
 import pytest
 from torch_mlir import ir
-from torch_mlir.dialects import arith
+from torch_mlir.dialects import arith, scf
 
 from e2e_tests.configs.linalg import Main
 from quantir.backends.gpu import exact, products
-from quantir.backends.gpu.long_reductions import cut_long_reductions
+from quantir.backends.gpu.gathers import gather_strided_inserts
+from quantir.backends.gpu.long_loops import LoopLimit
 from quantir.backends.gpu.matmuls import pack_contraction
 from quantir.backends.gpu.targets import find_target
 from quantir.ir import builders, scalars
@@ -52,20 +53,61 @@ def test_packed_contractions_are_exact(backend, kernels, dynamic, monkeypatch):
     assert {kernel.replace(",", " ").split()[0] for kernel in used} == kernels
 
 
-@pytest.mark.parametrize(("shape", "kernels"), [((2, 1, 40_000), 3), ((2, 3, 20_000), 6), ((2, 4, 4096), 1)])
-def test_long_sums_are_cut_into_several_kernels(shape, kernels):
+def cut(module, limit):
+    op = walk(module, "linalg.generic")[-1]
+    with ir.InsertionPoint(op), op.location:
+        actual, zero = (builders.scalar(n, ir.IntegerType.get_signless(64)) for n in (limit, 0))
+    return LoopLimit(limit, actual, zero).cut_kernel(op)
+
+
+@pytest.mark.parametrize("shape", [(2, 1, 43), (2, 3, 20), (2, 11, 3), (2, 2, 3)])
+def test_the_pieces_of_a_reduction_keep_its_order_and_its_indices(shape):
+    def step(x, total):
+        row, column = (scalars.convert(builders.loop_index(loop), x.type) for loop in (1, 2))
+        return scalars.add(scalars.multiply(total, 3), scalars.add(scalars.multiply(x, row), column))
+
     def body(x):
-        row, *summed = builders.loops(3)
-        init = builders.filled(shape[:1], builders.scalar(5, x.type.element_type))
-        accesses = [(x, [row, *summed])], [(init, [row])]
-        return builders.generic(*accesses, scalars.add, parallel=1, reductions=2).result
+        plane, *summed = builders.loops(3)
+        init = builders.filled(builders.sizes(x)[:1], builders.scalar(5, x.type.element_type))
+        return builders.generic(
+            [(x, [plane, *summed])], [(init, [plane])], step, parallel=1, reductions=2
+        ).result
 
     x = np.int32(layers.codes(shape, np.int8))
+    expected = np.full(2, 5, np.int32)
+    for row, column in np.ndindex(shape[1:]):
+        expected = expected * 3 + x[:, row, column] * row + column
     module = lowered(body, x)
     with entered(module):
-        cut_long_reductions(entry_function(module))
-        assert sum(bool(Structured.of(op).reductions) for op in walk(module, "linalg.generic")) == kernels
-        assert_same_bits(*Main(module)([x]), 5 + x.sum((1, 2), np.int32))
+        assert all(np.prod(Structured.of(piece).extents[1:]) <= 8 for piece in cut(module, limit=63))
+        assert_same_bits(*Main(module)([x]), expected)
+
+
+def test_a_loop_that_cannot_be_counted_is_checked():
+    def count_up(x):
+        loop = scf.ForOp(builders.index(0), scalars.convert(x, ir.IndexType.get()), builders.index(1), [x])
+        with ir.InsertionPoint(loop.body):
+            scf.YieldOp([scalars.multiply(loop.inner_iter_args[0], 3)])
+        return loop.result
+
+    module = lowered(lambda x: builders.elementwise([x], x.type.element_type, count_up), np.int32([1, 2]))
+    with entered(module):
+        cut(module, limit=65535)
+        assert len(walk(module, "cf.assert")) == 1
+
+
+def test_a_strided_insert_reads_nothing_of_an_empty_source():
+    def body(source, into):
+        return builders.insert_slice(source, into, [1], [2])
+
+    into = np.arange(6, dtype=np.int32)
+    module = lowered(body, into[:2], into, dynamic=True)
+    with entered(module):
+        gather_strided_inserts(entry_function(module))
+        assert [read.operation.parent.name for read in walk(module, "tensor.extract")] == ["scf.if"] * 2
+        main = Main(module)
+        assert_same_bits(*main([into[:0], into]), into)
+        assert_same_bits(*main([into[4:], into]), np.int32([0, 4, 2, 5, 4, 5]))
 
 
 def random_floats(seed):

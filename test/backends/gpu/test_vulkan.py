@@ -13,6 +13,7 @@ import quantir
 from quantir import arithmetic, dialects
 from quantir.arithmetic import Scheme
 from quantir.ir import builders, scalars
+from quantir.runtime.gpu.devices import Device, chosen_index, find_devices
 from quantir.runtime.gpu.transfers import Transfers
 from test.backends.gpu import layers
 from test.modules import assert_same_bits, lowered
@@ -66,6 +67,95 @@ def test_a_sum_that_keeps_its_axes():
     assert_same_bits(*layers.compiled(lowered(body, x), "vulkan")(x), x.sum((1, 2), keepdims=True))
 
 
+class Function(torch.nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, *inputs):
+        return self.function(*inputs)
+
+
+def on_vulkan(function, *inputs, dynamic=False):
+    shapes = (tuple(dict.fromkeys(range(x.dim()), torch.export.Dim.AUTO) for x in inputs),)
+    return quantir.compile(
+        Function(function), inputs, backend="vulkan", dynamic_shapes=shapes if dynamic else None
+    )
+
+
+def assert_like_eager(function, *inputs, dynamic=False):
+    actual = on_vulkan(function, *inputs, dynamic=dynamic)(*inputs)
+    torch.testing.assert_close(actual, function(*inputs), rtol=0, atol=0)
+
+
+LONG = 70_001
+
+
+def test_a_scan_and_an_arg_max_longer_than_mesa_allows():
+    assert_like_eager(lambda x: (x.cumsum(1), x.argmax(1)), torch.arange(2 * LONG).view(2, -1) % (LONG + 9))
+
+
+@pytest.mark.slow
+def test_other_loops_longer_than_mesa_allows():
+    def function(x, order, image, codes):
+        scattered = x[0].index_put((order,), x[1], accumulate=True), (x[0] > 9).index_put((order,), x[1] < 9)
+        pooled = torch.nn.functional.max_pool2d(image, 260, 2)
+        return *scattered, pooled, *image.sort(stable=True), torch._int_mm(codes, codes.T)
+
+    generator = torch.Generator().manual_seed(0)
+    order = torch.randperm(LONG, generator=generator)
+    image = torch.arange(2 * 262.0**2).view(2, 262, 262).sqrt()
+    codes = torch.randint(-128, 128, (32, 69_632), dtype=torch.int8, generator=generator)
+    assert_like_eager(function, torch.stack([torch.arange(LONG), order]), order, image, codes)
+
+
+@pytest.mark.parametrize(
+    ("function", "longest"),
+    [(lambda x: x.sum(1), 65_500), pytest.param(lambda x: x.cumsum(1), 32_700, marks=pytest.mark.slow)],
+)
+def test_a_dynamic_loop_is_finished_or_refused(function, longest):
+    x = torch.arange(2 * LONG).view(2, -1)
+    model = on_vulkan(function, x, dynamic=True)
+    if "llvmpipe" in find_devices("vulkan")[chosen_index()].name:
+        with pytest.raises(quantir.UnsupportedError, match=r"`(cum)?sum.*65,535 iterations"):
+            model(x)
+    assert torch.equal(model(x[:, :longest]), function(x[:, :longest]))
+
+
+def test_other_devices_have_no_loop_limit():
+    assert Device("vulkan", 0, "AMD Radeon RX 7900 XTX (RADV NAVI31)").loop_limit > 2**62
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_many_short_reductions_do_not_share_a_thread(dynamic):
+    x = torch.arange(300 * 8 * 400.0).view(300, 2, 2, 2, 400) % 401
+    assert_like_eager(lambda x: (x.sum(4), x.argmax(4)), x, dynamic=dynamic)
+
+
+@pytest.mark.parametrize(
+    ("rows", "dynamic"), [(LONG, False), pytest.param(16_000, True, marks=pytest.mark.slow)]
+)
+def test_long_float_sums_are_as_accurate_as_eager(rows, dynamic):
+    def function(x):
+        return x[:, :2].sum(), x.sum(0), x[:, :2].T @ x[:, :2]
+
+    x = torch.full((rows, 4), 0.1)
+    x[5, 2:], x[-1, 3] = torch.inf, -torch.inf
+    for actual, exact in zip(on_vulkan(function, x, dynamic=dynamic)(x), function(x.double()), strict=True):
+        torch.testing.assert_close(actual.double(), exact, rtol=2**-23, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize(("dtype", "decades"), [(np.float32, 15), (np.float64, 140)])
+def test_remainders_are_exact(dtype, decades):
+    random = np.random.default_rng(0)
+    x, y = (random.normal(size=(2, 999)) * 10.0 ** random.integers(-decades, decades, (2, 999))).astype(dtype)
+    x[:5], y[:5] = [np.inf, 1, 1, np.nan, -6], [1, np.inf, 0, 1, 3]
+    model = on_vulkan(lambda x, y: (x.fmod(y), x.remainder(y)), torch.from_numpy(x), torch.from_numpy(y))
+    with np.errstate(invalid="ignore"):
+        np.testing.assert_array_equal(model(x, y), (np.fmod(x, y), np.remainder(x, y)))
+
+
 class Lookup(torch.nn.Module):
     def __init__(self):
         super().__init__()
@@ -117,6 +207,16 @@ def test_dlpack_shares_memory_both_ways():
     back = torch.from_dlpack(transfers.lend(transfers.borrow(tensor), tensor.__dlpack_device__()))
     assert back.data_ptr() == tensor.data_ptr()
     assert torch.equal(back.view(torch.bfloat16), tensor)
+
+
+@pytest.mark.parametrize(("view", "shared"), [(np.s_[16:], True), (np.s_[1:], False), (np.s_[::2], False)])
+def test_a_misaligned_or_strided_device_tensor_is_copied(view, shared):
+    import iree.runtime
+
+    transfers, tensor = Transfers(iree.runtime.get_device("local-sync")), torch.arange(64).int()[view]
+    back = torch.from_dlpack(transfers.lend(transfers.borrow(tensor), tensor.__dlpack_device__()))
+    assert back.data_ptr() % 64 == 0 and (back.data_ptr() == tensor.data_ptr()) == shared
+    assert torch.equal(back, tensor)
 
 
 JOIN = """

@@ -13,9 +13,10 @@ from quantir.backends.gpu import iree_compiler
 from quantir.backends.gpu.checks import guard_indices
 from quantir.backends.gpu.dispatches import dispatch_serial_loops, isolate_reductions
 from quantir.backends.gpu.gathers import gather_blocks, gather_strided_inserts
-from quantir.backends.gpu.long_reductions import cut_long_reductions
+from quantir.backends.gpu.long_loops import LoopLimit
 from quantir.backends.gpu.matmuls import pack_contraction
 from quantir.backends.gpu.scalars import make_scalars_exact, refuse_float64
+from quantir.backends.gpu.sums import compensate_sums
 from quantir.backends.gpu.targets import SERIAL_REDUCTIONS, GpuTarget, find_target
 from quantir.backends.gpu.weights import add_argument, hoist_weights
 from quantir.ir.context import entered, run_upstream
@@ -68,7 +69,7 @@ def _has_wide_reduction(function: ir.OpView) -> bool:
 
 def prepare(module: ir.Module, target: GpuTarget) -> Prepared:
     """Rewrite `module`, which meets the back ends' contract, into what IREE is given."""
-    module.context.allow_unregistered_dialects = True  # For the two ops of IREE's own that are used.
+    module.context.allow_unregistered_dialects = True  # For the few ops of IREE's own that are used.
     with entered(module):
         function = entry_function(module)
         contractions = _lower_contractions(function, target)
@@ -78,16 +79,18 @@ def prepare(module: ir.Module, target: GpuTarget) -> Prepared:
         _update_signature(function, alarms)
         run_upstream(module, "canonicalize,cse")
         layout, weights = hoist_weights(function)
-        add_argument(function, ir.IntegerType.get_signless(32))
+        actual = add_argument(function, ir.IntegerType.get_signless(64)) if target.loop_limit else None
+        zero = add_argument(function, ir.IntegerType.get_signless(32))
+        limit = LoopLimit(target.loop_limit, actual, zero) if target.loop_limit else None
         _update_signature(function, [])
         make_scalars_exact(function, target)
         run_upstream(module, "cse")
         if not target.float64:
             refuse_float64(function, target)
-        dispatch_serial_loops(function)
+        dispatch_serial_loops(function, limit)
         if target.spirv:
-            cut_long_reductions(function)
-            isolate_reductions(function)
+            compensate_sums(function)
+            isolate_reductions(function, limit)
         flags = [SERIAL_REDUCTIONS] if target.backend == "cuda" and _has_wide_reduction(function) else []
         module.operation.verify()
         source = module.operation.get_asm(binary=True, enable_debug_info=True)
@@ -101,7 +104,7 @@ def compile_module(
     gpu, version = find_target(backend, target), iree_compiler.version()
     prepared = prepare(module, gpu)
     binary = iree_compiler.compile_source(prepared.source, gpu, *prepared.flags)
-    code = GpuCode(binary, tuple(prepared.layout), version)
+    code = GpuCode(binary, tuple(prepared.layout), version, takes_loop_limit=gpu.loop_limit is not None)
     return Program(
         backend,
         gpu.name,

@@ -2,20 +2,24 @@
 
 from __future__ import annotations
 
+import math
 from itertools import pairwise
 
 from torch_mlir import ir
 
+from quantir.backends.gpu.long_loops import LoopLimit
+from quantir.backends.gpu.nests import is_tensor_loop
+from quantir.backends.gpu.serial_kernels import carry_bools_as_bytes, dispatch_serial_loop
 from quantir.ir import builders
-from quantir.ir.serial_loops import update_in_order
-from quantir.ir.traversal import name_of, producer, walk
-from quantir.ir.types import element_of
+from quantir.ir.traversal import name_of, producer
 from quantir.passes.analysis.structured import Structured
 
+_THREADS = 32
+_MOST_SHARED_STEPS = 2048
 _VIEWS = ("tensor.cast", "tensor.collapse_shape", "tensor.expand_shape", "tensor.extract_slice")
 
 
-def _dispatch(op: ir.OpView, *, serial: bool = False) -> None:
+def _dispatch(op: ir.OpView) -> None:
     """Make `op`, whose last operands have the sizes of its results, a kernel of its own."""
     with ir.InsertionPoint(op), op.location:
         inits = list(op.operands)[-len(op.results) :]
@@ -26,9 +30,6 @@ def _dispatch(op: ir.OpView, *, serial: bool = False) -> None:
             old.replace_all_uses_with(new)
         with ir.InsertionPoint(region.regions[0].blocks.append()):
             op.operation.move_before(ir.Operation.create("flow.return", [], list(op.results)))
-        if serial:
-            with ir.InsertionPoint(region.regions[1].blocks.append()):
-                ir.Operation.create("flow.return", [], [builders.index(1)] * 3)
 
 
 def _dispatch_source(value: ir.Value) -> None:
@@ -39,29 +40,11 @@ def _dispatch_source(value: ir.Value) -> None:
         _dispatch(source)
 
 
-def _start_from_a_copy(loop: ir.OpView) -> None:
-    """A loop on a kernel's input would need a temporary. One on a new tensor runs in the output."""
-    initial = loop.initArgs[0]
-    with ir.InsertionPoint(loop.operation.parent), loop.location:
-        sizes = builders.sizes(initial)
-    with ir.InsertionPoint(loop), loop.location:
-        fresh = builders.empty(sizes, element_of(initial))
-        copy = update_in_order(fresh, sizes, lambda _, at: (builders.extract(initial, at), at))
-    loop.operands[len(loop.operands) - 1] = copy
-
-
-def dispatch_serial_loops(function: ir.OpView) -> None:
-    """Run each scan or scatter on one thread of the device. IREE would step through it on the host.
-
-    It would also copy a widening op into the loop's kernel, and keep that op's whole result in shared memory.
-    """
-    for op in list(function.regions[0].blocks[0].operations):
-        if name_of(op) == "scf.for" and isinstance(op.results[0].type, ir.ShapedType):
-            for reader in walk(op, "tensor.extract"):
-                _dispatch_source(reader.operands[0])
-            _dispatch_source(op.initArgs[0])
-            _dispatch(op, serial=True)
-            _start_from_a_copy(op)
+def dispatch_serial_loops(function: ir.OpView, limit: LoopLimit | None) -> None:
+    """Run each scan or scatter on one thread of the device."""
+    for op in filter(is_tensor_loop, list(function.regions[0].blocks[0].operations)):
+        carry_bools_as_bytes(op)
+        dispatch_serial_loop(op, limit.serial_pieces(op) if limit else [], function.operation.block)
 
 
 def _drop_kept_axes(kernel: Structured) -> None:
@@ -88,17 +71,41 @@ def _drop_kept_axes(kernel: Structured) -> None:
     op.attributes["indexing_maps"] = ir.ArrayAttr.get([*map(ir.AffineMapAttr.get, maps)])
 
 
-def isolate_reductions(function: ir.OpView) -> None:
+def _give_each_result_a_thread(op: ir.OpView) -> None:
+    """IREE may spread only the last three parallel loops of a reduction, and run the rest on each thread."""
+    kernel = Structured.of(op)
+    assert kernel is not None
+    parallel = [loop for loop, n in enumerate(kernel.extents) if n != 1 and loop not in kernel.reductions]
+    serial = [kernel.extents[loop] for loop in (*parallel[:-3], *kernel.reductions)]
+    steps = math.prod(math.inf if extent is None else extent for extent in serial)
+    if len(parallel) <= 3 or steps <= _MOST_SHARED_STEPS:
+        return
+    workgroup = [*(int(loop not in kernel.reductions) for loop in range(parallel[-1])), _THREADS]
+    thread = [*[0] * parallel[-1], 1]
+    op.attributes["compilation_info"] = ir.Attribute.parse(
+        "#iree_codegen.compilation_info<"
+        f"lowering_config = #iree_codegen.lowering_config<tile_sizes = {[workgroup, thread]}>, "
+        "translation_info = #iree_codegen.translation_info<"
+        f"pipeline = #iree_gpu.spirv_pipeline<BaseDistribute> workgroup_size = [{_THREADS}, 1, 1]>>"
+    )
+
+
+def isolate_reductions(function: ir.OpView, limit: LoopLimit | None) -> None:
     """Keep IREE from fusing anything with a reduction, which for SPIR-V it gets wrong in two ways.
 
     A fused op that it does not vectorize goes through shared memory, with no barrier before other threads
     read it. And a matmul into which it has folded a transpose extends its signed bytes with zeros.
     """
     for op in list(function.regions[0].blocks[0].operations):
-        kernel = Structured.of(op)
-        if kernel is not None and kernel.reductions:
+        if (kernel := Structured.of(op)) is None:
+            continue
+        if kernel.reductions:
             if name_of(op) == "linalg.generic":
                 _drop_kept_axes(kernel)
             for position in range(len(kernel.inputs)):
                 _dispatch_source(op.operands[position])
-            _dispatch(op)
+        pieces = limit.cut_kernel(op) if limit else [op]
+        for piece in pieces if kernel.reductions else []:
+            if limit:
+                _give_each_result_a_thread(piece)
+            _dispatch(piece)

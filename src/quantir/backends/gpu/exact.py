@@ -76,6 +76,12 @@ def is_nan(value: ir.Value) -> ir.Value:
     return compare("ugt", mask(_bits(value), ~_SIGN_BIT), 0xFF << _MANTISSA_BITS)
 
 
+def is_finite(value: ir.Value) -> ir.Value:
+    """For a float32 or a float64, from its bits."""
+    exponent = 0xFF << _MANTISSA_BITS if value.type.width == 32 else 0x7FF << 52
+    return compare("ne", mask(_bits(value), exponent), exponent)
+
+
 def round_half_away(value: ir.Value) -> ir.Value:
     """Adding a half and flooring would be wrong just below a half, and for large odd numbers."""
     size = math.absf(value)

@@ -5,21 +5,24 @@ from __future__ import annotations
 from functools import reduce
 
 from torch_mlir import ir
-from torch_mlir.dialects import affine, arith
+from torch_mlir.dialects import affine, arith, scf
 
 from quantir.backends.gpu.nests import loop_sizes
 from quantir.ir import builders
 from quantir.ir.scalars import compare, multiply, select, subtract
 from quantir.ir.traversal import walk
-from quantir.ir.types import element_of
+from quantir.ir.types import element_of, shape_of
 from quantir.passes.analysis.movement import kept_axes, mixed_sizes
 from quantir.passes.analysis.structured import Structured, loops_in
 
 
-def _divides(index: ir.AffineExpr) -> bool:
-    if isinstance(index, ir.AffineFloorDivExpr | ir.AffineCeilDivExpr | ir.AffineModExpr):
-        return True
-    return isinstance(index, ir.AffineBinaryExpr) and (_divides(index.lhs) or _divides(index.rhs))
+def _is_rising_sum(index: ir.AffineExpr) -> bool:
+    """Whether an index adds up constants and positive multiples of loops."""
+    if isinstance(index, ir.AffineAddExpr):
+        return _is_rising_sum(index.lhs) and _is_rising_sum(index.rhs)
+    if isinstance(index, ir.AffineMulExpr):
+        return _is_rising_sum(index.lhs) and index.rhs.value > 0
+    return not isinstance(index, ir.AffineBinaryExpr)
 
 
 def _gathered(kernel: Structured, position: int, loops: list[int]) -> ir.Value:
@@ -37,13 +40,13 @@ def _gathered(kernel: Structured, position: int, loops: list[int]) -> ir.Value:
 
 
 def gather_blocks(function: ir.OpView) -> None:
-    """Read blockwise operands by a gather, since tiling assumes that every indexing map is linear."""
+    """Read blockwise or reversed operands by a gather, since tiling assumes linear, rising indices."""
     for op in walk(function, "linalg.generic"):
         kernel = Structured.of(op)
         assert kernel is not None
         maps = list(kernel.maps)
         for position, indices in enumerate(kernel.indices):
-            if any(map(_divides, indices)):
+            if not all(map(_is_rising_sum, indices)):
                 loops = sorted({loop for index in indices for loop in loops_in(index)})
                 with ir.InsertionPoint(op), op.location:
                     op.operands[position] = _gathered(kernel, position, loops)
@@ -66,7 +69,14 @@ def _inserted(op: ir.OpView) -> ir.Value:
         ]
         inside = reduce(arith.andi, conditions)
         position = [select(inside, steps[axis], 0) for axis in kept_axes(op, op.source)]
-        return select(inside, builders.extract(op.source, position), builders.extract(op.dest, at))
+        if all(shape_of(op.source)):
+            return select(inside, builders.extract(op.source, position), builders.extract(op.dest, at))
+        # The source may be empty, and then has no element 0 to read and discard.
+        branch = scf.IfOp(inside, [element_of(op.dest)], has_else=True)
+        for block, read in ((branch.then_block, (op.source, position)), (branch.else_block, (op.dest, at))):
+            with ir.InsertionPoint(block):
+                scf.YieldOp([builders.extract(*read)])
+        return branch.result
 
     return builders.tabulate(builders.sizes(op.dest), element_of(op.dest), element)
 

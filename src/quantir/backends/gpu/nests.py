@@ -12,6 +12,14 @@ from quantir.ir.builders import Access, Size
 from quantir.ir.traversal import name_of, walk
 from quantir.passes.analysis.structured import Structured, loops_in
 
+FOR_BOUNDS = 3
+"""How many operands of an `scf.for` come before the values that it carries."""
+
+
+def is_tensor_loop(op: ir.OpView) -> bool:
+    types = list(op.results.types) if name_of(op) == "scf.for" else []
+    return bool(types) and all(isinstance(type_, ir.ShapedType) for type_ in types)
+
 
 def loop_sizes(kernel: Structured) -> list[Size]:
     sizes: list[Size | None] = list(kernel.extents)

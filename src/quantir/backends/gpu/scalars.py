@@ -12,6 +12,7 @@ from torch_mlir import ir
 from torch_mlir.dialects import arith
 
 from quantir.backends.gpu import exact
+from quantir.backends.gpu.remainder import remainder
 from quantir.backends.gpu.targets import GpuTarget
 from quantir.errors import UnsupportedError
 from quantir.ir import builders, scalars
@@ -71,6 +72,8 @@ class _Rewriter:
         name, single = name_of(op), isinstance(operands[0].type, ir.F32Type)
         if name == "arith.fptosi":  # Mesa takes a trip through an integer for `trunc`, which keeps a -0.
             return arith.xori(_like(op, operands, type_), scalars.convert(self.zero, type_))
+        if name == "arith.remf":
+            return remainder(*operands)
         if name == "math.round":
             return exact.round_half_away(*operands)
         if self.target.spirv and single and name == "arith.cmpf" and op.predicate.value == _UNORDERED:

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Literal
 
 from quantir.errors import UsageError
+from quantir.runtime.gpu.devices import MESA_LOOP_LIMIT
 
 MatrixUnit = Literal["int8", "float16", "none"]
 
@@ -17,6 +18,7 @@ class GpuTarget:
     """`matrix_unit` is the operand type of the matrix instructions that IREE can reach.
 
     `spirv` targets go through IREE's SPIR-V code generator, and need not divide with correct rounding.
+    `loop_limit` is how many loop iterations some device of the target allows a thread.
     """
 
     backend: str
@@ -27,6 +29,7 @@ class GpuTarget:
     dp4a: bool = False
     spirv: bool = False
     float64: bool = True
+    loop_limit: int | None = None
 
 
 def _spirv_device(backend: str, executable: str, version: str, compute: str, dot: str, threads: int) -> str:
@@ -49,6 +52,7 @@ VULKAN = GpuTarget(
     (_spirv_device("vulkan", "vulkan-spirv-fb", "v1.6", "fp64|", "dp4xi8toi32", 128),),
     ".spirv.mlir",
     spirv=True,
+    loop_limit=MESA_LOOP_LIMIT,
 )
 METAL = GpuTarget(
     "metal",

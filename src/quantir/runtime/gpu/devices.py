@@ -34,6 +34,9 @@ DRIVERS = {
 DEVICE_VARIABLE = "QUANTIR_DEVICE"
 """The environment variable that picks a device by its index. The default is the first."""
 
+MESA_LOOP_LIMIT = 65535
+"""Mesa's software device silently ends a thread's loops after this many iterations in all."""
+
 _opening = threading.Lock()
 
 
@@ -42,6 +45,10 @@ class Device:
     backend: str
     index: int
     name: str
+
+    @property
+    def loop_limit(self) -> int:
+        return MESA_LOOP_LIMIT if "llvmpipe" in self.name else 2**63 - 1
 
 
 def _query(backend: str) -> tuple[Any, list[dict[str, Any]]]:

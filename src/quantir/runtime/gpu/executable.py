@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import sys
 import threading
 from collections.abc import Sequence
 from typing import Any
@@ -11,16 +10,19 @@ from typing import Any
 import numpy as np
 
 from quantir import extras
-from quantir.errors import InputError, UnavailableError
+from quantir.errors import InputError, UnavailableError, UnsupportedError
 from quantir.runtime import tensors
 from quantir.runtime.gpu.code import GpuCode
-from quantir.runtime.gpu.devices import DRIVERS, check_same_process, chosen_index, open_device
+from quantir.runtime.gpu.devices import DRIVERS, check_same_process, chosen_index, find_devices, open_device
 from quantir.runtime.gpu.transfers import Transfers
 from quantir.runtime.program import Program
 from quantir.runtime.signature import Signature
 
 CHECK_PREFIX = "quantir check: "
 """Starts the message of each size check that the module makes on the host."""
+
+LIMIT_PREFIX = "quantir loop limit: "
+"""Starts that of each check that the device will finish a loop. The name of the node follows."""
 
 
 class GpuExecutable:
@@ -29,7 +31,8 @@ class GpuExecutable:
         self._program, self._outputs = program, len(signature.outputs)
         self._index, self._owner, self._lock = chosen_index(), os.getpid(), threading.Lock()
         device, code = open_device(program.backend, self._index), GpuCode.from_bytes(program.code)
-        self._transfers = Transfers(device)
+        self._transfers, self._device = Transfers(device), find_devices(program.backend)[self._index]
+        self._scalars = [self._device.loop_limit, 0] if code.takes_loop_limit else [0]
         try:
             instance = iree.VmInstance()
             module = iree.VmModule.copy_buffer(instance, code.module)
@@ -52,8 +55,6 @@ class GpuExecutable:
         check_same_process(self._owner)
         place = (DRIVERS[self._program.backend].dlpack_device, self._index)
         resident = [tensors.is_torch(x) and x.is_cuda and x.__dlpack_device__() == place for x in inputs]
-        if any(resident):
-            sys.modules["torch"].cuda.current_stream(self._index).synchronize()
         with self._lock:
             views = [
                 self._transfers.borrow(x)
@@ -72,18 +73,27 @@ class GpuExecutable:
     def _invoke(self, views: Sequence[Any]) -> list[Any]:
         iree, count = self._iree, self._outputs + len(self._program.faults)
         arguments, results = (
-            iree.VmVariantList(len(views) + len(self._weights) + 1),
+            iree.VmVariantList(len(views) + len(self._weights) + len(self._scalars)),
             iree.VmVariantList(count),
         )
         for view in (*views, *self._weights):
             arguments.push_ref(view)
-        arguments.push_int(0)
+        for scalar in self._scalars:
+            arguments.push_int(scalar)
         try:
             self._context.invoke(self._main, arguments, results)
         except (RuntimeError, ValueError, IndexError) as error:
             _, failed, message = str(error).partition(CHECK_PREFIX)
             if failed:
                 raise InputError(message.partition(";")[0].strip()) from error
+            _, failed, node = str(error).partition(LIMIT_PREFIX)
+            if failed:
+                raise UnsupportedError(
+                    f"{node.partition(';')[0].strip()}: its loops are longer than the "
+                    f"{self._device.loop_limit:,} iterations that {self._device.name} lets a thread run. "
+                    "Compile for static sizes, whose loops are cut into shorter kernels, give smaller "
+                    "inputs, or use another device."
+                ) from error
             raise UnavailableError(
                 f"The {self._program.backend} device failed to run the model: {error}"
             ) from error

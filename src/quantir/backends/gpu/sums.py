@@ -1,0 +1,75 @@
+"""Compensating long float sums, which a SPIR-V kernel adds up in order on one thread.
+
+The error of such a sum grows with its length. Kahan's summation carries what each addition lost into the
+next, which keeps the error near one rounding:
+
+    total = total + x    becomes    y = x + lost;  new = total + y;  lost = y - (new - total);  total = new
+"""
+
+from __future__ import annotations
+
+import math
+
+from torch_mlir import ir
+
+from quantir.backends.gpu.exact import fence, is_finite
+from quantir.backends.gpu.nests import renumbered
+from quantir.ir import builders
+from quantir.ir.scalars import add, select, subtract
+from quantir.ir.traversal import name_of, producer
+from quantir.passes.analysis.structured import Structured
+from quantir.passes.lowering import CONTRACTION
+
+_LONGEST_PLAIN_SUM = 128
+_LONGEST_PLAIN_CONTRACTION = 16384
+"""IREE does not tile a compensated contraction, so those of a usual depth stay as they are."""
+
+
+def _term(kernel: Structured) -> ir.Value | None:
+    """What each step adds, if the kernel is a long float sum."""
+    step = producer(kernel.yielded[0], "arith.addf")
+    if step is None or len(kernel.inits) != 1 or step.result.type.width < 32:
+        return None
+    is_contraction = CONTRACTION in kernel.op.attributes or (len(kernel.inputs) > 1 and kernel.reads(1))
+    longest = _LONGEST_PLAIN_CONTRACTION if is_contraction else _LONGEST_PLAIN_SUM
+    extents = [kernel.extents[loop] for loop in kernel.reductions]
+    if math.prod(math.inf if extent is None else extent for extent in extents) <= longest:
+        return None
+    terms = [operand for operand in step.operands if kernel.position(operand) != len(kernel.inputs)]
+    return terms[0] if len(terms) == 1 else None
+
+
+def _compensated(kernel: Structured, term: ir.Value, zero: ir.Value) -> ir.Value:
+    kept = [loop for loop in range(kernel.loop_count) if loop not in kernel.reductions]
+    order = [*kept, *kernel.reductions]
+    *inputs, (init, indices) = (
+        renumbered(kernel, position, order) for position in range(len(kernel.operands))
+    )
+
+    def body(*arguments: ir.Value) -> list[ir.Value]:
+        *_, total, lost = arguments
+        values = dict(zip(kernel.body.arguments, arguments, strict=False))
+        for op in kernel.statements:
+            if name_of(op) == "linalg.index":
+                values[op.result] = builders.loop_index(order.index(op.attributes["dim"].value))
+            else:
+                builders.copy_op(op, values)
+        y = fence(add(values.get(term, term), lost), zero)
+        new = fence(add(total, y), zero)
+        lost = fence(subtract(y, fence(subtract(new, total), zero)), zero)
+        return [new, select(is_finite(new), lost, 0)]
+
+    nothing = builders.filled(builders.sizes(init), builders.scalar(0, term.type))
+    outputs = [(init, indices), (nothing, indices)]
+    op = builders.generic(inputs, outputs, body, parallel=len(kept), reductions=len(kernel.reductions))
+    return op.results[0]
+
+
+def compensate_sums(function: ir.OpView) -> None:
+    """The last argument of `function` is the zero that fences need."""
+    *_, zero = function.arguments
+    for op in list(function.regions[0].blocks[0].operations):
+        if (kernel := Structured.of(op)) is not None and (term := _term(kernel)) is not None:
+            with ir.InsertionPoint(op), op.location:
+                op.result.replace_all_uses_with(_compensated(kernel, term, zero))
+            op.operation.erase()
