@@ -54,6 +54,33 @@ def test_products_of_plain_integers_wrap():
     )
 
 
+def test_integer_powers_keep_every_bit_and_the_sign():
+    bases, exponents = [3, -3, 2, 0, 0, -1, 1, -1, 2], [39, 39, 62, 64, 0, 2**40 + 1, -5, -3, -1]
+    exact, real = compiled_results(
+        use("Pow", i64(bases), i64(exponents)), use("Pow", f32([-1, -1, -2]), i64([2**25 + 1, 2**25, 5]))
+    )
+    assert exact.tolist() == [3**39, -(3**39), 2**62, 0, 1, -1, 1, -1, 0]
+    assert real.tolist() == [-1, 1, -32]
+
+
+def test_the_largest_integers_do_not_overflow_on_the_way():
+    x, top = randn(3, 4), np.iinfo(i64).max
+    assert_like(
+        runtime,
+        use("ReduceMean", i32([[2**31 - 1, 2**31 - 1, 5]])),
+        use("Trilu", x, i64(top)),
+        use("Slice", Dynamic(x), *map(Fixed, i64([[0], [9], [1], [top]]))),
+        use("Slice", Dynamic(x), *map(Fixed, i64([[top], [-top], [1], [-top - 1]]))),
+    )
+
+
+def test_a_symbolic_size_is_scaled_in_float32():
+    scales = [Fixed(f32([1, scale])) for scale in (0.7, 1.3, 0.9999, 1 / 3)]
+    assert_like(
+        runtime, *(use("Resize", Dynamic(randn(1, 90)), None, s, nearest_mode="floor") for s in scales)
+    )
+
+
 def test_empty_tensors():
     assert_like(
         runtime,
@@ -133,6 +160,9 @@ def test_per_axis_quantization_along_a_symbolic_axis_can_be_unsqueezed():
         (use("Tile", randn(3), i64([-1])), "negative", 21),
         (use("Split", randn(5), outputs=2), "equal parts", 13),
         (use("Div", ints(i8, 2), i8([1, 0])), "divided by zero", 21),
+        (use("Div", Fixed(i32([1, 2])), Fixed(i32([1, 0]))), "divided by zero", 21),
+        (use("Mod", Dynamic(i32([1, 2])), Fixed(i32(0))), "divided by zero", 21),
+        (use("Pad", randn(2), Fixed(i64([1, 0])), i32(1)), "padding is int32", 21),
         (use("Conv", randn(1, 1, 5), randn(1, 1, 3), kernel_shape=[2]), "kernel_shape", 21),
         (use("DepthToSpace", randn(1, 4, 1, 1), blocksize=2, mode="RCD"), "mode is 'RCD'", 21),
         (use("Resize", randn(2, 2), None, Fixed(f32([1, 0]))), "positive", 21),

@@ -6,6 +6,7 @@ Sizes are `int` and `Size` objects in an array of dtype object, so the same NumP
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -124,6 +125,12 @@ def can_fold(kind: str) -> bool:
     return kind in _MOVEMENT or kind in _NUMERIC or kind == "Reduce"
 
 
+def _float_sum(x: Array, axes: Sequence[int], shape: Sequence[int]) -> Array:
+    """In float64 and pairwise. NumPy adds pairwise only along an axis that is contiguous."""
+    rows = np.moveaxis(x, axes, range(-len(axes), 0)).astype(np.float64, order="C")
+    return np.asarray(rows.reshape(*shape, math.prod(x.shape[axis] for axis in axes)).sum(-1))
+
+
 @np.errstate(all="ignore")
 def fold(
     kind: str, arrays: Sequence[Array], dtype: DType, shape: Sequence[int], attributes: Mapping[str, Any]
@@ -131,6 +138,8 @@ def fold(
     """The step's result on constants."""
     if kind in _MOVEMENT:
         result = _MOVEMENT[kind](*arrays, shape=shape, **attributes)
+    elif kind == "Reduce" and attributes["combine"] == "Add" and dtype.kind == "f":
+        result = _float_sum(arrays[0], attributes["axes"], shape)
     elif kind == "Reduce":
         function = _NUMERIC[attributes["combine"]]
         result = function.reduce(arrays[0], tuple(attributes["axes"]), initial=attributes["initial"])

@@ -35,8 +35,8 @@ def check_call(call: Call, attributes: Mapping[str, onnx.AttributeProto], schema
         if attribute.type != int(expected[name].type):
             raise InvalidModelError(f"its attribute {name!r} must be of type {expected[name].type.name}")
     for name, definition in expected.items():
-        if definition.required:
-            call.need(name)
+        if definition.required and name not in attributes:
+            raise InvalidModelError(f"its attribute {name!r} is missing")
     formals = schema.inputs
     for index, value in enumerate(call.inputs):
         formal = formals[min(index, len(formals) - 1)]

@@ -49,7 +49,9 @@ def _visible_keys(g: Trace, mask: Value, batch: Extent, total: Extent) -> Value:
     if mask.rank in (2, 3):
         return unsqueeze(g, g.op("Greater", mask, 0), [1, 2] if mask.rank == 2 else [1])
     if mask.rank != 1 or mask.shape[0] == 3 * batch + 2:
-        raise UnsupportedError(f"a mask of shape {show(mask.shape)} is not supported")
+        raise UnsupportedError(
+            f"a mask of shape {show(mask.shape)} is not supported. Give one of rank 2 or 3."
+        )
     position = cast(g, iota(g, total), mask.dtype)
     ends, *starts = split(g, mask, 0, [batch, batch] if mask.shape[0] == 2 * batch else [batch])
     visible = g.op("Less", position, along(g, ends, 0, 4))
@@ -112,7 +114,9 @@ def _quantized_attention(g: Trace, call: Call) -> list[Value]:
 
 def _multi_head_attention(g: Trace, call: Call) -> list[Value]:
     if call[0].rank != 3 or call.optional(2) is None:
-        raise UnsupportedError("packed queries, keys and values are not supported")
+        raise UnsupportedError(
+            "packed queries, keys and values are not supported. Give them as three inputs."
+        )
     heads, bias = call.need("num_heads"), call.optional(3)
     width = call[0].shape[2]
     biases = [None] * 3 if bias is None else split(g, bias, 0, [width, width, bias.shape[0] - 2 * width])

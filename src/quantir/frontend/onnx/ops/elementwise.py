@@ -11,7 +11,8 @@ from quantir.arithmetic import Scheme, numpy_dtype
 from quantir.errors import ShapeError, UnsupportedError
 from quantir.frontend.onnx.ops.movement import align, expand
 from quantir.frontend.onnx.tensors import DType, dtype_of
-from quantir.frontend.onnx.trace import Call, Operator, Trace, Value
+from quantir.frontend.onnx.trace import SMALL, Call, Operator, Trace, Value
+from quantir.shape_library.symbolic import at_most, product
 
 _UNARY = (
     "Abs Acos Acosh Asin Asinh Atan Atanh BitwiseNot Ceil Cos Cosh Exp Expm1 Floor Log Log1p Neg Not "
@@ -21,6 +22,10 @@ _BINARY = "Add And BitwiseAnd BitwiseOr BitwiseXor Div Mul Or Sub Xor"
 _COMPARISONS = "Equal Less LessOrEqual"
 
 
+def _holds_integer_zero(x: Value) -> bool:
+    return x.dtype.kind in "iu" and x.read is not None and at_most(x.count, SMALL) and not x.read().all()
+
+
 def _apply(g: Trace, kind: str, *operands: Value, dtype: DTypeLike | None = None) -> Value:
     data = operands[1:] if kind == "Where" else operands
     if len({value.dtype for value in data}) > 1:
@@ -28,6 +33,8 @@ def _apply(g: Trace, kind: str, *operands: Value, dtype: DTypeLike | None = None
             f"its operands are {' and '.join(v.dtype.name for v in data)}, but must have one dtype"
         )
     shape, aligned = align(g, operands)
+    if kind in ("Div", "Mod", "Remainder") and _holds_integer_zero(operands[1]):  # Folding would hide it.
+        g.require_zero(product(shape), "an integer is divided by zero")
     return g.step(kind, aligned, data[0].dtype if dtype is None else dtype, shape)
 
 
@@ -65,6 +72,21 @@ def _variadic(g: Trace, call: Call) -> Value:
     return g.op("Div", total, len(call.inputs)) if call.op == "Mean" else total
 
 
+def _integer_power(g: Trace, x: Value, exponent: Value) -> Value:
+    """By squaring, since float64 holds only 53 bits. A negative power is truncated, so mostly 0.
+
+    Only -1, 0 and 1 have a power past the 63rd that fits, and for them the exponent's parity decides.
+    """
+    odd = g.op("BitwiseAnd", exponent, 1)
+    bits = g.op("Min", g.op("Max", exponent, odd), g.op("Add", odd, 62))
+    result, square = g.constant(1, x.dtype), x
+    for bit in range(6):
+        clear = g.op("Equal", g.op("BitwiseAnd", bits, 1 << bit), 0)
+        result, square = g.op("Mul", result, g.op("Where", clear, 1, square)), g.op("Mul", square, square)
+    unit = g.op("Equal", g.op("Abs", x), 1)
+    return g.op("Where", g.op("Or", unit, g.op("LessOrEqual", 0, exponent)), result, 0)
+
+
 def _power(g: Trace, call: Call) -> Value:
     x, exponent = call[0], call[1]
     known = exponent.scalar() if exponent.rank <= x.rank else None
@@ -74,9 +96,15 @@ def _power(g: Trace, call: Call) -> Value:
         return g.op("Sqrt", x)
     if x.is_float:
         base = x if exponent.dtype == x.dtype else widened(g, x)
-        return cast(g, _apply(g, "Pow", base, cast(g, exponent, base.dtype)), x.dtype)
-    real = _apply(g, "Pow", cast(g, x, np.float64), cast(g, exponent, np.float64))
-    return cast(g, real if exponent.is_float else g.op("Round", real), x.dtype)
+        result = _apply(g, "Pow", base, cast(g, exponent, base.dtype))
+        if not exponent.is_float:  # As a float, a large exponent is even.
+            odd = g.op("Equal", g.op("BitwiseAnd", exponent, 1), 1)
+            flipped = g.op("And", g.op("And", odd, g.op("Less", base, 0)), g.op("Less", 0, result))
+            result = g.op("Where", flipped, g.op("Neg", result), result)
+        return cast(g, result, x.dtype)
+    if not exponent.is_float:
+        return _integer_power(g, x, exponent)
+    return cast(g, _apply(g, "Pow", cast(g, x, np.float64), cast(g, exponent, np.float64)), x.dtype)
 
 
 def _modulo(g: Trace, call: Call) -> Value:
@@ -96,9 +124,10 @@ def _erf(g: Trace, call: Call) -> Value:
 
 
 def _clip(g: Trace, call: Call) -> Value:
-    x = call[0]
-    for kind, index, name in (("Max", 1, "min"), ("Min", 2, "max")):
-        if (bound := call.get(name, call.optional(index))) is not None:
+    """Before opset 11 the bounds are attributes, which default to the largest float32 numbers."""
+    x, largest = call[0], float(np.finfo(np.float32).max)
+    for kind, index, name, default in (("Max", 1, "min", -largest), ("Min", 2, "max", largest)):
+        if (bound := call.get(name, default if call.opset < 11 else call.optional(index))) is not None:
             x = g.op(kind, x, bound)
     return x
 
@@ -114,6 +143,14 @@ def _leaky(g: Trace, x: Value, slope: Value | float) -> Value:
 
 def _hard_sigmoid(g: Trace, x: Value, alpha: float, beta: float) -> Value:
     return g.op("Clip", g.op("Add", g.op("Mul", x, alpha), beta), 0, 1)
+
+
+def _shrink(g: Trace, call: Call) -> Value:
+    """On integers, the standard's function body would truncate the attributes and not the result."""
+    x = call[0] if call[0].is_float else cast(g, call[0], np.float64)
+    bias, threshold = call.get("bias", 0), call.get("lambd", 0.5)
+    above = g.op("Where", g.op("Less", threshold, x), g.op("Sub", x, bias), 0)
+    return cast(g, g.op("Where", g.op("Less", x, -threshold), g.op("Add", x, bias), above), call[0].dtype)
 
 
 def _gelu(g: Trace, call: Call) -> Value:
@@ -185,6 +222,7 @@ OPERATORS: dict[str, Operator] = {
     "Mod": _modulo,
     "Pow": _power,
     "PRelu": lambda g, call: _leaky(g, call[0], call[1]),
+    "Shrink": _shrink,
     "Sign": _sign,
     "Softplus": _softplus,
     "Where": lambda g, call: _apply(g, "Where", call[0], call[1], call[2]),

@@ -104,20 +104,23 @@ def _range(g: Trace, call: Call) -> Value:
     return cast(g, result if start.scalar() == 0 else g.op("Add", result, start), call[0].dtype)
 
 
+def _diagonals(g: Trace, height: Extent, width: Extent) -> Value:
+    """How far each element of a matrix lies above the main diagonal."""
+    return g.op("Sub", iota(g, width), along(g, iota(g, height), 0, 2))
+
+
 def _triangle(g: Trace, call: Call) -> Value:
     x, shift = call[0], call.optional(1)
     *_, height, width = x.shape
-    diagonal = along(g, iota(g, height), 0, 2)
-    diagonal = diagonal if shift is None else g.op("Add", diagonal, reshape(g, shift, []))
-    keep = g.op("GreaterOrEqual" if call.get("upper", 1) else "LessOrEqual", iota(g, width), diagonal)
+    relation = "GreaterOrEqual" if call.get("upper", 1) else "LessOrEqual"
+    keep = g.op(relation, _diagonals(g, height, width), reshape(g, shift, []) if shift else 0)
     return g.op("Where", keep, x, 0)
 
 
 def _eye_like(g: Trace, call: Call) -> Value:
     height, width = call[0].shape
-    diagonal = g.op("Add", along(g, iota(g, height), 0, 2), call.get("k", 0))
     dtype = dtype_of(code) if (code := call.get("dtype")) else call[0].dtype
-    return cast(g, g.op("Equal", diagonal, iota(g, width)), dtype)
+    return cast(g, g.op("Equal", _diagonals(g, height, width), call.get("k", 0)), dtype)
 
 
 def pad(g: Trace, x: Value, low: Sequence[Extent], high: Sequence[Extent], filler: Value) -> Value:
@@ -140,6 +143,8 @@ def extend(g: Trace, x: Value, low: Sequence[Extent], high: Sequence[Extent], fi
     """`pad`, for amounts that are not negative."""
     if all(amount == 0 for amount in (*low, *high)):
         return x
+    if filler.dtype != x.dtype:
+        raise ShapeError(f"its padding is {filler.dtype.name}, but its data is {x.dtype.name}")
     shape = [size + before + after for size, before, after in zip(x.shape, low, high, strict=True)]
     return g.step("Pad", [x, reshape(g, filler, [])], x.dtype, shape, low=tuple(low), high=tuple(high))
 

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from quantir.errors import InvalidModelError, ShapeError
+from quantir.frontend.onnx.tensors import MAX_ELEMENTS
 from quantir.frontend.onnx.trace import Call, Operator, Trace, Value
 from quantir.shape_library import broadcast_shape, show
 from quantir.shape_library.movement import (
@@ -177,6 +178,7 @@ def _slice(g: Trace, call: Call) -> Value:
     axes = axes_in(listed(g, call, "axes", 3) or range(len(starts)), x.rank)
     steps = listed(g, call, "steps", 4) or [1] * len(starts)
     for axis, start, end, step in zip(axes, starts, ends, steps, strict=True):
+        step = max(-MAX_ELEMENTS, min(step, MAX_ELEMENTS))  # A longer one reads the same, and overflows.
         if step < 0 and start != -1:  # Where Python's slice would be empty, ONNX's starts at 0.
             start = maximum(start, -x.shape[axis])
         first, length, needs_an_element = slice_range(x.shape[axis], start, end, step)

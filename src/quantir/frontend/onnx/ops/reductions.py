@@ -31,6 +31,8 @@ def reduce(g: Trace, combine: str, x: Value, axes: Sequence[int], keep: bool = T
     axes = sorted(axes_in(axes, x.rank))
     if not axes:
         return x
+    if combine in ("Add", "Mul") and (wide := widened(g, x)) is not x:
+        return cast(g, reduce(g, combine, wide, axes, keep), x.dtype)
     shape = [size for axis, size in enumerate(x.shape) if axis not in axes]
     result = g.step(
         "Reduce", [x], x.dtype, shape, combine=combine, axes=axes, initial=identity_of(combine, x.dtype)
@@ -53,6 +55,8 @@ def _reduce(g: Trace, call: Call) -> Value:
     kind, keep = call.op.removeprefix("Reduce"), bool(call.get("keepdims", 1))
     real = kind in ("L2", "LogSum", "LogSumExp") and not call[0].is_float
     x = cast(g, call[0], np.float64) if real else widened(g, call[0])
+    if kind == "Mean" and x.dtype.kind in "iu":  # The mean fits where the sum may not.
+        x = cast(g, x, x.dtype.kind + "8")
     by_default = [] if call.get("noop_with_empty_axes", 0) else list(range(x.rank))
     axes = listed(g, call, "axes", 1) or by_default
     if kind == "Mean":

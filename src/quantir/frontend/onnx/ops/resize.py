@@ -19,6 +19,8 @@ from quantir.frontend.onnx.trace import Call, Operator, Trace, Value
 from quantir.shape_library.movement import axes_in
 from quantir.shape_library.symbolic import Extent, maximum, minimum, product
 
+_LARGEST_DENOMINATOR = 64
+
 _TRANSFORMATIONS = (
     "half_pixel",
     "align_corners",
@@ -93,6 +95,18 @@ def _resize_axis(g: Trace, call: Call, x: Value, axis: int, resized: Extent, sca
     return g.op("Sum", *terms)
 
 
+def _scaled_size(g: Trace, size: Extent, scale: Value) -> Extent:
+    """The floor of a float32 product. A symbolic size is multiplied by a fraction where that gives the same.
+
+    It does if the scale's error is too small to round a whole product down, or any other up to a whole one.
+    """
+    if not isinstance(size, int) and (known := scale.scalar()) is not None and known > 0:
+        simple = Fraction(known).limit_denominator(_LARGEST_DENOMINATOR)
+        if -(2**-25) <= 1 - simple / Fraction(known) <= 2**-24:
+            return size * simple.numerator // simple.denominator
+    return g.extents(cast(g, g.op("Mul", scale, _real(g, size)), np.int64))[0]
+
+
 def _targets(g: Trace, call: Call, sizes: list[Extent]) -> list[tuple[Extent, Value]]:
     """The new size of each axis, and the scale that maps coordinates."""
     if (given := call.optional(3)) is not None and given.count != 0:
@@ -108,18 +122,8 @@ def _targets(g: Trace, call: Call, sizes: list[Extent]) -> list[tuple[Extent, Va
     if scales.shape != (len(sizes),):
         raise ShapeError(f"it has {scales.count} scales for {len(sizes)} axes")
     require_all(g, g.op("Greater", scales, 0), "its scales must be positive")
-    if scales.read is None:
-        real = g.op("Mul", scales, cast(g, g.holding(sizes), np.float32))
-        resized = g.extents(cast(g, real, np.int64))
-    else:
-        factors = [Fraction(float(scale)) for scale in scales.read()]
-        resized = [
-            int(np.float32(size) * np.float32(f))
-            if isinstance(size, int)
-            else size * f.numerator // f.denominator
-            for size, f in zip(sizes, [f.limit_denominator(4096) for f in factors], strict=True)
-        ]
-    return [(n, gather(g, scales, g.constant(i), 0)) for i, n in enumerate(resized)]
+    factors = [gather(g, scales, g.constant(i), 0) for i in range(len(sizes))]
+    return [(_scaled_size(g, size, scale), scale) for size, scale in zip(sizes, factors, strict=True)]
 
 
 def _resize(g: Trace, call: Call) -> Value:
@@ -130,7 +134,7 @@ def _resize(g: Trace, call: Call) -> Value:
     call.ignore("extrapolation_value", 1)  # It and `roi` belong to tf_crop_and_resize.
     call.ignore("cubic_coeff_a", "nearest_mode")  # Each is read in its own mode, if an axis changes.
     if call.get("exclude_outside", 0) and call.get("mode") == "cubic":
-        raise UnsupportedError("cubic interpolation with exclude_outside is not supported")
+        raise UnsupportedError("cubic interpolation with exclude_outside is not supported. Set it to 0.")
     x = call[0] if nearest else widened(g, call[0]) if call[0].is_float else cast(g, call[0], np.float32)
     axes = axes_in(call.get("axes", range(x.rank)), x.rank)
     for axis, (resized, scale) in zip(axes, _targets(g, call, [x.shape[i] for i in axes]), strict=True):
@@ -165,7 +169,8 @@ def _taps(g: Trace, call: Call, coordinate: Value, size: Extent) -> list[tuple[V
 def _grid_sample(g: Trace, call: Call) -> Value | list[Value]:
     mode = call.choice("mode", "linear", "nearest", "cubic", "bilinear", "bicubic")
     if "cubic" in mode or call.choice("padding_mode", "zeros", "border", "reflection") == "reflection":
-        return refuse(g, call, "cubic interpolation and reflection padding are not supported")
+        remedy = "Use the mode linear or nearest, and pad with zeros or the border."
+        return refuse(g, call, f"cubic interpolation and reflection padding are not supported. {remedy}")
     x, grid = widened(g, call[0]), widened(g, call[1])
     x = x if x.is_float or mode == "nearest" else cast(g, x, np.float64)
     batch, channels, *sizes = x.shape
