@@ -1,4 +1,7 @@
-"""Operators on each type that the standard allows them, with extreme values, against onnx.reference."""
+"""Operators on each type that the standard allows them, with extreme values, against onnx.reference.
+
+Each runs on inputs and again on constants, which the compiler folds.
+"""
 
 import functools
 
@@ -6,12 +9,14 @@ import ml_dtypes
 import numpy as np
 import onnx
 
-from e2e_tests.framework import Allowance, Case, Example
-from e2e_tests.onnx_builders import Fixed, i64, reference, side_by_side, use
+from e2e_tests.framework import Allowance, Case
+from e2e_tests.onnx_builders import Fixed, i64, reference, use
+from e2e_tests.outside.onnx_node.sweeps import example
 
 OPSET = 28
 INTEGERS = ("int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64")
 _ROUNDING = {"float16": 2**-9, "bfloat16": 2**-6, "float32": 1e-5, "float64": 1e-12}
+_TYPES = ("bool", *INTEGERS, *_ROUNDING)
 _SCHEMA_NAMES = {"float32": "float", "float64": "double"}
 
 _UNARY = """Abs Acos Acosh Asin Asinh Atan Atanh BitwiseNot Ceil Cos Cosh Erf Exp Floor HardSigmoid IsInf
@@ -58,25 +63,40 @@ def _along_axes(x):
         yield use("ScatterND", rows, i64([[0], [3], [0]]), rows[1:], reduction=reduction)
 
 
+def _casts(x):
+    """Between floats and integers, only numbers that every type holds have a defined result."""
+    for target in _TYPES:
+        defined = "float" not in x.dtype.name or target not in INTEGERS
+        code = onnx.helper.np_dtype_to_tensor_dtype(_values(target).dtype)
+        yield use("Cast", x if defined else x[(x > -1) & (x < 100)], to=code)
+
+
 def _takes(op, dtype):
     schema = onnx.defs.get_schema(op, OPSET)
     allowed = schema.inputs[2 if op == "OneHot" else 0].types
     return f"tensor({_SCHEMA_NAMES.get(dtype, dtype)})" in allowed and (op, dtype) not in _INEXACT_REFERENCE
 
 
-def _example(uses, dtype):
-    model, args = side_by_side([one for one in uses(_values(dtype)) if _takes(one[0], dtype)], OPSET)
-    return Example(model, args, specialize=False, reference=np.errstate(all="ignore")(reference(model)))
+def _on_constants(op, inputs, outputs, attributes):
+    fixed = [given if isinstance(given, Fixed) else Fixed(given) for given in inputs]
+    return use(op, *fixed, outputs=outputs, **attributes)
+
+
+def _example(uses, dtype, folded):
+    with np.errstate(invalid="ignore"):
+        chosen = [one for one in uses(_values(dtype)) if _takes(one[0], dtype)]
+    return example([_on_constants(*one) if folded else one for one in chosen], reference, OPSET)
 
 
 CASES = [
     Case(
-        f"{uses.__name__.strip('_')}_{dtype}",
+        f"{uses.__name__.strip('_')}_{dtype}{'_folded' * folded}",
         "dtypes",
-        functools.partial(_example, uses, dtype),
+        functools.partial(_example, uses, dtype, folded),
         source="onnx",
         allowance=Allowance("functions and sums are rounded otherwise", proportional=_ROUNDING.get(dtype, 0)),
     )
-    for uses in (_elementwise, _along_axes)
-    for dtype in ("bool", *INTEGERS, *_ROUNDING)
+    for uses in (_elementwise, _along_axes, _casts)
+    for dtype in _TYPES
+    for folded in (False, True)
 ]
