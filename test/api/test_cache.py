@@ -1,3 +1,5 @@
+import contextlib
+import functools
 import os
 from concurrent.futures import ThreadPoolExecutor
 
@@ -9,6 +11,7 @@ from torch import nn
 from torchao.quantization import Int8WeightOnlyConfig, quantize_
 
 import quantir
+from e2e_tests.builders import Fn
 from quantir.api.cache import Cache, source_digest
 from quantir.api.fingerprint import fingerprint_program
 from test.api.models import BATCH, Classifier, features
@@ -74,6 +77,50 @@ def test_the_fingerprint_sees_weights_constants_shapes_and_ranges():
 
     first = variants()
     assert None not in first and len(set(first)) == len(first) and variants() == first
+
+
+@contextlib.contextmanager
+def setting(change, value, usual):
+    change(value)
+    try:
+        yield
+    finally:
+        change(usual)
+
+
+@pytest.mark.parametrize(
+    ("function", "x", "context"),
+    [
+        pytest.param(
+            lambda m, x: x > 2**24 + 0.5,
+            torch.tensor([2**24 + 1, 2]),
+            lambda: setting(torch.set_default_dtype, torch.float64, torch.float32),
+            id="default dtype",
+        ),
+        pytest.param(
+            lambda m, x: x * (torch.full((2,), 1e-30) * 1e-10 > 0),
+            torch.ones(2),
+            lambda: setting(torch.set_flush_denormal, True, False),
+            id="flush denormal",
+        ),
+        pytest.param(lambda m, x: x @ x, torch.ones(2, 2), lambda: torch.autocast("cpu"), id="autocast"),
+    ],
+)
+def test_the_cache_follows_the_global_settings_that_change_a_result(tmp_path, function, x, context):
+    model = Fn(function)
+    for settings in (contextlib.nullcontext, context):
+        with settings():
+            compiled, hit = compile_in(tmp_path, model, (x,))
+            assert not hit
+            torch.testing.assert_close(compiled(x), model(x))
+
+
+def test_the_fingerprint_sees_the_quantized_engine():
+    program = torch.export.export(nn.ReLU(), (features(2),))
+    before, usual = fingerprint_program(program), torch.backends.quantized.engine
+    other = next(each for each in torch.backends.quantized.supported_engines if each != usual)
+    with setting(functools.partial(setattr, torch.backends.quantized, "engine"), other, usual):
+        assert fingerprint_program(program) != before
 
 
 def test_a_custom_op_has_no_fingerprint_since_its_meaning_can_change():

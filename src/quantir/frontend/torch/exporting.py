@@ -79,15 +79,9 @@ def export_model(
 
 def functionalize(program: ExportedProgram) -> ExportedProgram:
     """The program with no in-place ops, tensor subclasses or autocast regions. This traces it again."""
-    # An op that stays whole loses the casts that autocast would make inside it.
-    table = torch.export.default_decompositions() if autocast.affects(program) else {}
-    composites = {
-        op: spelling
-        for op, spelling in table.items()
-        if op._can_decompose() and str(op).removesuffix(".default") not in RULES
-    }
     try:
-        return program.run_decompositions(composites)
+        with autocast.reaching_into_composites(program, kept=RULES):
+            return program.run_decompositions({})
     except Exception as error:
         raise UnsupportedError(f"PyTorch cannot turn the model into a pure function: {error}") from error
 

@@ -130,7 +130,7 @@ class Quantized:
             return first.value
         layout = first.channels_last and name not in _RELAYOUTS
         if is_quantized_op(function) and name != "relu6":
-            return replace(_quantized_op(name, first.dtype, [*args, *kwargs.values()]), channels_last=layout)
+            return _rounded(name, *_quantized_op(name, [*args, *kwargs.values()]), first.dtype, layout)
         if name in _MOVES or (name == "interpolate" and kwargs["mode"].startswith("nearest")):
             return pytree.tree_map_only(
                 Tensor,
@@ -154,7 +154,7 @@ class Quantized:
             raise UnsupportedError(
                 f"`{name}` of a quantized tensor is not supported. Dequantize its input first."
             )
-        return requantize(value, scale, zero_point, first.dtype, channels_last=layout)
+        return _rounded(name, value, scale, zero_point, first.dtype, layout)
 
     def representable(self, number: float) -> float:
         """The value of the code that eager mode gives a bound or a filler."""
@@ -213,14 +213,24 @@ def quantize_per_tensor(x: Tensor, scale: float, zero_point: int, dtype: torch.d
     return Quantized(value, scale, zero_point, dtype)
 
 
+def _rounded(
+    name: str, x: Tensor, scale: float, zero_point: int, dtype: torch.dtype, channels_last: bool
+) -> Quantized:
+    """Eager mode joins tensors in float and quantizes the result, unless they are channels-last."""
+    if name in ("cat", "cat_relu", "stack") and not channels_last:
+        return quantize_per_tensor(x, scale, zero_point, dtype)
+    return requantize(x, scale, zero_point, dtype, channels_last=channels_last)
+
+
 def is_quantized_op(function: Any) -> bool:
     return str(getattr(function, "_qualified_op_name", "")).startswith("quantized::")
 
 
-def _quantized_op(name: str, dtype: torch.dtype, arguments: list[Any]) -> Quantized:
-    base = name.removesuffix("_relu")
+def _quantized_op(name: str, arguments: list[Any]) -> tuple[Tensor, float, int]:
+    """The real result, and the scale and zero point to round it to."""
+    base = name if name in _QUANTIZED_OPS else name.removesuffix("_relu")
     if base not in _QUANTIZED_OPS or (base in ("add", "mul") and len(arguments) != 4):
         raise UnsupportedError(f"torch.ops.quantized.{name} is not supported. Quantize the model with PT2E.")
     *operands, scale, zero_point = arguments
     value = _QUANTIZED_OPS[base](*operands)
-    return requantize(value if base == name else value.relu(), scale, zero_point, dtype)
+    return value if base == name else value.relu(), scale, zero_point

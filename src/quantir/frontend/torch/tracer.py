@@ -149,8 +149,8 @@ class Tracer(TorchDispatchMode):
         if facts.constant is None or not facts.constant.numel():
             return facts.fill
         with self.eagerly():
-            first = facts.constant[(0,) * tensor.ndim]
-            return first.item() if (_compact(facts.constant) == first).all() else None
+            first, last = (facts.constant[(end,) * tensor.ndim] for end in (0, -1))
+            return first.item() if first == last and (_compact(facts.constant) == first).all() else None
 
     def narrowest(self, tensor: Tensor) -> Tensor:
         """The tensor that this one was widened from without loss, or itself."""
@@ -244,6 +244,8 @@ class Tracer(TorchDispatchMode):
                 return self.call(op, args, kwargs)
         arguments = map_tensors(self._operand, bind(op, args, kwargs))
         rule = self._rules.get(str(op).removesuffix(".default"))
+        if dtype is not None and op in autocast.CAST_INSIDE:
+            rule = None
         if rule is None and writes_first_argument(op):
             return self._overwrite(arguments[0], self.call(functional_form(op), arguments, {}))
         folds = (rule is None or rule.folds) and self._can_fold(op, arguments)

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch_mlir.dialects import arith
 
-from quantir.frontend.torch.dtypes import HALF
+from quantir.frontend.torch.dtypes import HALF, compute_dtype
 from quantir.frontend.torch.rules.promotion import as_dtype, common_dtype, scalar_op
 from quantir.frontend.torch.rules.table import Rules
 from quantir.frontend.torch.tracer import Tracer
@@ -89,3 +90,18 @@ def power(t: Tracer, x: Any, y: Any) -> Tensor:
 @rules("aten.exp2")
 def exp2(t: Tracer, x: Tensor) -> Tensor:
     return torch.pow(2.0, x)
+
+
+@rules("aten.ldexp.Tensor")
+def ldexp(t: Tracer, x: Tensor, exponent: Tensor) -> Tensor:
+    """A whole exponent is applied in three parts, since its power of two may be beyond the dtype's range."""
+    if not x.is_floating_point() or (exponent.is_floating_point() and x.dtype == torch.float32):
+        return x * exponent.exp2()
+    if exponent.is_floating_point():
+        return x * x.new_full((), 2.0).pow(exponent)
+    result = x.to(compute_dtype(x.dtype))
+    rest, limit = exponent.to(result.dtype), -math.log2(torch.finfo(result.dtype).tiny)
+    for _ in range(3):
+        part = rest.clamp(-limit, limit)
+        result, rest = result * part.exp2(), rest - part
+    return result.to(x.dtype)

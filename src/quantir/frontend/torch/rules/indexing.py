@@ -34,14 +34,26 @@ def index_select(t: Tracer, x: Tensor, axis: int, positions: Tensor) -> Tensor:
     if same(x.shape[axis], 1) and same(positions.numel(), 1) and t.fill(positions) != 0:
         # torch-mlir would not read the position.
         return x.gather(axis, positions.reshape(()).expand(x.shape))
-    return t.emit(aten.index_select.default, x, axis % x.ndim, t.if_taken(positions.reshape(-1).long(), 0))
+    axis, positions = axis % x.ndim, t.if_taken(positions.reshape(-1).long(), 0)
+    result = t.emit(aten.index_select.default, x, axis, positions)
+    return _checked(t, result, x, axis, positions, trailing=x.ndim - 1 - axis)
 
 
 @rules("aten.gather")
 def gather(t: Tracer, x: Tensor, axis: int, positions: Tensor, _sparse_gradient: bool) -> Tensor:
     if not x.ndim or not positions.ndim or same(positions.numel(), 0):
         return x.reshape(-1).index_select(0, positions.reshape(-1)).reshape(positions.shape)
-    return t.emit(aten.gather.default, x, axis % x.ndim, t.if_taken(positions.long(), 0))
+    positions = t.if_taken(positions.long(), 0)
+    return _checked(t, t.emit(aten.gather.default, x, axis % x.ndim, positions), x, axis, positions)
+
+
+def _checked(t: Tracer, result: Tensor, x: Tensor, axis: int, positions: Tensor, trailing: int = 0) -> Tensor:
+    """MLIR folds a read from a tensor of equal elements, bounds check and all. So another read checks it."""
+    if (fill := t.fill(x)) is None or t.fill(positions) == 0:
+        return result
+    probes = torch.where((positions >= 0) & (positions < x.shape[axis]), 0, _OUT_OF_BOUNDS)
+    inside = t.constant([True, False]).index_select(0, probes.reshape(-1))
+    return result.masked_fill(~inside.reshape(*positions.shape, *[1] * trailing), not fill)
 
 
 @rules.each("index_add index_copy max_unpool2d max_unpool3d")
@@ -50,6 +62,12 @@ def without_negative_positions(op: OpOverload, t: Tracer, *arguments: Any) -> Te
     at = 1 if "unpool" in op.name() else 2
     positions = torch.where(arguments[at] < 0, _OUT_OF_BOUNDS, arguments[at].long())
     return t.decompose(op, [*arguments[:at], positions, *arguments[at + 1 :]])
+
+
+@rules("aten.index_fill.int_Scalar", "aten.index_fill.int_Tensor")
+def index_fill(t: Tracer, x: Tensor, axis: int, positions: Tensor, value: Any) -> Tensor:
+    indices = [*[None] * (axis % max(x.ndim, 1)), positions]
+    return index_put(t, torch.atleast_1d(x), indices, x.new_full((), value), False).reshape(x.shape)
 
 
 def _positions(t: Tracer, indices: Sequence[Tensor | None]) -> list[Tensor | None]:

@@ -38,7 +38,10 @@ def lstm(
             outputs.append(output)
             finals.append(final)
         x = torch.cat(outputs, -1)
-    return x.transpose(0, 1) if batch_first else x, *(torch.stack(part) for part in zip(*finals, strict=True))
+    results = x.transpose(0, 1) if batch_first else x, *map(torch.stack, zip(*finals, strict=True))
+    # Eager mode gives a layer without a projection to oneDNN, as one op that autocast narrows.
+    is_narrowed = t.autocast and torch.backends.mkldnn.enabled and each % 2 == 0 and x.dtype != torch.float64
+    return tuple(result.to(t.autocast) for result in results) if is_narrowed else results
 
 
 def _sweep(
