@@ -83,3 +83,16 @@ def test_a_compiled_model_ignores_the_autocast_of_its_caller():
     compiled = compiled_from(lambda x: x @ x, x)
     with torch.autocast("cpu"):
         assert compiled(x).dtype == torch.float32
+
+
+@slow
+def test_torch_compile_follows_autocast_and_a_region_without_it():
+    def function(x):
+        with torch.autocast("cpu", enabled=False):
+            off = x @ x
+        return off, x @ x
+
+    x = randn(4, 4)
+    with torch.autocast("cpu"):
+        results = torch.compile(function, backend="quantir", fullgraph=True)(x)
+        torch.testing.assert_close(results, function(x), **HALF_ROUNDING)

@@ -64,12 +64,50 @@ def test_ldexp_takes_exponents_beyond_the_range_of_its_dtype():
     assert_like_eager(torch.ldexp, x, exponents)
 
 
+@slow
+@pytest.mark.parametrize("dtype", [*FLOATS, torch.float16])
+def test_frexp_and_nextafter_cover_subnormals_and_infinities(dtype):
+    x = torch.cat(
+        [
+            magnitudes(torch.float32).to(dtype),
+            torch.tensor([0.25, -0.75], dtype=dtype) * torch.finfo(dtype).tiny,
+        ]
+    )
+    assert_like_eager(
+        lambda x, y: (tuple(x.frexp()), x.nextafter(y)), x, x.new_tensor([[0], [INF], [-1], [NAN]])
+    )
+
+
+@slow
+def test_nans_go_where_eager_mode_sends_them():
+    def function(x):
+        ones, rows = torch.ones_like(x), x.new_zeros(x.shape, dtype=torch.int64)
+        return {
+            "unread_bias": (torch.addmm(x, ones, ones, beta=0), torch.addmv(x[0], ones, ones[0], beta=0)),
+            "unread_batch_bias": [
+                op(x, ones[None], ones[None], beta=0) for op in (torch.baddbmm, torch.addbmm)
+            ],
+            "running": (*x.cummax(1), *x.cummin(0), x.logcumsumexp(1)),
+            "medians": (x.median(1).values, x.nanmedian(1).values),
+            "scattered": [x.scatter_reduce(0, rows, x.t(), kind) for kind in ("amax", "amin")],
+            "pool": F.max_pool2d(x[None], 2, 1, return_indices=True),
+            "adaptive_pool": F.adaptive_max_pool2d(x[None], 3, return_indices=True),
+        }
+
+    x = torch.tensor([[NAN, NAN, 1, 2], [3, NAN, 2, 2], [1, 0, -INF, -INF], [5, 5, -INF, -INF]])
+    assert_like_eager(function, x, rtol=1e-6)
+
+
 def _ordering(x):
     return {
         "sort": tuple(x.sort(stable=True)),
         "descending": tuple(x.sort(descending=True, stable=True)),
         "extremes": (x.amax(1), x.amin(1), *x.max(0), *x.min(0), *x.aminmax()),
         "pairs": (torch.maximum(x, x.flip(1)), torch.minimum(x, x.flip(1)), x < x.flip(1), x >= x.flip(1)),
+        "running": (*x.cummax(1), *x.cummin(1), x.mode(1).values),
+        "scattered": [
+            x.scatter_reduce(1, x.long() % 2, x.flip(0), kind) for kind in ("amax", "amin", "prod")
+        ],
         "totals": (x.sum(1), x.prod(1), x.cumsum(1), x.cumprod(1), x.any(1), x.all(1), x.count_nonzero(1)),
     }
 

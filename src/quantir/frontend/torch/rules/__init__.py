@@ -20,6 +20,7 @@ from quantir.frontend.torch.rules import (
     quantized_tensors,
     recurrent,
     reductions,
+    scatters,
 )
 
 FAMILIES = tuple(
@@ -43,6 +44,7 @@ FAMILIES = tuple(
         reductions,
         movement,
         indexing,
+        scatters,
         creation,
     )
 )

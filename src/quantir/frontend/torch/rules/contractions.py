@@ -30,6 +30,8 @@ def linear(t: Tracer, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 
 @rules.each("addmm baddbmm")
 def addmm(op: OpOverload, t: Tracer, bias: Tensor, lhs: Tensor, rhs: Tensor, beta: Any, alpha: Any) -> Tensor:
+    if isinstance(beta, int | float) and beta == 0:  # The bias is not read, so its NaNs do not spread.
+        return lhs @ rhs if alpha == 1 else (lhs @ rhs) * torch.scalar_tensor(alpha, dtype=lhs.dtype)
     if lhs.is_floating_point() and all(isinstance(factor, int | float) for factor in (alpha, beta)):
         return t.emit(op, bias, lhs, rhs, beta, alpha)
     return (lhs @ rhs) * torch.scalar_tensor(alpha, dtype=lhs.dtype) + bias * torch.scalar_tensor(
@@ -130,7 +132,8 @@ def flash_attention(
     """Attention in a graph that was decomposed already. Its second result is rarely used."""
     dropout, is_causal, mask, scale = options
     result = attention(t, query, key, value, mask, dropout, is_causal, scale, True)
-    scores = _by_groups(query.float(), key.float().mT, True) * (scale or query.shape[-1] ** -0.5)
+    scale = query.shape[-1] ** -0.5 if scale is None else scale
+    scores = _by_groups(query.float(), key.float().mT, True) * scale
     if is_causal:
         scores = scores.masked_fill(~torch.ones(scores.shape[-2:], dtype=torch.bool).tril(), -torch.inf)
     return result, (scores if mask is None else scores + mask).logsumexp(-1)

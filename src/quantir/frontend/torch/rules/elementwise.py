@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from math import log2
 from typing import Any
 
 import torch
@@ -10,7 +11,7 @@ from torch._ops import OpOverload
 from torch_mlir import ir
 from torch_mlir.dialects import arith, math
 
-from quantir.frontend.torch.dtypes import FLOAT8, HALF, compute_dtype
+from quantir.frontend.torch.dtypes import FLOAT8, HALF, SIGNED, compute_dtype
 from quantir.frontend.torch.rules.promotion import as_dtype, common_dtype, scalar_op
 from quantir.frontend.torch.rules.table import Rules
 from quantir.frontend.torch.symbols import SYMBOLIC
@@ -233,3 +234,27 @@ def threshold_backward(t: Tracer, gradient: Tensor, x: Tensor, threshold: Any) -
     """Its decomposition does not promote."""
     dtype = common_dtype(gradient, x)
     return torch.where(as_dtype(x, dtype) <= as_dtype(threshold, dtype), 0, as_dtype(gradient, dtype))
+
+
+@rules("aten.frexp.Tensor")
+def frexp(t: Tracer, x: Tensor) -> tuple[Tensor, Tensor]:
+    """From the bits of the number, after a subnormal one is scaled up."""
+    wide = x.to(compute_dtype(x.dtype))
+    limits, whole = torch.finfo(wide.dtype), SIGNED[wide.itemsize]
+    digits, bias = (round(-log2(limit)) for limit in (limits.eps, limits.tiny))
+    is_small, field = wide.abs() < limits.tiny, (2 * bias + 3) << digits
+    bits = torch.where(is_small, wide / limits.eps, wide).view(whole)
+    exponent = ((bits & field) >> digits) - bias - is_small * digits
+    mantissa = (bits & ~field | bias << digits).view(wide.dtype)
+    is_regular = wide.isfinite() & (wide != 0)
+    return torch.where(is_regular, mantissa, wide).to(x.dtype), torch.where(is_regular, exponent, 0).int()
+
+
+@rules("aten.nextafter")
+def nextafter(t: Tracer, x: Tensor, y: Tensor) -> Tensor:
+    dtype = common_dtype(x, y)
+    x, y, whole = x.to(dtype), y.to(dtype), SIGNED[dtype.itemsize]
+    step = torch.where((y > x) == (x > 0), 1, -1).to(whole)
+    least = y.view(whole) & torch.iinfo(whole).min | 1
+    moved = torch.where(x == 0, least, x.view(whole) + step).view(dtype)
+    return torch.where(x.isnan() | y.isnan(), torch.nan, torch.where(x == y, y, moved))

@@ -20,6 +20,7 @@ rules = Rules("Indexing")
 
 _MASKS = (torch.bool, torch.uint8)
 _OUT_OF_BOUNDS = -(2**62)
+_SUM, _MAX = 0, 2
 
 
 @rules("aten.embedding")
@@ -143,39 +144,6 @@ def index_put(t: Tracer, x: Tensor, indices: list[Tensor | None], values: Tensor
     return written.reshape(moved.shape).permute([order.index(axis) for axis in range(x.ndim)])
 
 
-@rules.each("scatter.src scatter_add")
-def scatter(op: OpOverload, t: Tracer, x: Tensor, axis: int, positions: Tensor, source: Tensor) -> Tensor:
-    if same(positions.numel(), 0):
-        return x
-    if not x.ndim or not positions.ndim:
-        return op(x.reshape(-1), 0, positions.reshape(-1), source.reshape(-1)).reshape(x.shape)
-    if op is aten.scatter_add.default and x.dtype == torch.bool:
-        return x.int().scatter_add(axis, positions, source.int()) != 0
-    for i, size in enumerate(positions.shape):
-        source = source.narrow(i, 0, size)
-    return t.emit_as(x.shape, x.dtype, op, x, axis % x.ndim, t.if_taken(positions.long(), 0), source)
-
-
-@rules("aten.scatter_reduce.two")
-def scatter_reduce(
-    t: Tracer, x: Tensor, axis: int, positions: Tensor, source: Tensor, kind: str, include_self: bool
-) -> Tensor:
-    if kind not in ("sum", "mean"):
-        raise UnsupportedError('only the reductions "sum" and "mean" are supported')
-    total = (x if include_self else x.scatter(axis, positions, 0)).scatter_add(axis, positions, source)
-    if kind == "sum":
-        return total
-    count = (
-        torch.full_like(x, include_self).scatter_add(axis, positions, torch.ones_like(source)).clamp(min=1)
-    )
-    return total.div(count, rounding_mode=None if x.is_floating_point() else "floor")
-
-
-@rules("aten.scatter.value")
-def scatter_value(t: Tracer, x: Tensor, axis: int, positions: Tensor, value: Any) -> Tensor:
-    return x.scatter(axis, positions, x.new_full(positions.shape, value))
-
-
 @rules("aten.one_hot")
 def one_hot(t: Tracer, positions: Tensor, count: int) -> Tensor:
     if count == -1:
@@ -198,10 +166,8 @@ def masked_scatter(t: Tracer, x: Tensor, mask: Tensor, source: Tensor) -> Tensor
 def embedding_bag(
     t: Tracer, table: Tensor, positions: Tensor, offsets: Tensor, *options: Any
 ) -> tuple[Any, ...]:
-    """Rows are summed into their bags in order. Where eager mode's other results vary by kernel, None."""
+    """Rows are combined into their bags in order. Where eager mode's other results vary by kernel, None."""
     _, mode, _, weights, has_end, padding = (*options, None)[:6]
-    if mode not in (0, 1):
-        raise UnsupportedError('only the modes "sum" and "mean" are supported')
     bags = (torch.arange(positions.shape[0])[:, None] >= offsets[1:]).sum(-1)
     ends = torch.cat([offsets[1:], offsets.new_full([1], positions.shape[0])])
     bags = torch.where((offsets[:1] == 0).all() & (offsets <= ends).all(), bags, _OUT_OF_BOUNDS)
@@ -213,8 +179,13 @@ def embedding_bag(
     rows = table.index_select(0, positions) * (1 if weights is None else weights[:, None])
     rows = rows.masked_fill(~counted[:, None], 0).to(compute_dtype(table.dtype))
     count = offsets.shape[0] - has_end
-    totals = rows.new_zeros(offsets.shape[0], rows.shape[1]).index_put([bags], rows, accumulate=True)[:count]
-    if mode == 0:
+    zeros = rows.new_zeros(offsets.shape[0] + 1, rows.shape[1])
+    if mode == _MAX:  # Padding goes to the spare last bag.
+        targets = torch.where(counted, bags, offsets.shape[0])[:, None].expand(rows.shape)
+        largest = zeros.scatter_reduce(0, targets, rows, "amax", include_self=False)
+        return largest[:count].to(table.dtype), None, None, None
+    totals = zeros.index_put([bags], rows, accumulate=True)[:count]
+    if mode == _SUM:
         return totals.to(table.dtype), None, None, None
     dtype = torch.promote_types(positions.dtype, offsets.dtype)
     sizes = offsets.new_zeros(offsets.shape, dtype=dtype).scatter_add(0, bags, counted.to(dtype))[:count]
@@ -236,6 +207,13 @@ def searchsorted(
 @rules("aten.take")
 def take(t: Tracer, x: Tensor, positions: Tensor) -> Tensor:
     return index(t, x.reshape(-1), [positions])
+
+
+@rules("aten.put")
+def put(t: Tracer, x: Tensor, positions: Tensor, source: Tensor, accumulate: bool) -> Tensor:
+    return index_put(t, x.reshape(-1), [positions.reshape(-1)], source.reshape(-1), accumulate).reshape(
+        x.shape
+    )
 
 
 @rules("aten.diagonal_scatter")

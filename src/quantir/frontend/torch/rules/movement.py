@@ -295,15 +295,24 @@ def select_scatter(t: Tracer, x: Tensor, source: Tensor, axis: int, index: Size)
     return x.slice_scatter(source.unsqueeze(axis % x.ndim), axis, index, index + 1)
 
 
-@rules("aten.as_strided", "aten.as_strided_copy")
-def as_strided(t: Tracer, x: Tensor, shape: list[Size], strides: list[Size], offset: Size | None) -> Tensor:
+def _strided_positions(x: Tensor, shape: list[Size], strides: list[Size], offset: Size | None) -> Tensor:
     last = (offset or 0) + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
     if statically_known_true(last >= x.numel()) and not same(math.prod(shape), 0):
         raise UnsupportedError("it reads past its input, in the storage of a larger tensor")
     positions = torch.scalar_tensor(offset or 0, dtype=torch.int64)
     for size, stride in zip(shape, strides, strict=True):
         positions = positions[..., None] + torch.arange(size) * stride
-    return aten.index.Tensor(x.reshape(-1), [positions])
+    return positions
+
+
+@rules("aten.as_strided", "aten.as_strided_copy")
+def as_strided(t: Tracer, x: Tensor, *window: Any) -> Tensor:
+    return aten.index.Tensor(x.reshape(-1), [_strided_positions(x, *window)])
+
+
+@rules("aten.as_strided_scatter")
+def as_strided_scatter(t: Tracer, x: Tensor, source: Tensor, *window: Any) -> Tensor:
+    return x.reshape(-1).index_put([_strided_positions(x, *window)], source).reshape(x.shape)
 
 
 @rules("aten.unfold")

@@ -19,6 +19,8 @@ from quantir.frontend.torch.tracer import Tracer
 aten = torch.ops.aten
 rules = Rules("Pooling")
 
+_NEVER = torch.iinfo(torch.int64).max
+
 
 def _rank(op: OpOverload) -> int:
     return 3 if "3d" in op.name() else 2
@@ -70,10 +72,13 @@ def max_pool_with_indices(op: OpOverload, t: Tracer, x: Tensor, *settings: Any) 
         position = position[..., None, None] * size + at
         inside = inside[..., None, None] & (at >= 0) & (at < size)
     best = values.reshape(*values.shape[:-rank], *(n for size in values.shape[-rank:] for n in (size, 1)))
-    hits = inside & ((candidates == best) | candidates.isnan())
-    return values, torch.where(hits, position, torch.iinfo(torch.int64).max).amin(
-        list(range(-1, -2 * rank, -2))
-    )
+    order = torch.where(inside, _preference(candidates, best, position), _NEVER)
+    return values, order.amin(list(range(-1, -2 * rank, -2))).abs()
+
+
+def _preference(candidates: Tensor, best: Tensor, position: Tensor) -> Tensor:
+    """Least for the position that eager mode reports: the last NaN, negated, or else the first maximum."""
+    return torch.where(candidates.isnan(), -position, torch.where(candidates == best, position, _NEVER))
 
 
 @rules.each("avg_pool2d avg_pool3d")
@@ -115,8 +120,7 @@ def adaptive_max_pool(op: OpOverload, t: Tracer, x: Tensor, counts: list[Size]) 
     for axis in range(-1, -rank - 1, -1):
         windows, inside = _adaptive_windows(x, axis, counts[axis])
         windows = torch.where(inside, windows, -torch.inf)
-        chosen = _adaptive_windows(positions, axis, counts[axis])[0].gather(
-            -1, windows.argmax(-1, keepdim=True)
-        )
-        x, positions = windows.amax(-1).movedim(-1, axis), chosen.squeeze(-1).movedim(-1, axis)
+        best = windows.amax(-1)
+        order = _preference(windows, best[..., None], _adaptive_windows(positions, axis, counts[axis])[0])
+        x, positions = best.movedim(-1, axis), order.amin(-1).abs().movedim(-1, axis)
     return x, positions

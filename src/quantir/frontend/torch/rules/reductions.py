@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch._ops import OpOverload
 
+from quantir.errors import UnsupportedError
 from quantir.frontend.torch.dtypes import compute_dtype
 from quantir.frontend.torch.rules.table import Rules
 from quantir.frontend.torch.symbols import Size
@@ -34,6 +36,10 @@ def _sum_dtype(x: Tensor, dtype: torch.dtype | None) -> torch.dtype:
 def _ordered(x: Tensor) -> Tensor:
     """In a dtype whose signed comparison is the right one. As an `i1`, true would be below false."""
     return x.to(torch.int8 if x.dtype == torch.bool else torch.int64 if x.dtype in _UNSIGNED else x.dtype)
+
+
+def _positions_along(x: Tensor, axis: int) -> Tensor:
+    return torch.arange(x.shape[axis]).reshape(x.shape[axis], *[1] * (x.ndim - 1 - axis % x.ndim))
 
 
 @rules("aten.sum.dim_IntList")
@@ -98,8 +104,7 @@ def position_of_extreme(op: OpOverload, t: Tracer, x: Tensor, axis: int | None, 
         return op(x.reshape(-1), 0).reshape([1] * x.ndim if keep else [])
     best = x.amax(axis, keepdim=True) if op is aten.argmax.default else x.amin(axis, keepdim=True)
     hits = (x == best) | x.isnan() if x.is_floating_point() else x == best
-    positions = torch.arange(x.shape[axis]).reshape(-1, *[1] * (x.ndim - 1 - axis % x.ndim))
-    return torch.where(hits, positions, x.shape[axis]).amin(axis, keepdim=keep)
+    return torch.where(hits, _positions_along(x, axis), x.shape[axis]).amin(axis, keepdim=keep)
 
 
 @rules("aten.max.dim")
@@ -137,6 +142,37 @@ def scan(op: OpOverload, t: Tracer, x: Tensor, axis: int, dtype: torch.dtype | N
     return (t.emit(op, x, axis % x.ndim, x.dtype if x.dtype == torch.int32 else None) if x.ndim else x).to(
         dtype
     )
+
+
+def _scan_by_doubling(parts: Sequence[Tensor], axis: int, combine: Callable[..., Any]) -> Sequence[Tensor]:
+    """Each step does `combine(*earlier, *later)` at twice the distance of the step before."""
+    size = parts[0].shape[axis] if parts[0].ndim else 1
+    if not isinstance(size, int):
+        raise UnsupportedError("the axis that it scans has a dynamic size")
+    for distance in (1 << step for step in range(max(size - 1, 0).bit_length())):
+        ends = [part.narrow(axis, start, size - distance) for start in (0, distance) for part in parts]
+        pairs = zip(parts, combine(*ends), strict=True)
+        parts = [torch.cat([part.narrow(axis, 0, distance), rest], axis) for part, rest in pairs]
+    return parts
+
+
+@rules.each("cummax cummin")
+def running_extreme(op: OpOverload, t: Tracer, x: Tensor, axis: int) -> tuple[Tensor, ...]:
+    """With the last position that holds it, or the last NaN."""
+
+    def combine(best: Tensor, best_at: Tensor, other: Tensor, other_at: Tensor) -> tuple[Tensor, Tensor]:
+        wins = other.isnan() | (other >= best if op is aten.cummax.default else other <= best)
+        return torch.where(wins, other, best), torch.where(wins, other_at, best_at)
+
+    if not x.ndim:
+        return x, torch.zeros((), dtype=torch.int64)
+    return tuple(_scan_by_doubling([x, _positions_along(x, axis).expand(x.shape)], axis, combine))
+
+
+@rules("aten.logcumsumexp")
+def running_logsumexp(t: Tracer, x: Tensor, axis: int) -> Tensor:
+    wide = x.to(compute_dtype(x.dtype))
+    return _scan_by_doubling([wide], axis, lambda *pair: [torch.logaddexp(*pair)])[0].to(x.dtype)
 
 
 @rules("aten.sort")
@@ -182,3 +218,30 @@ def median_along(t: Tracer, x: Tensor, axis: int, keep: bool) -> tuple[Tensor, .
 @rules("aten.median")
 def median_of_all(t: Tracer, x: Tensor) -> Tensor:
     return median_along(t, x.reshape(-1), 0, False)[0]
+
+
+def _at_rank(results: Sequence[Tensor], axis: int, rank: Tensor, keep: bool) -> tuple[Tensor, ...]:
+    chosen = [result.gather(axis, rank) for result in results]
+    return tuple(result if keep else result.squeeze(axis) for result in chosen)
+
+
+@rules("aten.nanmedian.dim")
+def median_of_numbers(t: Tracer, x: Tensor, axis: int, keep: bool) -> tuple[Tensor, ...]:
+    count = (~x.isnan()).sum(axis, keepdim=True)
+    return _at_rank(sort(t, x, axis, False), axis, (count - 1).clamp(min=0) // 2, keep)
+
+
+@rules("aten.nanmedian")
+def median_of_all_numbers(t: Tracer, x: Tensor) -> Tensor:
+    return median_of_numbers(t, x.reshape(-1), 0, False)[0]
+
+
+@rules("aten.mode")
+def mode(t: Tracer, x: Tensor, axis: int, keep: bool) -> tuple[Tensor, ...]:
+    """The least of the most frequent values, and its last position."""
+    values, positions = sort(t, x, axis, False)
+    if not x.ndim:
+        return values, positions
+    row = values.movedim(axis, -1)
+    so_far = (row[..., None] == row[..., None, :]).tril().sum(-1).movedim(-1, axis)
+    return _at_rank([values, positions], axis, so_far.argmax(axis, keepdim=True), keep)

@@ -1,0 +1,78 @@
+"""Writing along one axis at the positions that a tensor holds, and combining the writes that meet."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._ops import OpOverload
+
+from quantir.frontend.torch.dtypes import compute_dtype
+from quantir.frontend.torch.rules.table import Rules
+from quantir.frontend.torch.symbols import same
+from quantir.frontend.torch.tracer import Tracer
+
+aten = torch.ops.aten
+rules = Rules("Scatters")
+
+
+@rules.each("scatter.src scatter_add")
+def scatter(
+    op: OpOverload, t: Tracer, x: Tensor, axis: int, positions: Tensor, source: Tensor, *options: Any
+) -> Tensor:
+    if same(positions.numel(), 0):
+        return x
+    if not x.ndim or not positions.ndim:
+        flat = scatter(op, t, x.reshape(-1), 0, positions.reshape(-1), source.reshape(-1), *options)
+        return flat.reshape(x.shape)
+    if op is not aten.scatter.src and x.dtype in (torch.bool, torch.uint8):  # torch-mlir gives them a sign.
+        return scatter(op, t, x.int(), axis, positions, source.int(), *options).to(x.dtype)
+    for i, size in enumerate(positions.shape):
+        source = source.narrow(i, 0, size)
+    positions = t.if_taken(positions.long(), 0)
+    return t.emit_as(x.shape, x.dtype, op, x, axis % x.ndim, positions, source, *options)
+
+
+@rules("aten.scatter.value")
+def scatter_value(t: Tracer, x: Tensor, axis: int, positions: Tensor, value: Any) -> Tensor:
+    return x.scatter(axis, positions, x.new_full(positions.shape, value))
+
+
+def _identity(kind: str, dtype: torch.dtype) -> float:
+    if kind not in ("amax", "amin"):
+        return int(kind == "prod")
+    if dtype.is_floating_point:
+        return -torch.inf if kind == "amax" else torch.inf
+    if dtype == torch.bool:
+        return kind == "amin"
+    return torch.iinfo(dtype).min if kind == "amax" else torch.iinfo(dtype).max
+
+
+@rules("aten.scatter_reduce.two")
+def scatter_reduce(
+    t: Tracer, x: Tensor, axis: int, positions: Tensor, source: Tensor, kind: str, include_self: bool
+) -> Tensor:
+    kind = {"max": "amax", "min": "amin"}.get(kind, kind)
+    start = x if include_self else x.scatter(axis, positions, _identity(kind, x.dtype))
+    start, source = start.to(compute_dtype(x.dtype)), source.to(compute_dtype(x.dtype))
+    if kind not in ("sum", "mean"):
+        return scatter(aten.scatter_reduce.two, t, start, axis, positions, source, kind, True).to(x.dtype)
+    total = start.scatter_add(axis, positions, source)
+    if kind == "mean":
+        count = torch.full_like(start, include_self).scatter_add(axis, positions, torch.ones_like(source))
+        total = total.div(count.clamp(min=1), rounding_mode=None if x.is_floating_point() else "floor")
+    return total.to(x.dtype)
+
+
+@rules("aten.scatter.reduce", "aten.scatter.value_reduce")
+def scatter_with_reduce(t: Tracer, x: Tensor, axis: int, positions: Tensor, source: Any, kind: str) -> Tensor:
+    source = source if isinstance(source, Tensor) and source.ndim else x.new_full(positions.shape, source)
+    return x.scatter_reduce(axis, positions, source, "sum" if kind == "add" else "prod")
+
+
+@rules("aten.index_reduce")
+def index_reduce(t: Tracer, x: Tensor, axis: int, positions: Tensor, source: Tensor, *options: Any) -> Tensor:
+    whole, source = torch.atleast_1d(x, source)
+    positions = positions.reshape(-1, *[1] * (whole.ndim - 1 - axis % whole.ndim)).expand(source.shape)
+    return scatter_reduce(t, whole, axis, positions, source, *options).reshape(x.shape)
