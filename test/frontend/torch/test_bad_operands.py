@@ -5,6 +5,7 @@ import functools
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.export import Dim
 
 import quantir
 from e2e_tests.builders import randn
@@ -113,3 +114,17 @@ def test_nested_branches_guard_an_index_and_a_divisor():
     assert torch.equal(compiled(x, torch.tensor([0, 9])), torch.zeros(2))
     with pytest.raises(quantir.InputError):
         compiled(x, torch.tensor([-9, 3]))
+
+
+@pytest.mark.slow
+def test_an_empty_axis_has_no_extreme_unless_its_branch_is_not_taken():
+    def function(taken, x):
+        return torch.cond(taken, lambda x: x.amax(), lambda x: x.sum(), (x,))
+
+    rows, yes, no = {0: Dim("rows")}, torch.tensor(True), torch.tensor(False)
+    with pytest.raises(quantir.InputError, match="rows > 0"):
+        compiled_from(lambda x: x.argmax(0), X, dynamic_shapes=((rows,),))(X[:0])
+    compiled = compiled_from(function, yes, X, dynamic_shapes=((None, rows),))
+    assert (compiled(yes, X), compiled(no, X[:0])) == (X.max(), 0)
+    with pytest.raises(quantir.InputError):
+        compiled(yes, X[:0])

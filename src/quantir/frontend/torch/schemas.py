@@ -79,7 +79,9 @@ def functional_form(op: OpOverload) -> OpOverload:
                 and [str(p.type) for p in overload._schema.arguments] == wanted
             ):
                 return overload
-    raise UnsupportedError("it works in place, and has no functional form")
+    if torch.Tag.nondeterministic_seeded in op.tags:
+        raise UnsupportedError("it draws random numbers")
+    raise UnsupportedError(f"{op} works in place, and has no functional form")
 
 
 def leaves_of(value: Any) -> Iterator[Any]:

@@ -169,6 +169,13 @@ class Symbols:
         if isinstance(condition, torch.SymBool) and not statically_known_true(condition):
             self._require(condition.node.expr)
 
+    def require_elements(self, size: Size) -> None:
+        """`size > 0` would not do, since PyTorch's symbols claim to be positive whatever their range."""
+        if isinstance(size, int):
+            self.require(size > 0)
+        elif self.environment.bound_sympy(size.node.expr).lower < 1:
+            self._require(sympy.Gt(size.node.expr, 0, evaluate=False))
+
     def _require(self, condition: sympy.Basic) -> None:
         if condition is not sympy.true and condition not in self._values:
             cf.AssertOp(self._value(condition), f"the input sizes must satisfy {self.show(condition)}")

@@ -59,6 +59,12 @@ def sign(t: Tracer, x: Tensor) -> Tensor:
     return x if x.dtype == torch.bool else (x > 0).to(x.dtype) - (x < 0).to(x.dtype)
 
 
+@rules("aten.angle")
+def angle(t: Tracer, x: Tensor) -> Tensor:
+    x = x if x.is_floating_point() else x.to(torch.get_default_dtype())
+    return torch.where(x.isnan(), x, (x < 0).to(x.dtype) * torch.pi)
+
+
 @rules("aten.signbit")
 def signbit(t: Tracer, x: Tensor) -> Tensor:
     return x.double().view(torch.int64) < 0 if x.dtype == torch.float64 else x.float().view(torch.int32) < 0

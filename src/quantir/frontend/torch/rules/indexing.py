@@ -52,9 +52,14 @@ def _checked(t: Tracer, result: Tensor, x: Tensor, axis: int, positions: Tensor,
     """MLIR folds a read from a tensor of equal elements, bounds check and all. So another read checks it."""
     if (fill := t.fill(x)) is None or t.fill(positions) == 0:
         return result
-    probes = torch.where((positions >= 0) & (positions < x.shape[axis]), 0, _OUT_OF_BOUNDS)
-    inside = t.constant([True, False]).index_select(0, probes.reshape(-1))
-    return result.masked_fill(~inside.reshape(*positions.shape, *[1] * trailing), not fill)
+    inside = asserted(t, (positions >= 0) & (positions < x.shape[axis]))
+    return result.masked_fill(~inside.reshape((*positions.shape, *[1] * trailing)), not fill)
+
+
+def asserted(t: Tracer, condition: Tensor) -> Tensor:
+    """`condition`, read in such a way that a false element is an index out of bounds."""
+    probes = torch.where(condition, 0, _OUT_OF_BOUNDS)
+    return t.constant([True, False]).index_select(0, probes.reshape(-1)).reshape(condition.shape)
 
 
 @rules.each("index_add index_copy max_unpool2d max_unpool3d")
@@ -193,14 +198,21 @@ def embedding_bag(
     return means.to(table.dtype), *((None, None) if has_end else (bags.to(dtype), sizes)), None
 
 
-@rules("aten.searchsorted.Tensor")
+@rules("aten.bucketize.Tensor")
+def bucketize(t: Tracer, x: Tensor, *options: Any) -> Tensor:
+    """Its decomposition needs an axis."""
+    return t.decompose(aten.bucketize.Tensor, [torch.atleast_1d(x), *options]).reshape(x.shape)
+
+
+@rules("aten.searchsorted.Tensor", "aten.searchsorted.Scalar")
 def searchsorted(
-    t: Tracer, sequence: Tensor, x: Tensor, as_int32: bool, right: bool, side: str | None, sorter: Any
+    t: Tracer, sequence: Tensor, x: Any, as_int32: bool, right: bool, side: str | None, sorter: Any
 ) -> Tensor:
     """Counting the elements that come earlier needs no order among them."""
     sequence = sequence if sorter is None else sequence.gather(-1, sorter)
     sequence = sequence if sequence.ndim == 1 else sequence.unsqueeze(-2)
-    later = sequence > x[..., None] if right or side == "right" else sequence >= x[..., None]
+    x = x[..., None] if isinstance(x, Tensor) else x
+    later = sequence > x if right or side == "right" else sequence >= x
     return (~later).sum(-1, dtype=torch.int32 if as_int32 else torch.int64)
 
 

@@ -12,6 +12,7 @@ from torch._ops import OpOverload
 
 from quantir.errors import UnsupportedError
 from quantir.frontend.torch.dtypes import compute_dtype
+from quantir.frontend.torch.rules.indexing import asserted
 from quantir.frontend.torch.rules.table import Rules
 from quantir.frontend.torch.symbols import Size
 from quantir.frontend.torch.tracer import Tracer
@@ -87,9 +88,12 @@ def variance(t: Tracer, *arguments: Any) -> Tensor:
 def extreme(op: OpOverload, t: Tracer, x: Tensor, axes: Axes, keep: bool) -> Tensor:
     if not x.ndim:
         return x
-    for axis in _axes(x, axes):
-        t.symbols.require(x.shape[axis] > 0)
-    return t.emit(op, _ordered(x), _axes(x, axes), keep).to(x.dtype)
+    count = math.prod(x.shape[axis] for axis in _axes(x, axes))
+    result = t.emit(op, _ordered(x), _axes(x, axes), keep).to(x.dtype)
+    if t.taken is None or isinstance(count, int):
+        t.symbols.require_elements(count)
+        return result
+    return result.masked_fill(~asserted(t, torch.scalar_tensor(count, dtype=torch.int64) > 0), 0)
 
 
 @rules.each("max min")
