@@ -1,5 +1,7 @@
 """Tiny language models with seeded weights, and a byte-level tokenizer for them."""
 
+from string import ascii_lowercase
+
 import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
@@ -10,10 +12,28 @@ TEMPLATE = "{% for m in messages %}[{{ m.role }}]{{ m.content }}{% endfor %}{{ '
 ARCHITECTURES = {
     "gemma2": {"sliding_window": 4, "attn_logit_softcapping": 2.0},
     "gemma3_text": {"sliding_window": 4},
+    # Its last two layers attend with the keys and values of the first two.
+    "gemma4_text": {
+        "num_hidden_layers": 4,
+        "layer_types": ["sliding_attention", "full_attention"] * 2,
+        "num_kv_shared_layers": 2,
+        "sliding_window": 4,
+        "global_head_dim": 8,
+        "vocab_size_per_layer_input": 257,
+        "hidden_size_per_layer_input": 8,
+    },
     "gpt2": {"scale_attn_by_inverse_layer_idx": True},
     "gpt_neox": {},
     "granite": {},
-    "llama": {},
+    "llama": {"sliding_window": 4},  # Llama has no window, and ignores the key.
+    # It attends within chunks, and scales its queries by their position in the cache.
+    "llama4_text": {
+        "num_hidden_layers": 4,
+        "intermediate_size_mlp": 32,
+        "num_local_experts": 2,
+        "attention_chunk_size": 4,
+        "floor_scale": 3,
+    },
     "mistral": {"sliding_window": 4},
     "olmo2": {},
     "phi": {},
@@ -23,7 +43,7 @@ ARCHITECTURES = {
 }
 
 
-def tiny_model(model_type, **overrides):
+def tiny_model(model_type, auto=transformers.AutoModelForCausalLM, **overrides):
     settings = {
         "vocab_size": 257,
         "hidden_size": 32,
@@ -40,7 +60,7 @@ def tiny_model(model_type, **overrides):
     }
     torch.manual_seed(0)
     config = transformers.AutoConfig.for_model(model_type, **settings | overrides)
-    model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager")
+    model = auto.from_config(config, attn_implementation="eager")
     return model.eval().requires_grad_(False)
 
 
@@ -52,3 +72,16 @@ def byte_tokenizer(chat_template=None):
     return transformers.PreTrainedTokenizerFast(
         tokenizer_object=tokenizer, eos_token="<end>", chat_template=chat_template
     )
+
+
+def byte_fallback_tokenizer():
+    """Like Llama 2's and Gemma's: a character outside the vocabulary takes a token for each of its bytes."""
+    pieces = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256)), "▁", *ascii_lowercase]
+    return transformers.LlamaTokenizer(vocab={piece: index for index, piece in enumerate(pieces)}, merges=[])
+
+
+def read_with_transformers(folder, cls=transformers.AutoModelForCausalLM, **options):
+    model, report = cls.from_pretrained(folder, dtype=torch.float32, output_loading_info=True, **options)
+    assert not report["missing_keys"]
+    assert not report["mismatched_keys"]
+    return model.requires_grad_(False)

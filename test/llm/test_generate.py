@@ -5,20 +5,13 @@ import json
 import numpy as np
 import pytest
 import torch
-import transformers
 
 import quantir
 from quantir.cli.main import main
 from quantir.llm.decoder import PREFILL_CHUNK
-from test.llm.helpers import ARCHITECTURES, TEMPLATE, byte_tokenizer, tiny_model
+from test.llm.helpers import ARCHITECTURES, TEMPLATE, byte_tokenizer, read_with_transformers, tiny_model
 
 PROMPT = "The quick brown fox"
-
-
-def read_with_transformers(folder):
-    return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).requires_grad_(
-        False
-    )
 
 
 @pytest.fixture(scope="module")
@@ -62,12 +55,20 @@ def test_logits_of_an_int4_llama(model, reference, pieces):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("model_type", ["gemma2", "gpt2", "mistral", "qwen3"])
+@pytest.mark.parametrize("model_type", ["gemma2", "gemma4_text", "gpt2", "mistral", "qwen3"])
 def test_logits_of_other_families(model_type):
     other = tiny_model(model_type, **ARCHITECTURES[model_type])
     assert_same_logits(
         quantir.LanguageModel(other, tokenizer=byte_tokenizer(), cache=False), other, [9, 1, 1, 3]
     )
+
+
+@pytest.mark.slow
+def test_logits_of_a_model_whose_embedding_shares_the_codes_of_its_head(tmp_path):
+    source = tiny_model("llama", num_hidden_layers=1, tie_word_embeddings=True, sliding_window=4)
+    folder = quantir.quantize(source, "int4", head="int8", output=tmp_path / "out")
+    model = quantir.LanguageModel(folder, tokenizer=byte_tokenizer(), cache=False)
+    assert_same_logits(model, read_with_transformers(folder), [9, 1, 1, 3])
 
 
 @pytest.mark.parametrize("penalty", [1.0, 1.5])

@@ -6,12 +6,14 @@ import transformers
 
 import quantir
 from quantir.llm.step import Step
+from quantir.llm.trial import check_step
 from test.llm.helpers import ARCHITECTURES, tiny_model
 
 
 @pytest.mark.parametrize("model_type", ARCHITECTURES)
 def test_text_read_in_pieces_gives_the_logits_of_the_whole(model_type):
     model = tiny_model(model_type, **ARCHITECTURES[model_type])
+    check_step(model)
     step = Step(model)
     tokens = torch.randint(0, 256, (12,))
     expected = model(tokens[None]).logits[0]
@@ -45,8 +47,13 @@ def test_decoding_returns_only_the_new_entries():
         (lambda: tiny_model("bert"), "attends to later tokens"),
         (lambda: tiny_model("mamba"), "cannot generate with Mamba"),
         (lambda: tiny_model("llama", rope_parameters={"rope_type": "dynamic", "factor": 2.0}), "rotary"),
+        (lambda: tiny_model("llama", is_causal=False), "attends to later tokens"),
+        (lambda: tiny_model("gemma3_text", use_bidirectional_attention=True), "attends to later tokens"),
+        (lambda: tiny_model("gpt_oss", num_local_experts=2, num_experts_per_tok=1), "adds `s_aux`"),
+        (lambda: tiny_model("lfm2", layer_types=["conv", "full_attention"]), "recurrent state"),
+        (lambda: tiny_model("roberta", is_decoder=True, pad_token_id=1), "more than its attention"),
     ],
 )
 def test_other_architectures_are_refused(make, message):
     with pytest.raises(quantir.UnsupportedError, match=message):
-        Step(make()).export_decode()
+        check_step(make())

@@ -5,7 +5,7 @@ from tokenizers import Tokenizer, decoders, models
 import quantir
 from quantir.llm import text
 from quantir.llm.request import Request
-from test.llm.helpers import TEMPLATE, byte_tokenizer
+from test.llm.helpers import TEMPLATE, byte_fallback_tokenizer, byte_tokenizer
 
 
 @pytest.mark.parametrize(
@@ -43,6 +43,23 @@ def test_pieces_never_split_a_character():
     assert list(text.decode(tokenizer, tokenizer.encode("日本語"), tokenizer.encode(written))) == list(
         written
     )
+
+
+@pytest.mark.parametrize("make", [byte_fallback_tokenizer, byte_tokenizer, transformers.ByT5Tokenizer])
+@pytest.mark.parametrize("prompt", ["say", "say é", "say 日本語", "🙂🙂", "a🙂é日"])
+@pytest.mark.parametrize("written", ["のテキスト and more", " é🙂 a", "a\N{REPLACEMENT CHARACTER}日本"])
+def test_characters_spelt_in_bytes_are_streamed_whole(make, prompt, written):
+    tokenizer = make()
+    before, whole = (tokenizer.encode(each, add_special_tokens=False) for each in (prompt, prompt + written))
+    pieces = list(text.decode(tokenizer, before, whole[len(before) :]))
+    assert "".join(pieces) == written
+    assert len(pieces) >= len(written) - 1
+
+
+def test_a_stray_byte_does_not_spoil_the_characters_before_it():
+    tokenizer = byte_fallback_tokenizer()
+    tokens = tokenizer.convert_tokens_to_ids(["<0xC3>", "<0xA9>", "<0xE6>", "a"])
+    assert "".join(text.decode(tokenizer, tokenizer.encode("say"), tokens)) == "é\N{REPLACEMENT CHARACTER}a"
 
 
 def test_half_a_character_at_the_end_is_not_lost():

@@ -33,8 +33,22 @@ def with_defaults(signature: Signature, values: Sequence[Any]) -> list[Any]:
     """The flat inputs, with each None that has a default replaced by it."""
     specs = {spec.name: spec for spec in signature.inputs}
     given = dict(zip(specs, values, strict=True))
+
+    def array(name: str) -> NDArray[Any]:
+        return tensors.to_numpy(tensors.check_input(given[name], specs[name]))
+
     for default in signature.defaults:
-        if given[default.name] is None:
-            source = tensors.check_input(given[default.source], specs[default.source])
-            given[default.name] = default_value(default, tensors.to_numpy(source))
+        if given[default.name] is not None:
+            continue
+        if default.positions and given[default.positions] is not None:
+            _check_consecutive(default, array(default.positions))
+        given[default.name] = default_value(default, array(default.source))
     return list(given.values())
+
+
+def _check_consecutive(default: Default, positions: NDArray[Any]) -> None:
+    if positions.ndim and (np.diff(positions) != 1).any():
+        raise InputError(
+            f"`{default.positions}` does not count up by one, which without `{default.name}` means several "
+            f"texts in a row. Give each text a row of its own, or pass `{default.name}`."
+        )

@@ -43,6 +43,8 @@ class Default:
     The elements of `source` that differ from `padding` are kept. "fill" is `value` at those and 0 elsewhere.
     "count" is `value`, plus at each kept element its number in its row, from 1. "shift" moves each row to the
     right behind `value`, and "rotate" behind its last kept element.
+
+    `positions` names an input that must count up by one along each row for the default to hold.
     """
 
     name: str
@@ -50,6 +52,7 @@ class Default:
     source: str
     value: int
     padding: int | None = None
+    positions: str | None = None
 
 
 @dataclass(frozen=True)

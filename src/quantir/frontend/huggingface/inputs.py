@@ -7,7 +7,7 @@ and an input is optional only if one of them reproduces the model's own result.
 
 import inspect
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -56,6 +56,11 @@ def prepare_call(folder: Path, args: Sequence[Any], kwargs: dict[str, Any], dyna
         raise UsageError(f"The checkpoint {folder} needs an example of `{model.main_input_name}` to compile.")
 
     examples, defaults = _find_inputs(model, [name for name in _SHAPED_LIKE if name in taken])
+    if _packs_texts(model, examples):
+        defaults = [
+            replace(each, positions="position_ids") if each.name == "attention_mask" else each
+            for each in defaults
+        ]
     examples = {name: examples[name] for name in taken if name in examples}
     if isinstance(dynamic_shapes, tuple | list):
         dynamic_shapes = dict(zip(examples, dynamic_shapes, strict=False))
@@ -101,6 +106,16 @@ def _find_inputs(model: Any, names: Sequence[str]) -> tuple[dict[str, torch.Tens
     if "decoder_input_ids" in examples:  # Its length must not look like the encoder's.
         examples |= {name: value[:, :5] for name, value in examples.items() if name.startswith("decoder_")}
     return examples, defaults
+
+
+def _packs_texts(model: Any, examples: Mapping[str, torch.Tensor]) -> bool:
+    """Whether, without a mask, the model takes positions that start again for the start of another text."""
+    if not {"attention_mask", "position_ids"} <= examples.keys():
+        return False
+    masked = {**examples, "position_ids": examples["position_ids"] % 3}
+    masked["attention_mask"] = torch.ones_like(masked["attention_mask"])
+    unmasked = {name: value for name, value in masked.items() if name != "attention_mask"}
+    return not _agree(_result(model, unmasked), _result(model, masked))
 
 
 def _candidates(name: str, config: Any) -> Iterator[Default]:
