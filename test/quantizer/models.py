@@ -1,11 +1,14 @@
 """Small float models for the quantizer's tests, and ways to compare results."""
 
+import json
+
 import numpy as np
 import onnx
 import onnxruntime
 import torch
 import transformers
 from onnx import TensorProto, helper, numpy_helper
+from safetensors.torch import load_file, save_file
 from torch import nn
 
 SCHEMES = ["int8", "int8-dynamic", "int4", "gptq", "fp8"]
@@ -147,3 +150,14 @@ def run_onnx(model, x, optimize=False):
         settings.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     source = model.SerializeToString() if isinstance(model, onnx.ModelProto) else model
     return onnxruntime.InferenceSession(source, settings).run(None, {"x": x})[0]
+
+
+def edit_config(folder, **changes):
+    path = folder / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+def edit_weights(folder, edit):
+    tensors = {key: each.clone() for key, each in load_file(folder / "model.safetensors").items()}
+    edit(tensors)
+    save_file(tensors, folder / "model.safetensors")

@@ -1,20 +1,21 @@
 """Hugging Face models in, compressed-tensors out. transformers is the reader and the oracle."""
 
-import json
-
 import pytest
 import torch
 import transformers
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file
 
 import quantir
 from quantir.frontend.huggingface.layers import QuantizedLinear
 from quantir.quantizer.pytorch import checkpoint
+from test.llm.helpers import read_with_transformers
 from test.quantizer.models import (
     LEAST_DECIBELS,
     SCHEMES,
     contents,
     decibels,
+    edit_config,
+    edit_weights,
     language_model,
     options,
     token_ids,
@@ -29,13 +30,6 @@ def logits(model):
     return model(input_ids=ids, **{"decoder_input_ids": ids} if model.config.is_encoder_decoder else {})[0]
 
 
-def read_by_transformers(model, folder):
-    loaded, report = type(model).from_pretrained(folder, dtype=torch.float32, output_loading_info=True)
-    assert not report["missing_keys"]
-    assert not report["mismatched_keys"]
-    return loaded
-
-
 def saved(model, folder, **keywords):
     model.save_pretrained(folder, **keywords)
     return folder
@@ -48,7 +42,7 @@ def test_transformers_and_our_loader_compute_the_same_from_each_scheme(scheme, t
     before = contents(source)
     output = quantir.quantize(source, output=tmp_path / "out", **options(scheme, DATA))
 
-    theirs, ours = logits(read_by_transformers(model, output)), quantir.load_checkpoint(output)
+    theirs, ours = logits(read_with_transformers(output, type(model))), quantir.load_checkpoint(output)
     torch.testing.assert_close(logits(ours), theirs, rtol=0, atol=1e-6)
     assert LEAST_DECIBELS[scheme] < decibels(theirs, logits(model.float())) < 60
     assert ours.model.layers[1].mlp.down_proj.narrow_weight.codes.dtype.itemsize == 1
@@ -63,7 +57,7 @@ def test_other_architectures_are_the_same_layer_wise_and_load(name, tmp_path):
     whole = quantir.quantize(source, "int4", calibration=DATA, output=tmp_path / "whole")
     parts = quantir.quantize(source, "int4", calibration=DATA, output=tmp_path / "parts", layerwise=True)
     assert contents(whole) == contents(parts)
-    theirs = logits(read_by_transformers(model, parts))
+    theirs = logits(read_with_transformers(parts, type(model)))
     torch.testing.assert_close(logits(quantir.load_checkpoint(parts)), theirs, rtol=0, atol=1e-5)
     assert 10 < decibels(theirs, logits(model)) < 60
 
@@ -77,7 +71,7 @@ def test_layer_wise_from_shards_equals_the_whole_model_in_memory(scheme, tmp_pat
     whole = quantir.quantize(model, output=tmp_path / "whole", **options(scheme, DATA))
     assert contents(parts)["model.safetensors"] == contents(whole)["model.safetensors"]
     in_memory = logits(quantir.quantize(model, **options(scheme, DATA)))
-    assert torch.equal(in_memory, logits(read_by_transformers(model, whole)))
+    assert torch.equal(in_memory, logits(read_with_transformers(whole, type(model))))
 
 
 def test_activation_scales_span_what_the_float_model_feeds_each_layer(tmp_path):
@@ -109,7 +103,7 @@ def test_weight_options(name, keywords, tmp_path):
     output = quantir.quantize(
         saved(model, tmp_path / "float"), output=tmp_path / "out", **{"scheme": "int4"} | keywords
     )
-    theirs, ours = logits(read_by_transformers(model, output)), quantir.load_checkpoint(output)
+    theirs, ours = logits(read_with_transformers(output, type(model))), quantir.load_checkpoint(output)
     torch.testing.assert_close(logits(ours), theirs, rtol=0, atol=1e-5)
     assert decibels(theirs, logits(model)) > 14
     assert isinstance(ours.get_output_embeddings(), QuantizedLinear) == ("head" in keywords)
@@ -126,7 +120,7 @@ def test_exclusions_match_whole_components(tmp_path):
     quantized = {key.removesuffix(".weight_packed") for key in load_file(output / "model.safetensors")}
     assert {"model.layers.10.mlp.up_proj", "model.layers.0.self_attn.q_proj"} <= quantized
     assert not {"model.layers.1.mlp.up_proj", "model.layers.0.self_attn.k_proj"} & quantized
-    loaded = read_by_transformers(model, output)
+    loaded = read_with_transformers(output, type(model))
     assert torch.equal(loaded.model.layers[1].mlp.up_proj.weight, model.model.layers[1].mlp.up_proj.weight)
 
 
@@ -136,7 +130,7 @@ def test_a_large_output_is_sharded(tmp_path, monkeypatch):
     monkeypatch.setattr(checkpoint, "SHARD_BYTES", 20_000)
     output = quantir.quantize(model, "int4", output=tmp_path / "out")
     assert len(list(output.glob("model-*.safetensors"))) > 2
-    assert torch.equal(logits(read_by_transformers(model, output)), expected)
+    assert torch.equal(logits(read_with_transformers(output, type(model))), expected)
     assert torch.equal(logits(quantir.load_checkpoint(output)), expected)
 
 
@@ -145,7 +139,9 @@ def test_a_16_bit_checkpoint_loads_narrow_and_computes_in_float32(name, tmp_path
     model = language_model(name)
     source = saved(model.to(torch.bfloat16), tmp_path)
     ours = quantir.load_checkpoint(source)
-    torch.testing.assert_close(logits(ours), logits(read_by_transformers(model, source)), rtol=0, atol=1e-5)
+    torch.testing.assert_close(
+        logits(ours), logits(read_with_transformers(source, type(model))), rtol=0, atol=1e-5
+    )
     assert ours.get_output_embeddings().narrow_weight.codes.dtype == torch.bfloat16
 
 
@@ -167,19 +163,8 @@ def test_checkpoints_written_by_compressed_tensors_itself_load(preset, tmp_path)
     compressor = ModelCompressor.from_pretrained_model(model)
     compressor.compress_model(model)
     compressor.update_config(saved(model, tmp_path))
-    expected = logits(read_by_transformers(model, tmp_path))
+    expected = logits(read_with_transformers(tmp_path, type(model)))
     torch.testing.assert_close(logits(quantir.load_checkpoint(tmp_path)), expected, rtol=0, atol=1e-6)
-
-
-def edit_config(folder, **changes):
-    path = folder / "config.json"
-    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
-
-
-def edit_weights(folder, edit):
-    tensors = {key: each.clone() for key, each in load_file(folder / "model.safetensors").items()}
-    edit(tensors)
-    save_file(tensors, folder / "model.safetensors")
 
 
 def shard_outside(folder):
@@ -226,7 +211,7 @@ def test_a_damaged_checkpoint_is_refused(message, tmp_path):
             "do not fit",
             lambda out: edit_weights(out, lambda t: t.update({f"{UP}_packed": t[f"{UP}_packed"][1:]})),
         ),
-        (f"has no `{UP}`", lambda out: edit_weights(out, lambda t: t.pop(f"{UP}_scale"))),
+        (f"has no `{UP}_scale`", lambda out: edit_weights(out, lambda t: t.pop(f"{UP}_scale"))),
     ],
 )
 def test_the_loader_refuses_what_it_cannot_compute(message, damage, tmp_path):

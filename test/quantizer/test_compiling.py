@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import torch
+from torch import nn
 
 import quantir
 from test.quantizer.models import (
@@ -53,3 +54,12 @@ def test_an_onnx_file_gives_onnx_runtimes_result(scheme, tmp_path):
     path = quantir.quantize(model, output=tmp_path / "q.onnx", **options(scheme, x))
     compiled = quantir.compile(path)
     check(compiled, scheme, np.asarray(compiled(x)[0]), run_onnx(path, x), run_onnx(model, x), layers=4)
+
+
+@pytest.mark.parametrize("scheme", ["int8", "int8-dynamic", "int4", "fp8"])
+def test_a_quantized_module_is_imported_as_quantization_ops(scheme):
+    model, x = nn.Sequential(nn.Linear(32, 32), nn.ReLU(), nn.Linear(32, 4)).eval(), torch.randn(4, 32)
+    text = str(quantir.lower(quantir.quantize(model, **options(scheme, [x])), (x,), to="imported"))
+    assert text.count("quantir.quantize") == (0 if scheme == "int4" else 2)
+    assert text.count("quantir.dequantize") == (2 if scheme == "int4" else 4)
+    assert "aten.round" not in text

@@ -5,6 +5,7 @@ import itertools
 import os
 import resource
 import signal
+import stat
 import subprocess
 import sys
 
@@ -159,6 +160,45 @@ def test_the_source_and_other_files_are_safe(run):
     with pytest.raises(quantir.UsageError, match=r"not a quantized checkpoint|is an \.onnx file"):
         run(output=notes.parent, overwrite=True)
     assert notes.read_text() == "Mine."
+
+
+def test_calibration_data_is_not_replaced(run):
+    output = run()
+    run.data = run.data.rename(output / "data.npy" if output.is_dir() else output.with_name("q.onnx.data"))
+    link = run.root / "link.npy"
+    link.symlink_to(run.data)
+    for calibration in (link, np.load(run.data, mmap_mode="r")):
+        with pytest.raises(quantir.UsageError, match="would replace the source"):
+            run(calibration=calibration, overwrite=True)
+
+
+def test_a_source_whose_files_are_links_into_the_output_is_safe(tmp_path):
+    run = Run("pytorch", tmp_path)
+    weights = run.source / "model.safetensors"
+    weights.symlink_to(weights.rename(run() / "float.safetensors"))
+    with pytest.raises(quantir.UsageError, match="would replace the source"):
+        run(overwrite=True)
+
+
+def test_a_file_with_the_name_of_the_external_data_is_not_replaced_unasked(tmp_path):
+    run = Run("onnx", tmp_path)
+    run.output.parent.mkdir()
+    run.output.with_name("q.onnx.data").write_text("Mine.")
+    with pytest.raises(quantir.UsageError, match=r"q\.onnx\.data exists already"):
+        run()
+
+
+def test_replacing_an_output_keeps_its_permissions(run):
+    paths = [*run().parent.rglob("*")]
+    modes = {path: 0o750 if path.is_dir() else 0o640 for path in paths}
+    for path, mode in modes.items():
+        path.chmod(mode)
+    run(overwrite=True, calibration=None)
+    assert {path: stat.S_IMODE(path.stat().st_mode) for path in paths} == modes
+
+    paths[-1].chmod(0o440)
+    with pytest.raises(quantir.UsageError, match="read-only"):
+        run(overwrite=True)
 
 
 def test_two_runs_cannot_share_an_output(run):

@@ -26,7 +26,7 @@ def check_step(model: Any) -> None:
     positions = torch.arange(sum(_STEPS))
     tokens = (11 + 7 * positions) % model.config.get_text_config().vocab_size
     step = Step(model)
-    model.config._attn_implementation = "eager"  # The others leave out soft caps.
+    model.config._attn_implementation = "eager"  # The others may leave out features, or need a GPU.
     try:
         actual = _read_in_steps(step, tokens, positions)
         wanted = model(tokens[None], use_cache=False).logits[0, torch.tensor(_STEPS).cumsum(0) - 1].float()

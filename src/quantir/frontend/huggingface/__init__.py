@@ -61,12 +61,13 @@ def _load_tensors(
             loaded[id(tensors[name])] = read(tensors[name])
         return loaded[id(tensors[name])]
 
+    for name, buffer in list(model.named_buffers(remove_duplicate=False)):
+        if name in tensors:
+            owner, _, key = name.rpartition(".")
+            setattr(model.get_submodule(owner), key, load(name).to(buffer.dtype))
     replacements = read_quantized_layers(model, quantization, tensors, load) if quantization else {}
     for name, module in model.named_modules(remove_duplicate=False):
         prefix = f"{name}." if name else ""
-        for key, buffer in list(module.named_buffers(recurse=False, remove_duplicate=False)):
-            if prefix + key in tensors:
-                setattr(module, key, load(prefix + key).to(buffer.dtype))
         if name in replacements:
             continue
         named = module.named_parameters(recurse=False, remove_duplicate=False)

@@ -141,8 +141,6 @@ def _build_without_weights(folder: Path, raw_config: dict[str, Any]) -> nn.Modul
         config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
         for part in (config, config.get_text_config(decoder=True)):
             vars(part).pop("quantization_config", None)
-            if getattr(part, "attn_logit_softcapping", None):  # The default attention leaves it out.
-                config._attn_implementation = "eager"
         with _parameters_on_meta():
             model: nn.Module = model_class(config)._from_config(config, dtype=torch.float32)
         if (folder / "generation_config.json").exists():

@@ -94,7 +94,7 @@ def under_model_names(model: Any, stored: Mapping[str, FileTensor]) -> dict[str,
     from transformers.core_model_loading import dot_natural_key
 
     renamer = Renamer(model)
-    expected = renamer.expected
+    expected, buffers = renamer.expected, dict(model.named_buffers(remove_duplicate=False))
     tensors: dict[str, LazyTensor] = {}
     collected: dict[str, list[tuple[str, str, FileTensor]]] = {}
     strays: dict[str, str] = {}
@@ -109,7 +109,9 @@ def under_model_names(model: Any, stored: Mapping[str, FileTensor]) -> dict[str,
             if weight in expected:
                 tensors[weight.removesuffix("weight") + extra[2]] = stored[key]
                 continue
-        if name not in expected or name in tensors:
+        if key in buffers and f"{key.rpartition('.')[0]}.weight_scale" in stored:
+            tensors[key] = stored[key]  # Quantizing a layer makes all of its buffers persistent.
+        elif name not in expected or name in tensors:
             strays[key] = name
         elif pattern is None:
             tensors[name] = stored[key]
@@ -136,7 +138,7 @@ def under_model_names(model: Any, stored: Mapping[str, FileTensor]) -> dict[str,
         _check_shape(name, tensors[name].shape, expected[name].shape)
 
     with tensor_ledger({key: stored[key] for key in strays}) as leftovers:
-        leftovers.skip(*_harmless(model, strays))
+        leftovers.skip(*_harmless(model, strays, buffers))
     return tensors
 
 
@@ -160,13 +162,12 @@ def _check_shape(name: str, stored: Collection[int], configured: Collection[int]
         )
 
 
-def _harmless(model: Any, strays: Mapping[str, str]) -> list[str]:
+def _harmless(model: Any, strays: Mapping[str, str], buffers: Collection[str]) -> list[str]:
     """The tensors that transformers declares unused, and those of the architecture's other tasks.
 
     The original BERT, for one, is a masked language model that is stored with its pooler and a second head.
     """
     patterns = [*_FORMER_BUFFERS, *(model._keys_to_ignore_on_load_unexpected or ())]
-    buffers = dict(model.named_buffers(remove_duplicate=False))
     unknown = {
         key
         for key, name in strays.items()

@@ -70,6 +70,8 @@ def write_checkpoint(source: Source, layers: Sequence[Layer], recipe: Recipe, jo
         tensors |= {key_of(layer.name, key): tensor for key, tensor in job.layer(layer.name).items()}
     if head and embedding:
         tensors |= {key_of(embedding, key): tensors[key_of(head.name, key)] for key in job.layer(head.name)}
+        # transformers expects every buffer of a quantized layer, such as the factor of Gemma's embedding.
+        tensors |= dict(source.model.get_submodule(embedding).named_buffers(embedding))
     if head and not embedding:
         _untie(config)
     else:

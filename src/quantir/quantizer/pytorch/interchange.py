@@ -16,6 +16,8 @@ from quantir.frontend.huggingface.tensors import LazyTensor, read
 from quantir.quantizer.engine import Layer, logger
 from quantir.quantizer.pytorch.source import Source, hollow_copy
 
+_REMARKS_ON_META = "compressed_tensors.compressors"  # The package that logs about tensors without data.
+
 
 def spellings(model: Any, names: Sequence[str]) -> list[str]:
     """The names, and those that the same layers have when the model is read with or without its head."""
@@ -113,7 +115,12 @@ def _try_loading(folder: Path) -> str | None:
         with _quietly(transformers):
             config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
             _, report = model_class(config).from_pretrained(
-                None, config=config, state_dict=hollow, device_map="meta", output_loading_info=True
+                None,
+                config=config,
+                state_dict=hollow,
+                device_map="meta",
+                use_kernels=False,
+                output_loading_info=True,
             )
     except Exception as error:  # It fails with any type, from any model's own code.
         return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:200]}"
@@ -127,8 +134,11 @@ def _quietly(transformers: Any) -> Iterator[None]:
     """compressed-tensors draws progress bars that have no switch."""
     verbosity = transformers.logging.get_verbosity()
     transformers.logging.set_verbosity_error()
+    theirs = require("compressed_tensors").logger
+    theirs.disable(_REMARKS_ON_META)
     try:
         with contextlib.redirect_stderr(io.StringIO()):
             yield
     finally:
+        theirs.enable(_REMARKS_ON_META)
         transformers.logging.set_verbosity(verbosity)
