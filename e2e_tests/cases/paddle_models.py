@@ -125,3 +125,15 @@ def paddle_tensor_ops():
 def paddle_tensor_ops_json():
     """Activations, slices, reductions and shape arithmetic, in Paddle 3's format."""
     return recorded("tensor_ops_json", dynamic=True)
+
+
+@case(source="paddle", allowance=FLOAT_OPS)
+def paddle_variants():
+    """Interpolation's ratios and sizes, the divisors of padded averages, and Paddle 2's equal floats."""
+    return recorded("variants_pdmodel")
+
+
+@case(source="paddle", allowance=FLOAT_OPS, slow=True)
+def paddle_variants_json():
+    """The same in Paddle 3, whose scales are float64, with a dynamic height and width."""
+    return recorded("variants_json", dynamic=True)

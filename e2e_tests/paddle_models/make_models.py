@@ -17,6 +17,7 @@ from pathlib import Path
 import networks
 import numpy as np
 import paddle
+import variants
 from paddle.static import InputSpec
 
 LEGACY = paddle.__version__.startswith("2.")
@@ -149,6 +150,21 @@ def make_float(network, folder, inputs):
     record(folder, inputs, outputs)
 
 
+def make_variants(folder):
+    """Traced, with a dynamic height and width. The outputs are those of eager mode."""
+    inputs = [np.random.RandomState(1).randn(1, 2, 14, 10).astype(np.float32)]
+    outputs = run_eagerly(variants.all_variants, inputs)
+    paddle.enable_static()
+    with paddle.static.program_guard(paddle.static.Program(), paddle.static.Program()):
+        x = paddle.static.data("x", [1, 2, -1, -1], "float32")
+        executor = paddle.static.Executor(paddle.CPUPlace())
+        paddle.static.save_inference_model(
+            str(folder / "model"), [x], list(variants.all_variants(x)), executor
+        )
+    paddle.disable_static()
+    record(folder, inputs, outputs)
+
+
 def make_rules(folder):
     """The input has exact ties, their neighbours, and values beyond every range."""
     ties = np.float32([-128.5, -127.5, -126.5, -2.5, -1.5, -0.5, 0.5, 1.5, 2.5, 3.5, 126.5, 127.5])
@@ -182,6 +198,7 @@ def main():
     make_quantized(networks.Ernie(), folder("ernie"), sentences(3, 7))
     make_float(networks.ImageOps(), folder("image_ops"), normal(2, 4, 7, 6))
     make_float(networks.TensorOps(), folder("tensor_ops"), normal(3, 4, 6))
+    make_variants(folder("variants"))
     if LEGACY:
         make_rules(folder("rules"))
 

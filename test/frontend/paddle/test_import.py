@@ -1,6 +1,5 @@
 """What the Paddle importer makes of a model. The conformance suite checks the results against Paddle's."""
 
-import json
 import re
 import shutil
 from pathlib import Path
@@ -14,6 +13,7 @@ from e2e_tests.cases.paddle_models import MODELS, read_recording
 from quantir.frontend.paddle import import_paddle
 from quantir.frontend.paddle.ops import operators
 from quantir.frontend.paddle.spellings import SPELLINGS
+from test.frontend.paddle.programs import op, save
 
 
 def test_sizes_stay_dynamic_unless_an_example_fixes_them():
@@ -43,23 +43,31 @@ def test_ops_keep_their_names_as_text(tmp_path):
 
 @pytest.mark.parametrize(("qmax", "dtype"), [(448, ml_dtypes.float8_e4m3fn), (57344, ml_dtypes.float8_e5m2)])
 def test_qmax_selects_eight_bit_floats(qmax, dtype, tmp_path):
-    def op(kind, operands, result, **attributes):
-        listed = [{"N": name, "AT": {"#": "0.a_any", "D": value}} for name, value in attributes.items()]
-        results = [{"%": result, "TT": {"D": [{"#": "0.t_f32"}, [-1]]}}]
-        return {"#": f"1.{kind}", "A": listed, "I": [{"%": i} for i in operands], "O": results}
-
-    ops = [
-        op("data", [], 1, name="x"),
+    path = save(
+        tmp_path / "model.json",
+        [-1],
         op("full", [], 2, shape=[1], value=3.0, dtype="float32"),
         op("quantize_linear", [1, 2], 3, qmax=qmax),
         op("dequantize_linear", [3, 2], 4, qmax=qmax),
-        op("fetch", [4], 5, name="y", col=0),
-    ]
-    path = tmp_path / "model.json"
-    path.write_text(json.dumps({"base_code": {}, "program": {"regions": [{"blocks": [{"ops": ops}]}]}}))
+    )
     x, scale = np.linspace(-4, 4, 999, dtype=np.float32), np.float32(3)
     codes = np.clip(qmax * (1 / scale) * x, -qmax, qmax).astype(dtype)
     np.testing.assert_array_equal(quantir.compile(path)(x)[0], codes.astype(np.float32) * scale / qmax)
+
+
+def test_nearest_interpolation_reads_the_floor_of_index_times_ratio(tmp_path):
+    """The ratio is the input's size over the output's, here exactly 3.5."""
+    x, read = np.arange(196, dtype=np.float32).reshape(1, 1, 14, 14), [0, 3, 7, 10]
+    resize = op("nearest_interp", [1, 0, 0, 0], 2, out_h=4, out_w=4, align_corners=False)
+    (result,) = quantir.compile(save(tmp_path / "model.json", x.shape, resize))(x)
+    np.testing.assert_array_equal(result, x[:, :, read][..., read], strict=True)
+
+
+def test_mish_reads_its_threshold(tmp_path):
+    """The expected values are Paddle 3.3.1's."""
+    path = save(tmp_path / "model.json", [3], op("mish", [1], 2, **{"lambda": 1.0}))
+    (result,) = quantir.compile(path)(np.float32([0.5, 2, -2]))
+    np.testing.assert_allclose(result, [0.37524524, 1.9280552, -0.25250152], rtol=1e-6)
 
 
 def test_every_old_spelling_has_a_translation():

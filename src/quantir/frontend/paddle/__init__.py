@@ -2,7 +2,8 @@
 
 `pdmodel` and `pir` read the two graph formats into one `program`, and `parameters` reads its weights.
 `importer` translates each op, by the tables in `ops`, into the primitive steps that the ONNX frontend
-defines. So both share one treatment of symbolic shapes, and one emitter.
+defines. So both share one treatment of symbolic shapes, and one emitter. `inert` lists what an op may
+leave unread.
 """
 
 from quantir.frontend.paddle.importer import import_paddle

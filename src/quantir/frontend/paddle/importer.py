@@ -13,6 +13,7 @@ from quantir.frontend.imported import Imported
 from quantir.frontend.onnx.importer import example_shapes, import_trace
 from quantir.frontend.onnx.trace import Call, Trace, Value
 from quantir.frontend.onnx.tracing import Traced, blamed_on, new_trace
+from quantir.frontend.paddle.inert import acknowledge_inert
 from quantir.frontend.paddle.ops import operators
 from quantir.frontend.paddle.parameters import read_parameters
 from quantir.frontend.paddle.pdmodel import read_pdmodel
@@ -91,9 +92,14 @@ def trace_program(
     for op in program.ops:
         with blamed_on(g, op.name, op.spelling):
             operands = [scope.read(operand) for operand in op.operands]
-            results = translations[op.type](
-                g, Call("paddle", op.type, program.version, operands, op.attributes)
-            )
+            call = Call("paddle", op.type, program.version, operands, op.attributes)
+            if op.stray_slots:
+                raise UnsupportedError(
+                    f"its input {op.stray_slots[0]!r} is not supported. Export the model without it."
+                )
+            acknowledge_inert(call)
+            results = translations[op.type](g, call)
+            call.check_read()
             scope.write(op, [results] if isinstance(results, Value) else results)
 
     outputs = [(name, scope.read(variable)) for name, variable in program.outputs]

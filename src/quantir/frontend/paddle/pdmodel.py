@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -11,6 +12,7 @@ import numpy as np
 from google.protobuf.message import DecodeError
 
 from quantir.errors import InvalidModelError
+from quantir.frontend.paddle.inert import INERT_SLOTS
 from quantir.frontend.paddle.messages import ATTRIBUTE_FIELDS, DENSE_TENSOR, ProgramMessage
 from quantir.frontend.paddle.program import Input, Op, Operand, Parameter, Program, dtype_of
 from quantir.frontend.paddle.spellings import SPELLINGS
@@ -21,6 +23,13 @@ class _Variables:
     """An attribute that names variables in place of holding a value."""
 
     names: list[str]
+
+
+@dataclass(frozen=True)
+class _Opaque:
+    """An attribute of a type that no op takes, such as a list of strings."""
+
+    type_code: int
 
 
 def read_pdmodel(data: bytes) -> Program:
@@ -61,11 +70,7 @@ class _OpReader:
     def __init__(self, message: Any) -> None:
         self.type = _text(message.type)
         self.inputs, self.outputs = _slots(message.inputs), _slots(message.outputs)
-        self.attributes = {
-            _text(attribute.name): _attribute(attribute)
-            for attribute in message.attributes
-            if attribute.type in ATTRIBUTE_FIELDS
-        }
+        self.attributes = {_text(attribute.name): _attribute(attribute) for attribute in message.attributes}
 
     def column(self, names: list[str] | None) -> tuple[int, str]:
         """The position and the variable of a feed or a fetch."""
@@ -85,10 +90,11 @@ class _OpReader:
         except ValueError as error:
             raise InvalidModelError(f"`{name}` ({self.type}): an attribute is not a number") from error
         results = [_in_slot(self.outputs, slot) for slot in spelling.results.split()]
-        renamed = {
-            new: self.attributes[old] for new, old in spelling.renamed.items() if old in self.attributes
-        }
-        return Op(spelling.type, name, self.type, operands, results, self.attributes | renamed)
+        placed = set(re.findall(r"\w+", spelling.operands))
+        attributes = {key: value for key, value in self.attributes.items() if key not in placed}
+        attributes |= {new: attributes.pop(old) for new, old in spelling.renamed.items() if old in attributes}
+        stray = [slot for slot, names in self.inputs.items() if names and slot not in placed | INERT_SLOTS]
+        return Op(spelling.type, name, self.type, operands, results, attributes, stray)
 
     def _operand(self, choices: str) -> Operand:
         for choice in choices.split("|"):
@@ -101,6 +107,8 @@ class _OpReader:
                 return np.asarray(
                     int(value) if value.lstrip("-").isdigit() and len(value) < 19 else float(value)
                 )
+            if isinstance(value, _Opaque):
+                raise ValueError(value)
             if value != "":
                 return np.asarray(value, np.int64 if value == [] else None)
         return None
@@ -117,8 +125,11 @@ def _slots(messages: Any) -> dict[str, list[str]]:
 
 
 def _attribute(message: Any) -> Any:
-    field = ATTRIBUTE_FIELDS[message.type]
+    if (field := ATTRIBUTE_FIELDS.get(message.type)) is None:
+        return _Opaque(message.type)
     value = getattr(message, field)
+    if field == "floats":
+        return [*map(np.float32, value)]
     if field == "string":
         return _text(value)
     if field in ("variable", "variables"):

@@ -10,6 +10,8 @@ import json
 import operator
 from typing import Any
 
+import numpy as np
+
 from quantir.errors import InvalidModelError
 from quantir.frontend.paddle.program import Input, Op, Parameter, Program, dtype_of
 
@@ -43,14 +45,14 @@ def read_pir(data: bytes) -> Program:
                 fetches.append((column, _string(op.attributes["name"]), _variable(entry["I"][0])))
             elif op.type != "shadow_output":  # That only gives a value a name.
                 ops.append(op)
-    except (AttributeError, LookupError, RecursionError, TypeError, ValueError) as error:
+    except (ArithmeticError, AttributeError, LookupError, RecursionError, TypeError, ValueError) as error:
         raise InvalidModelError(f"it is corrupt: {place} is malformed ({error!r})") from error
     return Program(inputs, parameters, ops, [(name, variable) for _, name, variable in sorted(fetches)], 3)
 
 
 def _op(entry: Any) -> Op:
     dialect, _, spelling = entry["#"].partition(".")
-    attributes = {item["N"]: _attribute(item["AT"]) for item in entry.get("A", [])}
+    attributes = {_string(item["N"]): _attribute(item["AT"]) for item in entry.get("A", [])}
     operands = [_variable(item) if item["%"] else None for item in entry.get("I", [])]
     results = [_variable(item) for item in entry.get("O", [])]
     # A trailing underscore means in place. Later ops read the result, so nothing changes.
@@ -67,7 +69,9 @@ def _attribute(item: Any) -> Any:
     if "VD" in item:  # "NaN", "INF" or "-INF", for which JSON has no numbers.
         return float(item["VD"])
     if kind == "a_array":
-        return [_attribute(element) for element in item["D"]]
+        return [
+            np.float32(_attribute(each)) if each["#"] == "0.a_f32" else _attribute(each) for each in item["D"]
+        ]
     return item["D"][-1] if kind == "a_scalar" else item.get("D")
 
 

@@ -31,7 +31,10 @@ Operand: TypeAlias = "str | list[str] | Array | None"
 
 @dataclass(frozen=True)
 class Op:
-    """`type` selects the translation. Messages use `name`, and `spelling`: the type as the file has it."""
+    """`type` selects the translation. Messages use `name`, and `spelling`: the type as the file has it.
+
+    `stray_slots` names the inputs in a `.pdmodel` that have no place among the operands.
+    """
 
     type: str
     name: str
@@ -39,6 +42,7 @@ class Op:
     operands: Sequence[Operand] = ()
     results: Sequence[str | list[str] | None] = ()
     attributes: Mapping[str, Any] = field(default_factory=dict)
+    stray_slots: Sequence[str] = ()
 
 
 @dataclass(frozen=True)
@@ -62,7 +66,7 @@ class Parameter:
 class Program:
     """Ops run in order, and a later one may assign a variable again. An output is a name and its variable.
 
-    `version` is 2 or 3. The two differ in what a reversed slice's end means.
+    `version` is 2 or 3. The two differ in a reversed slice's end, negative indices and equal floats.
     """
 
     inputs: Sequence[Input]

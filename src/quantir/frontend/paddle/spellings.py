@@ -20,7 +20,7 @@ class Spelling:
     renamed: Mapping[str, str] = field(default_factory=dict)
 
 
-_UNARY = """abs assign ceil cos elu erf exp floor gelu log log_softmax logical_not mish reciprocal relu relu6
+_UNARY = """abs assign ceil cos elu erf exp floor gelu log log_softmax logical_not reciprocal relu relu6
     rsqrt sigmoid sign silu sin softmax softplus sqrt square swish tanh"""
 _BINARY = """bmm equal greater_equal greater_than less_equal less_than logical_and logical_or logical_xor
     not_equal"""
@@ -59,7 +59,7 @@ SPELLINGS = {
     },
     **{
         f"{name}_v2": Spelling(name, "X OutSize SizeTensor* Scale", renamed=_LAYOUT)
-        for name in ("bilinear_interp", "nearest_interp")
+        for name in ("bicubic_interp", "bilinear_interp", "nearest_interp")
     },
     **{name: Spelling(name, "X Scale", "Y") for name in ("dequantize_linear", "quantize_linear")},
     **{
@@ -92,6 +92,7 @@ SPELLINGS = {
     "lookup_table_v2": Spelling("embedding", "Ids W"),
     "matmul": Spelling("matmul", "X Y", renamed={"transpose_x": "transpose_X", "transpose_y": "transpose_Y"}),
     "matmul_v2": Spelling("matmul", "X Y", renamed={"transpose_x": "trans_x", "transpose_y": "trans_y"}),
+    "mish": Spelling("mish", renamed={"lambda": "threshold"}),
     "moving_average_abs_max_scale": Spelling("assign"),
     "mul": Spelling("matmul_with_flatten", "X Y"),
     "p_norm": Spelling("p_norm"),

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from quantir.errors import ShapeError, UnsupportedError
-from quantir.frontend.onnx.ops.elementwise import cast
+from quantir.frontend.onnx.ops.elementwise import cast, widened
 from quantir.frontend.onnx.ops.movement import along, reshape
 from quantir.frontend.onnx.trace import Call, Operator, Trace, Value
 from quantir.frontend.paddle.ops.operands import channel_axis, number, tensors
@@ -14,12 +14,15 @@ _UNARY = {
     name: name.capitalize()
     for name in "abs ceil cos erf exp floor log reciprocal relu sigmoid sign sin sqrt tanh".split()  # noqa: SIM905
 } | {"assign": "Identity", "logical_not": "Not"}
+_REAL = ("cos", "erf", "exp", "log", "reciprocal", "sigmoid", "sin", "sqrt", "tanh")
+
+_PADDLE_2_EQUAL = 1e-8
+"""Paddle 2 takes floats that are this close for equal."""
 
 _BINARY = {
     "add": "Add",
     "divide": "Div",
     "elementwise_pow": "Pow",
-    "equal": "Equal",
     "greater_equal": "GreaterOrEqual",
     "greater_than": "Greater",
     "less_equal": "LessOrEqual",
@@ -46,6 +49,23 @@ def _aligned(g: Trace, call: Call) -> list[Value]:
     if not 0 <= axis <= abs(x.rank - y.rank):
         raise ShapeError(f"{show(x.shape)} and {show(y.shape)} cannot be lined up at axis {axis}")
     return [v if v.rank == rank else reshape(g, v, [*v.shape, *[1] * (rank - axis - v.rank)]) for v in (x, y)]
+
+
+def _unary(g: Trace, call: Call) -> Value:
+    x = call[0]
+    if call.op == "logical_not":
+        x = cast(g, x, bool)
+    elif call.op in _REAL and not x.is_float:
+        x = cast(g, x, "float32")
+    return g.op(_UNARY[call.op], x)
+
+
+def _equal(g: Trace, call: Call) -> Value:
+    x, y = _aligned(g, call)
+    equal = g.op("Equal", x, y)
+    if call.opset >= 3 or not x.is_float:
+        return equal
+    return g.op("Or", equal, g.op("LessOrEqual", g.op("Abs", widened(g, g.op("Sub", x, y))), _PADDLE_2_EQUAL))
 
 
 def _floor_divide(g: Trace, call: Call) -> Value:
@@ -79,7 +99,8 @@ def _dropout(g: Trace, call: Call) -> Value:
     probability = call[2].scalar()
     if probability is None or (probability and not call.get("is_test", False)):
         raise UnsupportedError("it drops values at random. Save the model in evaluation mode.")
-    return call[0] if call.get("mode") == "upscale_in_train" else g.op("Mul", call[0], 1 - probability)
+    mode = call.choice("mode", "downgrade_in_infer", "downscale_in_infer", "upscale_in_train")
+    return call[0] if mode == "upscale_in_train" else g.op("Mul", call[0], 1 - probability)
 
 
 def _hardswish(g: Trace, call: Call) -> Value:
@@ -106,20 +127,21 @@ def _elu(g: Trace, call: Call) -> Value:
 
 
 def _prelu(g: Trace, call: Call) -> Value:
-    x, slope = call[0], call[1]
-    if call.get("mode", "all") != "element":
-        slope = along(g, slope, channel_axis(call, x), x.rank)
+    x, slope, channel = call[0], call[1], channel_axis(call, call[0])
+    if call.choice("mode", "all", "channel", "element") != "element":
+        slope = along(g, slope, channel, x.rank)
     return g.op("PRelu", x, slope)
 
 
 OPERATORS: dict[str, Operator] = {
-    **dict.fromkeys(_UNARY, lambda g, call: g.op(_UNARY[call.op], call[0])),
+    **dict.fromkeys(_UNARY, _unary),
     **dict.fromkeys(_BINARY, lambda g, call: g.op(_BINARY[call.op], *_aligned(g, call))),
     "add_n": lambda g, call: g.op("Sum", *tensors(call, 0) or [call[0]]),
     "cast": lambda g, call: cast(g, call[0], dtype_of(call.need("dtype"))),
     "clip": _clip,
     "dropout": _dropout,
     "elu": _elu,
+    "equal": _equal,
     "floor_divide": _floor_divide,
     "gelu": lambda g, call: g.op("Gelu", call[0], approximate="tanh" if call.get("approximate") else "none"),
     "hardsigmoid": lambda g, call: g.op(
@@ -127,8 +149,10 @@ OPERATORS: dict[str, Operator] = {
     ),
     "hardswish": _hardswish,
     "leaky_relu": lambda g, call: g.op("LeakyRelu", call[0], alpha=call.get("negative_slope", 0.02)),
-    "mish": lambda g, call: g.op("Mul", call[0], g.op("Tanh", g.op("Softplus", call[0]))),
-    "not_equal": lambda g, call: g.op("Not", g.op("Equal", *_aligned(g, call))),
+    "mish": lambda g, call: g.op(
+        "Mul", call[0], g.op("Tanh", _softplus(g, call[0], 1, call.get("lambda", 20.0)))
+    ),
+    "not_equal": lambda g, call: g.op("Not", _equal(g, call)),
     "pow": lambda g, call: g.op(
         "Pow", call[0], number(g, call.optional(1) or g.constant(call.need("y")), call[0].dtype)
     ),

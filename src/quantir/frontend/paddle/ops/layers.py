@@ -5,12 +5,11 @@ from __future__ import annotations
 from quantir.errors import UnsupportedError
 from quantir.frontend.onnx.ops.contractions import matmul, scaled
 from quantir.frontend.onnx.ops.elementwise import cast
-from quantir.frontend.onnx.ops.indexing import gather
+from quantir.frontend.onnx.ops.indexing import look_up
 from quantir.frontend.onnx.ops.movement import along, move_axis, reshape, unsqueeze
 from quantir.frontend.onnx.ops.reductions import add_bias, normalize
 from quantir.frontend.onnx.trace import Call, Operator, Trace, Value
-from quantir.frontend.paddle.ops.operands import axis, channel_axis, integers
-from quantir.frontend.paddle.program import dtype_of
+from quantir.frontend.paddle.ops.operands import axis, channel_axis, given_dtype, integers
 from quantir.shape_library.movement import axis_in
 from quantir.shape_library.symbolic import product
 
@@ -43,13 +42,13 @@ def _matmul_with_flatten(g: Trace, call: Call) -> Value:
 
 def _embedding(g: Trace, call: Call) -> Value:
     ids, padding = call[0], call.get("padding_idx", -1)
-    rows = gather(g, call[1], ids, 0)
+    rows = look_up(g, call[1], ids)
     return rows if padding == -1 else g.op("Where", unsqueeze(g, g.op("Equal", ids, padding), [-1]), 0, rows)
 
 
 def _batch_norm(g: Trace, call: Call) -> Value:
-    frozen = call.get("is_test") and not call.get("trainable_statistics")
-    if not (frozen or call.get("use_global_stats")):
+    frozen = not call.get("trainable_statistics") and call.get("is_test")
+    if not (call.get("use_global_stats") or frozen):
         raise UnsupportedError("it uses the statistics of each batch. Save the model in evaluation mode.")
     x, mean, variance = call[0], call[1], call[2]
     factor = g.op("Div", 1, g.op("Sqrt", g.op("Add", variance, call.get("epsilon", 1e-5))))
@@ -65,7 +64,8 @@ def _affine(g: Trace, x: Value, scale: Value | None, bias: Value | None) -> Valu
 
 
 def _per_channel(g: Trace, call: Call, x: Value, *parameters: Value | None) -> Value:
-    scale, bias = (value and along(g, value, channel_axis(call, x), x.rank) for value in parameters)
+    channel = channel_axis(call, x)
+    scale, bias = (value and along(g, value, channel, x.rank) for value in parameters)
     return _affine(g, x, scale, bias)
 
 
@@ -86,10 +86,12 @@ def _group_norm(g: Trace, call: Call) -> Value:
 
 
 def _reduce(g: Trace, call: Call) -> Value:
-    x, dtype = call[0], call.get("dtype", -1)
-    axes = [] if call.get("reduce_all") else integers(g, call, 1, "axes") or call.get("axis", [])
-    if dtype != -1 and not str(dtype).startswith("Undefined"):
-        x = cast(g, x, dtype_of(dtype))
+    x, dtype, axes = call[0], given_dtype(call), integers(g, call, 1, "axes") or call.get("axis", [])
+    axes = [] if call.get("reduce_all") else axes
+    if call.op in ("all", "any"):
+        x = cast(g, x, bool)
+    elif dtype is not None:
+        x = cast(g, x, dtype)
     elif call.op == "sum" and x.dtype.name in ("bool", "int32"):
         x = cast(g, x, "int64")
     return g.op(f"Reduce{_REDUCTIONS[call.op]}", x, axes=axes, keepdims=call.get("keepdim", False))
@@ -98,13 +100,17 @@ def _reduce(g: Trace, call: Call) -> Value:
 def _p_norm(g: Trace, call: Call) -> Value:
     if (order := call.get("porder", 2.0)) not in (1, 2):
         raise UnsupportedError(f"its order is {order}; 1 and 2 are supported")
-    axes = [] if call.get("asvector") else [call.get("axis", -1)]
+    position = call.get("axis", -1)
+    axes = [] if call.get("asvector") else [position]
     return g.op(f"ReduceL{int(order)}", call[0], axes=axes, keepdims=call.get("keepdim", False))
 
 
 def _flattened(g: Trace, call: Call) -> tuple[Value, int]:
     """The operand and the axis of an op that can work on all elements as one vector."""
-    return (reshape(g, call[0], [call[0].count]), 0) if call.get("flatten") else (call[0], axis(g, call, 1))
+    if not call.get("flatten"):
+        return call[0], axis(g, call, 1)
+    call.ignore(1)
+    return reshape(g, call[0], [call[0].count]), 0
 
 
 def _position_of_extremum(g: Trace, call: Call) -> Value:
@@ -112,7 +118,7 @@ def _position_of_extremum(g: Trace, call: Call) -> Value:
     result = g.op("ArgMax" if call.op == "argmax" else "ArgMin", x, axis=position, keepdims=keep)
     if keep and call.get("flatten"):
         result = reshape(g, result, [1] * call[0].rank)
-    return cast(g, result, "int32" if call.get("dtype") in (2, "int32") else "int64")
+    return cast(g, result, "int64" if (dtype := given_dtype(call)) is None else dtype)
 
 
 def _cumsum(g: Trace, call: Call) -> Value:

@@ -8,7 +8,7 @@ import numpy as np
 
 from quantir.errors import InvalidModelError, ShapeError
 from quantir.frontend.onnx.ops.elementwise import cast
-from quantir.frontend.onnx.ops.indexing import gather
+from quantir.frontend.onnx.ops.indexing import gather, look_up
 from quantir.frontend.onnx.ops.movement import (
     common_shape,
     concatenate,
@@ -19,19 +19,31 @@ from quantir.frontend.onnx.ops.movement import (
     transpose,
     unsqueeze,
 )
+from quantir.frontend.onnx.tensors import DType
 from quantir.frontend.onnx.trace import SMALL, Call, Operator, Trace, Value
-from quantir.frontend.paddle.ops.operands import axis, channel_axis, integers, number, sizes, tensors
+from quantir.frontend.paddle.ops.operands import (
+    axis,
+    channel_axis,
+    given_dtype,
+    integers,
+    number,
+    sizes,
+    tensors,
+)
 from quantir.frontend.paddle.program import dtype_of
 from quantir.shape_library.movement import axes_in, axis_in, reshape_shape
 from quantir.shape_library.symbolic import Extent, maximum, product
 
 _VALUE_ATTRIBUTES = ("values", "fp32_values", "int32_values", "int64_values", "fp64_values", "bool_values")
-_PADDING_MODES = {"circular": "wrap", "constant": "constant", "reflect": "reflect", "replicate": "edge"}
+_PADDING_MODES = {"constant": "constant", "circular": "wrap", "reflect": "reflect", "replicate": "edge"}
+
+
+def _result_dtype(call: Call) -> DType:
+    return call[0].dtype if (dtype := given_dtype(call)) is None else dtype
 
 
 def _filled(g: Trace, call: Call, value: Value, shape: Sequence[Extent]) -> Value:
-    dtype = call[0].dtype if call.get("dtype", -1) == -1 else dtype_of(call.need("dtype"))
-    return expand(g, number(g, value, dtype), shape)
+    return expand(g, number(g, value, _result_dtype(call)), shape)
 
 
 def _full(g: Trace, call: Call) -> Value:
@@ -44,13 +56,12 @@ def _full(g: Trace, call: Call) -> Value:
 
 
 def _assign_value(g: Trace, call: Call) -> Value:
-    values: list[float] = next(filter(None, map(call.get, _VALUE_ATTRIBUTES)), [])
+    values = [value for name in _VALUE_ATTRIBUTES for value in call.get(name, [])]
     return g.constant(np.reshape(values, call.need("shape")), dtype_of(call.need("dtype")))
 
 
 def _arange(g: Trace, call: Call) -> Value:
-    dtype = dtype_of(call.get("dtype")) if "dtype" in call.attributes else call[0].dtype
-    return g.op("Range", *(number(g, call[i], dtype) for i in range(3)))
+    return g.op("Range", *(number(g, call[i], _result_dtype(call)) for i in range(3)))
 
 
 def _flatten(g: Trace, call: Call) -> Value:
@@ -96,8 +107,9 @@ def _slice(g: Trace, call: Call) -> Value:
 def _split(g: Trace, call: Call) -> list[list[Value]]:
     x, lengths = call[0], [] if call.op == "split_with_num" else sizes(g, call, 1)
     position = axis_in(axis(g, call, len(call.inputs) - 1), x.rank)
-    if not lengths:
-        if (parts := call.need("num")) not in range(1, SMALL + 1):
+    parts = call.get("num", 0)
+    if parts or not lengths:
+        if parts not in range(1, SMALL + 1):
             raise InvalidModelError(f"it asks for {parts!r} parts; 1 to {SMALL} are supported")
         lengths = [x.shape[position] // parts] * parts
     if -1 in lengths:
@@ -121,6 +133,11 @@ def _expand(g: Trace, x: Value, target: Sequence[Extent]) -> Value:
     return expand(g, x, common_shape(x.shape, tuple(1 if size == -1 else size for size in target)))
 
 
+def _expand_as(g: Trace, call: Call) -> Value:
+    call.ignore("target_shape")  # It is the shape that the second input was declared with.
+    return _expand(g, call[0], call[1].shape if call.optional(1) else call.need("target_shape"))
+
+
 def _tile(g: Trace, call: Call) -> Value:
     repeats = sizes(g, call, 1)
     x = _with_rank(g, call[0], len(repeats))
@@ -128,9 +145,10 @@ def _tile(g: Trace, call: Call) -> Value:
 
 
 def _gather(g: Trace, call: Call) -> Value:
-    """Indices are a number, a vector, or a matrix of one column."""
+    """Indices are a number, a vector, or a matrix of one column. Only in Paddle 3 may they be negative."""
     indices = call[1] if call[1].rank < 2 else squeeze(g, call[1], [1])
-    return gather(g, call[0], indices, axis(g, call, 2) if call.optional(2) else 0)
+    position = axis_in(axis(g, call, 2) if call.optional(2) else 0, call[0].rank)
+    return (gather if call.opset >= 3 else look_up)(g, call[0], indices, position)
 
 
 def _pad3d(g: Trace, call: Call) -> Value:
@@ -139,7 +157,8 @@ def _pad3d(g: Trace, call: Call) -> Value:
     if x.rank != 5 or len(amounts) != 6:
         raise ShapeError(f"it has {len(amounts)} amounts for a rank of {x.rank}, but takes 6 for a rank of 5")
     axes = [4, 3, 2] if channel_axis(call, x) == 1 else [3, 2, 1]
-    filler, mode = g.constant(call.get("pad_value", 0), x.dtype), _PADDING_MODES[call.get("mode", "constant")]
+    filler = g.constant(call.get("pad_value", 0), x.dtype)
+    mode = _PADDING_MODES[call.choice("mode", *_PADDING_MODES)]
     return g.op("Pad", x, g.holding(amounts[::2] + amounts[1::2]), filler, g.holding(axes), mode=mode)
 
 
@@ -156,12 +175,10 @@ OPERATORS: dict[str, Operator] = {
     "builtin.split": lambda g, call: tensors(call, 0),
     "concat": lambda g, call: concatenate(g, tensors(call, 0), axis(g, call, 1)),
     "expand": lambda g, call: _expand(g, call[0], sizes(g, call, 1)),
-    "expand_as": lambda g, call: _expand(
-        g, call[0], call[1].shape if call.optional(1) else call.need("target_shape")
-    ),
+    "expand_as": _expand_as,
     "flatten": _flatten,
     "full": _full,
-    "full_int_array": lambda g, call: g.constant(call.need("value"), np.int64),
+    "full_int_array": lambda g, call: g.constant(call.need("value"), dtype_of(call.get("dtype", "int64"))),
     "full_like": lambda g, call: _filled(g, call, call[1], call[0].shape),
     "full_with_tensor": lambda g, call: _filled(g, call, call[0], sizes(g, call, 1)),
     "gather": _gather,

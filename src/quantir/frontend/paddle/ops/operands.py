@@ -2,17 +2,22 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 from quantir.errors import InvalidModelError, UnsupportedError
 from quantir.frontend.onnx.ops.elementwise import cast
-from quantir.frontend.onnx.ops.movement import reshape
+from quantir.frontend.onnx.ops.movement import move_axis, reshape
 from quantir.frontend.onnx.tensors import DType
-from quantir.frontend.onnx.trace import Call, Trace, Value
+from quantir.frontend.onnx.trace import Call, Operator, Trace, Value
+from quantir.frontend.paddle.program import dtype_of
 from quantir.shape_library.symbolic import Extent
+
+_LAYOUTS = ("NCHW", "NHWC", "NCDHW", "NDHWC", "NCL", "NLC", "NCW", "NWC", "NC", "AnyLayout")
 
 
 def tensors(call: Call, index: int) -> list[Value]:
     """The tensors of a list operand. One tensor is a list of one, and a missing operand is an empty list."""
-    operand = call.inputs[index] if index < len(call.inputs) else None
+    operand = call.operand(index)
     values = [] if operand is None else operand if isinstance(operand, list) else [operand]
     if not all(isinstance(value, Value) for value in values):
         raise InvalidModelError(f"its input {index} is not a list of tensors")
@@ -42,4 +47,17 @@ def number(g: Trace, value: Value, dtype: DType) -> Value:
 
 
 def channel_axis(call: Call, x: Value) -> int:
-    return x.rank - 1 if call.get("data_format", "NCHW").endswith("C") else min(1, x.rank - 1)
+    return x.rank - 1 if call.choice("data_format", *_LAYOUTS).endswith("C") else min(1, x.rank - 1)
+
+
+def channels_first(translate: Callable[[Trace, Call, Value], Value]) -> Operator:
+    def operator(g: Trace, call: Call) -> Value:
+        channel = channel_axis(call, call[0])
+        return move_axis(g, translate(g, call, move_axis(g, call[0], channel, 1)), 1, channel)
+
+    return operator
+
+
+def given_dtype(call: Call) -> DType | None:
+    dtype = call.get("dtype", -1)
+    return None if dtype == -1 or str(dtype).startswith("Undefined") else dtype_of(dtype)

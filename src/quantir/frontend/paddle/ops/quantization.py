@@ -78,6 +78,12 @@ def _refuse_training(call: Call) -> None:
         raise UnsupportedError("it updates its scale as it runs. Save the model in evaluation mode.")
 
 
+def _only_observes(call: Call) -> bool:
+    if observes := bool(call.get("only_observer", False)):
+        call.ignore(1, "qmax", "quant_axis", "round_type")
+    return observes
+
+
 def _fake_quantize(g: Trace, call: Call) -> Value:
     """The one-op round trips that quantization-aware training leaves in a model."""
     x, scheme = call[0], scheme_of(call, default_round_type=1)
@@ -98,7 +104,7 @@ class Quantization:
         self._codes_in: dict[Value, Value] = {}
 
     def quantize_linear(self, g: Trace, call: Call) -> Value:
-        if call.get("only_observer", False):
+        if _only_observes(call):
             return call[0]
         _refuse_training(call)
         scale, block = _placed(g, call, call[1])
@@ -110,7 +116,7 @@ class Quantization:
 
     def dequantize_linear(self, g: Trace, call: Call) -> Value:
         x = call[0]
-        if call.get("only_observer", False):
+        if _only_observes(call):
             return x if x.is_float else cast(g, x, call[1].dtype)
         scheme, (scale, block) = scheme_of(call), _placed(g, call, call[1])
         if codes := self._codes_in.get(x) or _stored_codes(g, x, scheme):

@@ -1,39 +1,36 @@
-"""Convolution, pooling and interpolation, with channels first or last."""
+"""Convolution and pooling, with channels first or last."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from quantir.errors import InvalidModelError, UnsupportedError
-from quantir.frontend.onnx.ops.movement import concatenate, move_axis, narrow
-from quantir.frontend.onnx.trace import SMALL, Call, Operator, Trace, Value
-from quantir.frontend.paddle.ops.operands import channel_axis, integers, sizes
-from quantir.shape_library.symbolic import Extent
-
-
-def _channels_first(translate: Callable[[Trace, Call, Value], Value]) -> Operator:
-    def operator(g: Trace, call: Call) -> Value:
-        channel = channel_axis(call, call[0])
-        return move_axis(g, translate(g, call, move_axis(g, call[0], channel, 1)), 1, channel)
-
-    return operator
+from quantir.frontend.onnx.ops.elementwise import cast
+from quantir.frontend.onnx.ops.indexing import iota
+from quantir.frontend.onnx.ops.movement import along, concatenate, narrow
+from quantir.frontend.onnx.ops.windows import Axis, read_axes
+from quantir.frontend.onnx.trace import OPSET, SMALL, Call, Operator, Trace, Value
+from quantir.frontend.paddle.ops.operands import channels_first, integers
+from quantir.shape_library.symbolic import Extent, at_most
 
 
 def _window(call: Call, rank: int) -> dict[str, Any]:
-    """Paddle's paddings are one for each axis, or a pair for each. Its SAME ignores dilations."""
-    algorithm, strides = call.get("padding_algorithm", "EXPLICIT"), _integers(call, "strides")
+    """Paddle's paddings are one for each axis, or a pair for each. SAME and VALID override them."""
+    algorithm = call.choice("padding_algorithm", "EXPLICIT", "SAME", "VALID")
+    strides, pads = _integers(call, "strides"), _integers(call, "paddings")
     if algorithm == "SAME":
         return {"strides": strides, "auto_pad": "SAME_UPPER"}
-    if algorithm not in ("EXPLICIT", "VALID"):
-        raise InvalidModelError(
-            f"its padding_algorithm is {algorithm!r}, but must be EXPLICIT, SAME or VALID"
-        )
-    pads = _integers(call, "paddings") if algorithm == "EXPLICIT" else []
     pads = pads * 2 if len(pads) == rank else pads[::2] + pads[1::2]
-    return {"strides": strides, "dilations": _integers(call, "dilations"), "pads": pads}
+    return {"strides": strides, "pads": pads if algorithm == "EXPLICIT" else []}
+
+
+def _dilated_window(call: Call, rank: int) -> dict[str, Any]:
+    """SAME overrides the dilations too."""
+    window, dilations = _window(call, rank), _integers(call, "dilations")
+    return window if "auto_pad" in window else window | {"dilations": dilations}
 
 
 def _integers(call: Call, name: str) -> list[int]:
@@ -44,13 +41,12 @@ def _integers(call: Call, name: str) -> list[int]:
 
 
 def _conv(g: Trace, call: Call, x: Value) -> Value:
-    return g.op(
-        "Conv", x, call[1], call.optional(2), group=int(call.get("groups", 1)), **_window(call, x.rank - 2)
-    )
+    window = _dilated_window(call, x.rank - 2)
+    return g.op("Conv", x, call[1], call.optional(2), group=int(call.get("groups", 1)), **window)
 
 
 def _conv_transpose(g: Trace, call: Call, x: Value) -> Value:
-    window = _window(call, x.rank - 2)
+    window = _dilated_window(call, x.rank - 2)
     if "auto_pad" in window:
         raise UnsupportedError("SAME padding is not supported in a transposed convolution. Give the amounts.")
     extra = _integers(call, "output_padding")
@@ -62,21 +58,42 @@ def _conv_transpose(g: Trace, call: Call, x: Value) -> Value:
 
 
 def _pool(g: Trace, call: Call, x: Value) -> Value:
-    kind, kernel = {"avg": "Average", "max": "Max"}[call.need("pooling_type")], integers(g, call, 1, "kernel")
-    if call.get("global_pooling") or (call.get("adaptive") and set(kernel) == {1}):
+    call.need("pooling_type")
+    kind = {"avg": "Average", "max": "Max"}[call.choice("pooling_type", "avg", "max")]
+    kernel, whole, adaptive = integers(g, call, 1, "kernel"), call.get("global_pooling"), call.get("adaptive")
+    window, ceil_mode = _window(call, x.rank - 2), call.get("ceil_mode", False)
+    with_padding = not call.get("exclusive", True) and kind == "Average"
+    if whole and adaptive:  # The input's size becomes the output's.
+        return x
+    if whole or (adaptive and set(kernel) == {1}):
         return g.op(f"Global{kind}Pool", x)
-    if call.get("adaptive"):
+    if adaptive:
         return _adaptive_pool(g, kind, x, kernel)
-    window, ceil_mode = _window(call, len(kernel)), call.get("ceil_mode", False)
-    padded = not call.get("exclusive", True)
-    divisor = {"count_include_pad": padded} if kind == "Average" else {}
+
+    divisor = {"count_include_pad": with_padding} if kind == "Average" else {}
     result = g.op(f"{kind}Pool", x, kernel_shape=kernel, ceil_mode=ceil_mode, **divisor, **window)
-    if ceil_mode and "pads" in window:
-        pads = window["pads"] or [0] * 2 * len(kernel)
-        for i, (size, taps, stride) in enumerate(zip(x.shape[2:], kernel, window["strides"], strict=True)):
-            steps = (size + pads[i] + pads[i + len(kernel)] - taps + stride - 1) // stride + 1
-            g.require_zero(steps - result.shape[2 + i], "its last window holds nothing but padding")
+    for i, axis in enumerate(read_axes(Call("", "", OPSET, [], window), x.shape[2:], kernel), start=2):
+        steps, problem = result.shape[i], "it has a window that holds nothing but padding"
+        if ceil_mode:
+            g.require_zero(replace(axis, high=axis.high + axis.stride - 1).steps - steps, problem)
+        if not with_padding:
+            g.require_at_most(axis.low + 1, axis.kernel, problem)
+        if not at_most(axis.high + 1, axis.kernel):
+            last = (steps - 1) * axis.stride - axis.low
+            g.require_at_most(last + 1, axis.size + (axis.low if with_padding else 0), problem)
+        if with_padding and axis.low != axis.high:
+            result = g.op("Mul", result, along(g, cast(g, _recount(g, axis, steps), x.dtype), i, x.rank))
     return result
+
+
+def _recount(g: Trace, axis: Axis, steps: Extent) -> Value:
+    """ONNX's divisors over Paddle's, which count as much padding after the input as there is before it."""
+    starts = g.op("Mul", iota(g, steps), axis.stride)
+    counts = (
+        g.op("Min", g.op("Sub", g.holding(axis.low + axis.size + after), starts), axis.kernel)
+        for after in (axis.high, axis.low)
+    )
+    return g.op("Div", *(cast(g, count, np.float32) for count in counts))
 
 
 def _adaptive_pool(g: Trace, kind: str, x: Value, counts: list[int]) -> Value:
@@ -95,32 +112,8 @@ def _adaptive_pool(g: Trace, kind: str, x: Value, counts: list[int]) -> Value:
     return x
 
 
-def _interpolate(g: Trace, call: Call, x: Value) -> Value:
-    nearest, corners = call.op == "nearest_interp", call.get("align_corners", True)
-    centred = not nearest and call.get("align_mode", 1) == 0
-    options = {
-        "axes": [2, 3],
-        "mode": "nearest" if nearest else "linear",
-        "nearest_mode": "round_prefer_ceil" if corners else "floor",
-        "coordinate_transformation_mode": "align_corners"
-        if corners
-        else "half_pixel"
-        if centred
-        else "asymmetric",
-    }
-    target: list[Extent] = sizes(g, call, 2) or sizes(g, call, 1)
-    scale = call.optional(3) or g.constant(call.get("scale", []), np.float32)
-    if not target and scale.count != 0:
-        both = concatenate(g, [scale, scale], 0) if scale.count == 1 else scale
-        return g.op("Resize", x, None, both, **options)
-    return g.op(
-        "Resize", x, None, None, g.holding(target or [call.need("out_h"), call.need("out_w")]), **options
-    )
-
-
 OPERATORS: dict[str, Operator] = {
-    **dict.fromkeys(("conv2d", "conv3d", "depthwise_conv2d"), _channels_first(_conv)),
-    **dict.fromkeys(("conv2d_transpose", "depthwise_conv2d_transpose"), _channels_first(_conv_transpose)),
-    **dict.fromkeys(("bilinear_interp", "nearest_interp"), _channels_first(_interpolate)),
-    "pool2d": _channels_first(_pool),
+    **dict.fromkeys(("conv2d", "conv3d", "depthwise_conv2d"), channels_first(_conv)),
+    **dict.fromkeys(("conv2d_transpose", "depthwise_conv2d_transpose"), channels_first(_conv_transpose)),
+    "pool2d": channels_first(_pool),
 }
