@@ -14,6 +14,7 @@ import onnx
 import pytest
 from onnx import numpy_helper
 
+import quantir as api
 from quantir import files
 from quantir.cli import opt, paths
 from quantir.cli.main import COMMANDS, main
@@ -33,7 +34,7 @@ def originals(tmp_path_factory):
     model.graph.initializer.append(numpy_helper.from_array(np.eye(8, dtype=np.float32), "w"))
     onnx.save(model, folder / "other.onnx")
     onnx.save(model, folder / "m.onnx", save_as_external_data=True, location="m.weights", size_threshold=0)
-    np.save(folder / "x.npy", np.ones((2, 8), np.float32))
+    np.save(folder / "x.npy", np.sqrt(np.arange(16, dtype=np.float32)).reshape(2, 8))
     assert main(["compile", str(folder / "m.onnx"), "-o", str(folder / "saved.quantir"), "-q"]) == 0
     shutil.copytree(PADDLE, folder / "paddle")
     for name in ("checkpoint", "empty"):
@@ -86,6 +87,29 @@ def test_an_output_may_not_be_a_source(quantir, folder, line, victim, spelling):
     before = contents(folder)
     (message,) = quantir(f"{line} {output}", 2).err.splitlines()
     assert f"would replace the source {victim}" in message and output in message
+    assert contents(folder) == before
+
+
+@pytest.mark.parametrize(
+    ("model", "victim"), [("m.onnx", "m.onnx"), ("m.onnx", "m.weights"), ("paddle", "paddle/model.pdiparams")]
+)
+def test_a_compiled_model_is_not_saved_over_its_source(folder, model, victim, monkeypatch):
+    monkeypatch.chdir(folder)
+    before, compiled = contents(folder), api.compile(model)
+    monkeypatch.chdir("empty")
+    with pytest.raises(UsageError, match=f"would replace the source .*{victim}"):
+        compiled.save(folder / victim)
+    assert contents(folder) == before
+    compiled.save(folder / "saved.quantir")
+
+
+def test_a_report_is_not_saved_over_its_models_or_data(folder, monkeypatch):
+    monkeypatch.chdir(folder)
+    api.quantize("m.onnx", "int8", calibration="x.npy", output="int8.onnx")
+    before, report = contents(folder), api.compare("m.onnx", "int8.onnx", data="x.npy", check_compiled=False)
+    for victim in ("m.onnx", "m.weights", "int8.onnx", "x.npy"):
+        with pytest.raises(UsageError, match=f"would replace the source .*{victim}"):
+            report.save_html(victim)
     assert contents(folder) == before
 
 

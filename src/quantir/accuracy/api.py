@@ -17,6 +17,7 @@ from quantir.accuracy.measure import measure
 from quantir.accuracy.pair import Pair
 from quantir.accuracy.pytorch.pair import TorchPair
 from quantir.accuracy.report import AccuracyReport
+from quantir.api.model_files import paths_among
 from quantir.errors import UsageError
 from quantir.frontend.huggingface import load_checkpoint
 from quantir.frontend.huggingface.checkpoint import locate
@@ -34,7 +35,7 @@ class _Models:
     pair: Callable[[Batch], Pair]
     batch_size: int = 1
     example: Batch | None = None
-    tokenizer_folder: Path | None = None
+    checkpoints: tuple[Path, ...] = ()
     longest_text: int | None = None
 
 
@@ -53,7 +54,8 @@ def _open_onnx(*sources: Any) -> _Models:
 
 def _open_torch(*sources: Any) -> _Models:
     models: list[Any] = []
-    folder = example = None
+    folders: list[Path] = []
+    example = None
     for source in sources:
         if isinstance(source, torch.nn.Module | torch.export.ExportedProgram):
             models.append(source)
@@ -65,7 +67,7 @@ def _open_torch(*sources: Any) -> _Models:
             models.append(export_model(source))
         else:
             models.append(load_checkpoint(source))
-            folder = folder or locate(source)
+            folders.append(locate(source))
     for model in models:
         if isinstance(model, torch.export.ExportedProgram) and model.example_inputs:
             example = Batch(*model.example_inputs)
@@ -78,7 +80,7 @@ def _open_torch(*sources: Any) -> _Models:
         functools.partial(TorchPair, *models),
         batch_size=len(tensors[0]) if tensors and tensors[0].dim() else 1,
         example=example,
-        tokenizer_folder=folder,
+        checkpoints=tuple(folders),
         longest_text=getattr(getattr(models[0], "config", None), "max_position_embeddings", None),
     )
 
@@ -119,7 +121,7 @@ def compare(
     if data is not None:
         reader = replace(reader, samples=max(samples, models.batch_size))
         batches = reader.batches(
-            models.tokenizer_folder, longest=models.longest_text, batch_size=models.batch_size
+            next(iter(models.checkpoints), None), longest=models.longest_text, batch_size=models.batch_size
         )
     elif has_arguments:
         batches = [arguments]
@@ -129,10 +131,12 @@ def compare(
         raise UsageError(
             "The models need inputs to be compared on: real ones, as made-up values clip differently."
         )
-    return measure(
+    sources = paths_among(float_model, quantized_model, *models.checkpoints, *reader.paths())
+    report = measure(
         models.pair(batches[0]),
         batches,
         sensitivity=sensitivity,
         check_compiled=check_compiled,
         progress=progress or (lambda _: None),
     )
+    return replace(report, sources=sources)

@@ -8,9 +8,11 @@ from __future__ import annotations
 
 import math
 import os
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
 from typing import Any
 
+from quantir.api.model_files import check_spares
 from quantir.files import atomic_write
 from quantir.tables import format_table, printable
 
@@ -70,6 +72,8 @@ class AccuracyReport:
     output_db: float
     batches: int
     notes: tuple[str, ...] = ()
+    sources: tuple[Path, ...] = field(default=(), compare=False)
+    """The models and data that were read, which `save_html` does not replace."""
 
     def ranked(self) -> list[LayerAccuracy]:
         """The layers in the order in which to leave them in higher precision."""
@@ -143,7 +147,9 @@ class AccuracyReport:
         def fields(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
             return {k: str(v) if isinstance(v, float) and not math.isfinite(v) else v for k, v in pairs}
 
-        return asdict(self, dict_factory=fields) | {"ranked": [layer.name for layer in self.ranked()]}
+        data = asdict(self, dict_factory=fields)
+        del data["sources"]
+        return data | {"ranked": [layer.name for layer in self.ranked()]}
 
     def html(self, title: str = "Accuracy report") -> str:
         """One page with plots, which loads nothing and runs no script."""
@@ -152,5 +158,6 @@ class AccuracyReport:
         return render(self, title)
 
     def save_html(self, path: str | os.PathLike[str], title: str = "Accuracy report") -> None:
+        check_spares(path, self.sources)
         with atomic_write(path) as file:
             file.write(self.html(title).encode(errors="backslashreplace"))

@@ -7,8 +7,10 @@ import itertools
 import os
 import sys
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
+from quantir.api.model_files import check_spares
 from quantir.api.profile import Profile, measure_profile
 from quantir.api.report import Report
 from quantir.errors import UnsupportedError, UsageError
@@ -28,10 +30,13 @@ class Compiled:
     The code is linked at the first call, so a model for another machine can be saved and passed around.
     """
 
-    def __init__(self, program: Program, signature: Signature, threads: int | None = None) -> None:
+    def __init__(
+        self, program: Program, signature: Signature, threads: int | None = None, sources: Sequence[Path] = ()
+    ) -> None:
         self.program = program
         self.signature = signature
         self.threads = threads
+        self._sources = sources
         self._parameters = nesting.Parameters(signature)
         self._check_shapes = functools.lru_cache(maxsize=256)(functools.partial(check_shapes, signature))
         self._executable: loader.Executable | None = None
@@ -69,8 +74,9 @@ class Compiled:
         return measure_profile(executable, self.program, inputs, self._threads)
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the model as one file, which appears whole or not at all."""
-        archive.write(_check_path(path), self.program, self.signature)
+        """Write the model as one file, which appears whole or not at all, and never over its source."""
+        check_spares(_check_path(path), self._sources)
+        archive.write(path, self.program, self.signature)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Compiled, (self.program, self.signature, self._requested_threads)

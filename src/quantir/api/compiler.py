@@ -13,6 +13,7 @@ from quantir import extras, pipeline
 from quantir.api.cache import Cache, cache_key
 from quantir.api.choices import BACKENDS, STAGES, check_choice
 from quantir.api.compiled import Compiled
+from quantir.api.model_files import paths_among
 from quantir.api.sources import open_source
 from quantir.backends import cpu
 from quantir.errors import UsageError
@@ -69,7 +70,7 @@ def compile(
         key = cache_key(digest, options, generator, host_architecture())
         if entry := store.get(key):
             progress("found it in the cache")
-            return Compiled(entry.program, entry.signature, threads)
+            return Compiled(entry.program, entry.signature, threads, paths_among(model))
 
     imported = imported or source.import_model()
     progress("optimizing")
@@ -78,7 +79,7 @@ def compile(
     program = generator.compile(module, imported.signature)
     if store:
         store.put(key, program, imported.signature)
-    return Compiled(program, imported.signature, threads)
+    return Compiled(program, imported.signature, threads, paths_among(model))
 
 
 def lower(

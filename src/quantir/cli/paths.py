@@ -8,20 +8,17 @@ So a command that declares nothing cannot replace what its command line names.
 from __future__ import annotations
 
 import argparse
-import json
 import os
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from quantir import extras, files
-from quantir.errors import Error, UsageError
+from quantir import files
+from quantir.api.model_files import MODEL_SUFFIXES, with_parts
+from quantir.errors import UsageError
 
 STANDARD_STREAM = "-"
-
-_MODEL_SUFFIXES = (".data", ".json", ".onnx", ".pdiparams", ".pdmodel", ".pt2", ".safetensors")
-_READ_IN_A_FOLDER = (*_MODEL_SUFFIXES, ".jinja", ".mlir", ".mlirbc", ".model", ".spm", ".tiktoken", ".txt")
 
 
 class Output(argparse.Action):
@@ -45,7 +42,7 @@ def guarded(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> I
         if isinstance(action, Output):
             outputs += [word for word in words if word != STANDARD_STREAM]
         elif action.type is not str and not action.choices:
-            sources += [file for word in words for path in _paths_in(word) for file in _with_parts(path)]
+            sources += [file for word in words for path in _paths_in(word) for file in with_parts(path)]
     with files.protecting(sources):
         files.check_outputs(outputs)
         yield
@@ -63,7 +60,7 @@ def check_file(output: Path) -> None:
 
 def check_not_a_model(output: Path) -> None:
     """For an output that is no source model. This also covers the files of a model given by its hub name."""
-    if output.exists() and output.suffix in _MODEL_SUFFIXES:
+    if output.exists() and output.suffix in MODEL_SUFFIXES:
         raise UsageError(f"The output {output} would replace a source model's file. Name another.")
 
 
@@ -71,41 +68,3 @@ def _paths_in(word: str) -> list[Path]:
     """What a word may name: standard input, a path, or the path in NAME=PATH."""
     texts = (word, word.partition("=")[2], "/dev/stdin" if word == STANDARD_STREAM else "")
     return [Path(text) for text in texts if os.path.exists(text)]
-
-
-def _with_parts(path: Path) -> Iterator[Path]:
-    """The path, and the other files that are read with it."""
-    yield path
-    if os.path.isdir(path):
-        for file in path.glob("*"):
-            if file.suffix.lower() in _READ_IN_A_FOLDER and file.is_file():
-                yield from _with_parts(file)
-        return
-    for ending, find in _PARTS.items():
-        if path.name.lower().endswith(ending):
-            with suppress(Error, OSError):  # The command reports a damaged model, if it reads this one.
-                yield from find(path)
-
-
-def _external_data(model: Path) -> Iterable[Path]:
-    reader = extras.require("quantir.frontend.onnx.model")
-    return [model.parent / location for location in reader.data_locations(reader.read_model(model).proto)]
-
-
-def _paddle_parameters(graph: Path) -> Iterable[Path]:
-    return [graph.with_suffix(".pdiparams")]
-
-
-def _shards(index: Path) -> Iterable[Path]:
-    with suppress(AttributeError, LookupError, RecursionError, TypeError, ValueError):
-        return [index.parent / name for name in set(json.loads(index.read_bytes())["weight_map"].values())]
-    return []
-
-
-_PARTS: dict[str, Callable[[Path], Iterable[Path]]] = {
-    ".onnx": _external_data,
-    ".pdmodel": _paddle_parameters,
-    ".json": _paddle_parameters,
-    ".safetensors.index.json": _shards,
-}
-"""How a file's name ends, and what finds the files that are read with it."""
