@@ -93,8 +93,18 @@ def test_each_model_keeps_its_own_defaults(model_type, tmp_path):
 
 
 @pytest.mark.slow
-def test_an_encoder_and_a_decoder_take_texts_of_their_own_lengths(tmp_path):
-    sizes = {"decoder_layers": 1, "decoder_attention_heads": 4, "encoder_ffn_dim": 32, "decoder_ffn_dim": 32}
-    model, compiled = compiled_folder(tmp_path, "bart", **sizes)
-    assert_same(compiled, model, IDS)
+@pytest.mark.parametrize(
+    ("model_type", "sizes"),
+    [
+        (
+            "bart",
+            {"decoder_layers": 1, "decoder_attention_heads": 4, "encoder_ffn_dim": 32, "decoder_ffn_dim": 32},
+        ),
+        ("t5", {"d_kv": 8, "d_ff": 32, "num_decoder_layers": 1}),
+    ],
+)
+def test_an_encoder_and_a_decoder_take_texts_of_their_own_lengths(model_type, sizes, tmp_path):
+    model, compiled = compiled_folder(tmp_path, model_type, **sizes)
     assert_same(compiled, model, IDS, MASK, decoder_input_ids=IDS[:, :3])
+    if model_type == "bart":  # It makes the decoder's text from the encoder's, and T5 does not.
+        assert_same(compiled, model, IDS)

@@ -249,6 +249,12 @@ def test_layers_that_the_configuration_leaves_out_are_refused(tmp_path):
             read(tmp_path)
 
 
+def test_a_configuration_that_names_other_weights_is_refused(folder):
+    edit_config(folder, transformers_weights="tuned.safetensors")
+    with pytest.raises(quantir.UnsupportedError, match="`transformers_weights`"):
+        quantir.load_checkpoint(folder)
+
+
 def test_the_heads_of_other_tasks_and_former_buffers_are_passed_over(tmp_path):
     model = tiny_model("bert", transformers.AutoModelForPreTraining)
     model.save_pretrained(tmp_path)

@@ -43,6 +43,12 @@ def open_checkpoint(name_or_folder: str | os.PathLike[str]) -> Checkpoint:
     folder = locate(name_or_folder)
     config = read_config(folder)
     quantization = read_quantization(config)
+    read_from = WEIGHTS if (folder / WEIGHTS).exists() else WEIGHTS_INDEX
+    if (named := config.get("transformers_weights")) not in (None, read_from):
+        raise UnsupportedError(
+            f"{folder}: `transformers_weights` names {named!r}, and Quantir reads {read_from}. "
+            "Load the model with transformers and call `save_pretrained`."
+        )
     stored = open_weights(folder)
     model = _build_without_weights(folder, config)
     if quantization:
@@ -125,7 +131,7 @@ def _parameters_on_meta() -> Iterator[None]:
 def model_class(config: Any) -> Any:
     """The class that the configuration names, or else the bare model of its type."""
     transformers = require("transformers")
-    known = [name for name in config.architectures or () if name in dir(transformers)]
+    known = [name for name in config.architectures or () if hasattr(transformers, name)]
     found = getattr(transformers, known[0]) if known else transformers.MODEL_MAPPING[type(config)]
     return found[0] if isinstance(found, tuple | list) else found
 

@@ -45,7 +45,9 @@ class Call:
 def prepare_call(folder: Path, args: Sequence[Any], kwargs: dict[str, Any], dynamic_shapes: Any) -> Call:
     """A checkpoint has no input shapes, so without examples a text model takes its inputs at any size."""
     model: Any = load_checkpoint(folder)
-    model.config.use_cache = model.config.get_text_config(decoder=True).use_cache = False
+    for module in model.modules():  # A part, such as T5's decoder, may have a configuration of its own.
+        if hasattr(getattr(module, "config", None), "use_cache"):
+            module.config.use_cache = False
     taken = list(inspect.signature(model.forward).parameters)
     for name, example in kwargs.items():
         if name not in taken and hasattr(example, "shape"):  # `**kwargs` would swallow it.

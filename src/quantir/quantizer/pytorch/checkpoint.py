@@ -1,6 +1,7 @@
 """Write a compressed-tensors checkpoint, the format that transformers reads, one tensor at a time."""
 
 import json
+import re
 import shutil
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -138,7 +139,8 @@ def _write_json(path: Path, contents: Mapping[str, Any]) -> None:
 def _quantization_config(source: Source, layers: Sequence[Layer], recipe: Recipe) -> dict[str, Any]:
     model, embedding = source.model, source.tied_embedding(layers)
     body = [layer for layer in layers if not layer.is_head]
-    tied = spellings(model, [embedding] if embedding else [])
+    # One pattern for both spellings, since transformers warns of a target that matches nothing.
+    tied = [f"re:({'|'.join(map(re.escape, spellings(model, [embedding])))})$"] if embedding else []
     groups = [_group(layer, [layer.name, *tied], None) for layer in layers if layer.is_head]
     if body:
         target = "Conv1D" if body[0].transposed else "Linear"
