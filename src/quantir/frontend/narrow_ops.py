@@ -12,7 +12,7 @@ A scale and its zero point have rank 0 or the data's rank, and each of their axe
 import torch
 from torch import Tensor
 
-_library = torch.library.Library("quantir", "DEF")  # type: ignore[no-untyped-call]
+_library = torch.library.Library("quantir", "DEF")
 
 
 def _spread(parameter: Tensor, data: Tensor) -> Tensor:

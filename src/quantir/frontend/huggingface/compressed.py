@@ -104,7 +104,7 @@ class _LayerReader:
 
     def weight_scale(self, keys: Ledger[Any], shape: torch.Size) -> torch.Tensor:
         strategy = keys["strategy"]
-        blocks = {
+        blocks: dict[str, Any] = {
             "tensor": shape,
             "channel": (1, shape[1]),
             "group": (1, keys.get("group_size")),

@@ -48,8 +48,9 @@ class NarrowWeight(nn.Module):
         """The weight in float32, or only the `rows` that an embedding looks up."""
         codes, scale, zero_point = self.codes, self.scale, self.zero_point
         if rows is not None:
-            codes, scale, zero_point = (
-                None if part is None else self._look_up(part, rows) for part in (codes, scale, zero_point)
+            codes = self._look_up(codes, rows)
+            scale, zero_point = (
+                None if part is None else self._look_up(part, rows) for part in (scale, zero_point)
             )
         return codes.float() if scale is None else dequantize(codes, scale.float(), zero_point)
 

@@ -74,8 +74,8 @@ class _ConvertedTensor:
 
     def __getitem__(self, rows: slice, /) -> torch.Tensor:
         converter = copy.deepcopy(self.converter)
-        for key, pattern, tensor in self.sources:
-            converter.add_tensor(self.first_target, key, pattern, read(tensor))
+        for key, pattern, source in self.sources:
+            converter.add_tensor(self.first_target, key, pattern, read(source))
         try:
             result = converter.convert(self.first_target, model=self.model, config=self.model.config)
         except (RuntimeError, ValueError) as error:
