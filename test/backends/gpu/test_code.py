@@ -6,6 +6,7 @@ import subprocess
 
 import numpy as np
 import pytest
+import torch
 
 import quantir
 from quantir import dialects
@@ -99,3 +100,14 @@ def test_a_missing_device_is_an_error_that_says_what_it_needs(tmp_path, monkeypa
         quantir.load(tmp_path / "model.quantir")
     assert main(["devices"]) == 0
     assert re.search(r"cuda .* NVIDIA's driver", capsys.readouterr().out)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("backend", ["cuda", "rocm", "metal"])
+def test_scans_scatters_and_remainders_compile(backend):
+    class Model(torch.nn.Module):
+        def forward(self, x, index):
+            return x.cumsum(0), (x > 0).index_put((index,), x[:2] < 0), x.remainder(0.3)
+
+    inputs, shapes = (torch.randn(9), torch.tensor([3, 1])), ({0: torch.export.Dim.AUTO}, None)
+    assert quantir.compile(Model(), inputs, backend=backend, dynamic_shapes=shapes).program.backend == backend

@@ -143,7 +143,8 @@ class LoopLimit:
             return []
         sizes, inner = [*map(_known, nest.sizes)], self._inner_iterations(op, nest.blocks)
         is_static = all(isinstance(size, int) for size in sizes)
-        pieces = _pieces(sizes, inner, self.lowest - 2 * _SPARE) if is_static else [[None] * len(sizes)]
+        whole: Piece = [None] * len(sizes)
+        pieces = _pieces(sizes, inner, self.lowest - 2 * _SPARE) if is_static else [whole]
         with ir.InsertionPoint(op), op.location:
             self._check(op, _iterations(_lengths(sizes, pieces[0]), inner))
         return pieces if len(pieces) > 1 else []
