@@ -9,12 +9,17 @@ import onnx
 from onnx import numpy_helper
 
 from e2e_tests.framework import Allowance, Case, Example
+from e2e_tests.onnx_builders import reference
 
 EXACT = re.compile(r"(de|dynamic)?quantizelinear|qlinear|(conv|matmul)integer|cast")
 
-# The expected values of half-precision tests are themselves computed in half precision. For bfloat16, this is
-# what the onnx package's own runner allows.
-_HALF_PRECISION = {"float16": 1e-2, "bfloat16": 2**-6}
+# Two steps of each type: the expected values are themselves computed in half precision. For bfloat16, the
+# onnx package's own runner allows the same.
+_HALF_PRECISION = {"float16": 2**-9, "bfloat16": 2**-6}
+
+# These store the results of LogSoftmax, but their graphs round a sum to 1 before they take its logarithm.
+# onnx.reference gives what the graphs compute.
+_STORES_ANOTHER_RESULT = re.compile(r"logsoftmax_small_log_probability_.*_expanded(_ver18)?")
 
 
 @functools.cache
@@ -66,12 +71,13 @@ def _allowance(name):
         return None
     dtypes = {as_array(value).dtype.name for value in test.data_sets[0][1]}
     proportional = max(_HALF_PRECISION.get(dtype, test.rtol) for dtype in dtypes)
-    return Allowance("the test's own tolerance", absolute=max(test.atol, 1e-6), proportional=proportional)
+    return Allowance("the test's own tolerance", absolute=test.atol, proportional=proportional)
 
 
 def _example(name, constant_parameters):
     model, feeds, expected = load(name, constant_parameters)
-    return Example(model, tuple(feeds.values()), specialize=False, reference=lambda *_: tuple(expected))
+    oracle = reference(model) if _STORES_ANOTHER_RESULT.fullmatch(name) else lambda *_: tuple(expected)
+    return Example(model, tuple(feeds.values()), specialize=False, reference=oracle)
 
 
 def node_case(name, constant_parameters=False):

@@ -23,6 +23,12 @@ def test_unidirectional_attention_starts_after_the_past():
     assert_like(runtime, attention(3, 5, 0), attention(1, 5, 0), attention(4, 2, 0), attention(2, 3, 2))
 
 
+def test_a_mask_with_one_entry_for_all_keys_changes_nothing():
+    assert_like(
+        runtime, contrib("Attention", randn(2, 3, 8), randn(8, 24), randn(24), i32([[1], [0]]), num_heads=2)
+    )
+
+
 def group_query(length, past, ends, positions=None):
     new = [randn(2, length, width, seed=i) for i, width in enumerate((32, 16, 16))]
     cache = [randn(2, 1, past, 16, seed=i) if past else None for i in (3, 4)]

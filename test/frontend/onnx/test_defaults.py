@@ -1,4 +1,4 @@
-"""Exporters and ONNX Runtime's optimizer write out attributes that have their default. None may be refused."""
+"""Exporters write out attributes that hold their default, and none of those may be refused."""
 
 import onnx
 import pytest

@@ -48,7 +48,8 @@ SAMPLE = """
     einsum_batch_diagonal einsum_batch_matmul einsum_scalar elu gather_elements_negative_indices
     gathernd_example_int32_batch_dim1 gemm_all_attributes gridsample_nearest gridsample_zeros_padding
     group_normalization_example hardswish instancenorm_epsilon isinf_negative isnan less_uint64
-    logsoftmax_large_number lrn lstm_with_peepholes maxpool_1d_default maxpool_2d_same_lower
+    logsoftmax_large_number logsoftmax_small_log_probability_float32_axis_1
+    lrn lstm_with_peepholes maxpool_1d_default maxpool_2d_same_lower
     mod_mixed_sign_int8 negative_pad_wrap onehot_negative_indices pow_types_int32_float32 prelu_broadcast
     range_int32_type_negative_delta reduce_log_sum_exp_keepdims_random reduce_max_empty_set
     resize_upsample_scales_cubic_align_corners rms_normalization_3d_axis1_epsilon scatternd_add sign

@@ -81,6 +81,20 @@ def test_a_symbolic_size_is_scaled_in_float32():
     )
 
 
+def test_a_quantized_average_pool_counts_the_padding_of_ceil_mode():
+    """Its codes are multiples of every window's size, so that no mean is rounded."""
+
+    def pool(rank, **options):
+        x, parameters = 216 * ints(u8, *[3] * (2 + rank), hi=1), [Fixed(f32(0.5)), Fixed(u8(0))] * 2
+        window = {"kernel_shape": [3] * rank, "strides": [2] * rank, "pads": [1] * rank + [0] * rank}
+        return use(
+            "QLinearAveragePool", x, *parameters, domain="com.microsoft", ceil_mode=1, **window, **options
+        )
+
+    options = itertools.product((1, 2, 3), (0, 1), (0, 1))
+    assert_like(runtime, *(pool(rank, count_include_pad=i, channels_last=last) for rank, i, last in options))
+
+
 def test_empty_tensors():
     assert_like(
         runtime,

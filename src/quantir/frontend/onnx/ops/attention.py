@@ -67,7 +67,7 @@ def _attend(
     (query, key, value), filler = qkv, call.get("mask_filter_value", -10000)
     batch, _, length, _ = query.shape
     total, scores = key.shape[2], add_bias(g, _scores(g, call, query, key), bias)
-    if mask is not None:
+    if mask is not None and mask.shape[1:] != (1,):  # One entry for all keys cancels in the softmax.
         hidden = g.constant(filler, scores.dtype)
         scores = g.op("Add", scores, g.op("Where", _visible_keys(g, mask, batch, total), 0, hidden))
     if call.get("unidirectional", 0):
@@ -236,7 +236,9 @@ def _group_query_attention(g: Trace, call: Call) -> list[Value]:
     visible = g.op("Less", slot, end)
     if call.get("causal", 1):
         visible = g.op("And", visible, g.op("LessOrEqual", slot, position))
-    if (window := call.get("local_window_size", -1)) > 0:
+    if (window := call.get("local_window_size", -1)) == 0:
+        raise UnsupportedError("local_window_size=0 hides every key. Export it with -1 for no window.")
+    if window > 0:
         visible = g.op(
             "And",
             visible,

@@ -157,8 +157,9 @@ def _gelu(g: Trace, call: Call) -> Value:
     if (approximate := call.choice("approximate", "none", "tanh")) == "none":
         return g.step("Gelu", [call[0]], call[0].dtype, call[0].shape, approximate=approximate)
     x = widened(g, call[0])  # torch-mlir's constant for this form is right to three digits only.
-    inner = g.op("Mul", g.op("Add", x, g.op("Mul", g.op("Pow", x, 3), 0.044715)), (2 / np.pi) ** 0.5)
-    return cast(g, g.op("Mul", g.op("Mul", x, 0.5), g.op("Add", g.op("Tanh", inner), 1)), call[0].dtype)
+    # (1 + tanh(u)) / 2 is sigmoid(2u), which does not cancel for a negative u.
+    doubled = g.op("Mul", g.op("Add", x, g.op("Mul", g.op("Pow", x, 3), 0.044715)), 2 * (2 / np.pi) ** 0.5)
+    return cast(g, g.op("Mul", x, g.op("Sigmoid", doubled)), call[0].dtype)
 
 
 def _softplus(g: Trace, call: Call) -> Value:

@@ -25,12 +25,13 @@ _ACTIVATIONS: dict[str, tuple[str, ...]] = {
     "HardSigmoid": ("alpha", "beta"),
     "LeakyRelu": ("alpha",),
     "Selu": ("alpha", "gamma"),
+    "ThresholdedRelu": ("alpha",),
 }
 
 
 def _activate(g: Trace, call: Call, x: Value, parameters: dict[str, float]) -> Value:
     if (name := call.get("activation")) and name not in _ACTIVATIONS:
-        raise UnsupportedError(f"the activation {name!r} is not supported")
+        raise UnsupportedError(f"the activation {name!r} is not supported. Save the model without fusing it.")
     return g.op(name, x, **parameters) if name else x
 
 

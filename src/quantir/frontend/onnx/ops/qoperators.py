@@ -22,8 +22,9 @@ from quantir.frontend.onnx.ops.elementwise import cast
 from quantir.frontend.onnx.ops.movement import concatenate, move_axis, reshape
 from quantir.frontend.onnx.ops.quantization import quantize_dynamically
 from quantir.frontend.onnx.ops.reductions import add_bias
+from quantir.frontend.onnx.ops.windows import average_pool
 from quantir.frontend.onnx.tensors import DType
-from quantir.frontend.onnx.trace import Call, Operator, Trace, Value
+from quantir.frontend.onnx.trace import OPSET, Call, Operator, Trace, Value
 
 
 def _real(g: Trace, call: Call, first: int, axis: int = 1) -> Value:
@@ -87,9 +88,13 @@ def dynamic_matmul(
 def _unary(g: Trace, call: Call) -> Value:
     attributes = {name: call.get(name) for name in call.attributes}
     channels_last, x = attributes.pop("channels_last", 0), _real(g, call, 0)
-    result = g.op(
-        call.op.removeprefix("QLinear"), move_axis(g, x, -1, 1) if channels_last else x, **attributes
-    )
+    op, x = call.op.removeprefix("QLinear"), move_axis(g, x, -1, 1) if channels_last else x
+    if op == "AveragePool":  # ONNX Runtime's kernel counts otherwise than the float operator does.
+        plain = Call("", op, OPSET, [x], attributes)
+        result = average_pool(g, plain, whole_windows=True)
+        plain.check_read()
+    else:
+        result = g.op(op, x, **attributes)
     return _codes(g, move_axis(g, result, 1, -1) if channels_last else result, call, 3, call[0].dtype)
 
 

@@ -80,11 +80,14 @@ def softmax(g: Trace, call: Call) -> Value:
     axis = axis_in(call.get("axis", -1 if call.opset >= 13 else 1), x.rank)
     axes = [axis] if call.opset >= 13 else range(axis, x.rank)
     shifted = g.op("Sub", x, reduce(g, "Max", x, axes))
-    total = reduce(g, "Add", exponential := g.op("Exp", shifted), axes)
-    result = (
-        g.op("Div", exponential, total) if call.op == "Softmax" else g.op("Sub", shifted, g.op("Log", total))
-    )
-    return cast(g, result, call[0].dtype)
+    exponential = g.op("Exp", shifted)
+    if call.op == "Softmax":
+        return cast(g, g.op("Div", exponential, reduce(g, "Add", exponential, axes)), call[0].dtype)
+    # A maximum's term is 1. Leaving one of those out of the sum keeps a log-probability close to 0.
+    is_top = g.op("Equal", shifted, 0)
+    ties = g.op("Sub", reduce(g, "Add", cast(g, is_top, x.dtype), axes), 1)
+    rest = g.op("Add", reduce(g, "Add", g.op("Where", is_top, 0, exponential), axes), ties)
+    return cast(g, g.op("Sub", shifted, g.op("Log1p", rest)), call[0].dtype)
 
 
 def normalize(g: Trace, x: Value, axes: Sequence[int], epsilon: float, centre: bool = True) -> list[Value]:

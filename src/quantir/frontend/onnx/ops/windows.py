@@ -158,14 +158,14 @@ def _elements_in_window(g: Trace, axis: Axis, steps: Extent, with_padding: bool)
     return g.op("Sub", end, g.op("Max", start, g.holding(low)))
 
 
-def _average_pool(g: Trace, call: Call) -> Value | Sequence[Value]:
+def average_pool(g: Trace, call: Call, whole_windows: bool = False) -> Value:
+    """With `whole_windows`, `count_include_pad` also counts the padding that `ceil_mode` adds."""
     given, padded = _pool_axes(g, call)
     if any(axis.dilation != 1 for axis in given):
-        return refuse(g, call, "dilations are not supported. Write it as a depthwise Conv.")
-    total, with_padding = (
-        _pool(g, "SumPool", widened(g, call[0]), padded, 0),
-        call.get("count_include_pad", 0),
-    )
+        return refuse(g, call, "dilations are not supported. Write it as a depthwise Conv.")[0]
+    total = _pool(g, "SumPool", widened(g, call[0]), padded, 0)
+    with_padding = call.get("count_include_pad", 0)
+    given = padded if with_padding and whole_windows else given
     counts = [
         g.constant(axis.kernel)
         if axis == extended and (with_padding or axis.low == axis.high == 0)
@@ -217,7 +217,7 @@ def _short_time_fourier(g: Trace, call: Call) -> Value | Sequence[Value]:
 
 OPERATORS: dict[str, Operator] = {
     "STFT": _short_time_fourier,
-    "AveragePool": _average_pool,
+    "AveragePool": average_pool,
     "LRN": _local_response_norm,
     "MaxPool": _max_pool,
 }
