@@ -90,6 +90,10 @@ def test_nans_go_where_eager_mode_sends_them():
             "running": (*x.cummax(1), *x.cummin(0), x.logcumsumexp(1)),
             "medians": (x.median(1).values, x.nanmedian(1).values),
             "scattered": [x.scatter_reduce(0, rows, x.t(), kind) for kind in ("amax", "amin")],
+            "margins": [
+                F.multi_margin_loss(x, rows[0] + 2, reduction="none"),
+                F.multilabel_margin_loss(x, rows + torch.tensor([2, 3, -1, 0]), reduction="none"),
+            ],
             "pool": F.max_pool2d(x[None], 2, 1, return_indices=True),
             "adaptive_pool": F.adaptive_max_pool2d(x[None], 3, return_indices=True),
         }
@@ -132,6 +136,14 @@ def test_unsigned_bytes_are_selected_and_divided_as_unsigned():
         }
 
     assert_like_eager(function, ints(torch.uint8, 4, 7))
+
+
+def test_int64_never_passes_through_a_float():
+    def function(x):
+        pooled = F.avg_pool2d(x[None], 2, 1, 1, count_include_pad=False)
+        return {"neg": -x, "abs": x.abs(), "scaled": 1 - x * 3, "pooled": pooled, "floor": x // 7}
+
+    assert_like_eager(function, ints(torch.int64, 3, 3, lo=-(2**60), hi=2**60))
 
 
 def test_accumulating_into_bool_is_an_or():

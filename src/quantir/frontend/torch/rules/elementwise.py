@@ -51,6 +51,8 @@ def rounding(op: OpOverload, t: Tracer, x: Tensor) -> Tensor:
 def unary(op: OpOverload, t: Tracer, x: Tensor) -> Tensor:
     if x.dtype == torch.bool:
         return x.logical_not() if op is aten.bitwise_not.default else x
+    if op is aten.neg.default and not x.is_floating_point():  # torch-mlir would go through a float.
+        return torch.zeros((), dtype=x.dtype) - x
     return t.emit(op, as_dtype(x, x.dtype)).to(x.dtype)
 
 

@@ -11,6 +11,7 @@ from torch._ops import OpOverload
 
 from quantir.errors import UnsupportedError
 from quantir.frontend.torch.dtypes import compute_dtype
+from quantir.frontend.torch.rules.creation import full
 from quantir.frontend.torch.rules.table import Rules
 from quantir.frontend.torch.symbols import same
 from quantir.frontend.torch.tracer import Tracer
@@ -73,7 +74,7 @@ def without_negative_positions(op: OpOverload, t: Tracer, *arguments: Any) -> Te
 @rules("aten.index_fill.int_Scalar", "aten.index_fill.int_Tensor")
 def index_fill(t: Tracer, x: Tensor, axis: int, positions: Tensor, value: Any) -> Tensor:
     indices = [*[None] * (axis % max(x.ndim, 1)), positions]
-    return index_put(t, torch.atleast_1d(x), indices, x.new_full((), value), False).reshape(x.shape)
+    return index_put(t, torch.atleast_1d(x), indices, full(t, [], value, x.dtype), False).reshape(x.shape)
 
 
 def _positions(t: Tracer, indices: Sequence[Tensor | None]) -> list[Tensor | None]:

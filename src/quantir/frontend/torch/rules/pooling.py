@@ -83,8 +83,18 @@ def _preference(candidates: Tensor, best: Tensor, position: Tensor) -> Tensor:
 
 @rules.each("avg_pool2d avg_pool3d")
 def avg_pool(op: OpOverload, t: Tracer, x: Tensor, *settings: Any) -> Tensor:
-    wide = x.to(compute_dtype(x.dtype) if x.is_floating_point() else torch.float64)
-    return _batched(t, op, wide, *_window(op, *settings[:3]), *settings[3:]).to(x.dtype)
+    *_, ceil_mode, counts_padding, divisor = settings
+
+    def pool(part: Tensor, divisor: int | None) -> Tensor:
+        return _batched(t, op, part, *_window(op, *settings[:3]), ceil_mode, counts_padding, divisor)
+
+    if x.is_floating_point():
+        return pool(x.to(compute_dtype(x.dtype)), divisor).to(x.dtype)
+    # Float64 sums each half of an int64 exactly.
+    high, low = (pool(half.double(), 1).long() for half in (x.long() >> 32, x.long() & (2**32 - 1)))
+    ones = torch.ones_like(x, dtype=torch.float64)
+    counts = (pool(ones, 1) / pool(ones, divisor)).round().long()
+    return ((high << 32) + low).div(counts, rounding_mode="trunc").to(x.dtype)
 
 
 @rules.each("adaptive_avg_pool2d _adaptive_avg_pool2d adaptive_avg_pool3d _adaptive_avg_pool3d")

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch._ops import OpOverload
 
 from quantir.frontend.torch.dtypes import compute_dtype
+from quantir.frontend.torch.rules.creation import full
 from quantir.frontend.torch.rules.table import Rules
 from quantir.frontend.torch.symbols import same
 from quantir.frontend.torch.tracer import Tracer
@@ -36,7 +37,7 @@ def scatter(
 
 @rules("aten.scatter.value")
 def scatter_value(t: Tracer, x: Tensor, axis: int, positions: Tensor, value: Any) -> Tensor:
-    return x.scatter(axis, positions, x.new_full(positions.shape, value))
+    return x.scatter(axis, positions, full(t, list(positions.shape), value, x.dtype))
 
 
 def _identity(kind: str, dtype: torch.dtype) -> float:
@@ -67,7 +68,8 @@ def scatter_reduce(
 
 @rules("aten.scatter.reduce", "aten.scatter.value_reduce")
 def scatter_with_reduce(t: Tracer, x: Tensor, axis: int, positions: Tensor, source: Any, kind: str) -> Tensor:
-    source = source if isinstance(source, Tensor) and source.ndim else x.new_full(positions.shape, source)
+    if not isinstance(source, Tensor) or not source.ndim:
+        source = full(t, list(positions.shape), source, x.dtype)
     return x.scatter_reduce(axis, positions, source, "sum" if kind == "add" else "prod")
 
 
