@@ -7,6 +7,7 @@ import sys
 import numpy as np
 import onnx
 import pytest
+from onnxruntime.capi.onnxruntime_pybind11_state import get_all_operator_schema
 
 import quantir
 from e2e_tests.cases import onnx_contrib, onnx_quantizer, onnx_shapes
@@ -23,10 +24,12 @@ from e2e_tests.onnx_builders import (
     randn,
     runtime,
 )
+from e2e_tests.outside.onnx_node import attributes, opsets
 from e2e_tests.outside.onnx_node.node_tests import load, node_tests
 from e2e_tests.outside.onnx_node.xfails import NEED_CONSTANTS, XFAILS
 from quantir.cli.main import main
 
+RUNTIME_SCHEMAS = {(schema.domain, schema.name): schema for schema in get_all_operator_schema()}
 CASES = [
     c
     for module in (onnx_contrib, onnx_quantizer, onnx_shapes)
@@ -61,14 +64,29 @@ def test_every_value_has_the_type_that_onnx_runtime_gives_it(case):
             assert (specs[name].dtype, shape) == (actual.dtype.name, actual.shape), name
 
 
+def _defaults(node, opset):
+    if node.domain or not onnx.defs.has(node.op_type, opset):
+        definitions = RUNTIME_SCHEMAS[node.domain, node.op_type].attributes.values()
+        return [onnx.AttributeProto.FromString(each._default_value) for each in definitions]
+    return [each.default_value for each in onnx.defs.get_schema(node.op_type, opset).attributes.values()]
+
+
 def _state_defaults(model):
-    """Give each node every attribute that has a default, as some exporters do."""
+    """Give each node every attribute that has a default, as exporters and ONNX Runtime's optimizer do."""
     opset = next((entry.version for entry in model.opset_import if not entry.domain), 0)
     for each in model.graph.node:
-        definitions = onnx.defs.get_schema(each.op_type, opset).attributes
-        missing = definitions.keys() - {attribute.name for attribute in each.attribute}
-        defaults = [definitions[name].default_value for name in sorted(missing)]
-        each.attribute.extend(default for default in defaults if default.name)
+        given = {"", *(attribute.name for attribute in each.attribute)}
+        each.attribute.extend(default for default in _defaults(each, opset) if default.name not in given)
+
+
+@pytest.mark.slow
+def test_contrib_operators_and_old_opsets_take_every_default_stated():
+    contrib = [case for case in vars(onnx_contrib).values() if isinstance(case, Case)]
+    for case in (*contrib, *attributes.CASES, *opsets.CASES):
+        model = case.example().model
+        before = quantir.infer_shapes(model)
+        _state_defaults(model)
+        assert quantir.infer_shapes(model) == before, case.name
 
 
 def test_the_node_tests_have_their_shapes_with_every_default_stated():
