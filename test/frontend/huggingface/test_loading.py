@@ -255,6 +255,12 @@ def test_a_configuration_that_names_other_weights_is_refused(folder):
         quantir.load_checkpoint(folder)
 
 
+def test_an_adapter_beside_the_weights_is_refused(folder):
+    (folder / "adapter_config.json").write_text('{"peft_type": "LORA"}')
+    with pytest.raises(quantir.UnsupportedError, match="PEFT adapter"):
+        quantir.load_checkpoint(folder)
+
+
 def test_the_heads_of_other_tasks_and_former_buffers_are_passed_over(tmp_path):
     model = tiny_model("bert", transformers.AutoModelForPreTraining)
     model.save_pretrained(tmp_path)

@@ -49,6 +49,11 @@ def open_checkpoint(name_or_folder: str | os.PathLike[str]) -> Checkpoint:
             f"{folder}: `transformers_weights` names {named!r}, and Quantir reads {read_from}. "
             "Load the model with transformers and call `save_pretrained`."
         )
+    if (folder / "adapter_config.json").exists():
+        raise UnsupportedError(
+            f"{folder} holds a PEFT adapter, which Quantir does not apply. Merge it with `merge_and_unload` "
+            "and save the result in a new folder, or move adapter_config.json away to use the base model."
+        )
     stored = open_weights(folder)
     model = _build_without_weights(folder, config)
     if quantization:
