@@ -29,7 +29,8 @@ TAILS = {
     **{name: getattr(torch, name) for name in ["log", "log2", "log10", "rsqrt", "frac"]},
     **{name: getattr(F, name) for name in ["softplus", "logsigmoid", "silu", "mish", "elu", "celu", "selu"]},
     "softsign": F.softsign,
-    "entr": special.entr,
+    **{name: getattr(special, name) for name in ["entr", "erfinv", "ndtri", "log_ndtr"]},
+    "erfcx": lambda x: special.erfcx(x.clamp(min=-8)),  # Below that, eager mode's own error grows as x * x.
     "xlog1py": lambda x: special.xlog1py(2.0, x),
     "logaddexp": lambda x: torch.logaddexp(x, torch.zeros_like(x)),
     "logaddexp2": lambda x: torch.logaddexp2(x, torch.zeros_like(x)),

@@ -266,6 +266,8 @@ class Tracer(TorchDispatchMode):
             except Error:
                 raise
             except Exception as error:
+                if "Cannot cast FakeTensor" in str(error):
+                    raise UnsupportedError("it needs a number where a tensor is given; pass one") from error
                 raise UnsupportedError(f"PyTorch cannot decompose {op} here: {error}") from error
             finally:
                 self._decomposing.remove(op)

@@ -54,6 +54,14 @@ def distances(t: Tracer, x: Tensor, y: Tensor, order: float, _compute_mode: int 
     return torch.linalg.vector_norm(x.unsqueeze(-2) - y.unsqueeze(-3), order, -1)
 
 
+@rules("aten.pdist")
+def distances_between_rows(t: Tracer, x: Tensor, order: float) -> Tensor:
+    if not isinstance(count := x.shape[0], int):
+        raise UnsupportedError("its number of rows is dynamic")
+    first, second = torch.triu_indices(count, count, 1)
+    return torch.linalg.vector_norm(x[first] - x[second], order, -1)
+
+
 @rules("aten.convolution", "aten._convolution")
 def convolution(t: Tracer, x: Tensor, weight: Tensor, bias: Tensor | None, *settings: Any) -> Tensor:
     stride, padding, dilation, transposed, output_padding, groups = settings[:6]

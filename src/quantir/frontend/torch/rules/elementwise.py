@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 from torch._ops import OpOverload
 from torch_mlir import ir
-from torch_mlir.dialects import arith, math
+from torch_mlir.dialects import arith
 
 from quantir.frontend.torch.dtypes import FLOAT8, HALF, SIGNED, compute_dtype
-from quantir.frontend.torch.rules.promotion import as_dtype, common_dtype, scalar_op
+from quantir.frontend.torch.rules.promotion import as_dtype, as_real, common_dtype, scalar_op
 from quantir.frontend.torch.rules.table import Rules
 from quantir.frontend.torch.symbols import SYMBOLIC
 from quantir.frontend.torch.tracer import Tracer
@@ -31,7 +31,7 @@ def _on_tensors(op: OpOverload) -> OpOverload:
 @rules.each("exp expm1 log log1p log2 log10 sqrt rsqrt sigmoid erf tanh")
 @rules.each("sin cos tan asin acos atan sinh cosh asinh acosh atanh")
 def real_function(op: OpOverload, t: Tracer, x: Tensor) -> Tensor:
-    return t.emit(op, x if x.is_floating_point() else x.to(torch.get_default_dtype()))
+    return t.emit(op, as_real(x))
 
 
 @rules("aten.reciprocal")
@@ -63,7 +63,7 @@ def sign(t: Tracer, x: Tensor) -> Tensor:
 
 @rules("aten.angle")
 def angle(t: Tracer, x: Tensor) -> Tensor:
-    x = x if x.is_floating_point() else x.to(torch.get_default_dtype())
+    x = as_real(x)
     return torch.where(x.isnan(), x, (x < 0).to(x.dtype) * torch.pi)
 
 
@@ -229,12 +229,6 @@ def hypot(t: Tracer, x: Tensor, y: Tensor) -> Tensor:
     else:
         length = (x.square() + y.square()).sqrt()
     return torch.where(x.isinf() | y.isinf(), torch.inf, length).to(dtype)
-
-
-@rules("aten.erfc")
-def erfc(t: Tracer, x: Tensor) -> Tensor:
-    dtype = x.dtype if x.is_floating_point() else torch.get_default_dtype()
-    return scalar_op(t, math.erfc, x.to(compute_dtype(dtype))).to(dtype)
 
 
 @rules("aten.threshold_backward")

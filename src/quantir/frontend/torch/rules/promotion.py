@@ -29,6 +29,11 @@ def as_dtype(operand: Any, dtype: torch.dtype) -> Tensor:
     return operand.to(torch.float32 if dtype in FLOAT8 else torch.int64) if dtype in CARRIERS else operand
 
 
+def as_real(x: Tensor) -> Tensor:
+    """The operand of a function such as `exp`, whose result is a float whatever it is given."""
+    return x if x.is_floating_point() else x.to(torch.get_default_dtype())
+
+
 def scalar_op(t: Tracer, build: Callable[..., ir.Value], *operands: Tensor) -> Tensor:
     """An op of the arith or math dialect on tensors of one dtype, where torch-mlir has no exact one."""
     shape = torch.broadcast_shapes(*(operand.shape for operand in operands))

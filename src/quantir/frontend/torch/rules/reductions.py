@@ -143,9 +143,8 @@ def product_of_all(t: Tracer, x: Tensor, dtype: torch.dtype | None) -> Tensor:
 def scan(op: OpOverload, t: Tracer, x: Tensor, axis: int, dtype: torch.dtype | None) -> Tensor:
     dtype = _sum_dtype(x, dtype)
     x = x.to(dtype).to(compute_dtype(dtype))
-    return (t.emit(op, x, axis % x.ndim, x.dtype if x.dtype == torch.int32 else None) if x.ndim else x).to(
-        dtype
-    )
+    kept = x.dtype if x.dtype == torch.int32 and op is aten.cumsum.default else None
+    return (t.emit(op, x, axis % x.ndim, kept) if x.ndim else x).to(dtype)
 
 
 def _scan_by_doubling(parts: Sequence[Tensor], axis: int, combine: Callable[..., Any]) -> Sequence[Tensor]:
