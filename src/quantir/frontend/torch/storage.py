@@ -15,7 +15,7 @@ from torch import Tensor
 from torch._ops import OpOverload
 from torch.export import ExportedProgram
 from torch.fx import Node
-from torch.fx.experimental.symbolic_shapes import optimization_hint
+from torch.fx.experimental.symbolic_shapes import optimization_hint, statically_known_true
 
 from quantir.errors import UnsupportedError
 from quantir.frontend.torch.schemas import bind, is_view
@@ -47,7 +47,7 @@ def _owner(node: Node) -> Node:
         view: Any = node.args[0] if node.target is operator.getitem else node
         if not isinstance(view.target, OpOverload) or not is_view(view.target):
             return node
-        if not torch._C._is_alias_of(node.meta["val"], view.args[0].meta["val"]):
+        if node.meta["val"].untyped_storage() is not view.args[0].meta["val"].untyped_storage():
             return node
         node = view.args[0]
 
@@ -58,7 +58,7 @@ def _fills_storage(tensor: Tensor, order: Sequence[int]) -> bool:
         if not same(tensor.shape[axis], 1) and tensor.stride(axis) != span:
             return False
         span *= tensor.shape[axis]
-    return same(tensor.storage_offset(), 0)
+    return statically_known_true(tensor.storage_offset() == 0)
 
 
 def check_examples(program: ExportedProgram, examples: Sequence[Any]) -> None:

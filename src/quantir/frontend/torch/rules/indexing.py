@@ -184,7 +184,7 @@ def embedding_bag(
     )
     rows = table.index_select(0, positions) * (1 if weights is None else weights[:, None])
     rows = rows.masked_fill(~counted[:, None], 0).to(compute_dtype(table.dtype))
-    count = offsets.shape[0] - has_end
+    count = offsets.shape[0] - bool(has_end)
     zeros = rows.new_zeros(offsets.shape[0] + 1, rows.shape[1])
     if mode == _MAX:  # Padding goes to the spare last bag.
         targets = torch.where(counted, bags, offsets.shape[0])[:, None].expand(rows.shape)
