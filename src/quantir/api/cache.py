@@ -38,7 +38,7 @@ _ABANDONED_AFTER_SECONDS = 3600
 
 def cache_key(model_digest: str, *settings: object) -> str:
     """The key for a model compiled with `settings`, by this very source code and these tools."""
-    parts = (model_digest, settings, _compiler_digest(), _float_environment())
+    parts = (model_digest, settings, _compiler_digest(), _float_environment(), _torch_dtypes())
     return hashlib.sha256(repr(parts).encode()).hexdigest()
 
 
@@ -46,6 +46,16 @@ def _float_environment() -> bytes:
     """Results that show how this thread rounds and treats subnormals, as it will when it folds constants."""
     normal, subnormal, nudge = sys.float_info.min, math.ulp(0.0), sys.float_info.epsilon / 8
     return struct.pack("5d", normal / 2, subnormal * 2**60, 1 + nudge, 1 - nudge, nudge - 1)
+
+
+def _torch_dtypes() -> tuple[str, ...]:
+    """PyTorch's default dtype and autocast's, which reach into any trace. A hit need not import it to ask."""
+    if "torch" not in sys.modules:
+        return ("torch.float32",)
+    import torch
+
+    cast = [torch.get_autocast_dtype("cpu")] if torch.is_autocast_enabled("cpu") else []
+    return tuple(map(str, [torch.get_default_dtype(), *cast]))
 
 
 def source_digest(package: Path) -> str:

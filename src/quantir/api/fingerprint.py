@@ -12,7 +12,6 @@ from torch.export import ExportedProgram
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
-from quantir.frontend.torch import autocast
 from quantir.frontend.torch.exporting import exclusively
 from quantir.runtime.nesting import class_name
 
@@ -27,7 +26,7 @@ class _OpaqueError(Exception):
 @exclusively()
 def fingerprint_program(program: ExportedProgram, context: object = None) -> str | None:
     """Equal only for programs that import alike and have the same `context`. None if that is unsure."""
-    digest = hashlib.sha256(repr((context, torch_settings())).encode())
+    digest = hashlib.sha256(repr((context, _kernel_settings())).encode())
     try:
         for part in _program_parts(program):
             data = part if isinstance(part, memoryview) else repr(part).encode()
@@ -38,12 +37,10 @@ def fingerprint_program(program: ExportedProgram, context: object = None) -> str
     return digest.hexdigest()
 
 
-def torch_settings() -> tuple[object, ...]:
-    """PyTorch's global settings that decide dtypes, decompositions, or the values of folded constants."""
+def _kernel_settings() -> tuple[object, ...]:
+    """What chooses PyTorch's decompositions, and the kernels that fold constants. `cache_key` adds dtypes."""
     onednn = torch.backends.mkldnn
     return (
-        torch.get_default_dtype(),
-        autocast.current_dtype(),
         torch.are_deterministic_algorithms_enabled(),
         torch.backends.cpu.get_cpu_capability(),
         torch.backends.quantized.engine,
