@@ -1,4 +1,25 @@
+import random
+from collections import defaultdict
+
 import pytest
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--most-cases", type=int, metavar="N", help="run N seeded cases of each parametrized test"
+    )
+
+
+@pytest.hookimpl(trylast=True)  # After the selection by markers.
+def pytest_collection_modifyitems(config, items):
+    if (most := config.getoption("most_cases")) is None:
+        return
+    cases = defaultdict(list)
+    for item in sorted(items, key=lambda item: random.Random(item.nodeid).random()):
+        cases[item.nodeid.partition("[")[0]].append(item)
+    left_out = {item for drawn in cases.values() for item in drawn[most:]}
+    config.hook.pytest_deselected(items=list(left_out))
+    items[:] = [item for item in items if item not in left_out]
 
 
 @pytest.fixture(autouse=True, scope="session")

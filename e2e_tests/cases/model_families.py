@@ -51,7 +51,7 @@ def mobilenet_v2():
     )
 
 
-@case(integer=True, allowance=WHOLE_MODEL)
+@case(integer=True, allowance=WHOLE_MODEL, slow=True)
 def efficientnet():
     """Squeeze and excitation, SiLU, and pooling with `ceil_mode`."""
     stages = {"kernel_sizes": [3, 5], "in_channels": [32, 16], "out_channels": [16, 24], "strides": [1, 2]}
@@ -100,7 +100,7 @@ def _llama(**settings):
     return _model("LlamaForCausalLM", "LlamaConfig", num_key_value_heads=2, **ENCODER, **TEXT, **settings)
 
 
-@case(allowance=FLOAT_MODEL)
+@case(allowance=FLOAT_MODEL, slow=True)
 def llama_int4_weights():
     """Rotary positions, grouped queries and four-bit weights, for any batch and sequence."""
     from torchao.quantization import IntxWeightOnlyConfig, PerGroup
@@ -119,7 +119,7 @@ def llama_int8_dynamic_with_eager_attention():
     )
 
 
-@case(integer=10, allowance=WHOLE_MODEL)
+@case(integer=10, allowance=WHOLE_MODEL, slow=True)
 def wav2vec2():
     """Strided and weight-normalized convolutions with group norm, over audio of any length."""
     front = {"conv_dim": (8, 8), "conv_stride": (5, 2), "conv_kernel": (10, 3), "num_conv_pos_embeddings": 8}

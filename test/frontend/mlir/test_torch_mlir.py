@@ -66,7 +66,7 @@ def decomposed_quantizers(x, scales, zero_points):
     )
 
 
-@pytest.mark.parametrize("output_type", ["raw", "torch"])
+@pytest.mark.parametrize("output_type", ["raw", pytest.param("torch", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("fn", [fake_quantizers, decomposed_quantizers])
 def test_quantization_ops_are_exact_near_ties(fn, output_type, tmp_path):
     arrays = near_ties(), SCALES.numpy(), ZERO_POINTS.numpy()

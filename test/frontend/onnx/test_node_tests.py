@@ -58,6 +58,7 @@ SAMPLE = """
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", SAMPLE.split())
 def test_other_operators(name):
     _check(name, constant_parameters=True)
