@@ -86,7 +86,7 @@ def run(arguments: argparse.Namespace) -> None:
         print_json([dataclasses.asdict(spec) for spec in specs.values()])
         return
     graph = model.proto.graph
-    source = {as_text(tensor.name): "initializer" for tensor in graph.initializer}
-    source |= {as_text(name): as_text(node.op_type) for node in graph.node for name in node.output}
-    rows = [(source.get(name, "input"), spec.dtype, show(spec.shape), name) for name, spec in specs.items()]
+    makers = {as_text(tensor.name): "initializer" for tensor in graph.initializer}
+    makers |= {as_text(name): as_text(node.op_type) for node in graph.node for name in node.output}
+    rows = [(makers.get(name, "input"), spec.dtype, show(spec.shape), name) for name, spec in specs.items()]
     print(format_table(("from", "dtype", "shape", "value"), rows))
