@@ -30,7 +30,6 @@ METAL_XFAILS = METAL_COMPILE_XFAILS = dict.fromkeys(
         "decomposed_tokens_and_groups",
         "dynamic_per_token",
         "fq_other_float_types",
-        "resampling_of_dynamic_images",
     ],
     XFail("compile", "needs float64", "the case computes in float64, which Metal does not have"),
 )

@@ -10,6 +10,7 @@ import pytest
 import torch
 
 import quantir
+from e2e_tests.builders import Fn
 from quantir import arithmetic, dialects
 from quantir.arithmetic import Scheme
 from quantir.ir import builders, scalars
@@ -217,6 +218,16 @@ def test_a_misaligned_or_strided_device_tensor_is_copied(view, shared):
     back = torch.from_dlpack(transfers.lend(transfers.borrow(tensor), tensor.__dlpack_device__()))
     assert back.data_ptr() % 64 == 0 and (back.data_ptr() == tensor.data_ptr()) == shared
     assert torch.equal(back, tensor)
+
+
+def test_a_condition_on_a_dynamic_size_reaches_a_kernel():
+    def fn(m, x):
+        return torch.where(torch.scalar_tensor(x.shape[0] == 3, dtype=torch.bool), x, -x)
+
+    sizes = (({0: torch.export.Dim.DYNAMIC},),)
+    compiled = quantir.compile(Fn(fn), (torch.ones(5),), dynamic_shapes=sizes, backend="vulkan")
+    for x in (torch.arange(3.0), torch.arange(4.0)):
+        assert torch.equal(compiled(x), fn(None, x))
 
 
 JOIN = """

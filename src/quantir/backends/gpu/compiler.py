@@ -12,7 +12,7 @@ from torch_mlir.dialects import func
 from quantir.backends.gpu import iree_compiler
 from quantir.backends.gpu.checks import guard_indices
 from quantir.backends.gpu.dispatches import dispatch_serial_loops, isolate_reductions
-from quantir.backends.gpu.gathers import gather_blocks, gather_strided_inserts
+from quantir.backends.gpu.gathers import gather_blocks, gather_bools_as_bytes, gather_strided_inserts
 from quantir.backends.gpu.long_loops import LoopLimit
 from quantir.backends.gpu.matmuls import pack_contraction
 from quantir.backends.gpu.scalars import make_scalars_exact, refuse_float64
@@ -76,6 +76,7 @@ def prepare(module: ir.Module, target: GpuTarget) -> Prepared:
         alarms, faults = guard_indices(function)
         gather_blocks(function)
         gather_strided_inserts(function)
+        gather_bools_as_bytes(function)
         _update_signature(function, alarms)
         run_upstream(module, "canonicalize,cse")
         layout, weights = hoist_weights(function)

@@ -106,6 +106,5 @@ def isolate_reductions(function: ir.OpView, limit: LoopLimit | None) -> None:
                 _dispatch_source(op.operands[position])
         pieces = limit.cut_kernel(op) if limit else [op]
         for piece in pieces if kernel.reductions else []:
-            if limit:
-                _give_each_result_a_thread(piece)
+            _give_each_result_a_thread(piece)
             _dispatch(piece)

@@ -5,11 +5,11 @@ from __future__ import annotations
 from functools import reduce
 
 from torch_mlir import ir
-from torch_mlir.dialects import affine, arith, scf
+from torch_mlir.dialects import affine, arith, scf, tensor
 
 from quantir.backends.gpu.nests import loop_sizes
 from quantir.ir import builders
-from quantir.ir.scalars import compare, multiply, select, subtract
+from quantir.ir.scalars import compare, convert, multiply, select, subtract
 from quantir.ir.traversal import walk
 from quantir.ir.types import element_of, shape_of
 from quantir.passes.analysis.movement import kept_axes, mixed_sizes
@@ -87,4 +87,17 @@ def gather_strided_inserts(function: ir.OpView) -> None:
         if any(stride != 1 for stride in op.static_strides):
             with ir.InsertionPoint(op), op.location:
                 op.result.replace_all_uses_with(builders.cast(_inserted(op), op.result.type))
+            op.operation.erase()
+
+
+def gather_bools_as_bytes(function: ir.OpView) -> None:
+    """IREE stores booleans as bytes, but leaves the operands of a `tensor.from_elements` as they are."""
+    boolean, byte = ir.IntegerType.get_signless(1), ir.IntegerType.get_signless(8)
+    for op in walk(function, "tensor.from_elements"):
+        if element_of(op.result) == boolean:
+            with ir.InsertionPoint(op), op.location:
+                type_ = ir.RankedTensorType.get(op.result.type.shape, byte)
+                wide = tensor.from_elements(type_, [convert(each, byte) for each in op.operands])
+                narrow = builders.elementwise([wide], boolean, lambda each: compare("ne", each, 0))
+            op.result.replace_all_uses_with(narrow)
             op.operation.erase()

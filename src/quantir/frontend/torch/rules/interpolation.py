@@ -81,8 +81,14 @@ def separable(
 @rules.each("upsample_linear1d.vec upsample_bilinear2d.vec upsample_trilinear3d.vec")
 def by_sizes_or_factors(op: OpOverload, t: Tracer, x: Tensor, sizes: Any, *options: Any) -> Tensor:
     *align_corners, factors = options
-    sizes = sizes or [torch.sym_int(size * factor) for size, factor in zip(x.shape[2:], factors, strict=True)]
+    sizes = sizes or [_scaled(size, factor) for size, factor in zip(x.shape[2:], factors, strict=True)]
     return op.overloadpacket.default(x, sizes, *align_corners, *(factors or ()))
+
+
+def _scaled(size: Size, factor: float) -> Size:
+    """A whole factor keeps a dynamic size out of float arithmetic."""
+    scaled: Size = torch.sym_int(size * factor) if factor % 1 else size * int(factor)
+    return scaled
 
 
 def _cubic_taps(fraction: Tensor) -> dict[int, Tensor]:
