@@ -34,7 +34,7 @@ METAL_XFAILS = METAL_COMPILE_XFAILS = dict.fromkeys(
     XFail("compile", "needs float64", "the case computes in float64, which Metal does not have"),
 )
 
-# In each of these, torch-mlir's FX importer fails or writes invalid IR.
+# Except where a call is refused, torch-mlir's FX importer fails or writes invalid IR.
 TORCH_MLIR_XFAILS: dict[str, XFail] = {
     **dict.fromkeys(
         ["bit_casts", "pt2e_uint16_activations_int16_weights", "qdq_uint16"],
@@ -45,7 +45,13 @@ TORCH_MLIR_XFAILS: dict[str, XFail] = {
     ),
     "conditions_and_numbers": XFail("export", "'cond' not implemented", "the importer has no torch.cond"),
     "gpt2": XFail("export", "Cannot view a tensor", "its decomposition of attention changes the strides"),
-    "llama_int4_weights": XFail("export", "state mapping for buffer", "it misses non-persistent buffers"),
+    **dict.fromkeys(
+        ["float_bert_by_keywords", "llama_int4_weights", "llama_int8_dynamic_with_eager_attention"],
+        XFail("export", "state mapping for buffer", "it misses non-persistent buffers"),
+    ),
+    "resampling_of_dynamic_images": XFail(
+        "run", "^InputError: .* at least 6", "tracing its decomposed ops again narrows the range of a size"
+    ),
     "qat_pt2e_prepared": XFail(
         "export", "expected compiled_fn to be GraphModule", "torch.export fails on live observers"
     ),
