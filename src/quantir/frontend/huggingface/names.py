@@ -138,7 +138,7 @@ def under_model_names(model: Any, stored: Mapping[str, FileTensor]) -> dict[str,
         _check_shape(name, tensors[name].shape, expected[name].shape)
 
     with tensor_ledger({key: stored[key] for key in strays}) as leftovers:
-        leftovers.skip(*_harmless(model, strays, buffers))
+        leftovers.skip(*_harmless(model, strays, buffers, expected))
     return tensors
 
 
@@ -162,7 +162,9 @@ def _check_shape(name: str, stored: Collection[int], configured: Collection[int]
         )
 
 
-def _harmless(model: Any, strays: Mapping[str, str], buffers: Collection[str]) -> list[str]:
+def _harmless(
+    model: Any, strays: Mapping[str, str], buffers: Collection[str], ours: Collection[str]
+) -> list[str]:
     """The tensors that transformers declares unused, and those of the architecture's other tasks.
 
     The original BERT, for one, is a masked language model that is stored with its pooler and a second head.
@@ -182,14 +184,11 @@ def _harmless(model: Any, strays: Mapping[str, str], buffers: Collection[str]) -
             # A head that this configuration cannot build fails in any way, and then explains no tensor.
             with contextlib.suppress(Exception), torch.device("meta"):
                 other = Renamer(cls(copy.deepcopy(model.config)))
-                unknown -= {key for key in unknown if _is_foreign(strays[key], key, model, other)}
+                unknown -= {key for key in unknown if _is_foreign(strays[key], key, ours, other)}
     return [key for key in strays if key not in unknown]
 
 
-def _is_foreign(name: str, key: str, model: Any, other: Renamer) -> bool:
+def _is_foreign(name: str, key: str, ours: Collection[str], other: Renamer) -> bool:
     """Whether the tensor belongs to a layer of the other model, and is no second copy of one of ours."""
     extra = _QUANTIZATION_KEY.fullmatch(key)
-    return (
-        other.rename(f"{extra[1]}.weight" if extra else key)[0] in other.expected
-        and name not in model.state_dict()
-    )
+    return other.rename(f"{extra[1]}.weight" if extra else key)[0] in other.expected and name not in ours

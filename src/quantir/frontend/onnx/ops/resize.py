@@ -31,7 +31,7 @@ _TRANSFORMATIONS = (
 )
 
 
-def _real(g: Trace, size: Extent, dtype: DTypeLike = np.float32) -> Value:
+def as_float(g: Trace, size: Extent, dtype: DTypeLike = np.float32) -> Value:
     return cast(g, g.holding(size), dtype)
 
 
@@ -42,7 +42,7 @@ def _coordinates(g: Trace, call: Call, size: Extent, resized: Extent, scale: Val
     if mode == "asymmetric":
         return g.op("Div", index, scale)
     if mode == "align_corners":
-        return g.op("Div", g.op("Mul", index, _real(g, size - 1)), _real(g, maximum(resized - 1, 1)))
+        return g.op("Div", g.op("Mul", index, as_float(g, size - 1)), as_float(g, maximum(resized - 1, 1)))
     centre = g.op("Div", g.op("Add", index, 0.5), scale)
     if mode == "tf_half_pixel_for_nn":
         return centre
@@ -50,8 +50,8 @@ def _coordinates(g: Trace, call: Call, size: Extent, resized: Extent, scale: Val
     if mode == "half_pixel":
         return source
     if mode == "pytorch_half_pixel":  # A single output reads index 0.
-        return g.op("Mul", source, _real(g, minimum(resized - 1, 1)))
-    unused = g.op("Sub", _real(g, size), g.op("Div", _real(g, resized), scale))
+        return g.op("Mul", source, as_float(g, minimum(resized - 1, 1)))
+    unused = g.op("Sub", as_float(g, size), g.op("Div", as_float(g, resized), scale))
     return g.op("Add", source, g.op("Mul", unused, 0.5))
 
 
@@ -104,7 +104,7 @@ def _scaled_size(g: Trace, size: Extent, scale: Value) -> Extent:
         simple = Fraction(known).limit_denominator(_LARGEST_DENOMINATOR)
         if -(2**-25) <= 1 - simple / Fraction(known) <= 2**-24:
             return size * simple.numerator // simple.denominator
-    return g.extents(cast(g, g.op("Mul", scale, _real(g, size)), np.int64))[0]
+    return g.extents(cast(g, g.op("Mul", scale, as_float(g, size)), np.int64))[0]
 
 
 def _targets(g: Trace, call: Call, sizes: list[Extent]) -> list[tuple[Extent, Value]]:
@@ -113,7 +113,10 @@ def _targets(g: Trace, call: Call, sizes: list[Extent]) -> list[tuple[Extent, Va
         if (scales := call.optional(2)) is not None:
             g.require_zero(scales.count, "it has both scales and sizes")
         resized = g.extents(given)
-        return [(n, g.op("Div", _real(g, n), _real(g, size))) for n, size in zip(resized, sizes, strict=True)]
+        return [
+            (n, g.op("Div", as_float(g, n), as_float(g, size)))
+            for n, size in zip(resized, sizes, strict=True)
+        ]
     scales = (
         g.constant(call.get("scales"), np.float32)
         if call.get("scales")
@@ -148,8 +151,8 @@ def _resize(g: Trace, call: Call) -> Value:
 
 def _taps(g: Trace, call: Call, coordinate: Value, size: Extent) -> list[tuple[Value, Value, Value]]:
     """The index and the weight of each element that a coordinate in [-1, 1] reads, and whether it exists."""
-    corners, last = call.get("align_corners", 0), _real(g, size - 1, coordinate.dtype)
-    source = g.op("Mul", g.op("Add", coordinate, 1), last if corners else _real(g, size, coordinate.dtype))
+    corners, last = call.get("align_corners", 0), as_float(g, size - 1, coordinate.dtype)
+    source = g.op("Mul", g.op("Add", coordinate, 1), last if corners else as_float(g, size, coordinate.dtype))
     source = g.op("Mul", source if corners else g.op("Sub", source, 1), 0.5)
     if call.get("padding_mode") == "border":
         source = g.op("Clip", source, 0, last)

@@ -11,16 +11,13 @@ from quantir.errors import InvalidModelError, ShapeError, UnsupportedError
 from quantir.frontend.onnx.ops.elementwise import cast, widened
 from quantir.frontend.onnx.ops.indexing import gather, iota
 from quantir.frontend.onnx.ops.movement import along, narrow, reshape
+from quantir.frontend.onnx.ops.resize import as_float
 from quantir.frontend.onnx.trace import SMALL, Call, Operator, Trace, Value
 from quantir.frontend.paddle.ops.operands import channels_first, sizes
 from quantir.shape_library.symbolic import Extent, maximum
 
 _METHODS = ("nearest", "bilinear", "bicubic")
 _CUBIC = -0.75
-
-
-def _real(g: Trace, size: Extent) -> Value:
-    return cast(g, g.holding(size), np.float32)
 
 
 def _scales(g: Trace, call: Call, count: int) -> list[Value]:
@@ -40,7 +37,7 @@ def _scales(g: Trace, call: Call, count: int) -> list[Value]:
 def _scaled(g: Trace, size: Extent, scale: Value) -> Extent:
     if (known := scale.scalar()) is not None and (exact := Fraction(known)).denominator <= SMALL:
         return size * exact.numerator // exact.denominator
-    return g.extents(cast(g, g.op("Mul", cast(g, g.holding(size), scale.dtype), scale), np.int64))[0]
+    return g.extents(cast(g, g.op("Mul", as_float(g, size, scale.dtype), scale), np.int64))[0]
 
 
 def _targets(g: Trace, call: Call, old: list[Extent], corners: bool) -> list[tuple[Extent, Value]]:
@@ -55,13 +52,13 @@ def _targets(g: Trace, call: Call, old: list[Extent], corners: bool) -> list[tup
         g.require_at_most(1, size, f"it resizes an axis to {size}, but must leave at least one element")
     pairs = list(zip(old, new, strict=True))
     if corners:
-        ratios = [g.op("Div", _real(g, m - 1), _real(g, maximum(n - 1, 1))) for m, n in pairs]
+        ratios = [g.op("Div", as_float(g, m - 1), as_float(g, maximum(n - 1, 1))) for m, n in pairs]
     elif scales:  # Paddle copies the input if they leave every size as it is.
         equal = [g.op("Equal", g.holding(m), g.holding(n)) for m, n in pairs]
         copies = functools.reduce(functools.partial(g.op, "And"), equal)
         ratios = [g.op("Where", copies, 1, cast(g, g.op("Div", 1, scale), np.float32)) for scale in scales]
     else:
-        ratios = [g.op("Div", _real(g, m), _real(g, n)) for m, n in pairs]
+        ratios = [g.op("Div", as_float(g, m), as_float(g, n)) for m, n in pairs]
     return [
         (n, g.op("Where", g.op("Equal", g.holding(n), 1), 0, ratio))
         for n, ratio in zip(new, ratios, strict=True)

@@ -28,14 +28,15 @@ def erfc(t: Tracer, x: Tensor) -> Tensor:
 @rules("aten.special_erfcx")
 def erfcx(t: Tracer, x: Tensor) -> Tensor:
     """`exp(x * x) * erfc(x)`. The square is taken in two parts, since `exp` magnifies its rounding error."""
-    wide = as_real(x).double()
+    x = as_real(x)
+    wide = x.double()
     near = wide.clamp(-2 * _ASYMPTOTIC, _ASYMPTOTIC)
     high = near.float().double()
     product = (high * high).exp() * ((near - high) * (near + high)).exp() * near.erfc()
     series = torch.ones_like(wide)
     for odd in range(15, 0, -2):
         series = 1 - series * odd / (2 * wide * wide)
-    return torch.where(wide < _ASYMPTOTIC, product, series / sqrt(pi) / wide).to(as_real(x).dtype)
+    return torch.where(wide < _ASYMPTOTIC, product, series / sqrt(pi) / wide).to(x.dtype)
 
 
 def _inverse(y: Tensor, rest: Tensor) -> Tensor:
@@ -57,12 +58,14 @@ def _inverse(y: Tensor, rest: Tensor) -> Tensor:
 
 @rules("aten.erfinv")
 def erfinv(t: Tracer, x: Tensor) -> Tensor:
-    y = as_real(x).double()
-    return _inverse(y.abs(), 1 - y.abs()).copysign(y).to(as_real(x).dtype)
+    x = as_real(x)
+    y = x.double()
+    return _inverse(y.abs(), 1 - y.abs()).copysign(y).to(x.dtype)
 
 
 @rules("aten.special_ndtri")
 def normal_quantile(t: Tracer, x: Tensor) -> Tensor:
-    p = as_real(x).double()
+    x = as_real(x)
+    p = x.double()
     rest = 2 * torch.minimum(p, 1 - p)
-    return (_inverse(1 - rest, rest) * sqrt(2)).copysign(p - 0.5).to(as_real(x).dtype)
+    return (_inverse(1 - rest, rest) * sqrt(2)).copysign(p - 0.5).to(x.dtype)
