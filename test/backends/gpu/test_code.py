@@ -103,6 +103,17 @@ def test_a_missing_device_is_an_error_that_says_what_it_needs(tmp_path, monkeypa
     assert re.search(r"cuda .* NVIDIA's driver", capsys.readouterr().out)
 
 
+@pytest.mark.parametrize("backend", ["cuda", "rocm", pytest.param("metal", marks=pytest.mark.slow)])
+def test_dynamic_integer_scans_and_sums_of_widened_values_compile(backend):
+    class Model(torch.nn.Module):
+        def forward(self, x):
+            wide, real = x.long() + 1, x.float() + 1
+            return wide.cumsum(1), (wide * wide).sum(0), wide.argmax(), (real * real).sum(), real * 3
+
+    x, shapes = torch.ones(30, 70, dtype=torch.int8), (dict.fromkeys([0, 1], torch.export.Dim.AUTO),)
+    assert quantir.compile(Model(), (x,), backend=backend, dynamic_shapes=shapes).program.backend == backend
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("backend", ["cuda", "rocm", "metal"])
 def test_scans_scatters_and_remainders_compile(backend):

@@ -89,6 +89,18 @@ def assert_like_eager(function, *inputs, dynamic=False):
     torch.testing.assert_close(actual, function(*inputs), rtol=0, atol=0)
 
 
+@pytest.mark.parametrize("dynamic", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_a_serial_loop_does_not_overwrite_what_it_reads(dynamic):
+    def function(x, order):
+        return *x.sort(), x.index_put((order,), x), order.scatter(0, order, order), x
+
+    generator = torch.Generator().manual_seed(0)
+    inputs = torch.randn(50, generator=generator), torch.randperm(50, generator=generator)
+    model, expected = on_vulkan(function, *inputs, dynamic=dynamic), function(*inputs)
+    for _ in range(2):  # The second call sees any write to a weight.
+        torch.testing.assert_close(model(*inputs), expected, rtol=0, atol=0)
+
+
 LONG = 70_001
 
 
@@ -105,7 +117,7 @@ def test_other_loops_longer_than_mesa_allows():
 
     generator = torch.Generator().manual_seed(0)
     order = torch.randperm(LONG, generator=generator)
-    image = torch.arange(2 * 262.0**2).view(2, 262, 262).sqrt()
+    image = torch.randn(2, 262, 262, generator=generator)
     codes = torch.randint(-128, 128, (32, 69_632), dtype=torch.int8, generator=generator)
     assert_like_eager(function, torch.stack([torch.arange(LONG), order]), order, image, codes)
 

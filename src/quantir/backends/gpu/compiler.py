@@ -11,7 +11,12 @@ from torch_mlir.dialects import func
 
 from quantir.backends.gpu import iree_compiler
 from quantir.backends.gpu.checks import guard_indices
-from quantir.backends.gpu.dispatches import dispatch_serial_loops, isolate_reductions
+from quantir.backends.gpu.dispatches import (
+    dispatch_serial_loops,
+    is_wide_reduction,
+    isolate_reduced_operands,
+    isolate_reductions,
+)
 from quantir.backends.gpu.gathers import gather_blocks, gather_bools_as_bytes, gather_strided_inserts
 from quantir.backends.gpu.long_loops import LoopLimit
 from quantir.backends.gpu.matmuls import pack_contraction
@@ -22,7 +27,7 @@ from quantir.backends.gpu.weights import add_argument, hoist_weights
 from quantir.ir.context import entered, run_upstream
 from quantir.ir.locations import node_name
 from quantir.ir.traversal import entry_function, walk
-from quantir.ir.types import element_of, is_float
+from quantir.ir.types import is_float
 from quantir.passes.analysis.structured import Structured
 from quantir.passes.lowering import CONTRACTION
 from quantir.runtime.gpu.code import GpuCode, Weight
@@ -64,7 +69,7 @@ def _update_signature(function: ir.OpView, extra_results: list[ir.Value]) -> Non
 
 def _has_wide_reduction(function: ir.OpView) -> bool:
     kernels = filter(None, map(Structured.of, walk(function, "linalg.generic")))
-    return any(kernel.reductions and element_of(kernel.inits[0]).width == 64 for kernel in kernels)
+    return any(map(is_wide_reduction, kernels))
 
 
 def prepare(module: ir.Module, target: GpuTarget) -> Prepared:
@@ -88,10 +93,12 @@ def prepare(module: ir.Module, target: GpuTarget) -> Prepared:
         run_upstream(module, "cse")
         if not target.float64:
             refuse_float64(function, target)
-        dispatch_serial_loops(function, limit)
+        dispatch_serial_loops(function, limit, zero)
         if target.spirv:
             compensate_sums(function)
             isolate_reductions(function, limit)
+        else:
+            isolate_reduced_operands(function)
         flags = [SERIAL_REDUCTIONS] if target.backend == "cuda" and _has_wide_reduction(function) else []
         module.operation.verify()
         source = module.operation.get_asm(binary=True, enable_debug_info=True)

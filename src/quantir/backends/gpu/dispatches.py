@@ -9,9 +9,10 @@ from torch_mlir import ir
 
 from quantir.backends.gpu.long_loops import LoopLimit
 from quantir.backends.gpu.nests import is_tensor_loop
-from quantir.backends.gpu.serial_kernels import carry_bools_as_bytes, dispatch_serial_loop
+from quantir.backends.gpu.serial_kernels import carry_bools_as_bytes, dispatch_serial_loop, start_from_copies
 from quantir.ir import builders
 from quantir.ir.traversal import name_of, producer
+from quantir.ir.types import element_of, shape_of
 from quantir.passes.analysis.structured import Structured
 
 _THREADS = 32
@@ -40,11 +41,27 @@ def _dispatch_source(value: ir.Value) -> None:
         _dispatch(source)
 
 
-def dispatch_serial_loops(function: ir.OpView, limit: LoopLimit | None) -> None:
+def dispatch_serial_loops(function: ir.OpView, limit: LoopLimit | None, zero: ir.Value) -> None:
     """Run each scan or scatter on one thread of the device."""
     for op in filter(is_tensor_loop, list(function.regions[0].blocks[0].operations)):
         carry_bools_as_bytes(op)
+        start_from_copies(op, zero)
         dispatch_serial_loop(op, limit.serial_pieces(op) if limit else [], function.operation.block)
+
+
+def is_wide_reduction(kernel: Structured) -> bool:
+    return bool(kernel.reductions) and element_of(kernel.inits[0]).width == 64
+
+
+def isolate_reduced_operands(function: ir.OpView) -> None:
+    """Keep IREE from copying a widening op into two kinds of reduction, for CUDA and ROCm.
+
+    For one result, it keeps the op's whole tensor in shared memory. In 64 bits, compiling may never end.
+    """
+    for kernel in filter(None, map(Structured.of, list(function.regions[0].blocks[0].operations))):
+        if is_wide_reduction(kernel) or (kernel.reductions and set(shape_of(kernel.inits[0])) <= {1}):
+            for position in range(len(kernel.inputs)):
+                _dispatch_source(kernel.op.operands[position])
 
 
 def _drop_kept_axes(kernel: Structured) -> None:

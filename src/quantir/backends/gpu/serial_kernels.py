@@ -15,7 +15,7 @@ from torch_mlir.dialects import builtin, func
 from quantir.backends.gpu.long_loops import Piece
 from quantir.backends.gpu.nests import FOR_BOUNDS, Nest
 from quantir.ir import builders
-from quantir.ir.scalars import convert
+from quantir.ir.scalars import compare, convert, select
 from quantir.ir.traversal import producer, walk
 from quantir.ir.types import element_of, shape_of, tensor_type
 
@@ -125,6 +125,18 @@ def dispatch_serial_loop(loop: ir.OpView, pieces: Sequence[Piece], module: ir.Bl
     for old, new in zip(loop.results, results, strict=True):
         old.replace_all_uses_with(new)
     loop.operation.erase()
+
+
+def start_from_copies(loop: ir.OpView, zero: ir.Value) -> None:
+    """Give the loop tensors of its own to write, by copies that IREE cannot remove, not knowing `zero`.
+
+    IREE's own copy on write lets a kernel that also reads the original read what it has overwritten.
+    """
+    with ir.InsertionPoint(loop), loop.location:
+        for position, init in enumerate(loop.initArgs, FOR_BOUNDS):
+            loop.operands[position] = builders.elementwise(
+                [init], element_of(init), lambda x: select(compare("eq", zero, 0), x, 0)
+            )
 
 
 def carry_bools_as_bytes(loop: ir.OpView) -> None:
