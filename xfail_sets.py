@@ -30,6 +30,7 @@ METAL_XFAILS = METAL_COMPILE_XFAILS = dict.fromkeys(
         "decomposed_tokens_and_groups",
         "dynamic_per_token",
         "fq_other_float_types",
+        "paddle_variants_json",
     ],
     XFail("compile", "needs float64", "the case computes in float64, which Metal does not have"),
 )

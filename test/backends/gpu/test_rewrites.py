@@ -8,7 +8,7 @@ from torch_mlir.dialects import arith, scf
 
 from e2e_tests.configs.linalg import Main
 from quantir.backends.gpu import exact, products
-from quantir.backends.gpu.gathers import gather_strided_inserts
+from quantir.backends.gpu.gathers import gather_inserts
 from quantir.backends.gpu.long_loops import LoopLimit
 from quantir.backends.gpu.matmuls import pack_contraction
 from quantir.backends.gpu.targets import find_target
@@ -103,7 +103,7 @@ def test_a_strided_insert_reads_nothing_of_an_empty_source():
     into = np.arange(6, dtype=np.int32)
     module = lowered(body, into[:2], into, dynamic=True)
     with entered(module):
-        gather_strided_inserts(entry_function(module))
+        gather_inserts(entry_function(module))
         assert [read.operation.parent.name for read in walk(module, "tensor.extract")] == ["scf.if"] * 2
         main = Main(module)
         assert_same_bits(*main([into[:0], into]), into)

@@ -92,13 +92,45 @@ def assert_like_eager(function, *inputs, dynamic=False):
 @pytest.mark.parametrize("dynamic", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_a_serial_loop_does_not_overwrite_what_it_reads(dynamic):
     def function(x, order):
-        return *x.sort(), x.index_put((order,), x), order.scatter(0, order, order), x
+        fresh = [torch.zeros_like(x).index_put((order[start::4],), x[start::4]) for start in (0, 1)]
+        return *x.sort(), x.index_put((order,), x), order.scatter(0, order, order), *fresh, x
 
     generator = torch.Generator().manual_seed(0)
     inputs = torch.randn(50, generator=generator), torch.randperm(50, generator=generator)
     model, expected = on_vulkan(function, *inputs, dynamic=dynamic), function(*inputs)
     for _ in range(2):  # The second call sees any write to a weight.
         torch.testing.assert_close(model(*inputs), expected, rtol=0, atol=0)
+
+
+def test_a_slice_is_computed_before_it_overwrites_its_source():
+    def function(x, y):
+        x, y = x + 1, y + 1
+        return x.slice_scatter(x.flip(0)[1:], 0, 1), y.slice_scatter(y[:, :-1], 1, 1)
+
+    assert_like_eager(function, torch.arange(9000.0), torch.arange(90.0).view(3, 30))
+
+
+@pytest.mark.parametrize("dtype", [torch.bool, pytest.param(torch.float32, marks=pytest.mark.slow)])
+def test_a_single_index_is_checked(dtype):
+    def function(x, row, column):
+        return x.index_put((row, column), x[0, :1]), x
+
+    x, one = torch.eye(3, dtype=dtype), torch.tensor([1])
+    model = on_vulkan(function, x, one, one + 1)
+    torch.testing.assert_close(model(x, one, one + 1), function(x, one, one + 1))
+    with pytest.raises(quantir.InputError, match=r"index_put.*out of range"):
+        model(x, one, one + 2)
+
+
+def test_empty_reductions():
+    assert_like_eager(lambda x: (x.sum(1), x.prod(1), x @ x.T), torch.ones(2, 0))
+
+
+def test_float64_functions_that_spirv_lacks_are_refused():
+    x = torch.arange(4, dtype=torch.float64).square()
+    assert_like_eager(lambda x: x.sqrt().round(), x)
+    with pytest.raises(quantir.UnsupportedError, match=r"`exp`.*needs float64 `exp`"):
+        on_vulkan(torch.exp, x)
 
 
 LONG = 70_001

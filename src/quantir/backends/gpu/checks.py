@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from functools import reduce
 
 from torch_mlir import ir
-from torch_mlir.dialects import arith
+from torch_mlir.dialects import arith, cf
 
 from quantir.backends.gpu.nests import Nest, loops_of, renumbered
 from quantir.ir import builders
@@ -117,9 +117,20 @@ def _guard(op: ir.OpView) -> ir.Value | None:
     return _flag(nest, conditions) if conditions else None
 
 
+def _assert_indices(op: ir.OpView) -> None:
+    """Outside any kernel, an extract or insert runs on the host, which can stop."""
+    tensor, *indices = list(op.operands)[name_of(op) == "tensor.insert" :]
+    for index, size in zip(indices, builders.sizes(tensor), strict=True):
+        cf.AssertOp(compare("ult", index, builders.index(size)), "an index is out of range.")
+
+
 def guard_indices(function: ir.OpView) -> tuple[list[ir.Value], list[str]]:
     """Returns the flags, and the complaint for each. Checks of sizes stay as they are: the host runs them."""
     flags, faults = [], []
+    for op in list(function.regions[0].blocks[0].operations):
+        if name_of(op) in _ACCESSES:
+            with ir.InsertionPoint(op), op.location:
+                _assert_indices(op)
     for op in list(function.regions[0].blocks[0].operations):
         where = describe(op.location)
         if name_of(op) == "cf.assert":

@@ -17,7 +17,7 @@ from quantir.backends.gpu.dispatches import (
     isolate_reduced_operands,
     isolate_reductions,
 )
-from quantir.backends.gpu.gathers import gather_blocks, gather_bools_as_bytes, gather_strided_inserts
+from quantir.backends.gpu.gathers import gather_blocks, gather_bools_as_bytes, gather_inserts
 from quantir.backends.gpu.long_loops import LoopLimit
 from quantir.backends.gpu.matmuls import pack_contraction
 from quantir.backends.gpu.scalars import make_scalars_exact, refuse_float64
@@ -80,7 +80,7 @@ def prepare(module: ir.Module, target: GpuTarget) -> Prepared:
         contractions = _lower_contractions(function, target)
         alarms, faults = guard_indices(function)
         gather_blocks(function)
-        gather_strided_inserts(function)
+        gather_inserts(function)
         gather_bools_as_bytes(function)
         _update_signature(function, alarms)
         run_upstream(module, "canonicalize,cse")

@@ -3,21 +3,21 @@
 from __future__ import annotations
 
 import math
-from itertools import pairwise
+from itertools import count, pairwise
 
 from torch_mlir import ir
 
 from quantir.backends.gpu.long_loops import LoopLimit
-from quantir.backends.gpu.nests import is_tensor_loop
+from quantir.backends.gpu.nests import is_tensor_loop, view_chain
 from quantir.backends.gpu.serial_kernels import carry_bools_as_bytes, dispatch_serial_loop, start_from_copies
 from quantir.ir import builders
+from quantir.ir.scalars import multiply
 from quantir.ir.traversal import name_of, producer
 from quantir.ir.types import element_of, shape_of
 from quantir.passes.analysis.structured import Structured
 
 _THREADS = 32
 _MOST_SHARED_STEPS = 2048
-_VIEWS = ("tensor.cast", "tensor.collapse_shape", "tensor.expand_shape", "tensor.extract_slice")
 
 
 def _dispatch(op: ir.OpView) -> None:
@@ -35,17 +35,17 @@ def _dispatch(op: ir.OpView) -> None:
 
 def _dispatch_source(value: ir.Value) -> None:
     """Keep the op that computes `value` out of the kernels that read it."""
-    while (view := producer(value, *_VIEWS)) is not None:
-        value = view.operands[0]
+    *_, value = view_chain(value)
     if (source := producer(value, "linalg.generic", "linalg.transpose", "linalg.broadcast")) is not None:
         _dispatch(source)
 
 
 def dispatch_serial_loops(function: ir.OpView, limit: LoopLimit | None, zero: ir.Value) -> None:
     """Run each scan or scatter on one thread of the device."""
+    zeros = (multiply(zero, odd) for odd in count(1, 2))
     for op in filter(is_tensor_loop, list(function.regions[0].blocks[0].operations)):
         carry_bools_as_bytes(op)
-        start_from_copies(op, zero)
+        start_from_copies(op, zeros)
         dispatch_serial_loop(op, limit.serial_pieces(op) if limit else [], function.operation.block)
 
 
@@ -115,6 +115,11 @@ def isolate_reductions(function: ir.OpView, limit: LoopLimit | None) -> None:
     """
     for op in list(function.regions[0].blocks[0].operations):
         if (kernel := Structured.of(op)) is None:
+            continue
+        if any(kernel.extents[loop] == 0 for loop in kernel.reductions):  # It does not compile.
+            for result, init in zip(op.results, kernel.inits, strict=True):
+                result.replace_all_uses_with(init)
+            op.operation.erase()
             continue
         if kernel.reductions:
             if name_of(op) == "linalg.generic":

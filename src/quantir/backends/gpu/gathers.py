@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-from functools import reduce
+from functools import partial, reduce
 
 from torch_mlir import ir
 from torch_mlir.dialects import affine, arith, scf, tensor
 
-from quantir.backends.gpu.nests import loop_sizes
+from quantir.backends.gpu.nests import loop_sizes, view_chain
 from quantir.ir import builders
 from quantir.ir.scalars import compare, convert, multiply, select, subtract
-from quantir.ir.traversal import walk
+from quantir.ir.traversal import name_of, producer, users, walk
 from quantir.ir.types import element_of, shape_of
 from quantir.passes.analysis.movement import kept_axes, mixed_sizes
 from quantir.passes.analysis.structured import Structured, loops_in
@@ -81,12 +81,39 @@ def _inserted(op: ir.OpView) -> ir.Value:
     return builders.tabulate(builders.sizes(op.dest), element_of(op.dest), element)
 
 
-def gather_strided_inserts(function: ir.OpView) -> None:
-    """IREE miscompiles an insert with strides, as in a transposed convolution, and says nothing."""
-    for op in walk(function, "tensor.insert_slice"):
-        if any(stride != 1 for stride in op.static_strides):
+def _stored(op: ir.OpView) -> ir.Value:
+    """The result of a `tensor.insert`."""
+
+    def element(*at: ir.Value) -> ir.Value:
+        here = map(partial(compare, "eq"), at, op.indices)
+        return reduce(lambda value, on: select(on, value, builders.extract(op.dest, at)), here, op.scalar)
+
+    return builders.tabulate(builders.sizes(op.dest), element_of(op.dest), element)
+
+
+def _is_read_elsewhere(value: ir.Value) -> bool:
+    """Whether the buffer behind `value` has a second user. IREE gives each user of a fill its own."""
+    chain = view_chain(value)
+    if producer(chain[-1], "tensor.empty", "linalg.fill"):
+        return False
+    return any(sum(name_of(user) != "tensor.dim" for user in users(each)) > 1 for each in chain)
+
+
+def gather_inserts(function: ir.OpView) -> None:
+    """Replace the inserts that IREE gets wrong.
+
+    It miscompiles one with strides, as in a transposed convolution. It computes a slice straight into its
+    destination, even from the elements that this overwrites. And outside a loop it cannot insert a bool.
+    """
+    for op in walk(function, "tensor.insert_slice", "tensor.insert"):
+        if name_of(op) == "tensor.insert":
+            rewrite = _stored if op.operation.parent == function.operation else None
+        else:
+            is_strided = any(stride != 1 for stride in op.static_strides)
+            rewrite = _inserted if is_strided or _is_read_elsewhere(op.dest) else None
+        if rewrite is not None:
             with ir.InsertionPoint(op), op.location:
-                op.result.replace_all_uses_with(builders.cast(_inserted(op), op.result.type))
+                op.result.replace_all_uses_with(builders.cast(rewrite(op), op.result.type))
             op.operation.erase()
 
 

@@ -9,11 +9,21 @@ from torch_mlir import ir
 
 from quantir.ir import builders
 from quantir.ir.builders import Access, Size
-from quantir.ir.traversal import name_of, walk
+from quantir.ir.traversal import name_of, producer, walk
 from quantir.passes.analysis.structured import Structured, loops_in
 
 FOR_BOUNDS = 3
 """How many operands of an `scf.for` come before the values that it carries."""
+
+_VIEWS = ("tensor.cast", "tensor.collapse_shape", "tensor.expand_shape", "tensor.extract_slice")
+
+
+def view_chain(value: ir.Value) -> list[ir.Value]:
+    """`value`, the tensor of which it is a view, and so on to one that is not a view."""
+    chain = [value]
+    while (view := producer(chain[-1], *_VIEWS)) is not None:
+        chain.append(view.operands[0])
+    return chain
 
 
 def is_tensor_loop(op: ir.OpView) -> bool:

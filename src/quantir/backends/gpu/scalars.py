@@ -27,11 +27,27 @@ KEEP_SIGN_EXTENSION = "quantir.packed"
 
 _ARITHMETIC = ("arith.addf", "arith.subf", "arith.mulf", "arith.divf")
 _MOVES = ("arith.constant", "arith.select", "arith.bitcast")
+_ALGEBRAIC = (
+    "absf",
+    "ceil",
+    "copysign",
+    "floor",
+    "fma",
+    "round",
+    "roundeven",
+    "rsqrt",
+    "sqrt",
+    "trunc",
+)
 _UNORDERED = int(arith.CmpFPredicate.UNO)
 
 
 def _is_half(value: ir.Value) -> bool:
     return isinstance(value.type, ir.F16Type | ir.BF16Type)
+
+
+def _is_transcendental(name: str) -> bool:
+    return name.startswith("math.") and name.removeprefix("math.") not in _ALGEBRAIC
 
 
 class _Rewriter:
@@ -70,6 +86,11 @@ class _Rewriter:
         self, op: ir.OpView, operands: list[ir.Value], type_: ir.Type, in_sum: bool
     ) -> ir.Value | None:
         name, single = name_of(op), isinstance(operands[0].type, ir.F32Type)
+        if self.target.spirv and isinstance(type_, ir.F64Type) and _is_transcendental(name):
+            raise UnsupportedError(
+                f"{describe(op.location)}: this needs float64 `{name.removeprefix('math.')}`, which "
+                f"{self.target.backend} does not have. Compute it in float32, or use another back end."
+            )
         if name == "arith.fptosi":  # Mesa takes a trip through an integer for `trunc`, which keeps a -0.
             return arith.xori(_like(op, operands, type_), scalars.convert(self.zero, type_))
         if name == "arith.remf":

@@ -6,16 +6,18 @@ tensor to write. So the loop moves into a `flow.executable`, and each result is 
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any
 
 from torch_mlir import ir
 from torch_mlir.dialects import builtin, func
 
+from quantir.backends.gpu.exact import fence
 from quantir.backends.gpu.long_loops import Piece
 from quantir.backends.gpu.nests import FOR_BOUNDS, Nest
 from quantir.ir import builders
-from quantir.ir.scalars import compare, convert, select
+from quantir.ir.scalars import convert
 from quantir.ir.traversal import producer, walk
 from quantir.ir.types import element_of, shape_of, tensor_type
 
@@ -127,16 +129,16 @@ def dispatch_serial_loop(loop: ir.OpView, pieces: Sequence[Piece], module: ir.Bl
     loop.operation.erase()
 
 
-def start_from_copies(loop: ir.OpView, zero: ir.Value) -> None:
-    """Give the loop tensors of its own to write, by copies that IREE cannot remove, not knowing `zero`.
+def start_from_copies(loop: ir.OpView, zeros: Iterator[ir.Value]) -> None:
+    """Give the loop tensors of its own to write: copies, each fenced by a zero of its own.
 
-    IREE's own copy on write lets a kernel that also reads the original read what it has overwritten.
+    IREE can neither drop nor merge those. Its copy on write lets a kernel overwrite a tensor that the same
+    kernel reads, or that another starts from.
     """
     with ir.InsertionPoint(loop), loop.location:
         for position, init in enumerate(loop.initArgs, FOR_BOUNDS):
-            loop.operands[position] = builders.elementwise(
-                [init], element_of(init), lambda x: select(compare("eq", zero, 0), x, 0)
-            )
+            copy = builders.elementwise([init], element_of(init), partial(fence, zero=next(zeros)))
+            loop.operands[position] = copy
 
 
 def carry_bools_as_bytes(loop: ir.OpView) -> None:
