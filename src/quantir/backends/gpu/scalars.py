@@ -27,18 +27,8 @@ KEEP_SIGN_EXTENSION = "quantir.packed"
 
 _ARITHMETIC = ("arith.addf", "arith.subf", "arith.mulf", "arith.divf")
 _MOVES = ("arith.constant", "arith.select", "arith.bitcast")
-_ALGEBRAIC = (
-    "absf",
-    "ceil",
-    "copysign",
-    "floor",
-    "fma",
-    "round",
-    "roundeven",
-    "rsqrt",
-    "sqrt",
-    "trunc",
-)
+_ROUNDINGS = ("ceil", "floor", "round", "roundeven", "trunc")
+_ALGEBRAIC = ("absf", "copysign", "fma", "rsqrt", "sqrt", *_ROUNDINGS)
 _UNORDERED = int(arith.CmpFPredicate.UNO)
 
 
