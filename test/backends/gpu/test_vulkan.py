@@ -122,6 +122,17 @@ def test_a_single_index_is_checked(dtype):
         model(x, one, one + 2)
 
 
+def test_one_window_that_is_shorter_than_its_axis():
+    pools = torch.nn.AvgPool2d(4), torch.nn.MaxPool2d((4, 2))
+    assert_like_eager(lambda x: [pool(x) for pool in pools], torch.arange(72.0).view(1, 2, 6, 6))
+
+
+def test_erfc_keeps_its_tail():
+    x = torch.cat([torch.linspace(-5, 9, 2000), torch.tensor([torch.inf, -torch.inf, torch.nan])])
+    # Vulkan allows exp(y) an error of 3 + 2|y| units, and here y reaches -81.
+    torch.testing.assert_close(on_vulkan(torch.erfc, x)(x), x.erfc(), rtol=2e-5, atol=0, equal_nan=True)
+
+
 def test_empty_reductions():
     assert_like_eager(lambda x: (x.sum(1), x.prod(1), x @ x.T), torch.ones(2, 0))
 

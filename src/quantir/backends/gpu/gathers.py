@@ -25,6 +25,19 @@ def _is_rising_sum(index: ir.AffineExpr) -> bool:
     return not isinstance(index, ir.AffineBinaryExpr)
 
 
+def _has_lone_window(kernel: Structured, position: int) -> bool:
+    """Whether, without the unit loops, an index is just a loop that is shorter than its axis."""
+    zero = ir.AffineConstantExpr.get(0)
+    loops = [zero if n == 1 else ir.AffineDimExpr.get(loop) for loop, n in enumerate(kernel.extents)]
+    indices = (index.compose(ir.AffineMap.get(len(loops), 0, loops)) for index in kernel.indices[position])
+    return any(
+        isinstance(index, ir.AffineDimExpr)
+        and (extent := kernel.extents[index.position]) is not None
+        and extent < (shape_of(kernel.operands[position])[axis] or 0)
+        for axis, index in enumerate(indices)
+    )
+
+
 def _gathered(kernel: Structured, position: int, loops: list[int]) -> ir.Value:
     """An operand's elements, with an axis for each of `loops`."""
     operand, sizes = kernel.operands[position], loop_sizes(kernel)
@@ -40,13 +53,16 @@ def _gathered(kernel: Structured, position: int, loops: list[int]) -> ir.Value:
 
 
 def gather_blocks(function: ir.OpView) -> None:
-    """Read blockwise or reversed operands by a gather, since tiling assumes linear, rising indices."""
+    """Read blockwise or reversed operands by a gather, since tiling assumes linear, rising indices.
+
+    So too a window that leaves the end of its axis unread, of which IREE makes invalid IR.
+    """
     for op in walk(function, "linalg.generic"):
         kernel = Structured.of(op)
         assert kernel is not None
         maps = list(kernel.maps)
         for position, indices in enumerate(kernel.indices):
-            if not all(map(_is_rising_sum, indices)):
+            if not all(map(_is_rising_sum, indices)) or _has_lone_window(kernel, position):
                 loops = sorted({loop for index in indices for loop in loops_in(index)})
                 with ir.InsertionPoint(op), op.location:
                     op.operands[position] = _gathered(kernel, position, loops)

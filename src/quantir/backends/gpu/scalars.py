@@ -12,6 +12,7 @@ from torch_mlir import ir
 from torch_mlir.dialects import arith
 
 from quantir.backends.gpu import exact
+from quantir.backends.gpu.erfc import erfc
 from quantir.backends.gpu.remainder import remainder
 from quantir.backends.gpu.targets import GpuTarget
 from quantir.errors import UnsupportedError
@@ -85,6 +86,8 @@ class _Rewriter:
             return arith.xori(_like(op, operands, type_), scalars.convert(self.zero, type_))
         if name == "arith.remf":
             return remainder(*operands)
+        if self.target.spirv and single and name == "math.erfc":
+            return erfc(*operands)
         if name == "math.round":
             return exact.round_half_away(*operands)
         if self.target.spirv and single and name == "arith.cmpf" and op.predicate.value == _UNORDERED:
