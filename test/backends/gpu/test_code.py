@@ -114,6 +114,11 @@ def test_dynamic_integer_scans_and_sums_of_widened_values_compile(backend):
     assert quantir.compile(Model(), (x,), backend=backend, dynamic_shapes=shapes).program.backend == backend
 
 
+def test_one_window_that_is_shorter_than_its_axis_compiles():
+    model = quantir.compile(torch.nn.AvgPool2d(4), (torch.ones(1, 2, 6, 6),), backend="cuda")
+    assert model.program.backend == "cuda"
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("backend", ["cuda", "rocm", "metal"])
 def test_scans_scatters_and_remainders_compile(backend):

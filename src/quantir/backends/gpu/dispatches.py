@@ -42,7 +42,7 @@ def _dispatch_source(value: ir.Value) -> None:
 
 def dispatch_serial_loops(function: ir.OpView, limit: LoopLimit | None, zero: ir.Value) -> None:
     """Run each scan or scatter on one thread of the device."""
-    zeros = (multiply(zero, odd) for odd in count(1, 2))
+    zeros = (multiply(zero, odd) for odd in count(3, 2))
     for op in filter(is_tensor_loop, list(function.regions[0].blocks[0].operations)):
         carry_bools_as_bytes(op)
         start_from_copies(op, zeros)

@@ -31,10 +31,9 @@ def _has_lone_window(kernel: Structured, position: int) -> bool:
     loops = [zero if n == 1 else ir.AffineDimExpr.get(loop) for loop, n in enumerate(kernel.extents)]
     indices = (index.compose(ir.AffineMap.get(len(loops), 0, loops)) for index in kernel.indices[position])
     return any(
-        isinstance(index, ir.AffineDimExpr)
-        and (extent := kernel.extents[index.position]) is not None
-        and extent < (shape_of(kernel.operands[position])[axis] or 0)
+        index == loop and 1 < (extent or 0) < (shape_of(kernel.operands[position])[axis] or 0)
         for axis, index in enumerate(indices)
+        for loop, extent in zip(loops, kernel.extents, strict=True)
     )
 
 
