@@ -8,6 +8,7 @@ from torch_mlir.dialects import arith, scf
 
 from e2e_tests.configs.linalg import Main
 from quantir.backends.gpu import exact, products
+from quantir.backends.gpu.dispatches import isolate_reductions
 from quantir.backends.gpu.gathers import gather_inserts
 from quantir.backends.gpu.long_loops import LoopLimit
 from quantir.backends.gpu.matmuls import pack_contraction
@@ -15,6 +16,7 @@ from quantir.backends.gpu.targets import find_target
 from quantir.ir import builders, scalars
 from quantir.ir.context import entered
 from quantir.ir.traversal import entry_function, walk
+from quantir.ir.types import shape_of
 from quantir.passes.analysis.structured import Structured
 from quantir.passes.lowering import CONTRACTION
 from test.backends.gpu import layers
@@ -108,6 +110,34 @@ def test_a_strided_insert_reads_nothing_of_an_empty_source():
         main = Main(module)
         assert_same_bits(*main([into[:0], into]), into)
         assert_same_bits(*main([into[4:], into]), np.int32([0, 4, 2, 5, 4, 5]))
+
+
+@pytest.mark.parametrize("scale_shape", [(1, 1), (1, 3), (5, 1)])
+def test_a_kernel_that_feeds_a_reduction_has_no_broadcast_axis(scale_shape):
+    """IREE's crash on one depends on the layout of its memory, so compiling would not always show it."""
+
+    def body(x, scale):
+        row, column = builders.loops(2)
+        broadcast = [0 if size == 1 else loop for size, loop in zip(scale_shape, (row, column), strict=True)]
+        zero = builders.scalar(0, x.type.element_type)
+        scaled = builders.generic(
+            [(x, [column, row]), (scale, broadcast)],
+            [(builders.filled([5, 3], zero), [row, column])],
+            lambda a, b, _: scalars.multiply(a, b),
+            parallel=2,
+        ).result
+        accesses = [(scaled, [row, column])], [(builders.filled([5], zero), [row])]
+        return builders.generic(*accesses, scalars.add, parallel=1, reductions=1).result
+
+    x, scale = (np.int32(layers.codes(shape, np.int8)) for shape in ((3, 5), scale_shape))
+    module = lowered(body, x, scale)
+    module.context.allow_unregistered_dialects = True
+    with entered(module):
+        isolate_reductions(entry_function(module), None)
+        assert module.operation.verify()
+        product, _ = map(Structured.of, walk(module, "linalg.generic"))
+        assert product.op.parent.name == "flow.dispatch.region"
+        assert shape_of(product.inputs[1]) == tuple(size for size in scale_shape if size != 1)
 
 
 def random_floats(seed):

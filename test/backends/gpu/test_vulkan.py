@@ -127,6 +127,13 @@ def test_one_window_that_is_shorter_than_its_axis():
     assert_like_eager(lambda x: [pool(x) for pool in pools], torch.arange(72.0).view(1, 2, 6, 6))
 
 
+def test_a_transposed_and_scaled_operand_of_a_matmul():
+    def function(x, scale):
+        return x @ (x.mT * scale[:1]), x @ (x.mT * scale.view(1, 4, 1))
+
+    assert_like_eager(function, torch.arange(24.0).view(2, 3, 4), torch.arange(2.0, 6))
+
+
 def test_erfc_keeps_its_tail():
     x = torch.cat([torch.linspace(-5, 9, 2000), torch.tensor([torch.inf, -torch.inf, torch.nan])])
     # Vulkan allows exp(y) an error of 3 + 2|y| units, and here y reaches -81.

@@ -33,10 +33,37 @@ def _dispatch(op: ir.OpView) -> None:
             op.operation.move_before(ir.Operation.create("flow.return", [], list(op.results)))
 
 
+def _groups_around(kept: list[int], rank: int) -> list[range]:
+    """How to collapse a tensor to its `kept` axes, when each other axis has one element."""
+    return [range(*ends) for ends in pairwise([0, *kept[1:], rank])] if kept else []
+
+
+def _drop_broadcast_axes(kernel: Structured) -> None:
+    """Beside a transposed input, IREE takes a constant in a map for a loop's number, and may crash.
+
+    It drops such axes itself first, but not in the kernels that are formed here.
+    """
+    op, maps = kernel.op, list(kernel.maps)
+    for position, value in enumerate(kernel.inputs):
+        indices = kernel.indices[position]
+        kept = [
+            axis
+            for axis, index in enumerate(indices)
+            if not isinstance(index, ir.AffineConstantExpr) or shape_of(value)[axis] != 1
+        ]
+        if len(kept) < len(indices):
+            with ir.InsertionPoint(op), op.location:
+                op.operands[position] = builders.collapse(value, _groups_around(kept, len(indices)))
+            maps[position] = ir.AffineMap.get(kernel.loop_count, 0, [indices[axis] for axis in kept])
+    op.attributes["indexing_maps"] = ir.ArrayAttr.get([*map(ir.AffineMapAttr.get, maps)])
+
+
 def _dispatch_source(value: ir.Value) -> None:
     """Keep the op that computes `value` out of the kernels that read it."""
     *_, value = view_chain(value)
     if (source := producer(value, "linalg.generic", "linalg.transpose", "linalg.broadcast")) is not None:
+        if name_of(source) == "linalg.generic" and (kernel := Structured.of(source)) is not None:
+            _drop_broadcast_axes(kernel)
         _dispatch(source)
 
 
@@ -72,7 +99,7 @@ def _drop_kept_axes(kernel: Structured) -> None:
         kept = [axis for axis, index in enumerate(indices) if isinstance(index, ir.AffineDimExpr)]
         if len(kept) == len(indices):
             continue
-        groups = [range(*ends) for ends in pairwise([0, *kept[1:], len(indices)])] if kept else []
+        groups = _groups_around(kept, len(indices))
         with ir.InsertionPoint(op), op.location:
             sizes = builders.sizes(op.operands[position])
             op.operands[position] = builders.collapse(op.operands[position], groups)
