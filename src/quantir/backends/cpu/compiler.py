@@ -2,35 +2,26 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Callable
 
 from torch_mlir import ir
 
 from quantir.backends.cpu.codegen import machine_code
 from quantir.backends.cpu.codegen.host import emit_program
-from quantir.backends.cpu.contractions.planning import plan_contractions
-from quantir.backends.cpu.loops.expr import Computed, Load, is_float
-from quantir.backends.cpu.loops.graph import Graph
-from quantir.backends.cpu.loops.index import extent, total
-from quantir.backends.cpu.loops.node import find
 from quantir.backends.cpu.options import CpuOptions
-from quantir.backends.cpu.reader import read_module
-from quantir.backends.cpu.schedule.epilogues import fuse_epilogues
-from quantir.backends.cpu.schedule.grouping import form_kernels
-from quantir.backends.cpu.schedule.inlining import inline_stages
 from quantir.backends.cpu.schedule.kernels import Kernel, LoopKernel, TiledKernel
-from quantir.backends.cpu.schedule.layout import assign_layouts
 from quantir.backends.cpu.schedule.memory import plan_memory
-from quantir.backends.cpu.schedule.merging import merge_products
-from quantir.backends.cpu.schedule.reductions import split_whole_reductions
+from quantir.backends.cpu.schedule.steps import schedule
 from quantir.ir.context import entered
+from quantir.loops.expr import Computed, is_float
+from quantir.loops.graph import Graph
+from quantir.loops.index import extent, total
+from quantir.loops.node import find
+from quantir.loops.reader import read_module
+from quantir.loops.tensors import Load
 from quantir.runtime import program
 from quantir.runtime.signature import Signature
-from quantir.runtime.targets import Target, find_target, host_target
-
-_STACK_FRAMES = 10_000
-"""Expressions are walked recursively. Fusion bounds their depth, but not to Python's 1000 frames."""
+from quantir.runtime.targets import Target
 
 Backend = Callable[[ir.Module, Target], bytes]
 
@@ -53,27 +44,18 @@ def emit_assembly(module: ir.Module, signature: Signature, options: CpuOptions) 
 def compile_graph(
     graph: Graph, options: CpuOptions, assemble: Backend = machine_code.to_object
 ) -> program.Program:
-    """Compile `graph`, which is rewritten on the way. An MLIR context must be current."""
-    sys.setrecursionlimit(max(sys.getrecursionlimit(), _STACK_FRAMES))
-    target = find_target(options.target)
-    machine = host_target() if options.emulate else target
-
-    contractions = plan_contractions(graph, target, options)
-    split_whole_reductions(graph)
-    fuse_epilogues(graph)
-    inline_stages(graph)
-    merge_products(graph, target, options.threads)
-    assign_layouts(graph)
-    actions = form_kernels(graph, machine, options.threads)
-    memory = plan_memory(actions, set(graph.outputs), options.isolate_buffers)
-    module, faults = emit_program(graph, actions, memory, machine)
+    """Compile `graph`. An MLIR context must be current."""
+    scheduled = schedule(graph, options)
+    actions, machine = scheduled.actions, scheduled.machine
+    memory = plan_memory(actions, set(scheduled.outputs), options.isolate_buffers)
+    module, faults = emit_program(scheduled, memory)
 
     return program.Program(
         backend="cpu",
         target=machine.name,
         code=assemble(module, machine),
         weights=memory.weights,
-        contractions=tuple(contractions),
+        contractions=scheduled.contractions,
         features=machine.features,
         slots=memory.slot_count,
         kernels=tuple(
@@ -91,8 +73,8 @@ def _describe(kernel: Kernel) -> program.Kernel:
     if isinstance(kernel, LoopKernel):
         sizes = " ".join("x".join(map(str, tensor.shape)) for tensor in kernel.writes)
         return program.Kernel(kernel.node, f"loops {sizes}", bytes_moved=traffic)
-    lead = kernel.products[0]
-    work = total(extent([*each.loops, *each.depth]) * each.kernel.group for each in kernel.products)
+    lead = kernel.contractions[0]
+    work = total(extent([*each.loops, *each.k]) * each.kernel.group for each in kernel.contractions)
     return program.Kernel(
         kernel.node, lead.description, not is_float(lead.sums.dtype), work.static or 0, traffic
     )

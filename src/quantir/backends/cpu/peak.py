@@ -6,11 +6,12 @@ import numpy as np
 from torch_mlir import ir
 
 from quantir.backends.cpu.compiler import compile_graph
-from quantir.backends.cpu.loops.expr import F32, I32, Reduce, const
-from quantir.backends.cpu.loops.graph import Constant, Graph, Stage
-from quantir.backends.cpu.loops.index import Var
 from quantir.backends.cpu.options import CpuOptions
 from quantir.ir.context import new_context
+from quantir.loops.expr import F32, I32, Reduce, const
+from quantir.loops.graph import Graph, Stage
+from quantir.loops.index import Var
+from quantir.loops.tensors import Constant
 from quantir.runtime.program import Program
 
 

@@ -15,12 +15,14 @@ from dataclasses import dataclass, replace
 
 from torch_mlir import ir
 
-from quantir.backends.cpu.codegen.builder import Builder, width_of
+from quantir.backends.cpu.builder import Builder, width_of
 from quantir.backends.cpu.codegen.frame import SCRATCH, Frame
 from quantir.backends.cpu.codegen.memory_access import Lanes, load_lanes, store_lanes
 from quantir.backends.cpu.codegen.operations import emit_op, identity
 from quantir.backends.cpu.codegen.summation import add_block, choose_blocks
-from quantir.backends.cpu.loops.expr import (
+from quantir.backends.cpu.schedule.memory import ALIGNMENT
+from quantir.backends.cpu.schedule.vectorization import choose_axis, choose_width, kept_as_loops
+from quantir.loops.expr import (
     BOOL,
     I8,
     Carried,
@@ -31,7 +33,6 @@ from quantir.backends.cpu.loops.expr import (
     Fold,
     Guard,
     IndexValue,
-    Load,
     NonNegative,
     Op,
     Reduce,
@@ -39,8 +40,7 @@ from quantir.backends.cpu.loops.expr import (
     const,
     least,
 )
-from quantir.backends.cpu.loops.graph import Tensor
-from quantir.backends.cpu.loops.index import (
+from quantir.loops.index import (
     ONE,
     ZERO,
     Index,
@@ -54,9 +54,8 @@ from quantir.backends.cpu.loops.index import (
     is_nonnegative,
     substitute,
 )
-from quantir.backends.cpu.loops.node import Node, find, walk
-from quantir.backends.cpu.schedule.memory import ALIGNMENT
-from quantir.backends.cpu.schedule.vectorization import choose_axis, choose_width, kept_as_loops
+from quantir.loops.node import Node, find, walk
+from quantir.loops.tensors import Load, Tensor
 from quantir.runtime.targets import Target
 
 

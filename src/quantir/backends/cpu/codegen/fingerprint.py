@@ -7,11 +7,11 @@ from collections.abc import Hashable
 from typing import Any
 
 from quantir.backends.cpu.codegen.frame import Argument
-from quantir.backends.cpu.loops.expr import Const, Fault
-from quantir.backends.cpu.loops.graph import Constant, Ragged, Tensor
-from quantir.backends.cpu.loops.index import Symbol
-from quantir.backends.cpu.loops.node import Node
 from quantir.backends.cpu.schedule.kernels import Kernel
+from quantir.loops.expr import Const, Fault
+from quantir.loops.index import Symbol
+from quantir.loops.node import Node
+from quantir.loops.tensors import Constant, Tensor, VariableLengthConstant
 
 _INCIDENTAL = frozenset({"node", "serial", "vars", "parts", "bounds", "problem"})
 """Attributes that name a thing, or follow from its other ones. All the rest are part of its fingerprint."""
@@ -43,7 +43,7 @@ class Fingerprint:
             return self._attributes(thing)
         self.arguments.append(thing if not isinstance(thing, Fault) else thing.message)
         if isinstance(thing, Tensor):
-            size = None if isinstance(thing, Ragged) else self._describe(thing.size)
+            size = None if isinstance(thing, VariableLengthConstant) else self._describe(thing.size)
             return isinstance(thing, Constant), thing.dtype, size
         return type(thing).__name__, getattr(thing, "dtype", None)
 

@@ -7,10 +7,10 @@ from collections.abc import Collection, Sequence
 from torch_mlir import ir
 from torch_mlir.dialects import llvm
 
-from quantir.backends.cpu.codegen.builder import Builder
-from quantir.backends.cpu.loops.expr import I8, I32, I64
-from quantir.backends.cpu.loops.graph import Tensor
-from quantir.backends.cpu.loops.index import Symbol
+from quantir.backends.cpu.builder import Builder
+from quantir.loops.expr import I8, I32, I64
+from quantir.loops.index import Symbol
+from quantir.loops.tensors import Tensor
 
 Argument = Tensor | Symbol | str
 """What a kernel is passed: a tensor's address, a size, or the code that stands for a fault's message."""

@@ -12,18 +12,20 @@ from typing import Any
 from torch_mlir import ir
 from torch_mlir.dialects import llvm
 
-from quantir.backends.cpu.codegen.builder import Builder
+from quantir.backends.cpu.builder import Builder
 from quantir.backends.cpu.codegen.emitter import Emitter
 from quantir.backends.cpu.codegen.fingerprint import Fingerprint
 from quantir.backends.cpu.codegen.frame import Argument, Frame, KernelFrame
 from quantir.backends.cpu.codegen.loop_kernel import emit_loop_kernel
 from quantir.backends.cpu.codegen.tiled_kernel import emit_tiled_kernel
-from quantir.backends.cpu.loops.expr import I32, I64
-from quantir.backends.cpu.loops.graph import Check, Graph, Size, Tensor
-from quantir.backends.cpu.loops.index import Index, Indexable, Symbol, Var, index
-from quantir.backends.cpu.loops.node import rewrite
-from quantir.backends.cpu.schedule.kernels import Action, Kernel, LoopKernel
+from quantir.backends.cpu.schedule.kernels import Kernel, LoopKernel
 from quantir.backends.cpu.schedule.memory import MemoryPlan
+from quantir.backends.cpu.schedule.steps import Schedule
+from quantir.loops.expr import I32, I64
+from quantir.loops.graph import Check, SizeBinding
+from quantir.loops.index import Index, Indexable, Symbol, Var, index
+from quantir.loops.node import rewrite
+from quantir.loops.tensors import Tensor
 from quantir.runtime.targets import Target
 
 _LAUNCH, _RESERVE, _OUTPUT = range(3)
@@ -50,10 +52,9 @@ class _Launch:
     scratch_bytes: Index
 
 
-def emit_program(
-    graph: Graph, actions: Sequence[Action], memory: MemoryPlan, target: Target
-) -> tuple[ir.Module, list[str]]:
+def emit_program(schedule: Schedule, memory: MemoryPlan) -> tuple[ir.Module, list[str]]:
     """The module, in the current context, and the messages of the faults that it can return."""
+    actions, target = schedule.actions, schedule.machine
     module, build = ir.Module.create(), Builder()
     functions: dict[Hashable, _Function] = {}
 
@@ -69,9 +70,11 @@ def emit_program(
         )
 
     with ir.InsertionPoint(module.body):
-        steps = [action if isinstance(action, Check | Size) else launch(action) for action in actions]
+        steps = [action if isinstance(action, Check | SizeBinding) else launch(action) for action in actions]
         words = [len(step.arguments) for step in steps if isinstance(step, _Launch)]
-        main = _Main(build, graph, memory, target, max([1, *words, *(len(x.shape) for x in graph.outputs)]))
+        main = _Main(
+            build, schedule, memory, target, max([1, *words, *(len(x.shape) for x in schedule.outputs)])
+        )
     for step in steps:
         main.run(step)
     with ir.InsertionPoint(main.block):
@@ -96,7 +99,7 @@ class _Main(Frame):
     """`int32_t quantir_main(quantir_call *, void **inputs, const int64_t *dims, const void *weights)`."""
 
     def __init__(
-        self, build: Builder, graph: Graph, memory: MemoryPlan, target: Target, most_words: int
+        self, build: Builder, schedule: Schedule, memory: MemoryPlan, target: Target, most_words: int
     ) -> None:
         super().__init__(build, "quantir_main", [build.pointer] * 4)
         # This function runs once in a call, and is long: optimizing it would take more than linear time.
@@ -105,13 +108,13 @@ class _Main(Frame):
         self.faults: dict[str, int] = {}
         self._call, inputs, dims, self._weights = self.entry.arguments
         self._memory, self._target = memory, target
-        self._outputs = {output: number for number, output in enumerate(graph.outputs)}
+        self._outputs = {output: number for number, output in enumerate(schedule.outputs)}
         self._launched = 0
         with ir.InsertionPoint(self.entry):
             self._words = build.allocate(most_words, I64)
-            for number, tensor in enumerate(graph.inputs):
+            for number, tensor in enumerate(schedule.inputs):
                 self.values[tensor] = build.load(build.offset(inputs, number, I64), build.pointer)
-            for number, size in enumerate(size for tensor in graph.inputs for size in tensor.shape):
+            for number, size in enumerate(size for tensor in schedule.inputs for size in tensor.shape):
                 if isinstance(size.atom, Symbol):
                     self.values[size.atom] = build.load(build.offset(dims, number, I64), build.type(I64))
         self._arena = self._allocate(_RESERVE, 0, index(memory.arena_bytes))
@@ -125,7 +128,7 @@ class _Main(Frame):
             return self.build.offset(self._arena, self._memory.arena_offsets[argument])
         return self.values[argument]
 
-    def run(self, step: Check | Size | _Launch) -> None:
+    def run(self, step: Check | SizeBinding | _Launch) -> None:
         if isinstance(step, _Launch):
             for tensor in step.kernel.writes:
                 self._provide(tensor)
@@ -133,7 +136,7 @@ class _Main(Frame):
             return
         with ir.InsertionPoint(self.block):
             value = Emitter(self, self._target).value(step.expr)
-            if isinstance(step, Size):
+            if isinstance(step, SizeBinding):
                 self.values[step.symbol] = value
             else:
                 with self.build.when(self.build.compare("eq", value, 0, step.expr.dtype)):

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from quantir.backends.cpu.codegen.emitter import Emitter
-from quantir.backends.cpu.loops.expr import least
-from quantir.backends.cpu.loops.index import Index, Var, each_value, index, substitute
 from quantir.backends.cpu.schedule.kernels import LoopKernel, Nest
 from quantir.backends.cpu.schedule.vectorization import choose_width
+from quantir.loops.expr import least
+from quantir.loops.index import Index, Var, each_value, index, substitute
 
 
 def emit_loop_kernel(emit: Emitter, kernel: LoopKernel, task: Var) -> None:

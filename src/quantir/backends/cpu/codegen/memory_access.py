@@ -10,8 +10,8 @@ from dataclasses import dataclass
 from torch_mlir import ir
 from torch_mlir.dialects import llvm
 
-from quantir.backends.cpu.codegen.builder import Builder, width_of
-from quantir.backends.cpu.loops.expr import BOOL, DType
+from quantir.backends.cpu.builder import Builder, width_of
+from quantir.loops.expr import BOOL, DType
 from quantir.runtime.targets import Target
 
 _WIDEST_SPAN = 4

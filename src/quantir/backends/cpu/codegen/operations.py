@@ -5,22 +5,11 @@ from __future__ import annotations
 import numpy as np
 from torch_mlir import ir
 
-from quantir.backends.cpu.codegen import rounding
-from quantir.backends.cpu.codegen.builder import Builder, width_of
+from quantir.backends.cpu.builder import Builder, width_of
 from quantir.backends.cpu.codegen.frame import Frame
-from quantir.backends.cpu.loops.expr import (
-    BOOL,
-    F16,
-    F32,
-    FLOAT_PREDICATES,
-    I64,
-    Const,
-    DType,
-    Expr,
-    Op,
-    const,
-)
-from quantir.backends.cpu.loops.ranges import Range
+from quantir.backends.cpu.legalize import rounding
+from quantir.loops.expr import BOOL, F16, F32, FLOAT_PREDICATES, I64, Const, DType, Expr, Op, const
+from quantir.loops.ranges import Range
 from quantir.runtime.targets import Target
 
 _INSTRUCTIONS = frozenset(

@@ -11,9 +11,9 @@ from collections.abc import Sequence
 
 from torch_mlir import ir
 
-from quantir.backends.cpu.codegen.builder import Builder, width_of
-from quantir.backends.cpu.loops.expr import BOOL, F32, F64, FLOAT_PREDICATES, I64, Reduce
-from quantir.backends.cpu.loops.index import Index, Var, extent
+from quantir.backends.cpu.builder import Builder, width_of
+from quantir.loops.expr import BOOL, F32, F64, FLOAT_PREDICATES, I64, Reduce
+from quantir.loops.index import Index, Var, extent
 
 _BLOCK = 16
 """Terms in a block, as in the first level of eager PyTorch's cascade."""

@@ -8,13 +8,13 @@ from collections.abc import Mapping, Sequence
 from torch_mlir import ir
 
 from quantir.backends.cpu.codegen.emitter import Emitter
-from quantir.backends.cpu.contractions.excess import Excess
-from quantir.backends.cpu.contractions.product import Panels, Product
+from quantir.backends.cpu.contractions.outliers import Outliers
+from quantir.backends.cpu.contractions.packed import PackedContraction, Panels
 from quantir.backends.cpu.contractions.tiling import stays_close
-from quantir.backends.cpu.loops.expr import I32, I64, Expr, Load, Op, index_of, is_float, least
-from quantir.backends.cpu.loops.graph import Constant, tensors_read
-from quantir.backends.cpu.loops.index import ZERO, Index, Var, extent, flatten, index, substitute, unflatten
-from quantir.backends.cpu.loops.node import find
+from quantir.loops.expr import I32, I64, Expr, Op, index_of, is_float, least
+from quantir.loops.index import ZERO, Index, Var, extent, flatten, index, substitute, unflatten
+from quantir.loops.node import find
+from quantir.loops.tensors import Constant, Load, tensors_read
 
 CACHE_LINE = 64
 
@@ -25,12 +25,14 @@ _AHEAD = 4096
 class TileEmitter:
     """Emits the tile at `first_row`, which is the `number`th of its task to read the panel `rhs`."""
 
-    def __init__(self, emit: Emitter, product: Product, rhs: Panels, first_row: Index, number: Index) -> None:
+    def __init__(
+        self, emit: Emitter, product: PackedContraction, rhs: Panels, first_row: Index, number: Index
+    ) -> None:
         self._emit, self._product, self._rhs, self._number = emit, product, rhs, number
         self._rows = [Var(product.row.size) for _ in range(product.tile.rows)]
         for offset, row in enumerate(self._rows):
             emit.bind(row, emit.value(least(first_row + offset, product.row.size - 1)))
-        *self._outer, self._inner = product.depth
+        *self._outer, self._inner = product.k
         self._unroll = rhs.unroll if self._inner.size % rhs.unroll is ZERO else 1
         self._run = Var(self._inner.size // self._unroll)
 
@@ -41,8 +43,8 @@ class TileEmitter:
         if self._product.chunk is None:
             with emit.loops([*self._outer, self._run], sums):
                 self._steps(sums)
-            if self._rhs.excess:
-                self._extra_steps(self._rhs.excess, sums)
+            if self._rhs.outliers:
+                self._extra_steps(self._rhs.outliers, sums)
             for register, place in zip(sums, places, strict=True):
                 build.store(register, place)
             return
@@ -74,7 +76,7 @@ class TileEmitter:
         """Add one unrolled run of steps to `sums`."""
         emit, product, kernel = self._emit, self._product, self._product.kernel
         steps = [{self._inner: index(self._run) * self._unroll + member} for member in range(self._unroll)]
-        number = flatten(product.depth)
+        number = flatten(product.k)
         operands = [substitute(self._rhs.expr, {self._rhs.step: substitute(number, at)}) for at in steps]
         has_room = product.tile.has_room_to_scale(emit.target)
         scale, operands = _factor(operands) if has_room else (None, operands)
@@ -91,22 +93,22 @@ class TileEmitter:
             terms = zip(sums, partial, self._vectors(scale) * len(self._rows), strict=True)
             sums[:] = [kernel.step(emit.build, kernel, *term) for term in terms]
 
-    def _extra_steps(self, excess: Excess, sums: list[ir.Value]) -> None:
+    def _extra_steps(self, outliers: Outliers, sums: list[ir.Value]) -> None:
         """Add the weights that were taken out of the panel, one column of the tile's vectors at a time."""
         emit, product, kernel = self._emit, self._product, self._product.kernel
         vectors, width = product.tile.vectors, kernel.lanes * kernel.group
         first = flatten([product.batch, self._rhs.panel]) * vectors
-        step = Var(extent(product.depth))
+        step = Var(extent(product.k))
         entry = Var(extent([product.batch, self._rhs.panel, step]) * vectors)
-        lhs = self._lhs(unflatten(step, product.depth))
+        lhs = self._lhs(unflatten(step, product.k))
         for vector in range(vectors):
-            start, stop = (index_of(excess.starts[(first + vector + end,)].to(I64)) for end in (0, 1))
+            start, stop = (index_of(outliers.starts[(first + vector + end,)].to(I64)) for end in (0, 1))
             column = sums[vector::vectors]
             with emit.loop(entry, column, start, stop):
-                emit.bind(step, emit.value(excess.steps[(entry,)].to(I64)))
-                emit.build.prefetch(emit.address(excess.weights[(index(entry) * width + _AHEAD,)]), level=2)
+                emit.bind(step, emit.value(outliers.steps[(entry,)].to(I64)))
+                emit.build.prefetch(emit.address(outliers.weights[(index(entry) * width + _AHEAD,)]), level=2)
                 with emit.lanes(width) as lane:
-                    right = emit.vector(excess.weights[(index(entry) * width + lane,)])
+                    right = emit.vector(outliers.weights[(index(entry) * width + lane,)])
                 for r, load in enumerate(lhs):
                     left = self._broadcast_group(load)
                     column[r] = kernel.step(emit.build, kernel, column[r], left, right)

@@ -20,22 +20,22 @@ import dataclasses
 import itertools
 
 from quantir.backends.cpu.codegen.emitter import Emitter
+from quantir.backends.cpu.codegen.guarded_tile import QuietTileEmitter, SortedSteps
 from quantir.backends.cpu.codegen.loop_kernel import emit_nest
-from quantir.backends.cpu.codegen.quiet_tile import QuietTileEmitter, SortedSteps
 from quantir.backends.cpu.codegen.tile import CACHE_LINE, TileEmitter
-from quantir.backends.cpu.contractions.product import Panels, Product
-from quantir.backends.cpu.loops.expr import Computed, Load, at_least, least
-from quantir.backends.cpu.loops.graph import Tensor
-from quantir.backends.cpu.loops.index import ZERO, Index, Var, delinearize, extent, flatten, index, substitute
-from quantir.backends.cpu.loops.node import Node, find, rewrite
+from quantir.backends.cpu.contractions.packed import PackedContraction, Panels
 from quantir.backends.cpu.schedule.kernels import Nest, TiledKernel
+from quantir.loops.expr import Computed, at_least, least
+from quantir.loops.index import ZERO, Index, Var, delinearize, extent, flatten, index, substitute
+from quantir.loops.node import Node, find, rewrite
+from quantir.loops.tensors import Load, Tensor
 
 _TILES_TO_WIDEN_FOR = 4
 """With fewer tiles than this to read a panel, each widens it for itself."""
 
 
 def emit_tiled_kernel(emit: Emitter, kernel: TiledKernel, task: Var) -> None:
-    lead, blocks = kernel.products[0], kernel.blocks
+    lead, blocks = kernel.contractions[0], kernel.blocks
     blocking, panel = lead.blocking, lead.rhs.panel
     block = dict(zip(blocks, delinearize(task, list(blocks.values())), strict=True))
     emit.bind(lead.batch, emit.value(block["batch"]))
@@ -43,10 +43,14 @@ def emit_tiled_kernel(emit: Emitter, kernel: TiledKernel, task: Var) -> None:
     first_panel, first_tile = block["columns"] * blocking.panels, block["rows"] * blocking.tiles
     first_row, batches = index(tile) * lead.tile.rows, [lead.batch] if lead.all_batches else []
     size = extent(batches) * (lead.tile.rows * lead.tile.columns)
-    held = {product.sums: emit.provide(Tensor((size,), product.sums.dtype)) for product in kernel.products}
-    lists = {each.sums: SortedSteps.provide(emit, each) for each in kernel.products if each.kernel.lhs.quiet}
+    held = {
+        product.sums: emit.provide(Tensor((size,), product.sums.dtype)) for product in kernel.contractions
+    }
+    lists = {
+        each.sums: SortedSteps.provide(emit, each) for each in kernel.contractions if each.kernel.lhs.quiet
+    }
 
-    def compute_tile(product: Product, rhs: Panels) -> None:
+    def compute_tile(product: PackedContraction, rhs: Panels) -> None:
         number = index(tile) - first_tile
         start = held[product.sums][(flatten(batches) * (lead.tile.rows * lead.tile.columns),)]
         if product.sums not in lists:
@@ -58,16 +62,16 @@ def emit_tiled_kernel(emit: Emitter, kernel: TiledKernel, task: Var) -> None:
         quiet.compute(start)
 
     with emit.loop(panel, start=first_panel, stop=least(first_panel + blocking.panels, panel.size)):
-        panels = [_widen_panel(emit, product) for product in kernel.products]
+        panels = [_widen_panel(emit, product) for product in kernel.contractions]
         with emit.loop(tile, start=first_tile, stop=least(first_tile + blocking.tiles, tile.size)):
             _prefetch_for_epilogue(emit, kernel, first_row)
-            for product, rhs in zip(kernel.products, panels, strict=True):
+            for product, rhs in zip(kernel.contractions, panels, strict=True):
                 with emit.loops(batches):
                     compute_tile(product, rhs)
             _epilogue(emit, kernel, held, first_row)
 
 
-def _widen_panel(emit: Emitter, product: Product) -> Panels:
+def _widen_panel(emit: Emitter, product: PackedContraction) -> Panels:
     rhs = product.rhs
     if isinstance(rhs.expr, Load) or product.all_batches or product.blocking.tiles < _TILES_TO_WIDEN_FOR:
         return rhs
@@ -82,7 +86,7 @@ def _widen_panel(emit: Emitter, product: Product) -> Panels:
 
 def _prefetch_for_epilogue(emit: Emitter, kernel: TiledKernel, first_row: Index) -> None:
     """A tile's rows of the result, and of a residual, lie too far apart for the hardware to foresee."""
-    lead, sums = kernel.products[0], [product.sums for product in kernel.products]
+    lead, sums = kernel.contractions[0], [product.sums for product in kernel.contractions]
     first_column = index(lead.rhs.panel) * lead.tile.columns
     for load in (kernel.epilogue.place, *find(Load, kernel.epilogue.expr)):
         streams = {lead.row, lead.column} <= load.vars <= set(lead.loops)
@@ -97,7 +101,7 @@ def _prefetch_for_epilogue(emit: Emitter, kernel: TiledKernel, first_row: Index)
 
 
 def _epilogue(emit: Emitter, kernel: TiledKernel, held: dict[Tensor, Tensor], first_row: Index) -> None:
-    product = kernel.products[0]
+    product = kernel.contractions[0]
     tile, panel = product.tile, product.rhs.panel
     first_column, row = index(panel) * tile.columns, Var(tile.rows)
     rest = product.column.size % tile.columns

@@ -5,14 +5,14 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
-from quantir.backends.cpu.contractions.excess import extra_steps
-from quantir.backends.cpu.contractions.match import Contraction
+from quantir.backends.cpu.contractions.guarded import likely_quiet
 from quantir.backends.cpu.contractions.microkernels import MicroKernel, Operand, microkernels
-from quantir.backends.cpu.contractions.quiet import likely_quiet
-from quantir.backends.cpu.loops.evaluate import is_evaluable
-from quantir.backends.cpu.loops.expr import I32, I64, Expr, Op, is_float
-from quantir.backends.cpu.loops.index import Var, extent
-from quantir.backends.cpu.loops.ranges import Range, value_range
+from quantir.backends.cpu.contractions.outliers import extra_steps
+from quantir.loops.contractions import Contraction
+from quantir.loops.evaluate import is_evaluable
+from quantir.loops.expr import I32, I64, Expr, Op, is_float
+from quantir.loops.index import Var, extent
+from quantir.loops.ranges import Range, value_range
 from quantir.runtime.targets import Target
 
 _SHORTEST_CHUNK = 32
@@ -55,8 +55,8 @@ def choose_kernel(contraction: Contraction, target: Target) -> Choice | None:
     """The fastest kernel that is exact for `contraction`."""
     dtype = contraction.lhs.dtype
     for kernel in [*(microkernels(target, I32) if dtype == I64 else ()), *microkernels(target, dtype)]:
-        lhs = _encode(contraction.lhs, contraction.depth, kernel.lhs)
-        rhs = _encode(contraction.rhs, contraction.depth, kernel.rhs)
+        lhs = _encode(contraction.lhs, contraction.k, kernel.lhs)
+        rhs = _encode(contraction.rhs, contraction.k, kernel.rhs)
         if not lhs or not rhs:
             continue
         if kernel.rhs.small_pairs and not _worth_splitting(contraction, rhs.stored, kernel):
@@ -64,19 +64,19 @@ def choose_kernel(contraction: Contraction, target: Target) -> Choice | None:
         if kernel.lhs.quiet and not likely_quiet(contraction, lhs.offset, kernel):
             continue
         if kernel.accumulator == dtype:
-            return Choice(kernel, lhs, rhs, _float_chunk(contraction.depth) if is_float(dtype) else None)
+            return Choice(kernel, lhs, rhs, _float_chunk(contraction.k) if is_float(dtype) else None)
         safe_steps = Range.of(I32).high // (kernel.group * max(lhs.largest * rhs.largest, 1))
         if safe_steps >= _SHORTEST_CHUNK:
             return Choice(kernel, lhs, rhs, chunk=1 << safe_steps.bit_length() - 1)
     return None
 
 
-def _float_chunk(depth: tuple[Var, ...]) -> int | None:
+def _float_chunk(k: tuple[Var, ...]) -> int | None:
     """Rounding error grows with a chunk's length plus the number of chunks, which a square root balances.
 
     A chunk ends with the innermost loop at the latest, so a short one waits for a much longer sum.
     """
-    steps, run = extent(depth).static, depth[-1].size.static or _FLOAT_CHUNK
+    steps, run = extent(k).static, k[-1].size.static or _FLOAT_CHUNK
     if steps is not None and steps <= _LONGEST_WHOLE * (1 if run >= _SHORTEST_CHUNK else 16):
         return None
     return max(_FLOAT_CHUNK, 1 << math.isqrt(steps or 1).bit_length() - 1)
@@ -92,13 +92,13 @@ def _worth_splitting(contraction: Contraction, weights: Expr, kernel: MicroKerne
     )
 
 
-def _encode(value: Expr, depth: tuple[Var, ...], operand: Operand) -> Encoding | None:
+def _encode(value: Expr, k: tuple[Var, ...], operand: Operand) -> Encoding | None:
     if operand.exact is None:
         return Encoding(value)
     if operand.exact.covers(values := value_range(value)):
         return Encoding(value.to(operand.dtype), None, values.magnitude)
     codes, zero_point = value, value.like(0)
-    if isinstance(value, Op) and value.name == "arith.subi" and value.operands[1].vars.isdisjoint(depth):
+    if isinstance(value, Op) and value.name == "arith.subi" and value.operands[1].vars.isdisjoint(k):
         codes, zero_point = value.operands
     low, high = value_range(codes)
     shift = max(operand.exact.low - low, 0) + min(operand.exact.high - high, 0)

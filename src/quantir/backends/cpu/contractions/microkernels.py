@@ -17,9 +17,9 @@ from dataclasses import dataclass
 import numpy as np
 from torch_mlir import ir
 
-from quantir.backends.cpu.codegen.builder import Builder
-from quantir.backends.cpu.loops.expr import F32, F64, I8, I16, I32, I64, DType
-from quantir.backends.cpu.loops.ranges import Range
+from quantir.backends.cpu.builder import Builder
+from quantir.loops.expr import F32, F64, I8, I16, I32, I64, DType
+from quantir.loops.ranges import Range
 from quantir.runtime.targets import Target
 
 Step = Callable[[Builder, "MicroKernel", ir.Value, ir.Value, ir.Value], ir.Value]
@@ -29,7 +29,7 @@ Step = Callable[[Builder, "MicroKernel", ir.Value, ir.Value, ir.Value], ir.Value
 class Operand:
     """How a step wants one side stored, and for integers the values for which it is exact.
 
-    With `small_pairs`, it is exact only once `excess.py` has taken the largest pairs apart. With `quiet`,
+    With `small_pairs`, it is exact only once `outliers.py` has taken the largest pairs apart. With `quiet`,
     the steps are sorted at run time by the size of this side's codes, as `quiet.py` explains.
     """
 
@@ -65,7 +65,7 @@ class MicroKernel:
         """Multiply-adds in a cycle, on a core that starts two vector multiplications in one."""
         return 2 * self.lanes * self.group / self.multiplies
 
-    def twin(self) -> MicroKernel:
+    def emulated(self) -> MicroKernel:
         """The same tile and packing, with a step that any CPU can run."""
         step = BytePairs() if isinstance(self.step, BytePairs) else _portable_step
         return self if self.rhs.exact is None else dataclasses.replace(self, step=step)

@@ -11,12 +11,12 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from quantir.backends.cpu.contractions.excess import split_pairs
-from quantir.backends.cpu.contractions.match import Contraction
 from quantir.backends.cpu.contractions.microkernels import MicroKernel
-from quantir.backends.cpu.contractions.product import Panels
-from quantir.backends.cpu.loops.evaluate import Array, evaluate, is_evaluable
-from quantir.backends.cpu.loops.expr import (
+from quantir.backends.cpu.contractions.outliers import split_pairs
+from quantir.backends.cpu.contractions.packed import Panels
+from quantir.loops.contractions import Contraction
+from quantir.loops.evaluate import Array, evaluate, is_evaluable
+from quantir.loops.expr import (
     BF16,
     F32,
     I8,
@@ -25,17 +25,17 @@ from quantir.backends.cpu.loops.expr import (
     DType,
     Expr,
     IndexValue,
-    Load,
     at_least,
     const,
     guard,
     is_float,
     value_of,
 )
-from quantir.backends.cpu.loops.graph import Constant, Stage, Tensor, tensors_read
-from quantir.backends.cpu.loops.index import Index, Quotient, Var, extent, index, substitute, unflatten
-from quantir.backends.cpu.loops.node import Node, find, rewrite
-from quantir.backends.cpu.loops.ranges import Range
+from quantir.loops.graph import Stage
+from quantir.loops.index import Index, Quotient, Var, extent, index, substitute, unflatten
+from quantir.loops.node import Node, find, rewrite
+from quantir.loops.ranges import Range
+from quantir.loops.tensors import Constant, Load, Tensor, tensors_read
 
 _SIGNED_NIBBLE, _UNSIGNED_NIBBLE = Range(-8, 7), Range(0, 15)
 
@@ -44,7 +44,7 @@ def pack_rhs(
     contraction: Contraction, side: Expr, batch: Var, steps: Sequence[Var], columns: int, kernel: MicroKernel
 ) -> tuple[Panels, list[Tensor]]:
     """The panels of `side`, each `columns` wide, and the stages that must run to fill them."""
-    width, inner, group = extent(contraction.columns), contraction.depth[-1], kernel.group
+    width, inner, group = extent(contraction.columns), contraction.k[-1], kernel.group
     panel, step, column, member = Var(width.ceil_div(columns)), Var(extent(steps)), Var(columns), Var(group)
     n, k = index(panel) * columns + column, index(steps[-1]) * group + member
     element = substitute(
@@ -65,9 +65,9 @@ def pack_rhs(
     data = evaluate(grid, padded).reshape(*(var.size.estimate() for var in (batch, panel, step, lane)))
     if not is_float(side.dtype) and Range.of(I8).covers(_range(data)):
         data = data.astype(I8)
-    data, excess = split_pairs(data, kernel) if kernel.rhs.small_pairs else (data, None)
+    data, outliers = split_pairs(data, kernel) if kernel.rhs.small_pairs else (data, None)
     expr = _narrowly_stored(data, [index(var) for var in (batch, panel, step, lane)], I8).to(side.dtype)
-    return Panels(panel, step, lane, expr, _steps_per_word(expr, step), excess), []
+    return Panels(panel, step, lane, expr, _steps_per_word(expr, step), outliers), []
 
 
 def _range(data: Array) -> Range:

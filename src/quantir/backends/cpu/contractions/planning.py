@@ -14,17 +14,18 @@ import dataclasses
 from collections.abc import Sequence
 
 from quantir.backends.cpu.contractions.encoding import Choice, choose_kernel
-from quantir.backends.cpu.contractions.match import Contraction, match_contraction
+from quantir.backends.cpu.contractions.packed import PackedContraction
 from quantir.backends.cpu.contractions.packing import pack_rhs
-from quantir.backends.cpu.contractions.product import Product
 from quantir.backends.cpu.contractions.staging import order_depth, stage_lhs
 from quantir.backends.cpu.contractions.tiling import Problem, choose_blocking, choose_tile
 from quantir.backends.cpu.contractions.winograd import Winograd, choose_winograd, winograd_stages
-from quantir.backends.cpu.loops.evaluate import evaluate, is_evaluable
-from quantir.backends.cpu.loops.expr import Expr, Load, Op, Reduce, const, is_const, is_float
-from quantir.backends.cpu.loops.graph import Constant, Graph, Stage, Step, Tensor
-from quantir.backends.cpu.loops.index import ZERO, Index, Var, extent, flatten, index, substitute, unflatten
 from quantir.backends.cpu.options import CpuOptions
+from quantir.loops.contractions import Contraction, match_contraction
+from quantir.loops.evaluate import evaluate, is_evaluable
+from quantir.loops.expr import Expr, Op, Reduce, const, is_const, is_float
+from quantir.loops.graph import Graph, Stage, Statement
+from quantir.loops.index import ZERO, Index, Var, extent, flatten, index, substitute, unflatten
+from quantir.loops.tensors import Constant, Load, Tensor
 from quantir.runtime import program
 from quantir.runtime.targets import Target
 
@@ -35,7 +36,7 @@ _FEW_ROWS = 96
 def plan_contractions(graph: Graph, target: Target, options: CpuOptions) -> list[program.Contraction]:
     """Rewrite `graph`, and say how each of the model's own matmuls and convolutions will run."""
     planner, report = _Planner(target, options), []
-    for step in graph.steps:
+    for step in graph.statements:
         if isinstance(step, Stage):
             contraction = match_contraction(step)
             kernel = planner.plan(step, contraction) if contraction else _LOOPS
@@ -47,12 +48,12 @@ def plan_contractions(graph: Graph, target: Target, options: CpuOptions) -> list
                     program.Contraction(step.node, step.origin.op, shape, integer, kernel, step.origin.why)
                 )
         planner.steps.append(step)
-    graph.steps = planner.steps
+    graph.statements = planner.steps
     return report
 
 
 def _sizes(contraction: Contraction) -> list[Index]:
-    groups = (contraction.batch, contraction.rows, contraction.columns, contraction.depth)
+    groups = (contraction.batch, contraction.rows, contraction.columns, contraction.k)
     return [extent(loops) for loops in groups[not contraction.batch :]]
 
 
@@ -78,7 +79,7 @@ def _problem(contraction: Contraction, lhs: Load) -> Problem:
         batch.estimate(unknown=1),
         assumed,
         extent(contraction.columns).estimate(),
-        extent(contraction.depth).estimate(),
+        extent(contraction.k).estimate(),
         lhs_bytes=max(lhs.tensor.bytes.estimate() * assumed // (batch * rows).estimate(), 1),
         interleaved=outermost.vars.isdisjoint(contraction.batch),
     )
@@ -86,7 +87,7 @@ def _problem(contraction: Contraction, lhs: Load) -> Problem:
 
 class _Planner:
     def __init__(self, target: Target, options: CpuOptions) -> None:
-        self.steps: list[Step] = []
+        self.steps: list[Statement] = []
         self._target, self._options = target, options
         self._staged: dict[tuple[object, ...], Stage] = {}
         self._canonical: dict[tuple[int, Index], Var] = {}
@@ -94,7 +95,7 @@ class _Planner:
     def plan(self, stage: Stage, contraction: Contraction) -> str:
         """Redefine `stage` in terms of new steps, and name the kernel that computes it."""
         assert isinstance(stage.expr, Reduce)
-        contraction = dataclasses.replace(contraction, depth=order_depth(contraction.lhs, contraction.depth))
+        contraction = dataclasses.replace(contraction, k=order_depth(contraction.lhs, contraction.k))
         choice = choose_kernel(contraction, self._target) if _suits_tiles(contraction) else None
         if choice is None:
             total, name = self._as_loops(contraction, stage.expr.combiner), _LOOPS
@@ -111,9 +112,9 @@ class _Planner:
         rhs = contraction.rhs
         if contraction.batch and is_evaluable(rhs):
             rhs = self._tabulate(
-                [*contraction.depth, *contraction.batch, *contraction.columns], rhs, contraction.node
+                [*contraction.k, *contraction.batch, *contraction.columns], rhs, contraction.node
             )
-        return Reduce(combiner, contraction.depth, contraction.lhs * rhs, const(0, rhs.dtype))
+        return Reduce(combiner, contraction.k, contraction.lhs * rhs, const(0, rhs.dtype))
 
     def _as_winograd(self, winograd: Winograd) -> tuple[Expr, str]:
         (padded, inputs, sums, outputs), total = winograd_stages(winograd)
@@ -129,7 +130,7 @@ class _Planner:
         staged = self._stage(lhs.stored, contraction, kernel.group)
         product = self._product(contraction, choice, staged)
         sums = Stage(product.loops, product.sums[product.loops], contraction.node)
-        sums.products = (product,)
+        sums.contractions = (product,)
         self.steps.append(sums)
         total: Expr = sums[
             flatten(contraction.batch), flatten(contraction.rows), flatten(contraction.columns)
@@ -140,12 +141,12 @@ class _Planner:
             total -= self._correction(contraction, rhs.offset, staged.cast(kernel.lhs.extension, total.dtype))
         return total, product.description
 
-    def _product(self, contraction: Contraction, choice: Choice, lhs: Load) -> Product:
-        kernel, rhs = choice.kernel.twin() if self._options.emulate else choice.kernel, choice.rhs.stored
+    def _product(self, contraction: Contraction, choice: Choice, lhs: Load) -> PackedContraction:
+        kernel, rhs = choice.kernel.emulated() if self._options.emulate else choice.kernel, choice.rhs.stored
         batch, row, column = (
             Var(extent(loops)) for loops in (contraction.batch, contraction.rows, contraction.columns)
         )
-        *outer, inner = contraction.depth
+        *outer, inner = contraction.k
         groups = Var(inner.size.ceil_div(kernel.group))
         rows, columns, grouped = row.size.estimate(), column.size.estimate(), _is_scaled_along(rhs, inner)
         tile = choose_tile(kernel, self._target, rows, columns, self._options.threads, grouped)
@@ -157,7 +158,7 @@ class _Planner:
         at = {**unflatten(batch, contraction.batch), **unflatten(row, contraction.rows)}
         first = substitute(lhs, {**at, inner: index(groups) * kernel.group})
         sums = Tensor((batch.size, row.size, column.size), contraction.lhs.dtype, contraction.node)
-        return Product(
+        return PackedContraction(
             kernel,
             tile,
             blocking,
@@ -174,7 +175,7 @@ class _Planner:
 
     def _stage(self, side: Expr, contraction: Contraction, group: int) -> Load:
         """Products that read the same activation, as attention's projections do, share its staging."""
-        stage, indices = stage_lhs(side, contraction.depth[-1], group, contraction.node)
+        stage, indices = stage_lhs(side, contraction.k[-1], group, contraction.node)
         names = [self._canonical.setdefault((axis, size), Var(size)) for axis, size in enumerate(stage.shape)]
         key = (stage.at(names), *names)
         if key not in self._staged:
@@ -183,7 +184,7 @@ class _Planner:
         return self._staged[key][indices]
 
     def _correction(self, contraction: Contraction, offset: Expr, other: Expr) -> Expr:
-        total = Reduce("arith.addi", contraction.depth, other, const(0, other.dtype))
+        total = Reduce("arith.addi", contraction.k, other, const(0, other.dtype))
         loops = [*contraction.batch, *contraction.rows, *contraction.columns]
         if is_evaluable(offset * total):
             return self._tabulate(loops, offset * total, contraction.node)

@@ -8,10 +8,11 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from quantir.backends.cpu.loops.expr import Expr, Load, at_least, const, guard
-from quantir.backends.cpu.loops.graph import Stage
-from quantir.backends.cpu.loops.index import Index, Var, index, substitute
-from quantir.backends.cpu.loops.node import find, rewrite
+from quantir.loops.expr import Expr, at_least, const, guard
+from quantir.loops.graph import Stage
+from quantir.loops.index import Index, Var, index, substitute
+from quantir.loops.node import find, rewrite
+from quantir.loops.tensors import Load
 
 
 def order_depth(side: Expr, depth: Sequence[Var]) -> tuple[Var, ...]:

@@ -52,15 +52,13 @@ class Problem:
     batch: int
     rows: int
     columns: int
-    depth: int
+    k: int
     lhs_bytes: int
     interleaved: bool
 
     def batches_joined(self) -> Problem:
         """The problem that tasks face if each tile runs through all batches."""
-        return Problem(
-            1, self.rows, self.columns, self.batch * self.depth, self.batch * self.lhs_bytes, False
-        )
+        return Problem(1, self.rows, self.columns, self.batch * self.k, self.batch * self.lhs_bytes, False)
 
 
 @dataclass(frozen=True)
@@ -104,13 +102,13 @@ def choose_blocking(
 ) -> Blocking:
     """With `decodes`, each task computes its float weights from codes."""
     tiles, panels = math.ceil(problem.rows / tile.rows), math.ceil(problem.columns / tile.columns)
-    steps = problem.batch * tiles * panels * tile.rows * tile.vectors * (problem.depth // kernel.group + 8)
+    steps = problem.batch * tiles * panels * tile.rows * tile.vectors * (problem.k // kernel.group + 8)
     tasks = max(min(threads * _TASKS_PER_THREAD, steps // _LEAST_STEPS_PER_TASK), 1)
     wanted = math.ceil(tasks / problem.batch)
     sharing = min(threads if problem.interleaved else math.ceil(threads / problem.batch), tasks)
 
     weight_size = kernel.rhs.dtype.itemsize
-    rhs_bytes = problem.columns * problem.depth * weight_size
+    rhs_bytes = problem.columns * problem.k * weight_size
     streams = problem.rows / sharing * _WEIGHT_BYTES_PER_CYCLE >= kernel.rate * weight_size
     by_rows = (
         streams

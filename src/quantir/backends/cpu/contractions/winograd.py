@@ -21,13 +21,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from quantir.backends.cpu.contractions.match import Contraction
 from quantir.backends.cpu.contractions.microkernels import MicroKernel, microkernels
-from quantir.backends.cpu.loops.evaluate import Array, evaluate, is_evaluable
-from quantir.backends.cpu.loops.expr import I16, I32, Expr, Reduce, at_least, const, guard
-from quantir.backends.cpu.loops.graph import Constant, Stage
-from quantir.backends.cpu.loops.index import Var, extent, flatten, index, substitute, unflatten
-from quantir.backends.cpu.loops.ranges import Range, value_range
+from quantir.loops.contractions import Contraction
+from quantir.loops.evaluate import Array, evaluate, is_evaluable
+from quantir.loops.expr import I16, I32, Expr, Reduce, at_least, const, guard
+from quantir.loops.graph import Stage
+from quantir.loops.index import Var, extent, flatten, index, substitute, unflatten
+from quantir.loops.ranges import Range, value_range
+from quantir.loops.tensors import Constant
 from quantir.runtime.targets import Target
 
 Matrix = tuple[tuple[int, ...], ...]
@@ -87,7 +88,7 @@ class Winograd:
 
     @property
     def channel(self) -> Var:
-        return self.contraction.depth[-1]
+        return self.contraction.k[-1]
 
     def weights(self) -> Array:
         """As [tap row, tap column, channel, filter]."""
@@ -98,7 +99,7 @@ class Winograd:
 
 def choose_winograd(contraction: Contraction, direct: MicroKernel, target: Target) -> Winograd | None:
     """The fastest exact transform for `contraction`, if it is a 3x3 convolution, that beats `direct`."""
-    *taps, _ = contraction.depth
+    *taps, _ = contraction.k
     if contraction.batch or contraction.lhs.dtype != I32 or [tap.size.static for tap in taps] != [3, 3]:
         return None
     height, width = (_slides_with(contraction, tap) for tap in taps)
@@ -106,7 +107,7 @@ def choose_winograd(contraction: Contraction, direct: MicroKernel, target: Targe
         return None
     images = tuple(var for var in contraction.rows if var not in (height, width))
     wide = next(kernel for kernel in microkernels(target, I32) if kernel.lhs.dtype == I16)
-    filters = extent([*contraction.depth, *contraction.columns]).estimate()
+    filters = extent([*contraction.k, *contraction.columns]).estimate()
     limit = filters * (extent(contraction.rows).estimate() / direct.rate + 1 / _WEIGHT_BYTES_PER_CYCLE)
     plans = [Winograd(contraction, images, height, width, (taps[0], taps[1]), each) for each in _TRANSFORMS]
     plans = [plan for plan in plans if _cycles(plan, wide) * _LEAST_GAIN < limit]

@@ -15,14 +15,14 @@ import functools
 from collections import Counter, deque
 from collections.abc import Callable, Mapping
 
-from quantir.backends.cpu.codegen.legalize import legalize
-from quantir.backends.cpu.loops.expr import Load
-from quantir.backends.cpu.loops.graph import Graph, Scatter, Stage, Step, Tensor
-from quantir.backends.cpu.loops.index import ONE, Index, Var, extent, flatten, is_within, unflatten
-from quantir.backends.cpu.loops.node import Node, find, rewrite
+from quantir.backends.cpu.legalize.rewrites import legalize
 from quantir.backends.cpu.schedule import nests
-from quantir.backends.cpu.schedule.accesses import all_reads
 from quantir.backends.cpu.schedule.kernels import Action, LoopKernel, Nest
+from quantir.loops.graph import Graph, Scatter, Stage, Statement
+from quantir.loops.index import ONE, Index, Var, extent, flatten, is_within, unflatten
+from quantir.loops.node import Node, find, rewrite
+from quantir.loops.tensors import Load, Tensor
+from quantir.loops.transforms.accesses import all_reads
 from quantir.runtime.targets import Target
 
 _LARGEST_GROUP = 12
@@ -120,9 +120,9 @@ class _Group:
 
 
 def form_kernels(graph: Graph, target: Target, threads: int) -> list[Action]:
-    readers = Counter([*graph.outputs, *(tensor for step in graph.steps for tensor in all_reads(step))])
+    readers = Counter([*graph.outputs, *(tensor for step in graph.statements for tensor in all_reads(step))])
     member_for = functools.cache(lambda stage: _Member(stage, target))
-    pending = deque(graph.steps)
+    pending = deque(graph.statements)
     actions: list[Action] = []
     while pending:
         step = pending.popleft()
@@ -130,7 +130,7 @@ def form_kernels(graph: Graph, target: Target, threads: int) -> list[Action]:
             actions.append(nests.scatter_kernel(step, target))
         elif not isinstance(step, Tensor):
             actions.append(dataclasses.replace(step, expr=legalize(step.expr, target)))
-        elif isinstance(step, Stage) and step.products:
+        elif isinstance(step, Stage) and step.contractions:
             actions.append(nests.tiled_kernel(step, target))
         elif isinstance(step, Stage):
             group = _Group(member_for(step), threads)
@@ -140,14 +140,14 @@ def form_kernels(graph: Graph, target: Target, threads: int) -> list[Action]:
     return actions
 
 
-def _gather(group: _Group, pending: deque[Step], member_for: Callable[[Stage], _Member]) -> None:
+def _gather(group: _Group, pending: deque[Statement], member_for: Callable[[Stage], _Member]) -> None:
     """Move into `group` the next steps that can join it, and need nothing that they would overtake."""
     overtaken: list[Stage] = []
     while pending and len(overtaken) < _LOOKAHEAD and len(group.members) < _LARGEST_GROUP:
         if not isinstance(stage := pending[0], Stage):
             break
         pending.popleft()
-        movable = not stage.products and not stage.unrolled and all_reads(stage).isdisjoint(overtaken)
+        movable = not stage.contractions and not stage.unrolled and all_reads(stage).isdisjoint(overtaken)
         if not (movable and group.admit(member_for(stage))):
             overtaken.append(stage)
     pending.extendleft(reversed(overtaken))

@@ -7,10 +7,11 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from quantir.backends.cpu.contractions.product import Product
-from quantir.backends.cpu.loops.expr import Expr, Load
-from quantir.backends.cpu.loops.graph import Check, Size, Tensor, tensors_read
-from quantir.backends.cpu.loops.index import ONE, Index, Indexable, Var, substitute
+from quantir.backends.cpu.contractions.packed import PackedContraction
+from quantir.loops.expr import Expr
+from quantir.loops.graph import Check, SizeBinding
+from quantir.loops.index import ONE, Index, Indexable, Var, substitute
+from quantir.loops.tensors import Load, Tensor, tensors_read
 
 
 @dataclass(frozen=True)
@@ -64,16 +65,16 @@ class LoopKernel:
 
 @dataclass(frozen=True)
 class TiledKernel:
-    """Computes `products`, which share their loops, a tile at a time, and runs `epilogue` on each tile."""
+    """Computes `contractions`, which share their loops, a tile at a time, and runs `epilogue` on each."""
 
     node: str
-    products: tuple[Product, ...]
+    contractions: tuple[PackedContraction, ...]
     epilogue: Nest
 
     @property
     def blocks(self) -> dict[str, Index]:
         """How many tasks there are along each loop, from the outermost to the innermost."""
-        lead = self.products[0]
+        lead = self.contractions[0]
         counts = {
             "batch": ONE if lead.all_batches else lead.batch.size,
             "rows": lead.row.size.ceil_div(lead.tile.rows * lead.blocking.tiles),
@@ -91,10 +92,10 @@ class TiledKernel:
 
     @property
     def reads(self) -> list[Tensor]:
-        operands = (tensor for product in self.products for tensor in product.reads)
+        operands = (tensor for product in self.contractions for tensor in product.reads)
         read = dict.fromkeys([*operands, *tensors_read(self.epilogue.expr)])
-        return [tensor for tensor in read if all(tensor is not product.sums for product in self.products)]
+        return [tensor for tensor in read if all(tensor is not product.sums for product in self.contractions)]
 
 
 Kernel = LoopKernel | TiledKernel
-Action = Kernel | Check | Size
+Action = Kernel | Check | SizeBinding

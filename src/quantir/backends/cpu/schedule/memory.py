@@ -18,9 +18,10 @@ from dataclasses import dataclass, field
 import numpy as np
 from numpy.typing import NDArray
 
-from quantir.backends.cpu.loops.graph import Check, Constant, Size, Tensor, tensors_read
-from quantir.backends.cpu.loops.index import Index
 from quantir.backends.cpu.schedule.kernels import Action
+from quantir.loops.graph import Check, SizeBinding
+from quantir.loops.index import Index
+from quantir.loops.tensors import Constant, Tensor, tensors_read
 
 ALIGNMENT = 64
 
@@ -52,7 +53,7 @@ class MemoryPlan:
 
 
 def _reads(action: Action) -> list[Tensor]:
-    return tensors_read(action.expr) if isinstance(action, Check | Size) else action.reads
+    return tensors_read(action.expr) if isinstance(action, Check | SizeBinding) else action.reads
 
 
 def plan_memory(actions: Sequence[Action], outputs: Collection[Tensor], isolate: bool) -> MemoryPlan:
@@ -62,7 +63,7 @@ def plan_memory(actions: Sequence[Action], outputs: Collection[Tensor], isolate:
     free: list[_Block] = []
     held: dict[Tensor, _Block] = {}
     for number, action in enumerate(actions):
-        for tensor in () if isinstance(action, Check | Size) else action.writes:
+        for tensor in () if isinstance(action, Check | SizeBinding) else action.writes:
             if tensor not in outputs:
                 block = held[tensor] = _take(free, tensor.bytes) or _add_block(plan, tensor.bytes, isolate)
                 (plan.arena_offsets if block.in_arena else plan.slots)[tensor] = block.place

@@ -14,20 +14,20 @@ import dataclasses
 from collections import Counter
 
 from quantir.backends.cpu.contractions.tiling import choose_blocking
-from quantir.backends.cpu.loops.expr import Load
-from quantir.backends.cpu.loops.graph import Graph, Stage, Tensor
-from quantir.backends.cpu.loops.index import ONE, extent, flatten, substitute
-from quantir.backends.cpu.loops.node import find
-from quantir.backends.cpu.loops.reindex import invert
-from quantir.backends.cpu.schedule.accesses import Access, accesses, all_reads
-from quantir.backends.cpu.schedule.inlining import expand
+from quantir.loops.graph import Graph, Stage
+from quantir.loops.index import ONE, extent, flatten, substitute
+from quantir.loops.node import find
+from quantir.loops.reindex import invert
+from quantir.loops.tensors import Load, Tensor
+from quantir.loops.transforms.accesses import Access, accesses, all_reads
+from quantir.loops.transforms.inlining import expand
 from quantir.runtime.targets import Target
 
 
-def merge_products(graph: Graph, target: Target, threads: int) -> None:
-    readers = Counter([*graph.outputs, *(tensor for step in graph.steps for tensor in all_reads(step))])
+def merge_contractions(graph: Graph, target: Target, threads: int) -> None:
+    readers = Counter([*graph.outputs, *(tensor for step in graph.statements for tensor in all_reads(step))])
     absorbed: set[Tensor] = set()
-    for stage in (step for step in graph.steps if isinstance(step, Stage)):
+    for stage in (step for step in graph.statements if isinstance(step, Stage)):
         found = list(accesses(stage.expr))
         counts = Counter(access.load.tensor for access in found)
         for access in found:
@@ -42,17 +42,19 @@ def merge_products(graph: Graph, target: Target, threads: int) -> None:
                 stage.expr = expand(stage.expr, {other})
                 absorbed.add(other)
                 break
-    graph.steps = [step for step in graph.steps if step not in absorbed]
+    graph.statements = [step for step in graph.statements if step not in absorbed]
 
 
 def _is_simple(stage: Stage) -> bool:
-    return len(stage.products) == 1 and not stage.products[0].all_batches
+    return len(stage.contractions) == 1 and not stage.contractions[0].all_batches
 
 
 def _sum_read(other: Stage, access: Access) -> Load | None:
     """The one sum of `other`'s product that is behind `access`."""
     sums = [
-        load for load in find(Load, other.at(access.load.indices)) if load.tensor is other.products[0].sums
+        load
+        for load in find(Load, other.at(access.load.indices))
+        if load.tensor is other.contractions[0].sums
     ]
     return sums[0] if len(sums) == 1 else None
 
@@ -60,17 +62,17 @@ def _sum_read(other: Stage, access: Access) -> Load | None:
 def _pair(stage: Stage, other: Stage, access: Access) -> bool:
     if not _is_simple(stage) or not access.plain:
         return False
-    lead, read = stage.products[0], _sum_read(other, access)
-    product = other.products[0].beside(lead)
+    lead, read = stage.contractions[0], _sum_read(other, access)
+    product = other.contractions[0].beside(lead)
     if not product or not read or substitute(read, stage.placement) is not product.sums[lead.loops]:
         return False
-    stage.products = lead, product
+    stage.contractions = lead, product
     return True
 
 
 def _sum_batches(stage: Stage, other: Stage, access: Access, target: Target, threads: int) -> bool:
-    product, read = other.products[0], _sum_read(other, access)
-    if stage.products or stage.unrolled or not read or product.batch.size is ONE:
+    product, read = other.contractions[0], _sum_read(other, access)
+    if stage.contractions or stage.unrolled or not read or product.batch.size is ONE:
         return False
     if read.indices[0] is not flatten(access.loops) or extent(access.loops) is not product.batch.size:
         return False
@@ -80,6 +82,6 @@ def _sum_batches(stage: Stage, other: Stage, access: Access, target: Target, thr
     blocking = choose_blocking(
         product.kernel, product.tile, product.problem.batches_joined(), target, threads
     )
-    stage.products = (dataclasses.replace(product, blocking=blocking, all_batches=True),)
+    stage.contractions = (dataclasses.replace(product, blocking=blocking, all_batches=True),)
     stage.placement = placement
     return True

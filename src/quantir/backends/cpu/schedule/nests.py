@@ -5,14 +5,14 @@ from __future__ import annotations
 import dataclasses
 import math
 
-from quantir.backends.cpu.codegen.legalize import legalize
-from quantir.backends.cpu.loops.expr import Expr, Reduce, least
-from quantir.backends.cpu.loops.graph import Scatter, Stage
-from quantir.backends.cpu.loops.index import Var, each_value, extent, index, substitute, unflatten
-from quantir.backends.cpu.loops.node import Node, rewrite
-from quantir.backends.cpu.loops.reindex import merge_loops, split_loops
+from quantir.backends.cpu.legalize.rewrites import legalize
 from quantir.backends.cpu.schedule.kernels import LoopKernel, Nest, TiledKernel
 from quantir.backends.cpu.schedule.vectorization import choose_axis
+from quantir.loops.expr import Expr, Reduce, least
+from quantir.loops.graph import Scatter, Stage
+from quantir.loops.index import Var, each_value, extent, index, substitute, unflatten
+from quantir.loops.node import Node, rewrite
+from quantir.loops.reindex import merge_loops, split_loops
 from quantir.runtime.targets import Target
 
 TASK_COST = 4000
@@ -108,11 +108,11 @@ def scatter_kernel(scatter: Scatter, target: Target) -> LoopKernel:
 
 def tiled_kernel(stage: Stage, target: Target) -> TiledKernel:
     products = []
-    for product in stage.products:
+    for product in stage.contractions:
         # The panels' steps are numbered in order, so summed loops that are contiguous on the left can merge.
-        depth, values = merge_loops(product.depth, [product.lhs])
+        depth, values = merge_loops(product.k, [product.lhs])
         merged = product.with_sides(substitute(product.lhs, values), legalize(product.rhs.expr, target))
-        products.append(dataclasses.replace(merged, depth=tuple(depth)))
+        products.append(dataclasses.replace(merged, k=tuple(depth)))
     epilogue = Nest((), stage[(stage.position(stage.vars),)], legalize(stage.expr, target))
     node = " + ".join(product.sums.node for product in products)
     return TiledKernel(node, tuple(products), epilogue.over(list(products[0].loops), stage.placement))

@@ -5,9 +5,10 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from quantir.backends.cpu.loops.expr import Expr, Fold, Load, Op, Reduce
-from quantir.backends.cpu.loops.index import ONE, Var, extent
-from quantir.backends.cpu.loops.node import Node, find, walk
+from quantir.loops.expr import Expr, Fold, Op, Reduce
+from quantir.loops.index import ONE, Var, extent
+from quantir.loops.node import Node, find, walk
+from quantir.loops.tensors import Load
 
 _MOST_OPS, _LARGEST_UNROLLED = 200, 600
 """Limits on code: a wide loop's ops times its vectors, and an unrolled reduction's nodes times its length."""

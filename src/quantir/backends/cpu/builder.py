@@ -1,0 +1,180 @@
+"""Small helpers that let a kernel be written like its algorithm. Ops go to the current insertion point."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+from torch_mlir import ir
+from torch_mlir.dialects import llvm, scf, vector
+
+from quantir.loops.expr import BOOL, F32, F64, I8, I64, INTEGER_PREDICATES, DType
+
+_DYNAMIC_INDEX = -(2**31)
+"""How `llvm.getelementptr` marks an index that is an operand."""
+
+
+def width_of(value: ir.Value) -> int | None:
+    """The number of lanes of a vector, or None for a scalar."""
+    type_ = value.type
+    return type_.shape[0] if isinstance(type_, ir.VectorType) else None
+
+
+class Builder:
+    """Half-precision floats are held as their bits: `legalize` has left no arithmetic on them."""
+
+    def __init__(self) -> None:
+        self.pointer = ir.Type.parse("!llvm.ptr")
+        self._types: dict[tuple[DType, int | None], ir.Type] = {}
+
+    def type(self, dtype: DType, width: int | None = None) -> ir.Type:
+        if (dtype, width) not in self._types:
+            name = "i1" if dtype == BOOL else f"{'f' if dtype in (F32, F64) else 'i'}{8 * dtype.itemsize}"
+            self._types[dtype, width] = ir.Type.parse(f"vector<{width}x{name}>" if width else name)
+        return self._types[dtype, width]
+
+    def op(
+        self, name: str, *operands: ir.Value, result: ir.Type | None = None, **attributes: Any
+    ) -> ir.Value:
+        """An op with one result, by default of its last operand's type."""
+        return ir.Operation.create(name, [result or operands[-1].type], operands, attributes or None).result
+
+    def constant(self, value: Any, dtype: DType = I64) -> ir.Value:
+        if dtype.kind in "ib":
+            type_ = self.type(dtype)
+            return self.op("arith.constant", result=type_, value=ir.IntegerAttr.get(type_, int(value)))
+        # MLIR's LLVM prints float literals in a form that llvmlite's cannot parse. Frozen bits stay integers.
+        bits = np.asarray(value, dtype).view(f"i{dtype.itemsize}")
+        return self.bitcast(self.op("llvm.freeze", self.constant(bits, bits.dtype)), self.type(dtype))
+
+    def integers(self, values: Iterable[int], dtype: DType = I64) -> ir.Value:
+        scalar = self.type(dtype)
+        lanes = [ir.IntegerAttr.get(scalar, int(value)) for value in values]
+        type_ = self.type(dtype, len(lanes))
+        return self.op("arith.constant", result=type_, value=ir.DenseElementsAttr.get(lanes, type=type_))
+
+    def bitcast(self, value: ir.Value, type_: ir.Type) -> ir.Value:
+        return value if value.type == type_ else self.op("llvm.bitcast", value, result=type_)
+
+    def splat(self, value: ir.Value, width: int | None) -> ir.Value:
+        if width is None or width_of(value):
+            return value
+        return self.op("vector.broadcast", value, result=ir.VectorType.get([width], value.type))
+
+    def align(self, *values: ir.Value) -> tuple[list[ir.Value], int | None]:
+        """`values` as vectors if any of them is one, and their width."""
+        width = next(filter(None, map(width_of, values)), None)
+        return [self.splat(value, width) for value in values], width
+
+    def elementwise(self, name: str, *operands: ir.Value) -> ir.Value:
+        return self.op(name, *self.align(*operands)[0])
+
+    def compare(self, predicate: str, left: ir.Value, right: ir.Value | int, dtype: DType = I64) -> ir.Value:
+        operands, width = self.align(left, self.constant(right, dtype) if isinstance(right, int) else right)
+        code = ir.IntegerAttr.get(self.type(I64), INTEGER_PREDICATES.index(predicate))
+        return self.op("arith.cmpi", *operands, result=self.type(BOOL, width), predicate=code)
+
+    def shuffle(self, value: ir.Value, lanes: Iterable[int]) -> ir.Value:
+        return vector.shuffle(value, value, list(lanes))
+
+    def interleave(self, values: Sequence[ir.Value]) -> ir.Value:
+        """One vector of the first lane of each of `values`, then the second of each, and so on."""
+        width = values[0].type.shape[0]
+        joined = values[0]
+        for number, value in enumerate(values[1:], 2):
+            joined = vector.shuffle(joined, value, list(range(number * width)))
+        return self.shuffle(
+            joined, (part * width + lane for lane in range(width) for part in range(len(values)))
+        )
+
+    def lane(self, value: ir.Value, number: int) -> ir.Value:
+        return vector.extract(value, [], [number]) if width_of(value) else value
+
+    def gather_lanes(self, values: Sequence[ir.Value]) -> ir.Value:
+        return self.op(
+            "vector.from_elements", *values, result=ir.VectorType.get([len(values)], values[0].type)
+        )
+
+    def mask_bits(self, mask: ir.Value) -> ir.Value:
+        """A mask as one integer, with a bit for each lane."""
+        return self.bitcast(mask, ir.IntegerType.get_signless(width_of(mask)))
+
+    def any(self, mask: ir.Value) -> ir.Value:
+        return self._compare_bits("ne", mask, 0)
+
+    def all(self, mask: ir.Value) -> ir.Value:
+        return self._compare_bits("eq", mask, -1)
+
+    def _compare_bits(self, predicate: str, mask: ir.Value, value: int) -> ir.Value:
+        bits = self.mask_bits(mask)
+        return self.compare(
+            predicate,
+            bits,
+            self.op("arith.constant", result=bits.type, value=ir.IntegerAttr.get(bits.type, value)),
+        )
+
+    def intrinsic(self, name: str, result: ir.Type, *operands: ir.Value) -> ir.Value:
+        return llvm.CallIntrinsicOp(result, f"llvm.{name}", operands, [], []).result
+
+    def pin(self, value: ir.Value) -> ir.Value:
+        """`value`, held in an x86 vector register at this point: LLVM moves no memory access across it."""
+        return llvm.InlineAsmOp(value.type, [value], "", "=v,0,~{memory}", has_side_effects=True).result
+
+    def call(self, callee: str | ir.Value, result: ir.Type, *operands: ir.Value) -> ir.Value:
+        if isinstance(callee, str):
+            return llvm.CallOp(result, operands, [], [], callee=callee).result
+        return llvm.CallOp(result, [callee, *operands], [], []).result
+
+    def offset(self, pointer: ir.Value, count: ir.Value | int, dtype: DType = I8) -> ir.Value:
+        """`pointer` moved on by `count` elements. A vector of counts gives a vector of pointers."""
+        count = self.constant(count) if isinstance(count, int) else count
+        width = width_of(count)
+        type_ = ir.VectorType.get([width], self.pointer) if width else self.pointer
+        element = self.type(I8 if dtype == BOOL else dtype)
+        return llvm.GEPOp(type_, pointer, [count], [_DYNAMIC_INDEX], element, noWrapFlags=0).result
+
+    def load(self, pointer: ir.Value, type_: ir.Type, *, invariant: bool = False) -> ir.Value:
+        return llvm.LoadOp(type_, pointer, alignment=1, invariant=invariant or None).result
+
+    def store(self, value: ir.Value, pointer: ir.Value) -> None:
+        llvm.StoreOp(value, pointer, alignment=1)
+
+    def prefetch(self, pointer: ir.Value, level: int, *, write: bool = False) -> None:
+        """Start to fetch a line into the cache of `level`. The address need not be valid."""
+        llvm.Prefetch(pointer, rw=int(write), hint=4 - level, cache=1)
+
+    def allocate(self, count: int, dtype: DType) -> ir.Value:
+        """Room on the stack, aligned for any vector."""
+        return llvm.AllocaOp(self.pointer, self.constant(count), self.type(dtype), alignment=64).result
+
+    @contextmanager
+    def loop(self, start: ir.Value, stop: ir.Value, state: list[ir.Value]) -> Iterator[ir.Value]:
+        """Gives the counter. The body reads and replaces `state`, which ends as the loop's results."""
+        loop = scf.ForOp(start, stop, self.constant(1), state)
+        with ir.InsertionPoint(loop.body):
+            state[:] = loop.inner_iter_args
+            yield loop.induction_variable
+            scf.YieldOp(state)
+        state[:] = loop.results
+
+    @contextmanager
+    def when(self, condition: ir.Value) -> Iterator[None]:
+        with ir.InsertionPoint(scf.IfOp(condition).then_block):
+            yield
+            scf.YieldOp([])
+
+    def choose(
+        self,
+        condition: ir.Value,
+        type_: ir.Type,
+        then: Callable[[], ir.Value],
+        otherwise: Callable[[], ir.Value],
+    ) -> ir.Value:
+        """The value of one side or the other, with the code of each in its own branch."""
+        branch = scf.IfOp(condition, [type_], has_else=True)
+        for block, side in ((branch.then_block, then), (branch.else_block, otherwise)):
+            with ir.InsertionPoint(block):
+                scf.YieldOp([side()])
+        return branch.result

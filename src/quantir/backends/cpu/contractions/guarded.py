@@ -1,0 +1,65 @@
+"""Summing in 16 bits, wherever the activations are small enough for that to be exact.
+
+A weight is at most 128 in magnitude, so products fit 16 bits for as long as their activations add up to at
+most 256. Behind a rectifier most codes are near zero, and the eight that meet in one 16-bit lane over a *run*
+of four steps seldom pass that. Such a run is *quiet*: it is widened once, and not at every step.
+
+The kernel looks at the codes before it relies on this. It takes the steps of any other run one by one, and a
+step in which a single pair passes 256 twice, with one weight of each pair at a time. So the sums are exact
+for any input, and only the time depends on it.
+"""
+
+from __future__ import annotations
+
+from quantir.backends.cpu.contractions.microkernels import MicroKernel
+from quantir.loops.contractions import Contraction
+from quantir.loops.expr import Expr, Reduce
+from quantir.loops.graph import Stage
+from quantir.loops.index import extent
+from quantir.loops.node import find
+from quantir.loops.ranges import Range, value_range
+from quantir.loops.tensors import tensors_read
+
+STEPS_PER_RUN = 4
+LARGEST_TOTAL = 256
+
+_ZERO_POINTS = Range(0, 16)
+"""Those that ReLU, GELU and SiLU give. Codes cluster round them, and eight make half the largest total."""
+
+_FEWEST_ROWS, _FEWEST_COLUMNS = 8, 64
+"""With fewer rows the time is in reading the weights, and with fewer columns in looking at the codes."""
+
+
+def likely_quiet(contraction: Contraction, zero_point: Expr | None, kernel: MicroKernel) -> bool:
+    """Whether `contraction` can be cut into runs, and most of them can be expected to be quiet.
+
+    A convolution with a window is left out: it would look at each code once for every window that holds it.
+    """
+    depth = extent(contraction.k).static
+    return (
+        kernel.accumulator == contraction.lhs.dtype
+        and not contraction.batch
+        and len(contraction.k) == 1
+        and depth is not None
+        and depth % (STEPS_PER_RUN * kernel.group) == 0
+        and extent(contraction.rows).estimate() >= _FEWEST_ROWS
+        and extent(contraction.columns).estimate() >= _FEWEST_COLUMNS
+        and (zero_point is None or _ZERO_POINTS.covers(value_range(zero_point)))
+        and _follows_a_product(contraction.lhs)
+    )
+
+
+def _follows_a_product(side: Expr) -> bool:
+    """Long sums have long tails, which the range of the codes has to cover.
+
+    Pixels fill that range, and so do the short sums of a depthwise convolution.
+    """
+    pending, seen = tensors_read(side), set()
+    while pending:
+        if isinstance(stage := pending.pop(), Stage) and stage not in seen:
+            if stage.contractions:
+                return True
+            seen.add(stage)
+            if not any(total.combiner in ("arith.addi", "arith.addf") for total in find(Reduce, stage.expr)):
+                pending += tensors_read(stage.expr)
+    return False

@@ -1,0 +1,75 @@
+"""Full-range weights on an instruction that saturates pairs of products, with no saturation.
+
+`pmaddubsw` clips each sum of two products to 16 bits. Against unsigned bytes, that cannot happen if the two
+weights add up to at most 128 in magnitude: 255 * 128 = 32640. Trained weights cluster round zero, so few
+pairs add up to more. The second weight of each such pair is taken out of its panel and multiplied in a step
+of its own, where its partner is zero.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from quantir.backends.cpu.contractions.microkernels import MicroKernel
+from quantir.loops.contractions import Contraction
+from quantir.loops.evaluate import Array, evaluate
+from quantir.loops.expr import I16, I32, Expr
+from quantir.loops.index import Var, extent, index, substitute, unflatten
+from quantir.loops.tensors import Constant, VariableLengthConstant
+
+_LARGEST_PAIR = 128
+
+_SAMPLED_VECTORS = 8
+
+
+@dataclass(frozen=True)
+class Outliers:
+    """The extra steps of a product: entry `e` multiplies the vector `weights[e]` at the step `steps[e]`.
+
+    The vectors of sums are numbered by batch, panel and place in the panel. Number `v` takes the entries from
+    `starts[v]` up to `starts[v + 1]`. All three tables are flat.
+    """
+
+    starts: Constant
+    steps: VariableLengthConstant
+    weights: VariableLengthConstant
+
+
+def _too_large(weights: Array) -> Array:
+    """Which of the pairs along the last axis could saturate."""
+    return np.abs(weights[..., ::2].astype(I16) + weights[..., 1::2]) > _LARGEST_PAIR
+
+
+def extra_steps(contraction: Contraction, weights: Expr, kernel: MicroKernel) -> float:
+    """About how many extra steps `weights` need for each ordinary one, from a sample of their columns."""
+    columns = extent(contraction.columns).estimate()
+    column = Var(min(columns, _SAMPLED_VECTORS * kernel.lanes))
+    spread = unflatten(index(column) * (columns // column.size.estimate()), contraction.columns)
+    sample = substitute(weights, {**spread, **dict.fromkeys(contraction.batch, 0)})
+    data = evaluate([column, *contraction.k], sample)
+    padding = [(0, 0)] * (data.ndim - 1) + [(0, -data.shape[-1] % kernel.group)]
+    pairs = _too_large(np.pad(data, padding).reshape(len(data), -1, kernel.group))
+    return float(np.logical_or.reduceat(pairs, range(0, len(pairs), kernel.lanes)).any(-1).mean())
+
+
+def split_pairs(panels: Array, kernel: MicroKernel) -> tuple[Array, Outliers | None]:
+    """`panels`, as `[batch, panel, step, lane]`, less the weights that need extra steps; and the steps."""
+    vectors = panels.copy().reshape(*panels.shape[:3], -1, kernel.lanes * kernel.group).swapaxes(2, 3)
+    too_large = _too_large(vectors)
+    affected = too_large.any(-1)
+    if not affected.any():
+        return panels, None
+    weights = vectors[affected]
+    weights[:, ::2] = 0
+    weights[:, 1::2] *= too_large[affected]
+    vectors[affected] -= weights
+    starts = np.concatenate([[0], affected.sum(-1).cumsum()])
+    steps = np.nonzero(affected)[-1]
+    outliers = Outliers(
+        Constant(starts.astype(I32)),
+        VariableLengthConstant(steps.astype(I32)),
+        VariableLengthConstant(weights.reshape(-1)),
+    )
+    return vectors.swapaxes(2, 3).reshape(panels.shape), outliers

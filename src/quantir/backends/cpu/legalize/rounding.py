@@ -1,0 +1,127 @@
+"""A cheaper spelling of the last steps of a quantize, which ends nearly every integer kernel.
+
+    fptosi(clamp(roundeven(x) + zero_point, low, high))
+    ->  round_to_integer(clamp(x, low - zero_point, high - zero_point)) + zero_point
+
+Rounding is monotonic and the bounds are whole numbers, so clamping first gives the same code, and one
+instruction can then both round and convert. NaN gives `low` either way. A dequantize that follows in the same
+kernel cancels the zero point. On x86, the instructions that pack integers into bytes do the lower clamp of a
+uint8 for free.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+from torch_mlir import ir
+
+from quantir.backends.cpu.builder import Builder, width_of
+from quantir.loops.expr import F32, FLOAT_PREDICATES, I8, I16, I32, Const, Expr, Op, apply, const, select
+from quantir.loops.ranges import Range, value_range
+from quantir.runtime.targets import Target
+
+ROUND = "llvm.intr.lrint"
+"""To the nearest i32, ties to even. On x86, NaN and whatever is too large give the least i32."""
+
+PACK = "x86.pack"
+"""An i32 saturated to uint8."""
+
+_PACKS = {16: "x86.avx512.pack{}.512", 8: "x86.avx2.pack{}"}
+
+
+class _Quantize(NamedTuple):
+    scaled: Expr
+    zero_point: Expr
+    codes: Range
+
+    def round(self, *, clamp_low: bool = True) -> Expr:
+        # The quarter changes no result. It keeps the bound from being zero, against which LLVM needs two ops.
+        low, high = (
+            const(end, F32) - self.zero_point.cast("sitofp", F32)
+            for end in (self.codes.low - 0.25, self.codes.high)
+        )
+        x = select(self.scaled.compare("ogt", low), self.scaled, low) if clamp_low else self.scaled
+        return apply(ROUND, select(high.compare("olt", x), high, x), dtype=I32) + self.zero_point
+
+
+def simplify_quantize(op: Op, target: Target) -> Expr | None:
+    """A replacement for `op`, if it is the conversion that ends a quantize, or a cast of that."""
+    match op:
+        case Op(
+            name="arith.extui" | "arith.extsi", operands=(Op(name="arith.trunci", operands=(x,)) as codes,)
+        ):
+            kept = Range.of(np.dtype(f"{'u' if op.name == 'arith.extui' else 'i'}{codes.dtype.itemsize}"))
+            if (found := _match(x)) and kept.covers(found.codes):
+                return found.round().to(op.dtype)
+        case Op(name="arith.trunci", operands=(x,)) if op.dtype == I8 and target.has("avx2"):
+            if (found := _match(x)) and found.codes == (0, 255) and value_range(found.zero_point).low >= 0:
+                return apply(PACK, found.round(clamp_low=False), dtype=I8)
+    found = _match(op)
+    return found.round() if found else None
+
+
+def _match(expr: Expr) -> _Quantize | None:
+    if (
+        not isinstance(expr, Op)
+        or expr.name != "arith.fptosi"
+        or (expr.dtype, expr.operands[0].dtype) != (I32, F32)
+    ):
+        return None
+    upper = _bounded(expr.operands[0], "olt")
+    lower = upper and _bounded(upper[0], "ogt")
+    if not upper or not lower or lower[1] > upper[1]:
+        return None
+    codes = Range(lower[1], upper[1])
+    match lower[0]:
+        case Op(name="math.roundeven", operands=(x,)):
+            return _Quantize(x, const(0, I32), codes)
+        case Op(name="arith.addf", operands=(Op(name="math.roundeven", operands=(x,)), addend)):
+            zero_point = _small_integer(addend)
+            return _Quantize(x, zero_point, codes) if zero_point else None
+    return None
+
+
+def _bounded(expr: Expr, predicate: str) -> tuple[Expr, int] | None:
+    """`x` and `bound`, if `expr` is `x <predicate> bound ? x : bound`."""
+    match expr:
+        case Op(name="arith.select", operands=(Op(name="arith.cmpf") as test, x, Const() as bound)):
+            if (
+                test.operands == (x, bound)
+                and test.predicate == FLOAT_PREDICATES.index(predicate)
+                and _small_integer(bound)
+            ):
+                return x, int(bound.value)
+    return None
+
+
+def _small_integer(expr: Expr) -> Expr | None:
+    """A float as an i32, if it is known to be a whole number of about 16 bits at most."""
+    match expr:
+        case Const(value=value) if abs(value) <= 2**16 and value == int(value):
+            return const(value, I32)
+        case Op(name="arith.sitofp" | "arith.uitofp", operands=(x,)) if x.dtype in (I8, I16):
+            return x.cast("extsi" if expr.name == "arith.sitofp" else "extui", I32)
+    return None
+
+
+def emit_pack(build: Builder, target: Target, value: ir.Value) -> ir.Value:
+    width, lanes = width_of(value), target.vector_bytes // 4
+    if width is None or width < 2 * lanes or width & (width - 1) or width > 4 * lanes:
+        clamped = build.elementwise(
+            "arith.minsi",
+            build.elementwise("arith.maxsi", value, build.constant(0, I32)),
+            build.constant(255, I32),
+        )
+        return build.op("arith.trunci", clamped, result=build.type(I8, width))
+    parts = [build.shuffle(value, range(first, first + lanes)) for first in range(0, width, lanes)]
+    pairs = zip(parts[::2], parts[1::2], strict=True)
+    words = [
+        build.intrinsic(_PACKS[lanes].format("ssdw"), build.type(I16, 2 * lanes), *pair) for pair in pairs
+    ]
+    packed = build.intrinsic(_PACKS[lanes].format("uswb"), build.type(I8, 4 * lanes), words[0], words[-1])
+    # Each 16 bytes now hold four lanes of each part in turn.
+    order = (4 * quad + part for part in range(len(parts)) for quad in range(lanes // 4))
+    return build.bitcast(
+        build.shuffle(build.bitcast(packed, build.type(I32, lanes)), order), build.type(I8, width)
+    )

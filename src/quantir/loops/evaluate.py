@@ -1,0 +1,113 @@
+"""Computing at compile time, with NumPy, what depends on constants alone. This packs the weights."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from quantir.ir import scalar_ops
+from quantir.loops.expr import (
+    F64,
+    Computed,
+    Const,
+    Expr,
+    Guard,
+    IndexValue,
+    NonNegative,
+    Op,
+    Reduce,
+    is_float,
+)
+from quantir.loops.index import Index, Quotient, Var
+from quantir.loops.node import Node, find, walk
+from quantir.loops.tensors import Constant, Load
+
+Array = NDArray[Any]
+
+_SLAB = 1 << 20
+"""About how many elements are computed at once, which bounds the temporaries."""
+
+
+def is_evaluable(expr: Expr) -> bool:
+    """Whether `expr` reads only constants and runs over static ranges."""
+    return all(map(_is_evaluable, walk(expr)))
+
+
+def _is_evaluable(node: Node) -> bool:
+    match node:
+        case Load():
+            return isinstance(node.tensor, Constant) and node.tensor.data.size > 0
+        case Op():
+            return bool(scalar_ops.can_evaluate(node.name))
+        case Var():
+            return node.size.static is not None
+        case Reduce():
+            return node.combiner == "arith.addi" and all(map(_is_evaluable, node.over))
+    return isinstance(node, Index | Quotient | Computed | Const | IndexValue | NonNegative | Guard)
+
+
+def evaluate(variables: Sequence[Var], expr: Expr) -> Array:
+    """The array whose element at `variables` is `expr`."""
+    grid = [*variables, *(var for reduce in find(Reduce, expr) for var in reduce.over)]
+    sizes = [var.size.estimate() for var in grid]
+    result = np.empty(sizes[: len(variables)], expr.dtype)
+    ranges = dict(zip(grid, np.ogrid[tuple(map(slice, sizes))] if grid else (), strict=True))
+    axis = next((axis for axis, size in enumerate(result.shape) if size > 1), None)
+    if axis is None:
+        result[...] = _Evaluator(ranges).value(expr).reshape(result.shape)
+        return result
+    step = max(_SLAB * sizes[axis] // max(int(np.prod(sizes)), 1), 1)
+    for start in range(0, sizes[axis], step):
+        slab = (*[slice(None)] * axis, slice(start, start + step))
+        values = _Evaluator({**ranges, grid[axis]: ranges[grid[axis]][slab]}).value(expr)
+        result[slab] = values.reshape(values.shape[: len(variables)])
+    return result
+
+
+class _Evaluator:
+    """Each variable lies along an axis of its own, so a value is only as large as the variables it uses."""
+
+    def __init__(self, ranges: Mapping[Var, Array]) -> None:
+        self._axes = {var: axis for axis, var in enumerate(ranges)}
+        self._values: dict[Node, Array] = dict(ranges.items())
+
+    def value(self, node: Node) -> Array:
+        if node not in self._values:
+            with np.errstate(all="ignore"):
+                self._values[node] = np.asarray(self._compute(node))
+        return self._values[node]
+
+    def _compute(self, node: Node) -> Any:
+        if isinstance(node, Index):
+            total: Any = 0
+            for monomial, factor in node.terms:
+                term: Any = factor
+                for atom in monomial:
+                    term = term * self.value(atom)
+                total = total + term
+            return total
+        parts = [self.value(part) for part in node.parts]
+        match node:
+            case Const():
+                return node.value
+            case Quotient():
+                return parts[0] // parts[1]
+            case NonNegative():
+                return parts[0] >= 0
+            case Op():
+                return scalar_ops.evaluate(node.name, parts, node.dtype, node.predicate)
+            case Guard():
+                return np.where(*parts)
+            case Load(tensor=Constant(data=data)):  # A guard's unchosen side may be out of bounds.
+                return data[
+                    tuple(np.clip(at, 0, size - 1) for at, size in zip(parts, data.shape, strict=True))
+                ]
+            case Reduce():
+                body = np.broadcast_arrays(parts[0], *(self._values[var] for var in node.over))[0]
+                axes = tuple(self._axes[var] for var in node.over)
+                total = body.sum(axes, dtype=F64 if is_float(node.dtype) else node.dtype, keepdims=True)
+                return parts[1] + total.astype(node.dtype)
+        return parts[0]

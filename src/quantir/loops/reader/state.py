@@ -1,0 +1,133 @@
+"""What is known while a function is read: the meaning of each SSA value so far, and the graph being built."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+from torch_mlir import ir
+
+from quantir.errors import UnsupportedError
+from quantir.ir.locations import describe, node_name
+from quantir.ir.types import dtype_of
+from quantir.loops.expr import I64, TRUE, Computed, DType, Expr, at_least, index_of, value_of
+from quantir.loops.graph import Check, Graph, SizeBinding, Stage, define
+from quantir.loops.index import Index, Indexable, Symbol, index, is_nonnegative
+from quantir.loops.node import find
+from quantir.loops.tensors import Tensor
+from quantir.runtime.signature import TensorSpec
+
+T = TypeVar("T", bound=Tensor)
+
+OpReader = Callable[["Reader", ir.OpView], Any]
+"""Gives the meaning of an op's result, a tensor or an expression; a list of them; or None if it has none."""
+
+
+def scalar_type(type_: ir.Type) -> DType:
+    element = type_.element_type if isinstance(type_, ir.ShapedType) else type_
+    if isinstance(element, ir.ComplexType):
+        raise UnsupportedError("The CPU back end has no complex numbers. Use a pair of real tensors.")
+    return I64 if isinstance(element, ir.IndexType) else dtype_of(element)
+
+
+class Reader:
+    def __init__(self, readers: Mapping[str, OpReader]) -> None:
+        self.graph = Graph()
+        self.values: dict[ir.Value, Any] = {}
+        self.loop_indices: Sequence[Index] = ()
+        self.nested = False
+        self._location: ir.Location | None = None
+        self._readers = readers
+        self._symbols: dict[str | Index, Index] = {}
+        self._checked: set[Expr] = {TRUE}
+
+    @property
+    def node(self) -> str:
+        """The name of the model's node that is being read."""
+        return node_name(self._location)
+
+    def complaint(self, problem: str) -> str:
+        return f"{describe(self._location)}: {problem}"
+
+    def read_block(self, block: ir.Block, arguments: Iterable[Any] = ()) -> list[Any]:
+        """Read the ops of `block`, and give the meanings of its terminator's operands."""
+        self.values.update(zip(block.arguments, arguments, strict=False))
+        *body, terminator = block.operations
+        for op in body:
+            self.read_op(op)
+        return self.all(terminator.operands)
+
+    def read_op(self, op: ir.OpView) -> None:
+        if not self.nested:
+            self._location = op.location
+        name = op.operation.name
+        read = self._readers.get(name) or self._readers.get(name.partition(".")[0])
+        if read is None:
+            raise self.unsupported(name)
+        results = read(self, op)
+        self.values.update(zip(op.results, results if isinstance(results, list) else [results], strict=False))
+
+    def unsupported(self, what: str) -> UnsupportedError:
+        return UnsupportedError(
+            self.complaint(f"it lowers to {what}, which the CPU back end cannot compile.")
+        )
+
+    @contextmanager
+    def inside(self, loop_indices: Sequence[Index] | None = None) -> Iterator[None]:
+        """Read a region, whose ops run for each element and not once for the call."""
+        outer = self.nested, self.loop_indices
+        self.nested, self.loop_indices = True, self.loop_indices if loop_indices is None else loop_indices
+        yield
+        self.nested, self.loop_indices = outer
+
+    def all(self, values: Iterable[ir.Value]) -> list[Any]:
+        return [self.values[value] for value in values]
+
+    def indices(self, values: Iterable[ir.Value]) -> list[Index]:
+        return [index_of(expr) for expr in self.all(values)]
+
+    def mixed(self, static: Iterable[int], dynamic: Iterable[ir.Value]) -> list[Index]:
+        """MLIR's list of integers in which a marker stands for the next of `dynamic`."""
+        values = iter(self.indices(dynamic))
+        return [next(values) if ir.ShapedType.is_dynamic_size(item) else index(item) for item in static]
+
+    def size(self, value: Index) -> Index:
+        """`value` as a dimension: checked not to be negative, and a symbol unless it is a polynomial."""
+        if is_nonnegative(value):
+            return value
+        self.check(at_least(value, 0), "a size is negative for inputs of these shapes.")
+        if not find(Computed, value):
+            return value
+        if value not in self._symbols:
+            symbol = Symbol(f"size{len(self._symbols)}")
+            self.graph.statements.append(SizeBinding(value_of(value), symbol))
+            self._symbols[value] = index(symbol)
+        return self._symbols[value]
+
+    def check(self, condition: Expr, problem: str) -> None:
+        if condition not in self._checked:
+            self._checked.add(condition)
+            self.graph.statements.append(Check(condition, self.complaint(problem)))
+
+    def add(self, tensor: T) -> T:
+        self.graph.statements.append(tensor)
+        return tensor
+
+    def define(self, shape: Sequence[Indexable], element: Callable[[tuple[Index, ...]], Expr]) -> Stage:
+        return self.add(define(shape, element, self.node))
+
+    def add_input(self, argument: ir.BlockArgument, spec: TensorSpec) -> None:
+        """Dimensions that the signature names alike share a symbol: the runtime checks them."""
+        shape = []
+        for axis, (size, named) in enumerate(zip(argument.type.shape, spec.shape, strict=True)):
+            if size >= 0:
+                shape.append(index(size))
+            elif isinstance(named, int):
+                shape.append(index(named))
+            else:
+                name = named or f"{spec.name}.shape[{axis}]"
+                shape.append(self._symbols.setdefault(name, index(Symbol(name))))
+        tensor = self.values[argument] = Tensor(tuple(shape), scalar_type(argument.type), spec.name)
+        tensor.fix_row_major()
+        self.graph.inputs.append(tensor)

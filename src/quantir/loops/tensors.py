@@ -1,0 +1,77 @@
+"""Tensors, and the expression that reads one element of a tensor."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from numpy.typing import NDArray
+
+from quantir.loops.expr import DType, Expr
+from quantir.loops.index import Index, Indexable, index, linearize, product
+from quantir.loops.node import Interned, Node, find, next_serial
+
+
+@dataclass(eq=False, repr=False)
+class Tensor:
+    """An array. A plain `Tensor` is filled from outside: an input, or a scratch area.
+
+    `node` names the model's node that it comes from. `order` lists its axes from the outermost in memory to
+    the innermost, and is None while the layout is free to choose.
+    """
+
+    shape: tuple[Index, ...]
+    dtype: DType
+    node: str = ""
+    order: tuple[int, ...] | None = None
+    serial: int = field(default_factory=next_serial)
+
+    def __getitem__(self, indices: Sequence[Indexable]) -> Load:
+        return Load(self, tuple(map(index, indices)))
+
+    @property
+    def size(self) -> Index:
+        return product(self.shape)
+
+    @property
+    def bytes(self) -> Index:
+        return self.size * self.dtype.itemsize
+
+    @property
+    def axes(self) -> tuple[int, ...]:
+        return tuple(range(len(self.shape))) if self.order is None else self.order
+
+    def position(self, indices: Sequence[Indexable]) -> Index:
+        """How many elements into memory the one at `indices` lies."""
+        return linearize([indices[axis] for axis in self.axes], [self.shape[axis] for axis in self.axes])
+
+    def fix_row_major(self) -> None:
+        self.order = tuple(range(len(self.shape)))
+
+
+class Constant(Tensor):
+    """An array whose contents are known at compile time."""
+
+    def __init__(self, data: NDArray[Any]) -> None:
+        super().__init__(tuple(map(index, data.shape)), data.dtype)
+        self.data = data
+
+
+class VariableLengthConstant(Constant):
+    """A flat constant whose length only other constants tell. Kernels that differ in it share code."""
+
+
+class Load(Expr, metaclass=Interned):
+    """An element of a tensor. Once layouts are chosen, its one index is its position in memory."""
+
+    def __init__(self, tensor: Tensor, indices: tuple[Index, ...]) -> None:
+        super().__init__(*indices)
+        self.tensor, self.indices, self.dtype = tensor, indices, tensor.dtype
+
+    def rebuild(self, parts: Sequence[Index]) -> Expr:
+        return Load(self.tensor, tuple(parts))
+
+
+def tensors_read(*roots: Node) -> list[Tensor]:
+    return list(dict.fromkeys(load.tensor for load in find(Load, *roots)))

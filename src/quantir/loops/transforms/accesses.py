@@ -1,0 +1,72 @@
+"""How an expression reads tensors, as fusion needs to know it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from quantir.loops.expr import Computed, Expr, Fold, Guard, Op, Reduce
+from quantir.loops.graph import Scatter, Stage, Statement
+from quantir.loops.index import Var
+from quantir.loops.node import Node, find, walk
+from quantir.loops.tensors import Constant, Load, Tensor, tensors_read
+
+_CHEAP_OPS = 5
+"""Enough for a dequantize."""
+
+
+class Access(NamedTuple):
+    """A load, the reduction loops around it, and whether it is `plain`: made once for every element."""
+
+    load: Load
+    loops: tuple[Var, ...]
+    plain: bool
+
+
+def accesses(expr: Expr) -> Iterator[Access]:
+    seen = set()
+    pending: list[tuple[Node, tuple[Var, ...], bool]] = [(expr, (), True)]
+    while pending:
+        if (entry := pending.pop()) in seen:
+            continue
+        seen.add(entry)
+        node, loops, plain = entry
+        if isinstance(node, Load):
+            yield Access(node, loops, plain)
+        if isinstance(node, Reduce | Fold):
+            loops += node.over
+        plain = plain and not isinstance(node, Reduce | Fold | Guard | Computed)
+        pending.extend((part, loops, plain) for part in node.parts)
+
+
+def operands(step: Statement) -> list[Tensor]:
+    """The tensors that `step` reads from memory, whatever is fused into its expression."""
+    if isinstance(step, Stage):
+        return list(dict.fromkeys(tensor for product in step.contractions for tensor in product.reads))
+    if isinstance(step, Scatter):
+        return [
+            tensor for tensor in tensors_read(step.initial, step.expr, *step.indices) if tensor is not step
+        ]
+    return [] if isinstance(step, Tensor) else tensors_read(step.expr)
+
+
+def all_reads(step: Statement) -> set[Tensor]:
+    return {*operands(step), *(tensors_read(step.expr) if isinstance(step, Stage) else ())}
+
+
+def is_cheap(stage: Stage) -> bool:
+    """Whether each reader should rather compute `stage` again than load it: a view, a ramp, or a widening."""
+    if any(isinstance(node, Reduce | Fold | Computed) for node in walk(stage.expr)):
+        return False
+    ops = sum(op.dtype != bool for op in find(Op, stage.expr))
+    loads = [load for load in find(Load, stage.expr) if load.vars or not stage.expr.vars]
+    sources = [load for load in loads if not isinstance(load.tensor, Constant)] or loads
+    if not ops:
+        return len(sources) <= 1
+    widest = max(sources, key=lambda load: len(load.vars), default=None)
+    widens = widest is None or widest.dtype.itemsize < stage.dtype.itemsize
+    return (
+        ops <= _CHEAP_OPS
+        and widens
+        and all(load is widest or load.vars < widest.vars for load in sources if widest)
+    )
