@@ -6,7 +6,6 @@ from collections.abc import Sequence
 
 from quantir.errors import UsageError
 
-BACKENDS = ("cpu", "vulkan", "cuda", "rocm", "metal")
 STAGES = ("imported", "optimized", "linalg")
 
 

@@ -14,7 +14,8 @@ from quantir.api.model_files import check_spares
 from quantir.api.profile import Profile, measure_profile
 from quantir.api.report import Report
 from quantir.errors import UnsupportedError, UsageError
-from quantir.runtime import archive, loader, nesting, tensors
+from quantir.runtime import archive, nesting, tensors
+from quantir.runtime.backends import Executable, find_backend
 from quantir.runtime.cpu import CpuExecutable
 from quantir.runtime.defaults import with_defaults
 from quantir.runtime.examples import example_inputs
@@ -39,7 +40,7 @@ class Compiled:
         self._sources = sources
         self._parameters = nesting.Parameters(signature)
         self._check_shapes = functools.lru_cache(maxsize=256)(functools.partial(check_shapes, signature))
-        self._executable: loader.Executable | None = None
+        self._executable: Executable | None = None
 
     @property
     def threads(self) -> int:
@@ -64,7 +65,7 @@ class Compiled:
 
     def profile(self, /, *args: Any, **kwargs: Any) -> Profile:
         """Time each kernel on these inputs, or on made-up ones if none are given."""
-        if self.program.backend != "cpu":
+        if not find_backend(self.program.backend).times_kernels:
             raise UnsupportedError(
                 f"Only CPU models can be profiled. This one is for {self.program.backend}."
             )
@@ -86,9 +87,10 @@ class Compiled:
         outputs = ", ".join(map(str, self.signature.outputs))
         return f"<quantir.Compiled ({inputs}) -> ({outputs}) for {self.program.target}>"
 
-    def _link(self) -> loader.Executable:
+    def _link(self) -> Executable:
         # Racing threads each link a copy, and all but one are dropped. A lock would not survive a fork.
-        self._executable = executable = self._executable or loader.link(self.program, self.signature)
+        link = find_backend(self.program.backend).link
+        self._executable = executable = self._executable or link(self.program, self.signature)
         return executable
 
     def _check_inputs(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[tensors.Tensor]:

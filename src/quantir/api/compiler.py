@@ -4,27 +4,23 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 from torch_mlir import ir
 
-from quantir import extras, pipeline
+from quantir import pipeline
 from quantir.api.cache import Cache, cache_key
-from quantir.api.choices import BACKENDS, STAGES, check_choice
+from quantir.api.choices import STAGES, check_choice
 from quantir.api.compiled import Compiled
 from quantir.api.model_files import paths_among
 from quantir.api.sources import open_source
-from quantir.backends import cpu
 from quantir.errors import UsageError
 from quantir.frontend.mlir.signatures import record_signature
 from quantir.ir import constants
 from quantir.ir.reproducer import reproducible
 from quantir.passes.options import PipelineOptions
-from quantir.runtime.program import Program
-from quantir.runtime.signature import Signature
-from quantir.runtime.targets import find_target, host_architecture
-from quantir.runtime.threads import resolve_threads
+from quantir.runtime.backends import find_backend
+from quantir.runtime.targets import host_architecture
 
 
 def compile(
@@ -55,7 +51,7 @@ def compile(
         cache: Whether to use the disk cache, or a folder to keep it in.
         progress: Called with a short message as each stage begins.
     """
-    generator = _Backend.choose(backend, target, threads)
+    codegen = find_backend(backend).options(target, threads)
     options = PipelineOptions(precompute_scales=precompute_scales)
     store = Cache.open(cache)
 
@@ -67,7 +63,7 @@ def compile(
         if digest is None:
             imported = source.import_model()
             digest = constants.digest(imported.module) + repr(imported.signature)
-        key = cache_key(digest, options, generator, host_architecture())
+        key = cache_key(digest, options, codegen, host_architecture())
         if entry := store.get(key):
             progress("found it in the cache")
             return Compiled(entry.program, entry.signature, threads, paths_among(model))
@@ -76,7 +72,10 @@ def compile(
     progress("optimizing")
     module = pipeline.lower(imported, "linalg", options)
     progress("generating code")
-    program = generator.compile(module, imported.signature)
+    with reproducible(
+        module, f"The {backend} back end", f"--backend={backend}", f"--target={codegen.target}"
+    ):
+        program = find_backend(backend).compile(module, imported.signature, codegen)
     if store:
         store.put(key, program, imported.signature)
     return Compiled(program, imported.signature, threads, paths_among(model))
@@ -104,56 +103,22 @@ def lower(
     return module
 
 
-def assembly(
+def emit(
     model: Any,
     args: Sequence[Any] = (),
     kwargs: Mapping[str, Any] | None = None,
     *,
+    form: str = "assembly",
     backend: str = "cpu",
     threads: int | None = None,
     target: str | None = None,
     precompute_scales: bool = True,
 ) -> str:
-    """The code that `compile` generates, as text."""
-    generator = _Backend.choose(backend, target, threads)
+    """The code that `compile` generates, as text in one of the forms that the back end prints."""
+    generator = find_backend(backend)
+    codegen = generator.options(target, threads)
+    if form not in generator.emitters:
+        raise UsageError(f"The {backend} back end prints {', '.join(generator.emitters)}, and not {form}.")
     imported = open_source(model, args, kwargs, None).import_model()
     module = pipeline.lower(imported, "linalg", PipelineOptions(precompute_scales=precompute_scales))
-    return generator.assemble(module, imported.signature)
-
-
-@dataclass(frozen=True)
-class _Backend:
-    """A back end, with everything besides the module that decides what it generates."""
-
-    name: str
-    target: str
-    threads: int
-
-    @staticmethod
-    def choose(name: str, target: str | None, threads: int | None) -> _Backend:
-        check_choice("backend", name, BACKENDS)
-        if not isinstance(target, str | None):
-            raise UsageError(
-                f"`target` is {target!r}. It must be the name of a CPU level or GPU architecture."
-            )
-        threads = resolve_threads(threads)
-        if name == "cpu":
-            return _Backend(name, find_target(target).name, threads)
-        return _Backend(name, _gpu().resolve_target(name, target), 1)
-
-    def compile(self, module: ir.Module, signature: Signature) -> Program:
-        with reproducible(
-            module, f"The {self.name} back end", f"--backend={self.name}", f"--target={self.target}"
-        ):
-            if self.name == "cpu":
-                return cpu.compile_module(module, signature, cpu.CpuOptions(self.target, self.threads))
-            return _gpu().compile_module(module, signature, self.name, self.target)
-
-    def assemble(self, module: ir.Module, signature: Signature) -> str:
-        if self.name == "cpu":
-            return cpu.emit_assembly(module, signature, cpu.CpuOptions(self.target, self.threads))
-        return _gpu().emit_assembly(module, signature, self.name, self.target)
-
-
-def _gpu() -> Any:
-    return extras.require("quantir.backends.gpu")
+    return generator.emitters[form](module, imported.signature, codegen)

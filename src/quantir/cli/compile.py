@@ -22,6 +22,7 @@ from quantir.cli.arrays import INPUT_HELP, Arrays, add_input_option, read_inputs
 from quantir.cli.output import Progress, add_json_option, print_json
 from quantir.errors import UsageError
 from quantir.files import atomic_write
+from quantir.runtime.backends import BACKENDS
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -37,7 +38,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_input_option(parser, f"an example input, which may be repeated: {INPUT_HELP}")
     parser.add_argument(
         "--emit",
-        choices=(*STAGES, "assembly"),
+        choices=(*STAGES, *{form: None for backend in BACKENDS.values() for form in backend.emitters}),
         help="write this as text; IR has its weights in a file, and leaves them out on standard output",
     )
     parser.add_argument("--report", action="store_true", help="show how each matmul and convolution runs")
@@ -83,9 +84,9 @@ def _emit(arguments: argparse.Namespace, examples: Arrays) -> None:
     if arguments.json or arguments.report:
         raise UsageError("--emit writes code, so it cannot be combined with --json or --report.")
     Progress(arguments.quiet)(f"lowering to {arguments.emit}")
-    if arguments.emit == "assembly":
-        assembly = extras.require("quantir.api.compiler").assembly
-        text = assembly(arguments.model, *examples, **models.compile_options(arguments))
+    if arguments.emit not in STAGES:
+        emit = extras.require("quantir.api.compiler").emit
+        text = emit(arguments.model, *examples, form=arguments.emit, **models.compile_options(arguments))
     else:
         module = quantir.lower(
             arguments.model, *examples, to=arguments.emit, precompute_scales=arguments.precompute_scales

@@ -10,9 +10,7 @@ from typing import Any
 
 from quantir.cli.output import add_json_option, print_json
 from quantir.errors import UnavailableError
-from quantir.runtime.gpu import DRIVERS, find_devices
-from quantir.runtime.targets import host_target
-from quantir.runtime.threads import resolve_threads
+from quantir.runtime.backends import BACKENDS, Backend
 from quantir.tables import format_table
 
 
@@ -20,18 +18,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_json_option(parser)
 
 
-def _survey(backend: str) -> dict[str, Any]:
+def _survey(backend: Backend) -> dict[str, Any]:
     try:
-        return {"devices": [device.name for device in find_devices(backend)], "missing": None}
+        return {"devices": backend.devices(), "missing": None}
     except UnavailableError as error:
         return {"devices": [], "missing": str(error)}
 
 
 def run(arguments: argparse.Namespace) -> None:
-    cpu = f"{host_target().name}, {resolve_threads(None)} threads"
-    report: dict[str, Any] = {"cpu": {"devices": [cpu], "missing": None}} | {
-        backend: _survey(backend) for backend in DRIVERS
-    }
+    report = {name: _survey(backend) for name, backend in BACKENDS.items()}
     if arguments.json:
         print_json(report)
         return

@@ -12,8 +12,7 @@ from quantir.api.report import Report
 from quantir.cli import models
 from quantir.cli.output import add_json_option, print_json
 from quantir.runtime import archive
-from quantir.runtime.cpu import why_not_here
-from quantir.runtime.program import Program
+from quantir.runtime.backends import BACKENDS
 from quantir.tables import format_table, printable
 
 
@@ -25,15 +24,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     saved = archive.read(arguments.file)
     program, signature = saved.program, saved.signature
+    backend = BACKENDS.get(program.backend)
+    runs_here, target = None, f"{program.backend}, {program.target}"
+    if backend and backend.why_not_here:
+        problem = backend.why_not_here(program)
+        runs_here, target = problem is None, f"{target}, which {problem or 'runs here'}"
     if arguments.json:
-        runs_here = why_not_here(program) is None if program.backend == "cpu" else None
         facts = {"format_version": saved.version, "producer": saved.producer, "runs_here": runs_here}
         print_json(models.describe(arguments.file, program, signature) | facts)
         return
 
     lines = {
         "format": f"version {saved.version}, written by Quantir {saved.producer}",
-        "target": _describe_target(program),
+        "target": target,
         "code": f"{len(program.code):,} bytes",
         "weights": f"{program.weights.size:,} bytes",
     }
@@ -44,8 +47,3 @@ def run(arguments: argparse.Namespace) -> None:
     groups = {"input": signature.inputs, "output": signature.outputs}
     tensors = [(role, spec.name, spec) for role, specs in groups.items() for spec in specs]
     print("", format_table(("tensor", "name", "type"), tensors), "", Report(program.contractions), sep="\n")
-
-
-def _describe_target(program: Program) -> str:
-    target = f"{program.backend}, {program.target}"
-    return f"{target}, which {why_not_here(program) or 'runs here'}" if program.backend == "cpu" else target

@@ -9,12 +9,12 @@ from pathlib import Path
 from typing import Any
 
 import quantir
-from quantir.api.choices import BACKENDS
 from quantir.api.compiled import Compiled
 from quantir.cli.arrays import Arrays
 from quantir.cli.output import Progress
 from quantir.errors import UsageError
 from quantir.runtime import archive
+from quantir.runtime.backends import BACKENDS
 from quantir.runtime.program import Program
 from quantir.runtime.signature import Signature, TensorSpec
 from quantir.runtime.targets import TARGETS

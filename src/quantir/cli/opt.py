@@ -28,6 +28,7 @@ from quantir.frontend.mlir.signatures import signature_of
 from quantir.ir.context import entered, new_context, run_upstream
 from quantir.ir.traversal import entry_function
 from quantir.passes.options import PipelineOptions
+from quantir.runtime.backends import find_backend
 
 SEPARATOR = "// -----"
 _DIALECTS = "affine,arith,builtin,cf,func,linalg,math,quantir,scf,tensor,tm_tensor,torch,torch_c"
@@ -141,15 +142,12 @@ def _text(module: ir.Module, arguments: argparse.Namespace) -> bytes:
 
 
 def _assembly(module: ir.Module, backend: str, target: str | None) -> str:
-    # The back ends are imported late, since they would double the time that a lit test takes.
-    from quantir.backends import cpu, gpu
-
+    generator = find_backend(backend)
     pipeline.run_passes(module, ["check-contract"], PipelineOptions(), save_reproducer=False)
     with entered(module):
         signature = signature_of(entry_function(module))
-    if backend == "cpu":
-        return cpu.emit_assembly(module, signature, cpu.CpuOptions(target))
-    return gpu.emit_assembly(module, signature, backend, target)
+    # The same number of threads on every machine, so that a test can check what is printed.
+    return generator.emitters["assembly"](module, signature, generator.options(target, threads=2))
 
 
 def _transform(

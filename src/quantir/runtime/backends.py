@@ -1,0 +1,118 @@
+"""The registry of back ends. Whatever differs from one to the next is a field of its `Backend`.
+
+A row imports its code generator only when it is asked to compile, so loading a saved model needs no compiler.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Protocol
+
+from quantir import extras
+from quantir.errors import UsageError
+from quantir.runtime import cpu, gpu, targets
+from quantir.runtime.program import Program
+from quantir.runtime.signature import Signature
+from quantir.runtime.tensors import Tensor
+from quantir.runtime.threads import resolve_threads
+
+
+class Executable(Protocol):
+    def run(self, inputs: Sequence[Tensor], threads: int, /) -> Sequence[Any]:
+        """Run on the results of `tensors.check_input`, whose shapes have been checked too.
+
+        Each output is fresh: a NumPy array whose elements have the right width, or a device tensor with
+        `__dlpack__`. Calls may come from several threads at once.
+        """
+
+
+@dataclass(frozen=True)
+class CodegenOptions:
+    """Everything besides the module that decides what a back end generates. It is part of the cache key."""
+
+    backend: str
+    target: str
+    threads: int
+
+
+@dataclass(frozen=True)
+class Backend:
+    """One way to turn a module at the `linalg` stage into a `Program`, and to run that.
+
+    Attributes:
+        name: What `backend=` takes, and what its programs hold in `Program.backend`.
+        resolve_target: The full name of a target, or of the default for None. Raises `UsageError`.
+        compile: Generates the program. The device need not be present.
+        emitters: The forms in which it prints its code, under the names that `--emit` takes.
+        link: Puts a program on its device, or raises `UnavailableError` if this machine cannot run it.
+        devices: Describes each device of this machine, or raises `UnavailableError` with what is missing.
+        why_not_here: Why a program cannot run on this machine, if that can be told without loading it.
+        uses_threads: Whether the number of threads changes the code.
+        times_kernels: Whether its executables can time each kernel, for `Compiled.profile`.
+    """
+
+    name: str
+    resolve_target: Callable[[str | None], str]
+    compile: Callable[[Any, Signature, CodegenOptions], Program]
+    emitters: Mapping[str, Callable[[Any, Signature, CodegenOptions], str]]
+    link: Callable[[Program, Signature], Executable]
+    devices: Callable[[], Sequence[str]]
+    why_not_here: Callable[[Program], str | None] | None = None
+    uses_threads: bool = False
+    times_kernels: bool = False
+
+    def options(self, target: str | None, threads: int | None) -> CodegenOptions:
+        """Check what the caller asked for, and fill in this machine's defaults."""
+        if not isinstance(target, str | None):
+            raise UsageError(
+                f"`target` is {target!r}. It must be the name of a CPU level or GPU architecture."
+            )
+        threads = resolve_threads(threads)
+        return CodegenOptions(self.name, self.resolve_target(target), threads if self.uses_threads else 1)
+
+
+def _call_cpu(function: str, module: Any, signature: Signature, options: CodegenOptions) -> Any:
+    compiler = extras.require("quantir.backends.cpu")
+    return getattr(compiler, function)(
+        module, signature, compiler.CpuOptions(options.target, options.threads)
+    )
+
+
+def _call_iree(function: str, module: Any, signature: Signature, options: CodegenOptions) -> Any:
+    compiler = extras.require("quantir.backends.gpu")
+    return getattr(compiler, function)(module, signature, options.backend, options.target)
+
+
+_CPU = Backend(
+    "cpu",
+    resolve_target=lambda target: targets.find_target(target).name,
+    compile=partial(_call_cpu, "compile_module"),
+    emitters={"assembly": partial(_call_cpu, "emit_assembly")},
+    link=cpu.CpuExecutable,
+    devices=lambda: [f"{targets.host_target().name}, {resolve_threads(None)} threads"],
+    why_not_here=cpu.why_not_here,
+    uses_threads=True,
+    times_kernels=True,
+)
+
+
+def _through_iree(name: str) -> Backend:
+    return Backend(
+        name,
+        resolve_target=lambda target: extras.require("quantir.backends.gpu").resolve_target(name, target),
+        compile=partial(_call_iree, "compile_module"),
+        emitters={"assembly": partial(_call_iree, "emit_assembly")},
+        link=gpu.GpuExecutable,
+        devices=lambda: [device.name for device in gpu.find_devices(name)],
+    )
+
+
+BACKENDS = {backend.name: backend for backend in (_CPU, *map(_through_iree, gpu.DRIVERS))}
+
+
+def find_backend(name: object) -> Backend:
+    if not isinstance(name, str) or name not in BACKENDS:
+        raise UsageError(f"`backend` is {name!r}. Choose from: {', '.join(BACKENDS)}.")
+    return BACKENDS[name]
