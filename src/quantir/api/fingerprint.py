@@ -7,13 +7,18 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch._guards import detect_fake_mode
 from torch.export import ExportedProgram
-from torch.utils import _pytree as pytree
-from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 from quantir.frontend.torch.exporting import exclusively
 from quantir.runtime.nesting import class_name
+from quantir.torch_internals import (
+    OpOverload,
+    detect_fake_mode,
+    guard_sources,
+    is_traceable_wrapper_subclass,
+    pytree,
+    qualified_name,
+)
 
 # Ops from other namespaces can be redefined without any version changing.
 _VERSIONED_NAMESPACES = ("aten", "export", "prims", "quantir", "quantized_decomposed", "torchao")
@@ -54,7 +59,7 @@ def _program_parts(program: ExportedProgram) -> Iterator[object]:
     if call is None:
         raise _OpaqueError
     yield program.graph_signature, program.range_constraints, call.forward_arg_names
-    yield getattr(program, "_guards_code", None)
+    yield guard_sources(program)
     if mode := detect_fake_mode(
         [node.meta.get("val") for node in program.graph.find_nodes(op="placeholder")]
     ):
@@ -84,7 +89,7 @@ def _nesting_parts(spec: pytree.TreeSpec) -> Iterator[object]:
 
 
 def _node_parts(module: torch.fx.GraphModule, node: torch.fx.Node) -> Iterator[object]:
-    if isinstance(node.target, torch._ops.OpOverload) and node.target.namespace not in _VERSIONED_NAMESPACES:
+    if isinstance(node.target, OpOverload) and node.target.namespace not in _VERSIONED_NAMESPACES:
         raise _OpaqueError
     if node.op == "get_attr" and not isinstance(
         getattr(module, str(node.target), None), torch.fx.GraphModule
@@ -96,7 +101,7 @@ def _node_parts(module: torch.fx.GraphModule, node: torch.fx.Node) -> Iterator[o
     yield (
         node.op,
         node.name,
-        torch.fx.node._get_qualified_name(node.target) if callable(node.target) else node.target,
+        qualified_name(node.target) if callable(node.target) else node.target,
     )
     yield node.args, node.kwargs, node.meta.get("stack_trace"), node.meta.get("nn_module_stack")
     yield [_type_of(value) for value in pytree.tree_leaves(node.meta.get("val"))]

@@ -136,10 +136,9 @@ def _open_torch(
     dynamic_shapes: Any,
     defaults: tuple[Default, ...] = (),
 ) -> Source:
-    from torch.utils import _pytree as pytree
-
     from quantir.api.fingerprint import fingerprint_program
     from quantir.frontend.torch import export_model, import_program
+    from quantir.torch_internals import pytree
 
     args, kwargs = pytree.tree_map_only(np.ndarray, lambda a: tensors.to_torch(a.copy()), (args, kwargs))
     program = export_model(model, args, kwargs, dynamic_shapes)
@@ -160,8 +159,10 @@ def _open_torch(
 def _positional_parameters(model: Any) -> tuple[str, ...]:
     if not _is_instance(model, "torch.nn", "Module"):
         return ()
+    from quantir.torch_internals import unwrap_compiled
+
     try:
-        parameters = inspect.signature(getattr(model, "_orig_mod", model).forward).parameters.values()
+        parameters = inspect.signature(unwrap_compiled(model).forward).parameters.values()
     except ValueError:  # `forward` is a builtin.
         return ()
     return tuple(p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD))

@@ -12,14 +12,13 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch._dynamo.backends.common import aot_autograd
-from torch._guards import TracingContext
 from torch.fx import GraphModule
 
 from quantir.api.compiled import Compiled
 from quantir.dynamo import graphs, layout
 from quantir.dynamo.options import Options
 from quantir.dynamo.weights import Snapshot
+from quantir.torch_internals import TracingContext, aot_autograd
 
 RESTLESS_CALLS = 8
 """A weight that changes before this many calls in a row becomes an input from then on."""
@@ -34,8 +33,7 @@ def compile_graph(graph: GraphModule, example_inputs: Sequence[Any], options: Op
         weights = graphs.weight_positions(pure, facts.static_input_indices, facts.mutated_inp_runtime_indices)
         return _Graph(pure, weights, options)
 
-    compiled: Callable[..., Any] = aot_autograd(fw_compiler=compile_pure)(graph, example_inputs)
-    return compiled
+    return aot_autograd(compile_pure)(graph, example_inputs)
 
 
 @dataclasses.dataclass

@@ -13,11 +13,11 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 from torch.fx import GraphModule
-from torch.utils import _pytree as pytree
 
 from quantir.dynamo import kernels
 from quantir.dynamo.options import Options
 from quantir.errors import InputError
+from quantir.torch_internals import pytree, schema
 
 
 def needs_gradients(graph: GraphModule) -> bool:
@@ -188,7 +188,7 @@ def _replacement(target: Any, options: Options) -> Callable[..., Any] | None:
         given = {"self" if key == "input" else key: value for key, value in kwargs.items()}
         arguments = [
             *args,
-            *(given.get(a.name, a.default_value) for a in op.default._schema.arguments[len(args) :]),
+            *(given.get(a.name, a.default_value) for a in schema(op.default).arguments[len(args) :]),
         ]
         if not arguments[0].numel():  # There is nothing to compute, and kernels take no empty axes.
             return op(*arguments)

@@ -12,6 +12,8 @@ from typing import Any
 
 from torch import Tensor
 
+from quantir import torch_internals
+
 _memcmp = ctypes.CDLL(None).memcmp
 _memcmp.argtypes = (ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t)
 
@@ -39,7 +41,7 @@ class Snapshot:
 
 
 def _version(weight: Tensor) -> Any:
-    return None if weight.is_inference() else (weight._version, weight.data_ptr())
+    return None if weight.is_inference() else (torch_internals.version(weight), weight.data_ptr())
 
 
 def _same_bytes(weight: Tensor, copy: Tensor) -> bool:

@@ -16,12 +16,12 @@ from typing import Any
 
 import torch
 import transformers
-from torch._subclasses import FakeTensorMode
 
 from quantir.errors import UnsupportedError
 from quantir.frontend.torch import export_model
 from quantir.llm import interfaces
 from quantir.llm.decoder import PREFILL_CHUNK
+from quantir.torch_internals import FakeTensorMode
 
 
 def refusal(model: Any, reason: str) -> UnsupportedError:

@@ -10,12 +10,12 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils import _pytree as pytree
 
 from quantir.errors import InputError, UsageError
 from quantir.extras import require
 from quantir.quantizer.job import fingerprint
 from quantir.quantizer.texts import JSON_SUFFIXES, TEXT_SUFFIXES, read_texts
+from quantir.torch_internals import pytree
 
 DEFAULT_TEXT_SAMPLES = 128
 MAX_BATCHES = 100_000

@@ -18,6 +18,7 @@ import torch
 from torch import fx
 
 from quantir.accuracy.pair import Layer
+from quantir.torch_internals import OpOverload
 
 _CONTRACTIONS = {
     *("linear", "matmul", "mm", "bmm", "addmm", "embedding"),
@@ -34,7 +35,7 @@ _CONTRACTIONS = {
 
 
 def _op_name(node: fx.Node) -> str:
-    return node.target._opname if isinstance(node.target, torch._ops.OpOverload) else ""
+    return node.target.overloadpacket.__name__ if isinstance(node.target, OpOverload) else ""
 
 
 def _quantizes(node: fx.Node) -> bool:

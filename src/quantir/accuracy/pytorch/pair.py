@@ -13,7 +13,6 @@ import numpy as np
 import torch
 from torch import fx, nn
 from torch.export import ExportedProgram
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from quantir.accuracy.pair import Call, Layer, Pair, Simulation, Trace
 from quantir.accuracy.pytorch.outline import outline_layers
@@ -24,6 +23,7 @@ from quantir.errors import InputError, UsageError
 from quantir.frontend.huggingface.layers import QuantizedLayer, is_transposed_linear
 from quantir.frontend.torch import export_model
 from quantir.quantizer.calibration import Batch
+from quantir.torch_internals import Convolution, FusedModule, positional_count, pytree
 
 Hook = Callable[[nn.Module, tuple[Any, ...], dict[str, Any], Any], Any]
 
@@ -34,8 +34,8 @@ def _to_numpy(tensor: torch.Tensor) -> Array:
 
 def _tensors(batch: Batch) -> tuple[tuple[Any, ...], dict[str, Any]]:
     """Fresh tensors, which a model may write to."""
-    arguments = tree_map_only(torch.Tensor, torch.clone, (batch.args, batch.kwargs))
-    args, kwargs = tree_map_only(np.ndarray, torch.tensor, arguments)
+    arguments = pytree.tree_map_only(torch.Tensor, torch.clone, (batch.args, batch.kwargs))
+    args, kwargs = pytree.tree_map_only(np.ndarray, torch.tensor, arguments)
     return args, kwargs
 
 
@@ -44,7 +44,7 @@ def _call(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> An
     if not isinstance(model, fx.GraphModule):
         return model(*args, **kwargs)
     named = list(inspect.signature(model.forward).bind(*args, **kwargs).arguments.items())
-    positional = model._in_spec.child(0).num_children
+    positional = positional_count(model)
     return model(*(value for _, value in named[:positional]), **dict(named[positional:]))
 
 
@@ -58,7 +58,9 @@ def _run(model: nn.Module, batch: Batch, hooks: dict[str, Hook]) -> list[Array]:
         except Exception as error:  # The user's own code, on the user's own inputs.
             raise InputError(f"The model does not run on these inputs: {error}") from error
     return [
-        _to_numpy(each) for each in tree_leaves(result) if torch.is_tensor(each) and each.is_floating_point()
+        _to_numpy(each)
+        for each in pytree.tree_leaves(result)
+        if torch.is_tensor(each) and each.is_floating_point()
     ]
 
 
@@ -81,7 +83,7 @@ def _as_graph(model: nn.Module | ExportedProgram, batch: Batch) -> fx.GraphModul
 
 
 def _is_layer(module: nn.Module) -> bool:
-    kinds = (nn.Linear, nn.modules.conv._ConvNd, nn.Embedding, QuantizedLayer)
+    kinds = (nn.Linear, Convolution, nn.Embedding, QuantizedLayer)
     return isinstance(module, kinds) or is_transposed_linear(module)
 
 
@@ -91,7 +93,7 @@ def _match_modules(float_model: nn.Module, quantized: nn.Module) -> tuple[dict[L
     notes = []
     for path, module in float_model.named_modules():
         partner = partners.get(path)
-        is_fused = [isinstance(each, torch.ao.nn.intrinsic._FusedModule) for each in (module, partner)]
+        is_fused = [isinstance(each, FusedModule) for each in (module, partner)]
         if is_fused == [False, True]:
             raise UsageError(
                 f"`{path}` is fused in the quantized model. Fuse the float model in the same way."
@@ -128,7 +130,7 @@ class TorchPair(Pair):
         def record(
             layer: Layer, _: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any
         ) -> None:
-            inputs = tree_map_only(torch.Tensor, torch.clone, (args, kwargs)) if keep_inputs else ()
+            inputs = pytree.tree_map_only(torch.Tensor, torch.clone, (args, kwargs)) if keep_inputs else ()
             calls.setdefault(layer, []).append(Call(inputs, _to_numpy(output)))
 
         hooks: dict[str, Hook] = {
@@ -152,7 +154,7 @@ class TorchPair(Pair):
 
     def simulate(self, layer: Layer, call: Call) -> Simulation:
         args, kwargs = call.inputs
-        with torch.no_grad(), QuantizerWatch(tree_leaves(call.inputs)) as watch:
+        with torch.no_grad(), QuantizerWatch(pytree.tree_leaves(call.inputs)) as watch:
             try:
                 output = self._quantized.get_submodule(self._paths[layer])(*args, **kwargs)
             except (RuntimeError, TypeError) as error:

@@ -6,8 +6,8 @@ from collections.abc import Iterable
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
+
+from quantir.torch_internals import TorchDispatchMode, pytree
 
 _WIDE_RANGE = (-(2**30), 2**30, torch.int32)
 
@@ -28,9 +28,9 @@ class QuantizerWatch(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
-        if any(id(each) in self._activations for each in tree_leaves(args) if torch.is_tensor(each)):
+        if any(id(each) in self._activations for each in pytree.tree_leaves(args) if torch.is_tensor(each)):
             self._activations.update(
-                (id(each), each) for each in tree_leaves(result) if torch.is_tensor(each)
+                (id(each), each) for each in pytree.tree_leaves(result) if torch.is_tensor(each)
             )
             in_range = self._in_range(func, args, result)
             if in_range is not None and in_range.numel():

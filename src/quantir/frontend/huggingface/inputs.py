@@ -17,6 +17,7 @@ from quantir.errors import UsageError
 from quantir.frontend.huggingface import load_checkpoint
 from quantir.runtime.defaults import default_value
 from quantir.runtime.signature import Default
+from quantir.torch_internals import assume
 
 # Each text input, and the one whose shape it has.
 _SHAPED_LIKE = {
@@ -75,8 +76,8 @@ def prepare_call(folder: Path, args: Sequence[Any], kwargs: dict[str, Any], dyna
 def _relate_sizes(_model: Any, _args: Any, inputs: Mapping[str, torch.Tensor]) -> None:
     """Tell export which sizes are equal, which it cannot see where a model only indexes a mask."""
     for name, tensor in inputs.items():
-        torch._check(tensor.shape[0] == inputs["input_ids"].shape[0])
-        torch._check(tensor.shape[1] == inputs[_SHAPED_LIKE[name]].shape[1])
+        assume(tensor.shape[0] == inputs["input_ids"].shape[0])
+        assume(tensor.shape[1] == inputs[_SHAPED_LIKE[name]].shape[1])
 
 
 def _find_inputs(model: Any, names: Sequence[str]) -> tuple[dict[str, torch.Tensor], list[Default]]:

@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+from quantir import torch_internals
 from quantir.frontend.narrow_ops import dequantize, quantize
 
 FP8 = torch.float8_e4m3fn
@@ -168,7 +169,7 @@ class QuantizedConv(QuantizedLayer):
         self.in_channels, self.out_channels, self.groups = conv.in_channels, conv.out_channels, conv.groups
         self.kernel_size, self.stride, self.dilation = conv.kernel_size, conv.stride, conv.dilation
         self.padding, self.padding_mode = conv.padding, conv.padding_mode
-        self.explicit_padding = list(conv._reversed_padding_repeated_twice)
+        self.explicit_padding = torch_internals.explicit_padding(conv)
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         x, padding = input, self.padding

@@ -14,7 +14,6 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
-import torch.ao.quantization.fx._decomposed  # Registers the quantized_decomposed ops.
 from torch import fx
 from torch_mlir import ir
 from torch_mlir.extras import fx_importer
@@ -28,6 +27,7 @@ from quantir.ir import bridge, constants
 from quantir.ir.locations import describe, source_line
 from quantir.ir.traversal import torch_name
 from quantir.runtime.tensors import to_torch
+from quantir.torch_internals import has_kernel, register_quantized_decomposed_ops, schema
 
 aten, decomposed = torch.ops.aten, torch.ops.quantized_decomposed
 
@@ -136,7 +136,7 @@ class _Reader:
     def _dispatch(self, target: Any, operands: Sequence[Any]) -> Any:
         if any(isinstance(operand, _Quantized) for operand in operands):
             raise UnsupportedError("it takes a quantized tensor. Dequantize that first")
-        parameters = target._schema.arguments
+        parameters = schema(target).arguments
         if len(operands) != len(parameters):
             raise InvalidModelError(f"it has {len(operands)} operands, but takes {len(parameters)}")
         args, kwargs = split(target, list(map(_member, parameters, operands)))
@@ -155,7 +155,9 @@ def _overload(name: str) -> Any:
     namespace, _, rest = name.partition(".")
     if namespace == "torchao":
         extras.require("torchao.quantization")
-    if not rest or not torch._C._dispatch_has_kernel(f"{namespace}::{rest}"):
+    elif namespace == "quantized_decomposed":
+        register_quantized_decomposed_ops()
+    if not rest or not has_kernel(f"{namespace}::{rest}"):
         return None
     return operator.attrgetter(name if "." in rest else f"{name}.default")(torch.ops)
 

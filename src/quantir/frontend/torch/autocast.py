@@ -7,15 +7,15 @@ autocast stays on inside a composite op that has no such kernel: `einsum` is aff
 from __future__ import annotations
 
 import functools
-from collections.abc import Container, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Container
+from contextlib import AbstractContextManager, nullcontext
 
 import torch
-from torch._C import DispatchKey
-from torch._higher_order_ops.wrap import wrap_with_autocast
-from torch._ops import OpOverload
 from torch.export import ExportedProgram
 from torch.fx import GraphModule, Node
+
+from quantir import torch_internals
+from quantir.torch_internals import OpOverload, wrap_with_autocast
 
 aten = torch.ops.aten
 
@@ -36,7 +36,7 @@ def set_to(dtype: torch.dtype | None) -> AbstractContextManager[object]:
 
 @functools.cache
 def has_kernel(op: OpOverload) -> bool:
-    return bool(torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), "AutocastCPU"))
+    return torch_internals.has_kernel(op.name(), "AutocastCPU")
 
 
 def _affects(program: ExportedProgram) -> bool:
@@ -47,30 +47,17 @@ def _affects(program: ExportedProgram) -> bool:
     return current_dtype() is not None or any(node.args[2] for node in nodes)
 
 
-@contextmanager
-def reaching_into_composites(program: ExportedProgram, kept: Container[str]) -> Iterator[None]:
+def reaching_into_composites(program: ExportedProgram, kept: Container[str]) -> AbstractContextManager[None]:
     """While `program` is traced again, composite ops open up before autocast is left behind.
 
     `run_decompositions` opens them only later, unless they have an autograd kernel. `kept` ones stay whole.
     """
     opened_anyway = (*CAST_INSIDE, aten.lstm.input)
-    opened = [
+    return torch_internals.decomposing_at_autograd(
         op
         for op in (torch.export.default_decompositions() if _affects(program) else ())
-        if op._can_decompose() and DispatchKey.AutogradCPU not in op.py_kernels
         if op in opened_anyway or str(op).removesuffix(".default") not in kept
-    ]
-    composite = DispatchKey.CompositeImplicitAutograd
-    for op in opened:
-        op.py_impl(DispatchKey.AutogradCPU)(
-            op.py_kernels.get(composite, functools.partial(op._op_dk, composite))
-        )
-    try:
-        yield
-    finally:
-        for op in opened:
-            del op.py_kernels[DispatchKey.AutogradCPU]
-            op._dispatch_cache.clear()
+    )
 
 
 def is_for_another_device(node: Node) -> bool:

@@ -15,6 +15,7 @@ from quantir.frontend.torch.dtypes import name_of
 from quantir.frontend.torch.symbols import SYMBOLIC, Size, Symbols
 from quantir.runtime.nesting import class_name
 from quantir.runtime.signature import Dim, Signature, TensorSpec, Tree
+from quantir.torch_internals import original_expression
 
 SCALAR_DTYPES = {torch.SymInt: torch.int64, torch.SymFloat: torch.float64, torch.SymBool: torch.bool}
 
@@ -49,7 +50,7 @@ def signature_of(
     def dim(size: Size) -> Dim:
         if isinstance(size, int):
             return size
-        expression = size.node._expr  # As it was when the IR's type was made.
+        expression = original_expression(size)  # As it was when the IR's type was made.
         return symbols.show(expression) if expression.free_symbols <= dimensions else None
 
     def spec(leaf: Leaf) -> TensorSpec:
@@ -83,7 +84,7 @@ def named_arguments(program: ExportedProgram, inputs: Sequence[Leaf]) -> dict[st
 def _symbols(leaf: Leaf) -> Iterator[Any]:
     for size in getattr(leaf.example, "shape", ()):
         if isinstance(size, torch.SymInt):
-            yield from size.node._expr.free_symbols
+            yield from original_expression(size).free_symbols
 
 
 def _tree(spec: Any, leaves: Iterator[Leaf]) -> Tree:

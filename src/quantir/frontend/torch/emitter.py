@@ -6,13 +6,13 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch._ops import OpOverload
 from torch_mlir import ir
 from torch_mlir.extras import fx_importer
 
 from quantir.frontend.torch.dtypes import carrier, name_of
 from quantir.frontend.torch.symbols import SYMBOLIC, Size, Symbols
 from quantir.ir import bridge
+from quantir.torch_internals import OpOverload
 
 _SCALAR_CASTS = {
     torch.SymInt: ("torch_c.from_i64", "!torch.int"),

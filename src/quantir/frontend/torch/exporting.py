@@ -10,11 +10,7 @@ from contextlib import contextmanager
 from typing import Any, BinaryIO
 
 import torch
-import torch.ao.quantization.fx._decomposed  # Registers the quantized_decomposed ops, which a file may name.
-from torch._dynamo.convert_frame import compile_lock
-from torch.export import ExportedProgram
-from torch.export import dynamic_shapes as shapes
-from torch.utils import _pytree as pytree
+from torch.export import Dim, ExportedProgram
 
 from quantir import extras
 from quantir.errors import Error, InvalidModelError, UnsupportedError, UsageError
@@ -23,6 +19,15 @@ from quantir.frontend.torch.freezing import frozen_copy
 from quantir.frontend.torch.locations import raised_at
 from quantir.frontend.torch.meta_kernels import register_missing_shape_functions
 from quantir.frontend.torch.rules import RULES
+from quantir.torch_internals import (
+    compile_lock,
+    pytree,
+    register_quantized_decomposed_ops,
+    unwrap_compiled,
+    visit_dynamic_shapes,
+)
+
+register_quantized_decomposed_ops()
 
 
 @contextmanager
@@ -31,7 +36,7 @@ def exclusively() -> Iterator[None]:
 
     Tracing patches `nn.Module` and sets flags for the whole process. So does TorchDynamo, whose lock this is.
     """
-    with compile_lock, warnings.catch_warnings():
+    with compile_lock(), warnings.catch_warnings():
         warnings.filterwarnings("ignore", category=FutureWarning, message=".*LeafSpec")
         warnings.filterwarnings("ignore", message="The tensor attribute.* assigned during export")
         yield
@@ -64,7 +69,7 @@ def export_model(
         raise UnsupportedError(
             "torch.export does not take TorchScript. Pass the module that it was made from."
         )
-    model = getattr(model, "_orig_mod", model)  # The module inside a torch.compile wrapper.
+    model = unwrap_compiled(model)
     stand_in = frozen_copy(model)
     register_missing_shape_functions()
     try:
@@ -110,21 +115,19 @@ def _at_least_two(model: torch.nn.Module, args: Any, kwargs: Any, dynamic_shapes
     """Export fixes an axis whose example has size 0 or 1, so grow those that must be dynamic."""
     grown: dict[int, torch.Tensor] = {}
 
-    def grow(_path: Any, example: Any, dims: Any) -> None:
+    def grow(example: Any, dims: Any) -> None:
         if isinstance(example, torch.Tensor) and isinstance(dims, dict | tuple | list):
             marks = dims if isinstance(dims, dict) else dict(enumerate(dims))
             shape = [max(n, 2) if _must_vary(marks.get(axis)) else n for axis, n in enumerate(example.shape)]
             if shape != list(example.shape):
                 grown[id(example)] = example.new_zeros(shape)
 
-    named = shapes._combine_args(model, args, kwargs)
-    inputs = named if isinstance(dynamic_shapes, dict) else type(dynamic_shapes)(named.values())
-    shapes._tree_map_with_path(grow, inputs, dynamic_shapes, tree_name="inputs")
+    visit_dynamic_shapes(grow, model, args, kwargs, dynamic_shapes)
     return pytree.tree_map_only(torch.Tensor, lambda example: grown.get(id(example), example), (args, kwargs))
 
 
 def _must_vary(mark: Any) -> bool:
-    return type(mark) is shapes.Dim or getattr(mark, "type", None) == shapes.Dim.DYNAMIC.type
+    return type(mark) is Dim or getattr(mark, "type", None) == Dim.DYNAMIC.type
 
 
 def _load(path: str | os.PathLike[str]) -> ExportedProgram:

@@ -16,6 +16,9 @@ from torch import nn
 from quantir.errors import UnsupportedError
 from quantir.frontend.torch import legacy
 from quantir.frontend.torch.rules.fake_quantize import FREEZE_ADVICE
+from quantir.torch_internals import copy_members, is_initialized, torchao_code_range
+
+aten = torch.ops.aten
 
 _IDLE_OBSERVERS = ("FixedQParamsObserver", "NoopObserver", "PlaceholderObserver", "ReuseInputObserver")
 _PER_CHANNEL = (torch.per_channel_affine, torch.per_channel_symmetric)
@@ -43,7 +46,7 @@ def _is_observing(module: Any) -> bool:
         return False
     if _derives_from(module, "_LearnableFakeQuantize"):
         return bool(module.static_enabled[0])
-    return bool(module.observer_enabled[0]) or not getattr(module, "_initialized", True)
+    return bool(module.observer_enabled[0]) or not is_initialized(module)
 
 
 def _is_dynamic(module: Any) -> bool:
@@ -99,8 +102,7 @@ def _copy(module: nn.Module, copies: dict[int, nn.Module]) -> nn.Module:
 
     state = vars(copy)
     state.update({name: rebound(value) for name, value in vars(module).items()})
-    for table in ("_parameters", "_buffers", "_modules"):
-        state[table] = {name: rebound(value) for name, value in state[table].items()}
+    copy_members(copy, rebound)
     if _derives_from(module, "FakeQuantizeBase"):
         _freeze(copy)
     elif _derives_from(module, "IntxFakeQuantizer"):
@@ -115,10 +117,10 @@ def _freeze(module: Any) -> None:
     dynamic = _is_dynamic(module)
     enabled = int(module.fake_quant_enabled[0])
     for name, value in (("observer_enabled", 0), ("fake_quant_enabled", enabled)):
-        module._buffers.pop(name, None)
+        delattr(module, name)
         vars(module)[name] = (value,)
     if enabled and dynamic:
-        vars(module)["_eps"] = float(module.activation_post_process.eps)
+        vars(module)["smallest_scale"] = float(module.activation_post_process.eps)
         vars(module)["forward"] = types.MethodType(_dynamic_forward, module)
     elif _derives_from(module, "_LearnableFakeQuantize", "LearnableFakeQuantize"):
         # Their own forward edits the parameters in place before each use.
@@ -127,7 +129,7 @@ def _freeze(module: Any) -> None:
             scale = scale.clamp(min=float(module.eps))
         if module.qscheme in _SYMMETRIC:
             zero_point = torch.zeros_like(zero_point)
-        module._parameters.update(scale=nn.Parameter(scale), zero_point=nn.Parameter(zero_point))
+        module.scale, module.zero_point = nn.Parameter(scale), nn.Parameter(zero_point)
         vars(module)["forward"] = types.MethodType(_learnable_forward, module)
 
 
@@ -136,16 +138,14 @@ def _learnable_forward(module: Any, x: torch.Tensor) -> torch.Tensor:
         return x
     scale, zero_point, limits = module.scale, module.zero_point, (module.quant_min, module.quant_max)
     if module.qscheme in _PER_CHANNEL:
-        return torch._fake_quantize_learnable_per_channel_affine(
-            x, scale, zero_point, module.ch_axis, *limits
-        )
-    return torch._fake_quantize_learnable_per_tensor_affine(x, scale, zero_point, *limits)
+        return aten._fake_quantize_learnable_per_channel_affine(x, scale, zero_point, module.ch_axis, *limits)
+    return aten._fake_quantize_learnable_per_tensor_affine(x, scale, zero_point, *limits)
 
 
 def _dynamic_forward(module: Any, x: torch.Tensor) -> torch.Tensor:
     low, high = module.activation_post_process.quant_min, module.activation_post_process.quant_max
     least, most = x.amin().float().clamp(max=0), x.amax().float().clamp(min=0)
-    scale = ((most - least) / float(high - low)).clamp(min=module._eps)
+    scale = ((most - least) / float(high - low)).clamp(min=module.smallest_scale)
     zero_point = (low - torch.round(least / scale)).clamp(low, high)
     codes = next(t for t in (torch.uint8, torch.int8, torch.int32) if _holds(t, low, high))
     return torch.fake_quantize_per_tensor_affine(x, scale, zero_point.to(codes).int(), low, high)
@@ -153,10 +153,10 @@ def _dynamic_forward(module: Any, x: torch.Tensor) -> torch.Tensor:
 
 def _intx_forward(module: Any, x: torch.Tensor) -> torch.Tensor:
     """torchao spells this quantizer with `round` and `clamp`. Keep its parameters, and name the ops."""
-    from torchao.quantization.quant_primitives import _DTYPE_TO_QVALUE_BOUNDS, ZeroPointDomain
+    from torchao.quantization.quant_primitives import ZeroPointDomain
 
     spelled, config = type(module).forward(module, x), module.config
-    low, high = _DTYPE_TO_QVALUE_BOUNDS[config.dtype]
+    low, high = torchao_code_range(config.dtype)
     codes = next((t for t in (torch.int8, torch.uint8) if _holds(t, low, high)), None)
     is_plain = config.zero_point_domain == ZeroPointDomain.INT and not config.range_learning
     if not module.enabled or codes is None or not is_plain:

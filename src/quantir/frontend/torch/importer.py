@@ -9,13 +9,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._ops import HigherOrderOperator, OpOverload
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
 from torch.fx import GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
-from torch.utils import _pytree as pytree
-from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 from torch_mlir import ir
 from torch_mlir.dialects import arith, func
 
@@ -35,6 +32,14 @@ from quantir.frontend.torch.tracer import SharedWriteError, Tracer
 from quantir.ir import bridge, builders
 from quantir.ir.context import new_context
 from quantir.ir.locations import describe, node_location
+from quantir.torch_internals import (
+    HigherOrderOperator,
+    OpOverload,
+    is_traceable_wrapper_subclass,
+    pytree,
+    schema,
+    size_oblivious,
+)
 
 aten = torch.ops.aten
 
@@ -56,7 +61,7 @@ def import_program(program: ExportedProgram) -> Imported:
 
 
 def _import(program: ExportedProgram, cast_to: torch.dtype | None, *, is_functional: bool) -> Imported:
-    oblivious = torch.fx.experimental._config.patch(backed_size_oblivious=True)  # type: ignore[attr-defined]
+    oblivious = size_oblivious()
     # In inference mode, composite ops such as `linear` reach the tracer whole.
     with new_context(), ir.Location.unknown(), torch.inference_mode(), autocast.set_to(None), oblivious:
         importer = _Importer(program, is_functional)
@@ -244,7 +249,7 @@ class _Importer:
             return result
         if target in storage.OPS:
             args, kwargs = storage.rebased(node, bind(target, args, kwargs), values, self.symbols), {}
-        if target._schema.is_mutable and not self.is_functional and not _is_understood_write(target):
+        if schema(target).is_mutable and not self.is_functional and not _is_understood_write(target):
             raise _ImpureError
         return self.tracer.call(target, args, kwargs)
 
@@ -309,7 +314,7 @@ def _has_effect(node: Node) -> bool:
         return not any(free_unbacked_symbols(operand.meta.get("val")) for operand in node.all_input_nodes)
     if isinstance(node.target, HigherOrderOperator):
         return node.target.name().startswith("wrap_with")  # Its body may write to an operand.
-    return isinstance(node.target, OpOverload) and node.target._schema.is_mutable
+    return isinstance(node.target, OpOverload) and schema(node.target).is_mutable
 
 
 def _ancestors(roots: Sequence[Any]) -> set[Node]:

@@ -19,7 +19,8 @@ from torch import Tensor, nn
 from torch.ao.nn import quantized as nnq
 
 from quantir.errors import UnsupportedError
-from quantir.frontend.torch.legacy_tensors import Quantized, is_quantized_op, quantize_per_tensor, requantize
+from quantir.frontend.torch.legacy_tensors import Quantized, quantize_per_tensor, requantize
+from quantir.torch_internals import is_quantized_op
 
 
 class _Quantize(nn.Module):
@@ -133,8 +134,9 @@ def replacement(module: nn.Module) -> nn.Module | None:
 def adapted(module: nn.Module) -> nn.Module:
     """The traceable form of a module's copy, which may hold parameters or be a graph that quantizes."""
     if _is_converted(module):
-        for name in ("scale", "zero_point"):
-            if (buffer := module._buffers.pop(name, None)) is not None:
+        for name, buffer in list(module.named_buffers(recurse=False, remove_duplicate=False)):
+            if name in ("scale", "zero_point"):
+                delattr(module, name)
                 vars(module)[name] = buffer.item()
     if not isinstance(module, torch.fx.GraphModule):
         return module

@@ -16,10 +16,10 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.utils import _pytree as pytree
 
 from quantir.errors import UnsupportedError
 from quantir.frontend.torch.rules.quantized_tensors import int_repr
+from quantir.torch_internals import is_quantized_op, pytree
 
 _CODES = {torch.quint8: torch.uint8, torch.qint8: torch.int8}
 
@@ -220,10 +220,6 @@ def _rounded(
     if name in ("cat", "cat_relu", "stack") and not channels_last:
         return quantize_per_tensor(x, scale, zero_point, dtype)
     return requantize(x, scale, zero_point, dtype, channels_last=channels_last)
-
-
-def is_quantized_op(function: Any) -> bool:
-    return str(getattr(function, "_qualified_op_name", "")).startswith("quantized::")
 
 
 def _quantized_op(name: str, arguments: list[Any]) -> tuple[Tensor, float, int]:

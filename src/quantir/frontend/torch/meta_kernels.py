@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from quantir.torch_internals import has_kernel
+
 
 def _value(x: Tensor, *_: Any) -> Tensor:
     return torch.empty_like(x)
@@ -31,6 +33,6 @@ def register_missing_shape_functions() -> torch.library.Library:
     """Only tensors without data reach these kernels. They stay registered as long as the result is cached."""
     library = torch.library.Library("aten", "IMPL", "Meta")
     for name, kernel in _KERNELS.items():
-        if not torch._C._dispatch_has_kernel_for_dispatch_key(f"aten::{name}", "Meta"):
+        if not has_kernel(f"aten::{name}", "Meta"):
             library.impl(name, kernel)
     return library

@@ -18,6 +18,7 @@ from torch.export import ExportedProgram
 
 from quantir.errors import UnsupportedError
 from quantir.frontend.torch.boundary import Leaf, named_arguments
+from quantir.torch_internals import guard_sources
 
 _OPERATORS: dict[type, Callable[..., Any]] = {
     ast.Add: operator.add,
@@ -51,7 +52,7 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
 def saved_guards(program: ExportedProgram, inputs: Sequence[Leaf]) -> Iterator[Any]:
     """Each condition, on the traced inputs. Those about strides do not apply to values."""
     arguments = named_arguments(program, inputs)
-    for source in getattr(program, "_guards_code", None) or ():
+    for source in guard_sources(program):
         if ".stride()" in source or ".storage_offset()" in source:
             continue
         try:

@@ -8,17 +8,17 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._ops import OpOverload
 from torch_mlir.extras.fx_importer import TORCH_DTYPE_TO_INT
 
 from quantir.errors import UnsupportedError
+from quantir.torch_internals import OpOverload, schema
 
 _DTYPES = {number: dtype for dtype, number in TORCH_DTYPE_TO_INT.items()}
 
 
 @functools.cache
 def _parameters(op: OpOverload) -> list[tuple[str, bool, Any]]:
-    return [(p.name, p.kwarg_only, _default(p)) for p in op._schema.arguments]
+    return [(p.name, p.kwarg_only, _default(p)) for p in schema(op).arguments]
 
 
 def _default(parameter: Any) -> Any:
@@ -55,28 +55,28 @@ def split(op: OpOverload, arguments: Sequence[Any]) -> tuple[list[Any], dict[str
 @functools.cache
 def is_view(op: OpOverload) -> bool:
     """Whether the result may share memory with the first argument."""
-    first = op._schema.arguments[0] if op._schema.arguments else None
+    first = schema(op).arguments[0] if schema(op).arguments else None
     may_pass_through = op is torch.ops.aten.dropout.default
     return may_pass_through or bool(first and first.alias_info and not first.alias_info.is_write)
 
 
 @functools.cache
 def writes_first_argument(op: OpOverload) -> bool:
-    return any(p.alias_info and p.alias_info.is_write for p in op._schema.arguments[:1])
+    return any(p.alias_info and p.alias_info.is_write for p in schema(op).arguments[:1])
 
 
 @functools.cache
 def functional_form(op: OpOverload) -> OpOverload:
     """The op that returns what the in-place `op` writes."""
-    name = op._opname
+    name = op.overloadpacket.__name__
     name = f"__{name[3:]}" if name.startswith("__i") else name.removesuffix("_")
     packet = getattr(getattr(torch.ops, op.namespace), name, None)
-    wanted = [str(p.type) for p in op._schema.arguments]
+    wanted = [str(p.type) for p in schema(op).arguments]
     if packet is not None and torch.Tag.inplace_view not in op.tags:
         for overload in (getattr(packet, each) for each in packet.overloads()):
             if (
-                not overload._schema.is_mutable
-                and [str(p.type) for p in overload._schema.arguments] == wanted
+                not schema(overload).is_mutable
+                and [str(p.type) for p in schema(overload).arguments] == wanted
             ):
                 return overload
     if torch.Tag.nondeterministic_seeded in op.tags:

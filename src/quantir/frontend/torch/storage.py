@@ -12,7 +12,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._ops import OpOverload
 from torch.export import ExportedProgram
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import optimization_hint, statically_known_true
@@ -20,6 +19,7 @@ from torch.fx.experimental.symbolic_shapes import optimization_hint, statically_
 from quantir.errors import UnsupportedError
 from quantir.frontend.torch.schemas import bind, is_view
 from quantir.frontend.torch.symbols import Symbols, same
+from quantir.torch_internals import OpOverload
 
 aten = torch.ops.aten
 

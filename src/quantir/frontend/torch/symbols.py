@@ -14,18 +14,15 @@ from typing import Any
 
 import sympy
 import torch
-from torch._dynamo.source import ConstantSource
 from torch.export import ExportedProgram
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv, statically_known_true
-from torch.utils._sympy.interp import sympy_interp
-from torch.utils._sympy.reference import PythonReferenceAnalysis
-from torch.utils._sympy.value_ranges import ValueRanges
 from torch_mlir import ir
 from torch_mlir.dialects import arith, cf
 from torch_mlir.dialects import math as math_dialect
 
 from quantir.errors import ShapeError, UnsupportedError
 from quantir.ir import builders
+from quantir.torch_internals import constant_source, evaluate_expression, original_expression, value_range
 
 Size = int
 """Or a `SymInt`, which stands in for an `int` here as it does in PyTorch's own annotations."""
@@ -80,7 +77,7 @@ class Symbols:
         expression = size.node.expr
         for symbol in sorted(expression.free_symbols - self._sizes.keys(), key=str):
             self._declare(symbol, name)
-        return sympy_interp(PythonReferenceAnalysis, self._sizes, expression)
+        return evaluate_expression(expression, self._sizes)
 
     def _declare(self, symbol: sympy.Symbol, name: str) -> None:
         known = self._constraints.get(symbol) or self._exported.var_to_range[symbol]
@@ -90,15 +87,15 @@ class Symbols:
         example = self._exported.backed_var_to_val.get(symbol, low)
         example = min(max(int(example), 2), math.inf if high is None else high)
         own = self.environment.create_symbol(
-            int(example), ConstantSource(symbol.name), DimDynamic.DYNAMIC, do_not_specialize_zero_one=True
+            int(example), constant_source()(symbol.name), DimDynamic.DYNAMIC, do_not_specialize_zero_one=True
         )
-        self.environment.var_to_range[own] = ValueRanges(low, known.upper)
+        self.environment.var_to_range[own] = value_range(low, known.upper)
         self._sizes[symbol] = self.environment.create_symintnode(own, hint=int(example))  # type: ignore[assignment]
         sources = self._exported.var_to_sources.get(symbol, ())
         names = self._exported.source_name_to_debug_name
         # The root of a derived dimension, such as `2 * half`, is its own source.
         given = [
-            each.name if isinstance(each, ConstantSource) else names.get(each.name, "") for each in sources
+            each.name if isinstance(each, constant_source()) else names.get(each.name, "") for each in sources
         ]
         name = next((each for each in given if each.isidentifier()), name)
         while name in self.ranges:
@@ -108,7 +105,7 @@ class Symbols:
 
     def bind(self, size: Any, actual: ir.Value) -> None:
         """Learn a symbol from the `i64` that an input has for `size`, which export keeps linear in it."""
-        expression = size.node._expr if isinstance(size, torch.SymInt) else sympy.Integer(size)
+        expression = original_expression(size) if isinstance(size, torch.SymInt) else sympy.Integer(size)
         unknown = expression.free_symbols - self._values.keys()
         if len(unknown) == 1:
             (symbol,) = unknown
@@ -122,7 +119,7 @@ class Symbols:
     def bind_scalar(self, size: torch.SymInt, actual: ir.Value, name: str) -> None:
         """As `bind`, for an integer argument. The runtime checks only dimensions, so this checks it."""
         self.bind(size, actual)
-        expression = size.node._expr
+        expression = original_expression(size)
         same = arith.cmpi(arith.CmpIPredicate.eq, self._value(expression), actual)
         cf.AssertOp(same, f"input `{name}` must equal {self.show(expression)}")
         for symbol in sorted(expression.free_symbols, key=str):
@@ -149,7 +146,9 @@ class Symbols:
         for guard in self._exported.guards:
             condition = self._exported.replace(guard.expr)
             if condition.free_symbols <= self._sizes.keys() and not _only_excludes_one(condition):
-                self._require(condition.xreplace({old: own.node._expr for old, own in self._sizes.items()}))
+                self._require(
+                    condition.xreplace({old: original_expression(own) for old, own in self._sizes.items()})
+                )
 
     def check_new_guards(self) -> None:
         """Check what tracing has assumed about sizes since the last call."""

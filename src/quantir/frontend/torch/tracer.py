@@ -21,11 +21,6 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch._decomp import decomposition_table
-from torch._dispatch.python import enable_python_dispatcher
-from torch._ops import OpOverload
-from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch_mlir import ir
 
 from quantir.arithmetic import Array
@@ -44,6 +39,18 @@ from quantir.frontend.torch.schemas import (
 )
 from quantir.frontend.torch.symbols import SYMBOLIC, Size, Symbols
 from quantir.ir import bridge, constants
+from quantir.torch_internals import (
+    FakeTensor,
+    FakeTensorMode,
+    OpOverload,
+    TorchDispatchMode,
+    decomposition_table,
+    enable_python_dispatcher,
+    is_composite,
+    schema,
+    without_dispatch,
+    without_dispatch_modes,
+)
 
 FOLD_LIMIT = 1 << 16
 """The most elements that an op on constants may make at import."""
@@ -125,7 +132,7 @@ class Tracer(TorchDispatchMode):
         return self._new(tensor.shape, tensor.dtype, replace(self._of(tensor), fill=fill, narrow=narrow))
 
     def _new(self, shape: Sequence[Size], dtype: torch.dtype, facts: _Facts) -> Tensor:
-        with torch._C._DisableTorchDispatch():  # Several times quicker than asking the fake mode for one.
+        with without_dispatch():  # Several times quicker than asking the fake mode for one.
             tensor = FakeTensor(self._fake_mode, torch.empty(shape, dtype=dtype, device="meta"), _CPU)
         self._facts[id(tensor)] = (tensor, facts)
         return tensor
@@ -180,7 +187,7 @@ class Tracer(TorchDispatchMode):
     @staticmethod
     def eagerly() -> Any:
         """A context in which ops are not traced."""
-        return _disable_current_modes()
+        return without_dispatch_modes()
 
     def folding(self) -> AbstractContextManager[None]:
         """A context in which ops on weights are computed too, as for reshaping a table of scales."""
@@ -239,7 +246,7 @@ class Tracer(TorchDispatchMode):
         if (dtype := self.autocast) is not None and autocast.has_kernel(op):
             with self.autocasting(None), autocast.set_to(dtype):
                 return op(*args, **kwargs)
-        if dtype is not None and not op._can_decompose():
+        if dtype is not None and not is_composite(op):
             with self.autocasting(None):
                 return self.call(op, args, kwargs)
         arguments = map_tensors(self._operand, bind(op, args, kwargs))
@@ -255,7 +262,7 @@ class Tracer(TorchDispatchMode):
 
     def decompose(self, op: OpOverload, arguments: Sequence[Any]) -> Any:
         """Trace PyTorch's own spelling of `op`."""
-        spelling = op.decompose if op._can_decompose() else decomposition_table.get(op)
+        spelling = op.decompose if is_composite(op) else decomposition_table.get(op)
         spelling = spelling or getattr(op, "impl_aten", None)  # A primitive names the ATen op that it means.
         if spelling is not None and op not in self._decomposing:
             args, kwargs = split(op, arguments)
@@ -287,7 +294,7 @@ class Tracer(TorchDispatchMode):
         if op.namespace not in ("aten", "prims") or torch.Tag.nondeterministic_seeded in op.tags:
             return False
         leaves = list(leaves_of(arguments))
-        if op._schema.is_mutable or any(isinstance(leaf, SYMBOLIC) for leaf in leaves):
+        if schema(op).is_mutable or any(isinstance(leaf, SYMBOLIC) for leaf in leaves):
             return False
         facts = [self._of(leaf) for leaf in leaves if isinstance(leaf, Tensor)]
         if any(f.constant is None or (f.is_weight and not self._folds_weights) for f in facts):

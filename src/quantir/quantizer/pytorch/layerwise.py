@@ -19,7 +19,6 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.utils import _pytree as pytree
 from torch.utils.weak import WeakIdKeyDictionary
 
 from quantir.errors import UnsupportedError
@@ -29,6 +28,7 @@ from quantir.quantizer.engine import Calibration, Layer
 from quantir.quantizer.job import Job, fingerprint
 from quantir.quantizer.pytorch.running import Runner, Stop, placeholder
 from quantir.quantizer.statistics import Observer
+from quantir.torch_internals import DisableTorchFunction, pytree
 
 _LISTS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
 _SAVABLE = (torch.Tensor, bool, int, float, str, type(None))
@@ -182,7 +182,7 @@ class _Replay:
             raise _unsupported(block, f"runs where `{call.block}` did on the first batch")
         self.index += 1
         if self.index <= self.span.start:
-            with torch._C.DisableTorchFunction():
+            with DisableTorchFunction():
                 return pytree.tree_unflatten(torch.load(path, weights_only=True), call.structure)
 
         output = real()
@@ -202,7 +202,7 @@ def _checksum(leaves: Sequence[Any]) -> str:
 def _save(leaves: Sequence[Any], job: Job, index: int, position: int) -> None:
     """`torch.save` keeps strides, on which the last bits of later ops depend."""
     buffer = io.BytesIO()  # Writing to a file, it would report a full disk as a RuntimeError.
-    with torch._C.DisableTorchFunction():
+    with DisableTorchFunction():
         torch.save(leaves, buffer)
     with atomic_write(job.path("output", index, position)) as file:
         file.write(buffer.getbuffer())

@@ -10,7 +10,6 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.overrides import TorchFunctionMode
-from torch.utils import _pytree as pytree
 
 from quantir.errors import Error, InputError
 from quantir.frontend.huggingface.tensors import LazyTensor, read
@@ -19,6 +18,7 @@ from quantir.quantizer.engine import Calibration, Layer, release_memory
 from quantir.quantizer.job import Job
 from quantir.quantizer.pytorch.source import Source, key_of
 from quantir.quantizer.statistics import Observer
+from quantir.torch_internals import DisableTorchFunction, pytree
 
 # Properties and methods that look at no element.
 _METADATA = {"shape", "dtype", "device", "ndim", "requires_grad", "is_cuda", "is_meta", "is_nested", "layout"}
@@ -88,7 +88,7 @@ class Runner(TorchFunctionMode):
             ) from error
 
     def unload(self) -> None:
-        with torch._C.DisableTorchFunction():
+        with DisableTorchFunction():
             while self._loaded:
                 _, parameter = self._loaded.popitem()
                 parameter.data = placeholder(parameter.shape, parameter.dtype)
@@ -117,7 +117,7 @@ class Runner(TorchFunctionMode):
         self, layers: Iterable[Layer], observe: Callable[[str, torch.Tensor], None]
     ) -> Iterator[None]:
         def hook(name: str, _module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-            with torch._C.DisableTorchFunction():
+            with DisableTorchFunction():
                 observe(name, args[0] if args else next(iter(kwargs.values())))
 
         with contextlib.ExitStack() as hooks:

@@ -19,6 +19,7 @@ from quantir.frontend.huggingface.schemes import quantization_config
 from quantir.frontend.huggingface.tensors import LazyTensor
 from quantir.quantizer.engine import Layer, select, warn_about
 from quantir.quantizer.recipe import Recipe
+from quantir.torch_internals import Convolution
 
 CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
 
@@ -114,7 +115,7 @@ def find_layers(source: Source, recipe: Recipe, for_checkpoint: bool) -> list[La
     modules = {
         name: module
         for name, module in source.model.named_modules()
-        if isinstance(module, (nn.Linear, nn.modules.conv._ConvNd)) or is_transposed_linear(module)
+        if isinstance(module, (nn.Linear, Convolution)) or is_transposed_linear(module)
     }
     recipe.check_exclusions(modules)
     head = source.head

@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._prims_common import type_to_dtype
 from torch_mlir.dialects import tensor
 
 from quantir.errors import UnsupportedError
@@ -15,6 +14,7 @@ from quantir.frontend.torch.rules.table import Rules
 from quantir.frontend.torch.symbols import SYMBOLIC, Size
 from quantir.frontend.torch.tracer import Tracer
 from quantir.ir.types import tensor_type
+from quantir.torch_internals import type_to_dtype
 
 aten = torch.ops.aten
 rules = Rules("Creation and sizes")

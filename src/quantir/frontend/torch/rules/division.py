@@ -10,9 +10,10 @@ from torch import Tensor
 from torch_mlir.dialects import arith
 
 from quantir.frontend.torch.dtypes import HALF, compute_dtype
-from quantir.frontend.torch.rules.promotion import as_dtype, common_dtype, scalar_op
+from quantir.frontend.torch.rules.promotion import as_dtype, scalar_op
 from quantir.frontend.torch.rules.table import Rules
 from quantir.frontend.torch.tracer import Tracer
+from quantir.torch_internals import common_dtype
 
 aten = torch.ops.aten
 rules = Rules("Division and powers")

@@ -7,16 +7,16 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._ops import OpOverload
 from torch_mlir import ir
 from torch_mlir.dialects import arith
 
 from quantir.frontend.torch.dtypes import FLOAT8, HALF, SIGNED, compute_dtype
-from quantir.frontend.torch.rules.promotion import as_dtype, as_real, common_dtype, scalar_op
+from quantir.frontend.torch.rules.promotion import as_dtype, as_real, scalar_op
 from quantir.frontend.torch.rules.table import Rules
 from quantir.frontend.torch.symbols import SYMBOLIC
 from quantir.frontend.torch.tracer import Tracer
 from quantir.ir import builders
+from quantir.torch_internals import OpOverload, common_dtype
 
 aten = torch.ops.aten
 rules = Rules("Elementwise")
@@ -146,7 +146,7 @@ def binary(op: OpOverload, t: Tracer, x: Any, y: Any) -> Tensor:
 @rules.each("bitwise_left_shift.Scalar_Tensor bitwise_right_shift.Scalar_Tensor")
 def shift(op: OpOverload, t: Tracer, x: Any, y: Any) -> Tensor:
     """A count that is negative, or the width or more, shifts every bit out."""
-    dtype, is_left = common_dtype(x, y), op._opname in ("__lshift__", "bitwise_left_shift")
+    dtype, is_left = common_dtype(x, y), op.overloadpacket.__name__ in ("__lshift__", "bitwise_left_shift")
     x, y, last = as_dtype(x, dtype), as_dtype(y, dtype), 8 * dtype.itemsize - 1
     inside = (y >= 0) & (y <= last)
     direction = aten.bitwise_left_shift if is_left else aten.bitwise_right_shift

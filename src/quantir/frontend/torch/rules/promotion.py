@@ -7,17 +7,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._prims_common import ELEMENTWISE_TYPE_PROMOTION_KIND, elementwise_dtypes
 from torch_mlir import ir
 
 from quantir.frontend.torch.dtypes import CARRIERS, FLOAT8
 from quantir.frontend.torch.tracer import Tracer
 from quantir.ir import builders
 from quantir.ir.types import element_of
-
-
-def common_dtype(*operands: Any) -> torch.dtype:
-    return elementwise_dtypes(*operands, type_promotion_kind=ELEMENTWISE_TYPE_PROMOTION_KIND.DEFAULT)[1]
 
 
 def as_dtype(operand: Any, dtype: torch.dtype) -> Tensor:

@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._ops import OpOverload
 
 from quantir.errors import UnsupportedError
 from quantir.frontend.torch.dtypes import compute_dtype
@@ -16,6 +15,7 @@ from quantir.frontend.torch.rules.indexing import asserted
 from quantir.frontend.torch.rules.table import Rules
 from quantir.frontend.torch.symbols import Size
 from quantir.frontend.torch.tracer import Tracer
+from quantir.torch_internals import OpOverload
 
 aten = torch.ops.aten
 rules = Rules("Reductions")

@@ -18,9 +18,9 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
-from torch._ops import OpOverload
 
 from quantir.frontend.torch.tracer import Rule, Tracer
+from quantir.torch_internals import OpOverload
 
 Convert = TypeVar("Convert", bound=Callable[..., Any])
 
