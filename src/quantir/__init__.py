@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from quantir.api.compiled import Compiled as Compiled
     from quantir.api.compiled import load as load
     from quantir.api.compiler import compile as compile
-    from quantir.api.compiler import lower as lower
+    from quantir.api.lowering import lower as lower
     from quantir.frontend.huggingface import load_checkpoint as load_checkpoint
     from quantir.frontend.onnx import infer_shapes as infer_shapes
     from quantir.llm.model import LanguageModel as LanguageModel
@@ -42,7 +42,7 @@ _MODULE_OF = {
     "generate": "quantir.llm.model",
     "load": "quantir.api.compiled",
     "load_checkpoint": "quantir.frontend.huggingface",
-    "lower": "quantir.api.compiler",
+    "lower": "quantir.api.lowering",
     "quantize": "quantir.quantizer",
 }
 

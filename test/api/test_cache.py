@@ -1,9 +1,12 @@
 import contextlib
 import functools
 import os
+import shutil
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
+import onnx
 import pytest
 import torch
 from onnx import numpy_helper, parser
@@ -15,6 +18,8 @@ from e2e_tests.builders import Fn
 from quantir.api.cache import Cache, source_digest
 from quantir.api.fingerprint import fingerprint_program
 from test.api.models import BATCH, Classifier, features
+from test.api.test_backends import DOUBLE
+from test.processes import in_new_python
 from test.runtime.probes import SIGNATURE, probe
 
 
@@ -49,6 +54,63 @@ def test_an_onnx_model_is_keyed_on_its_weights_and_a_damaged_entry_is_replaced(t
     for entry in tmp_path.iterdir():
         entry.write_bytes(entry.read_bytes()[:-1])
     assert [compile_with(2), compile_with(2)] == [False, True]
+
+
+def save_with_external_data(folder, weight):
+    model = parser.parse_model(
+        '<ir_version: 8, opset_import: ["": 17]> m (float[N, 4] x) => (float[N, 4] y) { y = Add(x, w) }'
+    )
+    model.graph.initializer.append(numpy_helper.from_array(np.full(4, weight, np.float32), "w"))
+    onnx.save(model, folder / "m.onnx", save_as_external_data=True, location="weights", size_threshold=0)
+    return folder / "m.onnx"
+
+
+def test_a_file_is_keyed_on_its_external_data_and_its_example_shapes(tmp_path):
+    path, cache, x = save_with_external_data(tmp_path, 1), tmp_path / "cache", np.zeros((2, 4), np.float32)
+    hits = [compile_in(cache, path, args)[1] for args in [(x,), (x + 1,), (x[:1],)]]
+    assert hits == [False, True, False]
+
+    weights = tmp_path / "weights"
+    before = weights.stat()
+    np.full(4, 2, np.float32).tofile(weights)
+    os.utime(weights, ns=(before.st_atime_ns, before.st_mtime_ns))
+    compiled, hit = compile_in(cache, path, (x,))
+    assert not hit and (compiled(x)[0] == 2).all()
+
+    (tmp_path / "inner").mkdir()
+    (tmp_path / "inner" / "weights").symlink_to(weights)
+    with pytest.raises(quantir.InvalidModelError, match="leaves the model's folder"):
+        compile_in(cache, shutil.copy(path, tmp_path / "inner"), (x,))
+
+
+def test_a_file_that_changes_while_it_is_read_is_not_cached(tmp_path, monkeypatch):
+    path, cache = save_with_external_data(tmp_path, 1), tmp_path / "cache"
+    monkeypatch.setattr(Cache, "get", lambda *_: np.full(4, 2, np.float32).tofile(tmp_path / "weights"))
+    quantir.compile(path, cache=cache)
+    assert not list(cache.iterdir())
+
+
+def test_a_hit_for_a_file_imports_neither_torch_nor_mlir(tmp_path):
+    (tmp_path / "double.mlir").write_text(DOUBLE)
+    paddle = Path(__file__).parents[2] / "e2e_tests/paddle_models/cnn_pdmodel"
+    files = [save_with_external_data(tmp_path, 1), tmp_path / "double.mlir", paddle]
+    for path in files:
+        quantir.compile(path, cache=tmp_path / "cache")
+    code = """if True:
+        import sys, quantir
+        from quantir.cli.main import main
+        for path in sys.argv[2:]:
+            quantir.compile(path)
+            assert main(["compile", "--quiet", path, "-o", sys.argv[1]]) == 0
+        print(sorted({"sympy", "torch", "torch_mlir"} & sys.modules.keys()))
+    """
+    environment = os.environ | {"QUANTIR_CACHE_DIR": str(tmp_path / "cache")}
+    assert in_new_python(code, tmp_path / "out.quantir", *files, env=environment).endswith("[]")
+
+
+def test_compiling_onnx_does_not_import_torch(tmp_path):
+    code = "import sys, quantir; quantir.compile(sys.argv[1], cache=False); print('torch' in sys.modules)"
+    assert in_new_python(code, save_with_external_data(tmp_path, 1)) == "False"
 
 
 def fingerprint(model, x=None, **options):

@@ -29,7 +29,18 @@ from quantir.runtime.signature import Signature
 
 logger = logging.getLogger(__name__)
 
-_TOOLS = ("iree-base-compiler", "llvmlite", "ml_dtypes", "numpy", "sympy", "torch", "torch-mlir", "torchao")
+_TOOLS = (
+    "iree-base-compiler",
+    "llvmlite",
+    "ml_dtypes",
+    "numpy",
+    "onnx",
+    "onnx-ir",
+    "sympy",
+    "torch",
+    "torch-mlir",
+    "torchao",
+)
 _DEFAULT_MEGABYTES = 4096
 _ENTRY = re.compile(r"[0-9a-f]{64}\.quantir")
 _PARTIAL = re.compile(rf"\.[0-9a-f]{{16}}{re.escape(PARTIAL_SUFFIX)}")
@@ -38,7 +49,7 @@ _ABANDONED_AFTER_SECONDS = 3600
 
 def cache_key(model_digest: str, *settings: object) -> str:
     """The key for a model compiled with `settings`, by this very source code and these tools."""
-    parts = (model_digest, settings, _compiler_digest(), _float_environment(), _torch_dtypes())
+    parts = (model_digest, settings, _compiler_digest(), _float_environment(), _torch_settings())
     return hashlib.sha256(repr(parts).encode()).hexdigest()
 
 
@@ -48,14 +59,23 @@ def _float_environment() -> bytes:
     return struct.pack("5d", normal / 2, subnormal * 2**60, 1 + nudge, 1 - nudge, nudge - 1)
 
 
-def _torch_dtypes() -> tuple[str, ...]:
-    """PyTorch's default dtype and autocast's, which reach into any trace. A hit need not import it to ask."""
+def _torch_settings() -> tuple[object, ...]:
+    """What reaches into any trace, and chooses PyTorch's decompositions and the kernels that fold constants.
+
+    Until PyTorch is imported they have their defaults, so a hit need not import it to ask.
+    """
     if "torch" not in sys.modules:
-        return ("torch.float32",)
+        return ("torch.float32", None, False, True, ["none"] * 3)
     import torch
 
-    cast = [torch.get_autocast_dtype("cpu")] if torch.is_autocast_enabled("cpu") else []
-    return tuple(map(str, [torch.get_default_dtype(), *cast]))
+    onednn = torch.backends.mkldnn
+    return (
+        str(torch.get_default_dtype()),
+        str(torch.get_autocast_dtype("cpu")) if torch.is_autocast_enabled("cpu") else None,
+        torch.are_deterministic_algorithms_enabled(),
+        onednn.enabled,
+        [getattr(onednn, kind).fp32_precision for kind in ("matmul", "conv", "rnn")],
+    )
 
 
 def source_digest(package: Path) -> str:

@@ -1,4 +1,4 @@
-"""`quantir.compile` and `quantir.lower`: a model in, and native code or IR out."""
+"""`quantir.compile`. It loads MLIR, and a model's framework, only if the disk cache cannot answer without."""
 
 from __future__ import annotations
 
@@ -6,19 +6,11 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from torch_mlir import ir
-
-from quantir import pipeline
+from quantir import extras
 from quantir.api.cache import Cache, cache_key
-from quantir.api.choices import STAGES, check_choice
 from quantir.api.compiled import Compiled
 from quantir.api.model_files import paths_among
 from quantir.api.sources import open_source
-from quantir.errors import UsageError
-from quantir.frontend.mlir.signatures import record_signature
-from quantir.ir import constants
-from quantir.ir.reproducer import reproducible
-from quantir.passes.options import PipelineOptions
 from quantir.runtime.backends import find_backend
 from quantir.runtime.targets import host_architecture
 
@@ -52,73 +44,26 @@ def compile(
         progress: Called with a short message as each stage begins.
     """
     codegen = find_backend(backend).options(target, threads)
-    options = PipelineOptions(precompute_scales=precompute_scales)
     store = Cache.open(cache)
 
     progress("reading the model")
     source = open_source(model, args, kwargs, dynamic_shapes)
     imported, key = None, ""
+    fingerprint = source.fingerprint() if store else None
     if store:
-        digest = source.fingerprint()
+        digest = fingerprint
         if digest is None:
             imported = source.import_model()
-            digest = constants.digest(imported.module) + repr(imported.signature)
-        key = cache_key(digest, options, codegen, host_architecture())
+            digest = extras.require("quantir.ir.constants").digest(imported.module) + repr(imported.signature)
+        key = cache_key(digest, precompute_scales, codegen, host_architecture())
         if entry := store.get(key):
             progress("found it in the cache")
             return Compiled(entry.program, entry.signature, threads, paths_among(model))
 
     imported = imported or source.import_model()
-    progress("optimizing")
-    module = pipeline.lower(imported, "linalg", options)
-    progress("generating code")
-    with reproducible(
-        module, f"The {backend} back end", f"--backend={backend}", f"--target={codegen.target}"
-    ):
-        program = find_backend(backend).compile(module, imported.signature, codegen)
+    if fingerprint and source.reads_files and source.fingerprint() != fingerprint:
+        store = None  # A file changed meanwhile, so the key may not stand for what was imported.
+    program = extras.require("quantir.api.lowering").build(imported, codegen, precompute_scales, progress)
     if store:
         store.put(key, program, imported.signature)
     return Compiled(program, imported.signature, threads, paths_among(model))
-
-
-def lower(
-    model: Any,
-    args: Sequence[Any] = (),
-    kwargs: Mapping[str, Any] | None = None,
-    *,
-    to: str = "linalg",
-    dynamic_shapes: Any = None,
-    precompute_scales: bool = True,
-) -> ir.Module:
-    """The model as an MLIR module, which `str()` prints and `compile` takes. The rest is as for `compile`.
-
-    Args:
-        to: "imported" is the frontend's translation, "optimized" follows the quantization passes, and
-            "linalg" is what the back ends get, in upstream dialects only.
-    """
-    check_choice("to", to, STAGES)
-    imported = open_source(model, args, kwargs, dynamic_shapes).import_model()
-    module = pipeline.lower(imported, to, PipelineOptions(precompute_scales=precompute_scales))
-    record_signature(module, imported.signature)
-    return module
-
-
-def emit(
-    model: Any,
-    args: Sequence[Any] = (),
-    kwargs: Mapping[str, Any] | None = None,
-    *,
-    form: str = "assembly",
-    backend: str = "cpu",
-    threads: int | None = None,
-    target: str | None = None,
-    precompute_scales: bool = True,
-) -> str:
-    """The code that `compile` generates, as text in one of the forms that the back end prints."""
-    generator = find_backend(backend)
-    codegen = generator.options(target, threads)
-    if form not in generator.emitters:
-        raise UsageError(f"The {backend} back end prints {', '.join(generator.emitters)}, and not {form}.")
-    imported = open_source(model, args, kwargs, None).import_model()
-    module = pipeline.lower(imported, "linalg", PipelineOptions(precompute_scales=precompute_scales))
-    return generator.emitters[form](module, imported.signature, codegen)

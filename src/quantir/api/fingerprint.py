@@ -31,7 +31,8 @@ class _OpaqueError(Exception):
 @exclusively()
 def fingerprint_program(program: ExportedProgram, context: object = None) -> str | None:
     """Equal only for programs that import alike and have the same `context`. None if that is unsure."""
-    digest = hashlib.sha256(repr((context, _kernel_settings())).encode())
+    kernels = (torch.backends.cpu.get_cpu_capability(), torch.backends.quantized.engine)
+    digest = hashlib.sha256(repr((context, kernels)).encode())
     try:
         for part in _program_parts(program):
             data = part if isinstance(part, memoryview) else repr(part).encode()
@@ -40,18 +41,6 @@ def fingerprint_program(program: ExportedProgram, context: object = None) -> str
     except _OpaqueError:
         return None
     return digest.hexdigest()
-
-
-def _kernel_settings() -> tuple[object, ...]:
-    """What chooses PyTorch's decompositions, and the kernels that fold constants. `cache_key` adds dtypes."""
-    onednn = torch.backends.mkldnn
-    return (
-        torch.are_deterministic_algorithms_enabled(),
-        torch.backends.cpu.get_cpu_capability(),
-        torch.backends.quantized.engine,
-        onednn.enabled,
-        [getattr(onednn, kind).fp32_precision for kind in ("matmul", "conv", "rnn")],
-    )
 
 
 def _program_parts(program: ExportedProgram) -> Iterator[object]:

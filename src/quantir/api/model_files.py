@@ -1,8 +1,10 @@
-"""Finding every file that is read with a model, so that no output replaces one."""
+"""Finding every file that is read with a model, so that the cache sees all and no output replaces one."""
 
 from __future__ import annotations
 
+import hashlib
 import json
+import mmap
 import os
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
@@ -41,9 +43,31 @@ def with_parts(path: Path) -> Iterator[Path]:
                 yield from find(path)
 
 
-def _external_data(model: Path) -> Iterable[Path]:
+def digest_files(model: Path, context: str) -> str | None:
+    """A hash of `context`, the model's file and those that it reads, or None if one cannot be read."""
+    digest = hashlib.sha256(context.encode())
+    try:
+        parts = _external_data(model, checked=True) if model.suffix.lower() == ".onnx" else with_parts(model)
+        # A Paddle model without parameters has no file of them.
+        for path in filter(Path.is_file, dict.fromkeys([model, *parts])):
+            with path.open("rb") as file:
+                digest.update(hashlib.file_digest(file, "sha256").digest())
+    except (Error, OSError):  # The importer says what is wrong.
+        return None
+    return digest.hexdigest()
+
+
+def _external_data(model: Path, checked: bool = False) -> Iterable[Path]:
+    """If `checked`, a file that is missing or that links out of the model's folder is an error."""
+    if not model.is_file() or not model.stat().st_size:
+        return []
+    with model.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as contents:
+        if contents.find(b"location") < 0:  # Each external tensor has this key. Most files need no parsing.
+            return []
     reader = extras.require("quantir.frontend.onnx.model")
-    return [model.parent / location for location in reader.data_locations(reader.read_model(model).proto)]
+    source = reader.read_model(model)
+    locations = reader.data_locations(source.proto).items()
+    return [source.folder.find(place, name) if checked else model.parent / place for place, name in locations]
 
 
 def _paddle_parameters(graph: Path) -> Iterable[Path]:

@@ -14,10 +14,12 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from quantir import extras
+from quantir.api.model_files import digest_files
 from quantir.errors import UsageError
 from quantir.runtime import archive, tensors
 from quantir.runtime.nesting import Parameters
 from quantir.runtime.signature import Default
+from quantir.runtime.targets import host_target
 
 if TYPE_CHECKING:
     from quantir.frontend.imported import Imported
@@ -39,10 +41,15 @@ _ACCEPTED = (
 
 @dataclass(frozen=True)
 class Source:
-    """A model with its example inputs. `fingerprint` identifies it without importing it, or gives None."""
+    """A model with its example inputs. Nothing is imported until `import_model` is called.
+
+    `fingerprint` identifies the model without importing it, or gives None. If it `reads_files`, it reads
+    them anew in each call, and so tells whether they have changed.
+    """
 
     import_model: Callable[[], Imported]
     fingerprint: Callable[[], str | None] = lambda: None
+    reads_files: bool = False
 
 
 def open_source(model: Any, args: Any, kwargs: Any, dynamic_shapes: Any) -> Source:
@@ -70,9 +77,20 @@ def open_source(model: Any, args: Any, kwargs: Any, dynamic_shapes: Any) -> Sour
             "`dynamic_shapes` is for PyTorch models. An ONNX, Paddle or MLIR model keeps its symbolic "
             "dimensions when it is compiled without example inputs."
         )
-    importer = getattr(extras.require(f"quantir.frontend.{format_}"), f"import_{format_}")
-    args = tuple(map(_without_torch, args))
-    return Source(partial(importer, model, args, {name: _without_torch(v) for name, v in kwargs.items()}))
+    args, kwargs = tuple(map(_without_torch, args)), {name: _without_torch(v) for name, v in kwargs.items()}
+
+    def import_model() -> Imported:
+        importer = getattr(extras.require(f"quantir.frontend.{format_}"), f"import_{format_}")
+        imported: Imported = importer(model, args, kwargs)
+        return imported
+
+    examples = [*enumerate(args), *kwargs.items()]
+    if not isinstance(model, Path) or not all(isinstance(value, np.ndarray) for _, value in examples):
+        return Source(import_model)
+    # Messages and reports name the ops of an MLIR file by its path, and PyTorch may fold its constants.
+    origin = (str(model), host_target().name) if format_ == "mlir" else model.suffix.lower()
+    context = repr((origin, [(key, value.shape) for key, value in examples]))
+    return Source(import_model, partial(digest_files, model, context), reads_files=True)
 
 
 def find_model(path: Path) -> tuple[str, Path]:

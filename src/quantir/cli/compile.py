@@ -85,7 +85,7 @@ def _emit(arguments: argparse.Namespace, examples: Arrays) -> None:
         raise UsageError("--emit writes code, so it cannot be combined with --json or --report.")
     Progress(arguments.quiet)(f"lowering to {arguments.emit}")
     if arguments.emit not in STAGES:
-        emit = extras.require("quantir.api.compiler").emit
+        emit = extras.require("quantir.api.lowering").emit
         text = emit(arguments.model, *examples, form=arguments.emit, **models.compile_options(arguments))
     else:
         module = quantir.lower(

@@ -53,7 +53,6 @@ def compile_options(arguments: argparse.Namespace) -> dict[str, Any]:
 
 
 def compile_model(arguments: argparse.Namespace, examples: Arrays, progress: Progress) -> Compiled:
-    progress("loading the compiler")
     options = compile_options(arguments)
     return quantir.compile(arguments.model, *examples, **options, cache=arguments.cache, progress=progress)
 

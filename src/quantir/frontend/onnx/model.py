@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import TypeAlias
 
 import onnx
-from google.protobuf.message import DecodeError
+from google.protobuf.message import DecodeError, Message
 
 from quantir.errors import InvalidModelError, UnsupportedError
 from quantir.frontend.onnx.tensors import DataFolder, external_location
@@ -114,9 +114,14 @@ def all_tensors(graph: onnx.GraphProto) -> Iterator[onnx.TensorProto]:
 
 def data_locations(proto: onnx.ModelProto) -> dict[str, str]:
     """Each file of external data, relative to the model's folder, and the name of a tensor that it holds."""
-    graphs = [proto.graph, *(onnx.GraphProto(node=function.node) for function in proto.functions)]
-    tensors = [tensor for graph in graphs for tensor in all_tensors(graph)]
+    tensors = _tensors_in(proto)
     return {external_location(each): each.name for each in tensors if each.data_location == each.EXTERNAL}
+
+
+def _tensors_in(message: Message) -> Iterator[onnx.TensorProto]:
+    for field, value in message.ListFields():
+        for each in () if field.message_type is None else [value] if isinstance(value, Message) else value:
+            yield from [each] if isinstance(each, onnx.TensorProto) else _tensors_in(each)
 
 
 def names_read(node: onnx.NodeProto) -> set[str]:

@@ -1,0 +1,74 @@
+"""Running the compiler on a model: to the IR of a stage, to a program, or to its code as text."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from torch_mlir import ir
+
+from quantir import pipeline
+from quantir.api.choices import STAGES, check_choice
+from quantir.api.sources import open_source
+from quantir.errors import UsageError
+from quantir.frontend.imported import Imported
+from quantir.frontend.mlir.signatures import record_signature
+from quantir.ir.reproducer import reproducible
+from quantir.passes.options import PipelineOptions
+from quantir.runtime.backends import CodegenOptions, find_backend
+from quantir.runtime.program import Program
+
+
+def build(
+    imported: Imported, codegen: CodegenOptions, precompute_scales: bool, progress: Callable[[str], object]
+) -> Program:
+    """Take an imported model through the passes and the back end."""
+    progress("optimizing")
+    module = pipeline.lower(imported, "linalg", PipelineOptions(precompute_scales=precompute_scales))
+    progress("generating code")
+    name = codegen.backend
+    with reproducible(module, f"The {name} back end", f"--backend={name}", f"--target={codegen.target}"):
+        return find_backend(name).compile(module, imported.signature, codegen)
+
+
+def lower(
+    model: Any,
+    args: Sequence[Any] = (),
+    kwargs: Mapping[str, Any] | None = None,
+    *,
+    to: str = "linalg",
+    dynamic_shapes: Any = None,
+    precompute_scales: bool = True,
+) -> ir.Module:
+    """The model as an MLIR module, which `str()` prints and `compile` takes. The rest is as for `compile`.
+
+    Args:
+        to: "imported" is the frontend's translation, "optimized" follows the quantization passes, and
+            "linalg" is what the back ends get, in upstream dialects only.
+    """
+    check_choice("to", to, STAGES)
+    imported = open_source(model, args, kwargs, dynamic_shapes).import_model()
+    module = pipeline.lower(imported, to, PipelineOptions(precompute_scales=precompute_scales))
+    record_signature(module, imported.signature)
+    return module
+
+
+def emit(
+    model: Any,
+    args: Sequence[Any] = (),
+    kwargs: Mapping[str, Any] | None = None,
+    *,
+    form: str = "assembly",
+    backend: str = "cpu",
+    threads: int | None = None,
+    target: str | None = None,
+    precompute_scales: bool = True,
+) -> str:
+    """The code that `compile` generates, as text in one of the forms that the back end prints."""
+    generator = find_backend(backend)
+    codegen = generator.options(target, threads)
+    if form not in generator.emitters:
+        raise UsageError(f"The {backend} back end prints {', '.join(generator.emitters)}, and not {form}.")
+    imported = open_source(model, args, kwargs, None).import_model()
+    module = pipeline.lower(imported, "linalg", PipelineOptions(precompute_scales=precompute_scales))
+    return generator.emitters[form](module, imported.signature, codegen)
