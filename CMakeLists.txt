@@ -8,7 +8,8 @@ project(quantir LANGUAGES C)
 find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(Threads REQUIRED)
 
-Python_add_library(_native MODULE WITH_SOABI runtime/call.c runtime/memory.c runtime/module.c runtime/pool.c)
+Python_add_library(_native MODULE WITH_SOABI
+  runtime/call.c runtime/interface.c runtime/memory.c runtime/module.c runtime/pool.c)
 set_target_properties(_native PROPERTIES C_STANDARD 11 C_VISIBILITY_PRESET hidden)
 target_compile_definitions(_native PRIVATE _GNU_SOURCE=1)
 target_compile_options(_native PRIVATE -Wall -Wextra)

@@ -23,12 +23,13 @@ struct quantir_call {
   /* Aligned working memory, valid until the slot is reserved again. Its contents are undefined.
    * NULL if there is no memory. */
   void *(*reserve)(quantir_call *, int64_t slot, int64_t bytes);
-  /* Fresh row-major storage for a result, aligned for its element type. NULL only if there is no memory. */
+  /* Row-major storage for a result, aligned for its element type. It overlaps nothing that the code reads.
+   * If it is NULL, the code returns QUANTIR_NO_MEMORY. */
   void *(*output)(quantir_call *, int64_t index, const int64_t *dims);
 };
 
-/* The `quantir_main` that a program exports. `inputs` are row-major, and `dims` holds their sizes one
- * after another. `weights` is aligned. Returns a status. */
+/* A program exports its entry point NAME as `quantir_NAME`. `inputs` are row-major, and `dims` holds their
+ * sizes one after another, which have been checked. `weights` is aligned. Returns a status. */
 typedef int32_t (*quantir_entry)(quantir_call *, void *const *inputs, const int64_t *dims,
                                  const void *weights);
 

@@ -2,13 +2,16 @@
 
 #include <fenv.h>
 #include <stdlib.h>
+#include <string.h>
 
 #include "clock.h"
 
 typedef struct {
   quantir_call services; /* first, so that the generated code's pointer to it is also one to the call */
-  const program *program;
+  const entry_point *entry_point;
   workspace *workspace;
+  const tensor *inputs;
+  int32_t refusal; /* why `output` gave no storage */
   int threads;
   timings timings;
   team team;
@@ -25,7 +28,7 @@ static int32_t launch(quantir_call *services, quantir_kernel kernel, const int64
   if (tasks > 1 && c->team.size == 0 && c->threads > 1) team_hire(&c->team, c->threads - 1);
   int threads = tasks <= c->team.size ? (int)tasks : c->team.size + 1;
   for (int rank = 0; rank < threads; rank++)
-    if (!block_reserve(&c->workspace->scratch[rank], scratch_bytes, c->program->guard))
+    if (!block_reserve(&c->workspace->scratch[rank], scratch_bytes, c->entry_point->guard))
       return QUANTIR_NO_MEMORY;
   int32_t status = team_run(&c->team, threads, kernel, arguments, tasks, c->workspace->scratch);
 
@@ -35,46 +38,85 @@ static int32_t launch(quantir_call *services, quantir_kernel kernel, const int64
 
 static void *reserve(quantir_call *services, int64_t slot, int64_t bytes) {
   call *c = (call *)services;
-  if (slot < 0 || slot >= c->program->slots) return NULL;
+  if (slot < 0 || slot >= c->entry_point->slots) return NULL;
   block *b = &c->workspace->slots[slot];
-  return block_reserve(b, bytes, c->program->guard) ? b->data : NULL;
+  return block_reserve(b, bytes, c->entry_point->guard) ? b->data : NULL;
 }
 
+static void *refuse(call *c, int32_t status) {
+  c->refusal = status;
+  return NULL;
+}
+
+/* Rows that are appended go straight behind those in use. A replacement waits in storage of its own until the
+ * call has succeeded, since the code may still read the old value. */
 static void *output(quantir_call *services, int64_t index, const int64_t *dims) {
   call *c = (call *)services;
-  if (index < 0 || index >= c->program->outputs) return NULL;
-  output_type type = c->program->output_types[index];
+  const interface *i = &c->entry_point->interface;
+  if (index < 0 || index >= i->outputs) return NULL;
+  output_type type = i->output_types[index];
   result *r = &c->workspace->results[index];
-  r->bytes = type.element_bytes;
-  for (int64_t axis = 0; axis < type.rank; axis++) {
-    if (dims[axis] < 0 || __builtin_mul_overflow(r->bytes, dims[axis], &r->bytes)) return NULL;
-    r->dims[axis] = dims[axis];
+  r->bytes = array_bytes(type.rank, dims, type.element_bytes);
+  if (r->bytes < 0) return NULL;
+  for (int64_t axis = 0; axis < type.rank; axis++) r->dims[axis] = dims[axis];
+  if (type.use != OUTPUT_RETURNED) {
+    const tensor *state = &c->inputs[type.input];
+    for (int64_t axis = type.use == OUTPUT_APPENDS; axis < type.rank; axis++)
+      if (dims[axis] != state->dims[axis]) return refuse(c, QUANTIR_STATE_MISFIT);
+    if (type.use == OUTPUT_APPENDS) {
+      int64_t used = array_bytes(state->rank, state->dims, type.element_bytes);
+      return r->bytes > state->capacity - used ? refuse(c, QUANTIR_STATE_FULL) : (char *)state->data + used;
+    }
   }
   block_free(&r->storage);
-  return block_allocate(&r->storage, r->bytes, c->program->guard) ? r->storage.data : NULL;
+  return block_allocate(&r->storage, r->bytes, c->entry_point->guard) ? r->storage.data : NULL;
 }
 
-workspace *workspace_new(const program *p) {
-  size_t slot_bytes = (size_t)p->slots * sizeof(block);
-  workspace *w = calloc(1, sizeof(workspace) + slot_bytes + (size_t)p->outputs * sizeof(result));
+static void update_state(const interface *i, const result *results, tensor *inputs) {
+  for (int64_t index = 0; index < i->outputs; index++) {
+    output_type type = i->output_types[index];
+    const result *r = &results[index];
+    if (type.use == OUTPUT_APPENDS) inputs[type.input].dims[0] += r->dims[0];
+    if (type.use == OUTPUT_REPLACES && r->bytes)
+      memcpy(inputs[type.input].data, r->storage.data, (size_t)r->bytes);
+  }
+}
+
+workspace *workspace_new(const entry_point *e) {
+  const interface *i = &e->interface;
+  size_t words = (size_t)(i->symbols + i->inputs * MAX_RANK);
+  size_t bytes = (size_t)e->slots * sizeof(block) + (size_t)i->outputs * sizeof(result);
+  bytes += words * sizeof(int64_t) + (size_t)i->inputs * sizeof(void *);
+  workspace *w = calloc(1, sizeof(workspace) + bytes);
   if (!w) return NULL;
   w->slots = (block *)(w + 1);
-  w->results = (result *)(w->slots + p->slots);
+  w->results = (result *)(w->slots + e->slots);
+  w->sizes = (int64_t *)(w->results + i->outputs);
+  w->dims = w->sizes + i->symbols;
+  w->addresses = (void **)(w->sizes + words);
   return w;
 }
 
-void workspace_free(workspace *w, const program *p) {
-  for (int64_t slot = 0; slot < p->slots; slot++) block_free(&w->slots[slot]);
+void workspace_free(workspace *w, const entry_point *e) {
+  for (int64_t slot = 0; slot < e->slots; slot++) block_free(&w->slots[slot]);
   for (int rank = 0; rank < MAX_THREADS; rank++) block_free(&w->scratch[rank]);
   free(w);
 }
 
-int32_t program_call(const program *p, workspace *w, void *const *inputs, const int64_t *dims, int threads,
-                     timings timings) {
+int32_t entry_point_call(const entry_point *e, workspace *w, tensor *inputs, int threads, timings timings) {
+  if (broken_rule(&e->interface, inputs, w->sizes) >= 0) return QUANTIR_BAD_SIZE;
+  if (!buffers_fit(&e->interface, inputs)) return QUANTIR_BAD_BUFFER;
+  for (int64_t number = 0, count = 0; number < e->interface.inputs; number++) {
+    w->addresses[number] = inputs[number].data;
+    for (int64_t axis = 0; axis < inputs[number].rank; axis++) w->dims[count++] = inputs[number].dims[axis];
+  }
+
   call c; /* not zeroed: most of its team goes unused */
   c.services = (quantir_call){launch, reserve, output};
-  c.program = p;
+  c.entry_point = e;
   c.workspace = w;
+  c.inputs = inputs;
+  c.refusal = QUANTIR_NO_MEMORY;
   c.threads = threads;
   c.timings = timings;
   c.team.size = 0;
@@ -83,9 +125,10 @@ int32_t program_call(const program *p, workspace *w, void *const *inputs, const 
   fenv_t callers;
   fegetenv(&callers);
   fesetenv(FE_DFL_ENV);
-  int32_t status = p->entry(&c.services, inputs, dims, p->weights);
+  int32_t status = e->entry(&c.services, w->addresses, w->dims, e->weights);
   fesetenv(&callers);
 
   team_dismiss(&c.team);
-  return status;
+  if (status == QUANTIR_OK) update_state(&e->interface, w->results, inputs);
+  return status == QUANTIR_NO_MEMORY ? c.refusal : status;
 }

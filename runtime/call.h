@@ -2,24 +2,25 @@
 #ifndef QUANTIR_CALL_H
 #define QUANTIR_CALL_H
 
+#include "interface.h"
 #include "pool.h"
 
-enum { MAX_RANK = 64 }; /* NumPy's */
+/* The statuses that the runtime adds to those of abi.h. */
+enum {
+  QUANTIR_BAD_SIZE = -2,      /* the inputs break a rule of the interface; `broken_rule` tells which */
+  QUANTIR_BAD_BUFFER = -3,    /* an input's memory is missing, misaligned or too short */
+  QUANTIR_STATE_FULL = -4,    /* state has no capacity for the rows that the call appends */
+  QUANTIR_STATE_MISFIT = -5,  /* an update has another shape than its state */
+};
 
-typedef struct {
-  int64_t rank;
-  int64_t element_bytes;
-} output_type;
-
-/* What all calls of a model share. It does not change after loading. */
+/* What all calls of an entry point share. It does not change after loading. */
 typedef struct {
   quantir_entry entry;
   const void *weights;
   int64_t slots;
-  int64_t outputs;
-  const output_type *output_types;
+  interface interface;
   guard_side guard;
-} program;
+} entry_point;
 
 typedef struct {
   block storage;
@@ -32,6 +33,8 @@ typedef struct workspace {
   struct workspace *next;
   block *slots;
   result *results;
+  int64_t *sizes, *dims;
+  void **addresses;
   block scratch[MAX_THREADS];
 } workspace;
 
@@ -41,12 +44,13 @@ typedef struct {
   int64_t steps;
 } timings;
 
-workspace *workspace_new(const program *);
+workspace *workspace_new(const entry_point *);
 
-void workspace_free(workspace *, const program *);
+void workspace_free(workspace *, const entry_point *);
 
-/* Returns a status. Whatever it is, the caller takes or frees the storage in the workspace's `results`. */
-int32_t program_call(const program *, workspace *, void *const *inputs, const int64_t *dims, int threads,
-                     timings);
+/* Checks the inputs, runs the code, and returns a status. A call that succeeds updates the inputs that are
+ * state, and the first size of those that it appends to. One that fails leaves their elements as they were.
+ * Either way, the caller takes or frees the storage in the workspace's `results`. */
+int32_t entry_point_call(const entry_point *, workspace *, tensor *inputs, int threads, timings);
 
 #endif

@@ -43,13 +43,88 @@ static PyTypeObject BlockType = {
     .tp_as_buffer = &(PyBufferProcs){.bf_getbuffer = Block_getbuffer},
 };
 
-/* Runner: a linked program, and the workspaces of its calls. */
+/* Between Python's values and tensors. */
+
+static PyObject *tuple_of(const int64_t *values, int64_t count) {
+  PyObject *tuple = PyTuple_New(count);
+  for (int64_t i = 0; tuple && i < count; i++) {
+    PyObject *value = PyLong_FromLongLong(values[i]);
+    if (value)
+      PyTuple_SET_ITEM(tuple, i, value);
+    else
+      Py_CLEAR(tuple);
+  }
+  return tuple;
+}
+
+static bool read_shape(PyObject *shape, tensor *t) {
+  t->rank = PyTuple_GET_SIZE(shape);
+  for (int64_t axis = 0; axis < Py_MIN(t->rank, MAX_RANK); axis++)
+    t->dims[axis] = PyLong_AsLongLong(PyTuple_GET_ITEM(shape, axis));
+  return !PyErr_Occurred();
+}
+
+/* The caller's list keeps the input alive, so the address outlives the view. */
+static bool read_buffer(PyObject *input, tensor *t) {
+  Py_buffer view;
+  if (PyObject_GetBuffer(input, &view, PyBUF_ND) < 0) return false;
+  t->data = view.buf;
+  t->capacity = view.len;
+  t->rank = view.ndim;
+  for (int axis = 0; axis < Py_MIN(view.ndim, MAX_RANK); axis++) t->dims[axis] = view.shape[axis];
+  PyBuffer_Release(&view);
+  return true;
+}
+
+static bool read_tensor(PyObject *input, tensor *t) {
+  if (!PyTuple_Check(input)) return read_buffer(input, t);
+  PyObject *memory, *shape;
+  if (!PyArg_ParseTuple(input, "OO!", &memory, &PyTuple_Type, &shape)) return false;
+  if (!PyLong_Check(memory)) return read_buffer(memory, t) && read_shape(shape, t);
+  t->data = PyLong_AsVoidPtr(memory);
+  t->capacity = INT64_MAX;
+  return read_shape(shape, t);
+}
+
+/* The caller frees the result with PyMem_Free. */
+static tensor *read_tensors(PyObject *list, int64_t count) {
+  if (PyList_GET_SIZE(list) != count) {
+    PyErr_Format(PyExc_ValueError, "expected %lld inputs, and got %zd", (long long)count, PyList_GET_SIZE(list));
+    return NULL;
+  }
+  tensor *tensors = PyMem_New(tensor, (size_t)count);
+  if (!tensors) return (tensor *)PyErr_NoMemory();
+  for (int64_t i = 0; i < count; i++)
+    if (!read_tensor(PyList_GET_ITEM(list, i), &tensors[i])) {
+      PyMem_Free(tensors);
+      return NULL;
+    }
+  return tensors;
+}
+
+static PyObject *find_broken_rule(PyObject *Py_UNUSED(module), PyObject *args) {
+  PyObject *words, *list, *outcome = NULL;
+  if (!PyArg_ParseTuple(args, "SO!", &words, &PyList_Type, &list)) return NULL;
+  interface i = interface_of((const int64_t *)PyBytes_AS_STRING(words));
+  int64_t *sizes = PyMem_Calloc((size_t)i.symbols, sizeof(int64_t));
+  if (!sizes) return PyErr_NoMemory();
+  tensor *inputs = read_tensors(list, i.inputs);
+  if (inputs) {
+    long long rule = broken_rule(&i, inputs, sizes);
+    outcome = rule < 0 ? Py_NewRef(Py_None) : Py_BuildValue("LN", rule, tuple_of(sizes, i.symbols));
+  }
+  PyMem_Free(inputs);
+  PyMem_Free(sizes);
+  return outcome;
+}
+
+/* Runner: a linked entry point, and the workspaces of its calls. */
 
 typedef struct {
   PyObject_HEAD
-  program program;
+  entry_point entry_point;
   Py_buffer weights;
-  Py_buffer output_types;
+  Py_buffer interface;
   workspace *idle; /* a stack, under the GIL */
 } Runner;
 
@@ -58,17 +133,11 @@ static void Runner_dealloc(PyObject *object) {
   while (self->idle) {
     workspace *w = self->idle;
     self->idle = w->next;
-    workspace_free(w, &self->program);
+    workspace_free(w, &self->entry_point);
   }
   PyBuffer_Release(&self->weights);
-  PyBuffer_Release(&self->output_types);
+  PyBuffer_Release(&self->interface);
   Py_TYPE(self)->tp_free(self);
-}
-
-static bool is_valid(const program *p) {
-  for (int64_t i = 0; i < p->outputs; i++)
-    if (p->output_types[i].rank < 0 || p->output_types[i].rank > MAX_RANK) return false;
-  return p->entry && p->slots >= 0 && p->slots <= INT32_MAX;
 }
 
 static PyObject *Runner_new(PyTypeObject *type, PyObject *args, PyObject *Py_UNUSED(kwargs)) {
@@ -77,46 +146,25 @@ static PyObject *Runner_new(PyTypeObject *type, PyObject *args, PyObject *Py_UNU
   unsigned long long entry;
   long long slots;
   int guard;
-  if (PyArg_ParseTuple(args, "Ky*Ly*i", &entry, &self->weights, &slots, &self->output_types, &guard)) {
-    self->program = (program){
+  if (PyArg_ParseTuple(args, "Ky*Ly*i", &entry, &self->weights, &slots, &self->interface, &guard)) {
+    self->entry_point = (entry_point){
         .entry = (quantir_entry)(uintptr_t)entry,
         .weights = self->weights.buf,
         .slots = slots,
-        .outputs = self->output_types.len / (Py_ssize_t)sizeof(output_type),
-        .output_types = self->output_types.buf,
+        .interface = interface_of(self->interface.buf),
         .guard = (guard_side)guard,
     };
-    if (is_valid(&self->program)) return (PyObject *)self;
-    PyErr_SetString(PyExc_ValueError, "the program's entry, slots or output ranks are out of range");
+    if (entry && slots >= 0 && slots <= INT32_MAX) return (PyObject *)self;
+    PyErr_SetString(PyExc_ValueError, "the program's entry or slots are out of range");
   }
   Py_DECREF(self);
   return NULL;
 }
 
-/* The caller's list keeps the input alive, so the address outlives the view. */
-static bool address_of(PyObject *input, void **address) {
-  if (PyLong_CheckExact(input)) {
-    *address = PyLong_AsVoidPtr(input);
-    return !PyErr_Occurred();
-  }
-  Py_buffer view;
-  if (PyObject_GetBuffer(input, &view, PyBUF_SIMPLE) < 0) return false;
-  *address = view.buf;
-  PyBuffer_Release(&view);
-  return true;
-}
-
 /* (shape, Block), which takes over the result's storage. */
 static PyObject *take_result(result *r, int64_t rank) {
   if (!r->storage.data) return PyErr_Format(PyExc_RuntimeError, "the program left an output unwritten");
-  PyObject *shape = PyTuple_New(rank);
-  for (int64_t axis = 0; shape && axis < rank; axis++) {
-    PyObject *size = PyLong_FromLongLong(r->dims[axis]);
-    if (size)
-      PyTuple_SET_ITEM(shape, axis, size);
-    else
-      Py_CLEAR(shape);
-  }
+  PyObject *shape = tuple_of(r->dims, rank);
   Block *b = shape ? PyObject_New(Block, &BlockType) : NULL;
   if (!b) {
     Py_XDECREF(shape);
@@ -128,54 +176,49 @@ static PyObject *take_result(result *r, int64_t rank) {
   return Py_BuildValue("NN", shape, b);
 }
 
-static PyObject *take_results(const program *p, workspace *w) {
-  PyObject *list = PyList_New(p->outputs);
-  for (int64_t i = 0; list && i < p->outputs; i++) {
-    PyObject *pair = take_result(&w->results[i], p->output_types[i].rank);
-    if (pair)
-      PyList_SET_ITEM(list, i, pair);
+static PyObject *take_results(const interface *i, result *results, const tensor *inputs) {
+  PyObject *list = PyList_New(i->outputs);
+  for (int64_t index = 0; list && index < i->outputs; index++) {
+    output_type type = i->output_types[index];
+    PyObject *item = type.use == OUTPUT_RETURNED ? take_result(&results[index], type.rank)
+                                                 : tuple_of(inputs[type.input].dims, type.rank);
+    if (item)
+      PyList_SET_ITEM(list, index, item);
     else
       Py_CLEAR(list);
   }
   return list;
 }
 
-static PyObject *call_without_gil(Runner *self, void *const *inputs, const int64_t *dims, int threads,
-                                  timings timings) {
-  const program *p = &self->program;
-  workspace *w = self->idle ? self->idle : workspace_new(p);
+static PyObject *call_without_gil(Runner *self, tensor *inputs, int threads, timings timings) {
+  const entry_point *e = &self->entry_point;
+  workspace *w = self->idle ? self->idle : workspace_new(e);
   if (!w) return PyErr_NoMemory();
   self->idle = w->next;
 
   int32_t status;
   Py_BEGIN_ALLOW_THREADS
-  status = program_call(p, w, inputs, dims, threads, timings);
+  status = entry_point_call(e, w, inputs, threads, timings);
   Py_END_ALLOW_THREADS
 
-  PyObject *outcome = status == QUANTIR_OK ? take_results(p, w) : PyLong_FromLong(status);
-  for (int64_t i = 0; i < p->outputs; i++) block_free(&w->results[i].storage);
+  PyObject *outcome = status ? PyLong_FromLong(status) : take_results(&e->interface, w->results, inputs);
+  for (int64_t i = 0; i < e->interface.outputs; i++) block_free(&w->results[i].storage);
   w->next = self->idle;
   self->idle = w;
   return outcome;
 }
 
-static PyObject *Runner_run(PyObject *self, PyObject *args) {
-  PyObject *inputs, *dims;
+static PyObject *Runner_run(PyObject *object, PyObject *args) {
+  Runner *self = (Runner *)object;
+  PyObject *list;
   int threads;
   Py_buffer steps = {0};
-  if (!PyArg_ParseTuple(args, "O!Si|w*", &PyList_Type, &inputs, &dims, &threads, &steps)) return NULL;
+  if (!PyArg_ParseTuple(args, "O!i|w*", &PyList_Type, &list, &threads, &steps)) return NULL;
   threads = Py_MAX(1, Py_MIN(threads, MAX_THREADS));
-
-  Py_ssize_t count = PyList_GET_SIZE(inputs), found = 0;
-  void **addresses = PyMem_New(void *, count);
-  PyObject *outcome = NULL;
-  while (addresses && found < count && address_of(PyList_GET_ITEM(inputs, found), &addresses[found])) found++;
-  if (!addresses)
-    PyErr_NoMemory();
-  else if (found == count)
-    outcome = call_without_gil((Runner *)self, addresses, (const int64_t *)PyBytes_AS_STRING(dims), threads,
-                               (timings){steps.buf, steps.len / (Py_ssize_t)sizeof(int64_t)});
-  PyMem_Free(addresses);
+  timings timings = {steps.buf, steps.len / (Py_ssize_t)sizeof(int64_t)};
+  tensor *inputs = read_tensors(list, self->entry_point.interface.inputs);
+  PyObject *outcome = inputs ? call_without_gil(self, inputs, threads, timings) : NULL;
+  PyMem_Free(inputs);
   PyBuffer_Release(&steps);
   return outcome;
 }
@@ -189,16 +232,24 @@ static PyTypeObject RunnerType = {
     .tp_methods = (PyMethodDef[]){{"run", Runner_run, METH_VARARGS, NULL}, {0}},
 };
 
-static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "quantir.runtime._native", .m_size = -1};
+static PyModuleDef definition = {
+    PyModuleDef_HEAD_INIT,
+    .m_name = "quantir.runtime._native",
+    .m_size = -1,
+    .m_methods = (PyMethodDef[]){{"find_broken_rule", find_broken_rule, METH_VARARGS, NULL}, {0}},
+};
+
+#define ADD(name) (PyModule_AddIntConstant(module, #name, name) == 0)
 
 PyMODINIT_FUNC PyInit__native(void) {
   if (pool_initialize() != 0) return PyErr_NoMemory();
   PyObject *module = PyModule_Create(&definition);
-  if (module && (PyModule_AddType(module, &BlockType) < 0 || PyModule_AddType(module, &RunnerType) < 0 ||
-                 PyModule_AddIntMacro(module, QUANTIR_ALIGNMENT) < 0 ||
-                 PyModule_AddIntMacro(module, QUANTIR_NO_MEMORY) < 0 ||
-                 PyModule_AddIntMacro(module, MAX_THREADS) < 0 || PyModule_AddIntMacro(module, GUARD_NONE) < 0 ||
-                 PyModule_AddIntMacro(module, GUARD_AFTER) < 0 || PyModule_AddIntMacro(module, GUARD_BEFORE) < 0))
-    Py_CLEAR(module);
-  return module;
+  if (!module) return NULL;
+  if (PyModule_AddType(module, &BlockType) == 0 && PyModule_AddType(module, &RunnerType) == 0 &&
+      ADD(QUANTIR_ALIGNMENT) && ADD(QUANTIR_NO_MEMORY) && ADD(QUANTIR_BAD_SIZE) && ADD(QUANTIR_BAD_BUFFER) &&
+      ADD(QUANTIR_STATE_FULL) && ADD(QUANTIR_STATE_MISFIT) && ADD(MAX_RANK) && ADD(MAX_THREADS) &&
+      ADD(GUARD_NONE) && ADD(GUARD_AFTER) && ADD(GUARD_BEFORE))
+    return module;
+  Py_DECREF(module);
+  return NULL;
 }

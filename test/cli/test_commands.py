@@ -91,7 +91,7 @@ def test_bench_times_made_up_inputs(quantir):
 def test_inspect_describes_a_file(quantir):
     assert "uint8[batch, 3]" in quantir("inspect m.quantir").out
     report = json.loads(quantir("inspect m.quantir --json").out)
-    assert (report["format_version"], report["runs_here"], report["outputs"][0]["name"]) == (1, True, "sums")
+    assert (report["format_version"], report["runs_here"], report["outputs"][0]["name"]) == (2, True, "sums")
 
 
 @pytest.mark.parametrize(

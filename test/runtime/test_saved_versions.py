@@ -1,8 +1,10 @@
-"""Files that earlier releases wrote still run. They are never regenerated: a new format gets new files.
+"""Files and pickles that earlier releases wrote still run. They are never regenerated.
 
 Each looks up uint8 rows by id, dequantizes them, and multiplies them by dequantized int8 weights.
+Those in `defaults` compute `ids * mask + mask`, where the mask is optional and hides each 9.
 """
 
+import pickle
 from pathlib import Path
 
 import numpy as np
@@ -12,7 +14,9 @@ import quantir
 from quantir.runtime import archive
 from quantir.runtime.targets import TARGETS, runs_here
 
-FILES = sorted(Path(__file__).with_name("saved").glob("*.quantir"))
+SAVED = Path(__file__).with_name("saved")
+FILES = sorted(SAVED.glob("*.quantir"))
+ON_X86 = pytest.mark.skipif(not runs_here(TARGETS["x86-64-v2"]), reason="the code is for x86-64")
 TABLE = (np.arange(50 * 32) * 37 % 256).reshape(50, 32)
 WEIGHT = (np.arange(20 * 32) * 91 % 255 - 127).reshape(20, 32)
 
@@ -28,7 +32,27 @@ def test_a_file_runs_or_is_refused_for_its_cpu(path):
             quantir.load(path)
         return
 
-    model, ids = quantir.load(path, threads=3), np.arange(1001) * 7 % 50
+    assert_scores(quantir.load(path, threads=3))
+
+
+@ON_X86
+def test_a_pickle_of_format_1_runs_and_saves_in_the_new_format(tmp_path):
+    model = pickle.loads((SAVED / "version1-x86-64-v2.pickle").read_bytes())
+    model.save(tmp_path / "new.quantir")
+    assert model.threads == 3
+    for each in (model, model.entry_point("main"), quantir.load(tmp_path / "new.quantir")):
+        assert_scores(each)
+
+
+@ON_X86
+def test_optional_inputs_of_format_1_stay_optional():
+    path, ids = SAVED / "defaults" / "version1-x86-64-v2.quantir", np.array([[4, 9, 2], [9, 9, 0]])
+    for model in (quantir.load(path), pickle.loads(path.with_suffix(".pickle").read_bytes())):
+        assert model(ids).tolist() == [[5, 0, 3], [0, 0, 1]]
+
+
+def assert_scores(model):
+    ids = np.arange(1001) * 7 % 50
     assert [contraction.integer for contraction in model.report()] == [True]
     for bad in (np.array([50]), np.zeros(4097, np.int64)):
         with pytest.raises(quantir.InputError):

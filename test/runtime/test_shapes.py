@@ -2,7 +2,7 @@ import pytest
 
 import quantir
 from quantir.runtime.examples import example_inputs
-from quantir.runtime.shapes import check_shapes
+from quantir.runtime.interface import Interface
 from quantir.runtime.signature import Signature, TensorSpec
 
 
@@ -34,16 +34,22 @@ def signature(*shapes, **ranges):
         (signature(("Min(n, 4)", "n")), [(4, 9)], [(5, 9)], "must be Min"),
         (signature(("a + b", "a", "b")), [(5, 2, 3)], [(6, 2, 3)], "a is 2.*b is 3"),
         (signature(("a + b", "n", "2*n")), [(9, 2, 4)], [(9, 2, 5)], r"must be 2\*n"),
+        (signature(("a + b",), ("a + b",)), [(9,), (9,)], [(9,), (8,)], r"a \+ b is 9"),
+        (signature(("n*n*n",)), [(27,)], [(28,)], "n is a whole number"),
+        (signature(("n", "-n % 3")), [(4, 2)], [(4, 1)], "must be -n % 3"),
+        (signature(("n", "(1 - n)//2 + 9")), [(4, 7)], [(4, 8)], "n is 4"),
+        (signature(("n", "6//n")), [(2, 3)], [(0, 3)], "n is 0"),
+        (signature(("n", "Max(2, n, 3)")), [(1, 3)], [(1, 2)], "must be Max"),
         (signature(("batch size", "batch size")), [(2, 2)], [(2, 3)], "batch size is 2"),
         (signature(("exit()", "exit()")), [(2, 2)], [(2, 3)], r"exit\(\) is 2"),
         (signature(("a-b",), **{"a-b": (1, 4)}), [(4,)], [(5,)], "from 1 to 4"),
     ],
 )
 def test_shapes_are_checked(compiled_for, good, bad, message):
-    check_shapes(compiled_for, good)
-    check_shapes(compiled_for, [array.shape for array in example_inputs(compiled_for)])
+    Interface(compiled_for).check(good)
+    Interface(compiled_for).check([array.shape for array in example_inputs(compiled_for)])
     with pytest.raises(quantir.InputError, match=message):
-        check_shapes(compiled_for, bad)
+        Interface(compiled_for).check(bad)
 
 
 def test_made_up_inputs_take_the_sizes_asked_for():

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import operator
 import os
 import sys
 from collections.abc import Mapping, Sequence
@@ -19,16 +20,18 @@ from quantir.runtime.backends import Executable, find_backend
 from quantir.runtime.cpu import CpuExecutable
 from quantir.runtime.defaults import with_defaults
 from quantir.runtime.examples import example_inputs
+from quantir.runtime.interface import Interface
 from quantir.runtime.program import Program
-from quantir.runtime.shapes import check_shapes
 from quantir.runtime.signature import Signature
+from quantir.runtime.state import check_state, with_fresh_state
 from quantir.runtime.threads import resolve_threads
 
 
 class Compiled:
     """Call it as you would the model. It is safe to call from several threads at once, and it pickles.
 
-    The code is linked at the first call, so a model for another machine can be saved and passed around.
+    It is one entry point of `program`, and `entry_point` gives the others. The code is linked at the first
+    call, so a model for another machine can be saved and passed around.
     """
 
     def __init__(
@@ -39,7 +42,11 @@ class Compiled:
         self.threads = threads
         self._sources = sources
         self._parameters = nesting.Parameters(signature)
-        self._check_shapes = functools.lru_cache(maxsize=256)(functools.partial(check_shapes, signature))
+        self._returned = signature.returned
+        self._checks = [tensors.check_input] * len(signature.inputs)
+        for update in signature.updates:
+            self._checks[update.input] = functools.partial(check_state, appends=update.appends)
+        self._interface: Interface | None = None
         self._executable: Executable | None = None
 
     @property
@@ -53,15 +60,25 @@ class Compiled:
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         inputs = self._check_inputs(args, kwargs)
-        outputs = (self._executable or self._link()).run(inputs, self._threads)
+        executable = self._executable or self._link()
+        if self._interface:
+            self._interface.check([tensor.shape for tensor in inputs])
+        outputs = executable.run(inputs, self._threads)
         as_torch = self._returns_torch(inputs)
-        results = map(tensors.finish_output, outputs, self.signature.outputs, itertools.repeat(as_torch))
+        results = map(tensors.finish_output, outputs, self._returned, itertools.repeat(as_torch))
         tree = self.signature.results
         return tuple(results) if tree is None else nesting.unflatten(tree, results, may_import=as_torch)
 
+    def entry_point(self, name: str) -> Compiled:
+        """Another entry point of the same program, which shares its weights."""
+        signatures = {each.name: each for each in (*self.program.entry_points, self.signature)}
+        if name not in signatures:
+            raise UsageError(f"The model has no entry point {name!r}. It has: {', '.join(signatures)}.")
+        return Compiled(self.program, signatures[name], self._requested_threads, self._sources)
+
     def report(self) -> Report:
         """For each matmul and convolution: integer or float, its kernel, and if float, why."""
-        return Report(self.program.contractions)
+        return Report(tuple(c for c in self.program.contractions if c.entry_point == self.signature.name))
 
     def profile(self, /, *args: Any, **kwargs: Any) -> Profile:
         """Time each kernel on these inputs, or on made-up ones if none are given."""
@@ -72,7 +89,7 @@ class Compiled:
         inputs = self._check_inputs(args, kwargs if args or kwargs else self._made_up_arguments())
         executable = self._link()
         assert isinstance(executable, CpuExecutable)
-        return measure_profile(executable, self.program, inputs, self._threads)
+        return measure_profile(executable, self.program, self.signature, inputs, self._threads)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the model as one file, which appears whole or not at all, and never over its source."""
@@ -84,22 +101,23 @@ class Compiled:
 
     def __repr__(self) -> str:
         inputs = ", ".join(f"{spec.name}: {spec}" for spec in self.signature.inputs)
-        outputs = ", ".join(map(str, self.signature.outputs))
+        outputs = ", ".join(map(str, self._returned))
         return f"<quantir.Compiled ({inputs}) -> ({outputs}) for {self.program.target}>"
 
     def _link(self) -> Executable:
+        backend = find_backend(self.program.backend)
+        if self.signature.updates and not backend.updates_state:
+            raise UnsupportedError(f"The {backend.name} back end cannot update state in place.")
+        self._interface = None if backend.checks_sizes else Interface(self.signature)
         # Racing threads each link a copy, and all but one are dropped. A lock would not survive a fork.
-        link = find_backend(self.program.backend).link
-        self._executable = executable = self._executable or link(self.program, self.signature)
+        self._executable = executable = self._executable or backend.link(self.program, self.signature)
         return executable
 
     def _check_inputs(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[tensors.Tensor]:
         values = self._parameters.flatten(args, kwargs)
         if self.signature.defaults:
             values = with_defaults(self.signature, values)
-        inputs = list(map(tensors.check_input, values, self.signature.inputs))
-        self._check_shapes(tuple([tensor.shape for tensor in inputs]))
-        return inputs
+        return list(map(operator.call, self._checks, values, self.signature.inputs))
 
     def _returns_torch(self, inputs: Sequence[tensors.Tensor]) -> bool:
         if inputs:
@@ -107,7 +125,7 @@ class Compiled:
         return self.signature.arguments is not None and "torch" in sys.modules
 
     def _made_up_arguments(self) -> dict[str, Any]:
-        leaves = iter(example_inputs(self.signature))
+        leaves = iter(with_fresh_state(self.signature, example_inputs(self.signature)))
         trees = zip(self._parameters.names, self._parameters.trees, strict=True)
         return {name: nesting.unflatten(tree, leaves) for name, tree in trees}
 

@@ -9,12 +9,14 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 import numpy as np
+from numpy.typing import NDArray
 
 from quantir import extras
 from quantir.errors import UnavailableError
 from quantir.runtime.cpu import CpuExecutable
 from quantir.runtime.program import Kernel, Program
 from quantir.runtime.signature import Signature, TensorSpec
+from quantir.runtime.state import with_fresh_state
 from quantir.runtime.tensors import Tensor
 from quantir.tables import format_table
 
@@ -78,16 +80,24 @@ class Profile:
 
 
 def measure_profile(
-    executable: CpuExecutable, program: Program, inputs: Sequence[Tensor], threads: int
+    executable: CpuExecutable, program: Program, signature: Signature, inputs: Sequence[Tensor], threads: int
 ) -> Profile:
+    """The state among `inputs` is left as it is."""
+
+    def time_call(*timings: NDArray[np.int64]) -> float:
+        fresh = with_fresh_state(signature, inputs)
+        return _fastest(lambda: executable.run(fresh, threads, *timings), runs=1)
+
     machine = measure_machine(program.target, threads)
-    warm = _fastest(lambda: executable.run(inputs, threads), runs=2)
+    warm = min(time_call(), time_call())
     runs = int(np.clip(_SECONDS_TO_PROFILE / warm, _FEWEST_RUNS, _MOST_RUNS))
     nanoseconds = np.zeros((runs, len(program.kernels)), np.int64)
-    calls = [_fastest(functools.partial(executable.run, inputs, threads, row), runs=1) for row in nanoseconds]
+    calls = list(map(time_call, nanoseconds))
 
     kernels = []
     for kernel, seconds in zip(program.kernels, (np.median(nanoseconds, axis=0) / 1e9).tolist(), strict=True):
+        if kernel.entry_point != signature.name:
+            continue
         peak = machine.integer_multiply_adds if kernel.integer else machine.float_multiply_adds
         shares = (
             _share(kernel.multiply_adds, seconds, peak),

@@ -4,6 +4,11 @@ from typing import Any
 
 QUANTIR_ALIGNMENT: int
 QUANTIR_NO_MEMORY: int
+QUANTIR_BAD_SIZE: int
+QUANTIR_BAD_BUFFER: int
+QUANTIR_STATE_FULL: int
+QUANTIR_STATE_MISFIT: int
+MAX_RANK: int
 MAX_THREADS: int
 GUARD_NONE: int
 GUARD_AFTER: int
@@ -12,15 +17,17 @@ GUARD_BEFORE: int
 def Block(size: int, guard: int, /) -> Any:
     """Uninitialized memory, with the buffer protocol."""
 
-class Runner:
-    """Calls the `quantir_main` at `entry`. `output_types` is an int64 array of (rank, element size) rows."""
+def find_broken_rule(interface: bytes, inputs: list[Any], /) -> tuple[int, tuple[int, ...]] | None:
+    """The number of the first size rule that `inputs` break, and the values of the symbols at that point."""
 
-    def __init__(self, entry: int, weights: Any, slots: int, output_types: Any, guard: int, /) -> None: ...
-    def run(
-        self, inputs: list[Any], dims: bytes, threads: int, nanoseconds: Any = ..., /
-    ) -> list[tuple[tuple[int, ...], Any]] | int:
+class Runner:
+    """Calls the entry point at the address `entry`. `interface` is laid out as in runtime/interface.h."""
+
+    def __init__(self, entry: int, weights: Any, slots: int, interface: bytes, guard: int, /) -> None: ...
+    def run(self, inputs: list[Any], threads: int, nanoseconds: Any = ..., /) -> list[Any] | int:
         """Return each output's shape and Block, or the status of a call that failed.
 
-        An input is a contiguous buffer or an address, and `dims` holds their sizes as int64. Neither is
-        checked. Each step's time is added to its element of the int64 array `nanoseconds`.
+        An output that updates state gives only the state's new shape. An input is a contiguous array, or a
+        pair of a buffer or an address, and a shape. Each step's time is added to its element of the int64
+        array `nanoseconds`.
         """

@@ -20,11 +20,11 @@ from quantir import __version__
 from quantir.errors import ArchiveError
 from quantir.files import atomic_write
 from quantir.runtime.program import Contraction, Kernel, Program
-from quantir.runtime.signature import Default, Signature, TensorSpec, Tree
+from quantir.runtime.signature import Default, Signature, TensorSpec, Tree, Update
 from quantir.runtime.tensors import numpy_dtype
 
 MAGIC = b"\x89QUANTIR"
-VERSION = 1
+VERSION = 2
 
 # The magic, the format version, and the lengths of the manifest, the code and the weights.
 _HEADER = struct.Struct("<8s4Q")
@@ -37,7 +37,7 @@ StrPath = str | os.PathLike[str]
 
 @dataclass(frozen=True)
 class Archive:
-    """A file's contents. `producer` is the release that wrote it."""
+    """A file's contents. `signature` is its first entry point, and `producer` the release that wrote it."""
 
     program: Program
     signature: Signature
@@ -54,6 +54,7 @@ def is_archive(path: StrPath) -> bool:
 
 
 def write(path: StrPath, program: Program, signature: Signature) -> None:
+    """Save the whole program, with `signature` as the entry point that `quantir.load` gives."""
     manifest = _encode_manifest(program, signature)
     header = _HEADER.pack(MAGIC, VERSION, len(manifest), len(program.code), program.weights.size)
     padding = bytes(-(len(header) + len(manifest) + len(program.code)) % _WEIGHT_ALIGNMENT)
@@ -108,10 +109,11 @@ def _read(file: BinaryIO, mapped: bool) -> Archive:
         if manifest_bytes > _LARGEST_MANIFEST:
             raise ValueError(f"it is over {_LARGEST_MANIFEST >> 20} MiB")
         manifest = json.loads(data[_HEADER.size : code_start].tobytes())
-        program = _decode_program(
-            manifest["program"], data[code_start:code_end].tobytes(), data[weights_start:end]
-        )
-        return Archive(program, _decode_signature(manifest["signature"]), version, manifest["producer"])
+        listed = manifest["entry_points"] if version > 1 else [manifest["signature"]]
+        first, *others = map(_decode_signature, listed)
+        code, weights = data[code_start:code_end].tobytes(), data[weights_start:end]
+        program = _decode_program(manifest["program"], code, weights, (first, *others) if others else ())
+        return Archive(program, first, version, manifest["producer"])
     except (AttributeError, KeyError, RecursionError, TypeError, ValueError) as error:
         raise ArchiveError(f"its manifest is malformed ({type(error).__name__}: {error})") from error
 
@@ -134,8 +136,10 @@ def _checksum(parts: Iterable[bytes | memoryview]) -> bytes:
 
 
 def _encode_manifest(program: Program, signature: Signature) -> bytes:
-    described = {name: value for name, value in vars(program).items() if name not in ("code", "weights")}
-    manifest = {"producer": __version__, "program": described, "signature": signature}
+    apart = ("code", "weights", "entry_points")
+    described = {name: value for name, value in vars(program).items() if name not in apart}
+    others = [each for each in program.entry_points if each.name != signature.name]
+    manifest = {"producer": __version__, "program": described, "entry_points": [signature, *others]}
     return json.dumps(manifest, default=_encode, separators=(",", ":")).encode()
 
 
@@ -156,11 +160,19 @@ def _build(cls: Any, fields: dict[str, Any], **decoded: Any) -> Any:
     return cls(**{name: tuple(v) if isinstance(v, list) else v for name, v in known.items()} | decoded)
 
 
-def _decode_program(fields: dict[str, Any], code: bytes, weights: NDArray[np.uint8]) -> Program:
+def _decode_program(
+    fields: dict[str, Any], code: bytes, weights: NDArray[np.uint8], entry_points: tuple[Signature, ...]
+) -> Program:
     contractions = tuple(_build(Contraction, item) for item in fields["contractions"])
     kernels = tuple(_build(Kernel, item) for item in fields["kernels"])
     program: Program = _build(
-        Program, fields, code=code, weights=weights, contractions=contractions, kernels=kernels
+        Program,
+        fields,
+        code=code,
+        weights=weights,
+        contractions=contractions,
+        kernels=kernels,
+        entry_points=entry_points,
     )
     return program
 
@@ -187,5 +199,6 @@ def _decode_signature(fields: dict[str, Any]) -> Signature:
         arguments=fields["arguments"] and _decode_tree(fields["arguments"]),
         results=fields["results"] and _decode_tree(fields["results"]),
         defaults=tuple(_build(Default, item) for item in fields.get("defaults", ())),
+        updates=tuple(_build(Update, item) for item in fields.get("updates", ())),
     )
     return signature

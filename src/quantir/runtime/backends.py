@@ -21,7 +21,7 @@ from quantir.runtime.threads import resolve_threads
 
 class Executable(Protocol):
     def run(self, inputs: Sequence[Tensor], threads: int, /) -> Sequence[Any]:
-        """Run on the results of `tensors.check_input`, whose shapes have been checked too.
+        """Run on the results of `tensors.check_input`. Their sizes are right, unless it `checks_sizes`.
 
         Each output is fresh: a NumPy array whose elements have the right width, or a device tensor with
         `__dlpack__`. Calls may come from several threads at once.
@@ -51,6 +51,8 @@ class Backend:
         why_not_here: Why a program cannot run on this machine, if that can be told without loading it.
         uses_threads: Whether the number of threads changes the code.
         times_kernels: Whether its executables can time each kernel, for `Compiled.profile`.
+        checks_sizes: Whether its executables check the sizes of their inputs themselves.
+        updates_state: Whether its executables carry out a signature's `updates`.
     """
 
     name: str
@@ -62,6 +64,8 @@ class Backend:
     why_not_here: Callable[[Program], str | None] | None = None
     uses_threads: bool = False
     times_kernels: bool = False
+    checks_sizes: bool = False
+    updates_state: bool = False
 
     def options(self, target: str | None, threads: int | None) -> CodegenOptions:
         """Check what the caller asked for, and fill in this machine's defaults."""
@@ -95,6 +99,8 @@ _CPU = Backend(
     why_not_here=cpu.why_not_here,
     uses_threads=True,
     times_kernels=True,
+    checks_sizes=True,
+    updates_state=True,
 )
 
 

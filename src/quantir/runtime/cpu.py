@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import enum
 import functools
-import struct
 import weakref
 from collections.abc import Sequence
 from typing import Any
@@ -15,14 +14,20 @@ from numpy.typing import NDArray
 
 from quantir.errors import InputError, OutOfMemoryError, UnavailableError
 from quantir.runtime import _native, targets
-from quantir.runtime.program import Program
+from quantir.runtime.interface import Interface
+from quantir.runtime.objects import split_objects
+from quantir.runtime.program import Program, place_weights
 from quantir.runtime.signature import Signature
+from quantir.runtime.state import GrowingTensor
 from quantir.runtime.tensors import Tensor, numpy_dtype, to_numpy
-
-ENTRY = "quantir_main"
 
 _ELF_MAGIC = b"\x7fELF"
 _ELF_MACHINES = {21: "powerpc64le", 62: "x86_64", 183: "aarch64", 243: "riscv64"}
+_REFUSALS = {
+    _native.QUANTIR_BAD_BUFFER: "An input is misaligned, or has less memory than its shape needs.",
+    _native.QUANTIR_STATE_FULL: "The state has no room for the call's new rows. Reserve them first.",
+    _native.QUANTIR_STATE_MISFIT: "For inputs of these sizes, the state and its update differ in shape.",
+}
 
 
 class Guard(enum.IntEnum):
@@ -33,9 +38,13 @@ class Guard(enum.IntEnum):
     BEFORE = _native.GUARD_BEFORE
 
 
+def entry_symbol(signature: Signature) -> str:
+    return f"quantir_{signature.name}"
+
+
 def why_not_here(program: Program) -> str | None:
     """Why the program's target would meet an illegal instruction on this CPU, or None if it would not."""
-    architecture, host = _architecture(program.code), targets.host_architecture()
+    architecture, host = _architecture(next(split_objects(program.code))), targets.host_architecture()
     if architecture not in (None, host):
         return f"is for {architecture} CPUs, and this one is {host}"
     missing = [feature for feature in program.features if feature not in targets.host_features()]
@@ -43,7 +52,7 @@ def why_not_here(program: Program) -> str | None:
 
 
 class CpuExecutable:
-    """A program that is ready to call, from any number of threads."""
+    """An entry point that is ready to call, from any number of threads."""
 
     def __init__(self, program: Program, signature: Signature, guard: Guard = Guard.NONE) -> None:
         if problem := why_not_here(program):
@@ -51,48 +60,56 @@ class CpuExecutable:
                 f"The model was compiled for the target {program.target}, which {problem}. "
                 f"To run it here, compile it for the target {targets.host_target().name}."
             )
-        self._guard = guard
-        self._faults = program.faults
-        self._dtypes = [_container(spec.dtype) for spec in signature.outputs]
-        self._pack_dims = struct.Struct(f"{sum(len(spec.shape) for spec in signature.inputs)}q").pack
-        output_types = [(len(spec.shape), numpy_dtype(spec.dtype).itemsize) for spec in signature.outputs]
+        self._guard, self._faults, self._updates = guard, program.faults, signature.updates
+        self._dtypes = [_container(spec.dtype) for spec in signature.returned]
+        self._interface = Interface(signature)
         self._runner = _native.Runner(
-            self._link(program.code),
-            _place_weights(program.weights, guard),
+            self._link(program.code, entry_symbol(signature)),
+            place_weights(program.weights, guard),
             program.slots,
-            np.array(output_types, np.int64),
+            self._interface.tables,
             guard,
         )
 
     def run(self, inputs: Sequence[Tensor], threads: int, *timings: NDArray[np.int64]) -> list[NDArray[Any]]:
-        """Run on checked inputs. Given an array of `timings`, add each kernel's nanoseconds to it."""
-        sources = [tensor if type(tensor) is np.ndarray else _address(tensor) for tensor in inputs]
+        """Check sizes, and run. Given an array of `timings`, add each kernel's nanoseconds to it."""
         if self._guard:
-            sources = [_guarded_copy(tensor, self._guard) for tensor in inputs]
-        dims = self._pack_dims(*[size for tensor in inputs for size in tensor.shape])
-        outcome = self._runner.run(sources, dims, threads, *timings)
+            state = {update.input for update in self._updates}
+            inputs = [x if at in state else _guarded_copy(x, self._guard) for at, x in enumerate(inputs)]
+        sources = [tensor if type(tensor) is np.ndarray else _memory_and_shape(tensor) for tensor in inputs]
+        outcome = self._runner.run(sources, threads, *timings)
         if isinstance(outcome, int):
             if outcome == _native.QUANTIR_NO_MEMORY:
                 raise OutOfMemoryError(
                     "There is not enough memory to run the model on inputs of these sizes."
                 )
-            raise InputError(self._faults[outcome - 1])
+            if outcome == _native.QUANTIR_BAD_SIZE:
+                self._interface.check([tensor.shape for tensor in inputs])
+            raise InputError(_REFUSALS.get(outcome) or self._faults[outcome - 1])
+        if self._updates:
+            for update in self._updates:
+                if update.appends:
+                    inputs[update.input].length = outcome[update.output][0]
+                outcome[update.output] = None
+            outcome = list(filter(None, outcome))
         return list(map(_as_array, outcome, self._dtypes))
 
-    def _link(self, code: bytes) -> int:
-        """The entry point's address. Each model has its own JIT: a shared one grows with every library."""
+    def _link(self, code: bytes, symbol: str) -> int:
+        """The address of `symbol`. Each model has its own JIT: a shared one grows with every library."""
         _initialize_llvm()
         # JITLink keeps an object's sections together. The default linker maps each wherever there is room,
         # and aborts the process if they land more than 2 GiB apart.
         jit = llvm.create_lljit_compiler(use_jit_link=True, suppress_errors=True)
-        builder = llvm.JITLibraryBuilder().add_object_img(code).add_current_process().export_symbol(ENTRY)
+        builder = llvm.JITLibraryBuilder().add_current_process().export_symbol(symbol)
+        for each in split_objects(code):
+            builder.add_object_img(each)
         try:
             library = builder.link(jit, "model")
         except RuntimeError as error:
             raise UnavailableError(f"The model's code cannot be linked on this system: {error}") from error
         # Not at exit, when a daemon thread may still be inside the code.
         weakref.finalize(self, _unlink, library, jit).atexit = False
-        address: int = library[ENTRY]
+        address: int = library[symbol]
         return address
 
 
@@ -122,13 +139,14 @@ def _as_array(result: tuple[tuple[int, ...], Any], dtype: np.dtype[Any]) -> NDAr
     return np.ndarray(shape, dtype, block)
 
 
-def _address(tensor: Tensor) -> int:
+def _memory_and_shape(tensor: Tensor) -> tuple[Any, tuple[int, ...]]:
+    if isinstance(tensor, GrowingTensor):
+        return tensor.storage, tensor.shape
     if not tensor.is_cpu:
         raise InputError(
             f"An input is on {tensor.device}, but the model runs on the CPU. Pass `tensor.cpu()`."
         )
-    address: int = tensor.data_ptr()
-    return address
+    return tensor.data_ptr(), tensor.shape
 
 
 def _guarded_copy(tensor: Tensor, guard: Guard) -> NDArray[Any]:
@@ -136,12 +154,3 @@ def _guarded_copy(tensor: Tensor, guard: Guard) -> NDArray[Any]:
     copy: NDArray[Any] = np.ndarray(array.shape, array.dtype, _native.Block(array.nbytes, guard))
     copy[...] = array
     return copy
-
-
-def _place_weights(weights: NDArray[np.uint8], guard: Guard) -> NDArray[np.uint8]:
-    alignment = _native.QUANTIR_ALIGNMENT
-    if not guard and weights.ctypes.data % alignment == 0:
-        return weights
-    placed = np.frombuffer(_native.Block(weights.size + -weights.size % alignment, guard), np.uint8)
-    placed[: weights.size] = weights
-    return placed

@@ -5,6 +5,9 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+MAIN = "main"
+"""The entry point of a program that has only one."""
+
 Dim = int | str | None
 """A fixed size; a symbol ("batch") or an expression of symbols ("2*batch + 1"); or an unknown size."""
 
@@ -56,8 +59,20 @@ class Default:
 
 
 @dataclass(frozen=True)
+class Update:
+    """Makes the input numbered `input` state: a call writes the output numbered `output` into it.
+
+    The output replaces its elements, or else `appends` rows to it. It is not among the call's results.
+    """
+
+    input: int
+    output: int
+    appends: bool = False
+
+
+@dataclass(frozen=True)
 class Signature:
-    """The flat tensors of `@main`, and how a caller's values map to them.
+    """The flat tensors of the entry point called `name`, and how a caller's values map to them.
 
     `arguments` is a "dict" from each parameter's name to its tree. Without it, inputs are given flat.
     `positional` names the parameters in the order that positions bind them; by default all, as they stand.
@@ -71,3 +86,11 @@ class Signature:
     results: Tree | None = None
     positional: tuple[str, ...] | None = None
     defaults: tuple[Default, ...] = ()
+    updates: tuple[Update, ...] = ()
+    name: str = MAIN
+
+    @property
+    def returned(self) -> tuple[TensorSpec, ...]:
+        """The outputs that update no state."""
+        kept = {update.output for update in self.updates}
+        return tuple(spec for number, spec in enumerate(self.outputs) if number not in kept)

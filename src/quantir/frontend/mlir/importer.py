@@ -22,8 +22,8 @@ from quantir.ir.context import entered
 from quantir.ir.locations import describe
 from quantir.ir.traversal import entry_function, name_of, walk
 from quantir.passes.contract import is_allowed_op
+from quantir.runtime.interface import Interface
 from quantir.runtime.nesting import Parameters
-from quantir.runtime.shapes import check_shapes
 from quantir.runtime.signature import Signature
 
 _LOWERED_LATER = ("quantir.", "torch.", "torch_c.", "tm_tensor.")
@@ -67,6 +67,6 @@ def _with_examples(signature: Signature, args: Sequence[Any], kwargs: Mapping[st
     if not args and not kwargs:
         return signature
     shapes = [np.shape(example) for example in Parameters(signature).flatten(args, kwargs or {})]
-    check_shapes(signature, shapes)
+    Interface(signature).check(shapes)
     inputs = tuple(replace(spec, shape=shape) for spec, shape in zip(signature.inputs, shapes, strict=True))
     return replace(signature, inputs=inputs)
