@@ -36,6 +36,7 @@ def tokenizer():
         TEXT.encode(),
         TEXT.encode("utf-8-sig"),
         TEXT.encode("utf-16"),
+        TEXT.encode("utf-16-le"),
         TEXT.encode("utf-32"),
         ("\ufeff" + TEXT).encode("utf-16-be"),
         TEXT.replace("\n", "\r\n").encode() + b"\r\n\x1a",
@@ -68,7 +69,8 @@ def test_only_the_start_of_a_long_file_is_read(tmp_path, monkeypatch):
     [
         ("a.txt", b" \n", "holds no text"),
         ("a.txt", b"one\ncaf\xe9 two", "line 2: the byte 0xe9 is not UTF-8"),
-        ("a.txt", "two".encode("utf-16-le"), "NUL bytes"),
+        ("a.txt", b"\xef\xbb\xbfone\n\xe9 two", "line 2: the byte 0xe9 is not UTF-8"),
+        ("a.txt", b"two\0\0\0", "NUL bytes"),
         ("a.jsonl", b'"a"\n{"text": 1}', "line 2: expected a string"),
         ("a.jsonl", b'"a"\n{text}', "line 2: this is not JSON"),
         ("a.json", b"[" * 10_000, "too deep"),

@@ -13,14 +13,6 @@ JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 # Only so much of a file is read. It is some million tokens, far more than calibration can use.
 MAX_BYTES = 16 << 20
 
-# UTF-32's little-endian mark starts with UTF-16's, so it comes first.
-_BYTE_ORDER_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
-
 
 def read_texts(path: str | os.PathLike[str]) -> list[str]:
     """The documents of a file: a text file is one, and JSON holds strings or objects with a "text"."""
@@ -40,17 +32,17 @@ def read_texts(path: str | os.PathLike[str]) -> list[str]:
 
 
 def _decode(path: Path, data: bytes, whole: bool) -> str:
-    encoding = next((name for mark, name in _BYTE_ORDER_MARKS.items() if data.startswith(mark)), "utf-8")
+    encoding = json.detect_encoding(data)  # Tells UTF-8, UTF-16 and UTF-32 apart in any text.
     try:
         text = codecs.getincrementaldecoder(encoding)().decode(data, final=whole)
     except UnicodeDecodeError as error:
-        line = data[: error.start].decode(encoding, "ignore").count("\n") + 1
+        line = error.object[: error.start].decode(encoding, "ignore").count("\n") + 1
         raise InputError(
-            f"{path}, line {line}: the byte {data[error.start]:#04x} is not {encoding.upper()}. "
-            "Save the file as UTF-8."
+            f"{path}, line {line}: the byte {error.object[error.start]:#04x} is not "
+            f"{error.encoding.upper()}. Save the file as UTF-8."
         ) from error
     if "\0" in text:
-        raise InputError(f"{path} holds NUL bytes, so it is binary or UTF-16 with no mark. Save it as UTF-8.")
+        raise InputError(f"{path} holds NUL bytes, so it is not text. Save it as UTF-8.")
     return _unix_lines(text.replace("\ufeff", "").removesuffix("\x1a"))
 
 
