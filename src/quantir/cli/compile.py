@@ -1,4 +1,4 @@
-"""Compile a model to a .quantir file, or print the IR of a stage or the assembly.
+"""Compile a model to a .quantir file, or print the IR of a stage, the scheduled loops or the assembly.
 
 Without example inputs, symbolic dimensions stay dynamic. With them, the model is compiled for their shapes.
 

@@ -12,7 +12,8 @@ import logging
 import re
 import sys
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from pathlib import Path
 
 from torch_mlir import ir
@@ -29,9 +30,11 @@ from quantir.ir.context import entered, new_context, run_upstream
 from quantir.ir.traversal import entry_function
 from quantir.passes.options import PipelineOptions
 from quantir.runtime.backends import find_backend
+from quantir.runtime.signature import Signature
 
 SEPARATOR = "// -----"
 _DIALECTS = "affine,arith,builtin,cf,func,linalg,math,quantir,scf,tensor,tm_tensor,torch,torch_c"
+_THREADS = 2  # The same on every machine, so that a test can check what is printed.
 _SWITCHES = {
     "split-input-file": f"treat the parts between '{SEPARATOR}' lines as separate inputs",
     "verify-diagnostics": "check diagnostics against the input's expected-error, -warning, -remark and -note",
@@ -73,10 +76,16 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument(
         "--pass-pipeline", "-p", metavar="TEXT", help="passes as in 'builtin.module(a,func.func(b))'"
     )
-    parser.add_argument(
+    backend = parser.add_mutually_exclusive_group()
+    backend.add_argument(
         "--backend", type=str, help="then compile the linalg for this back end, and print its assembly"
     )
-    parser.add_argument("--target", type=str, help="the CPU level or GPU architecture for --backend")
+    backend.add_argument(
+        "--to-loops",
+        metavar="STEP",
+        help="or schedule it for the CPU up to STEP (read to form-kernels), and print the loop IR",
+    )
+    parser.add_argument("--target", type=str, help="the CPU level or GPU architecture for those two")
     for name, text in _SWITCHES.items():
         parser.add_argument(f"--{name}", f"-{name}", action="store_true", help=text)
     for name in ("elementsattrs", "resource-strings"):
@@ -141,13 +150,39 @@ def _text(module: ir.Module, arguments: argparse.Namespace) -> bytes:
     return text.rstrip(b"\n") + b"\n"
 
 
-def _assembly(module: ir.Module, backend: str, target: str | None) -> str:
-    generator = find_backend(backend)
+def _dump(when: str, step: str, text: Callable[[], str], arguments: argparse.Namespace) -> None:
+    named = getattr(arguments, f"mlir_print_ir_{when}").split(",")
+    if getattr(arguments, f"mlir_print_ir_{when}_all") or step in named:
+        print(f"// -----// IR Dump {when.title()} {step} //----- //", text(), sep="\n", file=sys.stderr)
+
+
+def _checked_signature(module: ir.Module) -> Signature:
     pipeline.run_passes(module, ["check-contract"], PipelineOptions(), save_reproducer=False)
     with entered(module):
-        signature = signature_of(entry_function(module))
-    # The same number of threads on every machine, so that a test can check what is printed.
-    return generator.emitters["assembly"](module, signature, generator.options(target, threads=2))
+        return signature_of(entry_function(module))
+
+
+def _assembly(module: ir.Module, backend: str, target: str | None) -> str:
+    generator = find_backend(backend)
+    options = generator.options(target, _THREADS)
+    return generator.emitters["assembly"](module, _checked_signature(module), options)
+
+
+def _loops(module: ir.Module, arguments: argparse.Namespace) -> str:
+    # Imported late, since the back end would double the time that a lit test of a pass takes.
+    from quantir.backends.cpu.options import CpuOptions
+    from quantir.backends.cpu.schedule.steps import run_steps
+    from quantir.loops.printer import print_graph
+    from quantir.loops.reader import read_module
+
+    signature, names = _checked_signature(module), []
+    with entered(module):
+        for name, graph in run_steps(read_module(module, signature), CpuOptions(arguments.target, _THREADS)):
+            _dump("after", name, partial(print_graph, graph), arguments)
+            if name == arguments.to_loops:
+                return print_graph(graph)
+            names.append(name)
+    raise UsageError(f"--to-loops is {arguments.to_loops!r}. Choose from: {', '.join(names)}.")
 
 
 def _transform(
@@ -166,14 +201,11 @@ def _transform(
     module = ir.Module.parse(source, context)
     options = PipelineOptions(precompute_scales=not arguments.no_precompute_scales)
 
-    def dump(when: str, step: str) -> None:
-        named = getattr(arguments, f"mlir_print_ir_{when}").split(",")
-        if getattr(arguments, f"mlir_print_ir_{when}_all") or step in named:
-            print(f"// -----// IR Dump {when.title()} {step} //----- //", file=sys.stderr)
-            print(_text(module, arguments).decode(), file=sys.stderr)
+    def text() -> str:
+        return _text(module, arguments).decode()
 
     for step in steps:
-        dump("before", step)
+        _dump("before", step, text, arguments)
         start = time.perf_counter()
         if step in pipeline.PASSES:
             pipeline.run_passes(module, [step], options, save_reproducer=False)
@@ -181,9 +213,11 @@ def _transform(
             run_upstream(module, step)
         if arguments.mlir_timing:
             print(f"{time.perf_counter() - start:8.4f} s  {step}", file=sys.stderr)
-        dump("after", step)
+        _dump("after", step, text, arguments)
     if arguments.backend:
         return _assembly(module, arguments.backend, arguments.target).encode()
+    if arguments.to_loops:
+        return _loops(module, arguments).encode()
     if not arguments.emit_bytecode:
         return _text(module, arguments)
     module.operation.write_bytecode(bytecode := io.BytesIO())

@@ -1,4 +1,4 @@
-"""Recognizing a contraction in a stage, and sorting its loops into batch, rows, columns and depth."""
+"""Recognizing a contraction in a stage, and sorting its loops into batch, rows, columns and K."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from quantir.loops.evaluate import is_evaluable
 from quantir.loops.expr import BF16, F16, F32, Expr, Op, Reduce
-from quantir.loops.graph import Stage
+from quantir.loops.graph import Stage, Stages
 from quantir.loops.index import ONE, Var
 from quantir.loops.node import Node, find, rewrite
 from quantir.loops.tensors import Constant, Load, tensors_read
@@ -19,7 +19,7 @@ _LONGEST_RECIPE = 32
 
 @dataclass(frozen=True)
 class Contraction:
-    """The sum over `depth` of `lhs * rhs`. Only `lhs` varies along `rows`, and only `rhs` along `columns`.
+    """The sum over `k` of `lhs * rhs`. Only `lhs` varies along `rows`, and only `rhs` along `columns`.
 
     If one side is a weight it is `rhs`, spelled out down to its constants. Half precision is widened to
     float32.
@@ -34,7 +34,7 @@ class Contraction:
     rhs: Expr
 
 
-def match_contraction(stage: Stage) -> Contraction | None:
+def match_contraction(stage: Stage, stages: Stages) -> Contraction | None:
     total = stage.expr
     if not isinstance(total, Reduce) or not isinstance(total.body, Op) or not total.over:
         return None
@@ -44,11 +44,12 @@ def match_contraction(stage: Stage) -> Contraction | None:
     lhs, rhs = (side.to(F32) if side.dtype in (F16, BF16) else side for side in total.body.operands)
     if not lhs.vars & rhs.vars >= set(total.over):
         return None
-    if _spell_out_weight(rhs) is None and _spell_out_weight(lhs) is not None and not _has_window(lhs):
-        lhs, rhs = rhs, lhs
-    rhs = _spell_out_weight(rhs) or rhs
+    if weight := _spell_out_weight(rhs, stages):
+        rhs = weight
+    elif (weight := _spell_out_weight(lhs, stages)) and not _has_window(lhs):
+        lhs, rhs = rhs, weight
     return Contraction(
-        stage.node,
+        stage.tensor.node,
         batch=tuple(var for var in loops if var in rhs.vars and var in lhs.vars),
         rows=tuple(var for var in loops if var not in rhs.vars),
         columns=tuple(var for var in loops if var in rhs.vars and var not in lhs.vars),
@@ -62,17 +63,19 @@ def _has_window(side: Expr) -> bool:
     return any(len(position.vars) > 1 for load in find(Load, side) for position in load.indices)
 
 
-def _spell_out_weight(side: Expr) -> Expr | None:
+def _spell_out_weight(side: Expr, stages: Stages) -> Expr | None:
     """`side` in terms of constants alone, if elementwise ops and views are all that lead from them to it."""
+
+    def inline(node: Node) -> Expr | None:
+        if isinstance(node, Load) and node.tensor in stages:
+            return stages[node.tensor].at(node.indices)
+        return None
+
     for _ in range(_LONGEST_RECIPE):
         sources = [tensor for tensor in tensors_read(side) if not isinstance(tensor, Constant)]
         if not sources:
             return side if is_evaluable(side) else None
-        if not all(isinstance(tensor, Stage) and not find(Reduce, tensor.expr) for tensor in sources):
+        if not all(tensor in stages and not find(Reduce, stages[tensor].expr) for tensor in sources):
             return None
-        side = rewrite(side, _inline)
+        side = rewrite(side, inline)
     return None
-
-
-def _inline(node: Node) -> Expr | None:
-    return node.tensor.at(node.indices) if isinstance(node, Load) and isinstance(node.tensor, Stage) else None

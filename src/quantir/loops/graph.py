@@ -1,42 +1,17 @@
-"""A model as a list of tensors, each defined by a formula over earlier ones."""
+"""A function as a list of statements. Until layouts are chosen, most are stages: a formula for a tensor."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, Generic, Self
 
 from quantir.loops.expr import Expr
-from quantir.loops.index import (
-    Index,
-    Indexable,
-    Symbol,
-    Var,
-    index,
-    substitute,
-)
-from quantir.loops.tensors import Tensor
-
-
-class Stage(Tensor):
-    """The tensor whose element at `vars` is `expr`. One that is `stored` is never fused into its readers.
-
-    If it has `products`, it is their epilogue, and `placement` gives `vars` in terms of their
-    loops. The elements along its `unrolled` axes share work, and so are computed together.
-    """
-
-    def __init__(self, variables: Sequence[Var], expr: Expr, node: str, *, stored: bool = False) -> None:
-        super().__init__(tuple(var.size for var in variables), expr.dtype, node)
-        self.vars, self.expr, self.stored = tuple(variables), expr, stored
-        self.origin: Origin | None = None
-        self.contractions: tuple[Any, ...] = ()
-        self.placement: dict[Var, Index] = {}
-        self.unrolled: tuple[Var, ...] = ()
-        if stored:
-            self.fix_row_major()
-
-    def at(self, indices: Sequence[Indexable]) -> Expr:
-        return substitute(self.expr, dict(zip(self.vars, indices, strict=True)))
+from quantir.loops.index import Index, Indexable, Symbol, Var, substitute
+from quantir.loops.nests import C, LoopKernel, Nest, Scatter, TiledNest
+from quantir.loops.tensors import Load, Tensor, tensors_read
 
 
 @dataclass(frozen=True)
@@ -47,50 +22,113 @@ class Origin:
     why: str
 
 
-def define(shape: Sequence[Indexable], element: Callable[[tuple[Index, ...]], Expr], node: str) -> Stage:
-    variables = [Var(index(size)) for size in shape]
-    return Stage(variables, element(tuple(map(index, variables))), node)
+@dataclass(frozen=True, eq=False)
+class Stage:
+    """`tensor[vars] = expr`. One that is `stored` is row-major, and is never fused into its readers."""
+
+    tensor: Tensor
+    vars: tuple[Var, ...]
+    expr: Expr
+    stored: bool = False
+    origin: Origin | None = None
+
+    @classmethod
+    def of(cls, variables: Sequence[Var], expr: Expr, node: str, **fields: Any) -> Self:
+        """A stage that defines a new tensor."""
+        tensor = Tensor(tuple(var.size for var in variables), expr.dtype, node)
+        return cls(tensor, tuple(variables), expr, **fields)
+
+    def __getitem__(self, indices: Sequence[Indexable]) -> Load:
+        return self.tensor[indices]
+
+    def at(self, indices: Sequence[Indexable]) -> Expr:
+        return substitute(self.expr, dict(zip(self.vars, indices, strict=True)))
+
+    @cached_property
+    def reads(self) -> list[Tensor]:
+        return tensors_read(self.expr)
+
+    @property
+    def writes(self) -> list[Tensor]:
+        return [self.tensor]
 
 
-@dataclass(eq=False)
-class Check:
-    """Fail the call with `message` unless `expr` holds."""
+@dataclass(frozen=True, eq=False, kw_only=True)
+class UnrolledStage(Stage):
+    """A stage whose elements along the `unrolled` axes share work, and so are computed together."""
+
+    unrolled: tuple[Var, ...]
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class TiledStage(Stage, Generic[C]):
+    """The epilogue of `contractions`. `placement` gives `vars` in terms of their loops."""
+
+    contractions: tuple[C, ...]
+    placement: Mapping[Var, Index]
+
+    @cached_property
+    def reads(self) -> list[Tensor]:
+        return TiledNest(self.contractions, Nest(self.vars, self[self.vars], self.expr)).reads
+
+
+@dataclass(frozen=True, eq=False)
+class Scalar:
+    """A statement that evaluates `expr` once in a call."""
 
     expr: Expr
+
+    @property
+    def reads(self) -> list[Tensor]:
+        return tensors_read(self.expr)
+
+    @property
+    def writes(self) -> list[Tensor]:
+        return []
+
+
+@dataclass(frozen=True, eq=False)
+class Check(Scalar):
+    """Fail the call with `message` unless `expr` holds."""
+
     message: str
 
 
-@dataclass(eq=False)
-class SizeBinding:
+@dataclass(frozen=True, eq=False)
+class SizeBinding(Scalar):
     """Give `symbol` the value of `expr`."""
 
-    expr: Expr
     symbol: Symbol
 
 
-class Scatter(Tensor):
-    """A copy of `initial` in which, for each value of `over` in turn, `expr` is stored at `indices`.
+Statement = Stage | Scalar | Scatter | Nest | TiledNest[Any] | LoopKernel
 
-    Both may read the tensor itself, and then see the writes made so far. `initial` is the element at `vars`.
-    """
-
-    def __init__(self, source: Tensor, node: str) -> None:
-        super().__init__(source.shape, source.dtype, node)
-        self.vars = tuple(map(Var, source.shape))
-        self.initial: Expr = source[self.vars]
-        self.expr: Expr = self.initial
-        self.over: tuple[Var, ...] = ()
-        self.indices: tuple[Index, ...] = ()
-        self.fix_row_major()
+Stages = Mapping[Tensor, Stage]
+"""The stage that defines each tensor. Inputs, constants and the results of scatters have none."""
 
 
-Statement = Tensor | Check | SizeBinding
-
-
-@dataclass
+@dataclass(frozen=True, eq=False)
 class Graph:
-    """`statements` are in an order in which they can run. Each output is a stored stage of its own."""
+    """`statements` are in an order in which they can run. Each output has a statement of its own."""
 
-    inputs: list[Tensor] = field(default_factory=list)
-    statements: list[Statement] = field(default_factory=list)
-    outputs: list[Stage] = field(default_factory=list)
+    inputs: tuple[Tensor, ...]
+    statements: tuple[Statement, ...]
+    outputs: tuple[Tensor, ...]
+
+    @cached_property
+    def stages(self) -> Stages:
+        return {stage.tensor: stage for stage in self.statements if isinstance(stage, Stage)}
+
+    def count_readers(self) -> Counter[Tensor]:
+        """How many statements read each tensor. The caller counts as a reader of the outputs."""
+        return Counter([*self.outputs, *(tensor for each in self.statements for tensor in set(each.reads))])
+
+    def with_statements(self, statements: Iterable[Statement]) -> Graph:
+        return replace(self, statements=tuple(statements))
+
+    def with_stages(self, changed: Mapping[Tensor, Stage | None]) -> Graph:
+        """Replace the stages of the `changed` tensors, and drop those that have None."""
+        new = (
+            changed.get(each.tensor, each) if isinstance(each, Stage) else each for each in self.statements
+        )
+        return self.with_statements(filter(None, new))

@@ -10,7 +10,7 @@ import itertools
 import math
 import operator
 from collections import Counter
-from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property, lru_cache
 from typing import Any
 
@@ -78,8 +78,11 @@ class Quotient(Atom, metaclass=Interned):
             return None
         return known[0] // self.divisor, known[1] // self.divisor
 
-    def __repr__(self) -> str:
-        return f"({self.dividend})//({self.divisor})"
+    def text(self, name: Callable[[Any], str] = repr) -> str:
+        sides = (name(side) for side in (self.dividend, self.divisor))
+        return f"({'//'.join(side if side.isalnum() else f'({side})' for side in sides)})"
+
+    __repr__ = text
 
 
 class Index(Node, metaclass=Interned):
@@ -183,15 +186,18 @@ class Index(Node, metaclass=Interned):
         guess = rewrite(self, lambda node: index(unknown) if isinstance(node, Symbol) else None)
         return max(guess.static or unknown, 1)
 
-    def __repr__(self) -> str:
-        return " + ".join(_format_term(*term) for term in reversed(self.terms)) or "0"
+    def text(self, name: Callable[[Any], str] = repr) -> str:
+        """The largest strides come first, and the number last. `name` spells an atom."""
+        text = ""
+        for monomial, factor in sorted(self.terms, key=lambda term: (-len(term[0]), -abs(term[1]))):
+            number = [str(abs(factor))] if abs(factor) != 1 or not monomial else []
+            text += (" - " if factor < 0 else " + ") + "*".join([*number, *map(name, monomial)])
+        return text[1:].removeprefix("+ ").replace("- ", "-", text.startswith(" -")) or "0"
+
+    __repr__ = text
 
 
 Indexable = Index | Atom | int
-
-
-def _format_term(monomial: Monomial, factor: int) -> str:
-    return "*".join(map(repr, monomial if factor == 1 and monomial else (factor, *monomial)))
 
 
 _serial = operator.attrgetter("serial")

@@ -4,50 +4,35 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 from numpy.typing import NDArray
 
 from quantir.loops.expr import DType, Expr
-from quantir.loops.index import Index, Indexable, index, linearize, product
+from quantir.loops.index import Index, Indexable, index, product
 from quantir.loops.node import Interned, Node, find, next_serial
 
 
 @dataclass(eq=False, repr=False)
 class Tensor:
-    """An array. A plain `Tensor` is filled from outside: an input, or a scratch area.
-
-    `node` names the model's node that it comes from. `order` lists its axes from the outermost in memory to
-    the innermost, and is None while the layout is free to choose.
-    """
+    """An array, which one statement writes. `node` names the model's node that it comes from."""
 
     shape: tuple[Index, ...]
     dtype: DType
     node: str = ""
-    order: tuple[int, ...] | None = None
     serial: int = field(default_factory=next_serial)
 
     def __getitem__(self, indices: Sequence[Indexable]) -> Load:
         return Load(self, tuple(map(index, indices)))
 
-    @property
+    @cached_property
     def size(self) -> Index:
         return product(self.shape)
 
     @property
     def bytes(self) -> Index:
         return self.size * self.dtype.itemsize
-
-    @property
-    def axes(self) -> tuple[int, ...]:
-        return tuple(range(len(self.shape))) if self.order is None else self.order
-
-    def position(self, indices: Sequence[Indexable]) -> Index:
-        """How many elements into memory the one at `indices` lies."""
-        return linearize([indices[axis] for axis in self.axes], [self.shape[axis] for axis in self.axes])
-
-    def fix_row_major(self) -> None:
-        self.order = tuple(range(len(self.shape)))
 
 
 class Constant(Tensor):

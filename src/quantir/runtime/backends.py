@@ -93,7 +93,7 @@ _CPU = Backend(
     "cpu",
     resolve_target=lambda target: targets.find_target(target).name,
     compile=partial(_call_cpu, "compile_module"),
-    emitters={"assembly": partial(_call_cpu, "emit_assembly")},
+    emitters={"assembly": partial(_call_cpu, "emit_assembly"), "loops": partial(_call_cpu, "emit_loops")},
     link=cpu.CpuExecutable,
     devices=lambda: [f"{targets.host_target().name}, {resolve_threads(None)} threads"],
     why_not_here=cpu.why_not_here,

@@ -21,7 +21,7 @@ DYNAMIC_ROWS = [(0,), (), (0,)]
 @pytest.fixture
 def any_input_qualifies(monkeypatch):
     """So that a test can hand the kernel any codes."""
-    monkeypatch.setattr(guarded, "_follows_a_product", lambda _: True)
+    monkeypatch.setattr(guarded, "_follows_a_product", lambda *_: True)
 
 
 def build(a, b, target, zero_points=(0, 0), dynamic=((), (), ())):

@@ -28,6 +28,6 @@ def peak_program(integer: bool, target: str | None = None, threads: int = 2) -> 
     )
     left = lhs.cast("extui", I32) if integer else lhs
     total = Reduce("arith.addi" if integer else "arith.addf", (depth,), left * rhs.to(dtype), const(0, dtype))
-    stage = Stage([row, column], total, "peak", stored=True)
+    stage = Stage.of([row, column], total, "peak", stored=True)
     with new_context(), ir.Location.unknown():
-        return compile_graph(Graph([], [stage], [stage]), CpuOptions(target, threads))
+        return compile_graph(Graph((), (stage,), (stage.tensor,)), CpuOptions(target, threads))

@@ -5,7 +5,8 @@ from __future__ import annotations
 from torch_mlir import ir
 
 from quantir.ir.context import run_upstream
-from quantir.loops.graph import Graph, define
+from quantir.loops.graph import Graph, Stage
+from quantir.loops.index import Var
 from quantir.loops.reader import control_flow, scalars, structured, views
 from quantir.loops.reader.state import Reader
 from quantir.runtime.signature import Signature
@@ -20,9 +21,8 @@ def read_module(module: ir.Module, signature: Signature, function: str = "main")
     reader = Reader(_READERS)
     for argument, spec in zip(body.arguments, signature.inputs, strict=True):
         reader.add_input(argument, spec)
+    outputs = []
     for result in reader.read_block(body):
-        output = define(result.shape, result.__getitem__, result.node)
-        output.stored = True
-        output.fix_row_major()
-        reader.graph.outputs.append(reader.add(output))
-    return reader.graph
+        variables = [Var(size) for size in result.shape]
+        outputs.append(reader.add(Stage.of(variables, result[variables], result.node, stored=True)))
+    return Graph(tuple(reader.inputs), tuple(reader.statements), tuple(outputs))

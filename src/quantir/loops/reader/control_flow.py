@@ -5,8 +5,8 @@ from __future__ import annotations
 from torch_mlir import ir
 
 from quantir.loops.expr import Carried, Expr, guard, index_of, select, value_of
-from quantir.loops.graph import Scatter
 from quantir.loops.index import Index, Var
+from quantir.loops.nests import Nest, Scatter
 from quantir.loops.reader.state import OpReader, Reader, scalar_type
 from quantir.loops.reader.structured import reduction
 from quantir.loops.reader.views import in_bounds, out_of_range
@@ -44,26 +44,29 @@ def _for(reader: Reader, op: ir.OpView) -> list[Expr] | Tensor:
 
 def _scatter(reader: Reader, op: ir.OpView, initial: Tensor) -> Tensor:
     """Read a nest of loops that ends in one `tensor.insert` into the tensor that it carries."""
-    scatter = Scatter(initial, reader.node)
+    result, axes = Tensor(initial.shape, initial.dtype, reader.node), tuple(map(Var, initial.shape))
+    loops = []
     with reader.inside():
         while op.operation.name == "scf.for" and len(op.results) == 1:
             var, induction = _counter(reader, op)
-            scatter.over += (var,)
+            loops.append(var)
             block = op.regions[0].blocks[0]
-            reader.values.update(zip(block.arguments, (induction, scatter), strict=True))
+            reader.values.update(zip(block.arguments, (induction, result), strict=True))
             *scalar_ops, op, _ = block.operations
             for scalar_op in scalar_ops:
                 if any(isinstance(result.type, ir.ShapedType) for result in scalar_op.results):
                     raise reader.unsupported("a loop over whole tensors")
                 reader.read_op(scalar_op)
-    if op.operation.name != "tensor.insert" or reader.values[op.dest] is not scatter:
+    if op.operation.name != "tensor.insert" or reader.values[op.dest] is not result:
         raise reader.unsupported("a loop over whole tensors")
     indices = reader.indices(op.indices)
-    valid = in_bounds(scatter, indices)
+    valid = in_bounds(result, indices)
     # A bad index writes the first element instead. That is harmless, since the call fails.
-    scatter.indices = tuple(index_of(select(valid, value_of(at), value_of(0))) for at in indices)
-    scatter.expr = guard(valid, reader.values[op.scalar], out_of_range(reader, scatter))
-    return reader.add(scatter)
+    place = result[[index_of(select(valid, value_of(at), value_of(0))) for at in indices]]
+    value = guard(valid, reader.values[op.scalar], out_of_range(reader, result))
+    copy = Nest(axes, result[axes], initial[axes])
+    reader.statements.append(Scatter(copy, Nest(tuple(loops), place, value)))
+    return result
 
 
 READERS: dict[str, OpReader] = {"scf.if": _if, "scf.for": _for}

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any, TypeVar
+from typing import Any
 
 from torch_mlir import ir
 
@@ -12,13 +12,11 @@ from quantir.errors import UnsupportedError
 from quantir.ir.locations import describe, node_name
 from quantir.ir.types import dtype_of
 from quantir.loops.expr import I64, TRUE, Computed, DType, Expr, at_least, index_of, value_of
-from quantir.loops.graph import Check, Graph, SizeBinding, Stage, define
-from quantir.loops.index import Index, Indexable, Symbol, index, is_nonnegative
+from quantir.loops.graph import Check, SizeBinding, Stage, Statement
+from quantir.loops.index import Index, Indexable, Symbol, Var, index, is_nonnegative
 from quantir.loops.node import find
 from quantir.loops.tensors import Tensor
 from quantir.runtime.signature import TensorSpec
-
-T = TypeVar("T", bound=Tensor)
 
 OpReader = Callable[["Reader", ir.OpView], Any]
 """Gives the meaning of an op's result, a tensor or an expression; a list of them; or None if it has none."""
@@ -33,7 +31,9 @@ def scalar_type(type_: ir.Type) -> DType:
 
 class Reader:
     def __init__(self, readers: Mapping[str, OpReader]) -> None:
-        self.graph = Graph()
+        self.inputs: list[Tensor] = []
+        self.statements: list[Statement] = []
+        self.stages: dict[Tensor, Stage] = {}
         self.values: dict[ir.Value, Any] = {}
         self.loop_indices: Sequence[Index] = ()
         self.nested = False
@@ -101,21 +101,23 @@ class Reader:
             return value
         if value not in self._symbols:
             symbol = Symbol(f"size{len(self._symbols)}")
-            self.graph.statements.append(SizeBinding(value_of(value), symbol))
+            self.statements.append(SizeBinding(value_of(value), symbol))
             self._symbols[value] = index(symbol)
         return self._symbols[value]
 
     def check(self, condition: Expr, problem: str) -> None:
         if condition not in self._checked:
             self._checked.add(condition)
-            self.graph.statements.append(Check(condition, self.complaint(problem)))
+            self.statements.append(Check(condition, self.complaint(problem)))
 
-    def add(self, tensor: T) -> T:
-        self.graph.statements.append(tensor)
-        return tensor
+    def add(self, stage: Stage) -> Tensor:
+        self.statements.append(stage)
+        self.stages[stage.tensor] = stage
+        return stage.tensor
 
-    def define(self, shape: Sequence[Indexable], element: Callable[[tuple[Index, ...]], Expr]) -> Stage:
-        return self.add(define(shape, element, self.node))
+    def define(self, shape: Sequence[Indexable], element: Callable[[tuple[Index, ...]], Expr]) -> Tensor:
+        variables = [Var(index(size)) for size in shape]
+        return self.add(Stage.of(variables, element(tuple(map(index, variables))), self.node))
 
     def add_input(self, argument: ir.BlockArgument, spec: TensorSpec) -> None:
         """Dimensions that the signature names alike share a symbol: the runtime checks them."""
@@ -129,5 +131,4 @@ class Reader:
                 name = named or f"{spec.name}.shape[{axis}]"
                 shape.append(self._symbols.setdefault(name, index(Symbol(name))))
         tensor = self.values[argument] = Tensor(tuple(shape), scalar_type(argument.type), spec.name)
-        tensor.fix_row_major()
-        self.graph.inputs.append(tensor)
+        self.inputs.append(tensor)

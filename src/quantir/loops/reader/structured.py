@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Sequence
 
 from torch_mlir import ir
@@ -83,8 +84,8 @@ def _access(reader: Reader, operand: Tensor | Expr, affine_map: ir.AffineMap, lo
         if not isinstance(result, ir.AffineDimExpr) and size.static is None and position.bounds:
             fits = at_least(0, extent(loops)) | at_least(size - 1, position.bounds[1])
             reader.check(fits, "its window does not fit inputs of these shapes.")
-    filled = isinstance(operand, Stage) and isinstance(operand.expr, Const)
-    return operand.expr if isinstance(operand, Stage) and filled else operand[indices]
+    stage = reader.stages.get(operand)
+    return stage.expr if stage and isinstance(stage.expr, Const) else operand[indices]
 
 
 def _generic(reader: Reader, op: ir.OpView) -> list[Tensor]:
@@ -101,14 +102,12 @@ def _generic(reader: Reader, op: ir.OpView) -> list[Tensor]:
         )
     if over:
         values = reduction(over, carried, elements[count:], values)
-    stages = [
-        reader.add(Stage(variables, value, reader.node))
-        for variables, value in zip(axes, values, strict=True)
-    ]
+    stages = [Stage.of(variables, value, reader.node) for variables, value in zip(axes, values, strict=True)]
     if "quantir.contraction" in op.attributes:
         hint = op.attributes["quantir.contraction"]
-        stages[0].origin = Origin(hint["op"].value, hint["why"].value if "why" in hint else "")
-    return list(stages)
+        origin = Origin(hint["op"].value, hint["why"].value if "why" in hint else "")
+        stages[0] = dataclasses.replace(stages[0], origin=origin)
+    return [reader.add(stage) for stage in stages]
 
 
 def _output_axis(reader: Reader, result: ir.AffineExpr, loops: Sequence[Var]) -> Var:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 
 from torch_mlir import ir
@@ -20,7 +21,6 @@ from quantir.loops.expr import (
     value_of,
     within,
 )
-from quantir.loops.graph import Stage
 from quantir.loops.index import ONE, ZERO, Index, delinearize, index, linearize, product, total
 from quantir.loops.node import Node, find, rewrite
 from quantir.loops.reader.state import OpReader, Reader, scalar_type
@@ -31,19 +31,23 @@ _SHAPE_SIZED = 16
 """Tensors this small may hold shapes, so the reader follows their elements to the sizes behind them."""
 
 
-def element(tensor: Tensor, indices: Sequence[Index]) -> Expr:
+def element(reader: Reader, tensor: Tensor, indices: Sequence[Index]) -> Expr:
     """`tensor[indices]`, which for a small tensor and static indices is spelled out."""
     static = [position.static for position in indices]
     if None not in static and (tensor.size.static or _SHAPE_SIZED + 1) <= _SHAPE_SIZED:
         if isinstance(tensor, Constant):
             return const(tensor.data[tuple(static)], tensor.dtype)
-        if isinstance(tensor, Stage) and tensor.dtype.kind in "ib" and not find(Reduce, tensor.expr):
-            return rewrite(tensor.at(indices), _spell_out)
+        if (
+            tensor.dtype.kind in "ib"
+            and (stage := reader.stages.get(tensor))
+            and not find(Reduce, stage.expr)
+        ):
+            return rewrite(stage.at(indices), functools.partial(_spell_out, reader))
     return tensor[indices]
 
 
-def _spell_out(node: Node) -> Expr | None:
-    return element(node.tensor, node.indices) if isinstance(node, Load) else None
+def _spell_out(reader: Reader, node: Node) -> Expr | None:
+    return element(reader, node.tensor, node.indices) if isinstance(node, Load) else None
 
 
 def in_bounds(tensor: Tensor, indices: Sequence[Index]) -> Expr:
@@ -62,7 +66,7 @@ def _extract(reader: Reader, op: ir.OpView) -> Expr:
     tensor, indices = reader.values[op.tensor], reader.indices(op.indices)
     valid = in_bounds(tensor, indices)
     return (
-        element(tensor, indices)
+        element(reader, tensor, indices)
         if valid is TRUE
         else guard(valid, tensor[indices], out_of_range(reader, tensor))
     )
@@ -153,7 +157,7 @@ def _expand_shape(reader: Reader, op: ir.OpView) -> Tensor:
 def _reshape(reader: Reader, op: ir.OpView) -> Tensor:
     source, sizes = reader.all(op.operands)
     shape = [
-        index(size) if size >= 0 else reader.size(index_of(element(sizes, [index(axis)]).to(I64)))
+        index(size) if size >= 0 else reader.size(index_of(element(reader, sizes, [index(axis)]).to(I64)))
         for axis, size in enumerate(op.result.type.shape)
     ]
     _check_same_size(reader, source.shape, shape)

@@ -6,10 +6,10 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from quantir.loops.expr import Computed, Expr, Fold, Guard, Op, Reduce
-from quantir.loops.graph import Scatter, Stage, Statement
+from quantir.loops.graph import Stage
 from quantir.loops.index import Var
 from quantir.loops.node import Node, find, walk
-from quantir.loops.tensors import Constant, Load, Tensor, tensors_read
+from quantir.loops.tensors import Constant, Load
 
 _CHEAP_OPS = 5
 """Enough for a dequantize."""
@@ -39,21 +39,6 @@ def accesses(expr: Expr) -> Iterator[Access]:
         pending.extend((part, loops, plain) for part in node.parts)
 
 
-def operands(step: Statement) -> list[Tensor]:
-    """The tensors that `step` reads from memory, whatever is fused into its expression."""
-    if isinstance(step, Stage):
-        return list(dict.fromkeys(tensor for product in step.contractions for tensor in product.reads))
-    if isinstance(step, Scatter):
-        return [
-            tensor for tensor in tensors_read(step.initial, step.expr, *step.indices) if tensor is not step
-        ]
-    return [] if isinstance(step, Tensor) else tensors_read(step.expr)
-
-
-def all_reads(step: Statement) -> set[Tensor]:
-    return {*operands(step), *(tensors_read(step.expr) if isinstance(step, Stage) else ())}
-
-
 def is_cheap(stage: Stage) -> bool:
     """Whether each reader should rather compute `stage` again than load it: a view, a ramp, or a widening."""
     if any(isinstance(node, Reduce | Fold | Computed) for node in walk(stage.expr)):
@@ -64,7 +49,7 @@ def is_cheap(stage: Stage) -> bool:
     if not ops:
         return len(sources) <= 1
     widest = max(sources, key=lambda load: len(load.vars), default=None)
-    widens = widest is None or widest.dtype.itemsize < stage.dtype.itemsize
+    widens = widest is None or widest.dtype.itemsize < stage.expr.dtype.itemsize
     return (
         ops <= _CHEAP_OPS
         and widens

@@ -8,15 +8,15 @@ that nothing reads are dropped.
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Container
+from dataclasses import replace
 from typing import NamedTuple
 
 from quantir.loops.expr import Expr
-from quantir.loops.graph import Graph, Stage, Statement
+from quantir.loops.graph import Graph, Stage, Stages, Statement, TiledStage
 from quantir.loops.index import Index, Var, extent, substitute
 from quantir.loops.node import Node, rewrite
 from quantir.loops.tensors import Load, Tensor
-from quantir.loops.transforms.accesses import accesses, is_cheap, operands
+from quantir.loops.transforms.accesses import accesses, is_cheap
 
 _LONGEST_CHAIN = 48
 """How many stages deep a fused expression may get. This keeps compile time linear."""
@@ -30,10 +30,10 @@ class _Site(NamedTuple):
     indices: tuple[Index, ...]
 
 
-def inline_stages(graph: Graph) -> None:
+def inline_stages(graph: Graph) -> Graph:
     sites: dict[Tensor, dict[_Site, int]] = defaultdict(dict)
     needed: set[Tensor] = set(graph.outputs)
-    inlined: set[Tensor] = set()
+    inlined: dict[Tensor, Stage] = {}
     kept: list[Statement] = []
 
     def read_from(stage: Stage, site: _Site, chain: int) -> None:
@@ -42,44 +42,49 @@ def inline_stages(graph: Graph) -> None:
             inner = _Site(site.root, site.loops + loops, substitute(load, values).indices)
             sites[load.tensor][inner] = max(chain, sites[load.tensor].get(inner, 0))
 
-    for step in reversed(graph.statements):
-        if isinstance(step, Tensor) and step not in needed and not sites[step]:
+    for each in reversed(graph.statements):
+        if each.writes and not any(tensor in needed or sites[tensor] for tensor in each.writes):
             continue
-        if isinstance(step, Stage) and step not in needed and _should_inline(step, sites[step]):
-            inlined.add(step)
-            for site, chain in sites[step].items():
-                read_from(step, site, chain + 1)
+        if not isinstance(each, Stage):
+            needed.update(each.reads)
+        elif each.tensor not in needed and _should_inline(each, sites[each.tensor]):
+            inlined[each.tensor] = each
+            for site, chain in sites[each.tensor].items():
+                read_from(each, site, chain + 1)
             continue
-        kept.append(step)
-        needed.update(operands(step))
-        if isinstance(step, Stage):
-            read_from(step, _Site(step, step.vars, step[step.vars].indices), 0)
+        else:
+            read_from(each, _Site(each, each.vars, each[each.vars].indices), 0)
+        if isinstance(each, TiledStage):
+            needed.update(tensor for contraction in each.contractions for tensor in contraction.reads)
+        kept.append(each)
 
-    graph.statements = kept[::-1]
-    for step in graph.statements:
-        if isinstance(step, Stage):
-            step.expr = expand(step.expr, inlined)
+    return graph.with_statements(
+        replace(each, expr=expand(each.expr, inlined)) if isinstance(each, Stage) else each
+        for each in reversed(kept)
+    )
 
 
 def _should_inline(stage: Stage, sites: dict[_Site, int]) -> bool:
-    if stage.stored or max(sites.values()) >= _LONGEST_CHAIN:
+    if stage.stored or isinstance(stage, TiledStage) or max(sites.values()) >= _LONGEST_CHAIN:
         return False
     if is_cheap(stage):
         return True
     site, *others = sites
     used = frozenset[Var]().union(*(position.vars for position in site.indices))
     broadcast = extent(var for var in site.loops if var not in used).estimate() > 1
-    return not others and not broadcast and extent(site.loops).estimate() <= 1.25 * stage.size.estimate()
+    return (
+        not others and not broadcast and extent(site.loops).estimate() <= 1.25 * stage.tensor.size.estimate()
+    )
 
 
-def expand(expr: Expr, inlined: Container[Tensor]) -> Expr:
+def expand(expr: Expr, inlined: Stages) -> Expr:
     """`expr` with each load from one of the `inlined` stages replaced by what that stage computes."""
     done: dict[Node, Expr] = {}
 
     def rule(node: Node) -> Expr | None:
-        if isinstance(node, Load) and isinstance(node.tensor, Stage) and node.tensor in inlined:
+        if isinstance(node, Load) and node.tensor in inlined:
             if node not in done:
-                done[node] = rewrite(node.tensor.at(node.indices), rule)
+                done[node] = rewrite(inlined[node.tensor].at(node.indices), rule)
             return done[node]
         return None
 

@@ -1,70 +1,93 @@
 """Choosing the order of each stored stage's axes in memory, and turning indices into positions.
 
-A product writes its columns innermost. Any other stage follows the largest tensor that it reads, so a layout
-carries on through elementwise ops and pooling. A stage that would only copy a run of memory becomes that
-memory.
+A contraction writes its columns innermost. Any other stage follows the largest tensor that it reads, so a
+layout carries on through elementwise ops and pooling. A stage that would only copy a run of memory becomes
+that memory.
 """
 
 from __future__ import annotations
 
-from quantir.loops.graph import Graph, Scatter, Stage
-from quantir.loops.index import ONE, ZERO, Index, Var, substitute
+from collections.abc import Container, Sequence
+from dataclasses import replace
+
+from quantir.loops.expr import Expr
+from quantir.loops.graph import Graph, Scalar, Stage, Statement, TiledStage, UnrolledStage
+from quantir.loops.index import ONE, ZERO, Index, Var, linearize, substitute
+from quantir.loops.nests import Nest, Scatter, TiledNest
 from quantir.loops.node import N, Node, find, rewrite
 from quantir.loops.tensors import Constant, Load, Tensor
 
 
-def assign_layouts(graph: Graph) -> None:
-    """Afterwards every load has one index, except those that read a product's sums."""
-    aliases: dict[Tensor, tuple[Tensor, Index]] = {}
-    sums: set[Tensor] = set()
+def assign_layouts(graph: Graph) -> Graph:
+    """From stages to nests. Afterwards every load has one index, except those of a contraction's sums."""
+    layouts = _Layouts(set(graph.outputs))
+    return graph.with_statements(filter(None, map(layouts.assign, graph.statements)))
 
-    def locate(root: N) -> N:
-        def rule(node: Node) -> Load | None:
-            if not isinstance(node, Load) or node.tensor in sums:
+
+class _Layouts:
+    def __init__(self, outputs: Container[Tensor]) -> None:
+        self._outputs = outputs
+        self._orders: dict[Tensor, Sequence[int]] = {}  # Outermost axis first. The default is row-major.
+        self._aliases: dict[Tensor, tuple[Tensor, Index]] = {}
+        self._sums: set[Tensor] = set()
+
+    def assign(self, statement: Statement) -> Statement | None:
+        if isinstance(statement, Scalar):
+            return replace(statement, expr=self._locate(statement.expr))
+        if isinstance(statement, Scatter):
+            nests = (statement.copy, statement.updates)
+            return Scatter(*(Nest(x.loops, self._locate(x.place), self._locate(x.expr)) for x in nests))
+        assert isinstance(statement, Stage)
+        if isinstance(statement, TiledStage):
+            self._sums.update(each.sums for each in statement.contractions)
+        return self._nest(statement, self._locate(statement.expr))
+
+    def _nest(self, stage: Stage, expr: Expr) -> Statement | None:
+        order = range(len(stage.vars)) if stage.stored else _choose_order(stage, expr)
+        self._orders[stage.tensor] = order
+        place = self._locate(stage[stage.vars])
+        if isinstance(stage, TiledStage):
+            located = (
+                each.with_sides(self._locate(each.lhs), self._locate(each.right_side()[1]))
+                for each in stage.contractions
+            )
+            epilogue = Nest((), place, expr).over(stage.contractions[0].loops, stage.placement)
+            return TiledNest(tuple(located), epilogue)
+        if isinstance(expr, Load) and stage.tensor not in self._outputs:
+            offset = expr.indices[0] - place.indices[0]
+            if not offset.vars and not find(Load, offset):
+                self._aliases[stage.tensor] = expr.tensor, offset
                 return None
-            memory, offset = aliases.get(node.tensor, (node.tensor, ZERO))
-            return memory[(node.tensor.position([locate(at) for at in node.indices]) + offset,)]
+        unrolled = stage.unrolled if isinstance(stage, UnrolledStage) else ()
+        loops = tuple(stage.vars[axis] for axis in order if stage.vars[axis] not in unrolled)
+        return Nest(loops, place, expr, unrolled)
 
-        return rewrite(root, rule)
+    def _locate(self, root: N) -> N:
+        return rewrite(root, self._flatten)
 
-    outputs = set(graph.outputs)
-    for step in graph.statements:
-        if isinstance(step, Stage):
-            sums.update(product.sums for product in step.contractions)
-            step.expr = locate(step.expr)
-            if step.order is None:
-                step.order = _choose_order(step)
-            if step.contractions:
-                step.contractions = tuple(
-                    each.with_sides(locate(each.lhs), locate(each.rhs.expr)) for each in step.contractions
-                )
-            elif isinstance(step.expr, Load) and step not in outputs:
-                offset = step.expr.indices[0] - step.position(step.vars)
-                if not offset.vars and not find(Load, offset):
-                    aliases[step] = step.expr.tensor, offset
-        elif isinstance(step, Scatter):
-            step.expr, step.indices = locate(step.expr), (locate(step.position(step.indices)),)
-            step.initial = locate(step.initial)
-        elif not isinstance(step, Tensor):
-            step.expr = locate(step.expr)
-    graph.statements = [step for step in graph.statements if step not in aliases]
+    def _flatten(self, load: Node) -> Load | None:
+        if not isinstance(load, Load) or load.tensor in self._sums:
+            return None
+        tensor, indices = load.tensor, [self._locate(position) for position in load.indices]
+        order = self._orders.get(tensor, range(len(indices)))
+        position = linearize([indices[axis] for axis in order], [tensor.shape[axis] for axis in order])
+        memory, offset = self._aliases.get(tensor, (tensor, ZERO))
+        return memory[(position + offset,)]
 
 
-def _choose_order(stage: Stage) -> tuple[int, ...]:
+def _choose_order(stage: Stage, expr: Expr) -> Sequence[int]:
     axes = range(len(stage.vars))
-    if stage.contractions:
-        column = stage.contractions[0].column
-        return tuple(sorted(axes, key=lambda axis: column in stage.placement[stage.vars[axis]].vars))
+    if isinstance(stage, TiledStage):
+        column, placement = stage.contractions[0].column, stage.placement
+        return sorted(axes, key=lambda axis: column in placement[stage.vars[axis]].vars)
     loops = {var for var in stage.vars if var.size is not ONE}
     loads = [
-        load
-        for load in find(Load, stage.expr)
-        if loops <= load.vars and not isinstance(load.tensor, Constant)
+        load for load in find(Load, expr) if loops <= load.vars and not isinstance(load.tensor, Constant)
     ]
     if not loads:
-        return tuple(axes)
+        return axes
     position = max(loads, key=lambda load: load.tensor.bytes.estimate()).indices[0]
-    return tuple(sorted(axes, key=lambda axis: -_typical_stride(position, stage.vars[axis])))
+    return sorted(axes, key=lambda axis: -_typical_stride(position, stage.vars[axis]))
 
 
 def _typical_stride(position: Index, var: Var) -> float:

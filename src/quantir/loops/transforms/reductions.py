@@ -6,6 +6,8 @@ on the number of threads, so neither does a float sum.
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from quantir.loops.expr import Const, Reduce, is_const
 from quantir.loops.graph import Graph, Stage, Statement
 from quantir.loops.index import ONE, extent
@@ -13,24 +15,22 @@ from quantir.loops.index import ONE, extent
 _SHORTEST_ROW = 64
 
 
-def split_whole_reductions(graph: Graph) -> None:
-    steps: list[Statement] = []
-    for step in graph.statements:
-        if isinstance(step, Stage) and step.size is ONE and isinstance(whole := step.expr, Reduce):
-            cuts = (
-                cut
-                for cut in range(len(whole.over) - 1, 0, -1)
-                if extent(whole.over[cut:]).estimate() >= _SHORTEST_ROW
-            )
-            if _may_repeat_initial(whole) and (cut := next(cuts, None)):
-                rows, within = whole.over[:cut], whole.over[cut:]
-                partial = Stage(
-                    rows, Reduce(whole.combiner, within, whole.body, whole.initial), step.node, stored=True
-                )
-                steps.append(partial)
-                step.expr = Reduce(whole.combiner, rows, partial[rows], whole.initial)
-        steps.append(step)
-    graph.statements = steps
+def split_whole_reductions(graph: Graph) -> Graph:
+    return graph.with_statements(part for statement in graph.statements for part in _split(statement))
+
+
+def _split(stage: Statement) -> list[Statement]:
+    if not isinstance(stage, Stage) or stage.tensor.size is not ONE:
+        return [stage]
+    if isinstance(whole := stage.expr, Reduce) and _may_repeat_initial(whole):
+        for cut in range(len(whole.over) - 1, 0, -1):
+            rows, within = whole.over[:cut], whole.over[cut:]
+            if extent(within).estimate() >= _SHORTEST_ROW:
+                row_total = Reduce(whole.combiner, within, whole.body, whole.initial)
+                partial = Stage.of(rows, row_total, stage.tensor.node, stored=True)
+                total = Reduce(whole.combiner, rows, partial[rows], whole.initial)
+                return [partial, replace(stage, expr=total)]
+    return [stage]
 
 
 def _may_repeat_initial(reduce: Reduce) -> bool:

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from quantir.backends.cpu.codegen.emitter import Emitter
-from quantir.backends.cpu.schedule.kernels import LoopKernel, Nest
 from quantir.backends.cpu.schedule.vectorization import choose_width
 from quantir.loops.expr import least
 from quantir.loops.index import Index, Var, each_value, index, substitute
+from quantir.loops.nests import LoopKernel, Nest, VectorNest
 
 
 def emit_loop_kernel(emit: Emitter, kernel: LoopKernel, task: Var) -> None:
@@ -26,9 +26,9 @@ def emit_nest(emit: Emitter, nest: Nest) -> None:
         )
 
     with emit.loops(nest.loops):
-        if nest.axis is None:
+        if not isinstance(nest, VectorNest):
             store({})
             return
         width = choose_width(nest.axis, nest.expr, emit.target.vector_bytes, narrow_tail=True)
-        for position in emit.vector_loop(nest.count or nest.axis.size, width):
+        for position in emit.vector_loop(nest.count, width):
             store({nest.axis: position})

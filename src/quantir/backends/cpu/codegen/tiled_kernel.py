@@ -24,9 +24,10 @@ from quantir.backends.cpu.codegen.guarded_tile import QuietTileEmitter, SortedSt
 from quantir.backends.cpu.codegen.loop_kernel import emit_nest
 from quantir.backends.cpu.codegen.tile import CACHE_LINE, TileEmitter
 from quantir.backends.cpu.contractions.packed import PackedContraction, Panels
-from quantir.backends.cpu.schedule.kernels import Nest, TiledKernel
+from quantir.backends.cpu.schedule.kernels import TiledKernel
 from quantir.loops.expr import Computed, at_least, least
 from quantir.loops.index import ZERO, Index, Var, delinearize, extent, flatten, index, substitute
+from quantir.loops.nests import VectorNest
 from quantir.loops.node import Node, find, rewrite
 from quantir.loops.tensors import Load, Tensor
 
@@ -115,7 +116,8 @@ def _epilogue(emit: Emitter, kernel: TiledKernel, held: dict[Tensor, Tensor], fi
                 return held[node.tensor][((batch * tile.rows + row) * tile.columns + column,)]
             return None
 
-        nest = Nest((), kernel.epilogue.place, rewrite(kernel.epilogue.expr, from_tile), column, count)
+        value = rewrite(kernel.epilogue.expr, from_tile)
+        nest = VectorNest((), kernel.epilogue.place, value, axis=column, count=count)
         emit_nest(emit, nest.over([], {product.row: first_row + row, product.column: first_column + column}))
 
     with emit.loop(row, stop=least(product.row.size - first_row, tile.rows)):

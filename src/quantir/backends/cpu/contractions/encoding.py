@@ -11,6 +11,7 @@ from quantir.backends.cpu.contractions.outliers import extra_steps
 from quantir.loops.contractions import Contraction
 from quantir.loops.evaluate import is_evaluable
 from quantir.loops.expr import I32, I64, Expr, Op, is_float
+from quantir.loops.graph import Stages
 from quantir.loops.index import Var, extent
 from quantir.loops.ranges import Range, value_range
 from quantir.runtime.targets import Target
@@ -51,7 +52,7 @@ class Choice:
     chunk: int | None = None
 
 
-def choose_kernel(contraction: Contraction, target: Target) -> Choice | None:
+def choose_kernel(contraction: Contraction, target: Target, stages: Stages) -> Choice | None:
     """The fastest kernel that is exact for `contraction`."""
     dtype = contraction.lhs.dtype
     for kernel in [*(microkernels(target, I32) if dtype == I64 else ()), *microkernels(target, dtype)]:
@@ -61,7 +62,7 @@ def choose_kernel(contraction: Contraction, target: Target) -> Choice | None:
             continue
         if kernel.rhs.small_pairs and not _worth_splitting(contraction, rhs.stored, kernel):
             continue
-        if kernel.lhs.quiet and not likely_quiet(contraction, lhs.offset, kernel):
+        if kernel.lhs.quiet and not likely_quiet(contraction, lhs.offset, kernel, stages):
             continue
         if kernel.accumulator == dtype:
             return Choice(kernel, lhs, rhs, _float_chunk(contraction.k) if is_float(dtype) else None)

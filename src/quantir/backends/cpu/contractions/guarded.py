@@ -14,7 +14,7 @@ from __future__ import annotations
 from quantir.backends.cpu.contractions.microkernels import MicroKernel
 from quantir.loops.contractions import Contraction
 from quantir.loops.expr import Expr, Reduce
-from quantir.loops.graph import Stage
+from quantir.loops.graph import Stages, TiledStage
 from quantir.loops.index import extent
 from quantir.loops.node import find
 from quantir.loops.ranges import Range, value_range
@@ -30,7 +30,9 @@ _FEWEST_ROWS, _FEWEST_COLUMNS = 8, 64
 """With fewer rows the time is in reading the weights, and with fewer columns in looking at the codes."""
 
 
-def likely_quiet(contraction: Contraction, zero_point: Expr | None, kernel: MicroKernel) -> bool:
+def likely_quiet(
+    contraction: Contraction, zero_point: Expr | None, kernel: MicroKernel, stages: Stages
+) -> bool:
     """Whether `contraction` can be cut into runs, and most of them can be expected to be quiet.
 
     A convolution with a window is left out: it would look at each code once for every window that holds it.
@@ -45,21 +47,21 @@ def likely_quiet(contraction: Contraction, zero_point: Expr | None, kernel: Micr
         and extent(contraction.rows).estimate() >= _FEWEST_ROWS
         and extent(contraction.columns).estimate() >= _FEWEST_COLUMNS
         and (zero_point is None or _ZERO_POINTS.covers(value_range(zero_point)))
-        and _follows_a_product(contraction.lhs)
+        and _follows_a_product(contraction.lhs, stages)
     )
 
 
-def _follows_a_product(side: Expr) -> bool:
+def _follows_a_product(side: Expr, stages: Stages) -> bool:
     """Long sums have long tails, which the range of the codes has to cover.
 
     Pixels fill that range, and so do the short sums of a depthwise convolution.
     """
     pending, seen = tensors_read(side), set()
     while pending:
-        if isinstance(stage := pending.pop(), Stage) and stage not in seen:
-            if stage.contractions:
+        if (stage := stages.get(pending.pop())) and stage not in seen:
+            if isinstance(stage, TiledStage):
                 return True
             seen.add(stage)
             if not any(total.combiner in ("arith.addi", "arith.addf") for total in find(Reduce, stage.expr)):
-                pending += tensors_read(stage.expr)
+                pending += stage.reads
     return False

@@ -9,7 +9,8 @@ from quantir.backends.cpu.contractions.outliers import Outliers
 from quantir.backends.cpu.contractions.tiling import Blocking, Problem, Tile
 from quantir.loops.expr import Expr
 from quantir.loops.index import Var, substitute
-from quantir.loops.tensors import Load, Tensor, tensors_read
+from quantir.loops.nests import TiledContraction
+from quantir.loops.tensors import Load, Tensor
 
 
 @dataclass(frozen=True)
@@ -30,38 +31,29 @@ class Panels:
 
 
 @dataclass(frozen=True)
-class PackedContraction:
-    """`sums[batch, row, column]`, which exists only a tile at a time, for the epilogue to read.
+class PackedContraction(TiledContraction):
+    """A contraction that a micro-kernel computes from packed panels.
 
-    `depth` runs over the steps of the summed axes, and `lhs` is the first element of a step's group. A
-    convolution's windows are simply in the index of `lhs`, so no patch is ever copied. With a `chunk`, the
-    kernel's sums are added to those in memory after that many steps. With `all_batches`, the epilogue reads
-    a tile of every batch.
+    `k` runs over the micro-kernel's steps, and `lhs` is the first element of a step's group. With a `chunk`,
+    the kernel's sums are added to those in memory after that many steps. With `all_batches`, the epilogue
+    reads a tile of every batch.
     """
 
+    rhs: Panels
     kernel: MicroKernel
     tile: Tile
     blocking: Blocking
-    batch: Var
-    row: Var
-    column: Var
-    k: tuple[Var, ...]
-    lhs: Load
-    rhs: Panels
-    sums: Tensor
     problem: Problem
     chunk: int | None = None
     all_batches: bool = False
 
     @property
-    def loops(self) -> tuple[Var, Var, Var]:
-        return self.batch, self.row, self.column
-
-    @property
     def reads(self) -> list[Tensor]:
         outliers = self.rhs.outliers
-        tables = (outliers.starts, outliers.steps, outliers.weights) if outliers else ()
-        return [*tensors_read(self.lhs, self.rhs.expr), *tables]
+        return [*super().reads, *((outliers.starts, outliers.steps, outliers.weights) if outliers else ())]
+
+    def right_side(self) -> tuple[tuple[Var, ...], Expr]:
+        return (self.rhs.panel, self.rhs.step, self.rhs.lane), self.rhs.expr
 
     def with_sides(self, lhs: Load, rhs: Expr) -> PackedContraction:
         return replace(self, lhs=lhs, rhs=replace(self.rhs, expr=rhs))
@@ -78,3 +70,8 @@ class PackedContraction:
     @property
     def description(self) -> str:
         return f"{self.kernel.name} {self.tile.rows}x{self.tile.columns}"
+
+    def explain(self) -> str:
+        task = f"tasks of {self.blocking.tiles}x{self.blocking.panels} tiles"
+        chunks = f", chunks of {self.chunk} steps" if self.chunk else ""
+        return f"{self.description}, {task}{chunks}{', all batches' if self.all_batches else ''}"

@@ -35,14 +35,14 @@ from quantir.loops.graph import Stage
 from quantir.loops.index import Index, Quotient, Var, extent, index, substitute, unflatten
 from quantir.loops.node import Node, find, rewrite
 from quantir.loops.ranges import Range
-from quantir.loops.tensors import Constant, Load, Tensor, tensors_read
+from quantir.loops.tensors import Constant, Load, tensors_read
 
 _SIGNED_NIBBLE, _UNSIGNED_NIBBLE = Range(-8, 7), Range(0, 15)
 
 
 def pack_rhs(
     contraction: Contraction, side: Expr, batch: Var, steps: Sequence[Var], columns: int, kernel: MicroKernel
-) -> tuple[Panels, list[Tensor]]:
+) -> tuple[Panels, list[Stage]]:
     """The panels of `side`, each `columns` wide, and the stages that must run to fill them."""
     width, inner, group = extent(contraction.columns), contraction.k[-1], kernel.group
     panel, step, column, member = Var(width.ceil_div(columns)), Var(extent(steps)), Var(columns), Var(group)
@@ -55,7 +55,7 @@ def pack_rhs(
     lane, grid = Var(columns * group), (batch, panel, step, column, member)
 
     if not is_evaluable(padded) or None in (var.size.static for var in grid):
-        packed = Stage(
+        packed = Stage.of(
             [*grid[:3], lane], substitute(padded, unflatten(lane, grid[3:])), contraction.node, stored=True
         )
         return Panels(panel, step, lane, packed[batch, panel, step, lane]), [packed]

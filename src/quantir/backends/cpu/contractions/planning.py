@@ -11,7 +11,7 @@ constants.
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from quantir.backends.cpu.contractions.encoding import Choice, choose_kernel
 from quantir.backends.cpu.contractions.packed import PackedContraction
@@ -23,7 +23,7 @@ from quantir.backends.cpu.options import CpuOptions
 from quantir.loops.contractions import Contraction, match_contraction
 from quantir.loops.evaluate import evaluate, is_evaluable
 from quantir.loops.expr import Expr, Op, Reduce, const, is_const, is_float
-from quantir.loops.graph import Graph, Stage, Statement
+from quantir.loops.graph import Graph, Stage, Statement, TiledStage
 from quantir.loops.index import ZERO, Index, Var, extent, flatten, index, substitute, unflatten
 from quantir.loops.tensors import Constant, Load, Tensor
 from quantir.runtime import program
@@ -33,23 +33,23 @@ _LOOPS = "vector-loops"
 _FEW_ROWS = 96
 
 
-def plan_contractions(graph: Graph, target: Target, options: CpuOptions) -> list[program.Contraction]:
-    """Rewrite `graph`, and say how each of the model's own matmuls and convolutions will run."""
-    planner, report = _Planner(target, options), []
-    for step in graph.statements:
-        if isinstance(step, Stage):
-            contraction = match_contraction(step)
-            kernel = planner.plan(step, contraction) if contraction else _LOOPS
-            if step.origin:
-                sizes = _sizes(contraction) if contraction else step.shape
-                shape = "x".join("?" if size.static is None else str(size) for size in sizes)
-                integer = not is_float(step.dtype)
-                report.append(
-                    program.Contraction(step.node, step.origin.op, shape, integer, kernel, step.origin.why)
-                )
-        planner.steps.append(step)
-    graph.statements = planner.steps
-    return report
+def plan_contractions(
+    graph: Graph, target: Target, options: CpuOptions, report: Callable[[program.Contraction], None]
+) -> Graph:
+    """`report` is told how each of the model's own matmuls and convolutions will run."""
+    planner = _Planner(target, options)
+    for statement in graph.statements:
+        if not isinstance(statement, Stage):
+            planner.statements.append(statement)
+            continue
+        contraction = match_contraction(statement, planner.stages)
+        kernel, tensor, origin = planner.plan(statement, contraction), statement.tensor, statement.origin
+        if origin:
+            sizes = _sizes(contraction) if contraction else tensor.shape
+            shape = "x".join("?" if size.static is None else str(size) for size in sizes)
+            integer = not is_float(tensor.dtype)
+            report(program.Contraction(tensor.node, origin.op, shape, integer, kernel, origin.why))
+    return graph.with_statements(planner.statements)
 
 
 def _sizes(contraction: Contraction) -> list[Index]:
@@ -87,24 +87,32 @@ def _problem(contraction: Contraction, lhs: Load) -> Problem:
 
 class _Planner:
     def __init__(self, target: Target, options: CpuOptions) -> None:
-        self.steps: list[Statement] = []
+        self.statements: list[Statement] = []
+        self.stages: dict[Tensor, Stage] = {}
         self._target, self._options = target, options
         self._staged: dict[tuple[object, ...], Stage] = {}
         self._canonical: dict[tuple[int, Index], Var] = {}
 
-    def plan(self, stage: Stage, contraction: Contraction) -> str:
-        """Redefine `stage` in terms of new steps, and name the kernel that computes it."""
+    def _add(self, *stages: Stage) -> None:
+        self.statements += stages
+        self.stages |= {stage.tensor: stage for stage in stages}
+
+    def plan(self, stage: Stage, contraction: Contraction | None) -> str:
+        """Add `stage`, redefined in terms of new stages, and name the kernel that computes it."""
+        if contraction is None:
+            self._add(stage)
+            return _LOOPS
         assert isinstance(stage.expr, Reduce)
         contraction = dataclasses.replace(contraction, k=order_depth(contraction.lhs, contraction.k))
-        choice = choose_kernel(contraction, self._target) if _suits_tiles(contraction) else None
+        choice = choose_kernel(contraction, self._target, self.stages) if _suits_tiles(contraction) else None
         if choice is None:
             total, name = self._as_loops(contraction, stage.expr.combiner), _LOOPS
         elif winograd := choose_winograd(contraction, choice.kernel, self._target):
             total, name = self._as_winograd(winograd)
         else:
             total, name = self._as_product(contraction, choice)
-        initial = stage.expr.initial
-        stage.expr = total.to(stage.dtype) if is_const(initial, 0) else initial + total.to(stage.dtype)
+        initial, total = stage.expr.initial, total.to(stage.expr.dtype)
+        self._add(dataclasses.replace(stage, expr=total if is_const(initial, 0) else initial + total))
         return name
 
     def _as_loops(self, contraction: Contraction, combiner: str) -> Expr:
@@ -118,20 +126,21 @@ class _Planner:
 
     def _as_winograd(self, winograd: Winograd) -> tuple[Expr, str]:
         (padded, inputs, sums, outputs), total = winograd_stages(winograd)
-        self.steps += [padded, inputs]
-        matmuls = match_contraction(sums)
-        assert matmuls is not None
-        name = self.plan(sums, matmuls)
-        self.steps += [sums, outputs]
+        self._add(padded, inputs)
+        name = self.plan(sums, match_contraction(sums, self.stages))
+        self._add(outputs)
         return total, f"{name}, Winograd F({winograd.transform.outputs},3)"
 
     def _as_product(self, contraction: Contraction, choice: Choice) -> tuple[Expr, str]:
         kernel, lhs, rhs = choice.kernel, choice.lhs, choice.rhs
         staged = self._stage(lhs.stored, contraction, kernel.group)
         product = self._product(contraction, choice, staged)
-        sums = Stage(product.loops, product.sums[product.loops], contraction.node)
-        sums.contractions = (product,)
-        self.steps.append(sums)
+        loops, node = product.loops, contraction.node
+        placement = {var: index(var) for var in loops}
+        sums: Stage = TiledStage.of(
+            loops, product.sums[loops], node, contractions=(product,), placement=placement
+        )
+        self._add(sums)
         total: Expr = sums[
             flatten(contraction.batch), flatten(contraction.rows), flatten(contraction.columns)
         ]
@@ -152,35 +161,28 @@ class _Planner:
         tile = choose_tile(kernel, self._target, rows, columns, self._options.threads, grouped)
         problem = _problem(contraction, lhs)
         panels, packing = pack_rhs(contraction, rhs, batch, [*outer, groups], tile.columns, kernel)
-        self.steps += packing
+        self._add(*packing)
         decodes = is_float(kernel.accumulator) and not isinstance(panels.expr, Load)
         blocking = choose_blocking(kernel, tile, problem, self._target, self._options.threads, decodes)
         at = {**unflatten(batch, contraction.batch), **unflatten(row, contraction.rows)}
         first = substitute(lhs, {**at, inner: index(groups) * kernel.group})
         sums = Tensor((batch.size, row.size, column.size), contraction.lhs.dtype, contraction.node)
+        k = (*outer, groups)
         return PackedContraction(
-            kernel,
-            tile,
-            blocking,
-            batch,
-            row,
-            column,
-            (*outer, groups),
-            first,
-            panels,
-            sums,
-            problem,
-            choice.chunk,
+            sums, batch, row, column, k, first, panels, kernel, tile, blocking, problem, choice.chunk
         )
 
     def _stage(self, side: Expr, contraction: Contraction, group: int) -> Load:
         """Products that read the same activation, as attention's projections do, share its staging."""
         stage, indices = stage_lhs(side, contraction.k[-1], group, contraction.node)
-        names = [self._canonical.setdefault((axis, size), Var(size)) for axis, size in enumerate(stage.shape)]
+        names = [
+            self._canonical.setdefault((axis, size), Var(size))
+            for axis, size in enumerate(stage.tensor.shape)
+        ]
         key = (stage.at(names), *names)
         if key not in self._staged:
             self._staged[key] = stage
-            self.steps.append(stage)
+            self._add(stage)
         return self._staged[key][indices]
 
     def _correction(self, contraction: Contraction, offset: Expr, other: Expr) -> Expr:
@@ -195,5 +197,5 @@ class _Planner:
         axes = [var for var in loops if var in expr.vars]
         if is_evaluable(expr):
             return Constant(evaluate(axes, expr))[axes]
-        self.steps.append(table := Stage(axes, expr, node))
+        self._add(table := Stage.of(axes, expr, node))
         return table[axes]

@@ -28,7 +28,7 @@ def stage_lhs(side: Expr, inner: Var, group: int, node: str) -> tuple[Stage, tup
     element = guard(
         at_least(inner.size - 1, padded), substitute(element, {inner: padded}), const(0, side.dtype)
     )
-    return Stage([*axes, padded], element, node, stored=True), (*indices, index(inner))
+    return Stage.of([*axes, padded], element, node, stored=True), (*indices, index(inner))
 
 
 def _along_operand(side: Expr, inner: Var) -> tuple[list[Var], list[Index], Expr] | None:

@@ -25,7 +25,7 @@ from quantir.backends.cpu.contractions.microkernels import MicroKernel, microker
 from quantir.loops.contractions import Contraction
 from quantir.loops.evaluate import Array, evaluate, is_evaluable
 from quantir.loops.expr import I16, I32, Expr, Reduce, at_least, const, guard
-from quantir.loops.graph import Stage
+from quantir.loops.graph import Stage, UnrolledStage
 from quantir.loops.index import Var, extent, flatten, index, substitute, unflatten
 from quantir.loops.ranges import Range, value_range
 from quantir.loops.tensors import Constant
@@ -164,20 +164,20 @@ def winograd_stages(plan: Winograd) -> tuple[tuple[Stage, Stage, Stage, Stage], 
         I16
     )
     inside = at_least(plan.height.size + 1, y) & at_least(plan.width.size + 1, x)
-    padded = Stage([*plan.images, y, x, channel], guard(inside, value, const(0, I16)), node, stored=True)
+    padded = Stage.of([*plan.images, y, x, channel], guard(inside, value, const(0, I16)), node, stored=True)
 
     span = range(transform.inputs)
     patch = [
         [padded[*plan.images, index(down) * size + i, index(across) * size + j, channel] for j in span]
         for i in span
     ]
-    inputs = Stage([*tile, *point, channel], _sandwich(transform.b, patch, point), node, stored=True)
-    inputs.unrolled = point
+    transformed = _sandwich(transform.b, patch, point)
+    inputs = UnrolledStage.of([*tile, *point, channel], transformed, node, stored=True, unrolled=point)
 
     g = np.array(transform.g, np.int16)
     filters = Constant(np.einsum("ai,bj,ijcf->abcf", g, g, plan.weights().astype(np.int16), optimize=True))
     term = inputs[inputs.vars].to(I32) * filters[*point, channel, column].to(I32)
-    sums = Stage(
+    sums = Stage.of(
         [*tile, *point, column], Reduce("arith.addi", (channel,), term, const(0, I32)), node, stored=True
     )
 
@@ -185,8 +185,8 @@ def winograd_stages(plan: Winograd) -> tuple[tuple[Stage, Stage, Stage, Stage], 
     scaled = _sandwich(transform.a, [[sums[*tile, i, j, column] for j in span] for i in span], place)
     inverse = pow(transform.scale**2 >> transform.shift, -1, 2**32)
     exact = scaled * inverse >> transform.shift
-    outputs = Stage([*plan.images, down, place[0], across, place[1], column], exact, node, stored=True)
-    outputs.unrolled = place
+    axes = [*plan.images, down, place[0], across, place[1], column]
+    outputs = UnrolledStage.of(axes, exact, node, stored=True, unrolled=place)
 
     h, w = index(plan.height), index(plan.width)
     total = outputs[*plan.images, h // size, h % size, w // size, w % size, flatten(contraction.columns)]

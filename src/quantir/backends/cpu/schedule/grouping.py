@@ -1,11 +1,11 @@
-"""Gathering neighbouring stages that work row by row into one kernel, as in a softmax or a layer norm.
+"""Gathering neighbouring nests that work row by row into one kernel, as in a softmax or a layer norm.
 
     for r: m[r] = max(x[r, :])                       for r:
     for r: e[r, :] = exp(x[r, :] - m[r])     ->          m = max(x[r, :]); e[:] = exp(x[r, :] - m)
     for r: y[r, :] = e[r, :] / sum(e[r, :])              y[r, :] = e[:] / sum(e[:])
 
-This is valid when each stage reads, of the others, only its own row. What nothing outside the group reads
-shrinks to one row of scratch. Stages too small to share out count as one row, and so also run as one kernel.
+This is valid when each nest reads, of the others, only its own row. What nothing outside the group reads
+shrinks to one row of scratch. Nests too small to share out count as one row, and so also run as one kernel.
 """
 
 from __future__ import annotations
@@ -17,12 +17,11 @@ from collections.abc import Callable, Mapping
 
 from quantir.backends.cpu.legalize.rewrites import legalize
 from quantir.backends.cpu.schedule import nests
-from quantir.backends.cpu.schedule.kernels import Action, LoopKernel, Nest
-from quantir.loops.graph import Graph, Scatter, Stage, Statement
+from quantir.loops.graph import Graph, Scalar, Statement
 from quantir.loops.index import ONE, Index, Var, extent, flatten, is_within, unflatten
+from quantir.loops.nests import LoopKernel, Nest, Scatter, TiledNest
 from quantir.loops.node import Node, find, rewrite
 from quantir.loops.tensors import Load, Tensor
-from quantir.loops.transforms.accesses import all_reads
 from quantir.runtime.targets import Target
 
 _LARGEST_GROUP = 12
@@ -31,14 +30,14 @@ _FEWEST_ROWS = 8
 """To share out. Fixed, since a cut decides the order of a float sum, which no thread count may change."""
 
 _LOOKAHEAD = 4
-"""How many steps a stage may move up to join a group."""
+"""How many statements a nest may move up to join a group."""
 
 
 class _Member:
-    """A stage's nest. `depths` maps each number of rows it can be cut into to the loops that make them."""
+    """A nest. `depths` maps each number of rows it can be cut into to the loops that make them."""
 
-    def __init__(self, stage: Stage, target: Target) -> None:
-        self.stage, self.reads, self.nest = stage, all_reads(stage), nests.stage_nest(stage, target)
+    def __init__(self, nest: Nest, target: Target) -> None:
+        self.tensor, self.reads, self.nest = nest.place.tensor, set(nest.reads), nests.prepare(nest, target)
         self.depths = {extent(self.nest.loops[:depth]): depth for depth in range(len(self.nest.loops) + 1)}
         self._target = target
         self._costs: dict[Index, float] = {}
@@ -60,7 +59,7 @@ class _Member:
 
 class _Group:
     def __init__(self, first: _Member, threads: int) -> None:
-        self.members: dict[Tensor, _Member] = {first.stage: first}
+        self.members: dict[Tensor, _Member] = {first.tensor: first}
         self._row_counts, self._threads = list(first.depths), threads
 
     def admit(self, member: _Member) -> bool:
@@ -70,7 +69,7 @@ class _Group:
             rows for rows in counts if self._is_worthwhile(member, rows) and self._is_valid(member, rows)
         ]
         if counts:
-            self.members[member.stage], self._row_counts = member, counts
+            self.members[member.tensor], self._row_counts = member, counts
         return bool(counts)
 
     def _is_valid(self, member: _Member, rows: Index) -> bool:
@@ -85,9 +84,9 @@ class _Group:
         everyone = [*self.members.values(), member]
         cost = sum(each.cost() for each in everyone)
         if rows is ONE:
-            tensors = (tensor for each in everyone for tensor in (each.stage, *each.reads))
+            tensors = (tensor for each in everyone for tensor in (each.tensor, *each.reads))
             return cost < 2 * nests.TASK_COST and all(tensor.size.static is not None for tensor in tensors)
-        touched = {tensor for each in self.members.values() for tensor in (each.stage, *each.reads)}
+        touched = {tensor for each in self.members.values() for tensor in (each.tensor, *each.reads)}
         shares_data = any(tensor.size.estimate() >= rows.estimate() for tensor in member.reads & touched)
         parallel = rows.estimate() >= _FEWEST_ROWS
         return shares_data and parallel and sum(each.cost(rows) for each in everyone) < 1.25 * cost
@@ -95,7 +94,7 @@ class _Group:
     def kernel(self, readers: Mapping[Tensor, int], target: Target) -> LoopKernel:
         members = list(self.members.values())
         if len(members) == 1:
-            return nests.single_kernel(members[0].nest, members[0].stage.node, target, self._threads)
+            return nests.single_kernel(members[0].nest, target, self._threads)
         row, inside = Var(self._row_counts[-1]), Counter(tensor for each in members for tensor in each.reads)
         scratch = {
             tensor: Tensor((member.row_size(row.size),), tensor.dtype)
@@ -111,7 +110,7 @@ class _Group:
         cuts = [member.cut(row) for member in members]
         cuts = [Nest(cut.loops, rewrite(cut.place, shrink), rewrite(cut.expr, shrink)) for cut in cuts]
         return LoopKernel(
-            max(members, key=_Member.cost).stage.node,
+            max(members, key=_Member.cost).tensor.node,
             row,
             nests.rows_per_task(row, sum(member.cost() for member in members), self._threads),
             tuple(nests.vectorize(cut, target)[0] for cut in cuts),
@@ -119,35 +118,36 @@ class _Group:
         )
 
 
-def form_kernels(graph: Graph, target: Target, threads: int) -> list[Action]:
-    readers = Counter([*graph.outputs, *(tensor for step in graph.statements for tensor in all_reads(step))])
-    member_for = functools.cache(lambda stage: _Member(stage, target))
+def form_kernels(graph: Graph, target: Target, threads: int) -> Graph:
+    readers = graph.count_readers()
+    member_for = functools.cache(lambda nest: _Member(nest, target))
     pending = deque(graph.statements)
-    actions: list[Action] = []
+    kernels: list[Statement] = []
     while pending:
-        step = pending.popleft()
-        if isinstance(step, Scatter):
-            actions.append(nests.scatter_kernel(step, target))
-        elif not isinstance(step, Tensor):
-            actions.append(dataclasses.replace(step, expr=legalize(step.expr, target)))
-        elif isinstance(step, Stage) and step.contractions:
-            actions.append(nests.tiled_kernel(step, target))
-        elif isinstance(step, Stage):
-            group = _Group(member_for(step), threads)
-            if not step.unrolled:
-                _gather(group, pending, member_for)
-            actions.append(group.kernel(readers, target))
-    return actions
+        match statement := pending.popleft():
+            case Scalar():
+                kernels.append(dataclasses.replace(statement, expr=legalize(statement.expr, target)))
+            case Scatter():
+                kernels.append(nests.scatter_kernel(statement, target))
+            case TiledNest():
+                kernels.append(nests.tiled_kernel(statement, target))
+            case Nest():
+                group = _Group(member_for(statement), threads)
+                if not statement.unrolled:
+                    _gather(group, pending, member_for)
+                kernels.append(group.kernel(readers, target))
+    return graph.with_statements(kernels)
 
 
-def _gather(group: _Group, pending: deque[Statement], member_for: Callable[[Stage], _Member]) -> None:
-    """Move into `group` the next steps that can join it, and need nothing that they would overtake."""
-    overtaken: list[Stage] = []
+def _gather(group: _Group, pending: deque[Statement], member_for: Callable[[Statement], _Member]) -> None:
+    """Move into `group` the next nests that can join it, and need nothing that they would overtake."""
+    overtaken: list[Statement] = []
     while pending and len(overtaken) < _LOOKAHEAD and len(group.members) < _LARGEST_GROUP:
-        if not isinstance(stage := pending[0], Stage):
+        if not isinstance(nest := pending[0], Nest | TiledNest):
             break
         pending.popleft()
-        movable = not stage.contractions and not stage.unrolled and all_reads(stage).isdisjoint(overtaken)
-        if not (movable and group.admit(member_for(stage))):
-            overtaken.append(stage)
+        unwritten = {tensor for each in overtaken for tensor in each.writes}
+        is_stuck = isinstance(nest, TiledNest) or nest.unrolled or not unwritten.isdisjoint(nest.reads)
+        if is_stuck or not group.admit(member_for(nest)):
+            overtaken.append(nest)
     pending.extendleft(reversed(overtaken))

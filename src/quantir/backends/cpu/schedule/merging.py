@@ -10,78 +10,77 @@ There are two cases, and in both the product's floats then stay out of memory:
 
 from __future__ import annotations
 
-import dataclasses
 from collections import Counter
+from dataclasses import replace
+from typing import TypeGuard
 
+from quantir.backends.cpu.contractions.packed import PackedContraction
 from quantir.backends.cpu.contractions.tiling import choose_blocking
-from quantir.loops.graph import Graph, Stage
+from quantir.loops.graph import Graph, Stage, TiledStage, UnrolledStage
 from quantir.loops.index import ONE, extent, flatten, substitute
 from quantir.loops.node import find
 from quantir.loops.reindex import invert
 from quantir.loops.tensors import Load, Tensor
-from quantir.loops.transforms.accesses import Access, accesses, all_reads
+from quantir.loops.transforms.accesses import Access, accesses
 from quantir.loops.transforms.inlining import expand
 from quantir.runtime.targets import Target
 
+_Tiled = TiledStage[PackedContraction]
 
-def merge_contractions(graph: Graph, target: Target, threads: int) -> None:
-    readers = Counter([*graph.outputs, *(tensor for step in graph.statements for tensor in all_reads(step))])
-    absorbed: set[Tensor] = set()
-    for stage in (step for step in graph.statements if isinstance(step, Stage)):
+
+def merge_contractions(graph: Graph, target: Target, threads: int) -> Graph:
+    readers = graph.count_readers()
+    stages: dict[Tensor, Stage | None] = dict(graph.stages)
+    for stage in graph.stages.values():
+        if not any(_is_simple(stages.get(tensor)) for tensor in stage.reads):
+            continue
         found = list(accesses(stage.expr))
         counts = Counter(access.load.tensor for access in found)
         for access in found:
-            other = access.load.tensor
-            if (
-                not isinstance(other, Stage)
-                or (readers[other], counts[other]) != (1, 1)
-                or not _is_simple(other)
-            ):
+            tensor = access.load.tensor
+            if not _is_simple(other := stages.get(tensor)) or (readers[tensor], counts[tensor]) != (1, 1):
                 continue
-            if _pair(stage, other, access) or _sum_batches(stage, other, access, target, threads):
-                stage.expr = expand(stage.expr, {other})
-                absorbed.add(other)
+            if merged := _pair(stage, other, access) or _sum_batches(stage, other, access, target, threads):
+                stages[stage.tensor] = replace(merged, expr=expand(stage.expr, {tensor: other}))
+                stages[tensor] = None
                 break
-    graph.statements = [step for step in graph.statements if step not in absorbed]
+    return graph.with_stages(stages)
 
 
-def _is_simple(stage: Stage) -> bool:
-    return len(stage.contractions) == 1 and not stage.contractions[0].all_batches
+def _is_simple(stage: Stage | None) -> TypeGuard[_Tiled]:
+    return isinstance(stage, TiledStage) and [each.all_batches for each in stage.contractions] == [False]
 
 
-def _sum_read(other: Stage, access: Access) -> Load | None:
-    """The one sum of `other`'s product that is behind `access`."""
-    sums = [
-        load
-        for load in find(Load, other.at(access.load.indices))
-        if load.tensor is other.contractions[0].sums
-    ]
+def _sum_read(other: _Tiled, access: Access) -> Load | None:
+    """The one sum of `other`'s contraction that is behind `access`."""
+    loads = find(Load, other.at(access.load.indices))
+    sums = [load for load in loads if load.tensor is other.contractions[0].sums]
     return sums[0] if len(sums) == 1 else None
 
 
-def _pair(stage: Stage, other: Stage, access: Access) -> bool:
+def _pair(stage: Stage, other: _Tiled, access: Access) -> _Tiled | None:
     if not _is_simple(stage) or not access.plain:
-        return False
+        return None
     lead, read = stage.contractions[0], _sum_read(other, access)
-    product = other.contractions[0].beside(lead)
-    if not product or not read or substitute(read, stage.placement) is not product.sums[lead.loops]:
-        return False
-    stage.contractions = lead, product
-    return True
+    second = other.contractions[0].beside(lead)
+    if not second or not read or substitute(read, stage.placement) is not second.sums[lead.loops]:
+        return None
+    return replace(stage, contractions=(lead, second))
 
 
-def _sum_batches(stage: Stage, other: Stage, access: Access, target: Target, threads: int) -> bool:
-    product, read = other.contractions[0], _sum_read(other, access)
-    if stage.contractions or stage.unrolled or not read or product.batch.size is ONE:
-        return False
-    if read.indices[0] is not flatten(access.loops) or extent(access.loops) is not product.batch.size:
-        return False
-    placement = invert(stage.vars, read.indices[1:], product.loops[1:])
+def _sum_batches(stage: Stage, other: _Tiled, access: Access, target: Target, threads: int) -> _Tiled | None:
+    batched, read = other.contractions[0], _sum_read(other, access)
+    if isinstance(stage, TiledStage | UnrolledStage) or not read or batched.batch.size is ONE:
+        return None
+    if read.indices[0] is not flatten(access.loops) or extent(access.loops) is not batched.batch.size:
+        return None
+    placement = invert(stage.vars, read.indices[1:], batched.loops[1:])
     if placement is None:
-        return False
+        return None
     blocking = choose_blocking(
-        product.kernel, product.tile, product.problem.batches_joined(), target, threads
+        batched.kernel, batched.tile, batched.problem.batches_joined(), target, threads
     )
-    stage.contractions = (dataclasses.replace(product, blocking=blocking, all_batches=True),)
-    stage.placement = placement
-    return True
+    joined = replace(batched, blocking=blocking, all_batches=True)
+    return TiledStage(
+        stage.tensor, stage.vars, stage.expr, stage.stored, contractions=(joined,), placement=placement
+    )

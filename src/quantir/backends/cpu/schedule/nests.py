@@ -1,16 +1,17 @@
-"""Giving a stored stage its loops: in memory order, as few as possible, one vectorized and one shared out."""
+"""Arranging the loops of one nest: as few as possible, one vectorized and one shared out."""
 
 from __future__ import annotations
 
 import dataclasses
 import math
 
+from quantir.backends.cpu.contractions.packed import PackedContraction
 from quantir.backends.cpu.legalize.rewrites import legalize
-from quantir.backends.cpu.schedule.kernels import LoopKernel, Nest, TiledKernel
+from quantir.backends.cpu.schedule.kernels import TiledKernel
 from quantir.backends.cpu.schedule.vectorization import choose_axis
 from quantir.loops.expr import Expr, Reduce, least
-from quantir.loops.graph import Scatter, Stage
 from quantir.loops.index import Var, each_value, extent, index, substitute, unflatten
+from quantir.loops.nests import LoopKernel, Nest, Scatter, TiledNest, VectorNest
 from quantir.loops.node import Node, rewrite
 from quantir.loops.reindex import merge_loops, split_loops
 from quantir.runtime.targets import Target
@@ -34,13 +35,10 @@ def _tidy_reduction_loops(node: Node) -> Expr | None:
     return Reduce(node.combiner, tuple(loops), substitute(body, values), initial)
 
 
-def stage_nest(stage: Stage, target: Target) -> Nest:
-    """The nest that fills `stage`, with its loops in memory order and none vectorized yet."""
-    loops = [stage.vars[axis] for axis in stage.axes if stage.vars[axis] not in stage.unrolled]
-    expr = legalize(rewrite(stage.expr, _tidy_reduction_loops), target)
-    return Nest((), stage[(stage.position(stage.vars),)], expr, unrolled=stage.unrolled).over(
-        *split_loops(loops, [expr])
-    )
+def prepare(nest: Nest, target: Target) -> Nest:
+    """`nest` in ops that `target` has, with its loops split wherever that saves a division."""
+    expr = legalize(rewrite(nest.expr, _tidy_reduction_loops), target)
+    return dataclasses.replace(nest, expr=expr).over(*split_loops(nest.loops, [expr]))
 
 
 def vectorize(nest: Nest, target: Target) -> tuple[Nest, float]:
@@ -55,7 +53,10 @@ def vectorize(nest: Nest, target: Target) -> tuple[Nest, float]:
 def _choose_axis(nest: Nest, target: Target) -> tuple[Nest, float]:
     axis, cost = choose_axis(nest.loops, [nest.place, nest.expr], target.vector_bytes // 4)
     outer = tuple(var for var in nest.loops if var is not axis)
-    return dataclasses.replace(nest, loops=outer, axis=axis), cost * extent(nest.loops).estimate()
+    if axis is None:
+        return nest, cost * extent(nest.loops).estimate()
+    vectorized = VectorNest(outer, nest.place, nest.expr, nest.unrolled, axis=axis, count=axis.size)
+    return vectorized, cost * extent(nest.loops).estimate()
 
 
 def _interleave(nest: Nest, target: Target) -> list[tuple[Nest, float]]:
@@ -65,7 +66,7 @@ def _interleave(nest: Nest, target: Target) -> list[tuple[Nest, float]]:
         return []
     members = [substitute(nest.expr, values) for values in each_value([last])]
     chosen, cost = choose_axis([axis], members, target.vector_bytes // 4)
-    interleaved = dataclasses.replace(nest, loops=tuple(outer), axis=axis, unrolled=(last,))
+    interleaved = VectorNest(tuple(outer), nest.place, nest.expr, (last,), axis=axis, count=axis.size)
     return [(interleaved, cost * extent(nest.loops[:-1]).estimate())] if chosen else []
 
 
@@ -77,42 +78,37 @@ def rows_per_task(row: Var, cost: float, threads: int) -> int:
     return math.ceil(rows / tasks)
 
 
-def single_kernel(nest: Nest, node: str, target: Target, threads: int) -> LoopKernel:
+def single_kernel(nest: Nest, target: Target, threads: int) -> LoopKernel:
     """A kernel of one nest, whose rows are just enough of its outer loops to share out."""
     nest, cost = vectorize(nest, target)
-    axis = nest.axis
-    if axis and extent(nest.loops).estimate() < _ENOUGH_ROWS and (axis.size.static or math.inf) > _BLOCK:
-        block, within = Var(axis.size.ceil_div(_BLOCK)), Var(_BLOCK)
-        count = least(axis.size - index(block) * _BLOCK, _BLOCK)
-        nest = nest.over([*nest.loops, block], {axis: index(block) * _BLOCK + within})
+    few_rows = extent(nest.loops).estimate() < _ENOUGH_ROWS
+    if isinstance(nest, VectorNest) and few_rows and (nest.count.static or math.inf) > _BLOCK:
+        block, within = Var(nest.count.ceil_div(_BLOCK)), Var(_BLOCK)
+        count = least(nest.count - index(block) * _BLOCK, _BLOCK)
+        nest = nest.over([*nest.loops, block], {nest.axis: index(block) * _BLOCK + within})
         nest = dataclasses.replace(nest, axis=within, count=count)
     counts = range(len(nest.loops))
     depth = next(
         (n for n in counts if extent(nest.loops[:n]).estimate(unknown=1) >= _ENOUGH_ROWS), len(nest.loops)
     )
     row = Var(extent(nest.loops[:depth]))
-    values = unflatten(row, nest.loops[:depth])
-    nest = nest.over(list(nest.loops[depth:]), values)
-    nest = dataclasses.replace(nest, count=nest.count and substitute(nest.count, values))
-    return LoopKernel(node, row, rows_per_task(row, cost, threads), (nest,))
+    nest = nest.over(nest.loops[depth:], unflatten(row, nest.loops[:depth]))
+    return LoopKernel(nest.place.tensor.node, row, rows_per_task(row, cost, threads), (nest,))
 
 
 def scatter_kernel(scatter: Scatter, target: Target) -> LoopKernel:
     """One task: the order of the writes matters."""
-    copy, _ = vectorize(
-        Nest(scatter.vars, scatter[(scatter.position(scatter.vars),)], scatter.initial), target
-    )
-    writes = Nest(scatter.over, legalize(scatter[scatter.indices], target), legalize(scatter.expr, target))
-    return LoopKernel(scatter.node, Var(1), 1, (copy, writes))
+    copy, updates = vectorize(scatter.copy, target)[0], scatter.updates
+    updates = Nest(updates.loops, legalize(updates.place, target), legalize(updates.expr, target))
+    return LoopKernel(copy.place.tensor.node, Var(1), 1, (copy, updates))
 
 
-def tiled_kernel(stage: Stage, target: Target) -> TiledKernel:
-    products = []
-    for product in stage.contractions:
+def tiled_kernel(tiled: TiledNest[PackedContraction], target: Target) -> TiledKernel:
+    contractions = []
+    for each in tiled.contractions:
         # The panels' steps are numbered in order, so summed loops that are contiguous on the left can merge.
-        depth, values = merge_loops(product.k, [product.lhs])
-        merged = product.with_sides(substitute(product.lhs, values), legalize(product.rhs.expr, target))
-        products.append(dataclasses.replace(merged, k=tuple(depth)))
-    epilogue = Nest((), stage[(stage.position(stage.vars),)], legalize(stage.expr, target))
-    node = " + ".join(product.sums.node for product in products)
-    return TiledKernel(node, tuple(products), epilogue.over(list(products[0].loops), stage.placement))
+        k, values = merge_loops(each.k, [each.lhs])
+        merged = each.with_sides(substitute(each.lhs, values), legalize(each.rhs.expr, target))
+        contractions.append(dataclasses.replace(merged, k=tuple(k)))
+    epilogue = dataclasses.replace(tiled.epilogue, expr=legalize(tiled.epilogue.expr, target))
+    return TiledKernel(tuple(contractions), epilogue)

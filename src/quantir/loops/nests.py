@@ -1,0 +1,147 @@
+"""Loop nests that store to memory: what stages become once their layouts are chosen."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Generic, Self, TypeVar
+
+from quantir.loops.expr import Expr
+from quantir.loops.index import Index, Indexable, Var, substitute
+from quantir.loops.tensors import Load, Tensor, tensors_read
+
+
+@dataclass(frozen=True)
+class Nest:
+    """For each value of `loops`, store `expr` at `place`. The `unrolled` loops are written out innermost."""
+
+    loops: tuple[Var, ...]
+    place: Load
+    expr: Expr
+    unrolled: tuple[Var, ...] = ()
+
+    @property
+    def reads(self) -> list[Tensor]:
+        return tensors_read(self.expr, *self.place.indices)
+
+    @property
+    def writes(self) -> list[Tensor]:
+        return [self.place.tensor]
+
+    def over(self, loops: Sequence[Var], values: Mapping[Var, Indexable]) -> Self:
+        """The same stores, made by other loops. `values` gives the old variables in terms of the new."""
+        place, expr = substitute(self.place, values), substitute(self.expr, values)
+        return replace(self, loops=tuple(loops), place=place, expr=expr)
+
+
+@dataclass(frozen=True, kw_only=True)
+class VectorNest(Nest):
+    """A nest with a further loop inside `loops`, which is vectorized: `axis`, from 0 up to `count`."""
+
+    axis: Var
+    count: Index
+
+    def over(self, loops: Sequence[Var], values: Mapping[Var, Indexable]) -> Self:
+        return replace(super().over(loops, values), count=substitute(self.count, values))
+
+
+@dataclass(frozen=True)
+class Scatter:
+    """`copy` fills a tensor, and `updates` then overwrites elements in order, seeing its earlier writes."""
+
+    copy: Nest
+    updates: Nest
+
+    @property
+    def reads(self) -> list[Tensor]:
+        return [tensor for tensor in (*self.copy.reads, *self.updates.reads) if tensor not in self.writes]
+
+    @property
+    def writes(self) -> list[Tensor]:
+        return self.copy.writes
+
+
+@dataclass(frozen=True)
+class LoopKernel:
+    """Runs all `nests` for each `row`. Each thread has its own copy of the `scratch` tensors."""
+
+    node: str
+    row: Var
+    rows_per_task: int
+    nests: tuple[Nest, ...]
+    scratch: tuple[Tensor, ...] = ()
+
+    @property
+    def tasks(self) -> Index:
+        return self.row.size.ceil_div(self.rows_per_task)
+
+    @property
+    def reads(self) -> list[Tensor]:
+        read = dict.fromkeys(tensor for nest in self.nests for tensor in nest.reads)
+        return [tensor for tensor in read if tensor not in self.scratch]
+
+    @property
+    def writes(self) -> list[Tensor]:
+        written = dict.fromkeys(nest.place.tensor for nest in self.nests)
+        return [tensor for tensor in written if tensor not in self.scratch]
+
+
+@dataclass(frozen=True)
+class TiledContraction(ABC):
+    """`sums[batch, row, column]`, which exists only a tile at a time, for an epilogue to read.
+
+    It sums over `k`. A convolution's windows are simply in the index of `lhs`, so no patch is ever copied.
+    Each back end has a subclass, which says how the right side is laid out and how the tiles are computed.
+    """
+
+    sums: Tensor
+    batch: Var
+    row: Var
+    column: Var
+    k: tuple[Var, ...]
+    lhs: Load
+
+    @property
+    def loops(self) -> tuple[Var, Var, Var]:
+        return self.batch, self.row, self.column
+
+    @property
+    def reads(self) -> list[Tensor]:
+        return tensors_read(self.lhs, self.right_side()[1])
+
+    @abstractmethod
+    def right_side(self) -> tuple[tuple[Var, ...], Expr]:
+        """The loops that run over the right side of one batch, and its element."""
+
+    @abstractmethod
+    def with_sides(self, lhs: Load, rhs: Expr) -> Self: ...
+
+    @abstractmethod
+    def explain(self) -> str:
+        """How the tiles are computed, for the printer."""
+
+
+C = TypeVar("C", bound=TiledContraction)
+
+
+@dataclass(frozen=True)
+class TiledNest(Generic[C]):
+    """Computes `contractions`, which share their loops, a tile at a time, and runs `epilogue` on each."""
+
+    contractions: tuple[C, ...]
+    epilogue: Nest
+
+    @property
+    def node(self) -> str:
+        return " + ".join(contraction.sums.node for contraction in self.contractions)
+
+    @property
+    def reads(self) -> list[Tensor]:
+        operands = (tensor for contraction in self.contractions for tensor in contraction.reads)
+        sums = [contraction.sums for contraction in self.contractions]
+        return [tensor for tensor in dict.fromkeys([*operands, *self.epilogue.reads]) if tensor not in sums]
+
+    @property
+    def writes(self) -> list[Tensor]:
+        return self.epilogue.writes
