@@ -1,4 +1,4 @@
-"""Tiled products against NumPy's integers, on every target: natively where it runs, and else by its twin."""
+"""Tiled contractions against NumPy's integers, on every target: natively, or else emulated."""
 
 import re
 
@@ -152,11 +152,11 @@ def test_sixteen_bit_activations(target, dtype):
 
 
 @pytest.mark.parametrize("target", ["x86-64-v3", "x86-64-v4-vnni", "armv8-dotprod"])
-@pytest.mark.parametrize(("lhs", "rhs", "depth"), [(np.uint8, np.int8, 140_001), (np.int16, np.int8, 1500)])
-def test_sums_past_32_bits_use_the_32_bit_kernels_in_chunks(target, lhs, rhs, depth):
+@pytest.mark.parametrize(("lhs", "rhs", "k"), [(np.uint8, np.int8, 140_001), (np.int16, np.int8, 1500)])
+def test_sums_past_32_bits_use_the_32_bit_kernels_in_chunks(target, lhs, rhs, k):
     a, b = (
-        np.full((5, depth), max(np.iinfo(lhs).min, np.iinfo(lhs).max, key=abs), lhs),
-        np.full((depth, 9), -128, rhs),
+        np.full((5, k), max(np.iinfo(lhs).min, np.iinfo(lhs).max, key=abs), lhs),
+        np.full((k, 9), -128, rhs),
     )
     assert abs(product(a, b, dtype=np.int64)).min() > 2**32
     assert "i32" not in check_matmul(a, b, target, dtype=np.int64).contractions[0].kernel

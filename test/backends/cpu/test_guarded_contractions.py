@@ -21,29 +21,29 @@ DYNAMIC_ROWS = [(0,), (), (0,)]
 @pytest.fixture
 def any_input_qualifies(monkeypatch):
     """So that a test can hand the kernel any codes."""
-    monkeypatch.setattr(guarded, "_follows_a_product", lambda *_: True)
+    monkeypatch.setattr(guarded, "_follows_a_contraction", lambda *_: True)
 
 
 def build(a, b, target, zero_points=(0, 0), dynamic=((), (), ())):
     return Built(contraction(a, b, product(a, b), MATMUL, zero_points, dynamic), [b], target)
 
 
-def is_quiet(built):
-    return "quiet" in built.program.contractions[-1].kernel
+def is_guarded(built):
+    return "guarded" in built.program.contractions[-1].kernel
 
 
-def rectified(rows, depth, scale):
-    values = np.random.default_rng(scale).laplace(0, scale, (rows, depth))
+def rectified(rows, k, scale):
+    values = np.random.default_rng(scale).laplace(0, scale, (rows, k))
     return values.clip(0, 255).astype(np.uint8)
 
 
 @pytest.mark.parametrize("target", TARGETS)
 @pytest.mark.parametrize("shape", [(8, 64, 16), (31, 150, 144), (200, 300, 512)])
-def test_any_mix_of_quiet_and_loud_runs(any_input_qualifies, target, shape):
+def test_any_mix_of_runs_that_fit_16_bits_and_runs_that_do_not(any_input_qualifies, target, shape):
     m, n, k = shape
     b = codes(np.int8, k, n)
     built = build(rectified(m, k, 1), b, target, (5, -3))
-    assert is_quiet(built)
+    assert is_guarded(built)
     for a in [*(rectified(m, k, scale) for scale in (0, 8, 30, 60, 200)), np.full((m, k), 255, np.uint8)]:
         np.testing.assert_array_equal(built(a), product(a, b, (5, -3)))
 
@@ -53,7 +53,7 @@ def test_totals_on_each_side_of_the_limit(any_input_qualifies, target):
     """256 * -128 is the least 16-bit number. Each call puts a total in two codes of one row."""
     a, b = np.zeros((11, 32), np.uint8), np.tile(np.int8([-128, 127]), (32, 32))
     built = build(a, b, target)
-    assert is_quiet(built)
+    assert is_guarded(built)
     for first, second in zip(*np.triu_indices(32, 1), strict=True):
         for total in (256, 257, 259):
             a[:] = 0
@@ -65,7 +65,7 @@ def test_totals_on_each_side_of_the_limit(any_input_qualifies, target):
 def test_a_total_that_is_spread_over_a_run(any_input_qualifies, target):
     a, b = np.full((8, 64), 32, np.uint8), np.tile(np.int8([-128, 127]), (64, 32))
     built = build(a, b, target)
-    assert is_quiet(built)
+    assert is_guarded(built)
     for extra in (np.zeros_like(a), *(np.eye(8, 64, shift, np.uint8) for shift in range(0, 64, 8))):
         np.testing.assert_array_equal(built(a + extra), product(a + extra, b))
 
@@ -73,7 +73,7 @@ def test_a_total_that_is_spread_over_a_run(any_input_qualifies, target):
 def test_dynamic_rows(any_input_qualifies):
     b = codes(np.int8, 64, 100)
     built = build(rectified(2, 64, 1), b, "x86-64-v3", dynamic=DYNAMIC_ROWS)
-    assert is_quiet(built)
+    assert is_guarded(built)
     for rows in (0, 1, 7, 64, 1001):
         a = rectified(rows, 64, 50)
         np.testing.assert_array_equal(built(a), product(a, b))
@@ -84,18 +84,18 @@ def test_dynamic_rows(any_input_qualifies):
 )
 def test_near_misses_use_another_kernel(any_input_qualifies, shape, zero_point):
     m, n, k = shape
-    assert not is_quiet(build(rectified(m, k, 8), codes(np.int8, k, n), "x86-64-v3", (zero_point, 0)))
+    assert not is_guarded(build(rectified(m, k, 8), codes(np.int8, k, n), "x86-64-v3", (zero_point, 0)))
 
 
-def test_a_models_input_is_not_expected_to_be_quiet():
-    assert not is_quiet(build(rectified(8, 64, 8), codes(np.int8, 64, 64), "x86-64-v3"))
+def test_a_models_input_is_not_expected_to_be_small():
+    assert not is_guarded(build(rectified(8, 64, 8), codes(np.int8, 64, 64), "x86-64-v3"))
 
 
 @pytest.mark.parametrize(("groups", "expected"), [(1, True), (64, False)], ids=["dense", "depthwise"])
 def test_the_layer_before_decides(groups, expected):
     before = [nn.Conv2d(3, 64, 1), nn.ReLU(), nn.Conv2d(64, 64, 3, groups=groups), nn.ReLU()]
     example = pt2e(seeded(nn.Sequential(*before, nn.Conv2d(64, 64, 1))), (randn(1, 3, 14, 14),), x86())
-    assert is_quiet(quantir.compile(example.model, example.args, target="x86-64-v3")) == expected
+    assert is_guarded(quantir.compile(example.model, example.args, target="x86-64-v3")) == expected
 
 
 @pytest.mark.parametrize(("target", "register"), [("x86-64-v3", "ymm"), ("x86-64-v4", "zmm")])

@@ -17,11 +17,11 @@ def codes(shape, dtype, seed=0):
     return np.random.default_rng(seed).integers(limits.min, limits.max, shape, dtype, endpoint=True)
 
 
-def linear(rows, depth, columns, *, extreme=False):
-    """Unsigned activations by a constant [depth, columns] weight, both with zero points."""
+def linear(rows, k, columns, *, extreme=False):
+    """Unsigned activations by a constant [K, columns] weight, both with zero points."""
     x, weight, weight_zero = (
-        codes((rows, depth), np.uint8),
-        codes((depth, columns), np.int8, 1),
+        codes((rows, k), np.uint8),
+        codes((k, columns), np.int8, 1),
         codes(columns, np.int8),
     )
     if extreme:
@@ -34,9 +34,9 @@ def linear(rows, depth, columns, *, extreme=False):
     return body, [x], (np.int32(x) - 200) @ (np.int32(weight) - weight_zero)
 
 
-def attention(batch, rows, depth, columns):
+def attention(batch, rows, k, columns):
     """Two signed inputs, in the layout whose sign IREE loses."""
-    a, b = codes((batch, rows, depth), np.int8), codes((batch, depth, columns), np.int8, 1)
+    a, b = codes((batch, rows, k), np.int8), codes((batch, k, columns), np.int8, 1)
     return lambda a, b: dialects.int_matmul(a, b, lhs_signed=True, rhs_signed=True), [a, b], np.int32(a) @ b
 
 

@@ -28,7 +28,7 @@ def kernels(module, backend, name):
 
 
 def one_of_each(dynamic=False):
-    """The linear layers differ in depth, or with dynamic rows they would share one kernel."""
+    """The linear layers differ in K, or with dynamic rows they would share one kernel."""
     body, inputs, _ = layers.together(
         layers.linear(50, 70, 33), layers.convolution(9, 3, 8), layers.linear(5, 100, 33)
     )

@@ -11,8 +11,8 @@ class CpuOptions:
     program runs on any number and gives the same result.
 
     The other two serve tests. `isolate_buffers` gives each buffer an allocation of its own, for guard pages.
-    `emulate` keeps the target's tiles and packing but generates code for the host, with a portable twin in
-    place of each special instruction.
+    `emulate` keeps the target's tiles and packing but generates code for the host, with portable ops in place
+    of each special instruction.
     """
 
     target: str | None = None

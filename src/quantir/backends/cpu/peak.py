@@ -16,18 +16,16 @@ from quantir.runtime.program import Program
 
 
 def peak_program(integer: bool, target: str | None = None, threads: int = 2) -> Program:
-    """One deep product on the fastest exact kernel, with operands that stay in cache."""
+    """One long matmul on the fastest exact kernel, with operands that stay in cache."""
     dtype, storage = (I32, np.int8) if integer else (F32, np.float32)
-    row, column, depth = Var(120 * threads), Var(192), Var(1024 if integer else 384)
+    row, column, k = Var(120 * threads), Var(192), Var(1024 if integer else 384)
     random = np.random.default_rng(0)
     lhs, rhs = (
-        Constant(random.integers(-64, 64, (var.size.estimate(), depth.size.estimate())).astype(storage))[
-            var, depth
-        ]
+        Constant(random.integers(-64, 64, (var.size.estimate(), k.size.estimate())).astype(storage))[var, k]
         for var in (row, column)
     )
     left = lhs.cast("extui", I32) if integer else lhs
-    total = Reduce("arith.addi" if integer else "arith.addf", (depth,), left * rhs.to(dtype), const(0, dtype))
+    total = Reduce("arith.addi" if integer else "arith.addf", (k,), left * rhs.to(dtype), const(0, dtype))
     stage = Stage.of([row, column], total, "peak", stored=True)
     with new_context(), ir.Location.unknown():
         return compile_graph(Graph((), (stage,), (stage.tensor,)), CpuOptions(target, threads))

@@ -1,10 +1,10 @@
 """Give integer contractions the one form that IREE runs on matrix or dot-product instructions.
 
-That form is a plain matmul of signed bytes, [batch, rows, depth] by [batch, columns, depth]. Gathering a
+That form is a plain matmul of signed bytes, [batch, rows, K] by [batch, columns, K]. Gathering a
 convolution's windows into rows is im2col. An unsigned byte is made signed by flipping its top bit, which
 takes 128 from its zero point too, and the zero points are applied to the product afterwards:
 
-    sum((a - za) * (b - zb)) = sum(a * b) - zb * sum(a) - za * (sum(b) - depth * zb)
+    sum((a - za) * (b - zb)) = sum(a * b) - zb * sum(a) - za * (sum(b) - K * zb)
 
 Every term may wrap in `i32`, and the total is still right. A contraction is left as it is if its operands are
 wider than bytes, a zero point varies along the sum, or it has no columns, as in a depthwise convolution.
@@ -134,7 +134,7 @@ class _Lowering:
 
     def _corrected(self, accesses: dict[str, Access], shifted: Sequence[bool]) -> ir.Value:
         count = self.kernel.loop_count - len(self.kernel.reductions)
-        depth = builders.index(builders.product([self.sizes[loop] for loop in self.kernel.reductions]))
+        k = builders.index(builders.product([self.sizes[loop] for loop in self.kernel.reductions]))
 
         def zero_point(side: int, values: dict[str, ir.Value]) -> ir.Value:
             factor = self.factors[side]
@@ -152,9 +152,7 @@ class _Lowering:
             if all(shifted):
                 total = add(
                     total,
-                    multiply(
-                        multiply(zero_point(0, values), zero_point(1, values)), convert(depth, self.i32)
-                    ),
+                    multiply(multiply(zero_point(0, values), zero_point(1, values)), convert(k, self.i32)),
                 )
             return total
 

@@ -22,42 +22,46 @@ from quantir.ir.types import element_of, shape_of
 from quantir.passes.lowering import CONTRACTION
 
 TILE = 32
-"""A multiple of the rows, columns and depth of every target's matrix instruction."""
+"""A multiple of the rows, columns and K of every target's matrix instruction."""
 
-_UNSATURATED_DEPTH = (1 << 17) - 1
+_UNSATURATED_K = (1 << 17) - 1
 """Vulkan's packed dot product saturates, which a sum of this many products cannot reach."""
 
-EXACT_DEPTH = 1024
+EXACT_K = 1024
 """A product of bytes is at most 2^14, so this many sum to at most 2^24, within which float32 is exact."""
 
-Step = Callable[[ir.Value, ir.Value, ir.Value], ir.Value]
+MultiplyAccumulate = Callable[[ir.Value, ir.Value, ir.Value], ir.Value]
 
 
 def _tiles(size: Size, tile: int) -> Size:
     return builders.affine_size(size, 1, tile - 1, tile)
 
 
-def _padded(matrix: ir.Value, depth: Size, rows: Size | None = None) -> ir.Value:
+def _padded(matrix: ir.Value, k: Size, rows: Size | None = None) -> ir.Value:
     *batch, _, _ = sizes = builders.sizes(matrix)
-    if sizes[-1] == depth and (rows is None or rows == sizes[-2]):
+    if sizes[-1] == k and (rows is None or rows == sizes[-2]):
         return matrix
     zeros = builders.filled(
-        [*batch, sizes[-2] if rows is None else rows, depth], builders.scalar(0, element_of(matrix))
+        [*batch, sizes[-2] if rows is None else rows, k], builders.scalar(0, element_of(matrix))
     )
     return builders.insert_slice(matrix, zeros, [0] * len(sizes))
 
 
-def _tiled(matrix: ir.Value, depth: Sequence[Size]) -> tuple[ir.Value, int]:
-    """[batch, rows, depth] padded and split for matrix instructions, and how many axes its rows now take."""
+def _tiled(matrix: ir.Value, k: Sequence[Size]) -> tuple[ir.Value, int]:
+    """[batch, rows, k] padded and split for matrix instructions, and how many axes its rows now take."""
     *batch, rows, _ = builders.sizes(matrix)
     tiles = _tiles(rows, TILE)
     split: list[Size] = [tiles * TILE] if isinstance(tiles, int) else [tiles, TILE]
-    padded = _padded(matrix, builders.product(depth), builders.product(split))
-    return builders.expand(padded, [*([size] for size in batch), split, depth]), len(split)
+    padded = _padded(matrix, builders.product(k), builders.product(split))
+    return builders.expand(padded, [*([size] for size in batch), split, k]), len(split)
 
 
 def _contract(
-    operands: Sequence[tuple[ir.Value, int]], batch: int, chunks: int, accumulator: ir.Type, step: Step
+    operands: Sequence[tuple[ir.Value, int]],
+    batch: int,
+    chunks: int,
+    accumulator: ir.Type,
+    step: MultiplyAccumulate,
 ) -> ir.Value:
     """From operands of [batch, own axes, chunks, summed axes] to [batch, chunks, rows, columns]."""
     (lhs, rows), (rhs, columns) = operands
@@ -98,20 +102,16 @@ def _untiled(result: ir.Value, operands: Sequence[tuple[ir.Value, int]], shape: 
 
 def _on_int8_units(lhs: ir.Value, rhs: ir.Value, shape: Sequence[Size]) -> ir.Value:
     tiles = _tiles(builders.sizes(lhs)[-1], TILE)
-    depth = [tiles * TILE] if isinstance(tiles, int) else [tiles, TILE]
-    operands = [(precomputed(value), axes) for value, axes in (_tiled(lhs, depth), _tiled(rhs, depth))]
+    k = [tiles * TILE] if isinstance(tiles, int) else [tiles, TILE]
+    operands = [(precomputed(value), axes) for value, axes in (_tiled(lhs, k), _tiled(rhs, k))]
     result = _contract(operands, len(shape) - 2, 0, ir.IntegerType.get_signless(32), _multiply_add)
     return _untiled(result, operands, shape)
 
 
-def _on_float16_units(lhs: ir.Value, rhs: ir.Value, shape: Sequence[Size], depth: int) -> ir.Value:
+def _on_float16_units(lhs: ir.Value, rhs: ir.Value, shape: Sequence[Size], k: int) -> ir.Value:
     """Bytes are exact in float16, and each chunk's sum in float32. The chunks are added as integers."""
-    chunks, batch, i32 = _tiles(depth, EXACT_DEPTH), len(shape) - 2, ir.IntegerType.get_signless(32)
-    split = (
-        [_tiles(depth, chunks * TILE) * TILE]
-        if chunks == 1
-        else [chunks, _tiles(depth, chunks * TILE) * TILE]
-    )
+    chunks, batch, i32 = _tiles(k, EXACT_K), len(shape) - 2, ir.IntegerType.get_signless(32)
+    split = [_tiles(k, chunks * TILE) * TILE] if chunks == 1 else [chunks, _tiles(k, chunks * TILE) * TILE]
     f16 = ir.F16Type.get()
     operands = [
         (precomputed(builders.elementwise([value], f16, lambda x: convert(x, f16))), axes)
@@ -133,9 +133,9 @@ def _on_float16_units(lhs: ir.Value, rhs: ir.Value, shape: Sequence[Size], depth
 
 
 def _words(matrix: ir.Value) -> ir.Value:
-    """Each four bytes along the depth as one `i32`, the first in its low bits."""
-    *leading, depth = builders.sizes(matrix)
-    words, i32 = _tiles(depth, 4), ir.IntegerType.get_signless(32)
+    """Each four bytes along K as one `i32`, the first in its low bits."""
+    *leading, k = builders.sizes(matrix)
+    words, i32 = _tiles(k, 4), ir.IntegerType.get_signless(32)
     padded = _padded(matrix, builders.affine_size(words, 4))
     split = builders.expand(padded, [*([size] for size in leading), [words, 4]])
     loops = builders.loops(matrix.type.rank)
@@ -159,15 +159,15 @@ def dp4a(a: ir.Value, b: ir.Value, total: ir.Value) -> ir.Value:
 def multiply_matrices(lhs: ir.Value, rhs: ir.Value, target: GpuTarget) -> tuple[ir.Value, str]:
     """`lhs @ rhs.T` in `i32`, with or without a batch axis, and the name of the kernel."""
     shape, i32 = [*builders.sizes(lhs)[:-1], builders.sizes(rhs)[-2]], ir.IntegerType.get_signless(32)
-    batch, (*_, rows, depth) = len(shape) - 2, shape_of(lhs)
+    batch, (*_, rows, k) = len(shape) - 2, shape_of(lhs)
     if target.matrix_unit == "int8":
         return _on_int8_units(lhs, rhs, shape), "int8 matrix cores"
     # With few rows the time goes to reading the weights, which float16 would double.
-    if target.matrix_unit == "float16" and depth is not None and (rows is None or rows >= TILE // 2):
-        return _on_float16_units(lhs, rhs, shape, depth), "mma.sync, exact in float16"
+    if target.matrix_unit == "float16" and k is not None and (rows is None or rows >= TILE // 2):
+        return _on_float16_units(lhs, rhs, shape, k), "mma.sync, exact in float16"
     if target.dp4a:
         return _contract([(_words(lhs), 1), (_words(rhs), 1)], batch, 0, i32, dp4a), "dp4a"
     result = _contract([(precomputed(lhs), 1), (precomputed(rhs), 1)], batch, 0, i32, _multiply_add)
-    if target.backend == "vulkan" and depth is not None and depth <= _UNSATURATED_DEPTH:
+    if target.backend == "vulkan" and k is not None and k <= _UNSATURATED_K:
         result.owner.attributes[KEEP_SIGN_EXTENSION] = ir.UnitAttr.get()
     return result, "int8 matmul"

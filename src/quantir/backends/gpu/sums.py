@@ -22,7 +22,7 @@ from quantir.passes.lowering import CONTRACTION
 
 _LONGEST_PLAIN_SUM = 128
 _LONGEST_PLAIN_CONTRACTION = 16384
-"""IREE does not tile a compensated contraction, so those of a usual depth stay as they are."""
+"""IREE does not tile a compensated contraction, so those of a usual length stay as they are."""
 
 
 def _term(kernel: Structured) -> ir.Value | None:

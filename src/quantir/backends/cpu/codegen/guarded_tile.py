@@ -1,4 +1,4 @@
-"""A tile whose steps are sorted by the size of their activations. `contractions/quiet.py` has the idea."""
+"""A tile whose steps are sorted by the size of their activations. `contractions/guarded.py` has the idea."""
 
 from __future__ import annotations
 
@@ -44,40 +44,40 @@ class _List:
 
 @dataclass(frozen=True)
 class SortedSteps:
-    """The `quiet` runs, and the steps of the `loud` ones, each with a mask for its weights."""
+    """The runs that sum in 16 bits, and the steps of the others, each with a mask for its weights."""
 
-    quiet: _List
-    loud: _List
+    narrow: _List
+    wide: _List
 
     @staticmethod
-    def provide(emit: Emitter, product: PackedContraction) -> SortedSteps:
-        steps, tiles = extent(product.k), product.blocking.tiles
+    def provide(emit: Emitter, packed: PackedContraction) -> SortedSteps:
+        steps, tiles = extent(packed.k), packed.blocking.tiles
         return SortedSteps(
             _List.provide(emit, tiles, steps // STEPS_PER_RUN, 1), _List.provide(emit, tiles, steps * 2, 2)
         )
 
 
-class QuietTileEmitter(TileEmitter):
+class GuardedTileEmitter(TileEmitter):
     """`sort` lists the tile's steps once, and `compute` follows the lists for each panel."""
 
     def __init__(
         self,
         emit: Emitter,
-        product: PackedContraction,
+        packed: PackedContraction,
         rhs: Panels,
         first_row: Index,
         number: Index,
         lists: SortedSteps,
     ) -> None:
-        super().__init__(emit, product, rhs, first_row, number)
+        super().__init__(emit, packed, rhs, first_row, number)
         self._lists = lists
 
     def sort(self) -> None:
-        """A run is quiet if it would be so with the largest of the rows' codes in each place."""
+        """A run is summed in 16 bits if it would fit with the largest of the rows' codes in each place."""
         emit, build = self._emit, self._emit.build
-        for each in (self._lists.quiet, self._lists.loud):
+        for each in (self._lists.narrow, self._lists.wide):
             emit.store(each.length(self._number), const(0, I32))
-        with emit.loop(run := Var(self._lists.quiet.capacity)):
+        with emit.loop(run := Var(self._lists.narrow.capacity)):
             codes = [
                 build.load(emit.address(first), build.type(I8, 2 * _PAIRS_PER_RUN))
                 for first in self._lhs({self._inner: index(run) * STEPS_PER_RUN})
@@ -86,10 +86,10 @@ class QuietTileEmitter(TileEmitter):
             for apart in (4, 2):
                 others = build.shuffle(totals, (pair ^ apart for pair in range(_PAIRS_PER_RUN)))
                 totals = build.op("arith.addi", totals, others)
-            loud = build.any(build.compare("sgt", totals, LARGEST_TOTAL, I16))
-            quiet = build.op("arith.xori", loud, build.constant(1, BOOL))
-            self._append(self._lists.quiet, [emit.value(value_of(index(run)).to(I32))], quiet)
-            with build.when(loud), emit.scope():
+            too_large = build.any(build.compare("sgt", totals, LARGEST_TOTAL, I16))
+            fits = build.op("arith.xori", too_large, build.constant(1, BOOL))
+            self._append(self._lists.narrow, [emit.value(value_of(index(run)).to(I32))], fits)
+            with build.when(too_large), emit.scope():
                 self._list_steps(index(run), codes)
 
     def _list_steps(self, run: Index, codes: Sequence[ir.Value]) -> None:
@@ -104,8 +104,8 @@ class QuietTileEmitter(TileEmitter):
             step = emit.value(value_of(run * STEPS_PER_RUN + member).to(I32))
             split = build.any(build.shuffle(too_large, (2 * member, 2 * member + 1)))
             mask = build.op("arith.select", split, first, whole)
-            self._append(self._lists.loud, [step, mask], build.constant(1, BOOL))
-            self._append(self._lists.loud, [step, second], split)
+            self._append(self._lists.wide, [step, mask], build.constant(1, BOOL))
+            self._append(self._lists.wide, [step, second], split)
 
     def _append(self, target: _List, fields: Sequence[ir.Value], condition: ir.Value) -> None:
         """The entry is always written, which costs less than a branch, and counted only on `condition`."""
@@ -128,16 +128,16 @@ class QuietTileEmitter(TileEmitter):
     def compute(self, result: Load) -> None:
         sums = self._zeros()
         places = self._places(result)
-        self._loud_steps(sums)
+        self._wide_steps(sums)
         for register, place in zip(sums, places, strict=True):
             self._emit.build.store(register, place)
-        self._quiet_runs(places, sums[0].type)
+        self._narrow_runs(places, sums[0].type)
 
-    def _loud_steps(self, sums: list[ir.Value]) -> None:
-        emit, build, kernel, loud = self._emit, self._emit.build, self._product.kernel, self._lists.loud
-        entry, step = Var(loud.capacity), Var(self._inner.size)
-        with emit.loop(entry, sums, stop=index_of(loud.length(self._number).to(I64))):
-            number, mask = (loud.field(self._number, index(entry), field) for field in (0, 1))
+    def _wide_steps(self, sums: list[ir.Value]) -> None:
+        emit, build, kernel, wide = self._emit, self._emit.build, self._packed.kernel, self._lists.wide
+        entry, step = Var(wide.capacity), Var(self._inner.size)
+        with emit.loop(entry, sums, stop=index_of(wide.length(self._number).to(I64))):
+            number, mask = (wide.field(self._number, index(entry), field) for field in (0, 1))
             emit.bind(step, emit.value(number.to(I64)))
             self._prefetch_weights([step])
             weights = self._vectors(substitute(self._rhs.expr, {self._rhs.step: step}))
@@ -148,14 +148,14 @@ class QuietTileEmitter(TileEmitter):
                 for place, vector in enumerate(right, r * len(right)):
                     sums[place] = self._in_order(kernel.step(build, kernel, sums[place], left, vector))
 
-    def _quiet_runs(self, places: Sequence[ir.Value], sum_type: ir.Type) -> None:
+    def _narrow_runs(self, places: Sequence[ir.Value], sum_type: ir.Type) -> None:
         """The registers hold a run's 16-bit sums, so the 32-bit ones stay in memory."""
-        emit, build, kernel, quiet = self._emit, self._emit.build, self._product.kernel, self._lists.quiet
+        emit, build, kernel, narrow = self._emit, self._emit.build, self._packed.kernel, self._lists.narrow
         halves = kernel.step
         assert isinstance(halves, BytePairs)
-        entry, run = Var(quiet.capacity), Var(quiet.capacity)
-        with emit.loop(entry, stop=index_of(quiet.length(self._number).to(I64))):
-            emit.bind(run, emit.value(quiet.field(self._number, index(entry), 0).to(I64)))
+        entry, run = Var(narrow.capacity), Var(narrow.capacity)
+        with emit.loop(entry, stop=index_of(narrow.length(self._number).to(I64))):
+            emit.bind(run, emit.value(narrow.field(self._number, index(entry), 0).to(I64)))
             self._prefetch_weights([run])
             totals: dict[int, ir.Value] = {}
             for member in range(STEPS_PER_RUN):
@@ -172,5 +172,5 @@ class QuietTileEmitter(TileEmitter):
 
     def _in_order(self, value: ir.Value) -> ir.Value:
         """Left to itself, LLVM regroups the sums and keeps both widths in registers, which then spill."""
-        fits = self._product.kernel.lanes * 4 <= self._emit.target.vector_bytes
+        fits = self._packed.kernel.lanes * 4 <= self._emit.target.vector_bytes
         return self._emit.build.pin(value) if fits and self._emit.target.has("avx2") else value

@@ -1,4 +1,4 @@
-"""The innermost part of a product: one tile's sums, held in registers all along the summed axes."""
+"""The innermost part of a contraction: one tile's sums, held in registers all along the summed axes."""
 
 from __future__ import annotations
 
@@ -26,21 +26,21 @@ class TileEmitter:
     """Emits the tile at `first_row`, which is the `number`th of its task to read the panel `rhs`."""
 
     def __init__(
-        self, emit: Emitter, product: PackedContraction, rhs: Panels, first_row: Index, number: Index
+        self, emit: Emitter, packed: PackedContraction, rhs: Panels, first_row: Index, number: Index
     ) -> None:
-        self._emit, self._product, self._rhs, self._number = emit, product, rhs, number
-        self._rows = [Var(product.row.size) for _ in range(product.tile.rows)]
+        self._emit, self._packed, self._rhs, self._number = emit, packed, rhs, number
+        self._rows = [Var(packed.row.size) for _ in range(packed.tile.rows)]
         for offset, row in enumerate(self._rows):
-            emit.bind(row, emit.value(least(first_row + offset, product.row.size - 1)))
-        *self._outer, self._inner = product.k
+            emit.bind(row, emit.value(least(first_row + offset, packed.row.size - 1)))
+        *self._outer, self._inner = packed.k
         self._unroll = rhs.unroll if self._inner.size % rhs.unroll is ZERO else 1
         self._run = Var(self._inner.size // self._unroll)
 
     def compute(self, result: Load) -> None:
         """Leave the sums in memory from `result` on, row by row."""
-        emit, build, lanes = self._emit, self._emit.build, self._product.kernel.lanes
+        emit, build, lanes = self._emit, self._emit.build, self._packed.kernel.lanes
         sums, places = self._zeros(), self._places(result)
-        if self._product.chunk is None:
+        if self._packed.chunk is None:
             with emit.loops([*self._outer, self._run], sums):
                 self._steps(sums)
             if self._rhs.outliers:
@@ -49,7 +49,7 @@ class TileEmitter:
                 build.store(register, place)
             return
 
-        wide, runs = build.type(result.dtype, lanes), max(self._product.chunk // self._unroll, 1)
+        wide, runs = build.type(result.dtype, lanes), max(self._packed.chunk // self._unroll, 1)
         for place in places:
             build.store(build.splat(build.constant(0, result.dtype), lanes), place)
         with emit.loops([*self._outer, chunk := Var(self._run.size.ceil_div(runs))]):
@@ -64,21 +64,21 @@ class TileEmitter:
                 build.store(build.op(add, build.load(place, wide), widened), place)
 
     def _places(self, result: Load) -> list[ir.Value]:
-        emit, tile = self._emit, self._product.tile
-        starts = range(0, tile.rows * tile.columns, self._product.kernel.lanes)
+        emit, tile = self._emit, self._packed.tile
+        starts = range(0, tile.rows * tile.columns, self._packed.kernel.lanes)
         return [emit.build.offset(emit.address(result), start, result.dtype) for start in starts]
 
     def _zeros(self) -> list[ir.Value]:
-        build, kernel, tile = self._emit.build, self._product.kernel, self._product.tile
+        build, kernel, tile = self._emit.build, self._packed.kernel, self._packed.tile
         return [build.splat(build.constant(0, kernel.accumulator), kernel.lanes)] * (tile.rows * tile.vectors)
 
     def _steps(self, sums: list[ir.Value]) -> None:
         """Add one unrolled run of steps to `sums`."""
-        emit, product, kernel = self._emit, self._product, self._product.kernel
+        emit, packed, kernel = self._emit, self._packed, self._packed.kernel
         steps = [{self._inner: index(self._run) * self._unroll + member} for member in range(self._unroll)]
-        number = flatten(product.k)
+        number = flatten(packed.k)
         operands = [substitute(self._rhs.expr, {self._rhs.step: substitute(number, at)}) for at in steps]
-        has_room = product.tile.has_room_to_scale(emit.target)
+        has_room = packed.tile.has_room_to_scale(emit.target)
         scale, operands = _factor(operands) if has_room else (None, operands)
         partial = self._zeros() if scale else sums
 
@@ -95,12 +95,12 @@ class TileEmitter:
 
     def _extra_steps(self, outliers: Outliers, sums: list[ir.Value]) -> None:
         """Add the weights that were taken out of the panel, one column of the tile's vectors at a time."""
-        emit, product, kernel = self._emit, self._product, self._product.kernel
-        vectors, width = product.tile.vectors, kernel.lanes * kernel.group
-        first = flatten([product.batch, self._rhs.panel]) * vectors
-        step = Var(extent(product.k))
-        entry = Var(extent([product.batch, self._rhs.panel, step]) * vectors)
-        lhs = self._lhs(unflatten(step, product.k))
+        emit, packed, kernel = self._emit, self._packed, self._packed.kernel
+        vectors, width = packed.tile.vectors, kernel.lanes * kernel.group
+        first = flatten([packed.batch, self._rhs.panel]) * vectors
+        step = Var(extent(packed.k))
+        entry = Var(extent([packed.batch, self._rhs.panel, step]) * vectors)
+        lhs = self._lhs(unflatten(step, packed.k))
         for vector in range(vectors):
             start, stop = (index_of(outliers.starts[(first + vector + end,)].to(I64)) for end in (0, 1))
             column = sums[vector::vectors]
@@ -116,17 +116,17 @@ class TileEmitter:
 
     def _lhs(self, at: Mapping[Var, Index]) -> list[Load]:
         """The first element of the step `at`, in each row."""
-        return [substitute(self._product.lhs, {**at, self._product.row: row}) for row in self._rows]
+        return [substitute(self._packed.lhs, {**at, self._packed.row: row}) for row in self._rows]
 
     def _vectors(self, expr: Expr) -> list[ir.Value]:
         """`expr` across the panel."""
-        width = self._product.kernel.lanes * self._product.kernel.group
-        starts = range(0, self._product.tile.vectors * width, width)
+        width = self._packed.kernel.lanes * self._packed.kernel.group
+        starts = range(0, self._packed.tile.vectors * width, width)
         with self._emit.lanes(width) as lane:
             return [self._emit.vector(substitute(expr, {self._rhs.lane: index(lane) + at})) for at in starts]
 
     def _broadcast_group(self, first: Load) -> ir.Value:
-        emit, build, kernel = self._emit, self._emit.build, self._product.kernel
+        emit, build, kernel = self._emit, self._emit.build, self._packed.kernel
         if kernel.group == 1:
             return build.splat(emit.value(first), kernel.lanes)
         word = build.splat(build.load(emit.address(first), build.type(I32)), kernel.lanes)
@@ -134,16 +134,16 @@ class TileEmitter:
 
     def _prefetch_weights(self, loops: Sequence[Var]) -> None:
         """Each tile that reads a panel fetches its share of the next. A lone tile fetches ahead of itself."""
-        emit, product, rhs = self._emit, self._product, self._product.rhs
-        tiles, iterations = product.blocking.tiles, extent(loops).estimate()
+        emit, packed, rhs = self._emit, self._packed, self._packed.rhs
+        tiles, iterations = packed.blocking.tiles, extent(loops).estimate()
         iteration = self._number * iterations + flatten(loops)
         for weights in tensors_read(*(load for load in find(Load, rhs.expr) if rhs.step in load.vars)):
             size = weights.bytes.estimate()
             if not isinstance(weights, Constant) or (tiles > 1 and stays_close(size, emit.target)):
                 continue
-            panel_bytes = size // (product.batch.size * rhs.panel.size).estimate()
+            panel_bytes = size // (packed.batch.size * rhs.panel.size).estimate()
             stride = math.ceil(panel_bytes / (iterations * tiles))
-            start = flatten([product.batch, rhs.panel]) * panel_bytes + (panel_bytes if tiles > 1 else _AHEAD)
+            start = flatten([packed.batch, rhs.panel]) * panel_bytes + (panel_bytes if tiles > 1 else _AHEAD)
             for line in range(0, stride, CACHE_LINE):
                 ahead = emit.value(start + iteration * stride + line)
                 emit.build.prefetch(emit.build.offset(emit.frame.value(weights), ahead), level=2)

@@ -4,11 +4,11 @@
         widen the panel into scratch, if enough tiles will read it
         for tile in this task's tiles:
             sums = 0                                        # rows x vectors registers
-            for step in depth:
+            for step in k:
                 sums[r][v] = kernel.step(sums[r][v], broadcast(lhs[r, step]), panel[step, v])
             for r in rows: epilogue(sums[r])
 
-Where the epilogue joins two products, the tile of each is computed in turn.
+Where the epilogue joins two contractions, the tile of each is computed in turn.
 
 A tile that overhangs the last row repeats that row, and the last panel is padded, so only the epilogue has
 edges.
@@ -20,7 +20,7 @@ import dataclasses
 import itertools
 
 from quantir.backends.cpu.codegen.emitter import Emitter
-from quantir.backends.cpu.codegen.guarded_tile import QuietTileEmitter, SortedSteps
+from quantir.backends.cpu.codegen.guarded_tile import GuardedTileEmitter, SortedSteps
 from quantir.backends.cpu.codegen.loop_kernel import emit_nest
 from quantir.backends.cpu.codegen.tile import CACHE_LINE, TileEmitter
 from quantir.backends.cpu.contractions.packed import PackedContraction, Panels
@@ -44,37 +44,35 @@ def emit_tiled_kernel(emit: Emitter, kernel: TiledKernel, task: Var) -> None:
     first_panel, first_tile = block["columns"] * blocking.panels, block["rows"] * blocking.tiles
     first_row, batches = index(tile) * lead.tile.rows, [lead.batch] if lead.all_batches else []
     size = extent(batches) * (lead.tile.rows * lead.tile.columns)
-    held = {
-        product.sums: emit.provide(Tensor((size,), product.sums.dtype)) for product in kernel.contractions
-    }
+    held = {packed.sums: emit.provide(Tensor((size,), packed.sums.dtype)) for packed in kernel.contractions}
     lists = {
-        each.sums: SortedSteps.provide(emit, each) for each in kernel.contractions if each.kernel.lhs.quiet
+        each.sums: SortedSteps.provide(emit, each) for each in kernel.contractions if each.kernel.lhs.guarded
     }
 
-    def compute_tile(product: PackedContraction, rhs: Panels) -> None:
+    def compute_tile(packed: PackedContraction, rhs: Panels) -> None:
         number = index(tile) - first_tile
-        start = held[product.sums][(flatten(batches) * (lead.tile.rows * lead.tile.columns),)]
-        if product.sums not in lists:
-            TileEmitter(emit, product, rhs, first_row, number).compute(start)
+        start = held[packed.sums][(flatten(batches) * (lead.tile.rows * lead.tile.columns),)]
+        if packed.sums not in lists:
+            TileEmitter(emit, packed, rhs, first_row, number).compute(start)
             return
-        quiet = QuietTileEmitter(emit, product, rhs, first_row, number, lists[product.sums])
+        guarded = GuardedTileEmitter(emit, packed, rhs, first_row, number, lists[packed.sums])
         with emit.when(at_least(first_panel, panel)):
-            quiet.sort()
-        quiet.compute(start)
+            guarded.sort()
+        guarded.compute(start)
 
     with emit.loop(panel, start=first_panel, stop=least(first_panel + blocking.panels, panel.size)):
-        panels = [_widen_panel(emit, product) for product in kernel.contractions]
+        panels = [_widen_panel(emit, packed) for packed in kernel.contractions]
         with emit.loop(tile, start=first_tile, stop=least(first_tile + blocking.tiles, tile.size)):
             _prefetch_for_epilogue(emit, kernel, first_row)
-            for product, rhs in zip(kernel.contractions, panels, strict=True):
+            for packed, rhs in zip(kernel.contractions, panels, strict=True):
                 with emit.loops(batches):
-                    compute_tile(product, rhs)
+                    compute_tile(packed, rhs)
             _epilogue(emit, kernel, held, first_row)
 
 
-def _widen_panel(emit: Emitter, product: PackedContraction) -> Panels:
-    rhs = product.rhs
-    if isinstance(rhs.expr, Load) or product.all_batches or product.blocking.tiles < _TILES_TO_WIDEN_FOR:
+def _widen_panel(emit: Emitter, packed: PackedContraction) -> Panels:
+    rhs = packed.rhs
+    if isinstance(rhs.expr, Load) or packed.all_batches or packed.blocking.tiles < _TILES_TO_WIDEN_FOR:
         return rhs
     scratch = emit.provide(Tensor((rhs.step.size * rhs.lane.size,), rhs.expr.dtype))
     place, run = scratch[(flatten([rhs.step, rhs.lane]),)], Var(rhs.step.size // rhs.unroll)
@@ -87,7 +85,7 @@ def _widen_panel(emit: Emitter, product: PackedContraction) -> Panels:
 
 def _prefetch_for_epilogue(emit: Emitter, kernel: TiledKernel, first_row: Index) -> None:
     """A tile's rows of the result, and of a residual, lie too far apart for the hardware to foresee."""
-    lead, sums = kernel.contractions[0], [product.sums for product in kernel.contractions]
+    lead, sums = kernel.contractions[0], [packed.sums for packed in kernel.contractions]
     first_column = index(lead.rhs.panel) * lead.tile.columns
     for load in (kernel.epilogue.place, *find(Load, kernel.epilogue.expr)):
         streams = {lead.row, lead.column} <= load.vars <= set(lead.loops)
@@ -102,29 +100,29 @@ def _prefetch_for_epilogue(emit: Emitter, kernel: TiledKernel, first_row: Index)
 
 
 def _epilogue(emit: Emitter, kernel: TiledKernel, held: dict[Tensor, Tensor], first_row: Index) -> None:
-    product = kernel.contractions[0]
-    tile, panel = product.tile, product.rhs.panel
+    packed = kernel.contractions[0]
+    tile, panel = packed.tile, packed.rhs.panel
     first_column, row = index(panel) * tile.columns, Var(tile.rows)
-    rest = product.column.size % tile.columns
+    rest = packed.column.size % tile.columns
 
     def run(count: Index) -> None:
         column = Var(count.static or tile.columns)
 
         def from_tile(node: Node) -> Load | None:
             if isinstance(node, Load) and node.tensor in held:
-                batch = node.indices[0] if product.all_batches else ZERO
+                batch = node.indices[0] if packed.all_batches else ZERO
                 return held[node.tensor][((batch * tile.rows + row) * tile.columns + column,)]
             return None
 
         value = rewrite(kernel.epilogue.expr, from_tile)
         nest = VectorNest((), kernel.epilogue.place, value, axis=column, count=count)
-        emit_nest(emit, nest.over([], {product.row: first_row + row, product.column: first_column + column}))
+        emit_nest(emit, nest.over([], {packed.row: first_row + row, packed.column: first_column + column}))
 
-    with emit.loop(row, stop=least(product.row.size - first_row, tile.rows)):
+    with emit.loop(row, stop=least(packed.row.size - first_row, tile.rows)):
         if rest is ZERO or panel.size.static == 1:
             run(index(tile.columns) if rest is ZERO else rest)
         elif rest.static is None:
-            run(least(product.column.size - first_column, tile.columns))
+            run(least(packed.column.size - first_column, tile.columns))
         else:
             with emit.when(at_least(panel.size - 2, panel)):
                 run(index(tile.columns))

@@ -1,1 +1,1 @@
-"""Matmuls and convolutions as tiled products: choosing a micro-kernel and arranging its operands."""
+"""Matmuls and convolutions in register tiles: choosing a micro-kernel and arranging its operands."""

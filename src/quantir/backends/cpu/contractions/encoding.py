@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
-from quantir.backends.cpu.contractions.guarded import likely_quiet
+from quantir.backends.cpu.contractions.guarded import suits_16_bits
 from quantir.backends.cpu.contractions.microkernels import MicroKernel, Operand, microkernels
 from quantir.backends.cpu.contractions.outliers import extra_steps
 from quantir.loops.contractions import Contraction
@@ -62,7 +62,7 @@ def choose_kernel(contraction: Contraction, target: Target, stages: Stages) -> C
             continue
         if kernel.rhs.small_pairs and not _worth_splitting(contraction, rhs.stored, kernel):
             continue
-        if kernel.lhs.quiet and not likely_quiet(contraction, lhs.offset, kernel, stages):
+        if kernel.lhs.guarded and not suits_16_bits(contraction, lhs.offset, kernel, stages):
             continue
         if kernel.accumulator == dtype:
             return Choice(kernel, lhs, rhs, _float_chunk(contraction.k) if is_float(dtype) else None)

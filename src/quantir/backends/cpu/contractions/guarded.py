@@ -1,12 +1,12 @@
-"""Summing in 16 bits, wherever the activations are small enough for that to be exact.
+"""Guarded 16-bit accumulation: summing in int16 wherever the activations are small enough to be exact.
 
-A weight is at most 128 in magnitude, so products fit 16 bits for as long as their activations add up to at
-most 256. Behind a rectifier most codes are near zero, and the eight that meet in one 16-bit lane over a *run*
-of four steps seldom pass that. Such a run is *quiet*: it is widened once, and not at every step.
+A weight is at most 128 in magnitude, so a sum of products fits 16 bits if its activations add up to at most
+256. After a ReLU most activations are small, so the eight that meet in one 16-bit lane over a *run* of four
+steps usually do. Such a run is widened to 32 bits once, and not at every step.
 
-The kernel looks at the codes before it relies on this. It takes the steps of any other run one by one, and a
-step in which a single pair passes 256 twice, with one weight of each pair at a time. So the sums are exact
-for any input, and only the time depends on it.
+The kernel tests the activations of each run. A run that fails the test takes its steps one by one. If a
+single pair of activations passes 256, that step is taken twice, with one weight of each pair at a time. So
+the sums are exact for any input, and only the time depends on it.
 """
 
 from __future__ import annotations
@@ -30,28 +30,28 @@ _FEWEST_ROWS, _FEWEST_COLUMNS = 8, 64
 """With fewer rows the time is in reading the weights, and with fewer columns in looking at the codes."""
 
 
-def likely_quiet(
+def suits_16_bits(
     contraction: Contraction, zero_point: Expr | None, kernel: MicroKernel, stages: Stages
 ) -> bool:
-    """Whether `contraction` can be cut into runs, and most of them can be expected to be quiet.
+    """Whether `contraction` can be cut into runs, and most of them can be expected to fit 16 bits.
 
     A convolution with a window is left out: it would look at each code once for every window that holds it.
     """
-    depth = extent(contraction.k).static
+    k = extent(contraction.k).static
     return (
         kernel.accumulator == contraction.lhs.dtype
         and not contraction.batch
         and len(contraction.k) == 1
-        and depth is not None
-        and depth % (STEPS_PER_RUN * kernel.group) == 0
+        and k is not None
+        and k % (STEPS_PER_RUN * kernel.group) == 0
         and extent(contraction.rows).estimate() >= _FEWEST_ROWS
         and extent(contraction.columns).estimate() >= _FEWEST_COLUMNS
         and (zero_point is None or _ZERO_POINTS.covers(value_range(zero_point)))
-        and _follows_a_product(contraction.lhs, stages)
+        and _follows_a_contraction(contraction.lhs, stages)
     )
 
 
-def _follows_a_product(side: Expr, stages: Stages) -> bool:
+def _follows_a_contraction(side: Expr, stages: Stages) -> bool:
     """Long sums have long tails, which the range of the codes has to cover.
 
     Pixels fill that range, and so do the short sums of a depthwise convolution.

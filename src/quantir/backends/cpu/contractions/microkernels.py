@@ -22,21 +22,21 @@ from quantir.loops.expr import F32, F64, I8, I16, I32, I64, DType
 from quantir.loops.ranges import Range
 from quantir.runtime.targets import Target
 
-Step = Callable[[Builder, "MicroKernel", ir.Value, ir.Value, ir.Value], ir.Value]
+MultiplyAccumulate = Callable[[Builder, "MicroKernel", ir.Value, ir.Value, ir.Value], ir.Value]
 
 
 @dataclass(frozen=True)
 class Operand:
     """How a step wants one side stored, and for integers the values for which it is exact.
 
-    With `small_pairs`, it is exact only once `outliers.py` has taken the largest pairs apart. With `quiet`,
-    the steps are sorted at run time by the size of this side's codes, as `quiet.py` explains.
+    With `small_pairs`, it is exact only once `outliers.py` has taken the largest pairs apart. With `guarded`,
+    the kernel tests this side's values at run time and accumulates in 16 bits if it can: see `guarded.py`.
     """
 
     dtype: DType
     exact: Range | None = None
     small_pairs: bool = False
-    quiet: bool = False
+    guarded: bool = False
 
     @property
     def extension(self) -> str:
@@ -56,7 +56,7 @@ class MicroKernel:
     accumulator: DType
     lanes: int
     group: int
-    step: Step
+    step: MultiplyAccumulate
     spare_registers: int = 0
     multiplies: float = 1
 
@@ -92,19 +92,19 @@ def _add_neighbours(build: Builder, value: ir.Value, count: int) -> ir.Value:
     return functools.reduce(functools.partial(build.op, "arith.addi"), members)
 
 
-def _dot(intrinsic: str) -> Step:
+def _dot(intrinsic: str) -> MultiplyAccumulate:
     """Four byte products go straight into a 32-bit sum, with no narrower value in between."""
     return lambda build, _, sums, a, b: build.intrinsic(intrinsic, sums.type, sums, a, b)
 
 
-def _word_pairs(madd: str) -> Step:
+def _word_pairs(madd: str) -> MultiplyAccumulate:
     """`pmaddwd` adds two 16-bit products in 32 bits. Its one overflow, 2 * (-32768)**2, wraps."""
     return lambda build, _, sums, a, b: build.op("arith.addi", sums, build.intrinsic(madd, sums.type, a, b))
 
 
 @dataclass(frozen=True)
 class BytePairs:
-    """A step in two halves, each by the intrinsic that it names or else by a portable twin.
+    """A step in two halves, each by the intrinsic that it names or else by portable ops.
 
     The first half saturates, which |b| <= 64 rules out: 2 * 255 * 64 = 32640.
     """
@@ -138,7 +138,7 @@ class BytePairs:
 
 _U8, _S8, _S7 = Operand(I8, Range.of(np.uint8)), Operand(I8, Range.of(I8)), Operand(I8, Range(-64, 64))
 _PAIRS = Operand(I8, Range.of(I8), small_pairs=True)
-_QUIET = Operand(I8, Range.of(np.uint8), quiet=True)
+_GUARDED = Operand(I8, Range.of(np.uint8), guarded=True)
 _S16, _S32 = Operand(I16, Range.of(I16)), Operand(I32, Range.of(I32))
 
 _MADD_128, _MADD_256, _MADD_512 = "x86.sse2.pmadd.wd", "x86.avx2.pmadd.wd", "x86.avx512.pmaddw.d.512"
@@ -149,13 +149,13 @@ _SPECIALIZED = (  # The fastest come first.
     MicroKernel("avx512-vpdpbusd", ("avx512vnni",), _U8, _S8, I32, 16, 4, _dot("x86.avx512.vpdpbusd.512")),
     MicroKernel("avx512-vpdpwssd", ("avx512vnni",), _S16, _S16, I32, 16, 2, _dot("x86.avx512.vpdpwssd.512")),
     MicroKernel("avx512-vpmaddubsw", ("avx512bw",), _U8, _S7, I32, 16, 4, _BYTES_512, 2, 2),
-    MicroKernel("avx512-vpmaddubsw-quiet", ("avx512bw",), _QUIET, _S8, I32, 16, 4, _BYTES_512, 2, 1.5),
+    MicroKernel("avx512-vpmaddubsw-guarded", ("avx512bw",), _GUARDED, _S8, I32, 16, 4, _BYTES_512, 2, 1.5),
     MicroKernel("avx512-vpmaddubsw-split", ("avx512bw",), _U8, _PAIRS, I32, 16, 4, _BYTES_512, 2, 2),
     MicroKernel("avx512-vpmaddwd", ("avx512bw",), _S16, _S16, I32, 16, 2, _word_pairs(_MADD_512), 1),
     MicroKernel("avx-vpdpbusd", ("avxvnni",), _U8, _S8, I32, 8, 4, _dot("x86.avx512.vpdpbusd.256")),
     MicroKernel("avx-vpdpwssd", ("avxvnni",), _S16, _S16, I32, 8, 2, _dot("x86.avx512.vpdpwssd.256")),
     MicroKernel("avx2-vpmaddubsw", ("avx2",), _U8, _S7, I32, 8, 4, _BYTES_256, 2, 2),
-    MicroKernel("avx2-vpmaddubsw-quiet", ("avx2",), _QUIET, _S8, I32, 8, 4, _BYTES_256, 2, 1.5),
+    MicroKernel("avx2-vpmaddubsw-guarded", ("avx2",), _GUARDED, _S8, I32, 8, 4, _BYTES_256, 2, 1.5),
     MicroKernel("avx2-vpmaddubsw-split", ("avx2",), _U8, _PAIRS, I32, 8, 4, _BYTES_256, 2, 2),
     MicroKernel("avx2-vpmaddwd", ("avx2",), _S16, _S16, I32, 8, 2, _word_pairs(_MADD_256), 1),
     MicroKernel("sse2-pmaddwd", ("sse2",), _S16, _S16, I32, 4, 2, _word_pairs(_MADD_128), 1),

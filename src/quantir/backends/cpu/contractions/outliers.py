@@ -3,7 +3,7 @@
 `pmaddubsw` clips each sum of two products to 16 bits. Against unsigned bytes, that cannot happen if the two
 weights add up to at most 128 in magnitude: 255 * 128 = 32640. Trained weights cluster round zero, so few
 pairs add up to more. The second weight of each such pair is taken out of its panel and multiplied in a step
-of its own, where its partner is zero.
+of its own, where its partner is zero. These are the *outlier weights*.
 """
 
 from __future__ import annotations
@@ -26,7 +26,7 @@ _SAMPLED_VECTORS = 8
 
 @dataclass(frozen=True)
 class Outliers:
-    """The extra steps of a product: entry `e` multiplies the vector `weights[e]` at the step `steps[e]`.
+    """The extra steps for outlier weights: entry `e` multiplies the vector `weights[e]` at step `steps[e]`.
 
     The vectors of sums are numbered by batch, panel and place in the panel. Number `v` takes the entries from
     `starts[v]` up to `starts[v + 1]`. All three tables are flat.

@@ -15,7 +15,7 @@ from quantir.loops.tensors import Load, Tensor
 
 @dataclass(frozen=True)
 class Panels:
-    """A product's right side, in the order in which a tile reads it.
+    """A contraction's right side, in the order in which a tile reads it.
 
     `expr` is the element at `lane` of the operand for `step` along the summed axis, in one `panel` of
     columns. It reads packed tensors and may widen what it reads. Runs of `unroll` steps share the words that
@@ -59,7 +59,7 @@ class PackedContraction(TiledContraction):
         return replace(self, lhs=lhs, rhs=replace(self.rhs, expr=rhs))
 
     def beside(self, lead: PackedContraction) -> PackedContraction | None:
-        """This product in the loops of `lead`, if their tiles cover the same sums."""
+        """This contraction in the loops of `lead`, if their tiles cover the same sums."""
         if (self.tile, self.sums.shape) != (lead.tile, lead.sums.shape):
             return None
         values = dict(zip((*self.loops, self.rhs.panel), (*lead.loops, lead.rhs.panel), strict=True))

@@ -1,10 +1,10 @@
-"""Rewriting each contraction of a graph as a tiled product with arranged operands.
+"""Rewriting each contraction of a graph as a tiled stage with arranged operands.
 
 With operands stored as `a = lhs + za` and `b = rhs + zb`, for offsets that do not vary along the sum,
 
     sum(lhs * rhs) = sum(a * b) - za * sum(rhs) - zb * sum(a)
 
-The first term is the product. The others are ordinary stages, computed now where they depend only on
+The first term is computed in tiles. The others are ordinary stages, computed now where they depend only on
 constants.
 """
 
@@ -16,7 +16,7 @@ from collections.abc import Callable, Sequence
 from quantir.backends.cpu.contractions.encoding import Choice, choose_kernel
 from quantir.backends.cpu.contractions.packed import PackedContraction
 from quantir.backends.cpu.contractions.packing import pack_rhs
-from quantir.backends.cpu.contractions.staging import order_depth, stage_lhs
+from quantir.backends.cpu.contractions.staging import order_k, stage_lhs
 from quantir.backends.cpu.contractions.tiling import Problem, choose_blocking, choose_tile
 from quantir.backends.cpu.contractions.winograd import Winograd, choose_winograd, winograd_stages
 from quantir.backends.cpu.options import CpuOptions
@@ -103,14 +103,14 @@ class _Planner:
             self._add(stage)
             return _LOOPS
         assert isinstance(stage.expr, Reduce)
-        contraction = dataclasses.replace(contraction, k=order_depth(contraction.lhs, contraction.k))
+        contraction = dataclasses.replace(contraction, k=order_k(contraction.lhs, contraction.k))
         choice = choose_kernel(contraction, self._target, self.stages) if _suits_tiles(contraction) else None
         if choice is None:
             total, name = self._as_loops(contraction, stage.expr.combiner), _LOOPS
         elif winograd := choose_winograd(contraction, choice.kernel, self._target):
             total, name = self._as_winograd(winograd)
         else:
-            total, name = self._as_product(contraction, choice)
+            total, name = self._as_tiles(contraction, choice)
         initial, total = stage.expr.initial, total.to(stage.expr.dtype)
         self._add(dataclasses.replace(stage, expr=total if is_const(initial, 0) else initial + total))
         return name
@@ -131,14 +131,14 @@ class _Planner:
         self._add(outputs)
         return total, f"{name}, Winograd F({winograd.transform.outputs},3)"
 
-    def _as_product(self, contraction: Contraction, choice: Choice) -> tuple[Expr, str]:
+    def _as_tiles(self, contraction: Contraction, choice: Choice) -> tuple[Expr, str]:
         kernel, lhs, rhs = choice.kernel, choice.lhs, choice.rhs
         staged = self._stage(lhs.stored, contraction, kernel.group)
-        product = self._product(contraction, choice, staged)
-        loops, node = product.loops, contraction.node
+        packed = self._pack(contraction, choice, staged)
+        loops, node = packed.loops, contraction.node
         placement = {var: index(var) for var in loops}
         sums: Stage = TiledStage.of(
-            loops, product.sums[loops], node, contractions=(product,), placement=placement
+            loops, packed.sums[loops], node, contractions=(packed,), placement=placement
         )
         self._add(sums)
         total: Expr = sums[
@@ -148,9 +148,9 @@ class _Planner:
             total -= self._correction(contraction, lhs.offset, contraction.rhs)
         if rhs.offset is not None:
             total -= self._correction(contraction, rhs.offset, staged.cast(kernel.lhs.extension, total.dtype))
-        return total, product.description
+        return total, packed.description
 
-    def _product(self, contraction: Contraction, choice: Choice, lhs: Load) -> PackedContraction:
+    def _pack(self, contraction: Contraction, choice: Choice, lhs: Load) -> PackedContraction:
         kernel, rhs = choice.kernel.emulated() if self._options.emulate else choice.kernel, choice.rhs.stored
         batch, row, column = (
             Var(extent(loops)) for loops in (contraction.batch, contraction.rows, contraction.columns)
@@ -173,7 +173,7 @@ class _Planner:
         )
 
     def _stage(self, side: Expr, contraction: Contraction, group: int) -> Load:
-        """Products that read the same activation, as attention's projections do, share its staging."""
+        """Contractions that read the same activation, as attention's projections do, share its staging."""
         stage, indices = stage_lhs(side, contraction.k[-1], group, contraction.node)
         names = [
             self._canonical.setdefault((axis, size), Var(size))

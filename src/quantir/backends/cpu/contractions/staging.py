@@ -1,4 +1,4 @@
-"""Arranging a product's left side: in the kernel's type, with the innermost summed axis contiguous.
+"""Arranging a contraction's left side: in the kernel's type, with the innermost summed axis contiguous.
 
 The arrangement is an ordinary stage. It fuses into whatever makes the activation, and vanishes if it changes
 nothing.
@@ -15,10 +15,10 @@ from quantir.loops.node import find, rewrite
 from quantir.loops.tensors import Load
 
 
-def order_depth(side: Expr, depth: Sequence[Var]) -> tuple[Var, ...]:
+def order_k(side: Expr, k: Sequence[Var]) -> tuple[Var, ...]:
     """The summed loops, ending in the longest that indexes an axis of `side` by itself: the channels."""
     plain = {position.atom for load in find(Load, side) for position in load.indices}
-    return tuple(sorted(depth, key=lambda var: var.size.estimate() if var in plain else 0))
+    return tuple(sorted(k, key=lambda var: var.size.estimate() if var in plain else 0))
 
 
 def stage_lhs(side: Expr, inner: Var, group: int, node: str) -> tuple[Stage, tuple[Index, ...]]:

@@ -1,4 +1,4 @@
-"""The cost model that sizes a product's register tile, and cuts the product into tasks.
+"""The cost model that sizes a contraction's register tile, and cuts the contraction into tasks.
 
 It takes a core to start two multiply-adds and two loads in a cycle, with a latency of four.
 """
@@ -25,7 +25,7 @@ _TILES_PER_DECODING = 16
 """Decoding a panel of narrow weights to floats costs as much as a few tiles, so this many should share it."""
 
 _PANELS_PER_SORTING = 4
-"""Each task of a quiet kernel sorts the steps of its rows, so this many panels should share that work."""
+"""Each task of a guarded kernel sorts the steps of its rows, so this many panels should share that work."""
 
 _TASKS_PER_THREAD = 8
 _LEAST_STEPS_PER_TASK = 4000
@@ -47,7 +47,7 @@ class Tile:
 
 @dataclass(frozen=True)
 class Problem:
-    """A product's sizes. `lhs_bytes` counts one batch. If `interleaved`, each row holds all batches."""
+    """A contraction's sizes. `lhs_bytes` counts one batch. If `interleaved`, each row holds all batches."""
 
     batch: int
     rows: int
@@ -124,7 +124,7 @@ def choose_blocking(
     if by_rows or problem.batch * panels < threads:
         down = math.ceil(down / sharing) * sharing
     across = min(math.ceil(wanted / down), panels)
-    if kernel.lhs.quiet:
+    if kernel.lhs.guarded:
         across = min(across, max(panels // _PANELS_PER_SORTING, 1 if by_rows else sharing))
     if across * down < min(wanted, 2 * sharing):
         down *= 2

@@ -1,9 +1,9 @@
-"""Computing a product inside the one stage that reads it, where that stage is not simply its epilogue.
+"""Computing a contraction inside the one stage that reads it, where that is not simply its epilogue.
 
-There are two cases, and in both the product's floats then stay out of memory:
+There are two cases, and in both the contraction's results then stay out of memory:
 
-- The reader is another product's epilogue, and reads it sum for sum: a residual block's projection, or the
-  gate of a gated MLP. One kernel computes a tile of each.
+- The reader is another contraction's epilogue, and reads it sum for sum: a residual block's projection, or
+  the gate of a gated MLP. One kernel computes a tile of each.
 - The reader adds up its batches: the groups of a weight that has a scale for each. One kernel computes a
   tile of every batch, and the reduction becomes part of the epilogue.
 """
