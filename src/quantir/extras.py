@@ -14,6 +14,7 @@ _EXTRA_OF_PACKAGE = {
     "huggingface_hub": "hf",
     "iree": "gpu",
     "onnx": "onnx",
+    "onnx_ir": "onnx",
     "onnxruntime": "onnx",
     "transformers": "hf",
 }

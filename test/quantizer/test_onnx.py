@@ -4,6 +4,7 @@ import functools
 
 import numpy as np
 import onnx
+import onnx_ir as ir
 import pytest
 from onnx import TensorProto, helper, numpy_helper
 
@@ -81,12 +82,14 @@ def test_the_cuts_do_not_change_a_bit(name, scheme, external, tmp_path):
 
 def test_cuts_fall_between_residual_blocks_and_only_on_typed_values():
     g, x, ends = GraphBuilder(), "x", []
+    w = g.weight(64, 64)
     for _ in range(4):
-        x = g("Add", x, g("MatMul", g("Relu", g("MatMul", x, "w")), "w"))
+        x = g("Add", x, g("MatMul", g("Relu", g("MatMul", x, w)), w))
         ends.append(x)
+    nodes = list(ir.from_proto(g.model([1, 64], x, [1, 64])).graph)
     sizes, names = [node.op_type == "MatMul" for node in g.nodes], {node.output[0] for node in g.nodes}
-    assert [block.stop for block in cut(g.nodes, sizes, 3, names)] == [4, 8, 12, 16]
-    assert cut(g.nodes, sizes, 3, {ends[2]}) == [range(12), range(12, 16)]
+    assert [block.stop for block in cut(nodes, sizes, 3, names)] == [4, 8, 12, 16]
+    assert cut(nodes, sizes, 3, {ends[2]}) == [range(12), range(12, 16)]
 
 
 def test_gptq_is_closer_than_rounding():
@@ -140,6 +143,16 @@ def test_files_as_old_exporters_write_them(tmp_path):
     )
     assert [value.name for value in quantized.graph.input] == ["x"]
     np.testing.assert_allclose(run_onnx(quantized, x[:4]), expected[:4], atol=1e-4)
+
+
+def test_names_that_are_not_utf8(tmp_path):
+    model = onnx_mlp(depth=1)
+    x = samples_for(model, 8)
+    (tmp_path / "m.onnx").write_bytes(model.SerializeToString().replace(b"/net/", b"/n\xe9t/"))
+    quantized = quantir.quantize(tmp_path / "m.onnx", calibration=x, layerwise=True, block_bytes=1)
+    np.testing.assert_array_equal(run_onnx(quantized, x), run_onnx(quantir.quantize(model, calibration=x), x))
+    report = quantir.compare(tmp_path / "m.onnx", quantized, x, check_compiled=False)
+    assert report.layers[0].name == r"/n\xe9t/MatMul_0"
 
 
 def test_control_flow_and_sequences_cross_no_cut_untyped(caplog):

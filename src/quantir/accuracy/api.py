@@ -46,10 +46,10 @@ def _is_onnx(model: object) -> bool:
 
 
 def _open_onnx(*sources: Any) -> _Models:
-    exact, quantized = map(extras.require("quantir.accuracy.onnx.graph").Graph, sources)
-    leading = [dim.dim_value for value in exact.inputs[:1] for dim in value.type.tensor_type.shape.dim[:1]]
+    exact, quantized = map(extras.require("quantir.accuracy.onnx.graph").load_model, sources)
+    batch_size, _ = extras.require("quantir.frontend.onnx.graphs").fixed_sizes(exact.graph)
     pair = functools.partial(extras.require("quantir.accuracy.onnx.pair").OnnxPair, exact, quantized)
-    return _Models(pair, batch_size=max([1, *leading]))
+    return _Models(pair, batch_size=batch_size or 1)
 
 
 def _open_torch(*sources: Any) -> _Models:

@@ -8,15 +8,13 @@ weights     x -> MatMulNBits
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from difflib import SequenceMatcher
 
-import onnx
-from onnx import helper
+import onnx_ir as ir
 
-from quantir.accuracy.onnx.graph import Graph
-from quantir.frontend.onnx.model import in_order, names_read
+from quantir.frontend.onnx.graphs import Builder, constant_values, name_of, operand, submodel
 
 _QUANTIZERS = ("QuantizeLinear", "DynamicQuantizeLinear")
 
@@ -51,32 +49,42 @@ _OPS = FLOAT_OPS | {
 }
 
 
-def contractions(graph: Graph) -> list[onnx.NodeProto]:
+class Graph:
+    """A model, with what is known of it as a whole. Looking for layers may add nodes that nothing reads."""
+
+    def __init__(self, model: ir.Model) -> None:
+        self.model, self.builder = model, Builder(model.graph)
+        self.constants = {*constant_values(model.graph), None}
+
+
+def contractions(graph: Graph) -> list[ir.Node]:
     """Those that depend on an input. A Gather counts if it reads a table of weights."""
 
-    def counts(node: onnx.NodeProto) -> bool:
-        if node.op_type not in _OPS or node.output[0] in graph.constants:
+    def counts(node: ir.Node) -> bool:
+        if node.op_type not in _OPS or node.outputs[0] in graph.constants:
             return False
-        table = graph.initializers.get(_weight_name(graph, node))
+        weight = _weight(graph, node)
+        table = weight.const_value if weight else None
         return node.op_type != "Gather" or (
-            node.input[0] in graph.constants and table is not None and len(table.dims) == 2
+            node.inputs[0] in graph.constants and table is not None and len(table.shape) == 2
         )
 
-    return list(filter(counts, graph.nodes))
+    return list(filter(counts, graph.model.graph))
 
 
-def _weight_name(graph: Graph, node: onnx.NodeProto) -> str:
-    """The initializer behind the constant operand, or "" if both operands vary."""
-    name = next(
-        (node.input[at] for at in _OPS[node.op_type].operands if node.input[at] in graph.constants), ""
-    )
-    while name in graph.producers and graph.producers[name].input:
-        name = graph.producers[name].input[0]
-    return name
+def _weight(graph: Graph, node: ir.Node) -> ir.Value | None:
+    """The initializer behind the constant operand, or None if both operands vary."""
+    operands = (operand(node, at) for at in _OPS[node.op_type].operands)
+    value = next((each for each in operands if each in graph.constants), None)
+    while value and (producer := value.producer()) and producer.inputs:
+        value = producer.inputs[0]
+    return value
 
 
-def activations(graph: Graph, node: onnx.NodeProto) -> list[int]:
-    return [at for at in _OPS[node.op_type].operands if node.input[at] not in graph.constants]
+def activations(graph: Graph, node: ir.Node) -> dict[int, ir.Value]:
+    """The operands that vary, by position."""
+    operands = {at: operand(node, at) for at in _OPS[node.op_type].operands}
+    return {at: value for at, value in operands.items() if value and value not in graph.constants}
 
 
 def _stems(name: str) -> Iterator[str]:
@@ -86,11 +94,18 @@ def _stems(name: str) -> Iterator[str]:
         name = name[: max(*map(name.rfind, "_./"), 0)]
 
 
-def match(exact: Graph, quantized: Graph) -> list[tuple[onnx.NodeProto, onnx.NodeProto | None]]:
+_NAMES: tuple[Callable[[Graph, ir.Node], str], ...] = (
+    lambda _, node: node.name or "",
+    lambda _, node: name_of(node.outputs[0]),
+    lambda graph, node: name_of(_weight(graph, node)),
+)
+
+
+def match(exact: Graph, quantized: Graph) -> list[tuple[ir.Node, ir.Node | None]]:
     """Each float contraction with its partner: by the name of node, output or weight, or else by order."""
     floats, others = contractions(exact), contractions(quantized)
     partners: dict[int, int] = {}
-    for key in (lambda _, node: node.name, lambda _, node: node.output[0], _weight_name):
+    for key in _NAMES:
         free = {key(exact, node): at for at, node in reversed(list(enumerate(floats))) if at not in partners}
         for other, node in enumerate(others):
             at = next((free[stem] for stem in _stems(key(quantized, node)) if stem in free), None)
@@ -111,116 +126,112 @@ def match(exact: Graph, quantized: Graph) -> list[tuple[onnx.NodeProto, onnx.Nod
     return [(node, others[partners[at]] if at in partners else None) for at, node in enumerate(floats)]
 
 
-def _adds_bias(graph: Graph, node: onnx.NodeProto) -> bool:
-    return node.op_type == "Add" and any(name in graph.constants for name in node.input)
+def _adds_bias(graph: Graph, node: ir.Node) -> bool:
+    return node.op_type == "Add" and not graph.constants.isdisjoint(node.inputs)
 
 
-def _only_consumer(graph: Graph, name: str) -> onnx.NodeProto | None:
-    consumers = graph.consumers[name]
-    return consumers[0] if len(consumers) == 1 else None
+def _only_consumer(value: ir.Value) -> ir.Node | None:
+    consumers = value.consumers()
+    return consumers[0] if len(consumers) == 1 and consumers[0].graph is value.graph else None
 
 
-def possible_ends(graph: Graph, node: onnx.NodeProto) -> list[str]:
+def possible_ends(graph: Graph, node: ir.Node) -> list[str]:
     """A float contraction's output, and those of the ops after it that a quantizer may fold into it."""
-    ends = [node.output[0]]
-    while (after := _only_consumer(graph, ends[-1])) is not None and (
+    ends = [node.outputs[0]]
+    while (after := _only_consumer(ends[-1])) is not None and (
         after.op_type in ("BatchNormalization", "Relu", "Clip") or _adds_bias(graph, after)
     ):
-        ends.append(after.output[0])
-    return ends
+        ends.append(after.outputs[0])
+    return list(map(name_of, ends))
 
 
-@dataclass
+@dataclass(frozen=True)
 class Cut:
-    """A quantized layer, from the floats named `inputs` to the float `output`.
+    """A quantized layer as a model of its own, from the floats named `inputs` to the float `output`.
 
-    `added` is the node that makes `output`, if the whole graph has only its codes. `input_quantizers` has the
-    QuantizeLinear for each input that has one, and `output_quantizer` is that of the output.
+    `input_quantizers` has the QuantizeLinear for each input that has one. `output_quantizer` is a node with
+    the output's scale and zero point.
     """
 
-    inputs: list[str] = field(default_factory=list)
-    output: str = ""
-    nodes: list[onnx.NodeProto] = field(default_factory=list)
-    added: list[onnx.NodeProto] = field(default_factory=list)
-    input_quantizers: dict[str, onnx.NodeProto] = field(default_factory=dict)
-    output_quantizer: onnx.NodeProto | None = None
+    model: ir.Model
+    inputs: list[str]
+    output: str
+    input_quantizers: dict[str, ir.Node]
+    output_quantizer: ir.Node | None
 
     @property
     def is_quantized(self) -> bool:
         return any(
-            "uantize" in node.op_type or node.op_type in _OPS.keys() - FLOAT_OPS for node in self.nodes
+            "uantize" in node.op_type or node.op_type in _OPS.keys() - FLOAT_OPS for node in self.model.graph
         )
 
 
-def _quantize(
-    source: str, parameters: Sequence[str], codes: str, like: onnx.NodeProto | None = None
-) -> onnx.NodeProto:
-    node = helper.make_node(
-        "QuantizeLinear", [source, *parameters], [codes], domain=like.domain if like else ""
+def _find_input(node: ir.Node, at: int, value: ir.Value) -> tuple[ir.Value, ir.Node | None, int]:
+    """Where the layer starts. If that is at codes, also the node that reads them and at which position."""
+    reader = node if _OPS[node.op_type].output_scale is not None else None
+    producer = value.producer()
+    if not reader and producer and producer.op_type == "DequantizeLinear" and (codes := operand(producer, 0)):
+        value, reader, at, producer = codes, producer, 0, codes.producer()
+    if producer and producer.op_type in _QUANTIZERS and (source := operand(producer, 0)):
+        return source, None, 0
+    return value, reader, at
+
+
+def _quantize_input(graph: ir.Graph, position: int, reader: ir.Node, at: int) -> None:
+    """The input's codes come from an op on codes. Quantizing the float model's values stands in for it."""
+    codes, values = graph.inputs[position], ir.convenience.create_value_mapping(graph)
+    parameters = [values.get(name_of(each)) for each in reader.inputs[at + 1 : at + 3]]
+    like = reader.op_type == "DequantizeLinear"
+    attributes = {
+        key: each for key, each in reader.attributes.items() if like and key in ("axis", "block_size")
+    }
+    graph.inputs[position] = source = ir.Value(name=f"{codes.name}/float")
+    quantize = ir.node(
+        "QuantizeLinear", [source, *parameters], attributes, domain=reader.domain if like else ""
     )
-    node.attribute.extend(
-        each for each in (like.attribute if like else ()) if each.name in ("axis", "block_size")
-    )
-    return node
+    quantize.outputs[0].name = codes.name
+    codes.replace_all_uses_with(quantize.outputs[0])
+    graph.append(quantize)
+    graph.sort()
 
 
-def _find_input(graph: Graph, node: onnx.NodeProto, operand: int, cut: Cut) -> None:
-    name, parameters, dequantize = node.input[operand], None, None
-    if _OPS[node.op_type].output_scale is not None:
-        parameters = node.input[operand + 1 : operand + 3]
-    elif name in graph.producers and graph.producers[name].op_type == "DequantizeLinear":
-        dequantize = graph.producers[name]
-        name, *parameters = dequantize.input
-    quantize = graph.producers.get(name)
-    if quantize is None or quantize.op_type not in _QUANTIZERS:
-        # The codes come from an op on codes. Quantizing the float model's values stands in for it.
-        quantize = _quantize(f"{name}/float", parameters, name, dequantize) if parameters else None
-    cut.inputs.append(quantize.input[0] if quantize else name)
-    if quantize:
-        cut.input_quantizers[quantize.input[0]] = quantize
-
-
-def _find_output(graph: Graph, node: onnx.NodeProto, cut: Cut) -> None:
-    name, scale = node.output[0], _OPS[node.op_type].output_scale
-    if scale is not None and (parameters := [each for each in node.input[scale : scale + 2] if each]):
-        cut.output = f"{name}/dequantized"
-        cut.added = [helper.make_node("DequantizeLinear", [name, *parameters], [cut.output])]
-        cut.output_quantizer = _quantize(cut.output, parameters, name)
-        return
+def _find_output(graph: Graph, node: ir.Node) -> tuple[ir.Value, ir.Node | None]:
+    value, scale = node.outputs[0], _OPS[node.op_type].output_scale
+    if scale is not None and (parameters := [each for each in node.inputs[scale : scale + 2] if each]):
+        (output,) = graph.builder.node("DequantizeLinear", [value, *parameters], name_of(value))
+        return output, output.producer()
     scaling = ["Cast", "Mul"] if node.op_type.endswith("Integer") else []
-    while (after := _only_consumer(graph, name)) is not None:
+    while (after := _only_consumer(value)) is not None:
         if scaling and after.op_type == scaling[0]:
             scaling.pop(0)
         elif after.op_type == "QuantizeLinear":
-            readers = graph.consumers[after.output[0]]
-            if dequantize := next((each for each in readers if each.op_type == "DequantizeLinear"), None):
-                name, cut.output_quantizer = dequantize.output[0], after
+            for reader in after.outputs[0].consumers():
+                if reader.op_type == "DequantizeLinear" and reader.graph is after.graph:
+                    return reader.outputs[0], after
             break
         elif after.op_type != "DequantizeLinear" and not _adds_bias(graph, after):
             break
-        name = after.output[0]
-    cut.output = name
+        value = after.outputs[0]
+    return value, None
 
 
-def cut_out(graph: Graph, node: onnx.NodeProto) -> Cut | None:
+def cut_out(graph: Graph, node: ir.Node) -> Cut | None:
     """The layer around `node`, or None if it needs more of the graph than its operands."""
-    cut = Cut()
-    for operand in activations(graph, node):
-        _find_input(graph, node, operand, cut)
-    _find_output(graph, node, cut)
-
-    made = {name: each for each in (*cut.input_quantizers.values(), *cut.added) for name in each.output}
-    needed: dict[str, onnx.NodeProto] = {}
-    pending = [cut.output]
-    while pending:
-        name = pending.pop()
-        if name in cut.inputs or name in graph.initializers:
-            continue
-        producer = made.get(name) or graph.producers.get(name)
-        if producer is None:
-            return None
-        if producer.output[0] not in needed:
-            needed[producer.output[0]] = producer
-            pending += names_read(producer)
-    cut.nodes = in_order(list(needed.values()), {*cut.inputs, *graph.initializers})
-    return cut
+    starts = [_find_input(node, at, value) for at, value in activations(graph, node).items()]
+    output, output_quantizer = _find_output(graph, node)
+    readers = {value: (reader, at) for value, reader, at in starts}
+    try:
+        model = submodel(graph.model, readers, [output])
+    except ValueError:
+        return None
+    for position, (reader, at) in enumerate(readers.values()):
+        if reader:
+            _quantize_input(model.graph, position, reader, at)
+    names = dict(zip(readers, map(name_of, model.graph.inputs), strict=True))
+    quantizers = {
+        name_of(value): each
+        for value in model.graph.inputs
+        for each in value.consumers()
+        if each.op_type in _QUANTIZERS
+    }
+    return Cut(model, [names[value] for value, _, _ in starts], name_of(output), quantizers, output_quantizer)

@@ -7,12 +7,13 @@ zero point changes no value that they stand for.
 
 from __future__ import annotations
 
-import itertools
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
-import onnx
-from onnx import TensorProto, helper, numpy_helper
+import onnx_ir as ir
+
+from quantir.frontend.onnx.graphs import Builder, literal, name_of, operand
 
 
 class _Codes(NamedTuple):
@@ -33,62 +34,35 @@ _OPERATORS = {
     "QLinearMatMul": _Codes(((0, 2), (3, 5)), result=7),
 }
 
-_PREFIX = "quantir/unsigned/"
-_OFFSET, _DEFAULT_ZERO_POINT = f"{_PREFIX}offset", f"{_PREFIX}zero_point"
+
+def make_codes_unsigned(graph: ir.Graph) -> None:
+    """It computes the same afterwards. Codes are signed if they or their zero point are int8 constants."""
+    nodes = [node for node in graph if node.op_type in _OPERATORS]
+    if not nodes:
+        return
+    builder = Builder(graph)
+    offset, default_zero_point = (builder.constant(np.array(128, dtype)) for dtype in (np.int32, np.uint8))
+
+    def shift(operator: str, dtype: ir.DataType, value: ir.Value | None) -> ir.Value:
+        wide = builder.node("Cast", [value], name_of(value), to=ir.DataType.INT32)
+        shifted = builder.node(operator, [*wide, offset], name_of(value))
+        return builder.node("Cast", shifted, name_of(value), to=dtype)[0]
+
+    unsigned, signed = partial(shift, "Add", ir.DataType.UINT8), partial(shift, "Sub", ir.DataType.INT8)
+    for node in nodes:
+        codes = _OPERATORS[node.op_type]
+        for position, zero_point in codes.operands:
+            value, given = operand(node, position), operand(node, zero_point)
+            if _is_signed(value) or _is_signed(given):
+                node.resize_inputs(max(len(node.inputs), zero_point + 1))
+                node.replace_input_with(position, unsigned(value))
+                node.replace_input_with(zero_point, unsigned(given) if given else default_zero_point)
+        if codes.result is not None and _is_signed(given := operand(node, codes.result)):
+            node.replace_input_with(codes.result, unsigned(given))
+            builder.transform(node.outputs[0], signed)
+    graph.sort()
 
 
-def with_unsigned_codes(model: onnx.ModelProto) -> onnx.ModelProto:
-    """A model that computes the same. Codes are signed if they or their zero point are int8 constants."""
-    if not any(node.op_type in _OPERATORS for node in model.graph.node):
-        return model
-    result = onnx.ModelProto()
-    result.CopyFrom(model)
-    del result.graph.node[:]
-    rewriter = _Rewriter(result.graph, _signed_constants(model.graph))
-    for node in model.graph.node:
-        rewriter.add(node)
-    return result
-
-
-def _signed_constants(graph: onnx.GraphProto) -> set[str]:
-    tensors = {tensor.name: tensor for tensor in graph.initializer}
-    tensors |= {node.output[0]: node.attribute[0].t for node in graph.node if node.op_type == "Constant"}
-    return {name for name, tensor in tensors.items() if tensor.data_type == TensorProto.INT8}
-
-
-class _Rewriter:
-    def __init__(self, graph: onnx.GraphProto, signed: set[str]) -> None:
-        self._nodes, self._signed = graph.node, signed
-        self._names = (f"{_PREFIX}{number}" for number in itertools.count())
-        for name, dtype in ((_OFFSET, np.int32), (_DEFAULT_ZERO_POINT, np.uint8)):
-            value = numpy_helper.from_array(np.array(128, dtype))
-            self._nodes.append(helper.make_node("Constant", [], [name], value=value))
-
-    def add(self, node: onnx.NodeProto) -> None:
-        codes = _OPERATORS.get(node.op_type, _Codes(()))
-        inputs, outputs = dict(enumerate(node.input)), list(node.output)
-        for value, zero_point in codes.operands:
-            if {inputs[value], inputs.get(zero_point)} & self._signed:
-                inputs[value] = self._unsigned(inputs[value])
-                given = inputs.get(zero_point)
-                inputs[zero_point] = self._unsigned(given) if given else _DEFAULT_ZERO_POINT
-        if codes.result is not None and inputs.get(codes.result) in self._signed:
-            inputs[codes.result], outputs[0] = self._unsigned(inputs[codes.result]), next(self._names)
-
-        self._nodes.append(node)
-        self._nodes[-1].input[:] = [
-            inputs.get(position, "") for position in range(max(inputs, default=-1) + 1)
-        ]
-        self._nodes[-1].output[:] = outputs
-        if outputs != list(node.output):
-            self._shift("Sub", outputs[0], node.output[0], TensorProto.INT8)
-
-    def _unsigned(self, name: str) -> str:
-        self._shift("Add", name, result := next(self._names), TensorProto.UINT8)
-        return result
-
-    def _shift(self, operator: str, source: str, result: str, dtype: int) -> None:
-        wide, shifted = next(self._names), next(self._names)
-        self._nodes.append(helper.make_node("Cast", [source], [wide], to=TensorProto.INT32))
-        self._nodes.append(helper.make_node(operator, [wide, _OFFSET], [shifted]))
-        self._nodes.append(helper.make_node("Cast", [shifted], [result], to=dtype))
+def _is_signed(value: ir.Value | None) -> bool:
+    tensor = literal(value)
+    return tensor is not None and tensor.dtype == ir.DataType.INT8

@@ -104,24 +104,17 @@ def subgraphs(node: onnx.NodeProto) -> Iterator[onnx.GraphProto]:
         yield from attribute.graphs
 
 
-def all_tensors(graph: onnx.GraphProto) -> Iterator[onnx.TensorProto]:
-    yield from graph.initializer
-    for node in graph.node:
-        yield from (attribute.t for attribute in node.attribute if attribute.HasField("t"))
-        for subgraph in subgraphs(node):
-            yield from all_tensors(subgraph)
-
-
 def data_locations(proto: onnx.ModelProto) -> dict[str, str]:
     """Each file of external data, relative to the model's folder, and the name of a tensor that it holds."""
-    tensors = _tensors_in(proto)
+    tensors = all_tensors(proto)
     return {external_location(each): each.name for each in tensors if each.data_location == each.EXTERNAL}
 
 
-def _tensors_in(message: Message) -> Iterator[onnx.TensorProto]:
+def all_tensors(message: Message) -> Iterator[onnx.TensorProto]:
+    """Those of a model or of any part of one, however deeply they are nested."""
     for field, value in message.ListFields():
         for each in () if field.message_type is None else [value] if isinstance(value, Message) else value:
-            yield from [each] if isinstance(each, onnx.TensorProto) else _tensors_in(each)
+            yield from [each] if isinstance(each, onnx.TensorProto) else all_tensors(each)
 
 
 def names_read(node: onnx.NodeProto) -> set[str]:

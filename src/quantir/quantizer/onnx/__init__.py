@@ -6,10 +6,10 @@ from pathlib import Path
 import onnx
 
 from quantir.errors import UsageError
+from quantir.frontend.onnx.graphs import fixed_sizes
 from quantir.quantizer.calibration import Batch
 from quantir.quantizer.engine import Calibration, quantize_layers
 from quantir.quantizer.onnx.graph import Graph, data_path, open_graph, to_proto, write_graph
-from quantir.quantizer.onnx.inputs import fixed_sizes
 from quantir.quantizer.onnx.layers import find_sites
 from quantir.quantizer.onnx.rewrite import encode, opset_for, rewrite
 from quantir.quantizer.onnx.running import calibrate
@@ -31,7 +31,7 @@ def quantize_onnx(
     batches = _batches(graph, request)
 
     in_memory = () if graph.files else graph.data.values()
-    with request.job([graph.model.SerializeToString(), *graph.files], in_memory, batches) as job:
+    with request.job([graph.outline, *graph.files], in_memory, batches) as job:
         calibration: Calibration = ()
         if batches:
             budget = request.block_bytes if request.layerwise else None
@@ -50,7 +50,7 @@ def quantize_onnx(
 def _batches(graph: Graph, request: Request) -> list[Batch]:
     if request.calibration is None:
         return []
-    batch_size, length = fixed_sizes(graph.inputs())
+    batch_size, length = fixed_sizes(graph.model.graph)
     folder = graph.files[0].absolute().parent if graph.files else None
     if folder and folder.name == "onnx":  # Where the Hugging Face Hub keeps them, below the tokenizer.
         folder = folder.parent

@@ -8,14 +8,12 @@ residual blocks, though nothing here looks for them. A value may cross only if s
 import itertools
 from collections.abc import Container, Sequence
 
-import onnx
+import onnx_ir as ir
 
-from quantir.frontend.onnx.model import names_read
+from quantir.frontend.onnx.graphs import name_of, values_read
 
 
-def cut(
-    nodes: Sequence[onnx.NodeProto], sizes: Sequence[int], budget: int, typed: Container[str]
-) -> list[range]:
+def cut(nodes: Sequence[ir.Node], sizes: Sequence[int], budget: int, typed: Container[str]) -> list[range]:
     """`sizes` has the bytes that each node needs for as long as its block is being calibrated."""
     crossing = _crossings(nodes, typed)
     before = [0, *itertools.accumulate(sizes)]
@@ -38,13 +36,13 @@ def cut(
     return blocks
 
 
-def _crossings(nodes: Sequence[onnx.NodeProto], typed: Container[str]) -> dict[int, int]:
+def _crossings(nodes: Sequence[ir.Node], typed: Container[str]) -> dict[int, int]:
     """For each position that allows a cut just before it, how many values would cross that cut."""
-    last_read = {name: position for position, node in enumerate(nodes) for name in names_read(node)}
-    live: set[str] = set()
+    last_read = {value: position for position, node in enumerate(nodes) for value in values_read(node)}
+    live: set[ir.Value] = set()
     crossing = {}
     for position, node in enumerate(nodes):
-        live = {name for name in (*live, *node.output) if last_read.get(name, -1) > position}
-        if all(name in typed for name in live):
+        live = {value for value in (*live, *node.outputs) if last_read.get(value, -1) > position}
+        if all(name_of(value) in typed for value in live):
             crossing[position + 1] = len(live)
     return crossing

@@ -1,36 +1,18 @@
 """Match calibration batches to an ONNX graph's inputs."""
 
-from collections.abc import Iterable
-
 import numpy as np
-import onnx
-from onnx import TensorProto
+import onnx_ir as ir
 
+from quantir.arithmetic import Array
 from quantir.errors import InputError
-from quantir.frontend.onnx.tensors import Array, dtype_of
+from quantir.frontend.onnx.graphs import name_of, required_inputs
+from quantir.frontend.onnx.tensors import dtype_of
 from quantir.quantizer.calibration import Batch
-from quantir.quantizer.onnx.graph import HALVES, Graph
 
 
-def widened(data_type: int) -> int:
-    """The type in which calibration computes values of this one."""
-    return TensorProto.FLOAT if data_type in HALVES else data_type
-
-
-def as_type(array: Array, data_type: int) -> Array:
-    return array.astype(dtype_of(widened(data_type)), copy=False)
-
-
-def fixed_sizes(inputs: Iterable[onnx.ValueInfoProto]) -> tuple[int | None, int | None]:
-    """The sizes of the first input's first two axes, where the model fixes them."""
-    dims = [dim for value in list(inputs)[:1] for dim in value.type.tensor_type.shape.dim]
-    batch, length, *_ = [*(dim.dim_value if dim.dim_value > 0 else None for dim in dims), None, None]
-    return batch, length
-
-
-def feeds(graph: Graph, batch: Batch) -> dict[str, Array]:
+def feeds(graph: ir.Graph, batch: Batch) -> dict[str, Array]:
     """A batch by input name and in each input's type. What goes with token ids is filled in if missing."""
-    inputs = {value.name: value.type.tensor_type for value in graph.inputs()}
+    inputs = {name_of(value): value for value in required_inputs(graph)}
     args, kwargs = batch.tensors()
     given = {name: np.asarray(value) for name, value in (*zip(inputs, args, strict=False), *kwargs.items())}
     if len(args) > len(inputs) or not given.keys() <= inputs.keys():
@@ -45,15 +27,16 @@ def feeds(graph: Graph, batch: Batch) -> dict[str, Array]:
         )
 
     for name, array in given.items():
-        declared, dtype = inputs[name].shape.dim, dtype_of(widened(inputs[name].elem_type))
-        fits = len(declared) == array.ndim and all(
-            dim.dim_value <= 0 or dim.dim_value == size
-            for dim, size in zip(declared, array.shape, strict=True)
+        declared, dtype = inputs[name].shape, dtype_of(inputs[name].dtype or 0)
+        shape = [dim if isinstance(dim, int) else dim.value or "?" for dim in declared or ()]
+        fits = len(shape) == array.ndim and all(
+            isinstance(dim, str) or dim <= 0 or dim == size
+            for dim, size in zip(shape, array.shape, strict=True)
         )
-        if (inputs[name].HasField("shape") and not fits) or (array.dtype.kind == "f" and dtype.kind != "f"):
-            shape = [dim.dim_value or dim.dim_param or "?" for dim in declared]
+        if (declared is not None and not fits) or (array.dtype.kind == "f" and dtype.kind != "f"):
             raise InputError(
                 f"A calibration batch has {array.dtype}{list(array.shape)} for `{name}`, "
                 f"which takes {dtype}{shape}. Samples go on the first axis."
             )
-    return {name: as_type(array, inputs[name].elem_type) for name, array in given.items()}
+        given[name] = array.astype(dtype, copy=False)
+    return given

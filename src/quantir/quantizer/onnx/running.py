@@ -4,30 +4,27 @@ The runtime's graph optimizations are off, and 16-bit floats are widened. Either
 depend on its neighbours, and so on where the graph is cut.
 """
 
-import contextlib
 import io
-import math
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import onnx
+import onnx_ir as ir
 import torch
-from onnx import TensorProto, helper, numpy_helper
 
-from quantir.errors import InputError, InvalidModelError, UnsupportedError
-from quantir.extras import require
+from quantir.arithmetic import Array
+from quantir.errors import InputError, UnsupportedError
 from quantir.files import atomic_write
-from quantir.frontend.onnx.model import names_read, subgraphs
+from quantir.frontend.onnx.graphs import constant_values, name_of, required_inputs, submodel, values_read
 from quantir.frontend.onnx.shapes import infer_shapes, value_info
-from quantir.frontend.onnx.tensors import Array
 from quantir.quantizer.calibration import Batch
 from quantir.quantizer.engine import Calibration, release_memory
 from quantir.quantizer.job import Job
 from quantir.quantizer.onnx.cuts import cut
-from quantir.quantizer.onnx.graph import HALVES, Graph, needed_for
-from quantir.quantizer.onnx.inputs import as_type, feeds, widened
-from quantir.quantizer.onnx.layers import Site, constant_values
+from quantir.quantizer.onnx.graph import HALVES, Graph
+from quantir.quantizer.onnx.inputs import feeds
+from quantir.quantizer.onnx.layers import Site
+from quantir.quantizer.onnx.session import open_session, runtime_errors
 from quantir.quantizer.statistics import Observer
 
 
@@ -40,44 +37,48 @@ def calibrate(
     job: Job,
 ) -> Calibration:
     """With no `budget` of bytes for a block's weights, the whole graph is one block."""
-    nodes, constants = graph.model.graph.node, constant_values(graph.model.graph)
     # A layer's own node is kept, so that its block is the one that holds its input.
-    positions, _ = needed_for(nodes, [nodes[site.position].output[0] for site in sites])
-    positions = [position for position in positions if constants.isdisjoint(nodes[position].output)]
-    flow = [nodes[position] for position in positions]
-    site_at = {site.position: site for site in sites}
+    site_at = {site.node.outputs[0].name: site for site in sites}
+    model = submodel(
+        graph.model, required_inputs(graph.model.graph), [site.node.outputs[0] for site in sites]
+    )
+    constants = constant_values(model.graph)
+    flow = [node for node in model.graph if constants.isdisjoint(node.outputs)]
+    layers = [site_at.get(node.outputs[0].name) for node in flow]
 
-    types = {value.name: value for value in graph.inputs()}
     blocks = [range(len(flow))]
     if budget is not None:
-        types = _infer_types(graph.model) | types
-        sizes = _constant_bytes(graph.model.graph, constants)
+        types = _infer_types(ir.to_proto(graph.model))
+        for value in (value for node in flow for value in node.outputs if value.name in types):
+            ir.serde.deserialize_value_info_proto(types[name_of(value)], value)
+        sizes = _constant_bytes(model.graph, constants)
         costs = [
-            sum(sizes.get(name, 0) for name in names_read(nodes[position]))
-            + (_gram_bytes(site_at[position]) if with_gram and position in site_at else 0)
-            for position in positions
+            sum(sizes.get(value, 0) for value in values_read(node))
+            + (_gram_bytes(site) if with_gram and site else 0)
+            for node, site in zip(flow, layers, strict=True)
         ]
         blocks = cut(flow, costs, budget, types)
-    last_read = {name: index for index, node in enumerate(flow) for name in names_read(node)}
-    constant_nodes = [node for node in nodes if not constants.isdisjoint(node.output)]
+    _widen(model.graph)
+    last_read = {value: index for index, node in enumerate(flow) for value in values_read(node)}
 
     for number, block in list(enumerate(blocks))[job.finished_blocks() :]:
         job.progress(f"Calibrating block {number + 1} of {len(blocks)}")
-        here = [site_at[positions[index]] for index in block if positions[index] in site_at]
-        handed_on = [
-            name for index in block for name in flow[index].output if last_read.get(name, -1) >= block.stop
-        ]
-        wanted = [*handed_on, *(site.activation for site in here)]
-        runner = _BlockRunner(graph, [*constant_nodes, *flow[block.start : block.stop]], wanted, types)
+        nodes, here = flow[block.start : block.stop], list(filter(None, layers[block.start : block.stop]))
+        made = {name_of(value): value for node in nodes for value in node.outputs}
+        read = {
+            name_of(value): value for node in nodes for value in values_read(node) if value not in constants
+        }
+        inputs = [name for name in read if name not in made]
+        handed_on = [name for name, value in made.items() if last_read.get(value, -1) >= block.stop]
+        wanted = [name for name in (*handed_on, *(name_of(site.activation) for site in here)) if name in made]
+        runner = _BlockRunner(graph, submodel(model, inputs, wanted)) if wanted else None
         observer = Observer(with_gram)
         for position, batch in enumerate(batches):
-            values = feeds(graph, batch)
-            values |= {
-                name: np.load(job.path(name, position)) for name in runner.inputs if name not in values
-            }
-            values |= runner.run(values)
+            values = feeds(model.graph, batch)
+            values |= {name: np.load(job.path(name, position)) for name in inputs if name not in values}
+            values |= runner.run({name: values[name] for name in inputs}) if runner else {}
             for site in here:
-                x = torch.from_numpy(values[site.activation])
+                x = torch.from_numpy(values[name_of(site.activation)])
                 observer.observe(site.layer.name, x.T if site.activation_transposed else x)
             for name in handed_on:
                 buffer = io.BytesIO()  # Writing to a file, NumPy would not say that the disk is full.
@@ -90,9 +91,7 @@ def calibrate(
         release_memory()
         yield observer.statistics
         job.finish_blocks(number + 1)
-        for name in {
-            name for index in block for name in names_read(flow[index]) if last_read[name] < block.stop
-        }:
+        for name in (name for name, value in read.items() if last_read[value] < block.stop):
             for position in range(len(batches)):
                 job.path(name, position).unlink(missing_ok=True)
 
@@ -103,16 +102,20 @@ def _infer_types(model: onnx.ModelProto) -> dict[str, onnx.ValueInfoProto]:
     if any(name and name not in types for node in model.graph.node for name in node.output):
         for value in onnx.shape_inference.infer_shapes(model).graph.value_info:
             if element := value.type.tensor_type.elem_type:
-                types.setdefault(value.name, helper.make_tensor_value_info(value.name, element, None))
+                types.setdefault(value.name, onnx.helper.make_tensor_value_info(value.name, element, None))
     return types
 
 
-def _constant_bytes(graph: onnx.GraphProto, constants: set[str]) -> dict[str, int]:
+def _constant_bytes(graph: ir.Graph, constants: set[ir.Value]) -> dict[ir.Value | None, int]:
     """For each constant value, the float32 size of the largest initializer that it is made from."""
-    sizes = {tensor.name: 4 * math.prod(tensor.dims) for tensor in graph.initializer}
-    for node in graph.node:
-        if not constants.isdisjoint(node.output):
-            sizes |= dict.fromkeys(node.output, max((sizes.get(name, 0) for name in node.input), default=0))
+    sizes: dict[ir.Value | None, int] = {
+        value: 4 * value.const_value.size
+        for value in graph.initializers.values()
+        if value.const_value is not None
+    }
+    for node in graph:
+        if not constants.isdisjoint(node.outputs):
+            sizes |= dict.fromkeys(node.outputs, max((sizes.get(each, 0) for each in node.inputs), default=0))
     return sizes
 
 
@@ -121,88 +124,48 @@ def _gram_bytes(site: Site) -> int:
 
 
 class _BlockRunner:
-    """Computes the `wanted` values with those of the nodes that they need."""
+    """Large weights are fed as inputs, which the runtime neither copies nor limits to 2 GB."""
 
-    def __init__(
-        self,
-        graph: Graph,
-        nodes: Sequence[onnx.NodeProto],
-        wanted: Sequence[str],
-        types: Mapping[str, onnx.ValueInfoProto],
-    ) -> None:
-        positions, read = needed_for(nodes, wanted)
-        nodes = [nodes[position] for position in positions]
-        made = {name for node in nodes for name in node.output}
-        tensors = [tensor for tensor in graph.model.graph.initializer if tensor.name in read]
-        self.inputs = sorted(read - made - {tensor.name for tensor in tensors})
-        self._outputs = sorted(made.intersection(wanted))
-        if undefined := [name for name in self.inputs if name not in types]:
-            raise InvalidModelError(f"The value {undefined[0]!r} is read, but nothing defines it.")
-
-        # Large weights are fed as inputs, which the runtime neither copies nor limits to 2 GB.
-        large = [tensor for tensor in tensors if tensor.name in graph.data]
-        self._weights = {tensor.name: as_type(graph.array(tensor), tensor.data_type) for tensor in large}
-        body = helper.make_graph(
-            nodes,
-            "block",
-            [types[name] for name in self.inputs]
-            + [helper.make_tensor_value_info(tensor.name, tensor.data_type, tensor.dims) for tensor in large],
-            [onnx.ValueInfoProto(name=name) for name in self._outputs],
-            [tensor for tensor in tensors if tensor.name not in graph.data],
-        )
-        _widen(body)
-        opsets = list(graph.model.opset_import)
-        version = helper.find_min_ir_version_for(opsets, ignore_unknown=True)
-        self._session = (
-            _session(helper.make_model(body, opset_imports=opsets, ir_version=version)) if nodes else None
-        )
+    def __init__(self, graph: Graph, block: ir.Model) -> None:
+        self._weights = {}
+        for name, value in list(block.graph.initializers.items()):
+            if isinstance(tensor := value.const_value, ir.ExternalTensor):
+                dtype = _widened(tensor.dtype)
+                self._weights[name] = graph.array(name, tensor).astype(dtype.numpy(), copy=False)
+                value.type, value.shape = ir.TensorType(dtype), tensor.shape
+                block.graph.inputs.append(block.graph.initializers.pop(name))
+        self._outputs = list(map(name_of, block.graph.outputs))
+        with runtime_errors(
+            UnsupportedError, "ONNX Runtime, on which calibration runs, cannot load the model"
+        ):
+            self._session = open_session(block, torch.get_num_threads())
 
     def run(self, values: Mapping[str, Array]) -> dict[str, Array]:
-        if self._session is None:
-            return {}
-        with _runtime_errors(InputError, "The model fails on a calibration batch"):
-            results = self._session.run(
-                self._outputs, self._weights | {name: values[name] for name in self.inputs}
-            )
+        with runtime_errors(InputError, "The model fails on a calibration batch"):
+            results = self._session.run(self._outputs, {**self._weights, **values})
         return dict(zip(self._outputs, results, strict=True))
 
 
-def _session(model: onnx.ModelProto) -> Any:
-    runtime = require("onnxruntime")
-    options = runtime.SessionOptions()
-    options.graph_optimization_level = runtime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    options.intra_op_num_threads = torch.get_num_threads()
-    options.enable_cpu_mem_arena = False
-    options.log_severity_level = 4
-    options.add_session_config_entry("session.intra_op.allow_spinning", "0")  # PyTorch computes in between.
-    with _runtime_errors(UnsupportedError, "ONNX Runtime, on which calibration runs, cannot load the model"):
-        return runtime.InferenceSession(
-            model.SerializeToString(), options, providers=["CPUExecutionProvider"]
-        )
+def _widened(dtype: ir.DataType) -> ir.DataType:
+    return ir.DataType.FLOAT if dtype in HALVES else dtype
 
 
-@contextlib.contextmanager
-def _runtime_errors(kind: type[Exception], message: str) -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:  # ONNX Runtime's errors have no common base.
-        raise kind(f"{message}: {error}") from error
+def _widen(graph: ir.Graph) -> None:
+    """Make every 16-bit float a float32, but for the large weights, which are widened as they are read."""
 
+    def wide(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
+        keep = tensor.dtype not in HALVES or isinstance(tensor, ir.ExternalTensor)
+        return tensor if keep else ir.Tensor(tensor.numpy().astype(np.float32))
 
-def _widen(graph: onnx.GraphProto) -> None:
-    tensors = list(graph.initializer)
-    for node in graph.node:
-        for attribute in node.attribute:
-            if attribute.name in ("to", "dtype"):
-                attribute.i = widened(attribute.i)
-            tensors += [attribute.t] if attribute.HasField("t") else []
-        for subgraph in subgraphs(node):
-            _widen(subgraph)
-    for tensor in tensors:
-        if tensor.data_type in HALVES:
-            tensor.CopyFrom(
-                numpy_helper.from_array(numpy_helper.to_array(tensor).astype(np.float32), tensor.name)
-            )
-    for value in (*graph.input, *graph.output, *graph.value_info):
-        if value.type.tensor_type.elem_type in HALVES:
-            value.type.tensor_type.elem_type = TensorProto.FLOAT
+    for node in graph.all_nodes():
+        for name, attribute in node.attributes.items():
+            if name in ("to", "dtype") and attribute.value in HALVES:
+                node.attributes[name] = ir.AttrInt64(name, ir.DataType.FLOAT)
+            elif attribute.type == ir.AttributeType.TENSOR:
+                node.attributes[name] = ir.AttrTensor(name, wide(attribute.as_tensor()))
+    for each in (graph, *graph.subgraphs()):
+        for value in ir.convenience.create_value_mapping(each, include_subgraphs=False).values():
+            if isinstance(value.type, ir.TensorType):
+                value.type = ir.TensorType(_widened(value.type.dtype))
+            if value.const_value is not None:
+                value.const_value = wide(value.const_value)
