@@ -21,7 +21,7 @@ from quantir.loops.expr import (
     Reduce,
     is_float,
 )
-from quantir.loops.index import Index, Quotient, Var
+from quantir.loops.index import Index, Quotient, Var, linearize
 from quantir.loops.node import Node, find, walk
 from quantir.loops.tensors import Constant, Load
 
@@ -83,12 +83,15 @@ class _Evaluator:
     def _compute(self, node: Node) -> Any:
         if isinstance(node, Index):
             total: Any = 0
-            for monomial, factor in node.terms:
+            for monomial, factor in reversed(node.terms):  # Inner loops first, so NumPy adds long runs.
                 term: Any = factor
                 for atom in monomial:
                     term = term * self.value(atom)
                 total = total + term
             return total
+        if isinstance(node, Load) and isinstance(node.tensor, Constant):
+            position = self.value(linearize(node.indices, node.tensor.shape))
+            return node.tensor.data.take(position, mode="clip")  # A guard's other side may be out of bounds.
         parts = [self.value(part) for part in node.parts]
         match node:
             case Const():
@@ -101,10 +104,6 @@ class _Evaluator:
                 return scalar_ops.evaluate(node.name, parts, node.dtype, node.predicate)
             case Guard():
                 return np.where(*parts)
-            case Load(tensor=Constant(data=data)):  # A guard's unchosen side may be out of bounds.
-                return data[
-                    tuple(np.clip(at, 0, size - 1) for at, size in zip(parts, data.shape, strict=True))
-                ]
             case Reduce():
                 body = np.broadcast_arrays(parts[0], *(self._values[var] for var in node.over))[0]
                 axes = tuple(self._axes[var] for var in node.over)

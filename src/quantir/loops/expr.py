@@ -237,7 +237,7 @@ def within(position: Indexable, size: Indexable) -> Expr:
 
 
 def equal(left: Indexable, right: Indexable) -> Expr:
-    return at_least(left, right) & at_least(right, left)
+    return TRUE if left is right else at_least(left, right) & at_least(right, left)
 
 
 def least(left: Indexable, right: Indexable) -> Index:
@@ -260,7 +260,7 @@ def select(condition: Expr, then: Expr, otherwise: Expr) -> Expr:
 def apply(name: str, *operands: Expr, dtype: DType | None = None, predicate: int | None = None) -> Expr:
     """The op `name` on `operands`, folded if it can be. Its type is the first operand's unless given."""
     dtype = operands[0].dtype if dtype is None else dtype
-    values = [np.asarray(operand.value) for operand in operands if isinstance(operand, Const)]
+    values = [np.asarray(operand.value) for operand in operands if type(operand) is Const]
     if len(values) == len(operands) and scalar_ops.can_evaluate(name):
         with np.errstate(all="ignore"):
             return const(scalar_ops.evaluate(name, values, dtype, predicate), dtype)

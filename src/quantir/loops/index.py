@@ -10,7 +10,7 @@ import itertools
 import math
 import operator
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property, lru_cache
 from typing import Any
 
@@ -89,14 +89,10 @@ class Index(Node, metaclass=Interned):
     """A sum of monomials with integer coefficients. Build one with `index` and the operators."""
 
     def __init__(self, terms: tuple[Term, ...]) -> None:
-        super().__init__(*dict.fromkeys(atom for monomial, _ in terms for atom in monomial))
+        super().__init__(*{atom: None for monomial, _ in terms for atom in monomial})
         self.terms = terms
         self.offset = terms[0][1] if terms and not terms[0][0] else 0
         self.static: int | None = None if self.parts else self.offset
-
-    @staticmethod
-    def key(terms: tuple[Term, ...]) -> Hashable:
-        return tuple([(factor, *map(_serial, monomial)) for monomial, factor in terms])
 
     def rebuild(self, parts: Sequence[Any]) -> Index:
         new = {old: part for old, part in zip(self.parts, parts, strict=True) if part is not old}
@@ -118,13 +114,37 @@ class Index(Node, metaclass=Interned):
         return None
 
     def __add__(self, other: Indexable) -> Index:
-        return _collect((*self.terms, *_terms(other)))
-
-    def __mul__(self, other: Indexable) -> Index:
-        return self if other == 1 or other is ONE else _collect(_multiply(self.terms, _terms(other)))
+        other = index(other)
+        if other.static is None:
+            return other if self is ZERO else _collect(self.terms + other.terms)
+        return self._shifted(other.static)
 
     def __sub__(self, other: Indexable) -> Index:
-        return _collect([*self.terms, *[(monomial, -factor) for monomial, factor in _terms(other)]])
+        other = index(other)
+        if other.static is None:
+            return _collect([*self.terms, *[(monomial, -factor) for monomial, factor in other.terms]])
+        return self._shifted(-other.static)
+
+    def __mul__(self, other: Indexable) -> Index:
+        other = index(other)
+        if other.static is not None:
+            return self._scaled(other.static)
+        return _collect(_multiply(self.terms, other.terms)) if self.parts else other._scaled(self.offset)
+
+    # Most arithmetic is with a number. That keeps the order of the terms, so they need no collecting.
+
+    def _shifted(self, number: int) -> Index:
+        offset, rest = self.offset + number, self.terms[bool(self.offset) :]
+        if not rest or not number:
+            return self if rest else _number(offset)
+        return Index((((), offset), *rest) if offset else rest)
+
+    def _scaled(self, number: int) -> Index:
+        if number in (0, 1):
+            return self if number else ZERO
+        if self.static is not None:
+            return _number(self.static * number)
+        return Index(tuple([(monomial, factor * number) for monomial, factor in self.terms]))
 
     def __floordiv__(self, other: Indexable) -> Index:
         return _floor_divide(self, index(other))
@@ -137,11 +157,13 @@ class Index(Node, metaclass=Interned):
 
     def split(self, var: Var) -> tuple[Index, Index]:
         """The terms that are free of `var`, and the others."""
-        free = _collect(term for term in self.terms if not any(var in atom.vars for atom in term[0]))
-        return free, self - free
+        moving = tuple([term for term in self.terms if any(var in atom.vars for atom in term[0])])
+        return Index(tuple([term for term in self.terms if term not in moving])), Index(moving)
 
     def stride(self, var: Var) -> Index | None:
         """How far one step of `var` moves this index, if that is the same everywhere."""
+        if var not in self.vars:
+            return ZERO
         moving = self.split(var)[1]
         if len(moving.terms) == 1 and moving.terms[0][0] == (var,):
             return index(moving.terms[0][1])
@@ -203,10 +225,6 @@ Indexable = Index | Atom | int
 _serial = operator.attrgetter("serial")
 
 
-def _terms(value: Indexable) -> Sequence[Term]:
-    return [((), value)] if type(value) is int else index(value).terms
-
-
 def _multiply(first: Iterable[Term], second: Sequence[Term]) -> list[Term]:
     return [
         (tuple(sorted(left + right, key=_serial)) if left and right else left + right, a * b)
@@ -226,16 +244,16 @@ def _collect(terms: Iterable[Term]) -> Index:
 
 
 def index(value: Indexable) -> Index:
-    if isinstance(value, Index):
+    if type(value) is Index:
         return value
     if isinstance(value, Atom):
-        return ZERO if isinstance(value, Var) and value.size is ONE else Index((((value,), 1),))
-    return _number(int(value))
+        return ZERO if type(value) is Var and value.size is ONE else Index((((value,), 1),))
+    return _number(value)
 
 
 @lru_cache(maxsize=4096)
 def _number(value: int) -> Index:
-    return Index((((), value),) if value else ())
+    return Index((((), int(value)),) if value else ())
 
 
 ZERO, ONE = index(0), index(1)
@@ -258,20 +276,17 @@ def extent(variables: Iterable[Var]) -> Index:
 
 
 def substitute(root: N, values: Mapping[Var, Indexable]) -> N:
-    def rule(node: Node) -> Node | None:
-        if node.vars.isdisjoint(values):
-            return node
-        return index(values[node]) if isinstance(node, Var) else None
-
-    return rewrite(root, rule)
+    changed = {var: index(value) for var, value in values.items() if var in root.vars}
+    variables = frozenset(changed)
+    return rewrite(root, lambda node: node if variables.isdisjoint(node.vars) else changed.get(node))
 
 
 def linearize(digits: Sequence[Indexable], sizes: Sequence[Index]) -> Index:
     """The position of `digits` in a row-major array of `sizes`."""
-    position = ZERO
+    terms: list[Term] = []
     for digit, size in zip(digits, sizes, strict=True):
-        position = position * size + digit
-    return position
+        terms = [*_multiply(terms, size.terms), *index(digit).terms]
+    return _collect(terms)
 
 
 def delinearize(position: Indexable, sizes: Sequence[Index]) -> tuple[Index, ...]:
@@ -323,6 +338,9 @@ def is_within(value: Index, size: Indexable) -> bool:
 def _divide_terms(dividend: Index, divisor: Index) -> tuple[Index, Index]:
     """The multiple of `divisor` that the terms of `dividend` spell out, and the rest."""
     lead, lead_factor = divisor.terms[-1]
+    if not lead:
+        whole = [(x, factor // lead_factor) for x, factor in dividend.terms if factor % lead_factor == 0]
+        return Index(tuple(whole)), Index(tuple([term for term in dividend.terms if term[1] % lead_factor]))
     multiple, rest = ZERO, dividend
     for monomial, factor in reversed(dividend.terms):
         others = Counter(monomial)

@@ -5,12 +5,16 @@ from __future__ import annotations
 import itertools
 import threading
 import weakref
-from collections.abc import Callable, Hashable, Iterator, Sequence
-from typing import Any, ClassVar, TypeVar
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import Any, TypeVar
 
 N = TypeVar("N", bound="Node")
 
 next_serial = itertools.count().__next__
+
+_NO_VARS: frozenset[Any] = frozenset()
+_TABLE: dict[Hashable, _Entry] = {}
+_LOCK = threading.RLock()
 
 
 class Node:
@@ -19,66 +23,66 @@ class Node:
     def __init__(self, *parts: Node) -> None:
         self.parts = parts
         self.serial = next_serial()
-        self.vars: frozenset[Any] = frozenset().union(*[part.vars for part in parts])
+        self.vars: frozenset[Any] = _NO_VARS
+        for part in parts:
+            if not part.vars <= self.vars:  # Most nodes can share the set of one of their parts.
+                self.vars = part.vars if self.vars <= part.vars else self.vars | part.vars
 
     def rebuild(self, parts: Sequence[Any]) -> Node:
         """This node over other parts, simplified."""
         raise NotImplementedError
 
 
+class _Entry(weakref.ref[Node]):
+    """A node in the table of `Interned`, which leaves the table when the node dies."""
+
+    __slots__ = ("key",)
+    key: Hashable
+
+    def remove(self) -> None:
+        with _LOCK:
+            if _TABLE.get(self.key) is self:
+                del _TABLE[self.key]
+
+
 class Interned(type):
-    """Makes equal arguments construct the same object, so that `is` compares expressions in constant time.
-
-    The table holds no node alive: a class's `key` names nodes by their serial numbers.
-    """
-
-    _instances: ClassVar[weakref.WeakValueDictionary[Hashable, Any]] = weakref.WeakValueDictionary()
-    _lock = threading.RLock()
-
-    def key(cls, *arguments: Any) -> Hashable:
-        return tuple([_identity(argument) for argument in arguments])
+    """Makes equal arguments construct the same object, so that `is` compares expressions in constant time."""
 
     def __call__(cls, *arguments: Hashable) -> Any:
-        key = cls, cls.key(*arguments)
-        with Interned._lock:
-            instance = Interned._instances.get(key)
-            if instance is None:
-                instance = Interned._instances[key] = super().__call__(*arguments)
-        return instance
+        key = cls, arguments
+        if (entry := _TABLE.get(key)) and (node := entry()):
+            return node
+        with _LOCK:
+            if not (entry := _TABLE.get(key)) or not (node := entry()):
+                node = super().__call__(*arguments)
+                entry = _TABLE[key] = _Entry(node, _Entry.remove)
+                entry.key = key
+        return node
 
 
-def _identity(argument: Any) -> Hashable:
-    if type(argument) is tuple:
-        return tuple([node.serial for node in argument])
-    return getattr(argument, "serial", argument)
+def rewrite(root: N, rule: Callable[[Any], Node | None], done: dict[Node, Any] | None = None) -> N:
+    """Replace, from the top down, each node for which `rule` has an answer. Answers are not revisited.
+
+    `done` holds the answers so far, and may be shared between calls with the same rule.
+    """
+    done = {} if done is None else done
+    result = done.get(root) or rule(root)
+    if result is None:
+        parts = tuple([done.get(part) or rewrite(part, rule, done) for part in root.parts])
+        result = root if parts == root.parts else root.rebuild(parts)
+    done[root] = result
+    return result  # type: ignore[return-value]
 
 
-def rewrite(root: N, rule: Callable[[Any], Node | None]) -> N:
-    """Replace, from the top down, each node for which `rule` has an answer. Answers are not revisited."""
-    done: dict[Node, Node] = {}
-
-    def visit(node: Node) -> Node:
-        if node not in done:
-            result = rule(node)
-            if result is None:
-                parts = [visit(part) for part in node.parts]
-                result = node if tuple(parts) == node.parts else node.rebuild(parts)
-            done[node] = result
-        return done[node]
-
-    return visit(root)  # type: ignore[return-value]
-
-
-def walk(*roots: Node) -> Iterator[Node]:
+def walk(*roots: Node) -> Iterable[Node]:
     """Every node under `roots`, once, in a fixed order."""
-    seen: set[Node] = set()
-    pending = list(reversed(roots))
+    seen: dict[Node, None] = {}
+    pending = list(roots[::-1])
     while pending:
-        node = pending.pop()
-        if node not in seen:
-            seen.add(node)
-            yield node
-            pending.extend(reversed(node.parts))
+        if (node := pending.pop()) not in seen:
+            seen[node] = None
+            pending += node.parts[::-1]
+    return seen
 
 
 def find(kind: type[N], *roots: Node) -> list[N]:

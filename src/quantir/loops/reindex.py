@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from quantir.loops.expr import Expr
 from quantir.loops.index import (
     ONE,
     ZERO,
@@ -16,7 +17,7 @@ from quantir.loops.index import (
     total,
     unflatten,
 )
-from quantir.loops.node import Node, find
+from quantir.loops.node import Node, find, walk
 
 Substitution = dict[Var, Index]
 
@@ -25,16 +26,22 @@ def _compose(first: Substitution, second: Substitution) -> Substitution:
     return {var: substitute(value, second) for var, value in first.items()}
 
 
-def _count_divisions(roots: Sequence[Node], values: Substitution) -> int:
-    return len(find(Quotient, *(substitute(root, values) for root in roots)))
+def _indices(roots: Sequence[Node]) -> list[Index]:
+    """The outermost indices in `roots`. To find divisions, nothing else needs substituting."""
+    parts = (part for node in walk(*roots) if isinstance(node, Expr) for part in node.parts)
+    return [part for part in dict.fromkeys([*roots, *parts]) if isinstance(part, Index)]
+
+
+def _divisions(indices: Sequence[Index], values: Substitution) -> list[Quotient]:
+    return find(Quotient, *(substitute(position, values) for position in indices))
 
 
 def split_loops(loops: Sequence[Var], roots: Sequence[Node]) -> tuple[list[Var], Substitution]:
     """Split each loop that `roots` divide by a factor of its size. Also gives the old loops' values."""
     values = {var: index(var) for var in loops}
-    loops = [var for var in loops if var.size is not ONE]
+    loops, indices = [var for var in loops if var.size is not ONE], _indices(roots)
     while True:
-        for quotient in find(Quotient, *(substitute(root, values) for root in roots)):
+        for quotient in _divisions(indices, values):
             var, factor = quotient.dividend.atom, quotient.divisor
             if isinstance(var, Var) and var in loops and not factor.vars and var.size % factor is ZERO:
                 outer, inner = Var(var.size // factor), Var(factor)
@@ -49,13 +56,14 @@ def split_loops(loops: Sequence[Var], roots: Sequence[Node]) -> tuple[list[Var],
 def merge_loops(loops: Sequence[Var], roots: Sequence[Node]) -> tuple[list[Var], Substitution]:
     """Merge neighbouring loops wherever `roots` then need no more divisions, as `split_loops` splits them."""
     values = {var: index(var) for var in loops}
-    divisions = _count_divisions(roots, values)
+    indices = _indices(roots)
+    divisions = len(find(Quotient, *indices))
     merged: list[Var] = []
     for var in loops:
         if merged:
             both = Var(extent([merged[-1], var]))
             attempt = _compose(values, unflatten(both, [merged[-1], var]))
-            if _count_divisions(roots, attempt) <= divisions:
+            if len(_divisions(indices, attempt)) <= divisions:
                 merged[-1], values = both, attempt
                 continue
         merged.append(var)

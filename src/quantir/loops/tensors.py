@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
+import numpy as np
 from numpy.typing import NDArray
 
 from quantir.loops.expr import DType, Expr
@@ -40,7 +41,7 @@ class Constant(Tensor):
 
     def __init__(self, data: NDArray[Any]) -> None:
         super().__init__(tuple(map(index, data.shape)), data.dtype)
-        self.data = data
+        self.data = np.asarray(data, order="C")
 
 
 class VariableLengthConstant(Constant):

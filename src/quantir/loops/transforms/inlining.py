@@ -9,6 +9,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 from quantir.loops.expr import Expr
@@ -79,13 +80,11 @@ def _should_inline(stage: Stage, sites: dict[_Site, int]) -> bool:
 
 def expand(expr: Expr, inlined: Stages) -> Expr:
     """`expr` with each load from one of the `inlined` stages replaced by what that stage computes."""
-    done: dict[Node, Expr] = {}
+    done: dict[Node, Node] = {}
+    return rewrite(expr, partial(_expand_load, inlined, done), done)
 
-    def rule(node: Node) -> Expr | None:
-        if isinstance(node, Load) and node.tensor in inlined:
-            if node not in done:
-                done[node] = rewrite(inlined[node.tensor].at(node.indices), rule)
-            return done[node]
-        return None
 
-    return rewrite(expr, rule)
+def _expand_load(inlined: Stages, done: dict[Node, Node], node: Node) -> Expr | None:
+    if isinstance(node, Load) and node.tensor in inlined:
+        return rewrite(inlined[node.tensor].at(node.indices), partial(_expand_load, inlined, done), done)
+    return None

@@ -90,6 +90,7 @@ class Winograd:
     def channel(self) -> Var:
         return self.contraction.k[-1]
 
+    @functools.cached_property
     def weights(self) -> Array:
         """As [tap row, tap column, channel, filter]."""
         column = Var(extent(self.contraction.columns))
@@ -136,7 +137,7 @@ def _cycles(plan: Winograd, kernel: MicroKernel) -> float:
 def _is_exact(plan: Winograd) -> bool:
     transform, weights, inputs = (
         plan.transform,
-        plan.weights().astype(np.int64),
+        plan.weights.astype(np.int64),
         value_range(plan.contraction.lhs),
     )
 
@@ -175,7 +176,7 @@ def winograd_stages(plan: Winograd) -> tuple[tuple[Stage, Stage, Stage, Stage], 
     inputs = UnrolledStage.of([*tile, *point, channel], transformed, node, stored=True, unrolled=point)
 
     g = np.array(transform.g, np.int16)
-    filters = Constant(np.einsum("ai,bj,ijcf->abcf", g, g, plan.weights().astype(np.int16), optimize=True))
+    filters = Constant(np.einsum("ai,bj,ijcf->abcf", g, g, plan.weights.astype(np.int16), optimize=True))
     term = inputs[inputs.vars].to(I32) * filters[*point, channel, column].to(I32)
     sums = Stage.of(
         [*tile, *point, column], Reduce("arith.addi", (channel,), term, const(0, I32)), node, stored=True

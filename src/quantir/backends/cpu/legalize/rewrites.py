@@ -18,25 +18,26 @@ _SIGNED_DIVISIONS = ("arith.divsi", "arith.floordivsi", "arith.ceildivsi")
 _OTHER_DIVISIONS = ("arith.divui", "arith.ceildivui", "arith.remsi", "arith.remui")
 
 
-def legalize(expr: E, target: Target) -> E:
-    @functools.cache
-    def rule(node: Node) -> Expr | None:
-        if not isinstance(node, Op | Reduce):
-            return None
-        if isinstance(node, Op) and (simpler := rounding.simplify_quantize(node, target)):
-            return rewrite(simpler, rule)
-        parts = [rewrite(part, rule) for part in node.parts if isinstance(part, Expr)]
-        if isinstance(node, Reduce):
-            wide = [_widen(part, target) for part in parts]
-            return _narrow(Reduce(node.combiner, node.over, *wide), node, target)
-        if node.name in ("arith.select", "arith.bitcast"):
-            return apply(node.name, *parts, dtype=node.dtype)
-        wide, dtype = [_widen(part, target) for part in parts], F32 if node.dtype in _HALVES else node.dtype
-        if node.name in ("arith.extf", "arith.truncf"):
-            return _narrow(wide[0].to(dtype), node, target)
-        return _narrow(_expand(apply(node.name, *wide, dtype=dtype, predicate=node.predicate)), node, target)
+def legalize(expr: E, target: Target, done: dict[Node, Node] | None = None) -> E:
+    done = {} if done is None else done
+    return rewrite(expr, functools.partial(_legalize_node, target, done), done)
 
-    return rewrite(expr, rule)
+
+def _legalize_node(target: Target, done: dict[Node, Node], node: Node) -> Expr | None:
+    if not isinstance(node, Op | Reduce):
+        return None
+    if isinstance(node, Op) and (simpler := rounding.simplify_quantize(node, target)):
+        return legalize(simpler, target, done)
+    parts = [legalize(part, target, done) for part in node.parts if isinstance(part, Expr)]
+    if isinstance(node, Reduce):
+        wide = [_widen(part, target) for part in parts]
+        return _narrow(Reduce(node.combiner, node.over, *wide), node, target)
+    if node.name in ("arith.select", "arith.bitcast"):
+        return apply(node.name, *parts, dtype=node.dtype)
+    wide, dtype = [_widen(part, target) for part in parts], F32 if node.dtype in _HALVES else node.dtype
+    if node.name in ("arith.extf", "arith.truncf"):
+        return _narrow(wide[0].to(dtype), node, target)
+    return _narrow(_expand(apply(node.name, *wide, dtype=dtype, predicate=node.predicate)), node, target)
 
 
 def _widen(value: Expr, target: Target) -> Expr:
