@@ -5,18 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from quantir.loops.expr import Expr
-from quantir.loops.index import (
-    ONE,
-    ZERO,
-    Index,
-    Quotient,
-    Var,
-    extent,
-    index,
-    substitute,
-    total,
-    unflatten,
-)
+from quantir.loops.index import ONE, ZERO, Index, Quotient, Var, extent, index, substitute, total, unflatten
 from quantir.loops.node import Node, find, walk
 
 Substitution = dict[Var, Index]

@@ -10,7 +10,7 @@ import numpy as np
 from torch_mlir import ir
 from torch_mlir.dialects import llvm, scf, vector
 
-from quantir.loops.expr import BOOL, F32, F64, I8, I64, INTEGER_PREDICATES, DType
+from quantir.loops.expr import BOOL, F32, F64, FLOAT_PREDICATES, I8, I64, INTEGER_PREDICATES, DType
 
 _DYNAMIC_INDEX = -(2**31)
 """How `llvm.getelementptr` marks an index that is an operand."""
@@ -72,9 +72,16 @@ class Builder:
         return self.op(name, *self.align(*operands)[0])
 
     def compare(self, predicate: str, left: ir.Value, right: ir.Value | int, dtype: DType = I64) -> ir.Value:
-        operands, width = self.align(left, self.constant(right, dtype) if isinstance(right, int) else right)
-        code = ir.IntegerAttr.get(self.type(I64), INTEGER_PREDICATES.index(predicate))
-        return self.op("arith.cmpi", *operands, result=self.type(BOOL, width), predicate=code)
+        right = self.constant(right, dtype) if isinstance(right, int) else right
+        return self.comparison("arith.cmpi", INTEGER_PREDICATES.index(predicate), left, right)
+
+    def compare_floats(self, predicate: str, left: ir.Value, right: ir.Value) -> ir.Value:
+        return self.comparison("arith.cmpf", FLOAT_PREDICATES.index(predicate), left, right)
+
+    def comparison(self, name: str, predicate: int, *sides: ir.Value) -> ir.Value:
+        operands, width = self.align(*sides)
+        code = ir.IntegerAttr.get(self.type(I64), predicate)
+        return self.op(name, *operands, result=self.type(BOOL, width), predicate=code)
 
     def shuffle(self, value: ir.Value, lanes: Iterable[int]) -> ir.Value:
         return vector.shuffle(value, value, list(lanes))

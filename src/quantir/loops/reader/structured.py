@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 from torch_mlir import ir
 
+from quantir.loops.combiners import COMBINERS
 from quantir.loops.expr import Carried, Const, Expr, Fold, Op, Reduce, at_least, equal, value_of
 from quantir.loops.graph import Origin, Stage
 from quantir.loops.index import ONE, Index, Var, extent, index
@@ -14,26 +15,6 @@ from quantir.loops.node import find
 from quantir.loops.reader.scalars import read_affine
 from quantir.loops.reader.state import OpReader, Reader
 from quantir.loops.tensors import Tensor
-
-_COMBINERS = frozenset(
-    f"arith.{name}"
-    for name in [
-        "addi",
-        "addf",
-        "muli",
-        "mulf",
-        "andi",
-        "ori",
-        "maxsi",
-        "minsi",
-        "maxui",
-        "minui",
-        "maximumf",
-        "minimumf",
-        "maxnumf",
-        "minnumf",
-    ]
-)
 
 
 def reduction(
@@ -45,7 +26,7 @@ def reduction(
     for position, (own, update) in enumerate(zip(carried, updates, strict=True)):
         terms = [term for term in update.operands if term is not own] if isinstance(update, Op) else []
         simple = len(terms) == 1 and not any(value in carried for value in find(Carried, *terms))
-        if isinstance(update, Op) and update.name in _COMBINERS and simple:
+        if isinstance(update, Op) and update.name in COMBINERS and simple:
             results.append(Reduce(update.name, loops, terms[0], initial[position]))
         else:
             order = sorted(range(len(carried)), key=lambda other: other != position)

@@ -8,8 +8,7 @@ from torch_mlir import ir
 from quantir.backends.cpu.builder import Builder, width_of
 from quantir.backends.cpu.codegen.frame import Frame
 from quantir.backends.cpu.legalize import rounding
-from quantir.loops.expr import BOOL, F16, F32, FLOAT_PREDICATES, I64, Const, DType, Expr, Op, const
-from quantir.loops.ranges import Range
+from quantir.loops.expr import F16, F32, Const, DType, Op
 from quantir.runtime.targets import Target
 
 _INSTRUCTIONS = frozenset(
@@ -33,31 +32,12 @@ _INSTRUCTIONS = frozenset(
 """The math ops that LLVM compiles. The others call the C library, a lane at a time."""
 
 
-def identity(combiner: str, dtype: DType) -> Expr:
-    """The value that leaves the result of a reduction as it is."""
-    name = combiner.removeprefix("arith.")
-    if name in ("muli", "mulf"):
-        return const(1, dtype)
-    if name in ("andi", "minui"):
-        return const(-1, dtype)
-    if name in ("maxnumf", "minnumf"):
-        return const(np.nan, dtype)
-    if name in ("maximumf", "minimumf"):
-        return const(-np.inf if name == "maximumf" else np.inf, dtype)
-    if name in ("maxsi", "minsi"):
-        bounds = Range(-1, 0) if dtype == BOOL else Range.of(dtype)
-        return const(bounds.low if name == "maxsi" else bounds.high, dtype)
-    return const(0, dtype)
-
-
 def emit_op(frame: Frame, target: Target, op: Op, values: list[ir.Value]) -> ir.Value:
     build = frame.build
     operands, width = build.align(*values)
     result = build.type(op.dtype, width)
     if op.predicate is not None:
-        return build.op(
-            op.name, *operands, result=result, predicate=ir.IntegerAttr.get(build.type(I64), op.predicate)
-        )
+        return build.comparison(op.name, op.predicate, *operands)
     if op.name == rounding.PACK:
         return rounding.emit_pack(build, target, operands[0])
     if op.name == "arith.bitcast":
@@ -83,12 +63,6 @@ def _call_by_lane(frame: Frame, name: str, dtype: DType, *operands: ir.Value) ->
     return build.gather_lanes(lanes) if width else lanes[0]
 
 
-def _compare(build: Builder, predicate: str, left: ir.Value, right: ir.Value) -> ir.Value:
-    operands, width = build.align(left, right)
-    code = ir.IntegerAttr.get(build.type(I64), FLOAT_PREDICATES.index(predicate))
-    return build.op("arith.cmpf", *operands, result=build.type(BOOL, width), predicate=code)
-
-
 def _remainder(frame: Frame, dtype: DType, x: ir.Value, y: ir.Value) -> ir.Value:
     """C's `fmod`, which is called only if a quotient is huge or an operand is not finite.
 
@@ -99,10 +73,10 @@ def _remainder(frame: Frame, dtype: DType, x: ir.Value, y: ir.Value) -> ir.Value
     top, bottom = build.op("math.absf", x), build.op("math.absf", y)
     quotient = build.op("math.trunc", build.op("arith.divf", top, bottom))
     rest = build.op("math.fma", build.op("arith.negf", quotient), bottom, top)
-    is_negative = _compare(build, "olt", rest, build.constant(0, dtype))
+    is_negative = build.compare_floats("olt", rest, build.constant(0, dtype))
     mended = build.op("arith.select", is_negative, build.op("arith.addf", rest, bottom), rest)
-    is_huge = _compare(build, "oge", quotient, build.constant(1 / np.finfo(dtype).eps, dtype))
-    is_hard = build.op("arith.ori", is_huge, _compare(build, "uno", rest, rest))
+    is_huge = build.compare_floats("oge", quotient, build.constant(1 / np.finfo(dtype).eps, dtype))
+    is_hard = build.op("arith.ori", is_huge, build.compare_floats("uno", rest, rest))
     return build.choose(
         build.any(is_hard) if width_of(x) else is_hard,
         x.type,
@@ -119,6 +93,8 @@ def _extremum(build: Builder, op: Op, operands: list[ir.Value]) -> ir.Value:
     is_number = [isinstance(x, Const) and not np.isnan(x.value) for x in op.operands]
     a, b = reversed(operands) if is_number[1] else operands
     chosen = build.op(
-        "arith.select", _compare(build, "ogt" if op.name == "arith.maximumf" else "olt", a, b), a, b
+        "arith.select", build.compare_floats("ogt" if op.name == "arith.maximumf" else "olt", a, b), a, b
     )
-    return chosen if any(is_number) else build.op("arith.select", _compare(build, "uno", a, a), a, chosen)
+    return (
+        chosen if any(is_number) else build.op("arith.select", build.compare_floats("uno", a, a), a, chosen)
+    )

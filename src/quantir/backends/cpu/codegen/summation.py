@@ -11,8 +11,8 @@ from collections.abc import Sequence
 
 from torch_mlir import ir
 
-from quantir.backends.cpu.builder import Builder, width_of
-from quantir.loops.expr import BOOL, F32, F64, FLOAT_PREDICATES, I64, Reduce
+from quantir.backends.cpu.builder import Builder
+from quantir.loops.expr import F32, F64, Reduce
 from quantir.loops.index import Index, Var, extent
 
 _BLOCK = 16
@@ -44,6 +44,5 @@ def add_block(
     updated = build.op("arith.addf", total, term)
     lost = build.op("arith.addf", build.op("arith.subf", total, updated), term)
     probe = build.op("arith.subf", lost, lost)
-    ordered = ir.IntegerAttr.get(build.type(I64), FLOAT_PREDICATES.index("ord"))
-    finite = build.op("arith.cmpf", probe, probe, result=build.type(BOOL, width_of(lost)), predicate=ordered)
+    finite = build.compare_floats("ord", probe, probe)
     return [updated, build.op("arith.select", finite, lost, zero)]
