@@ -62,10 +62,10 @@ def check_writable(path: StrPath) -> None:
 
 
 @contextmanager
-def atomic_write(path: StrPath) -> Iterator[BinaryIO]:
+def atomic_write(path: StrPath, *, sync: bool = True) -> Iterator[BinaryIO]:
     """Yield a binary file that replaces `path` when the block ends, and vanishes if the block raises.
 
-    The new file has the permissions of the one that it replaces.
+    The new file has the permissions of the one that it replaces. Without `sync`, a power cut may damage it.
     """
     if os.path.exists(path) and not os.path.isfile(path):
         # A pipe or a device, such as /dev/stdout, is written to and not replaced. A folder raises.
@@ -83,7 +83,8 @@ def atomic_write(path: StrPath) -> Iterator[BinaryIO]:
                 copy_permissions(target, unfinished)
             yield file
             file.flush()
-            os.fsync(file.fileno())
+            if sync:
+                os.fsync(file.fileno())
         unfinished.replace(target)
     except OSError as error:
         if error.filename == str(unfinished):

@@ -1,7 +1,7 @@
-"""The disk cache of compiled models.
+"""The disk cache of compiled models, and of their kernels.
 
-An entry is a .quantir file named by its key. It is written whole and checked when read, so any number of
-processes may share a folder without locks. A cache that cannot be used costs time and nothing else.
+An entry is a .quantir or .kernel file named by its key. It is written whole and checked when read, so any
+number of processes may share a folder without locks. A cache that cannot be used costs time and nothing else.
 """
 
 from __future__ import annotations
@@ -18,11 +18,12 @@ import stat
 import struct
 import sys
 import time
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
 from quantir.errors import ArchiveError, UsageError
-from quantir.files import PARTIAL_SUFFIX
+from quantir.files import PARTIAL_SUFFIX, atomic_write
 from quantir.runtime import archive
 from quantir.runtime.program import Program
 from quantir.runtime.signature import Signature
@@ -42,7 +43,10 @@ _TOOLS = (
     "torchao",
 )
 _DEFAULT_MEGABYTES = 4096
-_ENTRY = re.compile(r"[0-9a-f]{64}\.quantir")
+_ENTRY = re.compile(r"[0-9a-f]{64}\.(quantir|kernel)")
+_MOST_KERNELS = 4096
+"""They are so small that the limit on bytes would let the folder grow too long to list."""
+_CHECKSUM_BYTES = hashlib.sha256().digest_size
 _PARTIAL = re.compile(rf"\.[0-9a-f]{{16}}{re.escape(PARTIAL_SUFFIX)}")
 _ABANDONED_AFTER_SECONDS = 3600
 
@@ -139,17 +143,40 @@ class Cache:
         except (ArchiveError, OSError) as error:
             logger.warning("The model was not cached: %s", error)
 
+    def get_kernel(self, digest: str) -> bytes | None:
+        path = self._kernel_path(digest)
+        try:
+            data = path.read_bytes() if path.is_file() else b""
+            os.utime(path)
+        except OSError:
+            return None
+        checksum, code = data[:_CHECKSUM_BYTES], data[_CHECKSUM_BYTES:]
+        return code if hashlib.sha256(code).digest() == checksum else None
+
+    def put_kernels(self, kernels: Mapping[str, bytes]) -> None:
+        try:
+            for digest, code in kernels.items():
+                with atomic_write(self._kernel_path(digest), sync=False) as file:
+                    file.write(hashlib.sha256(code).digest() + code)
+            self._trim()
+        except OSError as error:
+            logger.warning("The kernels were not cached: %s", error)
+
+    def _kernel_path(self, digest: str) -> Path:
+        return self.folder / f"{hashlib.sha256(f'{digest}{_compiler_digest()}'.encode()).hexdigest()}.kernel"
+
     def _trim(self) -> None:
         """Drop the entries that were used longest ago, and what killed writers left. Other files stay."""
         files = []
         for path in self.folder.iterdir():
             with contextlib.suppress(FileNotFoundError):  # Another process is trimming too.
                 files.append((path.stat(), path))
-        total = 0
+        total = kernels = 0
         for status, path in sorted(files, key=lambda file: -file[0].st_mtime):
             if _ENTRY.fullmatch(path.name):
                 total += status.st_size
-                if total > self.limit_bytes:
+                kernels += (is_kernel := path.suffix == ".kernel")
+                if total > self.limit_bytes or (is_kernel and kernels > _MOST_KERNELS):
                     path.unlink(missing_ok=True)
             elif _PARTIAL.fullmatch(path.name) and time.time() - status.st_mtime > _ABANDONED_AFTER_SECONDS:
                 path.unlink(missing_ok=True)

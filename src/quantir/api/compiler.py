@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from quantir import extras
@@ -63,6 +64,7 @@ def compile(
     imported = imported or source.import_model()
     if fingerprint and source.reads_files and source.fingerprint() != fingerprint:
         store = None  # A file changed meanwhile, so the key may not stand for what was imported.
+    codegen = replace(codegen, kernel_cache=store)
     program = extras.require("quantir.api.lowering").build(imported, codegen, precompute_scales, progress)
     if store:
         store.put(key, program, imported.signature)

@@ -6,7 +6,7 @@ A row imports its code generator only when it is asked to compile, so loading a 
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, Protocol
 
@@ -28,13 +28,24 @@ class Executable(Protocol):
         """
 
 
+class KernelCache(Protocol):
+    """Compiled kernels, by a digest of all that decides their code besides the compiler's version."""
+
+    def get_kernel(self, digest: str) -> bytes | None: ...
+    def put_kernels(self, kernels: Mapping[str, bytes]) -> None: ...
+
+
 @dataclass(frozen=True)
 class CodegenOptions:
-    """Everything besides the module that decides what a back end generates. It is part of the cache key."""
+    """Everything besides the module that decides what a back end generates. It is part of the cache key.
+
+    `kernel_cache` only saves time, and is not.
+    """
 
     backend: str
     target: str
     threads: int
+    kernel_cache: KernelCache | None = field(default=None, repr=False, compare=False)
 
 
 @dataclass(frozen=True)
@@ -80,7 +91,9 @@ class Backend:
 def _call_cpu(function: str, module: Any, signature: Signature, options: CodegenOptions) -> Any:
     compiler = extras.require("quantir.backends.cpu")
     return getattr(compiler, function)(
-        module, signature, compiler.CpuOptions(options.target, options.threads)
+        module,
+        signature,
+        compiler.CpuOptions(options.target, options.threads, kernel_cache=options.kernel_cache),
     )
 
 

@@ -79,7 +79,7 @@ def test_equal_layers_share_their_code_but_not_their_weights():
 
     assert len(check(function, whole(24, 32)).kernels) == 6
     assembly = emit_assembly(*lowered(function, whole(24, 32)), CpuOptions())
-    assert "kernel0:" in assembly and "kernel1:" not in assembly
+    assert assembly.count("\nkernel_") == 1
 
 
 @pytest.mark.parametrize("target", [None, "portable"])

@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from contextlib import closing
+from dataclasses import replace
 
 from torch_mlir import ir
 
-from quantir.backends.cpu.codegen import machine_code
-from quantir.backends.cpu.codegen.host import emit_program
+from quantir.backends.cpu.codegen.host import ProgramEmitter
+from quantir.backends.cpu.codegen.machine_code import FunctionCompiler
 from quantir.backends.cpu.options import CpuOptions
 from quantir.backends.cpu.schedule.kernels import Kernel, LoopKernel, TiledKernel
 from quantir.backends.cpu.schedule.memory import plan_memory
 from quantir.backends.cpu.schedule.steps import schedule
+from quantir.errors import UsageError
 from quantir.ir.context import entered
 from quantir.loops.expr import Computed, is_float
 from quantir.loops.graph import Graph
@@ -20,49 +22,73 @@ from quantir.loops.node import find
 from quantir.loops.reader import read_module
 from quantir.loops.tensors import Load
 from quantir.runtime import program
+from quantir.runtime.cpu import entry_symbol
+from quantir.runtime.objects import join_objects
 from quantir.runtime.signature import Signature
-from quantir.runtime.targets import Target
 
-Backend = Callable[[ir.Module, Target], bytes]
+
+class ProgramBuilder:
+    """Compiles entry points, one after another, into one program. It must be closed."""
+
+    def __init__(self, options: CpuOptions, *, assembly: bool = False) -> None:
+        self._options, self._machine = options, options.machine
+        self.compiler = FunctionCompiler(self._machine, options.threads, options.kernel_cache, assembly)
+        self._emitter = ProgramEmitter(self.compiler)
+        self._signatures: list[Signature] = []
+        self._contractions: list[program.Contraction] = []
+        self._kernels: list[program.Kernel] = []
+        self._slots = 0
+
+    def add(self, module: ir.Module, signature: Signature) -> None:
+        """Add a module that meets the back ends' contract, as the entry point that `signature` names."""
+        with entered(module):
+            self.add_graph(read_module(module, signature), signature)
+
+    def add_graph(self, graph: Graph, signature: Signature) -> None:
+        """An MLIR context must be current."""
+        if any(each.name == signature.name for each in self._signatures):
+            raise UsageError(f"The program has an entry point called {signature.name!r} already.")
+        scheduled = schedule(graph, self._options)
+        memory = plan_memory(scheduled.actions, set(scheduled.outputs), self._options.isolate_buffers)
+        self._emitter.emit(entry_symbol(signature), scheduled, memory)
+        kernels = [
+            _describe(each) for each in scheduled.actions if isinstance(each, LoopKernel | TiledKernel)
+        ]
+        self._signatures.append(signature)
+        self._contractions += [replace(each, entry_point=signature.name) for each in scheduled.contractions]
+        self._kernels += [replace(each, entry_point=signature.name) for each in kernels]
+        self._slots = max(self._slots, memory.slot_count)
+
+    def finish(self) -> program.Program:
+        return program.Program(
+            backend="cpu",
+            target=self._machine.name,
+            weights=self._emitter.weights.block(),  # First, since LLVM may still be at work.
+            code=join_objects(self.compiler.finish()),
+            contractions=tuple(self._contractions),
+            features=self._machine.features,
+            slots=self._slots,
+            kernels=tuple(self._kernels),
+            faults=tuple(self._emitter.faults),
+            entry_points=tuple(self._signatures) if len(self._signatures) > 1 else (),
+        )
+
+    def close(self) -> None:
+        self.compiler.close()
 
 
 def compile_module(module: ir.Module, signature: Signature, options: CpuOptions) -> program.Program:
     """Compile a module that meets the back ends' contract."""
-    with entered(module):
-        return compile_graph(read_module(module, signature), options)
+    with closing(ProgramBuilder(options)) as builder:
+        builder.add(module, signature)
+        return builder.finish()
 
 
 def emit_assembly(module: ir.Module, signature: Signature, options: CpuOptions) -> str:
-    """The code that `compile_module` would make, as text."""
-    with entered(module):
-        graph = read_module(module, signature)
-        return compile_graph(
-            graph, options, lambda *source: machine_code.to_assembly(*source).encode()
-        ).code.decode()
-
-
-def compile_graph(
-    graph: Graph, options: CpuOptions, assemble: Backend = machine_code.to_object
-) -> program.Program:
-    """Compile `graph`. An MLIR context must be current."""
-    scheduled = schedule(graph, options)
-    actions, machine = scheduled.actions, scheduled.machine
-    memory = plan_memory(actions, set(scheduled.outputs), options.isolate_buffers)
-    module, faults = emit_program(scheduled, memory)
-
-    return program.Program(
-        backend="cpu",
-        target=machine.name,
-        code=assemble(module, machine),
-        weights=memory.weights,
-        contractions=scheduled.contractions,
-        features=machine.features,
-        slots=memory.slot_count,
-        kernels=tuple(
-            _describe(action) for action in actions if isinstance(action, LoopKernel | TiledKernel)
-        ),
-        faults=tuple(faults),
-    )
+    """The code that `compile_module` would make, as text: a listing for each function."""
+    with closing(ProgramBuilder(options, assembly=True)) as builder:
+        builder.add(module, signature)
+        return b"\n".join(builder.compiler.finish()).decode()
 
 
 def _describe(kernel: Kernel) -> program.Kernel:

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from contextlib import closing
+
 import numpy as np
 from torch_mlir import ir
 
-from quantir.backends.cpu.compiler import compile_graph
+from quantir.backends.cpu.compiler import ProgramBuilder
 from quantir.backends.cpu.options import CpuOptions
 from quantir.ir.context import new_context
 from quantir.loops.expr import F32, I32, Reduce, const
@@ -13,6 +15,7 @@ from quantir.loops.graph import Graph, Stage
 from quantir.loops.index import Var
 from quantir.loops.tensors import Constant
 from quantir.runtime.program import Program
+from quantir.runtime.signature import Signature
 
 
 def peak_program(integer: bool, target: str | None = None, threads: int = 2) -> Program:
@@ -27,5 +30,10 @@ def peak_program(integer: bool, target: str | None = None, threads: int = 2) -> 
     left = lhs.cast("extui", I32) if integer else lhs
     total = Reduce("arith.addi" if integer else "arith.addf", (k,), left * rhs.to(dtype), const(0, dtype))
     stage = Stage.of([row, column], total, "peak", stored=True)
-    with new_context(), ir.Location.unknown():
-        return compile_graph(Graph((), (stage,), (stage.tensor,)), CpuOptions(target, threads))
+    with (
+        new_context(),
+        ir.Location.unknown(),
+        closing(ProgramBuilder(CpuOptions(target, threads))) as builder,
+    ):
+        builder.add_graph(Graph((), (stage,), (stage.tensor,)), Signature((), ()))
+        return builder.finish()

@@ -1,10 +1,11 @@
-"""The whole program: each distinct kernel once, and `quantir_main`, which checks, allocates and launches.
+"""An entry point: each distinct kernel once, and the function that checks, allocates and launches.
 
 `runtime/` has the other side of these calls.
 """
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -15,18 +16,18 @@ from torch_mlir.dialects import llvm
 from quantir.backends.cpu.builder import Builder
 from quantir.backends.cpu.codegen.emitter import Emitter
 from quantir.backends.cpu.codegen.fingerprint import Fingerprint
-from quantir.backends.cpu.codegen.frame import Argument, Frame, KernelFrame
+from quantir.backends.cpu.codegen.frame import Argument, Frame, KernelFrame, declare
 from quantir.backends.cpu.codegen.loop_kernel import emit_loop_kernel
+from quantir.backends.cpu.codegen.machine_code import UNNAMED, FunctionCompiler
 from quantir.backends.cpu.codegen.tiled_kernel import emit_tiled_kernel
 from quantir.backends.cpu.schedule.kernels import Kernel, LoopKernel
-from quantir.backends.cpu.schedule.memory import MemoryPlan
+from quantir.backends.cpu.schedule.memory import MemoryPlan, WeightStore
 from quantir.backends.cpu.schedule.steps import Schedule
 from quantir.loops.expr import I32, I64
 from quantir.loops.graph import Check, SizeBinding
 from quantir.loops.index import Index, Indexable, Symbol, Var, index
 from quantir.loops.node import rewrite
-from quantir.loops.tensors import Tensor
-from quantir.runtime.targets import Target
+from quantir.loops.tensors import Constant, Tensor
 
 _LAUNCH, _RESERVE, _OUTPUT = range(3)
 """The order of the function pointers in `quantir_call`."""
@@ -52,64 +53,81 @@ class _Launch:
     scratch_bytes: Index
 
 
-def emit_program(schedule: Schedule, memory: MemoryPlan) -> tuple[ir.Module, list[str]]:
-    """The module, in the current context, and the messages of the faults that it can return."""
-    actions, target = schedule.actions, schedule.machine
-    module, build = ir.Module.create(), Builder()
-    functions: dict[Hashable, _Function] = {}
+class ProgramEmitter:
+    """Emits entry points in the current context. They share `weights`, `faults` and the count of launches."""
 
-    def launch(kernel: Kernel) -> _Launch:
-        user = Fingerprint(kernel)
-        if user.key not in functions:
-            functions[user.key] = _emit_kernel(build, f"kernel{len(functions)}", kernel, user, target)
-        function = functions[user.key]
-        counterpart: dict[Any, Any] = dict(zip(function.first_user.arguments, user.arguments, strict=True))
-        scratch_bytes = rewrite(function.scratch_bytes, counterpart.get)
-        return _Launch(
-            kernel, function.name, [counterpart[each] for each in function.parameters], scratch_bytes
-        )
+    def __init__(self, compiler: FunctionCompiler) -> None:
+        self.weights = WeightStore()
+        self.faults: dict[str, int] = {}
+        self.launches = 0
+        self._compiler = compiler
 
-    with ir.InsertionPoint(module.body):
-        steps = [action if isinstance(action, Check | SizeBinding) else launch(action) for action in actions]
+    def emit(self, symbol: str, schedule: Schedule, memory: MemoryPlan) -> None:
+        build = Builder()
+        functions: dict[Hashable, _Function] = {}
+
+        def launch(kernel: Kernel) -> _Launch:
+            user = Fingerprint(kernel)
+            if user.key not in functions:
+                functions[user.key] = self._emit_kernel(build, kernel, user, schedule)
+            function = functions[user.key]
+            counterpart: dict[Any, Any] = dict(
+                zip(function.first_user.arguments, user.arguments, strict=True)
+            )
+            arguments = [counterpart[each] for each in function.parameters]
+            return _Launch(kernel, function.name, arguments, rewrite(function.scratch_bytes, counterpart.get))
+
+        steps = [each if isinstance(each, Check | SizeBinding) else launch(each) for each in schedule.actions]
         words = [len(step.arguments) for step in steps if isinstance(step, _Launch)]
-        main = _Main(
-            build, schedule, memory, target, max([1, *words, *(len(x.shape) for x in schedule.outputs)])
-        )
-    for step in steps:
-        main.run(step)
-    with ir.InsertionPoint(main.block):
-        main.finish()
-    return module, list(main.faults)
+        words += [len(output.shape) for output in schedule.outputs]
+        module = ir.Module.create()
+        with ir.InsertionPoint(module.body):
+            for name in dict.fromkeys(function.name for function in functions.values()):
+                declare(name, build.type(I32), [build.pointer, build.type(I64), build.pointer])
+            main = _Main(build, symbol, self, schedule, memory, max([1, *words]))
+        for step in steps:
+            main.run(step)
+        with ir.InsertionPoint(main.block):
+            main.finish()
+        self._compiler.add(module)
 
-
-def _emit_kernel(build: Builder, name: str, kernel: Kernel, user: Fingerprint, target: Target) -> _Function:
-    frame = KernelFrame(build, name, kernel.writes)
-    emit, task = Emitter(frame, target), Var(kernel.tasks)
-    with ir.InsertionPoint(frame.entry):
-        emit.bind(task, frame.task)
-        if isinstance(kernel, LoopKernel):
-            emit_loop_kernel(emit, kernel, task)
-        else:
-            emit_tiled_kernel(emit, kernel, task)
-        frame.finish()
-    return _Function(name, frame.arguments, emit.scratch_bytes, user)
+    def _emit_kernel(
+        self, build: Builder, kernel: Kernel, user: Fingerprint, schedule: Schedule
+    ) -> _Function:
+        module = ir.Module.create()
+        with ir.InsertionPoint(module.body):
+            frame = KernelFrame(build, UNNAMED, kernel.writes)
+        emit, task = Emitter(frame, schedule.machine), Var(kernel.tasks)
+        with ir.InsertionPoint(frame.entry):
+            emit.bind(task, frame.task)
+            if isinstance(kernel, LoopKernel):
+                emit_loop_kernel(emit, kernel, task)
+            else:
+                emit_tiled_kernel(emit, kernel, task)
+            frame.finish()
+        return _Function(self._compiler.add(module), frame.arguments, emit.scratch_bytes, user)
 
 
 class _Main(Frame):
-    """`int32_t quantir_main(quantir_call *, void **inputs, const int64_t *dims, const void *weights)`."""
+    """`int32_t symbol(quantir_call *, void **inputs, const int64_t *dims, const void *weights)`."""
 
     def __init__(
-        self, build: Builder, schedule: Schedule, memory: MemoryPlan, target: Target, most_words: int
+        self,
+        build: Builder,
+        symbol: str,
+        program: ProgramEmitter,
+        schedule: Schedule,
+        memory: MemoryPlan,
+        most_words: int,
     ) -> None:
-        super().__init__(build, "quantir_main", [build.pointer] * 4)
+        super().__init__(build, symbol, [build.pointer] * 4)
         # This function runs once in a call, and is long: optimizing it would take more than linear time.
         self.function.attributes["optimize_none"] = self.function.attributes["no_inline"] = ir.UnitAttr.get()
         self.block = self.entry
-        self.faults: dict[str, int] = {}
         self._call, inputs, dims, self._weights = self.entry.arguments
-        self._memory, self._target = memory, target
+        self._program, self._memory, self._target = program, memory, schedule.machine
+        self._weight_offset = functools.cache(program.weights.add)
         self._outputs = {output: number for number, output in enumerate(schedule.outputs)}
-        self._launched = 0
         with ir.InsertionPoint(self.entry):
             self._words = build.allocate(most_words, I64)
             for number, tensor in enumerate(schedule.inputs):
@@ -121,9 +139,10 @@ class _Main(Frame):
 
     def value(self, argument: Argument) -> ir.Value:
         if isinstance(argument, str):
-            return self.build.constant(self.faults.setdefault(argument, len(self.faults) + 1))
-        if argument in self._memory.weight_offsets:
-            return self.build.offset(self._weights, self._memory.weight_offsets[argument])
+            faults = self._program.faults
+            return self.build.constant(faults.setdefault(argument, len(faults) + 1))
+        if isinstance(argument, Constant):
+            return self.build.offset(self._weights, self._weight_offset(argument))
         if argument in self._memory.arena_offsets:
             return self.build.offset(self._arena, self._memory.arena_offsets[argument])
         return self.values[argument]
@@ -167,9 +186,11 @@ class _Main(Frame):
         with ir.InsertionPoint(self.block):
             function = llvm.AddressOfOp(self.build.pointer, launch.function).result
             arguments = self._array([self.value(argument) for argument in launch.arguments])
-            counts = map(self._index, (launch.kernel.tasks, launch.scratch_bytes, index(self._launched)))
+            counts = map(
+                self._index, (launch.kernel.tasks, launch.scratch_bytes, index(self._program.launches))
+            )
             status = self._ask(_LAUNCH, self.build.type(I32), function, arguments, *counts)
-        self._launched += 1
+        self._program.launches += 1
         self._return_unless_zero(status)
 
     def _index(self, value: Indexable) -> ir.Value:

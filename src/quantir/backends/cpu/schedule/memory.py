@@ -1,4 +1,5 @@
-"""Where each tensor lives: weights in one block, and buffers in memory that is reused once they are dead.
+"""Where each tensor lives: weights in one block that all entry points share, and buffers in memory that is
+reused once they are dead.
 
 Buffers of static size have offsets in slot 0. The others take turns in further slots, which grow as needed.
 
@@ -44,8 +45,8 @@ class _Block:
 
 @dataclass
 class MemoryPlan:
-    weights: NDArray[np.uint8]
-    weight_offsets: dict[Tensor, int]
+    """The buffers of one entry point."""
+
     arena_bytes: int = 0
     arena_offsets: dict[Tensor, int] = field(default_factory=dict)
     slot_count: int = 1
@@ -58,7 +59,7 @@ def _reads(action: Action) -> list[Tensor]:
 
 def plan_memory(actions: Sequence[Action], outputs: Collection[Tensor], isolate: bool) -> MemoryPlan:
     last_use = {tensor: number for number, action in enumerate(actions) for tensor in _reads(action)}
-    plan = MemoryPlan(*_lay_out_weights([tensor for tensor in last_use if isinstance(tensor, Constant)]))
+    plan = MemoryPlan()
     dying: dict[int, list[Tensor]] = defaultdict(list)
     free: list[_Block] = []
     held: dict[Tensor, _Block] = {}
@@ -93,22 +94,27 @@ def _add_block(plan: MemoryPlan, size: Index, isolate: bool) -> _Block:
     return block
 
 
-def _lay_out_weights(constants: Sequence[Constant]) -> tuple[NDArray[np.uint8], dict[Tensor, int]]:
-    """Weights lie in order of use, so that a run streams through them. Equal ones are stored once."""
-    offsets: dict[Tensor, int] = {}
-    distinct: dict[bytes, tuple[int, NDArray[np.uint8]]] = {}
-    size = 0
-    for constant in constants:
+class WeightStore:
+    """Weights lie in order of first use, so that a run streams through them. Equal ones are stored once."""
+
+    def __init__(self) -> None:
+        self._distinct: dict[bytes, tuple[int, NDArray[np.uint8]]] = {}
+        self._size = 0
+
+    def add(self, constant: Constant) -> int:
+        """Return its offset in the block."""
         raw = np.ascontiguousarray(constant.data).reshape(-1).view(np.uint8)
         digest = hashlib.sha256(raw.data).digest()
-        if digest not in distinct:
-            distinct[digest] = size, raw
-            size += _aligned(raw.size)
-        offsets[constant] = distinct[digest][0]
-    pages = mmap.mmap(-1, max(size, 1), access=mmap.ACCESS_COPY)
-    with contextlib.suppress(AttributeError, OSError):  # Not every system has huge pages.
-        pages.madvise(mmap.MADV_HUGEPAGE)
-    block = np.frombuffer(pages, np.uint8)[:size]
-    for offset, raw in distinct.values():
-        block[offset : offset + raw.size] = raw
-    return block, offsets
+        if digest not in self._distinct:
+            self._distinct[digest] = self._size, raw
+            self._size += _aligned(raw.size)
+        return self._distinct[digest][0]
+
+    def block(self) -> NDArray[np.uint8]:
+        pages = mmap.mmap(-1, max(self._size, 1), access=mmap.ACCESS_COPY)
+        with contextlib.suppress(AttributeError, OSError):  # Not every system has huge pages.
+            pages.madvise(mmap.MADV_HUGEPAGE)
+        block = np.frombuffer(pages, np.uint8)[: self._size]
+        for offset, raw in self._distinct.values():
+            block[offset : offset + raw.size] = raw
+        return block

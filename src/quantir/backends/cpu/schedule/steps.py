@@ -26,7 +26,7 @@ from quantir.loops.transforms.reductions import split_whole_reductions
 from quantir.loops.verifier import KERNELS, NESTS, STAGES, Form, verify
 from quantir.runtime import program
 from quantir.runtime.signature import Signature
-from quantir.runtime.targets import Target, find_target, host_target
+from quantir.runtime.targets import Target, find_target
 
 _STACK_FRAMES = 10_000
 """Expressions are walked recursively. Fusion bounds their depth, but not to Python's 1000 frames."""
@@ -48,7 +48,7 @@ def run_steps(
 ) -> Iterator[tuple[str, Graph]]:
     """The name of each step and the graph after it, which has been verified to have the step's form."""
     sys.setrecursionlimit(max(sys.getrecursionlimit(), _STACK_FRAMES))
-    target, machine, threads = find_target(options.target), _machine(options), options.threads
+    target, machine, threads = find_target(options.target), options.machine, options.threads
     steps: list[tuple[str, Callable[[Graph], Graph], Form]] = [
         ("read", lambda graph: graph, STAGES),
         ("plan-contractions", lambda graph: plan_contractions(graph, target, options, report), STAGES),
@@ -69,7 +69,7 @@ def schedule(graph: Graph, options: CpuOptions) -> Schedule:
     report: list[program.Contraction] = []
     *_, (_, kernels) = run_steps(graph, options, report.append)
     actions = cast(tuple[Action, ...], kernels.statements)
-    return Schedule(kernels.inputs, actions, kernels.outputs, _machine(options), tuple(report))
+    return Schedule(kernels.inputs, actions, kernels.outputs, options.machine, tuple(report))
 
 
 def emit_loops(module: ir.Module, signature: Signature, options: CpuOptions) -> str:
@@ -77,7 +77,3 @@ def emit_loops(module: ir.Module, signature: Signature, options: CpuOptions) -> 
     with entered(module):
         *_, (_, kernels) = run_steps(read_module(module, signature), options)
     return print_graph(kernels)
-
-
-def _machine(options: CpuOptions) -> Target:
-    return host_target() if options.emulate else find_target(options.target)
