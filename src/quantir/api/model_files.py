@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import hashlib
 import json
-import mmap
 import os
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
@@ -59,15 +58,22 @@ def digest_files(model: Path, context: str) -> str | None:
 
 def _external_data(model: Path, checked: bool = False) -> Iterable[Path]:
     """If `checked`, a file that is missing or that links out of the model's folder is an error."""
-    if not model.is_file() or not model.stat().st_size:
+    # Every external tensor has this key, so most files need neither parsing nor the onnx package.
+    if not model.is_file() or not _contains(model, b"location"):
         return []
-    with model.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as contents:
-        if contents.find(b"location") < 0:  # Each external tensor has this key. Most files need no parsing.
-            return []
     reader = extras.require("quantir.frontend.onnx.model")
     source = reader.read_model(model)
     locations = reader.data_locations(source.proto).items()
     return [source.folder.find(place, name) if checked else model.parent / place for place, name in locations]
+
+
+def _contains(path: Path, word: bytes) -> bool:
+    """The file may be larger than memory."""
+    window = b""
+    with path.open("rb") as file:
+        while word not in window and (chunk := file.read(1 << 20)):
+            window = window[-len(word) :] + chunk
+    return word in window
 
 
 def _paddle_parameters(graph: Path) -> Iterable[Path]:
