@@ -1,4 +1,4 @@
-"""Plain-text tables for reports."""
+"""Plain text for reports and messages."""
 
 from __future__ import annotations
 
@@ -8,6 +8,12 @@ from collections.abc import Iterable, Sequence
 def printable(text: str) -> str:
     """`text` with its control characters escaped, since a name from a model may hold anything."""
     return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
+
+
+def format_names(names: Iterable[str], most: int = 3) -> str:
+    """Such as "`a`, `b`, `c` and 2 more"."""
+    quoted = [f"`{name}`" for name in names]
+    return ", ".join(quoted[:most]) + (f" and {len(quoted) - most} more" if len(quoted) > most else "")
 
 
 def format_table(headings: Sequence[str], rows: Iterable[Sequence[object]], align: str = "") -> str:

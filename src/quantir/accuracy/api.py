@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import os
-import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -18,6 +17,7 @@ from quantir.accuracy.pair import Pair
 from quantir.accuracy.pytorch.pair import TorchPair
 from quantir.accuracy.report import AccuracyReport
 from quantir.api.model_files import paths_among
+from quantir.api.sources import is_onnx
 from quantir.errors import UsageError
 from quantir.frontend.huggingface import load_checkpoint
 from quantir.frontend.huggingface.checkpoint import locate
@@ -37,12 +37,6 @@ class _Models:
     example: Batch | None = None
     checkpoints: tuple[Path, ...] = ()
     longest_text: int | None = None
-
-
-def _is_onnx(model: object) -> bool:
-    if isinstance(model, str | os.PathLike):
-        return Path(model).suffix.lower() == ".onnx"
-    return "onnx" in sys.modules and isinstance(model, sys.modules["onnx"].ModelProto)
 
 
 def _open_onnx(*sources: Any) -> _Models:
@@ -109,7 +103,7 @@ def compare(
     `sensitivity` costs a run of the float model for each layer and batch; without it, layers are ranked by
     their local error. `check_compiled` compiles each layer and checks it on the first batch.
     """
-    if _is_onnx(float_model) != _is_onnx(quantized_model):
+    if is_onnx(float_model) != is_onnx(quantized_model):
         raise UsageError("One model is ONNX and the other is not. Compare a model with the one made from it.")
     arguments = Batch(tuple(args) if isinstance(args, tuple | list) else (args,), dict(kwargs or {}))
     has_arguments = bool(arguments.args or arguments.kwargs)
@@ -117,7 +111,7 @@ def compare(
         raise UsageError("Give either the arguments of one call, or `data`.")
     reader = CalibrationData(data, samples, sequence_length, tokenizer)
 
-    models = (_open_onnx if _is_onnx(float_model) else _open_torch)(float_model, quantized_model)
+    models = (_open_onnx if is_onnx(float_model) else _open_torch)(float_model, quantized_model)
     if data is not None:
         reader = replace(reader, samples=max(samples, models.batch_size))
         batches = reader.batches(

@@ -110,6 +110,13 @@ def find_model(path: Path) -> tuple[str, Path]:
     return _FORMAT_OF_SUFFIX[path.suffix.lower()], path
 
 
+def is_onnx(model: object) -> bool:
+    """Whether it is a `ModelProto`, or a path that can only mean an ONNX file."""
+    if isinstance(model, str | os.PathLike):
+        return Path(model).suffix.lower() == ".onnx" and not os.path.isdir(model)
+    return _is_instance(model, "onnx", "ModelProto")
+
+
 def _only_model_in(folder: Path) -> Path:
     files = sorted(path for path in folder.iterdir() if path.suffix.lower() in _FORMAT_OF_SUFFIX)
     # JSON and IR lie beside many models. They count only if alone, or as a Paddle program with parameters.

@@ -27,11 +27,6 @@ def add_input_option(parser: argparse.ArgumentParser, help: str) -> None:
     parser.add_argument("-i", "--input", action="append", default=[], metavar="FILE", help=help)
 
 
-def add_input_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("inputs", nargs="*", default=[], metavar="INPUT", help=INPUT_HELP)
-    add_input_option(parser, "another way to give an INPUT")
-
-
 def read_inputs(words: Sequence[str]) -> Arrays:
     """Read the files that `INPUT_HELP` describes. In an .npz, arr_0, arr_1... count by position."""
     args, kwargs = [], {}

@@ -15,7 +15,6 @@ import dataclasses
 import math
 import time
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -30,10 +29,7 @@ _WARM_UP_CALLS = 3
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "model", type=Path, help=f"a .quantir file, or to compile first, {models.SOURCE_HELP}"
-    )
-    arrays.add_input_arguments(parser)
+    models.add_model_and_inputs(parser)
     parser.add_argument(
         "--dim",
         type=_dimension,

@@ -19,7 +19,6 @@ import quantir
 from quantir.cli import paths
 from quantir.cli.output import Progress, add_json_option, print_json
 from quantir.errors import UsageError
-from quantir.tables import printable
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -28,13 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "float_model", metavar="FLOAT", help="an .onnx or .pt2 file, or a Hugging Face model's name or folder"
     )
     add("quantized_model", metavar="QUANTIZED", help="the quantized model that was made from it")
-    add(
-        "--html",
-        type=Path,
-        action=paths.Output,
-        metavar="FILE",
-        help="also write the report as one page with plots",
-    )
+    paths.add_output(parser, "--html", help="also write the report as one page with plots")
     add("--top", type=int, default=20, metavar="N", help="layers to list, or 0 for all (default: 20)")
     add(
         "--no-sensitivity",
@@ -75,7 +68,7 @@ def run(arguments: argparse.Namespace) -> int:
         tokenizer=arguments.tokenizer,
         sensitivity=arguments.sensitivity,
         check_compiled=arguments.check_compiled,
-        progress=lambda message: progress(printable(message)),
+        progress=progress,
     )
     if arguments.html:
         names = (Path(name).name for name in (arguments.quantized_model, arguments.float_model))

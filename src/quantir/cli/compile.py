@@ -27,12 +27,8 @@ from quantir.runtime.backends import BACKENDS
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", type=Path, help=models.SOURCE_HELP)
-    parser.add_argument(
-        "-o",
-        "--output",
-        type=Path,
-        action=paths.Output,
-        metavar="FILE",
+    paths.add_output(
+        parser,
         help="where to write (default: the model's name with .quantir, here; with --emit, standard output)",
     )
     add_input_option(parser, f"an example input, which may be repeated: {INPUT_HELP}")

@@ -10,7 +10,7 @@ from typing import Any
 
 import quantir
 from quantir.api.compiled import Compiled
-from quantir.cli.arrays import Arrays
+from quantir.cli.arrays import INPUT_HELP, Arrays, add_input_option
 from quantir.cli.output import Progress
 from quantir.errors import UsageError
 from quantir.runtime import archive
@@ -40,6 +40,13 @@ def add_compile_options(parser: argparse.ArgumentParser) -> None:
         help="quantize weights on every call, where the model does, and not once",
     )
     group.add_argument("--no-cache", dest="cache", action="store_false", help="do not use the disk cache")
+
+
+def add_model_and_inputs(parser: argparse.ArgumentParser) -> None:
+    """The arguments of a command that runs a model, compiled or not, on input files."""
+    parser.add_argument("model", type=Path, help=f"a .quantir file, or to compile first, {SOURCE_HELP}")
+    parser.add_argument("inputs", nargs="*", default=[], metavar="INPUT", help=INPUT_HELP)
+    add_input_option(parser, "another way to give an INPUT")
 
 
 def compile_options(arguments: argparse.Namespace) -> dict[str, Any]:

@@ -12,6 +12,8 @@ import time
 from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
+from quantir.tables import printable
+
 Main: TypeAlias = Callable[[Sequence[str]], int]
 
 
@@ -57,4 +59,4 @@ class Progress:
 
     def __call__(self, message: str) -> None:
         if not self._quiet:
-            print(f"[{self.seconds:6.1f} s] {message}", file=sys.stderr, flush=True)
+            print(f"[{self.seconds:6.1f} s] {printable(message)}", file=sys.stderr, flush=True)

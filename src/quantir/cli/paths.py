@@ -30,6 +30,12 @@ class Output(argparse.Action):
         setattr(namespace, self.dest, value)
 
 
+def add_output(parser: argparse.ArgumentParser, *flags: str, **options: Any) -> None:
+    """Declare the option that names what a command writes. It is `-o FILE` unless `flags` say otherwise."""
+    defaults: dict[str, Any] = {"type": Path, "metavar": "FILE"}
+    parser.add_argument(*flags or ("-o", "--output"), action=Output, **defaults | options)
+
+
 @contextmanager
 def guarded(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> Iterator[None]:
     """Check the declared outputs before the block, and any other file as it is written."""

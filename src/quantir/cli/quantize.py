@@ -20,21 +20,13 @@ from pathlib import Path
 
 import quantir
 from quantir.cli.output import Progress, add_json_option, print_json
-from quantir.cli.paths import Output
-from quantir.tables import printable
+from quantir.cli.paths import add_output
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("source", metavar="SOURCE", help="a Hugging Face model's name or folder, or an .onnx file")
-    add(
-        "-o",
-        "--output",
-        action=Output,
-        required=True,
-        metavar="OUT",
-        help="the folder or .onnx file to write",
-    )
+    add_output(parser, type=str, required=True, metavar="OUT", help="the folder or .onnx file to write")
     add("--scheme", required=True, choices=["int8", "int8-dynamic", "int4", "fp8"])
     add("--layerwise", action="store_true", help="hold one block's weights at a time; the result is the same")
     add(
@@ -69,7 +61,7 @@ def run(arguments: argparse.Namespace) -> None:
     options = {
         name: value for name, value in vars(arguments).items() if name in keywords and value is not None
     }
-    output: Path = quantir.quantize(**options, progress=lambda message: progress(printable(message)))
+    output: Path = quantir.quantize(**options, progress=progress)
 
     files = list(output.iterdir()) if output.is_dir() else [output, output.with_name(f"{output.name}.data")]
     size = sum(file.stat().st_size for file in files if file.exists())

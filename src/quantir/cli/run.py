@@ -11,7 +11,6 @@ examples:
 from __future__ import annotations
 
 import argparse
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -23,18 +22,8 @@ from quantir.tables import format_table
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "model", type=Path, help=f"a .quantir file, or to compile first, {models.SOURCE_HELP}"
-    )
-    arrays.add_input_arguments(parser)
-    parser.add_argument(
-        "-o",
-        "--output",
-        type=Path,
-        action=paths.Output,
-        metavar="FILE",
-        help="an .npy file for one output, or an .npz for all by name",
-    )
+    models.add_model_and_inputs(parser)
+    paths.add_output(parser, help="an .npy file for one output, or an .npz for all by name")
     add_json_option(parser)
     models.add_compile_options(parser)
 

@@ -33,13 +33,7 @@ def _named_shape(text: str) -> tuple[str, tuple[int, ...]]:
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", type=Path, help="an .onnx file")
-    parser.add_argument(
-        "-o",
-        "--output",
-        type=Path,
-        action=paths.Output,
-        help="write a copy of the model that declares the shapes",
-    )
+    paths.add_output(parser, help="write a copy of the model that declares the shapes")
     parser.add_argument(
         "--shape",
         type=_named_shape,

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from quantir.api.sources import is_onnx
 from quantir.errors import UsageError
 from quantir.extras import require
 from quantir.quantizer.calibration import CalibrationData
@@ -71,7 +72,7 @@ def quantize(
         progress or (lambda _message: None),
     )
     with torch.no_grad():
-        if _is_onnx(source):
+        if is_onnx(source):
             return require("quantir.quantizer.onnx").quantize_onnx(source, request)
         if isinstance(source, torch.nn.Module | str | os.PathLike):
             return require("quantir.quantizer.pytorch").quantize_pytorch(source, request)
@@ -79,9 +80,3 @@ def quantize(
         f"A {type(source).__name__} cannot be quantized. Pass an nn.Module, a Hugging Face model's name or "
         "folder, or an ONNX model."
     )
-
-
-def _is_onnx(source: Any) -> bool:
-    if isinstance(source, str | os.PathLike):
-        return Path(source).suffix.lower() == ".onnx" and not os.path.isdir(source)
-    return type(source).__name__ == "ModelProto"

@@ -4,7 +4,6 @@ Calibration always runs the float model. A layer's result therefore depends on n
 and its float inputs, and so neither on how the model is cut into blocks nor on where a run was resumed.
 """
 
-import collections
 import ctypes
 import logging
 import math
@@ -21,6 +20,7 @@ from quantir.quantizer.job import Job
 from quantir.quantizer.recipe import Recipe
 from quantir.quantizer.rounding import QuantizedWeight, WeightFormat, round_to_nearest
 from quantir.quantizer.statistics import InputStatistics
+from quantir.tables import format_names
 
 logger = logging.getLogger("quantir.quantizer")
 
@@ -117,12 +117,9 @@ def select(layers: Sequence[Layer], obstacles: dict[str, str]) -> list[Layer]:
 
 
 def warn_about(reasons: Mapping[str, str], outcome: str) -> None:
-    names = collections.defaultdict(list)
-    for name, reason in reasons.items():
-        names[reason].append(f"`{name}`")
-    for reason, group in names.items():
-        more = f" and {len(group) - 3} more" if len(group) > 3 else ""
-        logger.warning("Layers %s because %s: %s%s", outcome, reason, ", ".join(group[:3]), more)
+    for reason in dict.fromkeys(reasons.values()):
+        names = format_names(name for name in reasons if reasons[name] == reason)
+        logger.warning("Layers %s because %s: %s", outcome, reason, names)
 
 
 def release_memory() -> None:

@@ -7,11 +7,13 @@ The output is put together in there too, and moved to its place only when it is 
 import contextlib
 import fcntl
 import hashlib
+import io
 import json
 import shutil
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
+from typing import BinaryIO
 
 import torch
 
@@ -39,6 +41,12 @@ class Job:
     def path(self, *key: object) -> Path:
         """A file for the key. Names from a model never become part of a path."""
         return self.folder / hashlib.sha256(json.dumps(key).encode()).hexdigest()[:32]
+
+    def save(self, write: Callable[[BinaryIO], object], *key: object) -> None:
+        """`write` gets a buffer: on a file, neither NumPy nor PyTorch would say that the disk is full."""
+        write(buffer := io.BytesIO())
+        with atomic_write(self.path(*key)) as file:
+            file.write(buffer.getbuffer())
 
     def has_layer(self, name: str) -> bool:
         return self.path("layer", name).exists()

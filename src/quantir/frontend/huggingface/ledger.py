@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping
 from typing import Self, TypeVar
 
 from quantir.errors import UnsupportedError
+from quantir.tables import format_names
 
 Value = TypeVar("Value")
 
@@ -37,8 +38,7 @@ class Ledger(Mapping[str, Value]):
 
     def __exit__(self, error: type[BaseException] | None, *_: object) -> None:
         if error is None and self._unread:
-            first, *rest = (f"`{key}`" for key in sorted(self._unread))
-            listed = ", ".join([first, *rest[:2]]) + (f" and {len(rest) - 2} more" if len(rest) > 2 else "")
+            listed = format_names(sorted(self._unread))
             raise UnsupportedError(
                 f"{self._owner} has {listed}, which Quantir does not apply. {self._advice}"
             )

@@ -4,8 +4,8 @@ The runtime's graph optimizations are off, and 16-bit floats are widened. Either
 depend on its neighbours, and so on where the graph is cut.
 """
 
-import io
 from collections.abc import Mapping, Sequence
+from functools import partial
 
 import numpy as np
 import onnx
@@ -14,7 +14,6 @@ import torch
 
 from quantir.arithmetic import Array
 from quantir.errors import InputError, UnsupportedError
-from quantir.files import atomic_write
 from quantir.frontend.onnx.graphs import constant_values, name_of, required_inputs, submodel, values_read
 from quantir.frontend.onnx.shapes import infer_shapes, value_info
 from quantir.quantizer.calibration import Batch
@@ -81,10 +80,7 @@ def calibrate(
                 x = torch.from_numpy(values[name_of(site.activation)])
                 observer.observe(site.layer.name, x.T if site.activation_transposed else x)
             for name in handed_on:
-                buffer = io.BytesIO()  # Writing to a file, NumPy would not say that the disk is full.
-                np.save(buffer, values[name])
-                with atomic_write(job.path(name, position)) as file:
-                    file.write(buffer.getbuffer())
+                job.save(partial(np.save, arr=values[name]), name, position)
             if len(blocks) == 1:
                 job.progress(f"Calibrated on batch {position + 1} of {len(batches)}")
         del runner, values

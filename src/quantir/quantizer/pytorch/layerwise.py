@@ -11,7 +11,6 @@ A first pass with one batch finds the order of the blocks and how long each one'
 import collections
 import contextlib
 import functools
-import io
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -22,7 +21,6 @@ from torch import nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from quantir.errors import UnsupportedError
-from quantir.files import atomic_write
 from quantir.quantizer.calibration import Batch
 from quantir.quantizer.engine import Calibration, Layer
 from quantir.quantizer.job import Job, fingerprint
@@ -201,11 +199,8 @@ def _checksum(leaves: Sequence[Any]) -> str:
 
 def _save(leaves: Sequence[Any], job: Job, index: int, position: int) -> None:
     """`torch.save` keeps strides, on which the last bits of later ops depend."""
-    buffer = io.BytesIO()  # Writing to a file, it would report a full disk as a RuntimeError.
     with DisableTorchFunction():
-        torch.save(leaves, buffer)
-    with atomic_write(job.path("output", index, position)) as file:
-        file.write(buffer.getbuffer())
+        job.save(functools.partial(torch.save, leaves), "output", index, position)
 
 
 def _forget(job: Job, index: int, batches: int) -> None:
