@@ -28,6 +28,11 @@ class Builder:
     def __init__(self) -> None:
         self.pointer = ir.Type.parse("!llvm.ptr")
         self._types: dict[tuple[DType, int | None], ir.Type] = {}
+        self._constants: dict[tuple[int, DType], ir.Value] = {}
+
+    def start_function(self, entry: ir.Block) -> None:
+        """Each integer constant is made once in a function, at the start of `entry`."""
+        self._entry, self._constants = entry, {}
 
     def type(self, dtype: DType, width: int | None = None) -> ir.Type:
         if (dtype, width) not in self._types:
@@ -43,8 +48,11 @@ class Builder:
 
     def constant(self, value: Any, dtype: DType = I64) -> ir.Value:
         if dtype.kind in "ib":
-            type_ = self.type(dtype)
-            return self.op("arith.constant", result=type_, value=ir.IntegerAttr.get(type_, int(value)))
+            if (key := (int(value), dtype)) not in self._constants:
+                number = ir.IntegerAttr.get(self.type(dtype), int(value))
+                with ir.InsertionPoint.at_block_begin(self._entry):
+                    self._constants[key] = self.op("arith.constant", result=number.type, value=number)
+            return self._constants[key]
         # MLIR's LLVM prints float literals in a form that llvmlite's cannot parse. Frozen bits stay integers.
         bits = np.asarray(value, dtype).view(f"i{dtype.itemsize}")
         return self.bitcast(self.op("llvm.freeze", self.constant(bits, bits.dtype)), self.type(dtype))

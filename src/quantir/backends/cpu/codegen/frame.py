@@ -28,6 +28,7 @@ class Frame:
         self.function.attributes["no_unwind"] = ir.UnitAttr.get()
         self.entry = self.function.body.blocks.append(*parameters)
         self.values: dict[Argument, ir.Value] = {}
+        build.start_function(self.entry)
         with ir.InsertionPoint(self.entry):
             self.status = build.allocate(1, I32)
             build.store(build.constant(0, I32), self.status)
@@ -67,15 +68,16 @@ class KernelFrame(Frame):
         super().__init__(build, name, [build.pointer, build.type(I64), build.pointer])
         _, self.task, self.values[SCRATCH] = self.entry.arguments
         self.arguments: list[Argument] = []
-        self._written = written
+        self._written, self._after_constants = written, self.status.owner
 
     def value(self, argument: Argument) -> ir.Value:
         if argument not in self.values:
-            with ir.InsertionPoint.at_block_begin(self.entry):
+            with ir.InsertionPoint(self._after_constants):
                 slot = self.build.offset(self.entry.arguments[0], len(self.arguments), I64)
                 type_ = self.build.pointer if isinstance(argument, Tensor) else self.build.type(I64)
                 self.values[argument] = self.build.load(slot, type_)
             self.arguments.append(argument)
+            self._after_constants = slot.owner
         return self.values[argument]
 
     def is_read_only(self, tensor: Tensor) -> bool:
