@@ -1,11 +1,12 @@
 """Interning makes equal expressions one object, and keeps none of them alive."""
 
+import gc
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
-from quantir.loops.index import Var, index, substitute
+from quantir.loops.index import Symbol, Var, index, substitute
 from quantir.loops.tensors import Constant
 
 
@@ -23,3 +24,11 @@ def test_threads_that_build_equal_expressions_get_one_object():
     with ThreadPoolExecutor(4) as pool:
         first, *others = pool.map(lambda _: [(index(i) + n) // 7 for n in range(300)], range(4))
     assert all(a is b for other in others for a, b in zip(first, other, strict=True))
+
+
+def test_the_order_of_terms_does_not_depend_on_the_garbage_collector():
+    """Else a kernel's text would change from run to run, and miss the cache."""
+    n = index(Symbol("n"))
+    text = str(n // 3 + n // 5)
+    gc.collect()
+    assert str(n // 5 + n // 3) == text

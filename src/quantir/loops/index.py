@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property, lru_cache
 from typing import Any
 
-from quantir.loops.node import Interned, N, Node, rewrite
+from quantir.loops.node import Interned, N, Node, find, rewrite
 
 LARGEST_SIZE = 2**48
 """No dimension reaches this: it is more than a process can address."""
@@ -38,6 +38,7 @@ class Symbol(Atom):
     def __init__(self, name: str) -> None:
         super().__init__()
         self.name = name
+        self.quotients: list[Quotient] = []
 
     def bounds(self) -> tuple[Index, Index]:
         return index(self), index(self)
@@ -67,6 +68,9 @@ class Quotient(Atom, metaclass=Interned):
     def __init__(self, dividend: Index, divisor: Index) -> None:
         super().__init__(dividend, divisor)
         self.dividend, self.divisor = dividend, divisor
+        # Terms are ordered by age. If this could die and be made again, the garbage collector would set that.
+        for symbol in () if self.vars else find(Symbol, self):
+            symbol.quotients.append(self)
 
     def rebuild(self, parts: Sequence[Index]) -> Index:
         return parts[0] // parts[1]
