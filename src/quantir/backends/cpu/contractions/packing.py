@@ -1,4 +1,4 @@
-"""Packing a product's right side into panels: `[batch, panel, step, column, member of the group]`.
+"""Packing a contraction's right side in panels: `[batch, panel, step, column, member of the group]`.
 
 A weight is packed now, and stays as narrow as its values allow; the kernel widens it. An activation is packed
 by a stage of its own at run time.
