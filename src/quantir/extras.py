@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+import sys
 from types import ModuleType
 
 from quantir.errors import UnavailableError
@@ -29,6 +30,11 @@ def explain_missing(error: ModuleNotFoundError) -> UnavailableError:
         f"This needs the module `{error.name}`, which is not installed. "
         f"Run `pip install '{target}'` in Quantir's source folder."
     )
+
+
+def is_instance(value: object, module: str, name: str) -> bool:
+    """Nothing is an instance of a class whose module has not been imported, so this imports nothing."""
+    return module in sys.modules and isinstance(value, getattr(sys.modules[module], name))
 
 
 def require(module: str) -> ModuleType:

@@ -16,8 +16,7 @@ from quantir.accuracy.measure import measure
 from quantir.accuracy.pair import Pair
 from quantir.accuracy.pytorch.pair import TorchPair
 from quantir.accuracy.report import AccuracyReport
-from quantir.api.model_files import paths_among
-from quantir.api.sources import is_onnx
+from quantir.api.model_files import is_onnx, paths_among
 from quantir.errors import UsageError
 from quantir.frontend.huggingface import load_checkpoint
 from quantir.frontend.huggingface.checkpoint import locate

@@ -17,6 +17,13 @@ MODEL_SUFFIXES = (".data", ".json", ".onnx", ".pdiparams", ".pdmodel", ".pt2", "
 _READ_IN_A_FOLDER = (*MODEL_SUFFIXES, ".jinja", ".mlir", ".mlirbc", ".model", ".spm", ".tiktoken", ".txt")
 
 
+def is_onnx(model: object) -> bool:
+    """Whether it is a `ModelProto`, or a path that can only mean an ONNX file."""
+    if isinstance(model, str | os.PathLike):
+        return Path(model).suffix.lower() == ".onnx" and not os.path.isdir(model)
+    return extras.is_instance(model, "onnx", "ModelProto")
+
+
 def paths_among(*values: object) -> tuple[Path, ...]:
     """Those that name a file or a folder, in a form that outlasts a change of the working folder."""
     return tuple(Path(value).absolute() for value in values if isinstance(value, str | os.PathLike))

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import inspect
 import os
-import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
@@ -16,6 +15,7 @@ import numpy as np
 from quantir import extras
 from quantir.api.model_files import digest_files
 from quantir.errors import UsageError
+from quantir.extras import is_instance
 from quantir.runtime import archive, tensors
 from quantir.runtime.nesting import Parameters
 from quantir.runtime.signature import Default
@@ -57,11 +57,11 @@ def open_source(model: Any, args: Any, kwargs: Any, dynamic_shapes: Any) -> Sour
     args, kwargs = _check_examples(args, kwargs)
     if isinstance(model, str | os.PathLike):
         format_, model = find_model(Path(model))
-    elif _is_instance(model, "onnx", "ModelProto"):
+    elif is_instance(model, "onnx", "ModelProto"):
         format_ = "onnx"
-    elif _is_instance(model, "torch_mlir.ir", "Module"):
+    elif is_instance(model, "torch_mlir.ir", "Module"):
         format_ = "mlir"
-    elif _is_instance(model, "torch.nn", "Module") or _is_instance(model, "torch.export", "ExportedProgram"):
+    elif is_instance(model, "torch.nn", "Module") or is_instance(model, "torch.export", "ExportedProgram"):
         format_ = "torch"
     else:
         raise UsageError(f"Cannot compile an object of type {type(model).__name__}. {_ACCEPTED}")
@@ -110,13 +110,6 @@ def find_model(path: Path) -> tuple[str, Path]:
     return _FORMAT_OF_SUFFIX[path.suffix.lower()], path
 
 
-def is_onnx(model: object) -> bool:
-    """Whether it is a `ModelProto`, or a path that can only mean an ONNX file."""
-    if isinstance(model, str | os.PathLike):
-        return Path(model).suffix.lower() == ".onnx" and not os.path.isdir(model)
-    return _is_instance(model, "onnx", "ModelProto")
-
-
 def _only_model_in(folder: Path) -> Path:
     files = sorted(path for path in folder.iterdir() if path.suffix.lower() in _FORMAT_OF_SUFFIX)
     # JSON and IR lie beside many models. They count only if alone, or as a Paddle program with parameters.
@@ -131,11 +124,6 @@ def _only_model_in(folder: Path) -> Path:
             f"The folder {folder} holds several models. Name one: {', '.join(p.name for p in models)}."
         )
     return models[0]
-
-
-def _is_instance(value: object, module: str, name: str) -> bool:
-    """Nothing is an instance of a class whose module has not been imported, so this imports nothing."""
-    return module in sys.modules and isinstance(value, getattr(sys.modules[module], name))
 
 
 def _check_examples(args: Any, kwargs: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
@@ -182,7 +170,7 @@ def _open_torch(
 
 
 def _positional_parameters(model: Any) -> tuple[str, ...]:
-    if not _is_instance(model, "torch.nn", "Module"):
+    if not is_instance(model, "torch.nn", "Module"):
         return ()
     from quantir.torch_internals import unwrap_compiled
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from quantir.api.sources import is_onnx
+from quantir.api.model_files import is_onnx
 from quantir.errors import UsageError
 from quantir.extras import require
 from quantir.quantizer.calibration import CalibrationData
