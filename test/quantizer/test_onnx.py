@@ -196,6 +196,23 @@ def test_bad_requests_are_explained(keywords, message):
         quantir.quantize(onnx_mlp(), **keywords)
 
 
+def test_malformed_nodes_are_refused():
+    g = GraphBuilder()
+    model = g.model([1, 64], g("Gemm", "x", g.weight(64, 64), transB=1.0), [1, 64])
+    with pytest.raises(quantir.InvalidModelError, match="'transB' has the wrong type"):
+        quantir.quantize(model, "int4")
+    model = onnx_mlp(depth=1)
+    del next(node for node in model.graph.node if node.op_type == "Relu").input[:]
+    with pytest.raises(quantir.InvalidModelError, match="Relu"):
+        quantir.quantize(model, calibration=samples_for(model, 2), layerwise=True)
+
+
+def test_a_transpose_that_states_its_order_is_looked_through():
+    g = GraphBuilder()
+    y = g("MatMul", "x", g("Transpose", g.weight(32, 64), perm=[1, 0]))
+    assert count(quantir.quantize(g.model([1, 64], y, [1, 32]), "int4"), "Transpose") == 0
+
+
 def test_damaged_files_are_refused(tmp_path):
     source = save(onnx_mlp(), tmp_path / "external", external=True)
     weights = source.with_name("weights")

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from quantir.errors import UsageError
+from quantir.errors import InvalidModelError, UsageError
 from quantir.frontend.onnx.graphs import constant_values, is_op, label, name_of, nested_nodes, operand
 from quantir.quantizer.engine import Layer, select
 from quantir.quantizer.onnx.graph import FLOAT_TYPES, Graph
@@ -61,17 +61,24 @@ def find_sites(graph: Graph, recipe: Recipe) -> dict[str, Site]:
         elif len(weight.shape) < 2 or (flipped and node.op_type == "Conv"):
             obstacles[name] = "the weight is not a matrix or a stored filter"
         else:
-            axis = int(node.op_type != "Conv" and not node.attributes.get_int("transB"))
+            axis = int(node.op_type != "Conv" and not _attribute(node, "transB", 0))
             layer = Layer(
                 name, graph.weight(stored, weight), recipe.weight_format(), transposed=bool(axis) != flipped
             )
-            sites[name] = Site(
-                layer, node, left, bool(node.attributes.get_int("transA")), stored, weight, axis
-            )
+            sites[name] = Site(layer, node, left, bool(_attribute(node, "transA", 0)), stored, weight, axis)
     recipe.check_exclusions(sorted(names))
     return {
         layer.name: sites[layer.name] for layer in select([site.layer for site in sites.values()], obstacles)
     }
+
+
+def _attribute(node: ir.Node, name: str, default: object) -> object:
+    value = node.attributes[name].value if name in node.attributes else default
+    if type(value) is not type(default):
+        raise InvalidModelError(
+            f"`{label(node)}` ({node.op_type}): its attribute {name!r} has the wrong type"
+        )
+    return value
 
 
 def _trace_weight(value: ir.Value) -> tuple[ir.Value, bool]:
@@ -81,7 +88,7 @@ def _trace_weight(value: ir.Value) -> tuple[ir.Value, bool]:
         (node := value.producer()) and is_op(node, "Identity", "Transpose") and (source := operand(node, 0))
     ):
         if node.op_type == "Transpose":
-            if list(node.attributes.get_ints("perm", [1, 0])) != [1, 0]:
+            if _attribute(node, "perm", (1, 0)) != (1, 0):
                 break
             flipped = not flipped
         value = source

@@ -13,7 +13,7 @@ import onnx_ir as ir
 import torch
 
 from quantir.arithmetic import Array
-from quantir.errors import InputError, UnsupportedError
+from quantir.errors import InputError, InvalidModelError, UnsupportedError
 from quantir.frontend.onnx.graphs import constant_values, name_of, required_inputs, submodel, values_read
 from quantir.frontend.onnx.shapes import infer_shapes, value_info
 from quantir.quantizer.calibration import Batch
@@ -96,7 +96,11 @@ def _infer_types(model: onnx.ModelProto) -> dict[str, onnx.ValueInfoProto]:
     """Behind a node for which we have no rule, such as a Loop, onnx may still know the element types."""
     types = {name: value_info(spec) for name, spec in infer_shapes(model, strict=False).items()}
     if any(name and name not in types for node in model.graph.node for name in node.output):
-        for value in onnx.shape_inference.infer_shapes(model).graph.value_info:
+        try:
+            inferred = onnx.shape_inference.infer_shapes(model)
+        except onnx.shape_inference.InferenceError as error:
+            raise InvalidModelError(f"The model is malformed: {error}") from error
+        for value in inferred.graph.value_info:
             if element := value.type.tensor_type.elem_type:
                 types.setdefault(value.name, onnx.helper.make_tensor_value_info(value.name, element, None))
     return types
