@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import TypeVar
 
 from quantir.errors import ShapeError
 from quantir.shape_library.dims import differ, show
@@ -17,6 +18,8 @@ from quantir.shape_library.symbolic import (
     product,
     symbols_in,
 )
+
+T = TypeVar("T")
 
 TO_THE_END = 2**31 - 1
 """Exporters spell an open slice bound as some huge number. On a symbolic axis, this much counts as one."""
@@ -34,6 +37,11 @@ def axes_in(axes: Sequence[int], rank: int) -> list[int]:
     if len(set(result)) < len(result):
         raise ShapeError(f"the axes {show(axes)} name one axis twice")
     return result
+
+
+def placed(items: Sequence[T], order: Sequence[int]) -> tuple[T, ...]:
+    """Something that has an item for each axis, with item `i` at `order[i]`."""
+    return tuple(items[list(order).index(axis)] for axis in range(len(items)))
 
 
 def broadcast_extent(a: Extent, b: Extent) -> Extent:

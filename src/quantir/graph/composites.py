@@ -1,0 +1,124 @@
+"""Ops that are defined by their decomposition into others, and stay whole until the last lowering."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import ClassVar
+
+from quantir.arithmetic import Array
+from quantir.errors import ShapeError
+from quantir.graph.builder import Builder
+from quantir.graph.casts import cast, widened
+from quantir.graph.movement import squeeze
+from quantir.graph.op import SMALL, Op, Type, Value
+from quantir.graph.reductions import Reduce, reduce
+from quantir.graph.views import check_axes
+from quantir.shape_library.movement import axes_in
+from quantir.shape_library.symbolic import product
+
+
+@dataclass(frozen=True)
+class Composite(Op):
+    """`decompose(g, *operands)` gets half floats as float32, and its result is rounded once."""
+
+    decompose: ClassVar[Callable[..., Value]]
+
+    def expand(self, g: Builder, *operands: Value) -> Value:
+        return cast(g, self.decompose(g, *(widened(g, x) for x in operands)), operands[0].dtype)
+
+    def evaluate(self, *arrays: Array) -> Array:
+        return self.expand(Builder(folds_all=True), *map(Value.of, arrays)).contents()
+
+
+@dataclass(frozen=True)
+class _AlongAxes(Composite):
+    axes: tuple[int, ...]
+
+    fold_limit = SMALL
+    axis_fields = ("axes",)
+
+    def infer(self, input: Value) -> Type:
+        if not input.is_float:
+            raise ShapeError(f"it is not defined on {input.dtype.name}")
+        check_axes(self.axes, input)
+        return input.shape, input.dtype
+
+
+class Mean(_AlongAxes):
+    """The sum along `axes`, which keep a size of 1, divided by the number of its terms."""
+
+    name = "mean"
+
+    def infer(self, input: Value) -> Type:
+        super().infer(input)
+        return Reduce("add", self.axes).infer(input)
+
+    def decompose(self, g: Builder, x: Value) -> Value:
+        count = cast(g, g.holding(product([x.shape[axis] for axis in self.axes])), x.dtype)
+        return g.map("divide", reduce(g, "add", x, self.axes), count)
+
+
+class Softmax(_AlongAxes):
+    """`exp(input - max)`, times the reciprocal of its sum along `axes`."""
+
+    name = "softmax"
+
+    def decompose(self, g: Builder, x: Value) -> Value:
+        powers = g.map("exp", g.map("subtract", x, reduce(g, "maximum", x, self.axes)))
+        return g.map("multiply", powers, g.map("divide", 1, reduce(g, "add", powers, self.axes)))
+
+
+@dataclass(frozen=True)
+class RmsNorm(_AlongAxes):
+    """`input * rsqrt(mean(input * input) + epsilon)`, with the mean along `axes`."""
+
+    epsilon: float
+
+    name = "rms_norm"
+
+    def centred(self, g: Builder, x: Value) -> Value:
+        return x
+
+    def factor(self, g: Builder, centred: Value) -> Value:
+        square = mean(g, g.map("multiply", centred, centred), self.axes)
+        return g.map("rsqrt", g.map("add", square, self.epsilon))
+
+    def decompose(self, g: Builder, x: Value) -> Value:
+        centred = self.centred(g, x)
+        return g.map("multiply", centred, self.factor(g, centred))
+
+
+class LayerNorm(RmsNorm):
+    """The `rms_norm` of `input - mean(input)`. It serves group and instance normalization too."""
+
+    name = "layer_norm"
+
+    def centred(self, g: Builder, x: Value) -> Value:
+        return g.map("subtract", x, mean(g, x, self.axes))
+
+
+def _ascending(axes: Sequence[int], x: Value) -> tuple[int, ...]:
+    return tuple(sorted(axes_in(axes, x.rank)))
+
+
+def mean(g: Builder, x: Value, axes: Sequence[int], keep: bool = True) -> Value:
+    """The mean of integers is truncated."""
+    op = Mean(_ascending(axes, x))
+    result = x if not op.axes else g.apply(op, x) if x.is_float else op.decompose(g, x)
+    return result if keep else squeeze(g, result, op.axes)
+
+
+def softmax(g: Builder, x: Value, axes: Sequence[int]) -> Value:
+    return g.apply(Softmax(_ascending(axes, x)), x)
+
+
+def normalize(g: Builder, x: Value, axes: Sequence[int], epsilon: float, centre: bool = True) -> Value:
+    """`x` with mean 0 and variance 1, or without `centre` just a mean square of 1."""
+    return g.apply((LayerNorm if centre else RmsNorm)(_ascending(axes, x), float(epsilon)), x)
+
+
+def statistics(g: Builder, x: Value, axes: Sequence[int], epsilon: float, centre: bool = True) -> list[Value]:
+    """The mean and the inverse deviation that `normalize` uses."""
+    op, wide = (LayerNorm if centre else RmsNorm)(_ascending(axes, x), epsilon), widened(g, x)
+    return [mean(g, wide, axes), op.factor(g, op.centred(g, wide))]

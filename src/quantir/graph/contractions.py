@@ -1,0 +1,134 @@
+"""Matmuls and convolutions. `dialects/ops.py` describes these ops."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from quantir import shape_library as rules
+from quantir.arithmetic import Array, numpy_dtype
+from quantir.graph.builder import Builder
+from quantir.graph.casts import cast
+from quantir.graph.movement import broadcast_onto, move_axis
+from quantir.graph.op import DType, Op, Type, Value
+from quantir.shape_library import Window
+
+
+def _float_dtype(lhs: Value, rhs: Value, result: DType) -> DType:
+    return numpy_dtype(rules.float_contraction_dtype(lhs.dtype.name, rhs.dtype.name, result.name))
+
+
+def _integer_dtype(*operands: Value, result: DType) -> DType:
+    a, b, a_zero, b_zero = (operand.dtype.name for operand in operands)
+    return numpy_dtype(rules.int_contraction_dtype(a, b, a_zero, b_zero, result.name))
+
+
+@dataclass(frozen=True)
+class Matmul(Op):
+    dtype: DType
+    transpose_rhs: bool = False
+    why: str = ""
+
+    name = "matmul"
+
+    def infer(self, lhs: Value, rhs: Value) -> Type:
+        return rules.matmul_shape(lhs.shape, rhs.shape, self.transpose_rhs), _float_dtype(
+            lhs, rhs, self.dtype
+        )
+
+    def evaluate(self, lhs: Array, rhs: Array) -> Any:
+        return lhs.astype(np.float64) @ (rhs.mT if self.transpose_rhs and rhs.ndim > 1 else rhs).astype(
+            np.float64
+        )
+
+
+@dataclass(frozen=True)
+class Conv(Op):
+    dtype: DType
+    window: Window
+    why: str = ""
+
+    name = "conv"
+
+    def infer(self, x: Value, weight: Value) -> Type:
+        return rules.conv_shape(x.shape, weight.shape, self.window), _float_dtype(x, weight, self.dtype)
+
+
+@dataclass(frozen=True)
+class IntMatmul(Op):
+    dtype: DType
+    lhs_signed: bool
+    rhs_signed: bool
+    transpose_rhs: bool = False
+
+    name = "int_matmul"
+
+    def infer(self, *operands: Value) -> Type:
+        a, b, a_zero, b_zero = (operand.shape for operand in operands)
+        shape = rules.int_matmul_shape(a, b, a_zero, b_zero, self.transpose_rhs)
+        return shape, _integer_dtype(*operands, result=self.dtype)
+
+
+@dataclass(frozen=True)
+class IntConv(Op):
+    dtype: DType
+    input_signed: bool
+    weight_signed: bool
+    window: Window
+
+    name = "int_conv"
+
+    def infer(self, *operands: Value) -> Type:
+        x, weight, x_zero, weight_zero = (operand.shape for operand in operands)
+        shape = rules.int_conv_shape(x, weight, x_zero, weight_zero, self.window)
+        return shape, _integer_dtype(*operands, result=self.dtype)
+
+
+def matrices(g: Builder, a: Value, b: Value, transpose_rhs: bool) -> list[Value]:
+    """The operands of a matmul, checked, and with their batch axes aligned."""
+    rules.matmul_shape(a.shape, b.shape, transpose_rhs)  # For its errors.
+    g.same(a.shape[-1], b.shape[-1 if transpose_rhs or b.rank == 1 else -2], "the summed axes differ")
+    return g.align([a, b], skip=2)[1]
+
+
+def sum_dtype(x: Value) -> DType:
+    """The dtype in which products of floats are summed. A layer adds its bias to that, and rounds once."""
+    return np.dtype(np.float32) if x.is_float and x.dtype.itemsize < 4 else x.dtype
+
+
+def matmul(g: Builder, a: Value, b: Value, transpose_rhs: bool = False, dtype: DType | None = None) -> Value:
+    """Integers are multiplied in their own dtype. That sum wraps, so their sign makes no difference."""
+    a, b = matrices(g, a, b, transpose_rhs)
+    if a.is_float:
+        return g.apply(Matmul(a.dtype if dtype is None else dtype, transpose_rhs), a, b)
+    op = IntMatmul(np.dtype(np.int64 if a.dtype.itemsize == 8 else np.int32), True, True, transpose_rhs)
+    return cast(g, g.apply(op, a, b, g.constant(0, a.dtype), g.constant(0, b.dtype)), a.dtype)
+
+
+def add_bias(g: Builder, x: Value, bias: Value | None) -> Value:
+    """`x + bias`, where the bias is optional and may not make the result larger."""
+    return x if bias is None else g.map("add", x, broadcast_onto(g, bias, x.shape))
+
+
+def convolve(g: Builder, x: Value, weight: Value, bias: Value | None, window: Window) -> Value:
+    """A channels-first result from a channels-last input. Neighbouring layers' transposes cancel later."""
+    total = g.apply(Conv(x.dtype if bias is None else sum_dtype(x), window), x, weight)
+    biased = add_bias(g, total, bias and (bias if bias.dtype != x.dtype else cast(g, bias, total.dtype)))
+    return move_axis(g, cast(g, biased, x.dtype), -1, 1)
+
+
+def convolve_channels_first(g: Builder, x: Value, weight: Value, bias: Value | None, window: Window) -> Value:
+    """With the input and the weight as PyTorch lays them out."""
+    filters = outputs_first(g, weight, window.groups) if window.transposed else move_axis(g, weight, 1, -1)
+    return convolve(g, move_axis(g, x, 1, -1), filters, bias, window)
+
+
+def outputs_first(g: Builder, weight: Value, groups: int) -> Value:
+    """The weight of a transposed convolution, from the frameworks' [inputs, outputs / groups, kernel...]."""
+    if groups == 1:
+        return move_axis(g, weight, 0, -1)
+    inputs, outputs, *kernel = weight.shape
+    grouped = move_axis(g, g.reshape(weight, [groups, inputs // groups, outputs, *kernel]), 1, -1)
+    return g.reshape(grouped, [groups * outputs, *kernel, inputs // groups])

@@ -1,0 +1,95 @@
+"""Quantization. `dialects/ops.py` describes these ops, and `quantir.arithmetic` computes them."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Self
+
+from quantir import arithmetic
+from quantir import shape_library as rules
+from quantir.arithmetic import Array, Scheme, numpy_dtype
+from quantir.graph.builder import Builder
+from quantir.graph.op import DType, Op, Type, Value
+from quantir.shape_library.movement import placed
+
+
+@dataclass(frozen=True)
+class Quantization(Op):
+    scheme: Scheme
+    block: tuple[int, ...]
+
+    def infer(self, input: Value, scale: Value, zero_point: Value) -> Type:
+        dtype = self._dtype(input.dtype.name, scale.dtype.name, zero_point.dtype.name)
+        return rules.quantize_shape(input.shape, scale.shape, zero_point.shape, self.block), numpy_dtype(
+            dtype
+        )
+
+    def _dtype(self, x: str, scale: str, zero_point: str) -> str:
+        raise NotImplementedError
+
+    def relaid(self, order: Sequence[int]) -> Self:
+        return replace(self, block=placed(self.block, order))
+
+
+class Quantize(Quantization):
+    name = "quantize"
+
+    def _dtype(self, x: str, scale: str, zero_point: str) -> str:
+        return rules.quantize_dtype(x, scale, zero_point, self.scheme)
+
+    def evaluate(self, x: Array, scale: Array, zero_point: Array) -> Array:
+        return arithmetic.quantize(x, scale, zero_point, self.scheme, self.block)
+
+
+class FakeQuantize(Quantization):
+    name = "fake_quantize"
+
+    def _dtype(self, x: str, scale: str, zero_point: str) -> str:
+        return rules.fake_quantize_dtype(x, scale, zero_point, self.scheme)
+
+    def evaluate(self, x: Array, scale: Array, zero_point: Array) -> Array:
+        return arithmetic.fake_quantize(x, scale, zero_point, self.scheme, self.block)
+
+
+@dataclass(frozen=True)
+class Dequantize(Quantization):
+    dtype: DType
+
+    name = "dequantize"
+
+    def _dtype(self, x: str, scale: str, zero_point: str) -> str:
+        return rules.dequantize_dtype(x, scale, zero_point, self.scheme, self.dtype.name)
+
+    def evaluate(self, codes: Array, scale: Array, zero_point: Array) -> Array:
+        return arithmetic.dequantize(codes, scale, zero_point, self.scheme, self.block, self.dtype)
+
+
+def _checked(g: Builder, op: Quantization, x: Value, *parameters: Value) -> Value:
+    result = g.apply(op, x, *parameters)
+    for parameter in parameters:
+        for size, count, each in zip(x.shape, parameter.shape, op.block, strict=False):
+            if count != 1 and each:
+                g.same(count, (size + each - 1) // each, "the parameters do not match the input's blocks")
+    return result
+
+
+def quantize(
+    g: Builder, x: Value, scale: Value, zero_point: Value, scheme: Scheme, block: Sequence[int] = ()
+) -> Value:
+    """Parameters have rank 0 or that of `x`, and no `block` means per tensor."""
+    return _checked(g, Quantize(scheme, tuple(block) or (0,) * x.rank), x, scale, zero_point)
+
+
+def dequantize(
+    g: Builder,
+    x: Value,
+    scale: Value,
+    zero_point: Value,
+    scheme: Scheme,
+    block: Sequence[int] = (),
+    dtype: DType | None = None,
+) -> Value:
+    """The result has the scale's dtype unless one is given."""
+    op = Dequantize(scheme, tuple(block) or (0,) * x.rank, scale.dtype if dtype is None else dtype)
+    return _checked(g, op, x, scale, zero_point)

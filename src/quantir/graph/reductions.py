@@ -1,0 +1,130 @@
+"""Ops that combine or order the elements along an axis."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from quantir.arithmetic import Array
+from quantir.arithmetic.functions import FUNCTIONS, identity_of, kind_of
+from quantir.errors import ShapeError
+from quantir.graph.builder import Builder
+from quantir.graph.casts import cast, widened
+from quantir.graph.elementwise import ON_SIZES, Elementwise, operand_of
+from quantir.graph.movement import squeeze
+from quantir.graph.op import SMALL, Op, Type, UndecidedError, Value
+from quantir.graph.views import check_axes
+from quantir.shape_library.movement import axes_in
+
+COMBINERS = ("add", "multiply", "maximum", "minimum")
+
+
+def check_combiner(function: str, x: Value) -> None:
+    if function not in COMBINERS:
+        raise ShapeError(f"its function is {function!r}, but must be one of {', '.join(COMBINERS)}")
+    Elementwise(function).infer(x, x)
+
+
+@dataclass(frozen=True)
+class Reduce(Op):
+    """Combine the elements along `axes` by `add`, `multiply`, `maximum` or `minimum`.
+
+    Those axes keep a size of 1. The order is not fixed. No elements give the function's identity.
+    """
+
+    function: str
+    axes: tuple[int, ...]
+    unsigned: bool = False
+
+    name = "reduce"
+    fold_limit = SMALL
+    axis_fields = ("axes",)
+
+    def infer(self, input: Value) -> Type:
+        check_combiner(self.function, input)
+        check_axes(self.axes, input)
+        return tuple(1 if axis in self.axes else size for axis, size in enumerate(input.shape)), input.dtype
+
+    def evaluate(self, x: Array) -> Any:
+        x, shape = operand_of(x, self.unsigned), self.infer(Value.of(x))[0]
+        if (self.function, x.dtype.kind) == ("add", "f"):
+            # In float64 and pairwise. NumPy adds pairwise only along an axis that is contiguous.
+            rows = np.moveaxis(x, self.axes, range(-len(self.axes), 0)).astype(np.float64, order="C")
+            return rows.reshape(*shape, math.prod(x.shape[axis] for axis in self.axes)).sum(-1)
+        combine: Any = FUNCTIONS[self.function].evaluate
+        return combine.reduce(x, self.axes, keepdims=True, initial=identity_of(self.function, x.dtype))
+
+    def evaluate_sizes(self, *arrays: Array) -> Any:
+        if arrays[0].ndim != 1 or not arrays[0].size:
+            raise UndecidedError
+        return [functools.reduce(ON_SIZES[self.function], arrays[0])]
+
+
+@dataclass(frozen=True)
+class Scan(Op):
+    """The running `add` or `multiply` along `axis`, in order. Float32 carries twice its precision."""
+
+    function: str
+    axis: int
+
+    name = "scan"
+    axis_fields = ("axis",)
+
+    def infer(self, input: Value) -> Type:
+        if self.function not in COMBINERS[:2]:
+            raise ShapeError(f"its function is {self.function!r}, but must be add or multiply")
+        check_combiner(self.function, input)
+        check_axes([self.axis], input)
+        return input.shape, input.dtype
+
+    def evaluate(self, x: Array) -> Any:
+        combine: Any = FUNCTIONS[self.function].evaluate
+        return combine.accumulate(x, self.axis, np.float64 if kind_of(x.dtype) == "f" else x.dtype)
+
+
+@dataclass(frozen=True)
+class Argsort(Op):
+    """The int64 positions that sort the input along `axis`. It is stable, and NaN is above every number."""
+
+    axis: int
+    descending: bool = False
+    unsigned: bool = False
+
+    name = "argsort"
+    axis_fields = ("axis",)
+
+    def infer(self, input: Value) -> Type:
+        check_axes([self.axis], input)
+        return input.shape, np.dtype(np.int64)
+
+    def evaluate(self, x: Array) -> Array:
+        x = operand_of(x, self.unsigned)
+        if not self.descending:
+            return x.argsort(self.axis, stable=True)
+        return np.flip(
+            x.shape[self.axis] - 1 - np.flip(x, self.axis).argsort(self.axis, stable=True), self.axis
+        )
+
+
+def reduce(g: Builder, function: str, x: Value, axes: Sequence[int], keep: bool = True) -> Value:
+    """Half floats are summed or multiplied in float32."""
+    axes = sorted(axes_in(axes, x.rank))
+    if not axes:
+        return x
+    function = "maximum" if (function, x.dtype.kind) == ("add", "b") else function
+    terms = widened(g, x) if function in COMBINERS[:2] else x
+    result = cast(g, g.apply(Reduce(function, tuple(axes), x.is_unsigned), terms), x.dtype)
+    return result if keep else squeeze(g, result, axes)
+
+
+def scan(g: Builder, function: str, x: Value, axis: int) -> Value:
+    return cast(g, g.apply(Scan(function, axis), widened(g, x)), x.dtype)
+
+
+def argsort(g: Builder, x: Value, axis: int, descending: bool) -> Value:
+    return g.apply(Argsort(axis, descending, x.is_unsigned), widened(g, x))
