@@ -12,6 +12,7 @@ from torch_mlir.dialects import ext
 
 from quantir import pipeline
 from quantir.arithmetic import STORAGES, Scheme
+from quantir.arithmetic.functions import FUNCTIONS
 from quantir.dialects import Quantir, QuantizationOp, Window, ops
 from quantir.passes import contract
 from quantir.passes.options import Pass, pass_name
@@ -37,7 +38,7 @@ def _op(op: Any) -> Iterator[str]:
         title: [f"`{field.name}`" for field in op._fields if isinstance(field, kind)]
         for title, kind in _FIELDS.items()
     }
-    yield "\n".join(f"- {title}: {', '.join(fields)}" for title, fields in names.items())
+    yield "\n".join(f"- {title}: {', '.join(fields)}" for title, fields in names.items() if fields)
 
 
 def _pass(function: Pass) -> Iterator[str]:
@@ -56,6 +57,18 @@ def _blocks() -> Iterator[str]:
     yield f"The four quantization ops have this in common. {_text(QuantizationOp)}"
     for op in Quantir.operations:
         yield from _op(op)
+    yield "## Elementwise functions"
+    kinds = {"f": "floats", "i": "integers", "b": "booleans"}
+    groups = {(f.arity, f.kinds) for f in FUNCTIONS.values()}
+    rows = [
+        f"| {arity} | {', '.join(kinds[kind] for kind in taken)} | "
+        + ", ".join(
+            f"`{name}`" for name, f in sorted(FUNCTIONS.items()) if (f.arity, f.kinds) == (arity, taken)
+        )
+        + " |"
+        for arity, taken in sorted(groups)
+    ]
+    yield "\n".join(["| Operands | Of | `function` |", "|---|---|---|", *rows])
     yield from ("## Schemes", _text(Scheme))
     rows = [
         f"| `{s.name}` | `{s.dtype}` | {s.min} to {s.max} | `i{8 * s.container.itemsize}` |" for s in STORAGES

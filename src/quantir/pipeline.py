@@ -49,22 +49,25 @@ def passes_to(stage: str) -> list[str]:
 def run_passes(
     module: ir.Module, names: Sequence[str], options: PipelineOptions, *, save_reproducer: bool = True
 ) -> None:
-    """Run passes by name, verifying the module after each. None of them may meet a torch quantization op."""
+    """Run passes by name, and verify the result. None of them may meet a torch quantization op.
+
+    The dialect's verifiers are Python, and too slow to run after every pass. `quantir-opt` does that.
+    """
     first = pass_name(convert_torch_quantization)
     names = [first, *(name for name in names if name != first)] if names else []
     dialects.load(module.context)
     flags = [] if options.precompute_scales else ["--no-precompute-scales"]
-    with entered(module):
+    flags += [f"--{name}" for name in names]
+    with entered(module), reproducible(module, "A pass", *flags) if save_reproducer else nullcontext():
         for name in names:
             start = time.perf_counter()
-            with (
-                reproducible(module, f"The pass {name}", *flags, f"--{name}")
-                if save_reproducer
-                else nullcontext()
-            ):
+            try:
                 PASSES[name](module, options)
-                module.operation.verify()
+            except Exception as error:
+                error.add_note(f"in the pass {name}")
+                raise
             logger.debug("%s took %.3f s", name, time.perf_counter() - start)
+        module.operation.verify()
 
 
 def lower(imported: Imported, to: str = "linalg", options: PipelineOptions | None = None) -> ir.Module:

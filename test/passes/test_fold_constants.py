@@ -84,7 +84,7 @@ def test_precomputed_scales_leave_only_the_codes():
     model = WithBuffers(float8_linear, weight=torch.linspace(-3, 5, 64 * 256).view(64, 256).bfloat16())
     on, off = (optimized(model, torch.ones(2, 256), precompute_scales=setting) for setting in (True, False))
 
-    assert '"reduction"' not in str(on)
+    assert "quantir.reduce" not in str(on)
     assert model.weight.numel() < stored_bytes(on) < 1.1 * model.weight.numel()
-    assert '"reduction"' in str(off)
+    assert "quantir.reduce" in str(off)
     assert stored_bytes(off) >= model.weight.nbytes

@@ -11,7 +11,6 @@ from quantir import dialects, pipeline
 from quantir.errors import UnsupportedError
 from quantir.ir.context import entered
 from quantir.passes.options import PipelineOptions
-from quantir.passes.torch_lowering.views import common_cuts
 from quantir.runtime.tensors import to_numpy
 
 
@@ -127,11 +126,6 @@ def test_views(dynamic):
 
     x = torch.arange(72.0).view(2, 3, 12)
     check(views, x, *([torch.arange(240.0).view(5, 4, 12)] if dynamic else []), dynamic=dynamic)
-
-
-def test_a_reshape_touches_as_few_axes_as_it_can():
-    assert common_cuts((2, 3, 12), (6, 3, 4)) == [(0, 0), (2, 1), (3, 3)]
-    assert common_cuts((4, None, 1, 12), (2, 2, None, 3, 4)) == [(0, 0), (1, 2), (3, 3), (4, 5)]
 
 
 @pytest.mark.parametrize("dynamic", [(), (2, 3)])

@@ -223,7 +223,7 @@ XFAILS: dict[str, XFail] = {
     **_refused(
         "its condition depends on the inputs",
         "an If on a tensor's contents needs real branches",
-        "if if_seq",
+        "if_seq",
     ),
     **_refused(
         "is not a tensor|is a sequence; only tensors|its split must be constant",
@@ -285,7 +285,7 @@ XFAILS: dict[str, XFail] = {
         """,
     ),
     **_refused(
-        "cannot be stored as float8_e8m0fnu",
+        "(cannot be stored as|holds) float8_e8m0fnu",
         "float8e8m0 serves only as a constant scale",
         """
         cast_e8m0_FLOAT16_to_FLOAT8E8M0 cast_e8m0_FLOAT8E8M0_to_FLOAT cast_e8m0_FLOAT8E8M0_to_FLOAT16

@@ -2,6 +2,7 @@
 
 from torch_mlir import ir
 
+from quantir.dialects.base import Quantir, QuantirOp, build, definition_of, load, made_by
 from quantir.dialects.builders import (
     conv,
     dequantize,
@@ -21,12 +22,9 @@ from quantir.dialects.ops import (
     IntConvOp,
     IntMatmulOp,
     MatmulOp,
-    Quantir,
-    QuantirOp,
     QuantizationOp,
     QuantizeOp,
     RescaleOp,
-    load,
 )
 from quantir.ir.context import new_context
 from quantir.shape_library import Window
@@ -45,13 +43,16 @@ __all__ = [
     "QuantizeOp",
     "RescaleOp",
     "Window",
+    "build",
     "conv",
+    "definition_of",
     "dequantize",
     "fake_quantize",
     "fake_quantize_cachemask",
     "int_conv",
     "int_matmul",
     "load",
+    "made_by",
     "matmul",
     "parse",
     "quantize",

@@ -20,7 +20,7 @@ def encode(value: Any) -> ir.Attribute:
     if isinstance(value, int):
         return ir.IntegerAttr.get(ir.IntegerType.get_signless(64), value)
     if isinstance(value, float):
-        return ir.FloatAttr.get(ir.F32Type.get(), value)
+        return ir.FloatAttr.get(ir.F64Type.get(), value)
     if isinstance(value, str):
         return ir.StringAttr.get(value)
     if isinstance(value, Mapping):
@@ -39,26 +39,24 @@ def decode(attribute: ir.Attribute) -> Any:
     raise InvalidModelError(f"{attribute} is not a bool, number, string, i64 array or dictionary")
 
 
-def scheme_attribute(scheme: Scheme) -> ir.Attribute:
-    return encode(scheme.overrides())
+def attribute_for(field: Any, rank: int) -> ir.Attribute:
+    """A field of an op whose first operand has `rank` axes."""
+    if isinstance(field, Scheme):
+        return encode(field.overrides())
+    if isinstance(field, Window):
+        given, default = (asdict(window.completed(rank - 2)) for window in (field, Window()))
+        return encode({key: value for key, value in given.items() if value != default[key]})
+    return encode(field)
 
 
-def window_attribute(window: Window, rank: int) -> ir.Attribute:
-    default = asdict(Window().completed(rank))
-    return encode(
-        {key: value for key, value in asdict(window.completed(rank)).items() if value != default[key]}
-    )
-
-
-def scheme_from(attribute: ir.Attribute) -> Scheme:
+def field_of(op: ir.OpView, name: str) -> Any:
+    """The inverse of `attribute_for`."""
+    attribute = op.attributes[name]
     try:
-        return Scheme(**decode(attribute))
+        if name == "scheme":
+            return Scheme(**decode(attribute))
+        if name == "window":
+            return Window(**decode(attribute)).completed(op.operands[0].type.rank - 2)
     except (TypeError, ValueError) as error:
-        raise InvalidModelError(f"{attribute} is not a scheme: {error}") from error
-
-
-def window_from(attribute: ir.Attribute, rank: int) -> Window:
-    try:
-        return Window(**decode(attribute)).completed(rank)
-    except TypeError as error:
-        raise InvalidModelError(f"{attribute} is not a window: {error}") from error
+        raise InvalidModelError(f"{attribute} is not a {name}: {error}") from error
+    return decode(attribute)

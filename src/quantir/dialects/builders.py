@@ -17,26 +17,18 @@ from torch_mlir import ir
 from quantir import shape_library as rules
 from quantir.arithmetic import Scheme, numpy_dtype
 from quantir.dialects import ops
-from quantir.dialects.attributes import encode, scheme_attribute, window_attribute
+from quantir.dialects.attributes import attribute_for
+from quantir.dialects.base import build, load, typed
 from quantir.errors import ShapeError
+from quantir.graph.contractions import Conv, IntConv, IntMatmul, Matmul
+from quantir.graph.op import DType
+from quantir.graph.quantization import Dequantize, FakeQuantize, Quantize
 from quantir.ir import builders
 from quantir.ir.constants import constant, value_of
-from quantir.ir.types import dtype_of, element_of, shape_of, tensor_type
-from quantir.shape_library import Shape, Window
+from quantir.ir.types import dtype_of, shape_of, tensor_type
+from quantir.shape_library import Window
 
 Operand: TypeAlias = ir.Value | ArrayLike
-
-
-def _create(op_class: type[ops.QuantirOp], *fields: object) -> ir.OpView:
-    """Build an op from its fields, in order. The generated constructors lose falsy attributes."""
-    ops.load()
-    names = [field.name for field in op_class._fields]
-    return ir.Operation.create(
-        op_class.OPERATION_NAME,
-        [field for field in fields if isinstance(field, ir.Type)],
-        [field for field in fields if isinstance(field, ir.Value)],
-        {name: field for name, field in zip(names, fields, strict=True) if isinstance(field, ir.Attribute)},
-    ).opview
 
 
 def _tensor(operand: Operand, dtype: DTypeLike = np.float32) -> ir.Value:
@@ -52,8 +44,8 @@ def _zero_point(operand: Operand | None, codes: DTypeLike) -> ir.Value:
     return _tensor(operand, np.int32 if isinstance(operand, int) else np.float32)
 
 
-def _name(dtype: DTypeLike | ir.Type) -> str:
-    return (dtype_of(dtype) if isinstance(dtype, ir.Type) else numpy_dtype(dtype)).name
+def _dtype(dtype: DTypeLike | ir.Type) -> DType:
+    return dtype_of(dtype) if isinstance(dtype, ir.Type) else numpy_dtype(dtype)
 
 
 def _along(parameter: ir.Value, axis: int | None, rank: int) -> ir.Value:
@@ -70,28 +62,22 @@ def _along(parameter: ir.Value, axis: int | None, rank: int) -> ir.Value:
     return builders.expand(parameter, [[size if i == axis % rank else 1 for i in range(rank)]])
 
 
-class _Quantization:
-    """The operands and attributes that the four quantization ops share."""
-
-    def __init__(
-        self,
-        x: Operand,
-        scale: Operand,
-        zero_point: Operand | None,
-        scheme: Scheme,
-        block: Sequence[int] | None,
-        axis: int | None,
-    ) -> None:
-        x = _tensor(x)
-        parameters = [_tensor(scale), _zero_point(zero_point, scheme.storage.container)]
-        scale, zero_point = (_along(parameter, axis, x.type.rank) for parameter in parameters)
-        shapes = shape_of(x), shape_of(scale), shape_of(zero_point)
-        if block is None and axis is not None:
-            block = [int(i == axis % x.type.rank and any(shapes[1:])) for i in range(x.type.rank)]
-        block = rules.infer_block(*shapes) if block is None else tuple(map(int, block))
-        self.shape = rules.quantize_shape(*shapes, block)
-        self.dtypes = dtype_of(x).name, dtype_of(scale).name, dtype_of(zero_point).name
-        self.arguments = [x, scale, zero_point, scheme_attribute(scheme), encode(block)]
+def _quantization(
+    x: Operand,
+    scale: Operand,
+    zero_point: Operand | None,
+    scheme: Scheme,
+    block: Sequence[int] | None,
+    axis: int | None,
+) -> tuple[list[ir.Value], tuple[int, ...]]:
+    """The operands and the block of any of the four quantization ops."""
+    x = _tensor(x)
+    parameters = [_tensor(scale), _zero_point(zero_point, scheme.storage.container)]
+    operands = [x, *(_along(parameter, axis, x.type.rank) for parameter in parameters)]
+    shapes = [shape_of(operand) for operand in operands]
+    if block is None and axis is not None:
+        block = [int(i == axis % x.type.rank and any(shapes[1:])) for i in range(x.type.rank)]
+    return operands, rules.infer_block(*shapes) if block is None else tuple(map(int, block))
 
 
 def quantize(
@@ -104,9 +90,8 @@ def quantize(
     axis: int | None = None,
 ) -> ir.Value:
     """Vector parameters lie along `axis`. `block` is needed only where the shapes leave it open."""
-    parts = _Quantization(x, scale, zero_point, scheme, block, axis)
-    result = tensor_type(parts.shape, rules.quantize_dtype(*parts.dtypes, scheme))
-    return _create(ops.QuantizeOp, *parts.arguments, result).output
+    operands, block = _quantization(x, scale, zero_point, scheme, block, axis)
+    return build(Quantize(scheme, block), *operands)
 
 
 def dequantize(
@@ -119,9 +104,8 @@ def dequantize(
     axis: int | None = None,
     dtype: DTypeLike | ir.Type = "float32",
 ) -> ir.Value:
-    parts = _Quantization(codes, scale, zero_point, scheme, block, axis)
-    result = tensor_type(parts.shape, rules.dequantize_dtype(*parts.dtypes, scheme, _name(dtype)))
-    return _create(ops.DequantizeOp, *parts.arguments, result).output
+    operands, block = _quantization(codes, scale, zero_point, scheme, block, axis)
+    return build(Dequantize(scheme, block, _dtype(dtype)), *operands)
 
 
 def fake_quantize(
@@ -133,9 +117,8 @@ def fake_quantize(
     block: Sequence[int] | None = None,
     axis: int | None = None,
 ) -> ir.Value:
-    parts = _Quantization(x, scale, zero_point, scheme, block, axis)
-    result = tensor_type(parts.shape, rules.fake_quantize_dtype(*parts.dtypes, scheme))
-    return _create(ops.FakeQuantizeOp, *parts.arguments, result).output
+    operands, block = _quantization(x, scale, zero_point, scheme, block, axis)
+    return build(FakeQuantize(scheme, block), *operands)
 
 
 def fake_quantize_cachemask(
@@ -147,11 +130,12 @@ def fake_quantize_cachemask(
     block: Sequence[int] | None = None,
     axis: int | None = None,
 ) -> tuple[ir.Value, ir.Value]:
-    parts = _Quantization(x, scale, zero_point, scheme, block, axis)
-    dtypes = rules.fake_quantize_cachemask_dtypes(*parts.dtypes, scheme)
-    op = _create(
-        ops.FakeQuantizeCachemaskOp, *parts.arguments, *(tensor_type(parts.shape, dtype) for dtype in dtypes)
-    )
+    load()
+    operands, block = _quantization(x, scale, zero_point, scheme, block, axis)
+    shape, dtype = FakeQuantize(scheme, block).infer(*map(typed, operands))
+    attributes = {"scheme": attribute_for(scheme, len(shape)), "block": attribute_for(block, len(shape))}
+    results = [tensor_type(shape, dtype), tensor_type(shape, bool)]
+    op = ir.Operation.create(ops.FakeQuantizeCachemaskOp.OPERATION_NAME, results, operands, attributes).opview
     return op.output, op.mask
 
 
@@ -165,45 +149,21 @@ def matmul(
 ) -> ir.Value:
     """`dtype="float32"` keeps the sum of half operands unrounded."""
     lhs, rhs = _tensor(lhs), _tensor(rhs)
-    shape = rules.matmul_shape(shape_of(lhs), shape_of(rhs), transpose_rhs)
-    element = rules.float_contraction_dtype(
-        dtype_of(lhs).name, dtype_of(rhs).name, _name(element_of(lhs) if dtype is None else dtype)
-    )
-    return _create(
-        ops.MatmulOp, lhs, rhs, encode(transpose_rhs), encode(why), tensor_type(shape, element)
-    ).output
+    return build(Matmul(dtype_of(lhs) if dtype is None else _dtype(dtype), transpose_rhs, why), lhs, rhs)
 
 
 def conv(
     x: Operand, weight: Operand, window: Window, *, why: str = "", dtype: DTypeLike | ir.Type | None = None
 ) -> ir.Value:
     x, weight = _tensor(x), _tensor(weight)
-    shape = rules.conv_shape(shape_of(x), shape_of(weight), window)
-    element = rules.float_contraction_dtype(
-        dtype_of(x).name, dtype_of(weight).name, _name(element_of(x) if dtype is None else dtype)
-    )
-    attribute = window_attribute(window, len(shape) - 2)
-    return _create(ops.ConvOp, x, weight, attribute, encode(why), tensor_type(shape, element)).output
+    return build(Conv(dtype_of(x) if dtype is None else _dtype(dtype), window, why), x, weight)
 
 
 def _integer_operands(
-    lhs: Operand,
-    rhs: Operand,
-    lhs_zero_point: Operand | None,
-    rhs_zero_point: Operand | None,
-    accumulator: DTypeLike | ir.Type,
-) -> tuple[list[ir.Value], tuple[Shape, Shape, Shape, Shape], str]:
-    """The four operands of an integer contraction, their shapes, and the dtype of the result."""
+    lhs: Operand, rhs: Operand, lhs_zero_point: Operand | None, rhs_zero_point: Operand | None
+) -> list[ir.Value]:
     lhs, rhs = _tensor(lhs), _tensor(rhs)
-    operands = [
-        lhs,
-        rhs,
-        _zero_point(lhs_zero_point, dtype_of(lhs)),
-        _zero_point(rhs_zero_point, dtype_of(rhs)),
-    ]
-    a, b, a_zero, b_zero = (dtype_of(operand).name for operand in operands)
-    shapes = shape_of(lhs), shape_of(rhs), shape_of(operands[2]), shape_of(operands[3])
-    return operands, shapes, rules.int_contraction_dtype(a, b, a_zero, b_zero, _name(accumulator))
+    return [lhs, rhs, _zero_point(lhs_zero_point, dtype_of(lhs)), _zero_point(rhs_zero_point, dtype_of(rhs))]
 
 
 def int_matmul(
@@ -217,10 +177,8 @@ def int_matmul(
     transpose_rhs: bool = False,
     accumulator: DTypeLike | ir.Type = "int32",
 ) -> ir.Value:
-    operands, shapes, element = _integer_operands(lhs, rhs, lhs_zero_point, rhs_zero_point, accumulator)
-    shape = rules.int_matmul_shape(*shapes, transpose_rhs)
-    flags = map(encode, (lhs_signed, rhs_signed, transpose_rhs))
-    return _create(ops.IntMatmulOp, *operands, *flags, tensor_type(shape, element)).output
+    op = IntMatmul(_dtype(accumulator), lhs_signed, rhs_signed, transpose_rhs)
+    return build(op, *_integer_operands(lhs, rhs, lhs_zero_point, rhs_zero_point))
 
 
 def int_conv(
@@ -234,10 +192,8 @@ def int_conv(
     weight_signed: bool,
     accumulator: DTypeLike | ir.Type = "int32",
 ) -> ir.Value:
-    operands, shapes, element = _integer_operands(x, weight, input_zero_point, weight_zero_point, accumulator)
-    shape = rules.int_conv_shape(*shapes, window)
-    attributes = (encode(input_signed), encode(weight_signed), window_attribute(window, len(shape) - 2))
-    return _create(ops.IntConvOp, *operands, *attributes, tensor_type(shape, element)).output
+    op = IntConv(_dtype(accumulator), input_signed, weight_signed, window)
+    return build(op, *_integer_operands(x, weight, input_zero_point, weight_zero_point))
 
 
 def rescale(
@@ -251,10 +207,12 @@ def rescale(
     high: float = math.inf,
     dtype: DTypeLike | ir.Type = "float32",
 ) -> ir.Value:
-    ops.load()
+    load()
     terms = [None if term is None else _tensor(term) for term in (scale, second_scale, bias, residual)]
     operands = [accumulator, *(term for term in terms if term is not None)]
     shape = rules.rescale_shape(*map(shape_of, operands))
-    element = rules.rescale_dtype(*(dtype_of(operand).name for operand in operands), output=_name(dtype))
-    bounds = encode(float(low)), encode(float(high))
+    element = rules.rescale_dtype(
+        *(dtype_of(operand).name for operand in operands), output=_dtype(dtype).name
+    )
+    bounds = (ir.FloatAttr.get(ir.F32Type.get(), bound) for bound in (low, high))
     return ops.RescaleOp(accumulator, *terms, *bounds, tensor_type(shape, element)).output

@@ -13,7 +13,6 @@ from quantir.runtime.signature import Signature
 class Imported:
     """A model as one `func.func @main` over flat tensors, and how a caller's values map to them.
 
-    Quantization is in quantir ops and all else in the torch dialect, with `torch_c` casts between the two.
     Each op's location names the node that it came from.
     """
 

@@ -147,6 +147,11 @@ def transpose(value: ir.Value, permutation: Sequence[int]) -> ir.Value:
     return linalg.transpose(value, outs=[init], permutation=list(permutation)).results[0]
 
 
+def repeat(value: ir.Value, shape: Sequence[Size], added: Sequence[int]) -> ir.Value:
+    """`value`, repeated along the `added` axes of `shape`."""
+    return linalg.broadcast(value, outs=[empty(shape, element_of(value))], dimensions=list(added)).results[0]
+
+
 def expand(value: ir.Value, groups: Sequence[Sequence[Size]]) -> ir.Value:
     """Split each axis of `value` into the sizes of its group. Constants are reshaped at once."""
     shape = [extent for group in groups for extent in group]

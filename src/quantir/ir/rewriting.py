@@ -13,7 +13,7 @@ A pattern runs with the insertion point just before its op and with that op's lo
 from __future__ import annotations
 
 import logging
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -24,8 +24,9 @@ from quantir.ir.bridge import from_builtin, to_builtin
 from quantir.ir.builders import cast
 from quantir.ir.context import entered
 from quantir.ir.locations import describe
+from quantir.ir.traversal import op_names
 
-__all__ = ["Declined", "Pattern", "PatternRewriter", "apply_patterns", "pattern", "replacement"]
+__all__ = ["Declined", "Pattern", "PatternRewriter", "apply_patterns", "pattern", "replace_op", "replacement"]
 
 logger = logging.getLogger("quantir.patterns")
 
@@ -80,6 +81,20 @@ def replacement(*roots: str | type) -> Callable[[Callable[[Any], Sequence[ir.Val
     return decorate
 
 
+def replace_op(op: ir.OpView, build: Callable[[Any], Sequence[ir.Value] | None]) -> None:
+    """Replace one op by what `build` makes just before it, if anything. This needs no pattern driver."""
+    with ir.InsertionPoint(op), op.location:
+        try:
+            built = build(op)
+        except Exception as error:
+            error.add_note(f"while rewriting {describe(op.location)}")
+            raise
+        for old, new in zip(op.results, built or (), strict=bool(built)):
+            old.replace_all_uses_with(_cast(new, old.type))
+    if built:
+        op.operation.erase()
+
+
 def _cast(value: ir.Value, type_: ir.Type) -> ir.Value:
     if value.type == type_:
         return value
@@ -90,9 +105,11 @@ def _cast(value: ir.Value, type_: ir.Type) -> ir.Value:
     )
 
 
-def apply_patterns(module: ir.Module, patterns: Iterable[Pattern], *, fold: bool = True) -> None:
+def apply_patterns(module: ir.Module, patterns: Sequence[Pattern], *, fold: bool = True) -> None:
     """Rewrite until nothing matches, erasing dead ops and, with `fold`, running ops' own folders."""
     errors: list[BaseException] = []
+    if op_names(module).isdisjoint(root for each in patterns for root in each.roots):
+        return
 
     def adapt(function: Rewrite) -> Callable[[Any, PatternRewriter], bool]:
         # The bindings take a falsy result for a match, and an exception must not unwind through C++.

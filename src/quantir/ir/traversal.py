@@ -21,6 +21,18 @@ def walk(root: ir.Module | ir.Operation | ir.OpView, *names: str) -> list[ir.OpV
     return found
 
 
+def op_names(root: ir.Module) -> set[str]:
+    """The names of all ops in `root`, which is quicker to find than the ops."""
+    names = set()
+
+    def visit(op: ir.Operation) -> ir.WalkResult:
+        names.add(op.name)
+        return ir.WalkResult.ADVANCE
+
+    root.operation.walk(visit)
+    return names
+
+
 def name_of(op: ir.Operation | ir.OpView) -> str:
     """The op's own name, such as "func.func", even where the view has a `name` attribute."""
     return str(op.operation.name)
@@ -49,6 +61,11 @@ def producer(value: ir.Value, *kinds: str | type) -> ir.OpView | None:
 def users(value: ir.Value) -> list[ir.OpView]:
     """The op behind each use of `value`."""
     return [use.owner.operation.opview for use in value.uses]
+
+
+def data_users(value: ir.Value) -> list[ir.OpView]:
+    """The ops that need the elements of a tensor, and not just its shape."""
+    return [use.owner.operation.opview for use in value.uses if use.owner.operation.name != "tensor.dim"]
 
 
 def has_uses(value: ir.Value) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -22,32 +23,37 @@ _SPELLINGS = {
     "complex64": "complex<f32>",
     "complex128": "complex<f64>",
 }
-_DTYPES = {spelling: name for name, spelling in _SPELLINGS.items()} | {"index": "int64"}
+_DTYPES = {
+    **{spelling: numpy_dtype(name) for name, spelling in _SPELLINGS.items()},
+    **{f"{sign}i{bits}": np.dtype(f"int{bits}") for bits in (8, 16, 32, 64) for sign in ("", "s")},
+    **{f"ui{bits}": np.dtype(f"uint{bits}") for bits in (8, 16, 32, 64)},
+    "index": np.dtype(np.int64),
+}
+_FLOATS = {ir.F32Type: _DTYPES["f32"], ir.F16Type: _DTYPES["f16"], ir.BF16Type: _DTYPES["bf16"]}
 
 
-def element_type(dtype: DTypeLike, *, signless: bool = True) -> ir.Type:
+@functools.cache
+def _spelling(dtype: np.dtype[Any], signless: bool) -> str:
+    carrier = to_container(np.empty(0, dtype)).dtype
+    sign = "" if signless else "u" if carrier == np.uint8 else "s"
+    return _SPELLINGS.get(carrier.name, f"{sign}i{8 * carrier.itemsize}")
+
+
+def element_type(dtype: DTypeLike, *, signless: bool = True, context: ir.Context | None = None) -> ir.Type:
     """The type that carries `dtype` in IR: sub-byte and small float codes travel as bytes.
 
     Without `signless`, integers are typed as the torch dialect wants them: `ui8`, or signed.
     """
-    carrier = to_container(np.empty(0, numpy_dtype(dtype))).dtype
-    if carrier.name in _SPELLINGS:
-        return ir.Type.parse(_SPELLINGS[carrier.name])
-    if signless:
-        return ir.IntegerType.get_signless(8 * carrier.itemsize)
-    if carrier == np.uint8:
-        return ir.IntegerType.get_unsigned(8)
-    return ir.IntegerType.get_signed(8 * carrier.itemsize)
+    return ir.Type.parse(_spelling(numpy_dtype(dtype), signless), context)
 
 
 def dtype_of(typed: ir.Value | ir.Type) -> np.dtype[Any]:
     """The dtype of a scalar or of a builtin tensor's elements. A signless integer reads as signed."""
     element = element_of(typed)
-    if isinstance(element, ir.IntegerType) and element.width in (8, 16, 32, 64):
-        return np.dtype(f"{'uint' if element.is_unsigned else 'int'}{element.width}")
-    if str(element) not in _DTYPES:
+    dtype = _FLOATS[type(element)] if type(element) in _FLOATS else _DTYPES.get(str(element))
+    if dtype is None:
         raise TypeError(f"{element} is not an element type of Quantir's IR")
-    return numpy_dtype(_DTYPES[str(element)])
+    return dtype
 
 
 def element_of(typed: ir.Value | ir.Type) -> ir.Type:

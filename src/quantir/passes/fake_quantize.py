@@ -16,9 +16,8 @@ from torch_mlir import ir
 
 from quantir import dialects
 from quantir.ir.rewriting import Declined, PatternRewriter, apply_patterns, pattern
-from quantir.ir.traversal import has_uses, name_of, users
+from quantir.ir.traversal import data_users, has_uses, name_of, users
 from quantir.ir.types import dtype_of
-from quantir.passes.analysis.structured import data_users
 from quantir.passes.options import PipelineOptions
 
 

@@ -1,7 +1,7 @@
 """Compute at compile time what depends on no input, wherever storing the result is cheaper.
 
-    %amax  = linalg.generic ins(%weight)      // a reduction
-    %scale = linalg.generic ins(%amax)                     %scale = arith.constant
+    %amax  = quantir.reduce "maximum" %weight
+    %scale = quantir.elementwise "divide" %amax, 127.0     %scale = arith.constant
     %codes = quantir.quantize %weight, %scale       =>     %codes = arith.constant
     %real  = quantir.dequantize %codes, %scale             %real  = quantir.dequantize %codes, %scale
 
@@ -16,19 +16,23 @@ from __future__ import annotations
 
 import math
 from collections import Counter
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from torch_mlir import ir
 
 from quantir.arithmetic import Array
 from quantir.dialects import QuantizationOp
+from quantir.graph import Op, Value, views
+from quantir.graph.composites import Composite
+from quantir.graph.op import fold
+from quantir.graph.reductions import Reduce
 from quantir.ir import builders
 from quantir.ir.constants import constant, value_of
-from quantir.ir.traversal import has_uses, name_of, producer, walk
-from quantir.ir.types import dtype_of, element_of, shape_of
-from quantir.passes.analysis.evaluation import FailsAtRunTime, can_evaluate, evaluate
-from quantir.passes.analysis.movement import as_movement
-from quantir.passes.analysis.structured import Structured, captured_values, sole_element
+from quantir.ir.traversal import name_of, walk
+from quantir.ir.types import dtype_of, element_of
+from quantir.passes.analysis.movement import MOVEMENTS, foldable, sole_element
 from quantir.passes.clean_up import clean_up
 from quantir.passes.options import PipelineOptions
 
@@ -44,7 +48,10 @@ UNPACKING = 8
 MAX_EXTRA_ELEMENTS = 1 << 24
 """How many elements an op may work on beyond those of its operands. This bounds the memory of folding."""
 
-_CONTRACTIONS = ("quantir.matmul", "quantir.conv", "quantir.int_matmul", "quantir.int_conv")
+_WEIGHT_OPERANDS = {"quantir.gather": 1} | {
+    f"quantir.{name}": 2 for name in ("matmul", "conv", "int_matmul", "int_conv")
+}
+"""How many of an op's first operands a back end can widen as it reads them."""
 
 
 @dataclass(frozen=True)
@@ -56,51 +63,42 @@ class _Cost:
 
 
 def _count(value: ir.Value) -> int:
-    return math.prod(value.type.shape) if isinstance(value.type, ir.ShapedType) else 1
+    return math.prod(value.type.shape)
 
 
 def _bytes(value: ir.Value) -> int:
     return _count(value) * dtype_of(value).itemsize
 
 
-def _needs(op: ir.OpView) -> list[ir.Value]:
-    return [*op.operands, *(captured_values(op) if op.regions else ())]
+def _tensors(operands: Iterable[Any]) -> list[ir.Value]:
+    return [x for x in operands if isinstance(x, ir.Value) and isinstance(x.type, ir.RankedTensorType)]
 
 
-def _data(op: ir.OpView) -> list[ir.Value]:
-    """What an op reads, without the tensors that it only overwrites."""
-    return [value for value in _needs(op) if producer(value, "tensor.empty") is None]
-
-
-def _bulk(op: ir.OpView) -> list[ir.Value]:
+def _bulk(op: ir.OpView, operands: Sequence[Any]) -> list[ir.Value]:
     """The operands that the result is a form of, as opposed to their parameters."""
-    values = [op.input] if isinstance(op, QuantizationOp) else _data(op)
-    most = max(map(_count, values), default=0)
+    values = [op.input] if isinstance(op, QuantizationOp) else _tensors(operands)
+    most = max(map(_count, values))
     return [value for value in values if _count(value) == most]
 
 
-def _is_broadcast(op: ir.OpView) -> bool:
-    """Whether the op has a loop along which its result cannot change."""
-    structured = Structured.of(op)
-    if structured is None or any(name_of(each) == "linalg.index" for each in structured.statements):
-        return name_of(op) == "tensor.splat"
-    read = {
-        loop
-        for i in range(len(structured.inputs))
-        for loop in structured.axes(i) or range(structured.loop_count)
-    }
-    return any(extent != 1 and loop not in read for loop, extent in enumerate(structured.extents))
+def _weights_behind(op: ir.OpView) -> list[ir.Value]:
+    """For an op that cannot be folded, the operands that are weights if its result is one."""
+    name, operands = name_of(op), list(op.operands)
+    if name in ("quantir.elementwise", "quantir.select", "quantir.cast"):
+        whole = [value for value in operands if value.type.shape == op.results[0].type.shape]
+        return whole if len(whole) == 1 else []
+    return operands if name == "tensor.concat" else operands[:1] if name in MOVEMENTS else []
 
 
 class _Folder:
-    """Folds one block: finds its constant values, chooses which to store, and computes only those."""
+    """Finds a module's constant values, chooses which to store, and computes only those."""
 
-    def __init__(self, block: ir.Block, options: PipelineOptions) -> None:
-        self.ops = list(block.operations)
+    def __init__(self, module: ir.Module, options: PipelineOptions) -> None:
+        self.ops = walk(module)
         self.options = options
         self.costs: dict[ir.Value, _Cost] = {}
-        self.needs: dict[ir.OpView, list[ir.Value]] = {}
-        """The operands of each op that can be evaluated, in program order."""
+        self.plans: dict[ir.OpView, tuple[Op, list[Any]]] = {}
+        """The record and the operands of each op that can be evaluated, in program order."""
 
     def run(self) -> None:
         for op in self.ops:
@@ -108,30 +106,28 @@ class _Folder:
         self._store(self._choose())
 
     def _measure(self, op: ir.OpView) -> None:
-        """Give a cost to each result that can be computed now."""
+        """Give a cost to a result that can be computed now."""
         if name_of(op) == "arith.constant":
-            if "complex" not in str(op.result.type):
-                self.costs[op.result] = _Cost(_bytes(op.result), dtype_of(op.result).itemsize)
+            if _tensors(op.results) and not isinstance(
+                element_of(op.results[0]), ir.ComplexType | ir.IndexType
+            ):
+                self.costs[op.results[0]] = _Cost(_bytes(op.results[0]), dtype_of(op.results[0]).itemsize)
             return
-        has_constant_operands = all(operand in self.costs for operand in op.operands)
-        if not op.results or not has_constant_operands or not can_evaluate(op):
+        if not len(op.operands) or op.operands[0] not in self.costs or (plan := foldable(op)) is None:
             return
-        needs = _needs(op)
-        if not all(value in self.costs for value in needs):
+        definition, data = plan[0], _tensors(plan[1])
+        if not all(value in self.costs for value in data):
             return
-        data, structured = _data(op), Structured.of(op)
-        if structured is not None and structured.reductions and not self.options.precompute_scales:
+        if isinstance(definition, Reduce | Composite) and not self.options.precompute_scales:
             return
-        work = _count(op.results[0]) if structured is None else math.prod(e or 0 for e in structured.extents)
-        is_free = name_of(op) in ("tensor.empty", "linalg.fill")
-        if not is_free and work > MAX_EXTRA_ELEMENTS + UNPACKING * sum(map(_count, data)):
+        if _count(op.results[0]) > MAX_EXTRA_ELEMENTS + UNPACKING * sum(map(_count, data)):
             return
-        self.needs[op] = needs
+        self.plans[op] = plan
         from_operands = sum(self.costs[value].bytes for value in set(data))
-        kept_at = max((self.costs[value].itemsize for value in _bulk(op)), default=8)
-        for result in op.results:
-            itemsize = dtype_of(result).itemsize
-            self.costs[result] = _Cost(min(_bytes(result), from_operands), min(itemsize, kept_at))
+        kept_at = max(self.costs[value].itemsize for value in _bulk(op, data))
+        self.costs[op.results[0]] = _Cost(
+            min(_bytes(op.results[0]), from_operands), min(dtype_of(op.results[0]).itemsize, kept_at)
+        )
 
     def _choose(self) -> set[ir.Value]:
         """Walk back from the ops that need an input, and stop at the first values that are worth storing."""
@@ -139,107 +135,71 @@ class _Folder:
         weights: set[ir.Value] = set()
         stored: set[ir.Value] = set()
         for op in reversed(self.ops):
-            results = list(op.results)
-            if op in self.needs:
-                used = [result for result in results if result in wanted]
-                if all(self._worth_storing(op, result, result in weights) for result in used):
-                    stored.update(used)
+            name, is_weight = name_of(op), not weights.isdisjoint(op.results)
+            if op in self.plans:
+                if op.results[0] not in wanted:
                     continue
-                if weights.intersection(results):
-                    weights.update(_bulk(op))
-            elif name_of(op) in _CONTRACTIONS:
-                weights.update(op.operands[:2])
-            elif weights.intersection(results):
-                weights.update(self._weights_behind(op))
-            structured = Structured.of(op)
-            if structured is not None:
-                captured = captured_values(op)
-                weights.update(value for value in captured if isinstance(value.type, ir.ShapedType))
-                fresh = [init for init in structured.inits if producer(init, "tensor.empty", "linalg.fill")]
-                wanted.update(structured.inputs, captured, set(structured.inits) - set(fresh))
-            elif op.regions:
-                wanted.update(operand for inner in walk(op) for operand in inner.operands)
-            else:
-                wanted.update(op.operands)
+                if self._worth_storing(op, is_weight):
+                    stored.add(op.results[0])
+                    continue
+                weights.update(_bulk(op, self.plans[op][1]) if is_weight else ())
+            elif name in _WEIGHT_OPERANDS:
+                weights.update(op.operands[: _WEIGHT_OPERANDS[name]])
+            elif is_weight:
+                weights.update(_weights_behind(op))
+            wanted.update(op.operands)
         return stored
 
-    @staticmethod
-    def _weights_behind(op: ir.OpView) -> list[ir.Value]:
-        """For an op that cannot be folded, the operands that are weights if its result is one."""
-        movement = as_movement(op)
-        if movement is not None:
-            return [movement.source]
-        if name_of(op) == "tensor.concat":
-            return list(op.operands)
-        structured = Structured.of(op)
-        if structured is None or not structured.is_elementwise:
-            return []
-        tensors = [value for value in structured.inputs if isinstance(value.type, ir.ShapedType)]
-        whole = [value for value in tensors if shape_of(value) == shape_of(op.results[0])]
-        return whole if len(whole) == 1 else []
-
-    def _worth_storing(self, op: ir.OpView, value: ir.Value, is_weight: bool) -> bool:
-        cost, size, itemsize = self.costs[value], _bytes(value), dtype_of(value).itemsize
-        if name_of(op) == "tensor.empty" or (is_weight and itemsize > cost.itemsize):
+    def _worth_storing(self, op: ir.OpView, is_weight: bool) -> bool:
+        cost, size, itemsize = (
+            self.costs[op.results[0]],
+            _bytes(op.results[0]),
+            dtype_of(op.results[0]).itemsize,
+        )
+        if is_weight and itemsize > cost.itemsize:
             return False
-        if _is_broadcast(op):
+        if isinstance(self.plans[op][0], views.Broadcast):
             return size <= SMALL_BROADCAST_BYTES
         return size <= max(SMALL_BYTES, cost.bytes * (UNPACKING if itemsize == 1 else 1))
 
     def _store(self, stored: set[ir.Value]) -> None:
         """Evaluate in program order, dropping each array after its last use."""
         uses: Counter[ir.Value] = Counter()
-        plan = []
-        for op, needs in reversed(self.needs.items()):
-            if any(result in stored or uses[result] for result in op.results):
-                uses.update(needs)
-                plan.append(op)
+        needed = []
+        for op, (_, operands) in reversed(self.plans.items()):
+            if op.results[0] in stored or uses[op.results[0]]:
+                uses.update(_tensors(operands))
+                needed.append(op)
         known: dict[ir.Value, Array] = {}
-        evaluated, replacements = [], []
-        for op in reversed(plan):
-            for value in self.needs[op]:
-                if value not in known and (source := producer(value, "arith.constant")) is not None:
-                    array = value_of(value)
-                    known[value] = evaluate(source, {})[0] if array is None else array
-            try:
-                arrays = evaluate(op, known) if all(value in known for value in self.needs[op]) else []
-            except FailsAtRunTime:
-                arrays = []
-            if arrays:
-                evaluated.append(op)
-            for result, array in zip(op.results, arrays, strict=False):
-                if uses[result]:
-                    known[result] = array
-                if result in stored:
+        replacements = []
+        for op in reversed(needed):
+            definition, operands = self.plans[op]
+            found = [
+                x if not isinstance(x, ir.Value) else known[x] if x in known else value_of(x)
+                for x in operands
+            ]
+            arrays = [array for array in found if array is not None]
+            if len(arrays) == len(found) and not definition.fails(*map(Value.of, arrays)):
+                array = fold(definition, arrays, dtype_of(op.results[0]))
+                if uses[op.results[0]]:
+                    known[op.results[0]] = array
+                if op.results[0] in stored:
                     with ir.InsertionPoint(op), op.location:
-                        replacements.append((result, _materialize(array, result)))
-            for value in self.needs[op]:
+                        replacements.append((op.results[0], _materialize(array)))
+            for value in _tensors(operands):
                 uses[value] -= 1
                 if not uses[value]:
                     known.pop(value, None)
         for old, new in replacements:
             old.replace_all_uses_with(new)
-        # Dead code elimination would keep an op for the checks in its body, which are now known to hold.
-        for op in reversed(evaluated):
-            if not any(map(has_uses, op.results)):
-                op.operation.erase()
 
 
-def _materialize(array: Array, like: ir.Value) -> ir.Value:
-    if not isinstance(like.type, ir.ShapedType):
-        return builders.scalar(array.item(), like.type)
-    if isinstance(element_of(like), ir.IndexType):
-        attribute = ir.DenseElementsAttr.get(
-            [ir.IntegerAttr.get(element_of(like), n) for n in array.flat], like.type
-        )
-        return ir.Operation.create("arith.constant", [like.type], attributes={"value": attribute}).result
+def _materialize(array: Array) -> ir.Value:
     if array.nbytes > SMALL_BROADCAST_BYTES and (element := sole_element(array)) is not None:
-        return builders.filled(array.shape, builders.scalar(element.item(), element_of(like)))
+        return builders.repeat(constant(element), array.shape, range(array.ndim))
     return constant(array)
 
 
 def fold_constants(module: ir.Module, options: PipelineOptions) -> None:
-    for function in module.body.operations:
-        if name_of(function) == "func.func" and len(function.regions[0].blocks) == 1:
-            _Folder(function.regions[0].blocks[0], options).run()
+    _Folder(module, options).run()
     clean_up(module, options)

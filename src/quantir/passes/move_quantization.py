@@ -1,7 +1,7 @@
 """Move `dequantize` later and `quantize` earlier, so that what is stored and moved between layers is codes.
 
-    %real   = quantir.dequantize %codes             %pooled = linalg.generic ins(%codes)   // maxui
-    %pooled = linalg.pooling_nchw_max %real    =>
+    %real   = quantir.dequantize %codes               %pooled = quantir.pool "maximum" %codes {unsigned}
+    %pooled = quantir.pool "maximum" %real      =>
     %next   = quantir.quantize %pooled
 
 Both cross reshapes, transposes, broadcasts, concatenations and max pooling, and `dequantize` also crosses
@@ -14,32 +14,34 @@ from __future__ import annotations
 
 import math
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 from torch_mlir import ir
-from torch_mlir.dialects import arith
 
 from quantir import arithmetic, dialects
+from quantir.dialects import build, made_by
+from quantir.graph.elementwise import Elementwise
+from quantir.graph.pooling import Pool
+from quantir.graph.reductions import Reduce
 from quantir.ir import builders
 from quantir.ir.constants import value_of
 from quantir.ir.rewriting import Declined, apply_patterns, replacement
-from quantir.ir.traversal import name_of, producer
+from quantir.ir.traversal import data_users, name_of, producer
 from quantir.ir.types import dtype_of, element_of, shape_of, tensor_type
 from quantir.passes.analysis import parameters
-from quantir.passes.analysis.clamps import as_clamp
 from quantir.passes.analysis.concatenation import concatenated
 from quantir.passes.analysis.movement import (
-    SINGLE_SOURCE_OPS,
-    Permutation,
+    MOVEMENTS,
+    Broadcast,
     Reshape,
+    Transpose,
     as_movement,
     concatenate,
     unmoved,
 )
-from quantir.passes.analysis.pooling import POOLING_OPS, as_max_pool
 from quantir.passes.analysis.quantized import Quantized
-from quantir.passes.analysis.ranges import is_finite
-from quantir.passes.analysis.structured import data_users
+from quantir.passes.analysis.ranges import Clamp, is_finite
 from quantir.passes.clean_up import clean_up
 from quantir.passes.options import PipelineOptions
 
@@ -49,7 +51,7 @@ MAX_TRIALS = 1 << 20
 _NOT_DEQUANTIZED = Declined("the operand is not dequantized")
 
 
-@replacement(*SINGLE_SOURCE_OPS)
+@replacement(*MOVEMENTS)
 def dequantize_after_movement(op: ir.OpView) -> list[ir.Value] | Declined:
     movement = as_movement(op)
     quantized = None if movement is None else Quantized.of(movement.source)
@@ -86,36 +88,55 @@ def _direction(quantized: Quantized) -> bool | None:
     return True if (step > 0).all() else False if (step < 0).all() else None
 
 
-@replacement(*POOLING_OPS)
+def _reaches_input(axis: Any) -> bool:
+    """Whether every window holds an element of the input. No code stands for one that holds only padding."""
+    if not isinstance(axis.size, int):  # A window without gaps that is wider than either border cannot miss.
+        return axis.low == axis.high == 0 or (axis.dilation == 1 and axis.kernel > max(axis.low, axis.high))
+    taps = np.arange(axis.steps)[:, None] * axis.stride - axis.low + np.arange(axis.kernel) * axis.dilation
+    return bool(((taps >= 0) & (taps < axis.size)).any(axis=1).all())
+
+
+def _max_pool(value: ir.Value) -> tuple[Pool | Reduce, ir.Value] | None:
+    """The op and the operand of a maximum of floats, each of which is an element of that operand."""
+    op, operands = made_by(value, Pool, Reduce)
+    if op is None or op.function != "maximum":
+        return None
+    shape: Any = shape_of(operands[0])
+    is_filled = (
+        all(map(_reaches_input, op.axes(shape))) if isinstance(op, Pool) else all(shape[a] for a in op.axes)
+    )
+    return (op, operands[0]) if is_filled else None
+
+
+def _pool_codes(pool: Pool | Reduce, codes: ir.Value, quantized: Quantized, ascending: bool) -> ir.Value:
+    function, unsigned = "maximum" if ascending else "minimum", not quantized.scheme.storage.signed
+    return build(replace(pool, function=function, unsigned=unsigned), codes)
+
+
+@replacement("quantir.pool", "quantir.reduce")
 def dequantize_after_max_pool(op: ir.OpView) -> list[ir.Value] | Declined:
-    if (
-        producer(op.operands[0], dialects.DequantizeOp, "tensor.pad") is None
-        or (pool := as_max_pool(op)) is None
-    ):
-        return Declined("this is not a max pooling of a dequantized tensor")
-    quantized = Quantized.of(pool.source)
-    if quantized is None:
+    if (quantized := Quantized.of(op.input)) is None:
         return _NOT_DEQUANTIZED
+    if (pool := _max_pool(op.result)) is None:
+        return Declined("this is not a maximum, or a window may hold only padding")
     ascending = _direction(quantized)
     if ascending is None or not quantized.is_per_tensor:
         return Declined("the codes are not known to be in the order of their values")
-    codes = pool.on_codes(quantized.codes, quantized.scheme.storage, ascending=ascending)
-    return [quantized.per_tensor(codes).dequantize()]
+    return [quantized.per_tensor(_pool_codes(pool[0], quantized.codes, quantized, ascending)).dequantize()]
 
 
-@replacement("linalg.generic")
+@replacement("quantir.elementwise")
 def dequantize_after_relu(op: ir.OpView) -> list[ir.Value] | Declined:
     if not any(producer(operand, dialects.DequantizeOp) for operand in op.operands):
         return _NOT_DEQUANTIZED
-    clamp = as_clamp(op)
+    clamp = Clamp.of(op.result)
     if clamp is None or (clamp.low, clamp.high) != (0, math.inf):
         return Declined("this is not a ReLU")
     quantized = Quantized.of(clamp.source)
     if quantized is None or not _direction(quantized) or (zero := quantized.zero_code()) is None:
         return Declined("no code divides the negative values from the positive ones")
-    maximum = arith.maxsi if quantized.scheme.storage.signed else arith.maxui
-    floor = zero()
-    codes = builders.elementwise([quantized.codes], floor.type, lambda code: maximum(code, floor))
+    maximum = Elementwise("maximum", unsigned=not quantized.scheme.storage.signed)
+    codes = build(maximum, quantized.codes, parameters.as_value(zero))
     return [replace(quantized, codes=codes).dequantize()]
 
 
@@ -146,17 +167,17 @@ def drop_round_trip(op: dialects.QuantizeOp) -> list[ir.Value] | Declined:
 
 @replacement(dialects.QuantizeOp)
 def quantize_before_max_pool(op: dialects.QuantizeOp) -> list[ir.Value] | Declined:
-    pool = as_max_pool(producer(op.input, *POOLING_OPS))
-    if pool is None or len(data_users(op.input)) != 1 or len(data_users(pool.source)) != 1:
+    pool, source = _max_pool(op.input) or (None, None)
+    if pool is None or len(data_users(op.input)) != 1 or len(data_users(source)) != 1:
         return Declined("the operand is not a max pooling that stands alone")
     quantized = Quantized.under(op, op.output, dtype_of(op.input))
     ascending = _direction(quantized)
     if ascending is None or shape_of(op.scale) or shape_of(op.zero_point):
         return Declined("the codes are not known to be in the order of their values")
-    if not is_finite(pool.source):
+    if not is_finite(source):
         return Declined("a NaN would win the maximum, and its code would not")
-    codes = dialects.quantize(pool.source, op.scale, op.zero_point, op.scheme)
-    return [pool.on_codes(codes, quantized.scheme.storage, ascending=ascending)]
+    codes = dialects.quantize(source, op.scale, op.zero_point, op.scheme)
+    return [_pool_codes(pool, codes, quantized, ascending)]
 
 
 def _sources(value: ir.Value) -> list[ir.Value]:
@@ -164,7 +185,7 @@ def _sources(value: ir.Value) -> list[ir.Value]:
     op = producer(value)
     if op is None or len(data_users(value)) != 1:
         return []
-    if isinstance(movement := as_movement(op), Permutation | Reshape):
+    if isinstance(movement := as_movement(op), Transpose | Broadcast | Reshape):
         return [movement.source]
     return list(op.operands) if name_of(op) == "tensor.concat" else []
 

@@ -1,31 +1,32 @@
 """Keep activations channels-last from one convolution to the next.
 
     %a = quantir.conv %x, %w                         %a = quantir.conv %x, %w
-    %nchw = linalg.transpose %a                      %b = linalg.generic ins(%a)
-    %b = linalg.generic ins(%nchw)           =>      %c = quantir.conv %b, %v
+    %nchw = linalg.transpose %a                      %b = quantir.pool %a
+    %b = quantir.pool %nchw                  =>      %c = quantir.conv %b, %v
     %nhwc = linalg.transpose %b
     %c = quantir.conv %nhwc, %v
 
 One walk over the function carries each convolution's outgoing transpose past the ops that read it, until it
-cancels against the next one's or meets an op that needs the model's own layout. Any linalg op is crossed by
-rewriting its indexing maps, which covers activations, batch norm, residual adds, pooling and resizing.
-Quantization ops, pads, slices, concatenations and most reshapes are crossed too. No value changes.
+cancels against the next one's or meets an op that needs the model's own layout. A quantir op says itself how
+its attributes follow a change of layout. Pads, slices, concatenations and most reshapes are crossed too. No
+value changes.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import numpy as np
 from torch_mlir import ir
-from torch_mlir.dialects import linalg
 
 from quantir import dialects
+from quantir.graph.indexing import Gather
 from quantir.ir import builders
 from quantir.ir.constants import constant
 from quantir.ir.rewriting import Declined, apply_patterns, replacement
+from quantir.ir.slices import mixed_sizes
 from quantir.ir.traversal import name_of, producer, walk
 from quantir.ir.types import element_of, shape_of, tensor_type
 from quantir.passes.analysis import parameters
@@ -33,17 +34,18 @@ from quantir.passes.analysis.movement import (
     Pad,
     Reshape,
     Slice,
+    Transpose,
     as_movement,
-    as_transpose,
     concatenate,
     contents,
-    mixed_sizes,
 )
-from quantir.passes.analysis.structured import Structured, captured_values, loops_in
 from quantir.passes.clean_up import clean_up
 from quantir.passes.options import PipelineOptions
+from quantir.shape_library.movement import placed
 
 T = TypeVar("T")
+
+_FORGET_LAYOUT = ("quantir.matmul", "quantir.int_matmul", "quantir.attention", "tensor.dim")
 
 
 @dataclass(frozen=True)
@@ -55,14 +57,13 @@ class _Transposed:
 
     def stored(self, items: Sequence[T]) -> list[T]:
         """Something that has an item for each axis, from the model's order of axes into the source's."""
-        return [items[list(self.order).index(axis)] for axis in range(len(items))]
+        return list(placed(items, self.order))
 
 
 class _Propagator:
     def __init__(self) -> None:
         self.channels_last: set[ir.Value] = set()
         self.pending: dict[ir.Value, _Transposed] = {}
-        self.replaced: list[ir.OpView] = []
 
     def visit(self, op: ir.OpView) -> None:
         if isinstance(op, dialects.ConvOp | dialects.IntConvOp):
@@ -70,23 +71,19 @@ class _Propagator:
             return
         if isinstance(op, dialects.IntMatmulOp):
             self._reorder_features(op)
-        if not op.results:
-            return
-        reads = [*op.operands, *(captured_values(op) if name_of(op) == "linalg.generic" else ())]
+        reads = list(op.operands) if len(op.results) == 1 else []
         transposed = [self.pending[value] for value in reads if value in self.pending]
         if not transposed and self.channels_last.isdisjoint(reads):
             return
         with ir.InsertionPoint(op), op.location:
-            if (transpose := as_transpose(op.results[0])) is not None:
-                self._visit_transpose(op, *transpose)
+            if isinstance(transpose := as_movement(op), Transpose):
+                self._visit_transpose(op, transpose.source, transpose.order)
             elif transposed:
-                layout = max(transposed, key=lambda each: len(each.order))
-                if crossed := self._cross(op, layout):
-                    self.replaced.append(op)
-                for old, new in zip(op.results, crossed, strict=False):
-                    self._replace(old, new)
-            elif not isinstance(op, dialects.MatmulOp | dialects.IntMatmulOp) and name_of(op) != "tensor.dim":
-                self.channels_last.update(op.results)
+                largest = max(transposed, key=lambda each: sum(size != 1 for size in each.source.type.shape))
+                if (crossed := self._cross(op, largest)) is not None:
+                    self._replace(op.results[0], crossed)
+            elif name_of(op) not in _FORGET_LAYOUT:
+                self.channels_last.add(op.results[0])
 
     def _reorder_features(self, op: dialects.IntMatmulOp) -> None:
         """A layer that reads a flattened feature map takes it as it is stored, with its weight reordered."""
@@ -131,99 +128,33 @@ class _Propagator:
         axes = layout.stored(range(len(layout.order)))
         if (inner := self.pending.get(value)) is not None:
             return builders.transpose(inner.source, [inner.order[axis] for axis in axes])
-        if (fresh := producer(value, "tensor.empty", "linalg.fill")) is not None:
-            sizes = layout.stored(builders.sizes(value))
-            if name_of(fresh) == "tensor.empty":
-                return builders.empty(sizes, element_of(value))
-            return builders.filled(sizes, fresh.operands[0])
         return builders.transpose(value, axes)
 
-    def _cross(self, op: ir.OpView, layout: _Transposed) -> list[_Transposed]:
-        """Rebuild `op` on the sources of its operands. The answer is empty if it cannot be."""
-        if name_of(op) != "linalg.fill" and (structured := Structured.of(op)) is not None:
-            return self._cross_structured(structured, layout)
+    def _cross(self, op: ir.OpView, layout: _Transposed) -> _Transposed | None:
+        """Rebuild `op` on the sources of its operands, if it can be."""
         if name_of(op) == "tensor.concat":
             pieces = [self._in_layout(operand, layout) for operand in op.operands]
-            axis, shape = layout.order[op.attributes["dim"].value], layout.stored(shape_of(op.result))
-            return [_Transposed(concatenate(pieces, axis, tuple(shape)), layout.order)]
-        if op.operands[0] not in self.pending:
-            return []
-        layout = self.pending[op.operands[0]]
-        if isinstance(op, dialects.QuantizationOp):
-            return _cross_quantization(op, layout)
-        movement = as_movement(op)
-        cross = _CROSS_MOVEMENT.get(type(movement))
-        crossed = None if cross is None else cross(movement, layout)
-        return [] if crossed is None else [crossed]
-
-    def _cross_structured(self, structured: Structured, layout: _Transposed) -> list[_Transposed]:
-        """Read transposed inputs in place, and write results of the layout's rank in that layout."""
-        if any(statement.regions for statement in structured.statements):
-            return []
-        inputs, outputs, orders = [], [], []
-        for value, indices in zip(structured.inputs, structured.indices, strict=False):
-            inner = self.pending.get(value)
-            if inner is None and (transpose := as_transpose(value)) is not None:
-                inner = _Transposed(*transpose)
-            inputs.append((value, indices) if inner is None else (inner.source, inner.stored(indices)))
-        for init, indices in zip(structured.inits, structured.indices[len(inputs) :], strict=True):
-            follows = len(indices) == len(layout.order)
-            outputs.append(
-                (self._in_layout(init, layout), layout.stored(indices)) if follows else (init, indices)
-            )
-            orders.append(layout.order if follows else range(len(indices)))
-
-        parallel = list(dict.fromkeys(loop for index in outputs[-1][1] for loop in sorted(loops_in(index))))
-        position = {loop: new for new, loop in enumerate(parallel + structured.reductions)}
-        renumber = ir.AffineMap.get_permutation([position[loop] for loop in range(structured.loop_count)])
-
-        def renumbered(accesses: Sequence[tuple[ir.Value, Any]]) -> list[builders.Access]:
-            return [(value, [index.compose(renumber) for index in indices]) for value, indices in accesses]
-
-        op = builders.generic(
-            renumbered(inputs),
-            renumbered(outputs),
-            lambda *arguments: self._copy_body(structured, arguments, position),
-            parallel=len(parallel),
-            reductions=len(structured.reductions),
-        )
-        return [_Transposed(result, order) for result, order in zip(op.results, orders, strict=True)]
-
-    def _copy_body(
-        self, structured: Structured, arguments: Sequence[ir.Value], position: dict[int, int]
-    ) -> list[ir.Value]:
-        copies = dict(zip(structured.body.arguments, arguments, strict=False))
-        for statement in structured.statements:
-            name, operands = name_of(statement), [copies.get(x, x) for x in statement.operands]
-            if name == "linalg.index":
-                results = [linalg.IndexOp(position[statement.attributes["dim"].value]).result]
-            elif name == "tensor.extract" and (inner := self.pending.get(operands[0])) is not None:
-                results = [builders.extract(inner.source, inner.stored(operands[1:]))]
-            else:
-                clone = statement.operation.clone()
-                for i, operand in enumerate(operands):
-                    clone.operands[i] = operand
-                results = list(clone.results)
-            copies.update(zip(statement.results, results, strict=True))
-        return [copies.get(value, value) for value in structured.yielded]
-
-
-def _cross_quantization(op: dialects.QuantizationOp, layout: _Transposed) -> list[_Transposed]:
-    axes = layout.stored(range(len(layout.order)))
-    settings = [parameters.as_value(parameters.transposed(p, axes)) for p in (op.scale, op.zero_point)]
-    clone = op.operation.clone()
-    for i, operand in enumerate([layout.source, *settings]):
-        clone.operands[i] = operand
-    clone.attributes["block"] = ir.DenseI64ArrayAttr.get(layout.stored(op.block))
-    for result in clone.results:
-        result.set_type(tensor_type(shape_of(layout.source), element_of(result)))
-    return [_Transposed(result, layout.order) for result in clone.results]
+            axis, shape = layout.order[op.attributes["dim"].value], layout.stored(shape_of(op.results[0]))
+            return _Transposed(concatenate(pieces, axis, tuple(shape)), layout.order)
+        if (definition := dialects.definition_of(op)) is None:
+            movement = as_movement(op)
+            cross, first = _CROSS_MOVEMENT.get(type(movement)), self.pending.get(op.operands[0])
+            return cross(movement, first) if cross and first else None
+        rank, (first, *others) = len(layout.order), op.operands
+        if isinstance(definition, Gather) and (
+            first not in self.pending or any(x.type.rank != 1 for x in others)
+        ):
+            return None
+        if op.results[0].type.rank != rank or (relaid := definition.relaid(layout.order)) is None:
+            return None
+        operands = [self._in_layout(x, layout) if x.type.rank == rank else x for x in op.operands]
+        return _Transposed(dialects.build(relaid, *operands), layout.order)
 
 
 def _cross_pad(pad: Pad, layout: _Transposed) -> _Transposed | None:
     low, high = (layout.stored(mixed_sizes(pad.op, side)) for side in ("low", "high"))
     amounts = [[amount for amount in side if isinstance(amount, int)] for side in (low, high)]
-    if amounts != [low, high]:
+    if amounts != [low, high] or pad.filler is None:
         return None
     filler = builders.scalar(pad.filler.item(), element_of(layout.source))
     return _Transposed(builders.pad(layout.source, amounts[0], amounts[1], filler), layout.order)
@@ -285,13 +216,8 @@ def reshape_for_transpose(op: ir.OpView) -> list[ir.Value] | Declined:
 def propagate_layout(module: ir.Module, options: PipelineOptions) -> None:
     if not walk(module, "quantir.conv", "quantir.int_conv"):
         return
-    for function in walk(module, "func.func"):
-        ops = [op for block in function.regions[0].blocks for op in block.operations]
-        propagator = _Propagator()
-        for op in ops:
-            propagator.visit(op)
-        # Dead code elimination would keep a replaced op for the checks in its body, which its copy makes.
-        for op in reversed(propagator.replaced):
-            op.operation.erase()
+    propagator = _Propagator()
+    for op in walk(module):
+        propagator.visit(op)
     apply_patterns(module, [reshape_for_transpose])
     clean_up(module, options)

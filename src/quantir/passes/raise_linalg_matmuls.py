@@ -10,15 +10,16 @@ tied weight is not stored a second time.
 from __future__ import annotations
 
 from torch_mlir import ir
+from torch_mlir.dialects import linalg
 
 from quantir import dialects
+from quantir.dialects.emitter import IrBuilder
+from quantir.graph.contractions import matmul
 from quantir.ir.rewriting import Declined, apply_patterns, replacement
-from quantir.ir.traversal import name_of
+from quantir.ir.traversal import name_of, producer
 from quantir.ir.types import dtype_of, is_float
-from quantir.passes.analysis.movement import as_transpose
-from quantir.passes.analysis.structured import Structured, uniform_value
+from quantir.passes.analysis.movement import uniform_value
 from quantir.passes.options import PipelineOptions
-from quantir.passes.raise_contractions import wrapping_matmul
 
 _LOOPS = {
     "linalg.dot": [(0,), (0,), ()],
@@ -32,26 +33,29 @@ _LOOPS = {
 
 @replacement(*_LOOPS)
 def raise_named_matmul(op: ir.OpView) -> list[ir.Value] | Declined:
-    structured = Structured.of(op)
-    if structured is None or [structured.axes(i) for i in range(3)] != _LOOPS[name_of(op)]:
+    maps = [each.value.results for each in linalg.get_indexing_maps(op.operation)]
+    if [tuple(getattr(index, "position", None) for index in each) for each in maps] != _LOOPS[name_of(op)]:
         return Declined("the op has indexing maps of its own")
-    lhs, rhs, init = structured.operands
+    lhs, rhs, init = op.operands
     if uniform_value(init) != 0:
         return Declined("the sum does not start from zero")
     operand, total = dtype_of(lhs), dtype_of(init)
     if operand == dtype_of(rhs) and is_float(lhs) and total in (operand, "float32"):
         return [dialects.matmul(lhs, rhs, dtype=total)]
     if operand == dtype_of(rhs) == total and operand.kind == "i":
-        return [wrapping_matmul(lhs, rhs)]
+        g = IrBuilder()
+        return [g.unwrap(matmul(g, g.wrap(lhs), g.wrap(rhs)))]
     return Declined("the op converts its operands")
 
 
 @replacement(dialects.MatmulOp)
 def absorb_transposed_matrix(op: dialects.MatmulOp) -> list[ir.Value] | Declined:
-    transpose = as_transpose(op.rhs)
-    if transpose is None or transpose[1] != [1, 0] or op.transpose_rhs:
+    transpose = producer(op.rhs, "linalg.transpose")
+    if transpose is None or list(transpose.permutation) != [1, 0] or op.transpose_rhs:
         return Declined("the right operand is not a transposed matrix")
-    product = dialects.matmul(op.lhs, transpose[0], transpose_rhs=True, why=op.why, dtype=dtype_of(op.output))
+    product = dialects.matmul(
+        op.lhs, transpose.input, transpose_rhs=True, why=op.why, dtype=dtype_of(op.output)
+    )
     return [product]
 
 

@@ -44,7 +44,8 @@ def _refined_types(op: QuantirOp) -> list[ir.Type]:
 @replacement(*Quantir.operations)
 def refine(op: QuantirOp) -> list[ir.Value] | Declined:
     operands = [_most_precise(operand) for operand in op.operands]
-    if operands == list(op.operands) and _refined_types(op) == list(op.results.types):
+    is_static = all(result.type.has_static_shape for result in op.results)
+    if operands == list(op.operands) and (is_static or _refined_types(op) == list(op.results.types)):
         return Declined("nothing more is known")
     refined = op.operation.clone().opview
     for position, operand in enumerate(operands):

@@ -3,6 +3,7 @@
 import ml_dtypes
 import numpy as np
 import pytest
+from quantir.passes.analysis.structured import Structured
 from torch_mlir import ir
 from torch_mlir.dialects import arith, scf
 
@@ -17,7 +18,6 @@ from quantir.ir import builders, scalars
 from quantir.ir.context import entered
 from quantir.ir.traversal import entry_function, walk
 from quantir.ir.types import shape_of
-from quantir.passes.analysis.structured import Structured
 from quantir.passes.lowering import CONTRACTION
 from test.backends.gpu import layers
 from test.modules import assert_same_bits, lowered, run

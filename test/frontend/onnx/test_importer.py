@@ -34,13 +34,13 @@ def test_a_shape_chain_leaves_only_reshapes():
     ],
 )
 def test_broadcasting_waits_for_run_time_only_where_it_must(case, at_run_time):
-    assert ("tensor.extract" in op_names(import_onnx(case.example().model).module)) == at_run_time
+    assert ("quantir.gather" in op_names(import_onnx(case.example().model).module)) == at_run_time
 
 
 def test_an_op_is_located_at_its_nodes_name():
     model = make_model([node("CumSum", ["x", "axis"], ["y"], 'sum "1"')], {"x": randn(2, 3)}, axis=i64(1))
     module = import_onnx(model).module
-    assert [node_name(op.location) for op in walk(module, "torch.aten.cumsum")] == ['sum "1"']
+    assert [node_name(op.location) for op in walk(module, "quantir.scan")] == ['sum "1"']
 
 
 def test_an_example_fixes_a_symbol_in_every_input_that_has_it():
@@ -107,4 +107,4 @@ def test_what_a_translation_leaves_out_is_refused(inputs, outputs, attributes, c
 def test_a_private_domain_can_bring_its_own_operators():
     model = make_model([node("Shift", ["x"], ["y"], domain="acme", by=2.0)], {"x": randn(3)})
     operators = {("acme", "Shift"): lambda g, call: g.op("Add", call[0], call.need("by"))}
-    assert "torch.aten.add.Tensor" in op_names(import_onnx(model, operators=operators).module)
+    assert 'function = "add"' in str(import_onnx(model, operators=operators).module)

@@ -8,7 +8,7 @@ import pytest
 from e2e_tests.cases.paddle_models import MODELS
 from quantir.errors import InvalidModelError, ShapeError, UnsupportedError
 from quantir.frontend.paddle import import_paddle
-from quantir.frontend.paddle.importer import read_program, trace_program
+from quantir.frontend.paddle.importer import read_program, translate_program
 from quantir.frontend.paddle.messages import ProgramMessage
 from test.frontend.paddle.programs import op, save
 
@@ -57,7 +57,7 @@ def test_every_op_refuses_an_unknown_attribute():
         last = program.ops[index]
         last = dataclasses.replace(last, attributes={**last.attributes, "novel": 1})
         with pytest.raises(UnsupportedError, match="attribute 'novel'"):
-            trace_program(dataclasses.replace(program, ops=[*program.ops[:index], last]), {}, {})
+            translate_program(dataclasses.replace(program, ops=[*program.ops[:index], last]), {}, {})
 
 
 POOL = {"pooling_type": "avg", "strides": [3, 3]}

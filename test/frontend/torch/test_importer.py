@@ -38,7 +38,7 @@ class Block(nn.Module):
 
 def test_locations_name_the_node_and_the_line_in_the_users_model():
     module = import_torch(nn.Sequential(Block()), (randn(2, 4),)).module
-    (linear,) = walk(module, "torch.aten.linear")
+    (linear,) = walk(module, "quantir.matmul")
     assert node_name(linear.location) == "0.project/linear"
     assert source_line(linear.location) == f"{__file__}:{inspect.getsourcelines(Block.forward)[1] + 2}"
 
@@ -48,14 +48,14 @@ def test_quantization_is_in_our_dialect_and_contractions_stay_whole():
         lambda m, x: F.linear(F.conv1d(fq(x, 0.5), dq(m.w, 0.5, 0)), m.v), w=ints(I8, 2, 2, 1), v=randn(3, 4)
     )
     names = set(op_names(import_torch(model, (randn(1, 2, 4),))))
-    assert {"quantir.fake_quantize_cachemask", "quantir.dequantize"} <= names
-    assert {name for name in names if ".aten." in name} == {"torch.aten.convolution", "torch.aten.linear"}
+    expected = {f"quantir.{name}" for name in ("fake_quantize_cachemask", "dequantize", "conv", "matmul")}
+    assert {name for name in names if name.startswith(("quantir", "torch"))} == expected
 
 
 def test_small_constants_are_computed_but_weights_are_left_to_the_passes():
     model = Fn(lambda m, x: (x * torch.arange(4).lgamma().exp(), x @ m.w.float()), w=ints(I8, 4, 4))
-    names = {name for name in op_names(import_torch(model, (randn(2, 4),))) if ".aten." in name}
-    assert names == {"torch.aten.mul.Tensor", "torch.aten.to.dtype", "torch.aten.matmul"}
+    names = [name for name in op_names(import_torch(model, (randn(2, 4),))) if name.startswith("quantir")]
+    assert names == ["quantir.elementwise", "quantir.cast", "quantir.matmul"]
 
 
 def test_attention_skips_a_mask_that_hides_nothing():
@@ -63,9 +63,10 @@ def test_attention_skips_a_mask_that_hides_nothing():
         model = Fn(
             lambda m, x: F.scaled_dot_product_attention(x, x, x, mask(torch.ones(3, 3, dtype=torch.bool)))
         )
-        return op_names(import_torch(model, (randn(1, 2, 3, 4),))).count("torch.aten.where.self")
+        (attention,) = walk(import_torch(model, (randn(1, 2, 3, 4),)).module, "quantir.attention")
+        return len(attention.operands)
 
-    assert (attend(lambda ones: ones), attend(torch.tril)) == (0, 1)
+    assert (attend(lambda ones: ones), attend(torch.tril)) == (3, 4)
 
 
 def test_simple_writes_in_place_need_no_second_trace(monkeypatch):

@@ -4,13 +4,9 @@
 #u8 = {storage = "u8"}
 #u16 = {storage = "u16"}
 #e4m3fn = {storage = "e4m3fn"}
-#ij_i = affine_map<(i, j) -> (i)>
-#ij = affine_map<(i, j) -> (i, j)>
 
 // CHECK-LABEL: @known_parameters(
 func.func @known_parameters(%q: tensor<?x8xi8>, %w: tensor<2x8xi8>) -> tensor<?x2xf32> {
-  %c0 = arith.constant 0 : index
-  %n = tensor.dim %q, %c0 : tensor<?x8xi8>
   // CHECK: %[[SCALE:.*]] = arith.constant dense<{{\[\[}}1.250000e-01, -1.000000e+00]]> : tensor<1x2xf32>
   // CHECK: %[[SUM:.*]] = "quantir.int_matmul"(%arg0, %arg1, {{.*}}lhs_signed = false, rhs_signed = true{{.*}}x2xi32>
   // CHECK: "quantir.rescale"(%[[SUM]], %[[SCALE]])
@@ -30,8 +26,6 @@ func.func @known_parameters(%q: tensor<?x8xi8>, %w: tensor<2x8xi8>) -> tensor<?x
 // CHECK-LABEL: @per_token(
 func.func @per_token(%q: tensor<?x8xi8>, %s: tensor<?x1xf32>, %z: tensor<?x1xi8>, %w: tensor<8x2xi8>, %ws: tensor<1x2xf32>, %wz: tensor<i8>)
     -> tensor<?x2xf32> {
-  %c0 = arith.constant 0 : index
-  %n = tensor.dim %q, %c0 : tensor<?x8xi8>
   // CHECK: %[[SUM:.*]] = "quantir.int_matmul"(%arg0, %arg3, %arg2, %arg5){{.*}}x2xi32>
   // CHECK: "quantir.rescale"(%[[SUM]], %arg1, %arg4)
   %a = "quantir.dequantize"(%q, %s, %z) {scheme = #i8, block = array<i64: 1, 0>}
@@ -47,30 +41,13 @@ func.func @per_token(%q: tensor<?x8xi8>, %s: tensor<?x1xf32>, %z: tensor<?x1xi8>
 func.func @clamped_wide_zero_point(%q: tensor<3x8xi8>, %s: tensor<f32>, %raw: tensor<3x1xf32>, %w: tensor<8x2xi8>, %wz: tensor<i8>)
     -> tensor<3x2xf32> {
   // CHECK: "quantir.int_matmul"{{.*}}(tensor<3x8xi8>, tensor<8x2xi8>, tensor<3x1xi8>, tensor<i8>) -> tensor<3x2xi32>
-  %empty = tensor.empty() : tensor<3x1xf32>
-  %above = linalg.generic {indexing_maps = [#ij, #ij], iterator_types = ["parallel", "parallel"]}
-      ins(%raw : tensor<3x1xf32>) outs(%empty : tensor<3x1xf32>) {
-  ^bb0(%u0: f32, %out: f32):
-    %bound = arith.constant 0.0 : f32
-    %keep = arith.cmpf ugt, %u0, %bound : f32
-    %r = arith.select %keep, %u0, %bound : f32
-    linalg.yield %r : f32
-  } -> tensor<3x1xf32>
-  %within = linalg.generic {indexing_maps = [#ij, #ij], iterator_types = ["parallel", "parallel"]}
-      ins(%above : tensor<3x1xf32>) outs(%empty : tensor<3x1xf32>) {
-  ^bb0(%u0: f32, %out: f32):
-    %bound = arith.constant 255.0 : f32
-    %keep = arith.cmpf ult, %u0, %bound : f32
-    %r = arith.select %keep, %u0, %bound : f32
-    linalg.yield %r : f32
-  } -> tensor<3x1xf32>
-  %empty1 = tensor.empty() : tensor<3x1xi32>
-  %z = linalg.generic {indexing_maps = [#ij, #ij], iterator_types = ["parallel", "parallel"]}
-      ins(%within : tensor<3x1xf32>) outs(%empty1 : tensor<3x1xi32>) {
-  ^bb0(%u0: f32, %out: i32):
-    %r = arith.fptosi %u0 : f32 to i32
-    linalg.yield %r : i32
-  } -> tensor<3x1xi32>
+  %bound = arith.constant dense<0.0> : tensor<f32>
+  %above = "quantir.elementwise"(%raw, %bound) {function = "maximum", unsigned = false}
+      : (tensor<3x1xf32>, tensor<f32>) -> tensor<3x1xf32>
+  %top = arith.constant dense<255.0> : tensor<f32>
+  %within = "quantir.elementwise"(%above, %top) {function = "minimum", unsigned = false}
+      : (tensor<3x1xf32>, tensor<f32>) -> tensor<3x1xf32>
+  %z = "quantir.cast"(%within) {unsigned = false, unsigned_result = false} : (tensor<3x1xf32>) -> tensor<3x1xi32>
   %a = "quantir.dequantize"(%q, %s, %z) {scheme = #u8, block = array<i64: 1, 0>}
       : (tensor<3x8xi8>, tensor<f32>, tensor<3x1xi32>) -> tensor<3x8xf32>
   %b = "quantir.dequantize"(%w, %s, %wz) {scheme = #i8, block = array<i64: 0, 0>}
@@ -136,8 +113,6 @@ func.func @known_weights_bound_the_sum(%q: tensor<1x257xi16>, %s: tensor<f32>) -
 
 // CHECK-LABEL: @unknown_depth(
 func.func @unknown_depth(%q: tensor<?xi8>, %w: tensor<?x2xi8>, %s: tensor<f32>, %z: tensor<i8>) -> tensor<2xf32> {
-  %c0 = arith.constant 0 : index
-  %n = tensor.dim %q, %c0 : tensor<?xi8>
   // CHECK: "quantir.int_matmul"{{.*}}-> tensor<2xi64>
   %a = "quantir.dequantize"(%q, %s, %z) {scheme = #i8, block = array<i64: 0>}
       : (tensor<?xi8>, tensor<f32>, tensor<i8>) -> tensor<?xf32>
@@ -164,11 +139,9 @@ func.func @scales_too_small_to_combine(%q: tensor<1x8xi8>, %w: tensor<8x2xi8>, %
 // CHECK-LABEL: @groups(
 func.func @groups(%q: tensor<?x96xi8>, %s: tensor<?x1xf32>, %w: tensor<2x96xi8>, %ws: tensor<2x3xf32>, %wz: tensor<2x3xi8>, %z: tensor<i8>)
     -> tensor<?x2xf32> {
-  %c0 = arith.constant 0 : index
-  %n = tensor.dim %q, %c0 : tensor<?x96xi8>
   // CHECK: "quantir.int_matmul"{{.*}}(tensor<3x?x32xi8>, tensor<3x2x32xi8>, {{.*}} -> tensor<3x?x2xi32>
   // CHECK: "quantir.rescale"
-  // CHECK: "reduction"
+  // CHECK: "quantir.reduce"
   %a = "quantir.dequantize"(%q, %s, %z) {scheme = #i8, block = array<i64: 1, 0>}
       : (tensor<?x96xi8>, tensor<?x1xf32>, tensor<i8>) -> tensor<?x96xf32>
   %b = "quantir.dequantize"(%w, %ws, %wz) {scheme = #i8, block = array<i64: 1, 32>}
@@ -205,31 +178,16 @@ func.func @scales_along_the_sum(%q: tensor<1x8xi8>, %s: tensor<f32>, %w: tensor<
 }
 
 // CHECK-LABEL: @spelled_with_casts(
-func.func @spelled_with_casts(%q: tensor<3x8xi8>, %w: tensor<2x8xi8>, %ws: tensor<2xf32>) -> tensor<3x2xf32> {
-  // CHECK-NOT: tofp
+func.func @spelled_with_casts(%q: tensor<3x8xi8>, %w: tensor<2x8xi8>, %ws: tensor<2x1xf32>) -> tensor<3x2xf32> {
+  // CHECK-NOT: quantir.cast
   // CHECK: "quantir.int_matmul"(%arg0, {{.*}}lhs_signed = false, rhs_signed = true
-  %z = arith.constant 128.0 : f32
-  %empty = tensor.empty() : tensor<3x8xf32>
-  %real = linalg.generic {indexing_maps = [#ij, #ij], iterator_types = ["parallel", "parallel"]}
-      ins(%q : tensor<3x8xi8>) outs(%empty : tensor<3x8xf32>) {
-  ^bb0(%u0: i8, %out: f32):
-    %r = arith.uitofp %u0 : i8 to f32
-    linalg.yield %r : f32
-  } -> tensor<3x8xf32>
-  %a = linalg.generic {indexing_maps = [#ij, #ij], iterator_types = ["parallel", "parallel"]}
-      ins(%real : tensor<3x8xf32>) outs(%empty : tensor<3x8xf32>) {
-  ^bb0(%u0: f32, %out: f32):
-    %r = arith.subf %u0, %z : f32
-    linalg.yield %r : f32
-  } -> tensor<3x8xf32>
-  %empty1 = tensor.empty() : tensor<2x8xf32>
-  %scaled = linalg.generic {indexing_maps = [#ij, #ij_i, #ij], iterator_types = ["parallel", "parallel"]}
-      ins(%w, %ws : tensor<2x8xi8>, tensor<2xf32>) outs(%empty1 : tensor<2x8xf32>) {
-  ^bb0(%u0: i8, %v0: f32, %out: f32):
-    %cast = arith.sitofp %u0 : i8 to f32
-    %r = arith.mulf %cast, %v0 : f32
-    linalg.yield %r : f32
-  } -> tensor<2x8xf32>
+  %z = arith.constant dense<128.0> : tensor<f32>
+  %real = "quantir.cast"(%q) {unsigned = true, unsigned_result = false} : (tensor<3x8xi8>) -> tensor<3x8xf32>
+  %a = "quantir.elementwise"(%real, %z) {function = "subtract", unsigned = false}
+      : (tensor<3x8xf32>, tensor<f32>) -> tensor<3x8xf32>
+  %wide = "quantir.cast"(%w) {unsigned = false, unsigned_result = false} : (tensor<2x8xi8>) -> tensor<2x8xf32>
+  %scaled = "quantir.elementwise"(%wide, %ws) {function = "multiply", unsigned = false}
+      : (tensor<2x8xf32>, tensor<2x1xf32>) -> tensor<2x8xf32>
   %empty2 = tensor.empty() : tensor<8x2xf32>
   %b = linalg.transpose ins(%scaled : tensor<2x8xf32>) outs(%empty2 : tensor<8x2xf32>) permutation = [1, 0]
   %y = "quantir.matmul"(%a, %b) {transpose_rhs = false, why = ""}
@@ -253,21 +211,9 @@ func.func @fractional_zero_point(%q: tensor<1x8xi8>, %w: tensor<8x2xi8>, %s: ten
 // CHECK-LABEL: @widened_integers(
 func.func @widened_integers(%q: tensor<3x8xi8>, %w: tensor<8x2xi8>) -> tensor<3x2xi64> {
   // CHECK: "quantir.int_matmul"(%arg0, %arg1, {{.*}}lhs_signed = false, rhs_signed = true{{.*}}-> tensor<3x2xi32>
-  // CHECK: arith.extsi %{{.*}} : i32 to i64
-  %empty = tensor.empty() : tensor<3x8xi64>
-  %a = linalg.generic {indexing_maps = [#ij, #ij], iterator_types = ["parallel", "parallel"]}
-      ins(%q : tensor<3x8xi8>) outs(%empty : tensor<3x8xi64>) {
-  ^bb0(%u0: i8, %out: i64):
-    %r = arith.extui %u0 : i8 to i64
-    linalg.yield %r : i64
-  } -> tensor<3x8xi64>
-  %empty1 = tensor.empty() : tensor<8x2xi64>
-  %b = linalg.generic {indexing_maps = [#ij, #ij], iterator_types = ["parallel", "parallel"]}
-      ins(%w : tensor<8x2xi8>) outs(%empty1 : tensor<8x2xi64>) {
-  ^bb0(%u0: i8, %out: i64):
-    %r = arith.extsi %u0 : i8 to i64
-    linalg.yield %r : i64
-  } -> tensor<8x2xi64>
+  // CHECK: "quantir.cast"{{.*}}(tensor<3x2xi32>) -> tensor<3x2xi64>
+  %a = "quantir.cast"(%q) {unsigned = true, unsigned_result = false} : (tensor<3x8xi8>) -> tensor<3x8xi64>
+  %b = "quantir.cast"(%w) {unsigned = false, unsigned_result = false} : (tensor<8x2xi8>) -> tensor<8x2xi64>
   %z = arith.constant dense<0> : tensor<i64>
   %y = "quantir.int_matmul"(%a, %b, %z, %z) {lhs_signed = true, rhs_signed = true, transpose_rhs = false}
       : (tensor<3x8xi64>, tensor<8x2xi64>, tensor<i64>, tensor<i64>) -> tensor<3x2xi64>

@@ -3,8 +3,7 @@
 #i4 = {storage = "i4"}
 #i8 = {storage = "i8"}
 #u8 = {storage = "u8"}
-#i = affine_map<(i) -> (i)>
-#ijkl = affine_map<(i, j, k, l) -> (i, j, k, l)>
+#ones = array<i64: 1, 1, 1, 1>
 
 // CHECK-LABEL: @transpose_takes_its_scales(
 func.func @transpose_takes_its_scales(%q: tensor<?x3xi8>, %s: tensor<?x1xf32>, %z: tensor<i8>) -> tensor<3x?xf32> {
@@ -77,19 +76,13 @@ func.func @slice_inside_a_block(%q: tensor<12xi8>, %s: tensor<3xf32>, %z: tensor
 }
 
 // CHECK-LABEL: @gather(
-func.func @gather(%ids: tensor<3xi1>, %q: tensor<2xi8>, %s: tensor<f32>, %z: tensor<i8>) -> tensor<3xf32> {
-  // CHECK: tensor.extract %arg1[%{{.*}}] : tensor<2xi8>
+func.func @gather(%ids: tensor<3xi64>, %q: tensor<2xi8>, %s: tensor<f32>, %z: tensor<i8>) -> tensor<3xf32> {
+  // CHECK: "quantir.gather"(%arg1, %arg0)
   // CHECK: "quantir.dequantize"
   %table = "quantir.dequantize"(%q, %s, %z) {scheme = #i8, block = array<i64: 0>}
       : (tensor<2xi8>, tensor<f32>, tensor<i8>) -> tensor<2xf32>
-  %empty = tensor.empty() : tensor<3xf32>
-  %y = linalg.generic {indexing_maps = [#i, #i], iterator_types = ["parallel"]}
-      ins(%ids : tensor<3xi1>) outs(%empty : tensor<3xf32>) {
-  ^bb0(%u0: i1, %out: f32):
-    %row = arith.index_castui %u0 : i1 to index
-    %r = tensor.extract %table[%row] : tensor<2xf32>
-    linalg.yield %r : f32
-  } -> tensor<3xf32>
+  %y = "quantir.gather"(%table, %ids) {follows = array<i64: -1>, first = 0}
+      : (tensor<2xf32>, tensor<3xi64>) -> tensor<3xf32>
   return %y : tensor<3xf32>
 }
 
@@ -173,26 +166,15 @@ func.func @concat_is_requantized_by_piece(%a: tensor<2xi8>, %b: tensor<3xi8>) ->
 
 // CHECK-LABEL: @max_pool(
 func.func @max_pool(%q: tensor<?x2x4x4xi8>) -> tensor<?x2x5x5xi8> {
-  %c0 = arith.constant 0 : index
-  %n = tensor.dim %q, %c0 : tensor<?x2x4x4xi8>
-  // CHECK-NOT: quantir
-  // CHECK: arith.maxui
-  // CHECK-NOT: quantir
+  // CHECK-NOT: quantize
+  // CHECK: "quantir.pool"(%arg0) {{.*}}function = "maximum"{{.*}}unsigned = true
+  // CHECK-NOT: quantize
   %s = arith.constant dense<0.1> : tensor<f32>
   %z = arith.constant dense<5> : tensor<i8>
   %real = "quantir.dequantize"(%q, %s, %z) {scheme = #u8, block = array<i64: 0, 0, 0, 0>}
       : (tensor<?x2x4x4xi8>, tensor<f32>, tensor<i8>) -> tensor<?x2x4x4xf32>
-  %filler = arith.constant 0xFF800000 : f32
-  %padded = tensor.pad %real low[0, 0, 1, 1] high[0, 0, 1, 1] {
-  ^bb0(%i: index, %j: index, %k: index, %l: index):
-    tensor.yield %filler : f32
-  } : tensor<?x2x4x4xf32> to tensor<?x2x6x6xf32>
-  %empty = tensor.empty(%n) : tensor<?x2x5x5xf32>
-  %lowest = arith.constant 0xFF800000 : f32
-  %window = tensor.empty() : tensor<2x2xf32>
-  %init = linalg.fill ins(%lowest : f32) outs(%empty : tensor<?x2x5x5xf32>) -> tensor<?x2x5x5xf32>
-  %pooled = linalg.pooling_nchw_max ins(%padded, %window : tensor<?x2x6x6xf32>, tensor<2x2xf32>)
-      outs(%init : tensor<?x2x5x5xf32>) -> tensor<?x2x5x5xf32>
+  %pooled = "quantir.pool"(%real) {function = "maximum", kernel = array<i64: 1, 1, 2, 2>, strides = #ones, dilations = #ones,
+      pad_low = array<i64: 0, 0, 1, 1>, pad_high = array<i64: 0, 0, 1, 1>, unsigned = false} : (tensor<?x2x4x4xf32>) -> tensor<?x2x5x5xf32>
   %y = "quantir.quantize"(%pooled, %s, %z) {scheme = #u8, block = array<i64: 0, 0, 0, 0>}
       : (tensor<?x2x5x5xf32>, tensor<f32>, tensor<i8>) -> tensor<?x2x5x5xi8>
   return %y : tensor<?x2x5x5xi8>
@@ -200,76 +182,50 @@ func.func @max_pool(%q: tensor<?x2x4x4xi8>) -> tensor<?x2x5x5xi8> {
 
 // CHECK-LABEL: @max_pool_with_negative_scale(
 func.func @max_pool_with_negative_scale(%q: tensor<1x2x4x4xi8>) -> tensor<1x2x3x3xf32> {
-  // CHECK: arith.minsi
+  // CHECK: "quantir.pool"(%arg0) {{.*}}function = "minimum"{{.*}}unsigned = false
   %s = arith.constant dense<-0.1> : tensor<f32>
   %z = arith.constant dense<5> : tensor<i8>
   %real = "quantir.dequantize"(%q, %s, %z) {scheme = #i8, block = array<i64: 0, 0, 0, 0>}
       : (tensor<1x2x4x4xi8>, tensor<f32>, tensor<i8>) -> tensor<1x2x4x4xf32>
-  %empty = tensor.empty() : tensor<1x2x3x3xf32>
-  %lowest = arith.constant 0xFF800000 : f32
-  %window = tensor.empty() : tensor<2x2xf32>
-  %init = linalg.fill ins(%lowest : f32) outs(%empty : tensor<1x2x3x3xf32>) -> tensor<1x2x3x3xf32>
-  %y = linalg.pooling_nchw_max ins(%real, %window : tensor<1x2x4x4xf32>, tensor<2x2xf32>)
-      outs(%init : tensor<1x2x3x3xf32>) -> tensor<1x2x3x3xf32>
+  %y = "quantir.pool"(%real) {function = "maximum", kernel = array<i64: 1, 1, 2, 2>, strides = #ones, dilations = #ones,
+      pad_low = array<i64: 0, 0, 0, 0>, pad_high = array<i64: 0, 0, 0, 0>, unsigned = false} : (tensor<1x2x4x4xf32>) -> tensor<1x2x3x3xf32>
   return %y : tensor<1x2x3x3xf32>
 }
 
 // CHECK-LABEL: @max_pool_with_unknown_scale(
 func.func @max_pool_with_unknown_scale(%q: tensor<1x2x4x4xi8>, %s: tensor<f32>, %z: tensor<i8>) -> tensor<1x2x3x3xf32> {
-  // CHECK: linalg.pooling_nchw_max
+  // CHECK: "quantir.pool"{{.*}}xf32>
   %real = "quantir.dequantize"(%q, %s, %z) {scheme = #i8, block = array<i64: 0, 0, 0, 0>}
       : (tensor<1x2x4x4xi8>, tensor<f32>, tensor<i8>) -> tensor<1x2x4x4xf32>
-  %empty = tensor.empty() : tensor<1x2x3x3xf32>
-  %lowest = arith.constant 0xFF800000 : f32
-  %window = tensor.empty() : tensor<2x2xf32>
-  %init = linalg.fill ins(%lowest : f32) outs(%empty : tensor<1x2x3x3xf32>) -> tensor<1x2x3x3xf32>
-  %y = linalg.pooling_nchw_max ins(%real, %window : tensor<1x2x4x4xf32>, tensor<2x2xf32>)
-      outs(%init : tensor<1x2x3x3xf32>) -> tensor<1x2x3x3xf32>
+  %y = "quantir.pool"(%real) {function = "maximum", kernel = array<i64: 1, 1, 2, 2>, strides = #ones, dilations = #ones,
+      pad_low = array<i64: 0, 0, 0, 0>, pad_high = array<i64: 0, 0, 0, 0>, unsigned = false} : (tensor<1x2x4x4xf32>) -> tensor<1x2x3x3xf32>
   return %y : tensor<1x2x3x3xf32>
 }
 
 // CHECK-LABEL: @max_pool_with_a_window_of_padding(
 func.func @max_pool_with_a_window_of_padding(%q: tensor<1x2x4x4xi8>) -> tensor<1x2x7x7xf32> {
-  // CHECK: linalg.pooling_nchw_max
+  // CHECK: "quantir.pool"{{.*}}xf32>
   %s = arith.constant dense<0.1> : tensor<f32>
   %z = arith.constant dense<5> : tensor<i8>
   %real = "quantir.dequantize"(%q, %s, %z) {scheme = #u8, block = array<i64: 0, 0, 0, 0>}
       : (tensor<1x2x4x4xi8>, tensor<f32>, tensor<i8>) -> tensor<1x2x4x4xf32>
-  %filler = arith.constant 0xFF800000 : f32
-  %padded = tensor.pad %real low[0, 0, 2, 2] high[0, 0, 2, 2] {
-  ^bb0(%i: index, %j: index, %k: index, %l: index):
-    tensor.yield %filler : f32
-  } : tensor<1x2x4x4xf32> to tensor<1x2x8x8xf32>
-  %empty = tensor.empty() : tensor<1x2x7x7xf32>
-  %lowest = arith.constant 0xFF800000 : f32
-  %window = tensor.empty() : tensor<2x2xf32>
-  %init = linalg.fill ins(%lowest : f32) outs(%empty : tensor<1x2x7x7xf32>) -> tensor<1x2x7x7xf32>
-  %y = linalg.pooling_nchw_max ins(%padded, %window : tensor<1x2x8x8xf32>, tensor<2x2xf32>)
-      outs(%init : tensor<1x2x7x7xf32>) -> tensor<1x2x7x7xf32>
+  %y = "quantir.pool"(%real) {function = "maximum", kernel = array<i64: 1, 1, 2, 2>, strides = #ones, dilations = #ones,
+      pad_low = array<i64: 0, 0, 2, 2>, pad_high = array<i64: 0, 0, 2, 2>, unsigned = false} : (tensor<1x2x4x4xf32>) -> tensor<1x2x7x7xf32>
   return %y : tensor<1x2x7x7xf32>
 }
 
 // CHECK-LABEL: @quantize_before_max_pool(
 func.func @quantize_before_max_pool(%q: tensor<1x2x4x4xi8>) -> tensor<1x2x3x3xi8> {
   // CHECK: "quantir.quantize"
-  // CHECK: arith.maxui
+  // CHECK: "quantir.pool"{{.*}}unsigned = true
   %s = arith.constant dense<0.1> : tensor<f32>
   %z = arith.constant dense<5> : tensor<i8>
   %real = "quantir.dequantize"(%q, %s, %z) {scheme = #u8, block = array<i64: 0, 0, 0, 0>}
       : (tensor<1x2x4x4xi8>, tensor<f32>, tensor<i8>) -> tensor<1x2x4x4xf32>
-  %empty = tensor.empty() : tensor<1x2x4x4xf32>
-  %square = linalg.generic {indexing_maps = [#ijkl, #ijkl], iterator_types = ["parallel", "parallel", "parallel", "parallel"]}
-      ins(%real : tensor<1x2x4x4xf32>) outs(%empty : tensor<1x2x4x4xf32>) {
-  ^bb0(%u0: f32, %out: f32):
-    %r = arith.mulf %u0, %u0 : f32
-    linalg.yield %r : f32
-  } -> tensor<1x2x4x4xf32>
-  %empty1 = tensor.empty() : tensor<1x2x3x3xf32>
-  %lowest = arith.constant 0xFF800000 : f32
-  %window = tensor.empty() : tensor<2x2xf32>
-  %init = linalg.fill ins(%lowest : f32) outs(%empty1 : tensor<1x2x3x3xf32>) -> tensor<1x2x3x3xf32>
-  %pooled = linalg.pooling_nchw_max ins(%square, %window : tensor<1x2x4x4xf32>, tensor<2x2xf32>)
-      outs(%init : tensor<1x2x3x3xf32>) -> tensor<1x2x3x3xf32>
+  %square = "quantir.elementwise"(%real, %real) {function = "multiply", unsigned = false}
+      : (tensor<1x2x4x4xf32>, tensor<1x2x4x4xf32>) -> tensor<1x2x4x4xf32>
+  %pooled = "quantir.pool"(%square) {function = "maximum", kernel = array<i64: 1, 1, 2, 2>, strides = #ones, dilations = #ones,
+      pad_low = array<i64: 0, 0, 0, 0>, pad_high = array<i64: 0, 0, 0, 0>, unsigned = false} : (tensor<1x2x4x4xf32>) -> tensor<1x2x3x3xf32>
   %y = "quantir.quantize"(%pooled, %s, %z) {scheme = #u8, block = array<i64: 0, 0, 0, 0>}
       : (tensor<1x2x3x3xf32>, tensor<f32>, tensor<i8>) -> tensor<1x2x3x3xi8>
   return %y : tensor<1x2x3x3xi8>
@@ -277,16 +233,12 @@ func.func @quantize_before_max_pool(%q: tensor<1x2x4x4xi8>) -> tensor<1x2x3x3xi8
 
 // CHECK-LABEL: @max_pool_that_may_see_nan(
 func.func @max_pool_that_may_see_nan(%x: tensor<1x2x4x4xf32>) -> tensor<1x2x3x3xi8> {
-  // CHECK: linalg.pooling_nchw_max
+  // CHECK: "quantir.pool"{{.*}}xf32>
   // CHECK: "quantir.quantize"
   %s = arith.constant dense<0.1> : tensor<f32>
   %z = arith.constant dense<5> : tensor<i8>
-  %empty = tensor.empty() : tensor<1x2x3x3xf32>
-  %lowest = arith.constant 0xFF800000 : f32
-  %window = tensor.empty() : tensor<2x2xf32>
-  %init = linalg.fill ins(%lowest : f32) outs(%empty : tensor<1x2x3x3xf32>) -> tensor<1x2x3x3xf32>
-  %pooled = linalg.pooling_nchw_max ins(%x, %window : tensor<1x2x4x4xf32>, tensor<2x2xf32>)
-      outs(%init : tensor<1x2x3x3xf32>) -> tensor<1x2x3x3xf32>
+  %pooled = "quantir.pool"(%x) {function = "maximum", kernel = array<i64: 1, 1, 2, 2>, strides = #ones, dilations = #ones,
+      pad_low = array<i64: 0, 0, 0, 0>, pad_high = array<i64: 0, 0, 0, 0>, unsigned = false} : (tensor<1x2x4x4xf32>) -> tensor<1x2x3x3xf32>
   %y = "quantir.quantize"(%pooled, %s, %z) {scheme = #u8, block = array<i64: 0, 0, 0, 0>}
       : (tensor<1x2x3x3xf32>, tensor<f32>, tensor<i8>) -> tensor<1x2x3x3xi8>
   return %y : tensor<1x2x3x3xi8>
@@ -294,20 +246,14 @@ func.func @max_pool_that_may_see_nan(%x: tensor<1x2x4x4xf32>) -> tensor<1x2x3x3x
 
 // CHECK-LABEL: @relu(
 func.func @relu(%q: tensor<64xi8>, %z: tensor<i8>) -> tensor<64xf32> {
-  // CHECK: arith.maxui
+  // CHECK: "quantir.elementwise"(%arg0, %arg1) {function = "maximum", unsigned = true}
   // CHECK: "quantir.dequantize"
   %s = arith.constant dense<0.1> : tensor<f32>
   %real = "quantir.dequantize"(%q, %s, %z) {scheme = #u8, block = array<i64: 0>}
       : (tensor<64xi8>, tensor<f32>, tensor<i8>) -> tensor<64xf32>
-  %empty = tensor.empty() : tensor<64xf32>
-  %y = linalg.generic {indexing_maps = [#i, #i], iterator_types = ["parallel"]}
-      ins(%real : tensor<64xf32>) outs(%empty : tensor<64xf32>) {
-  ^bb0(%u0: f32, %out: f32):
-    %bound = arith.constant 0.0 : f32
-    %keep = arith.cmpf ugt, %u0, %bound : f32
-    %r = arith.select %keep, %u0, %bound : f32
-    linalg.yield %r : f32
-  } -> tensor<64xf32>
+  %bound = arith.constant dense<0.0> : tensor<f32>
+  %y = "quantir.elementwise"(%real, %bound) {function = "maximum", unsigned = false}
+      : (tensor<64xf32>, tensor<f32>) -> tensor<64xf32>
   return %y : tensor<64xf32>
 }
 

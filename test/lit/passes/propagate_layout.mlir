@@ -1,13 +1,10 @@
 // RUN: quantir-opt %s --propagate-layout | FileCheck %s
 
 #i8 = {storage = "i8"}
-#ij = affine_map<(i, j) -> (i, j)>
-#ijkl_j00 = affine_map<(i, j, k, l) -> (j, 0, 0)>
-#ijkl = affine_map<(i, j, k, l) -> (i, j, k, l)>
-#ijkl_ij00 = affine_map<(i, j, k, l) -> (i, j, 0, 0)>
+#ones = array<i64: 1, 1, 1, 1>
 
 // CHECK-LABEL: @residual_block(
-func.func @residual_block(%x: tensor<?x4x5x3xf32>, %w: tensor<3x1x1x3xf32>, %gain: tensor<3x1x1xf32>, %s: tensor<1x3x1x1xf32>, %z: tensor<i8>)
+func.func @residual_block(%x: tensor<?x4x5x3xf32>, %w: tensor<3x1x1x3xf32>, %gain: tensor<1x3x1x1xf32>, %s: tensor<1x3x1x1xf32>, %z: tensor<i8>)
     -> tensor<?x4x5x3xf32> {
   %c0 = arith.constant 0 : index
   %n = tensor.dim %x, %c0 : tensor<?x4x5x3xf32>
@@ -21,18 +18,10 @@ func.func @residual_block(%x: tensor<?x4x5x3xf32>, %w: tensor<3x1x1x3xf32>, %gai
   %b = "quantir.conv"(%a, %w) {window = {}, why = ""}
       : (tensor<?x4x5x3xf32>, tensor<3x1x1x3xf32>) -> tensor<?x4x5x3xf32>
   %second = linalg.transpose ins(%b : tensor<?x4x5x3xf32>) outs(%empty : tensor<?x3x4x5xf32>) permutation = [0, 3, 1, 2]
-  %normed = linalg.generic {indexing_maps = [#ijkl, #ijkl_j00, #ijkl], iterator_types = ["parallel", "parallel", "parallel", "parallel"]}
-      ins(%second, %gain : tensor<?x3x4x5xf32>, tensor<3x1x1xf32>) outs(%empty : tensor<?x3x4x5xf32>) {
-  ^bb0(%u0: f32, %v0: f32, %out: f32):
-    %r = arith.mulf %u0, %v0 : f32
-    linalg.yield %r : f32
-  } -> tensor<?x3x4x5xf32>
-  %joined = linalg.generic {indexing_maps = [#ijkl, #ijkl, #ijkl], iterator_types = ["parallel", "parallel", "parallel", "parallel"]}
-      ins(%normed, %first : tensor<?x3x4x5xf32>, tensor<?x3x4x5xf32>) outs(%empty : tensor<?x3x4x5xf32>) {
-  ^bb0(%u0: f32, %v0: f32, %out: f32):
-    %r = arith.addf %u0, %v0 : f32
-    linalg.yield %r : f32
-  } -> tensor<?x3x4x5xf32>
+  %normed = "quantir.elementwise"(%second, %gain) {function = "multiply", unsigned = false}
+      : (tensor<?x3x4x5xf32>, tensor<1x3x1x1xf32>) -> tensor<?x3x4x5xf32>
+  %joined = "quantir.elementwise"(%normed, %first) {function = "add", unsigned = false}
+      : (tensor<?x3x4x5xf32>, tensor<?x3x4x5xf32>) -> tensor<?x3x4x5xf32>
   %fake = "quantir.fake_quantize"(%joined, %s, %z) {scheme = #i8, block = array<i64: 0, 1, 0, 0>}
       : (tensor<?x3x4x5xf32>, tensor<1x3x1x1xf32>, tensor<i8>) -> tensor<?x3x4x5xf32>
   %empty1 = tensor.empty(%n) : tensor<?x4x5x3xf32>
@@ -46,6 +35,7 @@ func.func @residual_block(%x: tensor<?x4x5x3xf32>, %w: tensor<3x1x1x3xf32>, %gai
 func.func @pad_pool_concat_and_slice(%x: tensor<1x4x5x3xf32>, %w: tensor<3x1x1x3xf32>) -> tensor<1x5x8x3xf32> {
   // CHECK-NOT: linalg.transpose
   // CHECK: tensor.pad %{{.*}} low[0, 1, 2, 0]
+  // CHECK: "quantir.pool"{{.*}}kernel = array<i64: 1, 2, 2, 1>
   // CHECK: tensor.concat dim(3)
   // CHECK: tensor.extract_slice %{{.*}}[0, 0, 0, 1] [1, 5, 8, 3] [1, 1, 1, 2]
   // CHECK-NOT: linalg.transpose
@@ -58,12 +48,8 @@ func.func @pad_pool_concat_and_slice(%x: tensor<1x4x5x3xf32>, %w: tensor<3x1x1x3
   ^bb0(%i: index, %j: index, %k: index, %l: index):
     tensor.yield %filler : f32
   } : tensor<1x3x4x5xf32> to tensor<1x3x6x9xf32>
-  %empty1 = tensor.empty() : tensor<1x3x5x8xf32>
-  %lowest = arith.constant 0xFF800000 : f32
-  %window = tensor.empty() : tensor<2x2xf32>
-  %init = linalg.fill ins(%lowest : f32) outs(%empty1 : tensor<1x3x5x8xf32>) -> tensor<1x3x5x8xf32>
-  %pooled = linalg.pooling_nchw_max ins(%padded, %window : tensor<1x3x6x9xf32>, tensor<2x2xf32>)
-      outs(%init : tensor<1x3x5x8xf32>) -> tensor<1x3x5x8xf32>
+  %pooled = "quantir.pool"(%padded) {function = "maximum", kernel = array<i64: 1, 1, 2, 2>, strides = #ones, dilations = #ones,
+      pad_low = array<i64: 0, 0, 0, 0>, pad_high = array<i64: 0, 0, 0, 0>, unsigned = false} : (tensor<1x3x6x9xf32>) -> tensor<1x3x5x8xf32>
   %twice = tensor.concat dim(1) %pooled, %pooled : (tensor<1x3x5x8xf32>, tensor<1x3x5x8xf32>) -> tensor<1x6x5x8xf32>
   %odd = tensor.extract_slice %twice[0, 1, 0, 0] [1, 3, 5, 8] [1, 2, 1, 1] : tensor<1x6x5x8xf32> to tensor<1x3x5x8xf32>
   %empty2 = tensor.empty() : tensor<1x5x8x3xf32>
@@ -78,19 +64,12 @@ func.func @global_pool_and_flatten(%x: tensor<2x4x5x3xf32>, %w: tensor<3x1x1x3xf
   // CHECK-NOT: linalg.transpose
   // CHECK: tensor.collapse_shape {{.*}} tensor<2x1x1x3xf32> into tensor<2x3xf32>
   // CHECK-NEXT: return
-  %zero = arith.constant 0.0 : f32
   %a = "quantir.conv"(%x, %w) {window = {}, why = ""}
       : (tensor<2x4x5x3xf32>, tensor<3x1x1x3xf32>) -> tensor<2x4x5x3xf32>
   %empty = tensor.empty() : tensor<2x3x4x5xf32>
   %nchw = linalg.transpose ins(%a : tensor<2x4x5x3xf32>) outs(%empty : tensor<2x3x4x5xf32>) permutation = [0, 3, 1, 2]
-  %empty1 = tensor.empty() : tensor<2x3x1x1xf32>
-  %init = linalg.fill ins(%zero : f32) outs(%empty1 : tensor<2x3x1x1xf32>) -> tensor<2x3x1x1xf32>
-  %total = linalg.generic {indexing_maps = [#ijkl, #ijkl_ij00], iterator_types = ["parallel", "parallel", "reduction", "reduction"]}
-      ins(%nchw : tensor<2x3x4x5xf32>) outs(%init : tensor<2x3x1x1xf32>) {
-  ^bb0(%u0: f32, %out: f32):
-    %r = arith.addf %u0, %out : f32
-    linalg.yield %r : f32
-  } -> tensor<2x3x1x1xf32>
+  %total = "quantir.reduce"(%nchw) {function = "add", axes = array<i64: 2, 3>, unsigned = false}
+      : (tensor<2x3x4x5xf32>) -> tensor<2x3x1x1xf32>
   %y = tensor.collapse_shape %total [[0], [1, 2, 3]] : tensor<2x3x1x1xf32> into tensor<2x3xf32>
   return %y : tensor<2x3xf32>
 }
@@ -98,25 +77,15 @@ func.func @global_pool_and_flatten(%x: tensor<2x4x5x3xf32>, %w: tensor<3x1x1x3xf
 // CHECK-LABEL: @nearest_resize(
 func.func @nearest_resize(%x: tensor<1x4x5x3xf32>, %w: tensor<3x1x1x3xf32>) -> tensor<1x4x10x3xf32> {
   // CHECK-NOT: linalg.transpose
-  // CHECK: tensor.extract {{.*}} : tensor<1x4x5x3xf32>
+  // CHECK: "quantir.gather"{{.*}}first = 2 : i64, follows = array<i64: 0, 1, -1, 3>
   // CHECK-NOT: linalg.transpose
-  %c0 = arith.constant 0 : index
-  %c2 = arith.constant 2 : index
   %a = "quantir.conv"(%x, %w) {window = {}, why = ""}
       : (tensor<1x4x5x3xf32>, tensor<3x1x1x3xf32>) -> tensor<1x4x5x3xf32>
   %empty = tensor.empty() : tensor<1x3x4x5xf32>
   %nchw = linalg.transpose ins(%a : tensor<1x4x5x3xf32>) outs(%empty : tensor<1x3x4x5xf32>) permutation = [0, 3, 1, 2]
-  %empty1 = tensor.empty() : tensor<1x3x4x10xf32>
-  %wide = linalg.generic {indexing_maps = [#ijkl], iterator_types = ["parallel", "parallel", "parallel", "parallel"]}
-      outs(%empty1 : tensor<1x3x4x10xf32>) {
-  ^bb0(%out: f32):
-    %channel = linalg.index 1 : index
-    %row = linalg.index 2 : index
-    %column = linalg.index 3 : index
-    %half = arith.divui %column, %c2 : index
-    %r = tensor.extract %nchw[%c0, %channel, %row, %half] : tensor<1x3x4x5xf32>
-    linalg.yield %r : f32
-  } -> tensor<1x3x4x10xf32>
+  %columns = arith.constant dense<[0, 0, 1, 1, 2, 2, 3, 3, 4, 4]> : tensor<10xi64>
+  %wide = "quantir.gather"(%nchw, %columns) {follows = array<i64: 0, 1, 2, -1>, first = 3}
+      : (tensor<1x3x4x5xf32>, tensor<10xi64>) -> tensor<1x3x4x10xf32>
   %empty2 = tensor.empty() : tensor<1x4x10x3xf32>
   %y = linalg.transpose ins(%wide : tensor<1x3x4x10xf32>) outs(%empty2 : tensor<1x4x10x3xf32>) permutation = [0, 2, 3, 1]
   return %y : tensor<1x4x10x3xf32>
@@ -179,16 +148,11 @@ func.func @single_channel(%x: tensor<?x1x4x5xf32>, %w: tensor<3x1x1x1xf32>) -> t
 // CHECK-LABEL: @transpose_without_a_convolution(
 func.func @transpose_without_a_convolution(%x: tensor<2x3xf32>) -> tensor<3x2xf32> {
   // CHECK: linalg.transpose
-  // CHECK: arith.select
+  // CHECK: "quantir.elementwise"
   %empty = tensor.empty() : tensor<3x2xf32>
   %t = linalg.transpose ins(%x : tensor<2x3xf32>) outs(%empty : tensor<3x2xf32>) permutation = [1, 0]
-  %y = linalg.generic {indexing_maps = [#ij, #ij], iterator_types = ["parallel", "parallel"]}
-      ins(%t : tensor<3x2xf32>) outs(%empty : tensor<3x2xf32>) {
-  ^bb0(%u0: f32, %out: f32):
-    %bound = arith.constant 0.0 : f32
-    %keep = arith.cmpf ugt, %u0, %bound : f32
-    %r = arith.select %keep, %u0, %bound : f32
-    linalg.yield %r : f32
-  } -> tensor<3x2xf32>
+  %bound = arith.constant dense<0.0> : tensor<f32>
+  %y = "quantir.elementwise"(%t, %bound) {function = "maximum", unsigned = false}
+      : (tensor<3x2xf32>, tensor<f32>) -> tensor<3x2xf32>
   return %y : tensor<3x2xf32>
 }

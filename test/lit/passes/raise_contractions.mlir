@@ -5,7 +5,7 @@
 // CHECK-LABEL: @linear(
 func.func @linear(%x: !x, %w: !torch.vtensor<[8,8],f32>, %bias: !torch.vtensor<[8],f32>) -> !x {
   // CHECK: "quantir.matmul"({{.*}}transpose_rhs = true{{.*}} -> tensor<?x4x8xf32>
-  // CHECK: arith.addf
+  // CHECK: function = "add"
   %y = torch.aten.linear %x, %w, %bias : !x, !torch.vtensor<[8,8],f32>, !torch.vtensor<[8],f32> -> !x
   return %y : !x
 }
@@ -15,9 +15,9 @@ func.func @linear(%x: !x, %w: !torch.vtensor<[8,8],f32>, %bias: !torch.vtensor<[
 // CHECK-LABEL: @half_addmm_rounds_once(
 func.func @half_addmm_rounds_once(%a: !half) -> !half {
   // CHECK: "quantir.matmul"({{.*}} -> tensor<8x8xf32>
-  // CHECK: arith.mulf
-  // CHECK: arith.addf {{.*}} : f32
-  // CHECK: arith.truncf
+  // CHECK: function = "multiply"
+  // CHECK: function = "add"{{.*}} -> tensor<8x8xf32>
+  // CHECK: "quantir.cast"
   %beta = torch.constant.int 1
   %alpha = torch.constant.float 0.5
   %y = torch.aten.addmm %a, %a, %a, %beta, %alpha : !half, !half, !half, !torch.int, !torch.float -> !half

@@ -27,7 +27,7 @@ func.func @transposed_matrix(%x: tensor<3x4xf32>, %w: tensor<5x4xf32>) -> tensor
 // CHECK-LABEL: @bytes_wrap(
 func.func @bytes_wrap(%a: tensor<3x4xi8>, %b: tensor<4x5xi8>) -> tensor<3x5xi8> {
   // CHECK: "quantir.int_matmul"(%arg0, %arg1, {{.*}} -> tensor<3x5xi32>
-  // CHECK: arith.trunci
+  // CHECK: "quantir.cast"
   %empty = tensor.empty() : tensor<3x5xi8>
   %start = arith.constant 0 : i8
   %init = linalg.fill ins(%start : i8) outs(%empty : tensor<3x5xi8>) -> tensor<3x5xi8>

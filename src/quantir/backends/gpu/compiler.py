@@ -21,6 +21,7 @@ from quantir.backends.gpu.gathers import gather_blocks, gather_bools_as_bytes, g
 from quantir.backends.gpu.long_loops import LoopLimit
 from quantir.backends.gpu.matmuls import pack_contraction
 from quantir.backends.gpu.scalars import make_scalars_exact, refuse_float64
+from quantir.backends.gpu.structured import Structured
 from quantir.backends.gpu.sums import compensate_sums
 from quantir.backends.gpu.targets import SERIAL_REDUCTIONS, GpuTarget, find_target
 from quantir.backends.gpu.weights import add_argument, hoist_weights
@@ -28,7 +29,6 @@ from quantir.ir.context import entered, run_upstream
 from quantir.ir.locations import node_name
 from quantir.ir.traversal import entry_function, walk
 from quantir.ir.types import is_float
-from quantir.passes.analysis.structured import Structured
 from quantir.passes.lowering import CONTRACTION
 from quantir.runtime.gpu.code import GpuCode, Weight
 from quantir.runtime.program import Contraction, Program

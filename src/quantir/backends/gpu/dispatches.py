@@ -10,11 +10,11 @@ from torch_mlir import ir
 from quantir.backends.gpu.long_loops import LoopLimit
 from quantir.backends.gpu.nests import is_tensor_loop, view_chain
 from quantir.backends.gpu.serial_kernels import carry_bools_as_bytes, dispatch_serial_loop, start_from_copies
+from quantir.backends.gpu.structured import Structured
 from quantir.ir import builders
 from quantir.ir.scalars import multiply
 from quantir.ir.traversal import name_of, producer
 from quantir.ir.types import element_of, shape_of
-from quantir.passes.analysis.structured import Structured
 
 _THREADS = 32
 _MOST_SHARED_STEPS = 2048

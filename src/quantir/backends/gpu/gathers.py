@@ -8,12 +8,12 @@ from torch_mlir import ir
 from torch_mlir.dialects import affine, arith, scf, tensor
 
 from quantir.backends.gpu.nests import loop_sizes, view_chain
+from quantir.backends.gpu.structured import Structured, loops_in
 from quantir.ir import builders
 from quantir.ir.scalars import compare, convert, multiply, select, subtract
+from quantir.ir.slices import kept_axes, mixed_sizes
 from quantir.ir.traversal import name_of, producer, users, walk
 from quantir.ir.types import element_of, shape_of
-from quantir.passes.analysis.movement import kept_axes, mixed_sizes
-from quantir.passes.analysis.structured import Structured, loops_in
 
 
 def _is_rising_sum(index: ir.AffineExpr) -> bool:

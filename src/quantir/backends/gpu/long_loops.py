@@ -27,12 +27,12 @@ from torch_mlir import ir
 from torch_mlir.dialects import arith, cf
 
 from quantir.backends.gpu.nests import FOR_BOUNDS, Nest, loop_sizes
+from quantir.backends.gpu.structured import Structured, loops_in, scalar_constant
 from quantir.ir import builders
 from quantir.ir.builders import Size
 from quantir.ir.locations import describe
 from quantir.ir.scalars import compare, convert
 from quantir.ir.traversal import name_of, walk
-from quantir.passes.analysis.structured import Structured, loops_in, scalar_constant
 from quantir.runtime.gpu.executable import LIMIT_PREFIX
 
 MOST_TRIPS = "quantir.most_trips"

@@ -15,19 +15,21 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import numpy as np
 from torch_mlir import ir
 from torch_mlir.dialects import arith
 
 from quantir.backends.gpu.nests import loop_sizes, loops_of, renumbered
 from quantir.backends.gpu.products import multiply_matrices
+from quantir.backends.gpu.structured import Structured
 from quantir.backends.gpu.targets import GpuTarget
-from quantir.backends.gpu.weights import precomputed
 from quantir.ir import builders
 from quantir.ir.builders import Access
+from quantir.ir.constants import constant, value_of
 from quantir.ir.scalars import add, convert, like, multiply, subtract
 from quantir.ir.traversal import name_of, producer
 from quantir.ir.types import element_of
-from quantir.passes.analysis.structured import Structured
+from quantir.passes.analysis import parameters
 
 
 @dataclass(frozen=True)
@@ -79,6 +81,15 @@ class _Lowering:
     def _packed(self, factor: _Factor, own: list[int]) -> ir.Value:
         """One side as signed bytes, over the batch loops, its `own` loops and those of the sum."""
         order, byte = [*self.batch, *own, *self.kernel.reductions], ir.IntegerType.get_signless(8)
+        weight, axes = (
+            value_of(self.kernel.operands[factor.code.position]),
+            self.kernel.axes(factor.code.position),
+        )
+        if weight is not None and weight.ndim and axes is not None:
+            places = tuple(None if loop is None else order.index(loop) for loop in axes)
+            return constant(
+                parameters.arranged(weight, places, len(order)) ^ np.int8(0 if factor.code.signed else -128)
+            )
         output = (builders.empty([self.sizes[loop] for loop in order], byte), builders.loops(len(order)))
 
         def flip(x: ir.Value, _: ir.Value) -> ir.Value:
@@ -89,6 +100,9 @@ class _Lowering:
 
     def _sums(self, packed: ir.Value, own: list[int]) -> Access:
         kept, loops = [*self.batch, *own], builders.loops(packed.type.rank)
+        at = [ir.AffineDimExpr.get(loop) for loop in kept]
+        if (weight := value_of(packed)) is not None:
+            return constant(weight.sum(tuple(range(len(kept), weight.ndim)), dtype=np.int32)), at
         init = builders.filled([self.sizes[loop] for loop in kept], builders.scalar(0, self.i32))
         sums = builders.generic(
             [(packed, loops)],
@@ -97,7 +111,7 @@ class _Lowering:
             parallel=len(kept),
             reductions=len(loops) - len(kept),
         )
-        return sums.result, [ir.AffineDimExpr.get(loop) for loop in kept]
+        return sums.result, at
 
     def _matrix(self, packed: ir.Value, own: list[int]) -> ir.Value:
         first, second = len(self.batch), len(self.batch) + len(own)
@@ -106,7 +120,7 @@ class _Lowering:
 
     def build(self, target: GpuTarget) -> tuple[ir.Value, str]:
         sides = list(zip(self.factors, (self.rows, self.columns), strict=True))
-        packed = [precomputed(self._packed(factor, own)) for factor, own in sides]
+        packed = [self._packed(factor, own) for factor, own in sides]
         product, instruction = multiply_matrices(
             self._matrix(packed[0], self.rows), self._matrix(packed[1], self.columns), target
         )
@@ -125,12 +139,7 @@ class _Lowering:
             if factor.zero_point is not None:
                 position = factor.zero_point.position
                 accesses[f"zero{side}"] = (self.kernel.operands[position], self.kernel.indices[position])
-        result = self._corrected(accesses, shifted)
-        for sums, _ in (access for name, access in accesses.items() if name.startswith("sums")):
-            with ir.InsertionPoint(sums.owner):
-                if (known := precomputed(sums)) != sums:  # Only a sum that is used can be evaluated.
-                    sums.replace_all_uses_with(known)
-        return result, instruction
+        return self._corrected(accesses, shifted), instruction
 
     def _corrected(self, accesses: dict[str, Access], shifted: Sequence[bool]) -> ir.Value:
         count = self.kernel.loop_count - len(self.kernel.reductions)

@@ -7,10 +7,10 @@ from dataclasses import dataclass, field
 
 from torch_mlir import ir
 
+from quantir.backends.gpu.structured import Structured, loops_in
 from quantir.ir import builders
 from quantir.ir.builders import Access, Size
 from quantir.ir.traversal import name_of, producer, walk
-from quantir.passes.analysis.structured import Structured, loops_in
 
 FOR_BOUNDS = 3
 """How many operands of an `scf.for` come before the values that it carries."""

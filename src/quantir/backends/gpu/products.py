@@ -8,17 +8,19 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
+import numpy as np
 from torch_mlir import ir
 from torch_mlir.dialects import arith, llvm
 
 from quantir.backends.gpu.scalars import KEEP_SIGN_EXTENSION
 from quantir.backends.gpu.targets import GpuTarget
-from quantir.backends.gpu.weights import precomputed
 from quantir.dialects.attributes import encode
 from quantir.ir import builders
 from quantir.ir.builders import Size
+from quantir.ir.constants import constant, value_of
 from quantir.ir.scalars import add, convert, multiply, shift_left
 from quantir.ir.types import element_of, shape_of
+from quantir.passes.analysis.movement import contents
 from quantir.passes.lowering import CONTRACTION
 
 TILE = 32
@@ -41,6 +43,9 @@ def _padded(matrix: ir.Value, k: Size, rows: Size | None = None) -> ir.Value:
     *batch, _, _ = sizes = builders.sizes(matrix)
     if sizes[-1] == k and (rows is None or rows == sizes[-2]):
         return matrix
+    if (weight := value_of(matrix)) is not None and isinstance(k, int) and isinstance(rows, int | None):
+        spare = [(0, (rows or weight.shape[-2]) - weight.shape[-2]), (0, k - weight.shape[-1])]
+        return constant(np.pad(weight, [(0, 0)] * len(batch) + spare))
     zeros = builders.filled(
         [*batch, sizes[-2] if rows is None else rows, k], builders.scalar(0, element_of(matrix))
     )
@@ -103,20 +108,22 @@ def _untiled(result: ir.Value, operands: Sequence[tuple[ir.Value, int]], shape: 
 def _on_int8_units(lhs: ir.Value, rhs: ir.Value, shape: Sequence[Size]) -> ir.Value:
     tiles = _tiles(builders.sizes(lhs)[-1], TILE)
     k = [tiles * TILE] if isinstance(tiles, int) else [tiles, TILE]
-    operands = [(precomputed(value), axes) for value, axes in (_tiled(lhs, k), _tiled(rhs, k))]
+    operands = [_tiled(lhs, k), _tiled(rhs, k)]
     result = _contract(operands, len(shape) - 2, 0, ir.IntegerType.get_signless(32), _multiply_add)
     return _untiled(result, operands, shape)
+
+
+def _in_float16(codes: ir.Value) -> ir.Value:
+    if (weight := value_of(codes)) is not None:
+        return constant(weight.astype(np.float16))
+    return builders.elementwise([codes], ir.F16Type.get(), lambda x: convert(x, ir.F16Type.get()))
 
 
 def _on_float16_units(lhs: ir.Value, rhs: ir.Value, shape: Sequence[Size], k: int) -> ir.Value:
     """Bytes are exact in float16, and each chunk's sum in float32. The chunks are added as integers."""
     chunks, batch, i32 = _tiles(k, EXACT_K), len(shape) - 2, ir.IntegerType.get_signless(32)
     split = [_tiles(k, chunks * TILE) * TILE] if chunks == 1 else [chunks, _tiles(k, chunks * TILE) * TILE]
-    f16 = ir.F16Type.get()
-    operands = [
-        (precomputed(builders.elementwise([value], f16, lambda x: convert(x, f16))), axes)
-        for value, axes in (_tiled(lhs, split), _tiled(rhs, split))
-    ]
+    operands = [(_in_float16(value), axes) for value, axes in (_tiled(lhs, split), _tiled(rhs, split))]
     sums = _contract(operands, batch, len(split) - 1, ir.F32Type.get(), _multiply_add)
     if chunks == 1:
         return _untiled(builders.elementwise([sums], i32, lambda x: convert(x, i32)), operands, shape)
@@ -137,6 +144,8 @@ def _words(matrix: ir.Value) -> ir.Value:
     *leading, k = builders.sizes(matrix)
     words, i32 = _tiles(k, 4), ir.IntegerType.get_signless(32)
     padded = _padded(matrix, builders.affine_size(words, 4))
+    if (weight := value_of(padded)) is not None:
+        return constant(np.ascontiguousarray(weight).view("<i4"))
     split = builders.expand(padded, [*([size] for size in leading), [words, 4]])
     loops = builders.loops(matrix.type.rank)
 
@@ -148,7 +157,7 @@ def _words(matrix: ir.Value) -> ir.Value:
 
     inputs = [(split, [*loops, lane]) for lane in range(4)]
     output = (builders.empty([*leading, words], i32), loops)
-    return precomputed(builders.generic(inputs, [output], join, parallel=len(loops)).result)
+    return builders.generic(inputs, [output], join, parallel=len(loops)).result
 
 
 def dp4a(a: ir.Value, b: ir.Value, total: ir.Value) -> ir.Value:
@@ -158,6 +167,7 @@ def dp4a(a: ir.Value, b: ir.Value, total: ir.Value) -> ir.Value:
 
 def multiply_matrices(lhs: ir.Value, rhs: ir.Value, target: GpuTarget) -> tuple[ir.Value, str]:
     """`lhs @ rhs.T` in `i32`, with or without a batch axis, and the name of the kernel."""
+    lhs, rhs = (side if (weight := contents(side)) is None else constant(weight) for side in (lhs, rhs))
     shape, i32 = [*builders.sizes(lhs)[:-1], builders.sizes(rhs)[-2]], ir.IntegerType.get_signless(32)
     batch, (*_, rows, k) = len(shape) - 2, shape_of(lhs)
     if target.matrix_unit == "int8":
@@ -167,7 +177,7 @@ def multiply_matrices(lhs: ir.Value, rhs: ir.Value, target: GpuTarget) -> tuple[
         return _on_float16_units(lhs, rhs, shape, k), "mma.sync, exact in float16"
     if target.dp4a:
         return _contract([(_words(lhs), 1), (_words(rhs), 1)], batch, 0, i32, dp4a), "dp4a"
-    result = _contract([(precomputed(lhs), 1), (precomputed(rhs), 1)], batch, 0, i32, _multiply_add)
+    result = _contract([(lhs, 1), (rhs, 1)], batch, 0, i32, _multiply_add)
     if target.backend == "vulkan" and k is not None and k <= _UNSATURATED_K:
         result.owner.attributes[KEEP_SIGN_EXTENSION] = ir.UnitAttr.get()
     return result, "int8 matmul"

@@ -14,13 +14,13 @@ from torch_mlir.dialects import arith
 from quantir.backends.gpu import exact
 from quantir.backends.gpu.erfc import erfc
 from quantir.backends.gpu.remainder import remainder
+from quantir.backends.gpu.structured import Structured, scalar_constant
 from quantir.backends.gpu.targets import GpuTarget
 from quantir.errors import UnsupportedError
 from quantir.ir import builders, scalars
 from quantir.ir.locations import describe
 from quantir.ir.traversal import name_of, producer, walk
 from quantir.ir.types import dtype_of, element_of
-from quantir.passes.analysis.structured import Structured, scalar_constant
 from quantir.passes.lowering import CONTRACTION
 
 KEEP_SIGN_EXTENSION = "quantir.packed"

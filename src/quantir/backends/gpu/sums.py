@@ -14,10 +14,10 @@ from torch_mlir import ir
 
 from quantir.backends.gpu.exact import fence, is_finite
 from quantir.backends.gpu.nests import renumbered
+from quantir.backends.gpu.structured import Structured
 from quantir.ir import builders
 from quantir.ir.scalars import add, select, subtract
 from quantir.ir.traversal import name_of, producer
-from quantir.passes.analysis.structured import Structured
 from quantir.passes.lowering import CONTRACTION
 
 _LONGEST_PLAIN_SUM = 128

@@ -6,38 +6,12 @@ import numpy as np
 from numpy.typing import NDArray
 from torch_mlir import ir
 
-from quantir.arithmetic import Array
-from quantir.ir.constants import constant, value_of
-from quantir.ir.traversal import producer, walk
+from quantir.ir.constants import value_of
+from quantir.ir.traversal import walk
 from quantir.ir.types import element_of
-from quantir.passes.analysis.evaluation import can_evaluate, evaluate
-from quantir.passes.analysis.structured import captured_values
 from quantir.runtime.gpu.code import Weight
 
 _ALIGNMENT = 64
-
-_PACKING_STEPS = 6
-"""The longest chain of ops that packing puts after a constant."""
-
-
-def _evaluated(value: ir.Value, steps: int) -> Array | None:
-    if (array := value_of(value)) is not None:
-        return array
-    op = producer(value)
-    if op is None or steps < 0 or not can_evaluate(op):
-        return None
-    known = {}
-    for operand in (*op.operands, *(captured_values(op) if len(op.regions) else ())):
-        if (array := _evaluated(operand, steps - 1)) is None:
-            return None
-        known[operand] = array
-    return evaluate(op, known)[value.result_number]
-
-
-def precomputed(value: ir.Value) -> ir.Value:
-    """`value` as a constant if it is a few steps from constants, and otherwise as it is."""
-    array = None if producer(value, "arith.constant") else _evaluated(value, _PACKING_STEPS)
-    return value if array is None else constant(array)
 
 
 def add_argument(function: ir.OpView, type_: ir.Type) -> ir.Value:

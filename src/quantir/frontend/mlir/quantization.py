@@ -14,6 +14,7 @@ import re
 
 from torch_mlir import ir
 
+from quantir import dialects
 from quantir.errors import UnsupportedError
 from quantir.frontend.mlir.reading import bytecode
 from quantir.ir import bridge, builders
@@ -66,24 +67,27 @@ def _convert(op: ir.OpView) -> None:
         imported = import_ops(list(inputs), list(ops), list(op.results))
     except UnsupportedError as error:
         raise UnsupportedError(f"{describe(op.location)} ({torch_name(op)}): {error}") from error
+    dialects.load(op.context)
     converted = ir.Module.parse(bytecode(imported.module), op.context)
     block = entry_function(converted).regions[0].blocks[0]
     *body, terminator = block.operations
     with ir.InsertionPoint(op), op.location:
         values = {
-            argument: _cast(given, argument.type)
+            argument: _cast(bridge.to_builtin(given), argument.type)
             for argument, given in zip(block.arguments, inputs, strict=True)
         }
         for each in body:
             builders.copy_op(each, values).location = op.location
         for old, new in zip(op.results, terminator.operands, strict=True):
-            old.replace_all_uses_with(_cast(values[new], old.type))
+            old.replace_all_uses_with(
+                bridge.from_builtin(_cast(values[new], bridge.builtin_type(old.type)), old.type)
+            )
 
 
 def _cast(value: ir.Value, type_: ir.Type) -> ir.Value:
     if value.type == type_:
         return value
-    cast = ir.Operation.create("torch.tensor_static_info_cast", [type_], [value])
+    cast = ir.Operation.create("tensor.cast", [type_], [value])
     try:
         cast.verify()
     except ir.MLIRError as error:

@@ -1,7 +1,7 @@
 """The ONNX frontend.
 
-`model` reads and checks a file. `tracing` translates its nodes, by the tables in `ops`, into a `trace` of
-primitive steps with symbolic shapes. `shapes` reports those, and `importer` has `emit` turn them into IR.
+`model` reads and checks a file, and `walker` translates its nodes by the tables in `ops`. `shapes` reports
+the values' symbolic shapes, and `importer` makes IR.
 """
 
 from typing import TYPE_CHECKING, Any

@@ -9,9 +9,10 @@ import onnx
 from onnx.defs import OpSchema
 
 from quantir.errors import InvalidModelError, ShapeError
+from quantir.frontend.calls import Call
 from quantir.frontend.onnx.ops import movement
 from quantir.frontend.onnx.ops.unsupported import Schema, node_proto, type_proto
-from quantir.frontend.onnx.trace import Call, Value
+from quantir.graph import Value
 
 
 @functools.lru_cache(maxsize=1024)

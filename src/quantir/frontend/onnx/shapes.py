@@ -10,7 +10,7 @@ from onnx import helper
 
 from quantir.arithmetic import numpy_dtype
 from quantir.frontend.onnx.model import Model, ModelSource, as_text, read_model
-from quantir.frontend.onnx.tracing import trace_model
+from quantir.frontend.onnx.walker import translate_model
 from quantir.runtime.signature import TensorSpec
 
 
@@ -34,8 +34,8 @@ def infer_shapes(
 def shapes_of(
     model: Model, input_shapes: Mapping[str, Sequence[int]] | None = None, strict: bool = True
 ) -> dict[str, TensorSpec]:
-    traced = trace_model(model, input_shapes, strict=strict)
-    renamed = {str(size): name for name, size in traced.sizes.items() if not isinstance(size, int)}
+    translated = translate_model(model, input_shapes, strict=strict)
+    renamed = {str(size): name for name, size in translated.sizes.items() if not isinstance(size, int)}
     return {
         as_text(name): TensorSpec(
             as_text(name),
@@ -44,7 +44,7 @@ def shapes_of(
                 size if isinstance(size, int) else renamed.get(str(size), str(size)) for size in value.shape
             ),
         )
-        for name, value in traced.values.items()
+        for name, value in translated.values.items()
     }
 
 

@@ -6,19 +6,15 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath, PureWindowsPath
-from typing import Any, TypeAlias
 
 import numpy as np
 import onnx
 from onnx import TensorProto, numpy_helper
 
 from quantir.arithmetic import Array
-from quantir.errors import InvalidModelError, UnsupportedError
-
-DType: TypeAlias = np.dtype[Any]
-
-MAX_RANK = 32
-MAX_ELEMENTS = 2**40
+from quantir.errors import InvalidModelError
+from quantir.graph import DType
+from quantir.graph.builder import check_size
 
 _PACKED_BITS = {
     "int2": 2,
@@ -72,15 +68,6 @@ def dtype_of(code: int) -> DType:
         return np.dtype(onnx.helper.tensor_dtype_to_np_dtype(code))
     except KeyError:
         raise InvalidModelError(f"{code} is not an ONNX element type") from None
-
-
-def check_size(shape: tuple[int, ...], what: str) -> None:
-    if len(shape) > MAX_RANK:
-        raise UnsupportedError(f"{what} has {len(shape)} dimensions; the limit is {MAX_RANK}")
-    if any(size < 0 for size in shape) or math.prod(filter(None, shape)) > MAX_ELEMENTS:
-        raise InvalidModelError(
-            f"{what} has the impossible size {list(shape)}; a tensor holds from 0 to 2^40 elements"
-        )
 
 
 def open_tensor(tensor: TensorProto, folder: DataFolder | None) -> StoredTensor:

@@ -1,9 +1,8 @@
 """The Paddle frontend, which needs no Paddle.
 
 `pdmodel` and `pir` read the two graph formats into one `program`, and `parameters` reads its weights.
-`importer` translates each op, by the tables in `ops`, into the primitive steps that the ONNX frontend
-defines. So both share one treatment of symbolic shapes, and one emitter. `inert` lists what an op may
-leave unread.
+`importer` translates each op by the tables in `ops`, whose converters call the graph's builder and ONNX's
+operators. `inert` lists what an op may leave unread.
 """
 
 from quantir.frontend.paddle.importer import import_paddle

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -9,16 +10,19 @@ from typing import Any
 
 from quantir.arithmetic import Array
 from quantir.errors import Error, InputError, InvalidModelError, UnsupportedError
+from quantir.frontend.calls import Call
 from quantir.frontend.imported import Imported
-from quantir.frontend.onnx.importer import example_shapes, import_trace
-from quantir.frontend.onnx.trace import Call, Trace, Value
-from quantir.frontend.onnx.tracing import Traced, blamed_on, new_trace
+from quantir.frontend.onnx.builder import OnnxBuilder
+from quantir.frontend.onnx.importer import example_shapes, import_with
+from quantir.frontend.onnx.walker import Translated, new_builder
 from quantir.frontend.paddle.inert import acknowledge_inert
 from quantir.frontend.paddle.ops import operators
 from quantir.frontend.paddle.parameters import read_parameters
 from quantir.frontend.paddle.pdmodel import read_pdmodel
 from quantir.frontend.paddle.pir import read_pir
 from quantir.frontend.paddle.program import Input, Op, Operand, Program
+from quantir.graph import Value
+from quantir.graph.sizes import Emitter
 from quantir.shape_library import show
 
 MAX_GRAPH_BYTES = 2**29
@@ -37,7 +41,7 @@ def import_paddle(
     _refuse_unknown_ops(program)
     shapes = example_shapes([item.name for item in program.inputs], args, kwargs or {})
     arrays = read_parameters(path.with_suffix(".pdiparams"), program.parameters)
-    return import_trace(trace_program(program, arrays, shapes))
+    return import_with(functools.partial(translate_program, program, arrays, shapes))
 
 
 def read_program(path: Path) -> Program:
@@ -75,22 +79,27 @@ def _refuse_unknown_ops(program: Program) -> None:
         )
 
 
-def trace_program(
-    program: Program, arrays: Mapping[str, Array], shapes: Mapping[str, Sequence[int]]
-) -> Traced:
-    g, translations = new_trace(), operators()
+def translate_program(
+    program: Program,
+    arrays: Mapping[str, Array],
+    shapes: Mapping[str, Sequence[int]],
+    emitter: Emitter | None = None,
+) -> Translated:
+    g, translations = new_builder(emitter), operators()
     names = [item.name for item in program.inputs]
     if unknown := [name for name in shapes if name not in names]:
         raise InputError(
             f"the model has no input {unknown[0]!r}; its inputs are {', '.join(map(repr, names))}"
         )
     inputs = {item.name: _declare(g, item, shapes.get(item.name)) for item in program.inputs}
+    for name, value in inputs.items():
+        g.emitter.declare(value, name)
     scope = _Scope(g, program)
     scope.values |= {item.variable: g.constant(arrays[item.name]) for item in program.parameters}
     scope.values |= {item.variable: inputs[item.name] for item in program.inputs}
 
     for op in program.ops:
-        with blamed_on(g, op.name, op.spelling):
+        with g.at(op.name, op.spelling):
             operands = [scope.read(operand) for operand in op.operands]
             call = Call("paddle", op.type, program.version, operands, op.attributes)
             if op.stray_slots:
@@ -106,13 +115,13 @@ def trace_program(
     for name, value in outputs:
         if not isinstance(value, Value):
             raise UnsupportedError(f"the output {name!r} is a list; only tensors are supported")
-    return Traced(g, inputs, outputs, values={}, sizes={})
+    return Translated(inputs, outputs, values={}, sizes={})
 
 
-def _declare(g: Trace, item: Input, given: Sequence[int] | None) -> Value:
+def _declare(g: OnnxBuilder, item: Input, given: Sequence[int] | None) -> Value:
     if given is None:
         sizes = [f"{item.name}_{axis}" if size == -1 else size for axis, size in enumerate(item.shape)]
-        with blamed_on(g, item.name, "input"):
+        with g.at(item.name, "input"):
             return g.unknown(item.dtype, sizes)
     if len(given) != len(item.shape) or any(a not in (-1, b) for a, b in zip(item.shape, given, strict=True)):
         raise InputError(f"the input {item.name!r} has shape {show(item.shape)}, but {show(given)} was given")
@@ -122,7 +131,7 @@ def _declare(g: Trace, item: Input, given: Sequence[int] | None) -> Value:
 class _Scope:
     """What each variable holds: a value, a list of values, or None for a result that is not computed."""
 
-    def __init__(self, g: Trace, program: Program) -> None:
+    def __init__(self, g: OnnxBuilder, program: Program) -> None:
         self.g, self.program = g, program
         self.values: dict[str, Any] = {}
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from typing import Any
 
-from quantir.frontend.onnx.trace import Call
+from quantir.frontend.calls import Call
 
 _ON_ANY_OP = {
     "provenance": "op_callstack op_namescope origin_id struct_name",

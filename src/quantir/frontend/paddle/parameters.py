@@ -16,9 +16,9 @@ from google.protobuf.message import DecodeError
 
 from quantir.arithmetic import Array
 from quantir.errors import Error, InvalidModelError
-from quantir.frontend.onnx.tensors import check_size
 from quantir.frontend.paddle.messages import TensorMessage
 from quantir.frontend.paddle.program import Parameter, dtype_of
+from quantir.graph.builder import check_size
 
 _MOST_LEVELS = 32
 

@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 
 from quantir.arithmetic import Array, numpy_dtype
 from quantir.errors import UnsupportedError
-from quantir.frontend.onnx.tensors import DType
+from quantir.graph import DType
 
 _DTYPES = {
     0: "bool",

@@ -1,21 +1,32 @@
-"""PyTorch's dtypes, and the ones that stand for them in the torch dialect."""
+"""PyTorch's dtypes, and NumPy's for them."""
 
 from __future__ import annotations
+
+import functools
 
 import torch
 
 from quantir.arithmetic import Array, numpy_dtype
 from quantir.errors import UnsupportedError
+from quantir.graph import DType
 
 HALF = (torch.float16, torch.bfloat16)
 FLOAT8 = (torch.float8_e4m3fn, torch.float8_e5m2, torch.float8_e4m3fnuz, torch.float8_e5m2fnuz)
 SIGNED = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 """The signed integer of each size in bytes."""
 
-CARRIERS = {dtype: SIGNED[dtype.itemsize] for dtype in (*FLOAT8, torch.uint16, torch.uint32)}
-"""Dtypes that torch-mlir cannot compute with. Their bits travel as signed integers, and casts decode them."""
 
-_NATIVE = (torch.bool, torch.uint8, *SIGNED.values(), *HALF, torch.float32, torch.float64)
+_SUPPORTED = (
+    torch.bool,
+    torch.uint8,
+    torch.uint16,
+    torch.uint32,
+    *SIGNED.values(),
+    *FLOAT8,
+    *HALF,
+    torch.float32,
+    torch.float64,
+)
 
 
 def name_of(dtype: torch.dtype) -> str:
@@ -23,11 +34,16 @@ def name_of(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
 
-def carrier(dtype: torch.dtype) -> torch.dtype:
-    """The dtype that a tensor of `dtype` has in IR."""
-    if dtype not in _NATIVE and dtype not in CARRIERS:
+@functools.cache
+def to_numpy(dtype: torch.dtype) -> DType:
+    if dtype not in _SUPPORTED:
         raise UnsupportedError(f"{name_of(dtype)} tensors are not supported")
-    return CARRIERS.get(dtype, dtype)
+    return numpy_dtype(name_of(dtype))
+
+
+@functools.cache
+def to_torch(dtype: DType) -> torch.dtype:
+    return next(each for each in _SUPPORTED if to_numpy(each) == dtype)
 
 
 def compute_dtype(dtype: torch.dtype) -> torch.dtype:
@@ -36,6 +52,6 @@ def compute_dtype(dtype: torch.dtype) -> torch.dtype:
 
 
 def to_array(tensor: torch.Tensor) -> Array:
-    """The tensor's memory as an array of its carrier dtype."""
-    dtype = carrier(tensor.dtype)
-    return tensor.view(SIGNED[dtype.itemsize]).numpy().view(numpy_dtype(name_of(dtype)))
+    """The tensor's memory as an array."""
+    dtype = to_numpy(tensor.dtype)
+    return tensor.view(SIGNED[dtype.itemsize]).numpy().view(dtype)

@@ -14,13 +14,13 @@ from torch.export.graph_signature import InputKind, OutputKind
 from torch.fx import GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from torch_mlir import ir
-from torch_mlir.dialects import arith, func
 
+from quantir.dialects.emitter import IrBuilder, finish_function, new_function
 from quantir.errors import CompilerError, Error, InvalidModelError, UnsupportedError
 from quantir.frontend.imported import Imported
 from quantir.frontend.torch import autocast, storage
 from quantir.frontend.torch.boundary import SCALAR_DTYPES, Leaf, signature_of
-from quantir.frontend.torch.emitter import Emitter, torch_type
+from quantir.frontend.torch.dtypes import to_numpy
 from quantir.frontend.torch.exporting import exclusively, functionalize
 from quantir.frontend.torch.locations import location_of
 from quantir.frontend.torch.regions import REGIONS
@@ -29,9 +29,10 @@ from quantir.frontend.torch.saved_guards import saved_guards
 from quantir.frontend.torch.schemas import bind, functional_form, writes_first_argument
 from quantir.frontend.torch.symbols import Size, Symbols
 from quantir.frontend.torch.tracer import SharedWriteError, Tracer
-from quantir.ir import bridge, builders
-from quantir.ir.context import new_context
+from quantir.graph import Value
 from quantir.ir.locations import describe, node_location
+from quantir.ir.types import tensor_type
+from quantir.runtime.signature import Signature
 from quantir.torch_internals import (
     HigherOrderOperator,
     OpOverload,
@@ -63,32 +64,29 @@ def import_program(program: ExportedProgram) -> Imported:
 def _import(program: ExportedProgram, cast_to: torch.dtype | None, *, is_functional: bool) -> Imported:
     oblivious = size_oblivious()
     # In inference mode, composite ops such as `linear` reach the tracer whole.
-    with new_context(), ir.Location.unknown(), torch.inference_mode(), autocast.set_to(None), oblivious:
+    with new_function("forward") as module, torch.inference_mode(), autocast.set_to(None), oblivious:
         importer = _Importer(program, is_functional)
         with importer.tracer.autocasting(cast_to):
-            return importer.run()
+            return Imported(module, importer.run())
 
 
 class _Importer:
     def __init__(self, program: ExportedProgram, is_functional: bool) -> None:
         self.program = program
         self.is_functional = is_functional
-        self.module = ir.Module.create()
-        self.main = func.FuncOp("main", ([], []), ip=ir.InsertionPoint(self.module.body))
-        self.main.attributes["torch.assume_strict_symbolic_shapes"] = ir.UnitAttr.get()
-        self.block = self.main.add_entry_block()
-        self.symbols = Symbols(program)
-        self.tracer = Tracer(Emitter(self.module, self.block, self.symbols), self.symbols, RULES)
+        self.g = IrBuilder()
+        self.symbols = Symbols(program, self.g)
+        self.tracer = Tracer(self.g, self.symbols, RULES)
         self.inputs: list[Leaf] = []
         self.problems: dict[tuple[str, str], list[str]] = {}
 
-    def run(self) -> Imported:
+    def run(self) -> Signature:
         graph_module, signature = self.program.graph_module, self.program.graph_signature
         placeholders = graph_module.graph.find_nodes(op="placeholder")
         returned = graph_module.graph.output_node().args[0]
         assert isinstance(returned, Sequence)
         is_users = [spec.kind == OutputKind.USER_OUTPUT for spec in signature.output_specs]
-        with ir.InsertionPoint(self.block), self.tracer:
+        with self.tracer:
             operands = [self._input(*pair) for pair in zip(placeholders, signature.input_specs, strict=True)]
             with node_location("forward"):
                 self.symbols.check_exported_guards(saved_guards(self.program, self.inputs))
@@ -99,7 +97,7 @@ class _Importer:
                 pair for pair, keep in zip(zip(returned, results, strict=True), is_users, strict=True) if keep
             ]
             outputs = self._return(kept)
-        return Imported(self.module, signature_of(self.program, self.inputs, outputs, self.symbols))
+        return signature_of(self.program, self.inputs, outputs, self.symbols)
 
     # The function's boundary.
 
@@ -112,7 +110,7 @@ class _Importer:
                 example = self._tensor_input(node.name, example)
             elif isinstance(example, torch.SymInt):
                 example = self.symbols.adopt(example, node.name)
-                actual = builders.extract(bridge.to_builtin(self._argument((), torch.int64)))
+                (actual,) = self.g.extents(self._argument(node.name, (), torch.int64))
                 self.symbols.bind_scalar(example, actual, node.name)
         self.inputs.append(Leaf(node.name, example))
         return example
@@ -121,15 +119,16 @@ class _Importer:
         if is_traceable_wrapper_subclass(example) or example.layout != torch.strided:
             raise UnsupportedError("it is not a plain dense tensor")
         shape = [self.symbols.adopt(size, f"{name}_{axis}") for axis, size in enumerate(example.shape)]
-        argument = self._argument(shape, example.dtype)
-        for axis, size in enumerate(shape):
+        argument = self._argument(name, shape, example.dtype)
+        for size, actual in zip(shape, argument.shape, strict=True):
             if isinstance(size, torch.SymInt):
-                actual = builders.size(bridge.to_builtin(argument), axis)
-                self.symbols.bind(size, arith.index_cast(ir.IntegerType.get_signless(64), actual))
-        return self.tracer.traced(argument, shape, example.dtype, shared=True)
+                self.symbols.bind(size, actual)
+        return self.tracer.traced(argument, shape, shared=True)
 
-    def _argument(self, shape: Sequence[Size], dtype: torch.dtype) -> ir.Value:
-        return self.block.add_argument(torch_type(shape, dtype), ir.Location.current)
+    def _argument(self, name: str, shape: Sequence[Size], dtype: torch.dtype) -> Value:
+        value = self.g.unknown(to_numpy(dtype), [size if isinstance(size, int) else None for size in shape])
+        self.g.emitter.declare(value, name)
+        return value
 
     def _state(self, node: Node, name: str | None) -> Any:
         data = self.program.state_dict.get(name or "", self.program.constants.get(name or ""))
@@ -158,10 +157,8 @@ class _Importer:
                 with location_of(source), _naming(f"The result `{source.name}`"):
                     if not isinstance(example, Tensor):
                         result = self._as_tensor(result, SCALAR_DTYPES[type(example)])
-                    values.append(self.tracer.value(result))
-        func.ReturnOp(values)
-        types = ir.FunctionType.get([a.type for a in self.block.arguments], [v.type for v in values])
-        self.main.attributes["function_type"] = ir.TypeAttr.get(types)
+                    values.append(self.g.unwrap(self.tracer.value(result)))
+        finish_function(values)
         return leaves
 
     def _as_tensor(self, number: Any, dtype: torch.dtype) -> Tensor:
@@ -263,11 +260,11 @@ class _Importer:
         if not isinstance(example, Tensor):
             return self.symbols.adopt(example) if not free_unbacked_symbols(example) else 2
         shape = [2 if free_unbacked_symbols(size) else self.symbols.adopt(size) for size in example.shape]
-        type_ = (
-            bridge.torch_type(shape, "float32") if example.is_complex() else torch_type(shape, example.dtype)
+        dtype = torch.float32 if example.is_complex() else example.dtype
+        value = ir.Operation.create(
+            "builtin.unrealized_conversion_cast", [tensor_type(shape, to_numpy(dtype))]
         )
-        value = ir.Operation.create("builtin.unrealized_conversion_cast", [type_]).result
-        return self.tracer.traced(value, shape, example.dtype)
+        return self.tracer.traced(self.g.wrap(value.result, to_numpy(dtype)), shape)
 
     def _report(self) -> None:
         lines = []

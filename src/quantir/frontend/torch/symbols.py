@@ -1,4 +1,4 @@
-"""Dynamic sizes: as symbols while tracing, and as arithmetic on the inputs' dimensions in IR.
+"""Dynamic sizes: as PyTorch's symbols while tracing, and as the shape library's for the builder.
 
 torch.export reasons as if no dynamic size could be 0 or 1, which is harmless only while eager kernels run the
 graph. So the importer traces with symbols of its own that have their full range. Whatever a shape rule then
@@ -9,64 +9,61 @@ from __future__ import annotations
 
 import functools
 import math
+import operator
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
+import numpy as np
 import sympy
 import torch
 from torch.export import ExportedProgram
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv, statically_known_true
-from torch_mlir import ir
-from torch_mlir.dialects import arith, cf
-from torch_mlir.dialects import math as math_dialect
 
 from quantir.errors import ShapeError, UnsupportedError
-from quantir.ir import builders
+from quantir.graph import Builder, Value
+from quantir.graph.casts import cast
+from quantir.graph.sizes import Relation
+from quantir.shape_library.symbolic import Extent, at_most, maximum, minimum, product
 from quantir.torch_internals import constant_source, evaluate_expression, original_expression, value_range
 
 Size = int
 """Or a `SymInt`, which stands in for an `int` here as it does in PyTorch's own annotations."""
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
-_INTEGER_OPS = {
-    "Add": arith.addi,
-    "Mul": arith.muli,
-    "Max": arith.maxsi,
-    "Min": arith.minsi,
-    "And": arith.andi,
-    "Or": arith.ori,
+_SIZE_OPS: dict[str, Callable[[Any, Any], Extent]] = {
+    **dict.fromkeys(("FloorDiv", "CleanDiv"), operator.floordiv),
+    **dict.fromkeys(("Mod", "PythonMod"), operator.mod),
+    **dict.fromkeys(("Max", "Or"), maximum),
+    **dict.fromkeys(("Min", "And"), minimum),
+    "Add": operator.add,
+    "Mul": operator.mul,
 }
+"""What SymPy's ops are on whole numbers, and on conditions as 0 or 1."""
+
 _FLOAT_OPS = {
-    "Add": arith.addf,
-    "Mul": arith.mulf,
-    "Max": arith.maximumf,
-    "Min": arith.minimumf,
-    "Pow": math_dialect.powf,
-    "FloatPow": math_dialect.powf,
-    "IntTrueDiv": arith.divf,
-    "FloatTrueDiv": arith.divf,
+    **dict.fromkeys(("Pow", "FloatPow", "PowByNatural"), "power"),
+    **dict.fromkeys(("IntTrueDiv", "FloatTrueDiv"), "divide"),
+    **{f"OpaqueUnaryFn_{name}": name for name in ("sqrt", "exp", "log", "log2")},
+    **{"Add": "add", "Mul": "multiply", "Max": "maximum", "Min": "minimum", "ToFloat": ""},
+    **{"FloorToInt": "floor", "CeilToInt": "ceil", "RoundToInt": "round", "TruncToInt": ""},
+    **{"Equality": "equal", "Unequality": "not_equal", "StrictLessThan": "less", "LessThan": "less_equal"},
+    **{"StrictGreaterThan": "greater", "GreaterThan": "greater_equal"},
 }
-_ROUNDINGS: dict[str, Callable[[ir.Value], ir.Value]] = {
-    "FloorToInt": math_dialect.floor,
-    "CeilToInt": math_dialect.ceil,
-    "RoundToInt": math_dialect.roundeven,
-    "TruncToInt": lambda value: value,
-}
-_FUNCTIONS = {f"OpaqueUnaryFn_{name}": getattr(math_dialect, name) for name in ("sqrt", "exp", "log", "log2")}
-_RELATIONS = {"==": "eq", "!=": "ne", "<": "lt", "<=": "le", ">": "gt", ">=": "ge"}
+"""The elementwise function for each of SymPy's ops on floats."""
 
 
 class Symbols:
     """The symbols of one import."""
 
-    def __init__(self, program: ExportedProgram) -> None:
+    def __init__(self, program: ExportedProgram, g: Builder) -> None:
+        self.g = g
         self.environment = ShapeEnv(specialize_zero_one=False, duck_shape=False)
         self.ranges: dict[str, tuple[int, int | None]] = {}
         self._constraints = program.range_constraints
         self._exported: Any = None
         self._sizes: dict[sympy.Symbol, torch.SymInt] = {}
         self._names: dict[sympy.Symbol, sympy.Symbol] = {}
-        self._values: dict[sympy.Basic, ir.Value] = {}
+        self._extents: dict[sympy.Basic, Extent] = {}
         self._checked = 0
 
     def adopt(self, size: Any, name: str = "size") -> Any:
@@ -103,38 +100,39 @@ class Symbols:
         self._names[own] = sympy.Symbol(name, integer=True)
         self.ranges[name] = (low, high)
 
-    def bind(self, size: Any, actual: ir.Value) -> None:
-        """Learn a symbol from the `i64` that an input has for `size`, which export keeps linear in it."""
-        expression = original_expression(size) if isinstance(size, torch.SymInt) else sympy.Integer(size)
-        unknown = expression.free_symbols - self._values.keys()
+    def bind(self, size: torch.SymInt, actual: Extent) -> None:
+        """Learn a symbol from what an input has for `size`, which export keeps linear in it."""
+        expression = original_expression(size)
+        unknown = expression.free_symbols - self._extents.keys()
         if len(unknown) == 1:
             (symbol,) = unknown
             offset = expression.subs(symbol, 0)
             factor = sympy.expand(expression - offset).coeff(symbol)
             if factor.is_Integer and factor != 0:
-                value = arith.subi(actual, self._value(offset)) if offset != 0 else actual
-                self._values[symbol] = arith.divsi(value, self._value(factor)) if factor != 1 else value
-        self._values.setdefault(expression, actual)
+                self._extents[symbol] = (actual - self._extent(offset)) // int(factor)
+        self._extents.setdefault(expression, actual)
 
-    def bind_scalar(self, size: torch.SymInt, actual: ir.Value, name: str) -> None:
+    def bind_scalar(self, size: torch.SymInt, actual: Extent, name: str) -> None:
         """As `bind`, for an integer argument. The runtime checks only dimensions, so this checks it."""
         self.bind(size, actual)
         expression = original_expression(size)
-        same = arith.cmpi(arith.CmpIPredicate.eq, self._value(expression), actual)
-        cf.AssertOp(same, f"input `{name}` must equal {self.show(expression)}")
+        if (excess := self._extent(expression) - actual) != 0:
+            self.g.check("eq", excess, f"input `{name}` must equal {self.show(expression)}")
         for symbol in sorted(expression.free_symbols, key=str):
             low, high = self.ranges[self._names[symbol].name]
             self._require(sympy.Ge(symbol, low, evaluate=False))
             if high is not None:
                 self._require(sympy.Le(symbol, high, evaluate=False))
 
-    def value(self, number: Any) -> ir.Value:
-        """A symbolic number as an `i64`, an `f64` or an `i1`."""
-        value = self._value(number.node.expr)
-        return _to_float(value) if isinstance(number, torch.SymFloat) else value
+    def extent(self, size: Size | torch.SymInt) -> Extent:
+        return size if isinstance(size, int) else self._extent(size.node.expr)
 
-    def index(self, size: Size) -> builders.Size:
-        return size if isinstance(size, int) else arith.index_cast(ir.IndexType.get(), self.value(size))
+    def number(self, number: Any) -> Value:
+        """A symbolic number as an int64, a float64 or a bool of rank 0."""
+        if isinstance(number, torch.SymFloat):
+            return self._real(number.node.expr)
+        whole = self.g.holding(self._extent(number.node.expr))
+        return cast(self.g, whole, bool) if isinstance(number, torch.SymBool) else whole
 
     def check_exported_guards(self, saved: Iterable[Any]) -> None:
         """Check what the model's Python code assumed about sizes. A loaded program has only `saved`."""
@@ -175,67 +173,81 @@ class Symbols:
         elif self.environment.bound_sympy(size.node.expr).lower < 1:
             self._require(sympy.Gt(size.node.expr, 0, evaluate=False))
 
-    def _require(self, condition: sympy.Basic) -> None:
-        if condition is not sympy.true and condition not in self._values:
-            cf.AssertOp(self._value(condition), f"the input sizes must satisfy {self.show(condition)}")
+    def _require(self, condition: Any) -> None:
+        if condition.is_Relational and _is_whole(condition):
+            relation, size = self._against_zero(condition)
+        else:
+            relation, size = "ne", self._extent(condition)
+        if condition is not sympy.true and not (
+            at_most(0, size) if relation == "sge" else size == 0 and relation == "eq"
+        ):
+            self.g.check(relation, size, f"the input sizes must satisfy {self.show(condition)}")
 
     def show(self, expression: sympy.Basic) -> str:
         """An expression in the names that the user knows."""
         return str(expression.xreplace(self._names))
 
-    def _value(self, expression: sympy.Basic) -> ir.Value:
-        if expression not in self._values:
-            self._values[expression] = self._compute(expression)
-        return self._values[expression]
+    def _against_zero(self, condition: Any) -> tuple[Relation, Extent]:
+        excess, operator_ = self._extent(condition.lhs) - self._extent(condition.rhs), condition.rel_op
+        if operator_ in ("==", "!="):
+            return "eq" if operator_ == "==" else "ne", excess
+        return "sge", (excess if ">" in operator_ else -excess) - ("=" not in operator_)
 
-    def _compute(self, expression: Any) -> ir.Value:
-        i64 = ir.IntegerType.get_signless(64)
-        if expression in (sympy.true, sympy.false):
-            return builders.scalar(bool(expression), ir.IntegerType.get_signless(1))
-        if expression.is_Number:
-            return builders.scalar(expression, i64 if expression.is_Integer else ir.F64Type.get())
-        kind, values = type(expression).__name__, [self._value(argument) for argument in expression.args]
-        whole = all(isinstance(value.type, ir.IntegerType) for value in values)
-        if expression.is_Relational:
-            relation = _RELATIONS[expression.rel_op]
-            if whole:
-                signed = relation if relation in ("eq", "ne") else f"s{relation}"
-                return arith.cmpi(getattr(arith.CmpIPredicate, signed), *values)
-            return arith.cmpf(getattr(arith.CmpFPredicate, f"O{relation.upper()}"), *map(_to_float, values))
-        if whole and kind in _INTEGER_OPS:
-            return functools.reduce(_INTEGER_OPS[kind], values)
-        if (
-            whole
-            and kind in ("Pow", "PowByNatural")
-            and expression.args[1].is_Integer
-            and expression.args[1] > 0
-        ):
-            return functools.reduce(arith.muli, [values[0]] * int(expression.args[1]))
-        if whole and kind in ("FloorDiv", "CleanDiv", "Mod", "PythonMod"):
-            quotient = self._floor_divide(expression, *values)
-            return arith.subi(values[0], arith.muli(quotient, values[1])) if "Mod" in kind else quotient
-        if kind in _FLOAT_OPS:
-            return functools.reduce(_FLOAT_OPS[kind], map(_to_float, values))
-        if kind in _ROUNDINGS:
-            return arith.fptosi(i64, _ROUNDINGS[kind](_to_float(values[0])))
-        if kind in _FUNCTIONS:
-            return _FUNCTIONS[kind](_to_float(values[0]))
-        if kind == "ToFloat":
-            return _to_float(values[0])
+    def _extent(self, expression: Any) -> Extent:
+        if expression not in self._extents:
+            self._extents[expression] = self._convert(expression)
+        return self._extents[expression]
+
+    def _convert(self, expression: Any) -> Extent:
+        """A whole number, or a condition as 0 or 1."""
+        kind, arguments = type(expression).__name__, expression.args
+        if expression.is_Integer or expression in (sympy.true, sympy.false):
+            return int(expression if expression.is_Integer else bool(expression))
         if kind == "Not":
-            return arith.xori(values[0], self._value(sympy.true))
-        raise UnsupportedError(f"the size {self.show(expression)} cannot be computed from the inputs' sizes")
+            return 1 - self._extent(arguments[0])
+        if _is_whole(expression):
+            if expression.is_Relational:
+                relation, size = self._against_zero(expression)
+                held = minimum(maximum(size + 1, 0) if relation == "sge" else maximum(size, -size), 1)
+                return 1 - held if relation == "eq" else held
+            if kind in _SIZE_OPS:
+                return functools.reduce(_SIZE_OPS[kind], map(self._extent, arguments))
+            if _FLOAT_OPS.get(kind) == "power" and arguments[1].is_Integer and arguments[1] > 0:
+                return product([self._extent(arguments[0])] * int(arguments[1]))
+        if (
+            kind in ("TruncToInt", "FloorToInt")
+            and (scaled := self._scaled_exactly(arguments[0])) is not None
+        ):
+            return scaled
+        return self.g.extents(cast(self.g, self._real(expression, is_root=True), np.int64))[0]
 
-    def _floor_divide(self, expression: Any, dividend: ir.Value, divisor: ir.Value) -> ir.Value:
-        top, bottom = (self.environment.bound_sympy(argument) for argument in expression.args)
-        if bottom.lower <= 0 <= bottom.upper:  # Dividing by the size of an empty input must not trap.
-            is_zero = arith.cmpi(arith.CmpIPredicate.eq, divisor, self._value(sympy.S.Zero))
-            divisor = arith.select(is_zero, self._value(sympy.S.One), divisor)
-        return (arith.divsi if top.lower >= 0 and bottom.lower >= 0 else arith.floordivsi)(dividend, divisor)
+    def _scaled_exactly(self, real: Any) -> Extent | None:
+        """The floor of a size times a float of few bits, such as the 2.0 or 0.5 of an upsampling."""
+        factor, rest = real.as_coeff_Mul()
+        numerator, denominator = float(factor).as_integer_ratio()
+        size = self._extent(rest.args[0]) if type(rest).__name__ == "ToFloat" else -1
+        return size * numerator // denominator if 0 < numerator < 2**12 and at_most(0, size) else None
+
+    def _real(self, expression: Any, is_root: bool = False) -> Value:
+        """An expression computed in float64, as Python does."""
+        kind = type(expression).__name__
+        if expression.is_Number:
+            return self.g.constant(float(expression))
+        if expression.is_integer and not is_root:
+            return cast(self.g, self.g.holding(self._extent(expression)), np.float64)
+        if kind not in _FLOAT_OPS:
+            raise UnsupportedError(
+                f"the size {self.show(expression)} cannot be computed from the inputs' sizes"
+            )
+        function, operands = _FLOAT_OPS[kind], [self._real(argument) for argument in expression.args]
+        if len(operands) == 1:
+            return self.g.map(function, *operands) if function else operands[0]
+        return functools.reduce(functools.partial(self.g.map, function), operands)
 
 
-def _to_float(value: ir.Value) -> ir.Value:
-    return value if isinstance(value.type, ir.FloatType) else arith.sitofp(ir.F64Type.get(), value)
+def _is_whole(expression: Any) -> bool:
+    """Whether its arguments are all whole numbers or conditions."""
+    return all(each.is_integer or isinstance(each, sympy.logic.boolalg.Boolean) for each in expression.args)
 
 
 def _only_excludes_one(condition: sympy.Basic) -> bool:

@@ -1,10 +1,10 @@
-"""Runs ATen ops on tensors that have no data, and leaves IR behind.
+"""Runs ATen ops on tensors that have no data, and builds the graph's ops for them.
 
 A traced tensor is a `FakeTensor`, so PyTorch's own shape and dtype rules apply to it, and a rule is ordinary
 PyTorch code whose every op comes back here. An op is taken by the first of these that applies:
 
 1. If its operands are small constants, eager mode computes it. Weights are left to the passes.
-2. Its rule emits it, or spells it with other ops.
+2. Its rule builds it, or spells it with other ops.
 3. PyTorch's decomposition spells it with other ops.
 
 Traced tensors are values: all are contiguous, and none shares memory with another.
@@ -21,13 +21,12 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch_mlir import ir
 
 from quantir.arithmetic import Array
+from quantir.dialects.emitter import IrBuilder
 from quantir.errors import Error, InvalidModelError, UnsupportedError
 from quantir.frontend.torch import autocast
-from quantir.frontend.torch.dtypes import carrier, to_array
-from quantir.frontend.torch.emitter import Emitter, torch_type
+from quantir.frontend.torch.dtypes import to_array, to_numpy, to_torch
 from quantir.frontend.torch.schemas import (
     bind,
     functional_form,
@@ -38,7 +37,8 @@ from quantir.frontend.torch.schemas import (
     writes_first_argument,
 )
 from quantir.frontend.torch.symbols import SYMBOLIC, Size, Symbols
-from quantir.ir import bridge, constants
+from quantir.graph import Value
+from quantir.graph.views import Alias
 from quantir.torch_internals import (
     FakeTensor,
     FakeTensorMode,
@@ -75,9 +75,9 @@ class Rule:
 
 @dataclass
 class _Facts:
-    """What a traced tensor stands for: a value in IR or a constant, and whatever else is known of it."""
+    """What a traced tensor stands for: a value of the graph or a constant, and what else is known of it."""
 
-    value: ir.Value | None = None
+    value: Value | None = None
     constant: Tensor | None = None
     is_weight: bool = False
     fill: Any = None  # The number that every element equals.
@@ -90,10 +90,10 @@ class SharedWriteError(UnsupportedError):
 
 
 class Tracer(TorchDispatchMode):
-    def __init__(self, emitter: Emitter, symbols: Symbols, rules: Mapping[str, Rule]) -> None:
+    def __init__(self, g: IrBuilder, symbols: Symbols, rules: Mapping[str, Rule]) -> None:
         super().__init__()
         self.symbols = symbols
-        self._emitter = emitter
+        self.g = g
         self._rules = rules
         self._fake_mode = FakeTensorMode(shape_env=symbols.environment, allow_fallback_kernels=False)
         self._facts: dict[int, tuple[Tensor, _Facts]] = {}
@@ -104,13 +104,9 @@ class Tracer(TorchDispatchMode):
 
     # Making traced tensors.
 
-    def traced(
-        self, value: ir.Value, shape: Sequence[Size], dtype: torch.dtype, *, shared: bool = False
-    ) -> Tensor:
-        """The tensor for a torch or builtin value."""
-        if isinstance(value.type, ir.RankedTensorType):
-            value = bridge.from_builtin(value, torch_type(shape, dtype))
-        return self._new(shape, dtype, _Facts(value, is_shared=shared))
+    def traced(self, value: Value, shape: Sequence[Size], *, shared: bool = False) -> Tensor:
+        """The tensor for a value of the graph. `shape` gives its sizes as PyTorch has them."""
+        return self._new(shape, to_torch(value.dtype), _Facts(value, is_shared=shared))
 
     def constant(self, data: Any, dtype: torch.dtype | None = None) -> Tensor:
         """The tensor for a real tensor, an array or a number."""
@@ -164,23 +160,21 @@ class Tracer(TorchDispatchMode):
         narrow = self._of(tensor).narrow
         return tensor if narrow is None else self.narrowest(narrow)
 
-    def value(self, tensor: Tensor) -> ir.Value:
-        """The tensor in the torch dialect. A broadcast constant is stored without its repetitions."""
-        facts = self._of(tensor)
+    def value(self, tensor: Tensor) -> Value:
+        """The tensor for the builder, with the sizes that PyTorch has for it by now."""
+        facts, shape = self._of(tensor), tuple(map(self.symbols.extent, tensor.shape))
         if facts.value is None:
-            assert facts.constant is not None
-            with self.eagerly():
-                compact = _compact(facts.constant)
-                facts.value = bridge.literal(to_array(compact))
-            if compact.shape != tensor.shape:
-                arguments = (facts.value, list(tensor.shape), False)
-                (facts.value,) = self._emitter.emit(torch.ops.aten.expand.default, arguments, [tensor])
-        return facts.value
+            facts.value = self.g.broadcast(self._stored(facts), shape)
+        if facts.value.shape == shape:
+            return facts.value
+        return self.g.apply(Alias(shape, facts.value.dtype), facts.value)
 
-    def builtin(self, tensor: Tensor) -> ir.Value:
-        """The tensor as an operand of a quantir op."""
-        array = self.array(tensor)
-        return bridge.to_builtin(self.value(tensor)) if array is None else constants.constant(array)
+    def _stored(self, facts: _Facts) -> Value:
+        """A constant without its repetitions. The builder does not get to fold a weight."""
+        assert facts.constant is not None
+        with self.eagerly():
+            value = self.g.constant(to_array(_compact(facts.constant)))
+        return self.g.wrap(self.g.unwrap(value), value.dtype) if facts.is_weight else value
 
     # Running ops.
 
@@ -213,22 +207,22 @@ class Tracer(TorchDispatchMode):
         finally:
             setattr(self, name, before)
 
-    def emit(self, op: OpOverload, *args: Any, **kwargs: Any) -> Any:
-        """Emit `op` as it is."""
-        arguments = bind(op, args, kwargs)
-        examples = self.infer(op, *arguments)
-        results = list(examples) if isinstance(examples, tuple | list) else [examples]
-        values = self._emitter.emit(op, map_tensors(self.value, arguments), results)
-        traced = [self.traced(v, r.shape, r.dtype) for v, r in zip(values, results, strict=True)]
-        return tuple(traced) if isinstance(examples, tuple | list) else traced[0]
+    def build(self, shape: Sequence[Size], function: Callable[..., Value], *arguments: Any) -> Tensor:
+        """The tensor of `shape` that `function(builder, *arguments)` gives, with arguments `for_builder`."""
+        return self.traced(function(self.g, *map(self.for_builder, arguments)), shape)
 
-    def emit_as(self, shape: Sequence[Size], dtype: torch.dtype, op: OpOverload, *args: Any) -> Tensor:
-        """Emit `op`, whose result the caller knows already."""
-        facts = _Facts()
-        result = self._new(shape, dtype, facts)
-        arguments = map_tensors(self.value, bind(op, args, {}))
-        (facts.value,) = self._emitter.emit(op, arguments, [result])
-        return result
+    def for_builder(self, argument: Any) -> Any:
+        if isinstance(argument, list | tuple):
+            return [self.for_builder(item) for item in argument]
+        if isinstance(argument, torch.SymInt):
+            return self.symbols.extent(argument)
+        return self.value(argument) if isinstance(argument, Tensor) else argument
+
+    def map(self, function: str, *operands: Tensor) -> Tensor:
+        """One of the graph's elementwise functions, on tensors of one dtype."""
+        shapes = [operand.shape for operand in operands]
+        shape = torch.broadcast_shapes(*shapes) if len(shapes) > 1 else shapes[0]
+        return self.build(shape, IrBuilder.map, function, *operands)
 
     def infer(self, op: OpOverload, *arguments: Any) -> Any:
         """Tensors with the shapes and dtypes of the op's results. They cannot be traced further."""
@@ -287,7 +281,7 @@ class Tracer(TorchDispatchMode):
 
     def _operand(self, operand: Tensor) -> Tensor:
         """A decomposition may bring a real tensor of its own."""
-        carrier(operand.dtype)
+        to_numpy(operand.dtype)
         return operand if isinstance(operand, FakeTensor) else self.constant(operand)
 
     def _can_fold(self, op: OpOverload, arguments: Sequence[Any]) -> bool:

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 from torch_mlir import ir
 
+from quantir.ir.slices import kept_axes
 from quantir.loops.expr import (
     I64,
     TRUE,
@@ -25,7 +26,6 @@ from quantir.loops.index import ONE, ZERO, Index, delinearize, index, linearize,
 from quantir.loops.node import Node, find, rewrite
 from quantir.loops.reader.state import OpReader, Reader, scalar_type
 from quantir.loops.tensors import Constant, Load, Tensor
-from quantir.passes.analysis.movement import kept_axes
 
 _SHAPE_SIZED = 16
 """Tensors this small may hold shapes, so the reader follows their elements to the sizes behind them."""

@@ -4,34 +4,37 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
+import numpy as np
 from torch_mlir import ir
 from torch_mlir.dialects import tensor
 
 from quantir.arithmetic import Array
+from quantir.dialects import definition_of
+from quantir.graph import Op, views
+from quantir.graph.op import fold
 from quantir.ir import builders
 from quantir.ir.constants import value_of
+from quantir.ir.slices import mixed_sizes
 from quantir.ir.traversal import name_of, producer
-from quantir.ir.types import Shape, element_of, shape_of, tensor_type
-from quantir.passes.analysis.structured import Axes, Structured, data_users, scalar_constant
+from quantir.ir.types import Shape, dtype_of, element_of, shape_of, tensor_type
+
+Axes = tuple[int | None, ...]
+"""For each axis of a tensor, the axis of another that it becomes, or None for a unit axis that is dropped."""
 
 RESHAPES = ("tensor.collapse_shape", "tensor.expand_shape", "tensor.reshape", "tensor.cast")
-SINGLE_SOURCE_OPS = (
-    *RESHAPES,
-    "tensor.extract_slice",
-    "tensor.pad",
-    "linalg.transpose",
-    "linalg.broadcast",
-    "linalg.generic",
-)
 
 
 @dataclass(frozen=True)
 class Movement:
-    """An op each of whose result elements is an element of `source`."""
+    """An op each of whose result elements is an element of its first operand."""
 
     op: ir.OpView
-    source: ir.Value
+
+    @property
+    def source(self) -> ir.Value:
+        return self.op.operands[0]
 
     @property
     def result(self) -> ir.Value:
@@ -39,41 +42,38 @@ class Movement:
 
     def applied_to(self, source: ir.Value) -> ir.Value:
         """Build the same op on a tensor of the same shape and any element type."""
-        return self._clone(source).results[0]
-
-    def _clone(self, source: ir.Value) -> ir.OpView:
-        element = element_of(source)
-        source = builders.cast(source, tensor_type(shape_of(self.source), element))
-        structured = Structured.of(self.op)
-        init = None if structured is None else builders.empty(builders.sizes(structured.inits[0]), element)
+        source = builders.cast(source, tensor_type(shape_of(self.source), element_of(source)))
         clone = self.op.operation.clone()
-        clone.operation.replace_uses_of_with(self.source, source)
-        clone.results[0].set_type(tensor_type(shape_of(self.result), element))
-        if (structured := Structured.of(clone)) is not None:
-            clone.operands[len(structured.inputs)] = init
-            for argument, operand in zip(structured.body.arguments, clone.operands, strict=True):
-                argument.set_type(element_of(operand))
-            if (extract := producer(structured.yielded[0], "tensor.extract")) is not None:
-                extract.operands[0] = source
-                extract.result.set_type(element)
-        return clone
+        clone.operands[0] = source
+        clone.result.set_type(tensor_type(shape_of(self.result), element_of(source)))
+        return clone.result
 
 
-@dataclass(frozen=True)
-class Permutation(Movement):
-    """A transpose or a broadcast. `axes` gives the result axis that each axis of the source becomes."""
-
-    axes: Axes
+class Transpose(Movement):
+    @property
+    def order(self) -> list[int]:
+        return list(self.op.attributes["permutation"])
 
     @property
-    def order(self) -> list[int] | None:
-        """For a plain transpose, the source axis behind each result axis."""
-        if None in self.axes or len(self.axes) != self.result.type.rank:
-            return None
-        return [self.axes.index(axis) for axis in range(len(self.axes))]
+    def axes(self) -> Axes:
+        return tuple(map(self.order.index, range(len(self.order))))
 
     def applied_to(self, source: ir.Value) -> ir.Value:
-        return super().applied_to(source) if self.order is None else builders.transpose(source, self.order)
+        return builders.transpose(source, self.order)
+
+
+class Broadcast(Movement):
+    @property
+    def added(self) -> list[int]:
+        return list(self.op.attributes["dimensions"])
+
+    @property
+    def axes(self) -> Axes:
+        return tuple(axis for axis in range(self.result.type.rank) if axis not in self.added)
+
+    def applied_to(self, source: ir.Value) -> ir.Value:
+        source = builders.cast(source, tensor_type(shape_of(self.source), element_of(source)))
+        return builders.repeat(source, builders.sizes(self.op.operands[1]), self.added)
 
 
 class Reshape(Movement):
@@ -93,83 +93,40 @@ class Slice(Movement):
         return mixed_sizes(self.op, name)
 
 
-class Gather(Movement):
-    """Elements at indices that are computed at run time."""
-
-
-@dataclass(frozen=True)
 class Pad(Movement):
-    """The source inside a border of the constant `filler`."""
+    """The source inside a border."""
 
-    filler: Array
+    @property
+    def filler(self) -> Array | None:
+        """The element of the border, if it is a constant."""
+        *_, terminator = self.op.regions[0].blocks[0].operations
+        return uniform_value(terminator.operands[0])
 
     def padded(self, source: ir.Value, filler: ir.Value) -> ir.Value:
-        clone = self._clone(source)
-        *_, terminator = clone.regions[0].blocks[0].operations
+        result = self.applied_to(source)
+        *_, terminator = result.owner.regions[0].blocks[0].operations
         terminator.operands[0] = filler
-        return clone.result
-
-    def applied_to(self, source: ir.Value) -> ir.Value:
-        raise TypeError("a pad needs a filler of the new element type")
+        return result
 
 
-def mixed_sizes(op: ir.OpView, name: str) -> list[builders.Size]:
-    """A list that an op keeps partly in the attribute `static_<name>` and partly in the operands `<name>`."""
-    dynamic = iter(getattr(op, name))
-    unknown = ir.ShapedType.get_dynamic_size()
-    return [next(dynamic) if size == unknown else size for size in op.attributes[f"static_{name}"]]
+MOVEMENTS: dict[str, type[Movement]] = {
+    **dict.fromkeys(RESHAPES, Reshape),
+    "linalg.broadcast": Broadcast,
+    "linalg.transpose": Transpose,
+    "quantir.gather": Movement,
+    "quantir.reverse": Movement,
+    "tensor.extract_slice": Slice,
+    "tensor.pad": Pad,
+}
+
+
+def as_movement(op: ir.OpView | None) -> Movement | None:
+    kind = None if op is None else MOVEMENTS.get(name_of(op))
+    return None if kind is None else kind(op)
 
 
 def concatenate(pieces: Sequence[ir.Value], axis: int, shape: Shape) -> ir.Value:
     return tensor.ConcatOp(tensor_type(shape, element_of(pieces[0])), axis, list(pieces)).result
-
-
-def as_movement(op: ir.OpView | None) -> Movement | None:
-    if op is None or (name := name_of(op)) not in SINGLE_SOURCE_OPS:
-        return None
-    if name in RESHAPES:
-        return Reshape(op, op.operands[0])
-    if name == "tensor.extract_slice":
-        return Slice(op, op.operands[0])
-    if name == "tensor.pad":
-        *_, terminator = op.regions[0].blocks[0].operations
-        filler = scalar_constant(terminator.operands[0])
-        return None if filler is None else Pad(op, op.operands[0], filler)
-    if len(op.results) != 1:
-        return None
-    *_, terminator = op.regions[0].blocks[0].operations
-    yielded = terminator.operands[0]
-    if isinstance(yielded, ir.OpResult) and yielded.owner.name != "tensor.extract":
-        return None
-    structured = Structured.of(op)
-    return None if structured is None else _structured_movement(structured, yielded)
-
-
-def _structured_movement(structured: Structured, yielded: ir.Value) -> Movement | None:
-    written = structured.axes(len(structured.inputs))
-    if written is None or structured.reductions or structured.reads(len(structured.inputs)):
-        return None
-    if len(data_users(yielded)) != 1:
-        return None
-    if (extract := producer(yielded)) is not None:
-        source = extract.operands[0]
-        inside = extract.operation.block == structured.body
-        is_read = any(value == source and structured.reads(i) for i, value in enumerate(structured.inputs))
-        return Gather(structured.op, source) if inside and not is_read else None
-    if len(structured.inputs) != 1 or structured.statements or structured.position(yielded) != 0:
-        return None
-    if (read := structured.axes(0)) is None:
-        return None
-    axes = tuple(None if loop is None else written.index(loop) for loop in read)
-    return Permutation(structured.op, structured.inputs[0], axes)
-
-
-def as_transpose(value: ir.Value) -> tuple[ir.Value, list[int]] | None:
-    """The source and permutation of a value that is a transpose, however that is spelled."""
-    movement = as_movement(producer(value, "linalg.transpose", "linalg.generic"))
-    if isinstance(movement, Permutation) and (order := movement.order) is not None:
-        return movement.source, order
-    return None
 
 
 def unmoved(value: ir.Value) -> ir.Value:
@@ -179,21 +136,59 @@ def unmoved(value: ir.Value) -> ir.Value:
     return value
 
 
+def foldable(op: ir.OpView) -> tuple[Op, list[Any]] | None:
+    """The record that computes an op of static sizes, and its operands. A pad's last one is an array."""
+    if len(op.results) != 1 or not isinstance(op.results[0].type, ir.RankedTensorType):
+        return None
+    if not op.results[0].type.has_static_shape:
+        return None
+    if (definition := definition_of(op)) is not None:
+        return (definition, list(op.operands)) if definition.evaluate else None
+    name, shape, movement = name_of(op), shape_of(op.results[0]), as_movement(op)
+    if name == "tensor.concat":
+        return views.Concat(shape, op.attributes["dim"].value), list(op.operands)
+    if isinstance(movement, Transpose):
+        return views.Transpose(shape, tuple(movement.order)), [movement.source]
+    if isinstance(movement, Broadcast):
+        return views.Broadcast(shape, tuple(movement.added)), [movement.source]
+    if isinstance(movement, Reshape):
+        return views.Reshape(shape), [movement.source]
+    if isinstance(movement, Pad) and len(op.operands) == 1 and (filler := movement.filler) is not None:
+        return views.Pad(shape, tuple(op.static_low)), [movement.source, filler]
+    if isinstance(movement, Slice) and len(op.operands) == 1 and len(op.static_sizes) == len(shape):
+        return views.Slice(shape, tuple(op.static_offsets), tuple(op.static_strides)), [op.source]
+    if name == "tensor.insert_slice" and len(op.operands) == 2 and op.source.type.rank == len(shape):
+        return views.Insert(shape, tuple(op.static_offsets), tuple(op.static_strides)), [op.dest, op.source]
+    return None
+
+
 def contents(value: ir.Value, depth: int = 8) -> Array | None:
     """The elements of a constant, also behind `depth` transposes and reshapes that are not folded yet."""
-    if depth and (transpose := as_transpose(value)) is not None:
-        array = contents(transpose[0], depth - 1)
-        return None if array is None else array.transpose(transpose[1])
-    if depth and (reshape := producer(value, *RESHAPES)) is not None and None not in shape_of(value):
-        array = contents(reshape.operands[0], depth - 1)
-        return None if array is None else array.reshape(value.type.shape)
-    return value_of(value)
+    op = producer(value, *RESHAPES, "linalg.transpose") if depth else None
+    if op is None or (found := foldable(op)) is None:
+        return value_of(value)
+    array = contents(op.operands[0], depth - 1)
+    return None if array is None else fold(found[0], [array], array.dtype)
 
 
-def kept_axes(op: ir.OpView, part: ir.Value) -> list[int]:
-    """The axes of a slice op that remain in the type of `part`, which may leave out axes of size 1."""
-    kept: list[int] = []
-    for axis, size in enumerate(op.static_sizes):
-        if len(kept) < part.type.rank and (size != 1 or part.type.shape[len(kept)] == 1):
-            kept.append(axis)
-    return kept
+def uniform_value(value: ir.Value) -> Array | None:
+    """The one element, as a 0-d array, that a constant or a view of one holds everywhere."""
+    while (
+        view := producer(value, *RESHAPES, "linalg.broadcast", "linalg.transpose", "linalg.fill")
+    ) is not None:
+        value = view.operands[0]
+    if isinstance(value.type, ir.ShapedType):
+        array = value_of(value)
+        return None if array is None else sole_element(array)
+    if (extract := producer(value, "tensor.extract")) is not None:
+        return None if extract.operands[0].type.rank else uniform_value(extract.operands[0])
+    scalar = producer(value, "arith.constant")
+    return None if scalar is None else np.asarray(scalar.attributes["value"].value).astype(dtype_of(value))
+
+
+def sole_element(array: Array) -> Array | None:
+    """The element of an array whose elements all have the same bits."""
+    bits = array.view(f"u{array.itemsize}") if array.itemsize <= 8 else array
+    if array.size == 0 or (bits.flat[:16] != bits.flat[0]).any() or (bits != bits.flat[0]).any():
+        return None
+    return np.asarray(array.flat[0])

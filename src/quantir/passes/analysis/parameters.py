@@ -12,15 +12,21 @@ from itertools import pairwise
 from typing import Any, TypeAlias
 
 import numpy as np
+from numpy.typing import DTypeLike
 from torch_mlir import ir
 
 from quantir import arithmetic
 from quantir.arithmetic import Array
-from quantir.ir import builders, scalar_ops, scalars
+from quantir.dialects import build
+from quantir.dialects.emitter import IrBuilder
+from quantir.graph import Op, Value
+from quantir.graph.elementwise import Cast
+from quantir.graph.movement import take
+from quantir.graph.op import fold
+from quantir.ir import builders
 from quantir.ir.constants import constant
 from quantir.ir.types import Shape, dtype_of, element_of, shape_of, tensor_type
-from quantir.passes.analysis.movement import contents
-from quantir.passes.analysis.structured import Axes, Term, sole_element, uniform_value
+from quantir.passes.analysis.movement import Axes, contents, sole_element, uniform_value
 
 Parameter: TypeAlias = Array | ir.Value
 
@@ -110,11 +116,6 @@ def runs(starts: Sequence[int], rank: int) -> list[range]:
     return [range(start, end) for start, end in pairwise([0, *starts[1:], rank])]
 
 
-def from_term(term: Term | Array, rank: int) -> Parameter:
-    """An operand of an elementwise op, before any cast, laid out to broadcast against the op's result."""
-    return arranged(parameter(term.value), term.axes, rank) if isinstance(term, Term) else term
-
-
 def spread(p: Parameter, like: ir.Value, block: Sequence[int]) -> Parameter:
     """Repeat a parameter that is shared by blocks until it broadcasts against the tensor `like`."""
     coarse = [axis for axis, size in enumerate(block) if size > 1 and varies(p, axis)]
@@ -122,37 +123,21 @@ def spread(p: Parameter, like: ir.Value, block: Sequence[int]) -> Parameter:
         return p
     if isinstance(p, np.ndarray) and all(shape_of(like)[axis] is not None for axis in coarse):
         return arithmetic.spread(p, like.type.shape, block)
-    value, loops = as_value(p), builders.loops(len(block))
-    read = [
-        ir.AffineExpr.get_floor_div(i, block[axis]) if axis in coarse else i for axis, i in enumerate(loops)
-    ]
-    extents = [builders.size(like if axis in coarse else value, axis) for axis in range(len(block))]
-    init = builders.empty(extents, element_of(value))
-    return builders.generic(
-        [(value, read)], [(init, loops)], lambda element, _: element, parallel=len(loops)
-    ).result
+    g = IrBuilder()
+    value, whole = g.wrap(as_value(p)), g.wrap(like)
+    for axis in coarse:
+        value = take(g, value, g.map("divide", g.iota(whole.shape[axis]), block[axis]), axis)
+    return g.unwrap(value)
 
 
-def converted(value: ir.Value, element: ir.Type) -> ir.Value:
-    """A tensor of floats, or of signed integers, with another element type."""
-    if element_of(value) == element:
-        return value
-    return builders.elementwise([value], element, lambda x: scalars.convert(x, element))
-
-
-def mapped(name: str, result: ir.Type, *operands: Parameter) -> Parameter:
-    """Apply the scalar op `name` to parameters that broadcast against each other."""
+def applied(op: Op, *operands: Parameter) -> Parameter:
+    """The op's result, which is known if its operands are."""
     arrays = [p for p in operands if isinstance(p, np.ndarray)]
     if len(arrays) == len(operands):
-        return scalar_ops.evaluate(name, arrays, dtype_of(result))
-    values = [as_value(p) for p in operands]
-    loops = builders.loops(max(value.type.rank for value in values))
-    extents = [
-        next((builders.size(v, axis) for v in values if varies(v, axis)), 1) for axis in range(len(loops))
-    ]
-    return builders.generic(
-        [builders.broadcast(value, loops) for value in values],
-        [(builders.empty(extents, result), loops)],
-        lambda *scalars: ir.Operation.create(name, [result], list(scalars[:-1])).result,
-        parallel=len(loops),
-    ).result
+        return fold(op, arrays, op.infer(*map(Value.of, arrays))[1])
+    return build(op, *map(as_value, operands))
+
+
+def converted(p: Parameter, to: DTypeLike) -> Parameter:
+    """Floats, or signed integers, in another dtype."""
+    return p if dtype(p) == to else applied(Cast(np.dtype(to)), p)

@@ -9,15 +9,15 @@ from typing import Any
 
 import numpy as np
 from torch_mlir import ir
-from torch_mlir.dialects import tensor
 
 from quantir import arithmetic, dialects
 from quantir.arithmetic import Array, Scheme
 from quantir.ir import builders
+from quantir.ir.slices import mixed_sizes
 from quantir.ir.traversal import name_of, producer
 from quantir.ir.types import dtype_of, element_of, shape_of
 from quantir.passes.analysis import parameters
-from quantir.passes.analysis.movement import Movement, Pad, Permutation, Reshape, Slice, mixed_sizes, unmoved
+from quantir.passes.analysis.movement import Broadcast, Movement, Pad, Reshape, Slice, Transpose, unmoved
 from quantir.passes.analysis.parameters import Parameter
 
 Regrid = tuple[Sequence[int], Callable[[Parameter], Parameter]]
@@ -88,8 +88,8 @@ class Quantized:
             return scheme.quant_min, scheme.quant_max
         return storage.min, storage.max
 
-    def zero_code(self) -> Callable[[], ir.Value] | None:
-        """A builder of the scalar code that stands for zero throughout the tensor, if there is one."""
+    def zero_code(self) -> Parameter | None:
+        """The code, of rank 0, that stands for zero throughout the tensor, if there is one."""
         zero_point, storage, element = self.zero_point, self.scheme.storage, element_of(self.codes)
         if (
             isinstance(self.scale, np.ndarray)
@@ -98,11 +98,11 @@ class Quantized:
             return None
         if isinstance(zero_point, ir.Value):
             is_code = not shape_of(zero_point) and element_of(zero_point) == element and not storage.is_float
-            return (lambda: tensor.extract(zero_point, [])) if is_code else None
+            return zero_point if is_code else None
         if zero_point.ndim or zero_point % 1 or (storage.is_float and zero_point):
             return None
         code = int(zero_point)
-        return (lambda: code_constant(code, element)) if storage.min <= code <= storage.max else None
+        return np.asarray(code).astype(dtype_of(element)) if storage.min <= code <= storage.max else None
 
     def moved(self, movement: Movement) -> Quantized | None:
         """Build the codes and parameters of the movement's result, or build nothing and return None."""
@@ -132,14 +132,15 @@ class Quantized:
         borders = zip(self.block, mixed_sizes(pad.op, "low"), mixed_sizes(pad.op, "high"), strict=True)
         if pad.filler != 0 or any(block and (low, high) != (0, 0) for block, low, high in borders):
             return None
-        zero = self.zero_code()
-        return None if zero is None else replace(self, codes=pad.padded(self.codes, zero()))
+        if (zero := self.zero_code()) is None:
+            return None
+        return replace(self, codes=pad.padded(self.codes, builders.extract(parameters.as_value(zero))))
 
     def _regrid(self, movement: Movement) -> Regrid | None:
         rank = movement.result.type.rank
         if self.is_per_tensor:
             return self._shared(rank)
-        if isinstance(movement, Permutation):
+        if isinstance(movement, Transpose | Broadcast):
             axes = movement.axes
             block = [self.block[axes.index(axis)] if axis in axes else 0 for axis in range(rank)]
             return block, lambda p: parameters.arranged(p, axes, rank)
@@ -251,8 +252,3 @@ class Quantized:
             return parameters.expanded(p, sizes)
 
         return block, move
-
-
-def code_constant(code: int, element: ir.Type) -> ir.Value:
-    """A scalar with the bits of a signed or unsigned code."""
-    return builders.scalar(int(np.asarray(code).astype(dtype_of(element))), element)

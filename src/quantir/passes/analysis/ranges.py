@@ -3,23 +3,49 @@
 from __future__ import annotations
 
 import math
+from dataclasses import dataclass
 
 import numpy as np
 from torch_mlir import ir
 
 from quantir import arithmetic, dialects
+from quantir.dialects import made_by
+from quantir.graph.elementwise import Cast, Elementwise
 from quantir.ir.traversal import producer
-from quantir.ir.types import dtype_of, shape_of
+from quantir.ir.types import dtype_of, is_float, shape_of
 from quantir.passes.analysis import parameters
-from quantir.passes.analysis.clamps import as_clamp
-from quantir.passes.analysis.movement import unmoved
+from quantir.passes.analysis.movement import uniform_value, unmoved
 from quantir.passes.analysis.quantized import Quantized
-from quantir.passes.analysis.structured import Structured, Term
 
 _DEPTH = 8
 """How many ops back the proof looks, which keeps a pass linear in the depth of the model."""
 
-_KEEP_WHOLE_BOUNDS = ("arith.fptosi", "arith.extsi", "arith.extf", "math.roundeven", "math.round")
+
+@dataclass(frozen=True)
+class Clamp:
+    """`min(max(source, low), high)`, up to the sign of a zero. NaN passes through."""
+
+    source: ir.Value
+    low: float
+    high: float
+
+    @staticmethod
+    def of(value: ir.Value) -> Clamp | None:
+        """The maximum or minimum of floats and one number, such as a ReLU."""
+        op, operands = made_by(value, Elementwise)
+        if op is None or op.function not in ("maximum", "minimum") or not is_float(value):
+            return None
+        for source, other in (operands, operands[::-1]):
+            bound = uniform_value(other)
+            if bound is not None and source.type == value.type and not math.isnan(number := float(bound)):
+                return Clamp(
+                    source, *((number, math.inf) if op.function == "maximum" else (-math.inf, number))
+                )
+        return None
+
+    def limited(self, low: float, high: float) -> tuple[float, float]:
+        """Bounds on the result, from those on the source."""
+        return min(max(low, self.low), self.high), min(max(high, self.low), self.high)
 
 
 def integer_range(value: ir.Value) -> tuple[int, int]:
@@ -34,19 +60,16 @@ def integer_range(value: ir.Value) -> tuple[int, int]:
 
 def _interval(value: ir.Value, depth: int) -> tuple[float, float]:
     """Bounds on the elements other than NaN, whose conversion to an integer is undefined."""
-    op = producer(unmoved(value)) if depth else None
-    if (clamp := as_clamp(op)) is not None:
-        low, high = _interval(clamp.source, depth - 1)
-        ends = [min(max(end, clamp.low), clamp.high) for end in (low, high)]
-        ends += [] if clamp.keeps_nan else [clamp.of_nan]
-        return min(ends), max(ends)
-    structured = Structured.of(op)
-    step = None if structured is None else producer(structured.yielded[0], *_KEEP_WHOLE_BOUNDS)
-    term = None if structured is None or step is None else structured.element(step.operands[0])
-    if term is None or term.cast:
-        return -math.inf, math.inf
-    low, high = _interval(term.value, depth - 1)
-    return (math.floor(low), math.ceil(high)) if -(2**24) < low <= high < 2**24 else (-math.inf, math.inf)
+    value = unmoved(value)
+    if depth and (clamp := Clamp.of(value)) is not None:
+        return clamp.limited(*_interval(clamp.source, depth - 1))
+    op, operands = made_by(value, Cast, Elementwise)
+    is_exact = isinstance(op, Cast) and not op.unsigned and op.dtype.itemsize >= 4
+    if depth and (is_exact or op == Elementwise("round")):
+        low, high = _interval(operands[0], depth - 1)
+        if -(2**24) < low <= high < 2**24:
+            return math.floor(low), math.ceil(high)
+    return -math.inf, math.inf
 
 
 def is_finite(value: ir.Value) -> bool:
@@ -85,18 +108,11 @@ def _derive_bound(value: ir.Value, depth: int) -> float:
         lhs, rhs = op.operands
         summed = shape_of(lhs)[-1:] if isinstance(op, dialects.MatmulOp) else shape_of(rhs)[1:]
         return math.prod(size or math.inf for size in summed) * _bound(lhs, depth) * _bound(rhs, depth)
-    if (clamp := as_clamp(op)) is not None:
+    if (clamp := Clamp.of(value)) is not None:
         ends = [abs(end) for end in (clamp.low, clamp.high) if math.isfinite(end)]
         return max([_bound(clamp.source, depth), *ends])
-    structured = Structured.of(op)
-    if structured is None or (binary := structured.binary()) is None:
+    function, operands = made_by(value, Elementwise)
+    if function is None or function.function not in ("add", "subtract", "multiply"):
         return math.inf
-    name, *terms = binary
-    if name not in ("arith.addf", "arith.subf", "arith.mulf"):
-        return math.inf
-    if any(isinstance(term, Term) and term.cast for term in terms):
-        return math.inf
-    left, right = (
-        _bound(term.value, depth) if isinstance(term, Term) else _magnitude(term) for term in terms
-    )
-    return left * right if name == "arith.mulf" else left + right
+    left, right = (_bound(operand, depth) for operand in operands)
+    return left * right if function.function == "multiply" else left + right

@@ -9,7 +9,8 @@ negative, and parameters may be computed at run time. Where groups of a matmul's
 scale, every group is an integer sum of its own, and those are scaled and added as floats.
 
 The integer sum is exact. It is `i32` if the ranges of the codes, or the known weights, prove that it fits,
-and `i64` otherwise. A contraction that stays in floats gets the reason as its `why`.
+and `i64` otherwise. A contraction that stays in floats gets the reason as its `why`. Attention on
+quantized tensors is first replaced by its matmuls.
 """
 
 from __future__ import annotations
@@ -20,13 +21,16 @@ from typing import Any
 
 import numpy as np
 from torch_mlir import ir
-from torch_mlir.dialects import arith
 
 from quantir import dialects
+from quantir.dialects.emitter import decomposed
+from quantir.graph.attention import NOT_QUANTIZED
+from quantir.graph.reductions import Reduce
 from quantir.ir import builders
 from quantir.ir.constants import is_zero
+from quantir.ir.rewriting import replace_op
 from quantir.ir.traversal import name_of, walk
-from quantir.ir.types import dtype_of, element_of, shape_of
+from quantir.ir.types import dtype_of, shape_of
 from quantir.passes.analysis import parameters
 from quantir.passes.analysis.parameters import Parameter
 from quantir.passes.analysis.quantized import Quantized
@@ -127,18 +131,11 @@ def _grouped_matmul(
     left_axis, right_axis = _summed_axes(lhs, rhs, op.transpose_rhs)
     left, right = _groups_first(lhs, left_axis, group, rank), _groups_first(rhs, right_axis, group, rank)
     partial = _scaled_matmul(left, right, roles, True, np.dtype(np.float32))
-    *kept, groups = builders.loops(rank + 1)
-    init = builders.filled(builders.sizes(partial)[1:], builders.scalar(0, element_of(partial)))
-    total = builders.generic(
-        [(partial, [groups, *kept])],
-        [(init, kept)],
-        lambda x, acc: arith.addf(acc, x),
-        parallel=rank,
-        reductions=1,
-    ).result
-    if lhs.rank == 1:
-        total = builders.collapse(total, [*([axis] for axis in range(rank - 2)), [rank - 2, rank - 1]])
-    return parameters.converted(total, element_of(op.output))
+    total = dialects.build(Reduce("add", (0,)), partial)
+    kept = [axis for axis in range(1, rank + 1) if lhs.rank > 1 or axis != rank - 1]
+    return parameters.converted(
+        builders.collapse(total, parameters.runs(kept, rank + 1)), dtype_of(op.output)
+    )
 
 
 def _form_matmul(op: dialects.MatmulOp) -> ir.Value:
@@ -206,7 +203,7 @@ def _narrow_matmul(op: dialects.IntMatmulOp) -> ir.Value | None:
     wraps = dtype_of(op.output) == np.int32
     accumulator = "int32" if wraps else accumulator_for(left, right, [left_axis], [right_axis])
     total = _integer_matmul(left, right, op.transpose_rhs, accumulator)
-    return parameters.converted(total, element_of(op.output))
+    return parameters.converted(total, dtype_of(op.output))
 
 
 _FORM: dict[str, Callable[[Any], ir.Value | None]] = {
@@ -216,15 +213,18 @@ _FORM: dict[str, Callable[[Any], ir.Value | None]] = {
 }
 
 
+def _form(op: ir.OpView) -> list[ir.Value] | None:
+    try:
+        result = _FORM[name_of(op)](op)
+    except StaysFloat as reason:
+        op.attributes["why"] = ir.StringAttr.get(op.why if op.why not in ("", NOT_QUANTIZED) else str(reason))
+        return None
+    return None if result is None else [result]
+
+
 def form_integer_contractions(module: ir.Module, options: PipelineOptions) -> None:
+    for op in walk(module, "quantir.attention"):
+        replace_op(op, lambda op: decomposed(op) if any(map(trace, op.operands[:3])) else None)
     for op in walk(module, *_FORM):
-        with ir.InsertionPoint(op), op.location:
-            try:
-                result = _FORM[name_of(op)](op)
-            except StaysFloat as reason:
-                op.attributes["why"] = ir.StringAttr.get(op.why or str(reason))
-                continue
-            if result is not None:
-                op.result.replace_all_uses_with(builders.cast(result, op.result.type))
-                op.operation.erase()
+        replace_op(op, _form)
     clean_up(module, options)

@@ -10,9 +10,10 @@ import numpy as np
 from torch_mlir import ir
 
 from quantir import arithmetic
+from quantir.graph.attention import NOT_QUANTIZED
 from quantir.ir.locations import describe
 from quantir.ir.traversal import producer
-from quantir.ir.types import element_of, is_float, shape_of
+from quantir.ir.types import dtype_of, element_of, is_float, shape_of
 from quantir.passes.analysis import parameters
 from quantir.passes.analysis.movement import as_movement, contents
 from quantir.passes.analysis.parameters import Parameter
@@ -96,7 +97,7 @@ def _missing_codes(
         (value, role) for value, codes, role in zip(values, traced, roles, strict=True) if codes is None
     ]
     if len(floats) == len(roles):
-        return "neither operand is quantized"
+        return NOT_QUANTIZED
     value, role = floats[0]
     if (op := _obstacle(value)) is not None:
         return f"the {role} is dequantized, but its codes cannot be carried past {describe(op.location)}"
@@ -162,5 +163,5 @@ def _integer_zero_point(quantized: Quantized, role: str) -> tuple[Parameter, int
         raise StaysFloat(f"the {role}'s zero point is a float that is computed at run time")
     low, high = integer_range(zero_point)
     if own.min <= low and high <= own.max:
-        return parameters.converted(zero_point, element_of(quantized.codes)), low, high
+        return parameters.converted(zero_point, dtype_of(quantized.codes)), low, high
     return zero_point, low, high

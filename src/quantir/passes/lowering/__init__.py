@@ -6,31 +6,61 @@ becomes
 
     %q = linalg.generic ins(%x, %scale, %zero_point) { divf, roundeven, addf, clamp, fptosi, trunci }
 
-No float8 or sub-byte type is made, and nothing is fused: that is the back end's work.
+A composite op is first replaced by its definition. No float8 or sub-byte type is made, and nothing is fused:
+that is the back end's work.
 """
 
 from __future__ import annotations
 
+from collections.abc import Callable, Container, Sequence
+from typing import Any
+
 from torch_mlir import ir
 
-from quantir import dialects
-from quantir.ir.rewriting import apply_patterns, replacement
+from quantir import dialects, graph
+from quantir.dialects.emitter import decomposed
+from quantir.graph.composites import Composite
+from quantir.ir.rewriting import replace_op
+from quantir.ir.traversal import name_of, walk
+from quantir.passes.lowering import elementwise, indexing, reductions
 from quantir.passes.lowering.contractions import CONTRACTION, lower_conv, lower_matmul, lower_rescale
 from quantir.passes.lowering.quantization import lower_dequantize, lower_fake_quantize, lower_quantize
 from quantir.passes.options import PipelineOptions
 
 __all__ = ["CONTRACTION", "lower_quantir"]
 
-_PATTERNS = (
-    replacement(dialects.QuantizeOp)(lower_quantize),
-    replacement(dialects.DequantizeOp)(lower_dequantize),
-    replacement(dialects.FakeQuantizeOp, dialects.FakeQuantizeCachemaskOp)(lower_fake_quantize),
-    replacement(dialects.MatmulOp, dialects.IntMatmulOp)(lower_matmul),
-    replacement(dialects.ConvOp, dialects.IntConvOp)(lower_conv),
-    replacement(dialects.RescaleOp)(lower_rescale),
-)
+
+def _by_record(lower: Callable[..., ir.Value]) -> Callable[[ir.OpView], list[ir.Value]]:
+    """For a function of an op's record, its result and its operands."""
+    return lambda op: [lower(dialects.definition_of(op), op.result, *op.operands)]
+
+
+_LOWERINGS: dict[str, Callable[[Any], Sequence[ir.Value]]] = {
+    "quantir.quantize": lower_quantize,
+    "quantir.dequantize": lower_dequantize,
+    **dict.fromkeys(("quantir.fake_quantize", "quantir.fake_quantize_cachemask"), lower_fake_quantize),
+    **dict.fromkeys(("quantir.matmul", "quantir.int_matmul"), lower_matmul),
+    **dict.fromkeys(("quantir.conv", "quantir.int_conv"), lower_conv),
+    "quantir.rescale": lower_rescale,
+    **{
+        f"quantir.{op.name}": _by_record(lower)
+        for family in (elementwise, indexing, reductions)
+        for op, lower in family.LOWERINGS.items()
+    },
+    **{f"quantir.{name}": decomposed for name, op in graph.OPS.items() if issubclass(op, Composite)},
+}
+
+
+def graph_ops(module: ir.Module) -> list[ir.OpView]:
+    return walk(module, *_LOWERINGS)
+
+
+def lower_ops(module: ir.Module, kept: Container[ir.OpView] = ()) -> None:
+    while ops := [op for op in graph_ops(module) if op not in kept]:
+        for op in ops:
+            replace_op(op, _LOWERINGS[name_of(op)])
 
 
 def lower_quantir(module: ir.Module, options: PipelineOptions) -> None:
     """Lower every quantir op to linalg on tensors."""
-    apply_patterns(module, _PATTERNS, fold=False)
+    lower_ops(module)

@@ -23,6 +23,7 @@ from quantir.ir.constants import constant, is_zero, value_of
 from quantir.ir.locations import describe
 from quantir.ir.scalars import add, clamp, compare, convert, multiply, subtract
 from quantir.ir.types import element_of, is_float, shape_of
+from quantir.passes.lowering.indexing import reversed_along
 
 CONTRACTION = "quantir.contraction"
 
@@ -113,15 +114,7 @@ def _flipped(weight: ir.Value, rank: int) -> ir.Value:
         return weight
     if (array := value_of(weight)) is not None:
         return constant(np.flip(array, tuple(axes)))
-    sizes = builders.sizes(weight)
-
-    def mirrored(*position: ir.Value) -> ir.Value:
-        last = [builders.index(builders.affine_size(size, offset=-1)) for size in sizes]
-        return builders.extract(
-            weight, [subtract(last[a], i) if a in axes else i for a, i in enumerate(position)]
-        )
-
-    return builders.tabulate(sizes, element_of(weight), mirrored)
+    return reversed_along(weight, axes)
 
 
 def _as_plain_convolution(

@@ -1,7 +1,7 @@
 """Lower the torch dialect to linalg on tensors, leaving the quantir ops between them as they are.
 
-torch-mlir decomposes and converts the long tail of ATen ops. The modules here take over the ops that it
-gets wrong, or lowers to a form that no back end could make fast.
+torch-mlir decomposes and converts the long tail of ATen ops. The ops that `raise-torch-ops` knows are lowered
+as the graph's ops are, because torch-mlir gets some of them wrong and others slow.
 """
 
 from __future__ import annotations
@@ -12,10 +12,12 @@ from quantir.errors import CompilerError
 from quantir.ir.context import run_upstream
 from quantir.ir.locations import describe
 from quantir.ir.rewriting import apply_patterns
-from quantir.ir.traversal import name_of, walk
+from quantir.ir.traversal import name_of, op_names, walk
 from quantir.passes.contract import is_allowed_op, is_allowed_type
+from quantir.passes.lowering import graph_ops, lower_ops
 from quantir.passes.options import PipelineOptions
-from quantir.passes.torch_lowering import functions, pooling, tm_tensor, views
+from quantir.passes.raise_torch_ops import raise_torch_ops
+from quantir.passes.torch_lowering import tm_tensor
 from quantir.passes.torch_lowering.diagnosis import unsupported_ops
 from quantir.passes.torch_lowering.narrow_types import widen_narrow_types
 
@@ -40,12 +42,11 @@ func.func(canonicalize, torch-finalizing-backend-type-conversion)
 
 
 def _lower_own_ops(module: ir.Module) -> None:
+    kept = set(graph_ops(module))
+    raise_torch_ops(module, PipelineOptions())
     widen_narrow_types(module)
-    apply_patterns(
-        module,
-        (*views.PATTERNS, *pooling.PATTERNS, *functions.PATTERNS, tm_tensor.drop_stable_flag),
-        fold=False,
-    )
+    raise_torch_ops(module, PipelineOptions())
+    lower_ops(module, kept)
 
 
 def _lower(module: ir.Module) -> None:
@@ -55,7 +56,7 @@ def _lower(module: ir.Module) -> None:
     run_upstream(module, _DECOMPOSE, verify=False)
     _lower_own_ops(module)
     run_upstream(module, _CONVERT, verify=False)
-    apply_patterns(module, tm_tensor.PATTERNS, fold=False)
+    apply_patterns(module, [tm_tensor.lower_scatter], fold=False)
     for op in walk(module):
         lowered = is_allowed_op(name_of(op)) or name_of(op).startswith("quantir.")
         if not lowered or not all(map(is_allowed_type, op.results.types)):
@@ -73,6 +74,11 @@ def _lowers(module: ir.Module) -> bool:
 
 def lower_torch(module: ir.Module, options: PipelineOptions) -> None:
     """Lower torch ops to linalg, or raise `UnsupportedError` with all those that cannot be."""
+    types = [str(function.type) for function in walk(module, "func.func")]
+    if not any(name.startswith(("torch", "tm_tensor")) for name in op_names(module)) and "!torch" not in str(
+        types
+    ):
+        return
     before = module.operation.clone(ip=False)
     try:
         _lower(module)

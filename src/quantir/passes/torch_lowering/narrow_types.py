@@ -1,166 +1,52 @@
-"""Casts, and arithmetic on types narrower than 32 bits, as eager PyTorch does them.
+"""Arithmetic on types narrower than 32 bits, as eager PyTorch does them.
 
 torch-mlir loses the sign of `uint8` in many ops, and computes half-precision ops as they are, where eager
 mode computes in float32 and rounds once. Both are mended by giving it 32-bit operands and casting its result
 back:
 
-    %y = torch.aten.gelu %x : bf16    =>    %wide = linalg.generic { arith.extf } ins(%x)
-                                            %exact = torch.aten.gelu %wide : f32
-                                            %y = linalg.generic { arith.truncf } ins(%exact)
+    %y = torch.aten.silu %x : bf16    =>    %wide = quantir.cast %x
+                                            %exact = torch.aten.silu %wide : f32
+                                            %y = quantir.cast %exact
 """
 
 from __future__ import annotations
 
 from torch_mlir import ir
 
-from quantir.ir import builders
+from quantir.dialects.emitter import IrBuilder
+from quantir.graph.casts import cast
 from quantir.ir.bridge import from_builtin, to_builtin, torch_type, unpack
 from quantir.ir.rewriting import Declined, Pattern, apply_patterns, replacement
-from quantir.ir.scalars import compare, convert
 from quantir.ir.traversal import name_of, walk
-from quantir.ir.types import is_float
+from quantir.ir.types import dtype_of
 
-_TAKE_DTYPE = frozenset(
-    [
-        "sum",
-        "mean",
-        "prod",
-        "cumsum",
-        "cumprod",
-        "softmax",
-        "log_softmax",
-        "_safe_softmax",
-        "linalg_vector_norm",
-    ]
-)
+
+def _names(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
+_TAKE_DTYPE = _names("""
+    sum mean prod cumsum cumprod softmax log_softmax _safe_softmax linalg_vector_norm
+""")
 """Ops whose last operand may name the dtype to which the input is first cast."""
 
-_ROUNDING = _TAKE_DTYPE | frozenset(
-    [
-        "add",
-        "sub",
-        "rsub",
-        "mul",
-        "div",
-        "floor_divide",
-        "remainder",
-        "fmod",
-        "pow",
-        "square",
-        "sqrt",
-        "rsqrt",
-        "reciprocal",
-        "addcmul",
-        "addcdiv",
-        "lerp",
-        "exp",
-        "exp2",
-        "expm1",
-        "log",
-        "log2",
-        "log10",
-        "log1p",
-        "logit",
-        "logsumexp",
-        "sin",
-        "cos",
-        "tan",
-        "asin",
-        "acos",
-        "atan",
-        "atan2",
-        "sinh",
-        "cosh",
-        "tanh",
-        "erf",
-        "sigmoid",
-        "log_sigmoid",
-        "silu",
-        "gelu",
-        "glu",
-        "elu",
-        "selu",
-        "celu",
-        "leaky_relu",
-        "prelu",
-        "hardsigmoid",
-        "hardswish",
-        "mish",
-        "softplus",
-        "_softmax",
-        "_log_softmax",
-        "var",
-        "std",
-        "var_mean",
-        "norm",
-        "layer_norm",
-        "native_layer_norm",
-        "rms_norm",
-        "group_norm",
-        "native_group_norm",
-        "instance_norm",
-        "batch_norm",
-        "native_batch_norm",
-        "_native_batch_norm_legit_no_training",
-        "upsample_bilinear2d",
-        "avg_pool1d",
-        "avg_pool2d",
-        "avg_pool3d",
-        "adaptive_avg_pool1d",
-        "adaptive_avg_pool2d",
-        "adaptive_avg_pool3d",
-        "_adaptive_avg_pool2d",
-        "_adaptive_avg_pool3d",
-    ]
-)
+_ROUNDING = _TAKE_DTYPE | _names("""
+    add sub rsub mul div floor_divide remainder fmod pow square sqrt rsqrt reciprocal addcmul addcdiv lerp
+    exp exp2 expm1 log log2 log10 log1p logit logsumexp sin cos tan asin acos atan atan2 sinh cosh tanh
+    erf sigmoid log_sigmoid silu gelu glu elu selu celu leaky_relu prelu hardsigmoid hardswish mish
+    softplus _softmax _log_softmax var std var_mean norm layer_norm native_layer_norm rms_norm group_norm
+    native_group_norm instance_norm batch_norm native_batch_norm _native_batch_norm_legit_no_training
+    upsample_bilinear2d avg_pool1d avg_pool2d avg_pool3d adaptive_avg_pool1d adaptive_avg_pool2d
+    adaptive_avg_pool3d _adaptive_avg_pool2d _adaptive_avg_pool3d
+""")
 """Ops that round a float result."""
 
-_SIGN_DEPENDENT = _ROUNDING | frozenset(
-    [
-        "eq",
-        "ne",
-        "lt",
-        "le",
-        "gt",
-        "ge",
-        "where",
-        "masked_fill",
-        "clamp",
-        "clamp_min",
-        "clamp_max",
-        "hardtanh",
-        "relu",
-        "relu6",
-        "abs",
-        "neg",
-        "sign",
-        "threshold",
-        "max",
-        "min",
-        "amax",
-        "amin",
-        "aminmax",
-        "maximum",
-        "minimum",
-        "argmax",
-        "argmin",
-        "sort",
-        "argsort",
-        "topk",
-        "kthvalue",
-        "max_pool2d_with_indices",
-        "bitwise_and",
-        "bitwise_or",
-        "bitwise_xor",
-        "bitwise_left_shift",
-        "bitwise_right_shift",
-        "__and__",
-        "__or__",
-        "__xor__",
-        "__lshift__",
-        "__rshift__",
-    ]
-)
+_SIGN_DEPENDENT = _ROUNDING | _names("""
+    eq ne lt le gt ge where masked_fill clamp clamp_min clamp_max hardtanh relu relu6 abs neg sign
+    threshold max min amax amin aminmax maximum minimum argmax argmin sort argsort topk kthvalue
+    max_pool2d_with_indices bitwise_and bitwise_or bitwise_xor bitwise_left_shift bitwise_right_shift
+    __and__ __or__ __xor__ __lshift__ __rshift__
+""")
 """Ops that compare integers or convert them to another type."""
 
 
@@ -177,16 +63,6 @@ def _is_short(element: ir.Type | None) -> bool:
     return isinstance(element, ir.IntegerType) and 1 < element.width < 32
 
 
-def _cast_scalar(value: ir.Value, signed: bool, to: ir.Type) -> ir.Value:
-    if isinstance(to, ir.IntegerType):
-        if to.width == 1:
-            return compare("une" if is_float(value) else "ne", value, 0)
-        if is_float(value) and to.width < 32:
-            value = convert(value, ir.IntegerType.get_signless(32))  # So that 200.0 is in range for uint8.
-        to = ir.IntegerType.get_signless(to.width)
-    return convert(value, to, signed=signed)
-
-
 def cast_tensor(value: ir.Value, to: ir.Type) -> ir.Value:
     """A torch tensor with its elements converted to `to`."""
     unpacked = unpack(value.type)
@@ -194,20 +70,9 @@ def cast_tensor(value: ir.Value, to: ir.Type) -> ir.Value:
     shape, element = unpacked
     if element == to:
         return value
-    signed = not (isinstance(element, ir.IntegerType) and element.is_unsigned)
-    signless = ir.IntegerType.get_signless(to.width) if isinstance(to, ir.IntegerType) else to
-    result = to_builtin(value)
-    if signless != result.type.element_type:
-        result = builders.elementwise([result], signless, lambda x: _cast_scalar(x, signed, to))
-    return from_builtin(result, torch_type(shape, to))
-
-
-@replacement("torch.aten.to.dtype", "torch.aten._to_copy", "torch.prims.convert_element_type")
-def lower_cast(op: ir.OpView) -> list[ir.Value] | Declined:
-    source, target = _element(op.operands[0]), _element(op.result)
-    if not all(isinstance(element, ir.IntegerType | ir.FloatType) for element in (source, target)):
-        return Declined("the tensors are not both of real numbers")
-    return [cast_tensor(op.operands[0], target)]
+    g = IrBuilder()
+    result = cast(g, g.wrap(to_builtin(value), dtype_of(element)), dtype_of(to))
+    return from_builtin(g.unwrap(result), torch_type(shape, to))
 
 
 def _base_name(name: str) -> str:
@@ -260,4 +125,4 @@ def promote_pieces(op: ir.OpView) -> list[ir.Value] | Declined:
 def widen_narrow_types(module: ir.Module) -> None:
     names = {name_of(op) for op in walk(module)}
     widen: Pattern = replacement(*(name for name in names if _base_name(name) in _SIGN_DEPENDENT))(_widen)
-    apply_patterns(module, [lower_cast, promote_pieces, widen], fold=False)
+    apply_patterns(module, [promote_pieces, widen], fold=False)

@@ -1,5 +1,6 @@
-"""The translation of each operator into steps, by domain and name."""
+"""The translation of each operator, by domain and name."""
 
+from quantir.frontend.onnx.builder import Operator
 from quantir.frontend.onnx.ops import (
     attention,
     blockwise,
@@ -19,7 +20,6 @@ from quantir.frontend.onnx.ops import (
     sequences,
     windows,
 )
-from quantir.frontend.onnx.trace import Operator
 
 _STANDARD = (
     contractions,

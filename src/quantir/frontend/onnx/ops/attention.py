@@ -7,83 +7,66 @@ from collections.abc import Sequence
 import numpy as np
 
 from quantir.errors import ShapeError, UnsupportedError
-from quantir.frontend.onnx.ops.contractions import int_matmul, matmul
-from quantir.frontend.onnx.ops.elementwise import cast
-from quantir.frontend.onnx.ops.indexing import iota, look_up
-from quantir.frontend.onnx.ops.movement import (
-    along,
-    concatenate,
-    expand,
-    narrow,
-    reshape,
-    split,
-    squeeze,
-    transpose,
-    unsqueeze,
-)
+from quantir.frontend.calls import Call
+from quantir.frontend.onnx.builder import OnnxBuilder, Operator
+from quantir.frontend.onnx.ops.contractions import int_matmul
+from quantir.frontend.onnx.ops.indexing import look_up
 from quantir.frontend.onnx.ops.qoperators import rescale
-from quantir.frontend.onnx.ops.reductions import add_bias, require_all
-from quantir.frontend.onnx.trace import Call, Operator, Trace, Value
+from quantir.frontend.onnx.ops.reductions import require_all
+from quantir.graph import Value
+from quantir.graph.attention import attend
+from quantir.graph.casts import cast
+from quantir.graph.contractions import add_bias, matmul
+from quantir.graph.movement import along, concatenate, narrow, split, squeeze, transpose, unsqueeze
 from quantir.shape_library import show
 from quantir.shape_library.symbolic import Extent, maximum
 
 
-def _heads(g: Trace, x: Value, count: Extent) -> Value:
+def _heads(g: OnnxBuilder, x: Value, count: Extent) -> Value:
     batch, length, width = x.shape
-    return transpose(g, reshape(g, x, [batch, length, count, width // count]), [0, 2, 1, 3])
+    return transpose(g, g.reshape(x, [batch, length, count, width // count]), [0, 2, 1, 3])
 
 
-def _merged(g: Trace, x: Value) -> Value:
+def _merged(g: OnnxBuilder, x: Value) -> Value:
     batch, heads, length, size = x.shape
-    return reshape(g, transpose(g, x, [0, 2, 1, 3]), [batch, length, heads * size])
+    return g.reshape(transpose(g, x, [0, 2, 1, 3]), [batch, length, heads * size])
 
 
-def _scores(g: Trace, call: Call, query: Value, key: Value) -> Value:
-    size = cast(g, g.holding(query.shape[-1]), np.float32)
-    scale = call.get("scale") or cast(g, g.op("Div", 1, g.op("Sqrt", size)), query.dtype)
-    return g.op("Mul", matmul(g, query, key, transpose_rhs=True), scale)
-
-
-def _visible_keys(g: Trace, mask: Value, batch: Extent, total: Extent) -> Value:
+def _visible_keys(g: OnnxBuilder, mask: Value, batch: Extent, total: Extent) -> Value:
     """A mask of ones and zeros, or of each sequence's end and perhaps start, as booleans of rank 4."""
     if mask.rank in (2, 3):
-        return unsqueeze(g, g.op("Greater", mask, 0), [1, 2] if mask.rank == 2 else [1])
+        return unsqueeze(g, g.map("greater", mask, 0), [1, 2] if mask.rank == 2 else [1])
     if mask.rank != 1 or mask.shape[0] == 3 * batch + 2:
         raise UnsupportedError(
             f"a mask of shape {show(mask.shape)} is not supported. Give one of rank 2 or 3."
         )
-    position = cast(g, iota(g, total), mask.dtype)
+    position = cast(g, g.iota(total), mask.dtype)
     ends, *starts = split(g, mask, 0, [batch, batch] if mask.shape[0] == 2 * batch else [batch])
-    visible = g.op("Less", position, along(g, ends, 0, 4))
+    visible = g.map("less", position, along(g, ends, 0, 4))
     return (
-        g.op("And", visible, g.op("LessOrEqual", along(g, starts[0], 0, 4), position)) if starts else visible
+        g.map("and", visible, g.map("less_equal", along(g, starts[0], 0, 4), position)) if starts else visible
     )
 
 
 def _attend(
-    g: Trace, call: Call, qkv: Sequence[Value], past: Extent, mask: Value | None, bias: Value | None
+    g: OnnxBuilder, call: Call, qkv: Sequence[Value], past: Extent, mask: Value | None, bias: Value | None
 ) -> Value:
     """`past` keys come before the first query. As in ONNX Runtime, the last query sees every key."""
-    (query, key, value), filler = qkv, call.get("mask_filter_value", -10000)
+    (query, key, _), filler = qkv, call.get("mask_filter_value", -10000)
     batch, _, length, _ = query.shape
-    total, scores = key.shape[2], add_bias(g, _scores(g, call, query, key), bias)
+    total, masks = key.shape[2], [bias]
     if mask is not None and mask.shape[1:] != (1,):  # One entry for all keys cancels in the softmax.
-        hidden = g.constant(filler, scores.dtype)
-        scores = g.op("Add", scores, g.op("Where", _visible_keys(g, mask, batch, total), 0, hidden))
+        masks.append(g.map("where", _visible_keys(g, mask, batch, total), 0, g.constant(filler, query.dtype)))
     if call.get("unidirectional", 0):
-        row = along(g, iota(g, length), 0, 2)
-        earlier = g.op("LessOrEqual", iota(g, total), g.op("Add", row, g.holding(past)))
-        visible = (
-            earlier
-            if past + length == total
-            else g.op("Or", earlier, g.op("Equal", row, g.holding(length - 1)))
-        )
-        scores = g.op("Where", visible, scores, -np.inf)
-    return _merged(g, matmul(g, g.op("Softmax", scores), value))
+        row = along(g, g.iota(length), 0, 2)
+        earlier = g.map("less_equal", g.iota(total), g.map("add", row, g.holding(past)))
+        is_last = g.map("equal", row, g.holding(length - 1))
+        masks.append(earlier if past + length == total else g.map("or", earlier, is_last))
+    return _merged(g, attend(g, qkv, masks, call.get("scale") or None))
 
 
 def _self_attention(
-    g: Trace, call: Call, projected: Value, mask: Value | None, past: Value | None, bias: Value | None
+    g: OnnxBuilder, call: Call, projected: Value, mask: Value | None, past: Value | None, bias: Value | None
 ) -> list[Value]:
     call.only("do_rotary", 0)
     call.only("past_present_share_buffer", 0)
@@ -101,18 +84,18 @@ def _self_attention(
     )
 
 
-def _attention(g: Trace, call: Call) -> list[Value]:
+def _attention(g: OnnxBuilder, call: Call) -> list[Value]:
     projected = add_bias(g, matmul(g, call[0], call[1]), call.optional(2))
     return _self_attention(g, call, projected, call.optional(3), call.optional(4), call.optional(5))
 
 
-def _quantized_attention(g: Trace, call: Call) -> list[Value]:
+def _quantized_attention(g: OnnxBuilder, call: Call) -> list[Value]:
     sums = int_matmul(g, call[0], call[1], call.optional(6), call.optional(7))
     projected = cast(g, rescale(g, sums, call[3], call[4], call[2]), call[2].dtype)
     return _self_attention(g, call, projected, call.optional(5), call.optional(8), None)
 
 
-def _multi_head_attention(g: Trace, call: Call) -> list[Value]:
+def _multi_head_attention(g: OnnxBuilder, call: Call) -> list[Value]:
     if call[0].rank != 3 or call.optional(2) is None:
         raise UnsupportedError(
             "packed queries, keys and values are not supported. Give them as three inputs."
@@ -129,23 +112,23 @@ def _multi_head_attention(g: Trace, call: Call) -> list[Value]:
     return [_attend(g, call, [query, key, value], earlier, call.optional(4), call.optional(5)), key, value]
 
 
-def _rotate(g: Trace, x: Value, positions: Value, cos: Value, sin: Value, interleaved: bool) -> Value:
+def _rotate(g: OnnxBuilder, x: Value, positions: Value, cos: Value, sin: Value, interleaved: bool) -> Value:
     """Turn the leading pairs of each head by the angles of `positions`, which is [batch, sequence]."""
     pairs, size = cos.shape[1], x.shape[3]
     cos, sin = (unsqueeze(g, look_up(g, table, positions), [1]) for table in (cos, sin))
     turned, kept = split(g, x, 3, [2 * pairs, size - 2 * pairs])
     axis = 4 if interleaved else 3
-    turned = reshape(g, turned, [*x.shape[:3], *((pairs, 2) if interleaved else (2, pairs))])
+    turned = g.reshape(turned, [*x.shape[:3], *((pairs, 2) if interleaved else (2, pairs))])
     a, b = (squeeze(g, part, [axis]) for part in split(g, turned, axis, [1, 1]))
     parts = (
-        g.op("Sub", g.op("Mul", a, cos), g.op("Mul", b, sin)),
-        g.op("Add", g.op("Mul", b, cos), g.op("Mul", a, sin)),
+        g.map("subtract", g.map("multiply", a, cos), g.map("multiply", b, sin)),
+        g.map("add", g.map("multiply", b, cos), g.map("multiply", a, sin)),
     )
     turned = concatenate(g, [unsqueeze(g, part, [axis]) for part in parts], axis)
-    return concatenate(g, [reshape(g, turned, [*turned.shape[:3], 2 * pairs]), kept], 3)
+    return concatenate(g, [g.reshape(turned, [*turned.shape[:3], 2 * pairs]), kept], 3)
 
 
-def _rotary_embedding(g: Trace, call: Call) -> Value:
+def _rotary_embedding(g: OnnxBuilder, call: Call) -> Value:
     call.only("is_packed_batching", 0)
     call.ignore("scale")  # ONNX Runtime takes the angles from the tables alone.
     (x, positions, cos, sin), heads = (call[i] for i in range(4)), call.get("num_heads")
@@ -155,26 +138,26 @@ def _rotary_embedding(g: Trace, call: Call) -> Value:
     if x.rank == 3:
         x = _heads(g, x, heads or x.shape[2] // (2 * cos.shape[1]))
     if positions.rank < 2:  # The first position alone.
-        positions = g.op("Add", along(g, iota(g, x.shape[2]), 1, 2), reshape(g, positions, []))
+        positions = g.map("add", along(g, g.iota(x.shape[2]), 1, 2), g.reshape(positions, []))
     result = _rotate(g, x, positions, cos, sin, bool(call.get("interleaved", 0)))
     return result if call[0].rank == 4 else _merged(g, result)
 
 
-def _cached(g: Trace, past: Value | None, new: Value, start: Value, total: Extent) -> Value:
+def _cached(g: OnnxBuilder, past: Value | None, new: Value, start: Value, total: Extent) -> Value:
     """A cache of `total` entries in which `new` follows each sequence's first `start` entries of `past`."""
     if past is None:
         past = narrow(g, new, 2, 0, 0)
-    joined, slot = concatenate(g, [past, new], 2), along(g, iota(g, total), 2, 4)
-    source = g.op(
-        "Where",
-        g.op("Less", slot, start),
+    joined, slot = concatenate(g, [past, new], 2), along(g, g.iota(total), 2, 4)
+    source = g.map(
+        "where",
+        g.map("less", slot, start),
         slot,
-        g.op("Add", g.op("Sub", slot, start), g.holding(past.shape[2])),
+        g.map("add", g.map("subtract", slot, start), g.holding(past.shape[2])),
     )
     last = g.holding(joined.shape[2] - 1)
-    indices = expand(g, g.op("Min", source, last), [*joined.shape[:2], total, joined.shape[3]])
-    return g.op(
-        "Where", g.op("LessOrEqual", source, last), g.op("GatherElements", joined, indices, axis=2), 0
+    indices = g.broadcast(g.map("minimum", source, last), [*joined.shape[:2], total, joined.shape[3]])
+    return g.map(
+        "where", g.map("less_equal", source, last), g.op("GatherElements", joined, indices, axis=2), 0
     )
 
 
@@ -187,15 +170,15 @@ _PLAIN_GROUP_QUERY = (
 )
 
 
-def _rotary_positions(g: Trace, given: Value | None, usual: Value, prompt: Value) -> Value:
+def _rotary_positions(g: OnnxBuilder, given: Value | None, usual: Value, prompt: Value) -> Value:
     """A first prompt counts up from the first of the position ids, and reads no other."""
     if given is None:
         return usual
-    first = narrow(g, reshape(g, given, [given.count]), 0, 0, 1)
-    return g.op("Where", prompt, g.op("Add", first, iota(g, usual.shape[1])), given)
+    first = narrow(g, g.reshape(given, [given.count]), 0, 0, 1)
+    return g.map("where", prompt, g.map("add", first, g.iota(usual.shape[1])), given)
 
 
-def _group_query_attention(g: Trace, call: Call) -> list[Value]:
+def _group_query_attention(g: OnnxBuilder, call: Call) -> list[Value]:
     for name, *supported in _PLAIN_GROUP_QUERY:
         call.only(name, *supported)
     # These belong to a quantized cache and to the normalization of queries and keys, which are refused.
@@ -207,17 +190,19 @@ def _group_query_attention(g: Trace, call: Call) -> list[Value]:
         query, key, value = split(g, _heads(g, call[0], heads + 2 * groups), 1, [heads, groups, groups])
     else:
         query, key, value = _heads(g, call[0], heads), _heads(g, call[1], groups), _heads(g, call[2], groups)
-    batch, _, length, size = query.shape
+    batch, _, length, _ = query.shape
     stated = g.extents(call[6])[0]
     total = maximum(stated, past.shape[2] if past else 0)
-    end = g.op("Add", reshape(g, cast(g, call[5], np.int64), [batch, 1, 1, 1]), 1)
-    inside = g.op("Equal", g.op("Clip", end, 1, g.holding(total)), end)
+    end = g.map("add", g.reshape(cast(g, call[5], np.int64), [batch, 1, 1, 1]), 1)
+    inside = g.map("equal", g.op("Clip", end, 1, g.holding(total)), end)
     require_all(g, inside, "its seqlens_k must be from 0 to the length of the cache, less 1")
-    start = g.op("Max", g.op("Sub", end, g.holding(length)), 0)  # A first prompt is padded on the right.
-    position = g.op("Add", start, along(g, iota(g, length), 2, 4))
+    start = g.map(
+        "maximum", g.map("subtract", end, g.holding(length)), 0
+    )  # A first prompt is padded on the right.
+    position = g.map("add", start, along(g, g.iota(length), 2, 4))
     if call.get("do_rotary", 0):
-        prompt = g.op("Equal", g.holding(stated), g.holding(length))
-        angles = _rotary_positions(g, call.optional(9), reshape(g, position, [batch, length]), prompt)
+        prompt = g.map("equal", g.holding(stated), g.holding(length))
+        angles = _rotary_positions(g, call.optional(9), g.reshape(position, [batch, length]), prompt)
         query, key = (
             _rotate(g, x, angles, call[7], call[8], bool(call.get("rotary_interleaved", 0)))
             for x in (query, key)
@@ -226,27 +211,25 @@ def _group_query_attention(g: Trace, call: Call) -> list[Value]:
         call.ignore("rotary_interleaved", 7, 8, 9)
     key, value = _cached(g, past, key, start, total), _cached(g, call.optional(4), value, start, total)
 
-    # The query heads that share a key head are rows of one product.
-    total, rows = key.shape[2], heads // groups * length
-    scores = _scores(g, call, reshape(g, query, [batch, groups, rows, size]), key)
-    scores = reshape(g, scores, [batch, heads, length, total])
-    if cap := call.get("softcap", 0):
-        scores = g.op("Mul", g.op("Tanh", g.op("Div", scores, cap)), cap)
-    slot = iota(g, total)
-    visible = g.op("Less", slot, end)
+    slot = g.iota(key.shape[2])
+    visible = g.map("less", slot, end)
     if call.get("causal", 1):
-        visible = g.op("And", visible, g.op("LessOrEqual", slot, position))
+        visible = g.map("and", visible, g.map("less_equal", slot, position))
     if (window := call.get("local_window_size", -1)) == 0:
         raise UnsupportedError("local_window_size=0 hides every key. Export it with -1 for no window.")
     if window > 0:
-        visible = g.op(
-            "And",
+        visible = g.map(
+            "and",
             visible,
-            g.op("Greater", slot, g.op("Sub", g.op("Min", position, g.op("Sub", end, 1)), window)),
+            g.map(
+                "greater",
+                slot,
+                g.map("subtract", g.map("minimum", position, g.map("subtract", end, 1)), window),
+            ),
         )
-    weights = g.op("Softmax", g.op("Where", visible, add_bias(g, scores, call.optional(10)), -np.inf))
-    result = matmul(g, reshape(g, weights, [batch, groups, rows, total]), value)
-    return [_merged(g, reshape(g, result, [batch, heads, length, size])), key, value]
+    masks = [call.optional(10), visible]
+    result = attend(g, [query, key, value], masks, call.get("scale") or None, call.get("softcap", 0))
+    return [_merged(g, result), key, value]
 
 
 MICROSOFT_OPERATORS: dict[str, Operator] = {

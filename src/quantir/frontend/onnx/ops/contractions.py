@@ -4,71 +4,47 @@ from __future__ import annotations
 
 import dataclasses
 
+import numpy as np
+
 from quantir.errors import ShapeError, UnsupportedError
-from quantir.frontend.onnx.ops.elementwise import cast
-from quantir.frontend.onnx.ops.indexing import extend
-from quantir.frontend.onnx.ops.movement import align, along, move_axis, reshape, unsqueeze
-from quantir.frontend.onnx.ops.reductions import add_bias, reduce
+from quantir.frontend.calls import Call
+from quantir.frontend.onnx.builder import OnnxBuilder, Operator
 from quantir.frontend.onnx.ops.windows import check_fits, read_axes, share_padding, window_of
-from quantir.frontend.onnx.trace import Call, Operator, Trace, Value
+from quantir.graph import DType, Value
+from quantir.graph.casts import cast
+from quantir.graph.contractions import IntConv, IntMatmul, add_bias, convolve, matmul, matrices, outputs_first
+from quantir.graph.movement import along, extend, move_axis, unsqueeze
 from quantir.shape_library import (
     Window,
     conv_shape,
-    float_contraction_dtype,
-    int_contraction_dtype,
-    int_conv_shape,
-    int_matmul_shape,
-    matmul_shape,
     show,
 )
 from quantir.shape_library.symbolic import Extent, product
 
 
-def _matrices(g: Trace, a: Value, b: Value, transpose_rhs: bool) -> list[Value]:
-    matmul_shape(a.shape, b.shape, transpose_rhs)  # For its errors.
-    g.same(a.shape[-1], b.shape[-1 if transpose_rhs or b.rank == 1 else -2], "the summed axes differ")
-    return align(g, [a, b], skip=2)[1]
-
-
-def _wrapping_matmul(g: Trace, a: Value, b: Value) -> Value:
-    """The product of plain integers, in their own dtype."""
-    if b.rank == 1:
-        return reduce(g, "Add", g.op("Mul", a, b), [-1], keep=False)
-    terms = g.op("Mul", unsqueeze(g, a, [-1]), unsqueeze(g, b, [-3]) if a.rank > 1 else b)
-    return reduce(g, "Add", terms, [-2], keep=False)
-
-
-def matmul(g: Trace, a: Value, b: Value, transpose_rhs: bool = False) -> Value:
-    a, b = _matrices(g, a, b, transpose_rhs)
-    if a.dtype.kind in "iu":
-        return _wrapping_matmul(g, a, move_axis(g, b, -1, -2) if transpose_rhs else b)
-    dtype = float_contraction_dtype(a.dtype.name, b.dtype.name)
-    return g.step(
-        "MatMul", [a, b], dtype, matmul_shape(a.shape, b.shape, transpose_rhs), transpose_rhs=transpose_rhs
-    )
-
-
-def _zero_point(g: Trace, given: Value | None, of: Value) -> Value:
+def _zero_point(g: OnnxBuilder, given: Value | None, of: Value) -> Value:
     if given is None:
         return g.constant(0, of.dtype)
     if given.dtype != of.dtype:
         raise ShapeError(f"a zero point is {given.dtype.name}, but its data is {of.dtype.name}")
-    return reshape(g, given, []) if given.count == 1 else given
+    return g.reshape(given, []) if given.count == 1 else given
 
 
-def _accumulator(depth: Extent, a: Value, b: Value, exact: bool) -> str:
+def _accumulator(depth: Extent, a: Value, b: Value, exact: bool) -> DType:
     """ONNX lets an int32 result wrap. A sum that is rescaled afterwards gets 64 bits where it could."""
     largest = (2 ** (8 * a.dtype.itemsize) - 1) * (2 ** (8 * b.dtype.itemsize) - 1)
-    return "int64" if exact and largest * (depth if isinstance(depth, int) else 1) >= 2**31 else "int32"
+    return np.dtype(
+        np.int64 if exact and largest * (depth if isinstance(depth, int) else 1) >= 2**31 else np.int32
+    )
 
 
-def per_row(g: Trace, parameter: Value, a: Value) -> Value:
+def per_row(g: OnnxBuilder, parameter: Value, a: Value) -> Value:
     """A scale or zero point of a left operand, which as a vector has one entry for each row."""
     return unsqueeze(g, parameter, [1]) if parameter.rank == 1 and a.rank > 1 else parameter
 
 
 def int_matmul(
-    g: Trace,
+    g: OnnxBuilder,
     a: Value,
     b: Value,
     a_zero: Value | None,
@@ -77,26 +53,26 @@ def int_matmul(
     transpose_rhs: bool = False,
     exact: bool = True,
 ) -> Value:
-    a, b = _matrices(g, a, b, transpose_rhs)
+    a, b = matrices(g, a, b, transpose_rhs)
     a_zero, b_zero = per_row(g, _zero_point(g, a_zero, a), a), _zero_point(g, b_zero, b)
     operands = [a, b, a_zero, per_row(g, b_zero, b) if transpose_rhs else b_zero]
-    a_type, b_type = a.dtype.name, b.dtype.name
-    dtype = int_contraction_dtype(a_type, b_type, a_type, b_type, _accumulator(a.shape[-1], a, b, exact))
-    shape = int_matmul_shape(a.shape, b.shape, operands[2].shape, operands[3].shape, transpose_rhs)
-    return g.step("IntMatMul", operands, dtype, shape, transpose_rhs=transpose_rhs)
+    op = IntMatmul(
+        _accumulator(a.shape[-1], a, b, exact), not a.is_unsigned, not b.is_unsigned, transpose_rhs
+    )
+    return g.apply(op, *operands)
 
 
-def gemm_operands(g: Trace, call: Call, a: Value, b: Value) -> tuple[Value, Value]:
+def gemm_operands(g: OnnxBuilder, call: Call, a: Value, b: Value) -> tuple[Value, Value]:
     if b.rank != 2:
         raise ShapeError(f"its right operand {show(b.shape)} must be a matrix")
     return (move_axis(g, a, -1, -2) if call.get("transA", 0) and a.rank > 1 else a), b
 
 
-def scaled(g: Trace, x: Value, factor: float) -> Value:
-    return x if factor == 1 else g.op("Mul", x, factor)
+def scaled(g: OnnxBuilder, x: Value, factor: float) -> Value:
+    return x if factor == 1 else g.map("multiply", x, factor)
 
 
-def _gemm(g: Trace, call: Call) -> Value:
+def _gemm(g: OnnxBuilder, call: Call) -> Value:
     alpha, beta, bias = call.get("alpha", 1), call.get("beta", 1), call.optional(2)
     result = matmul(g, *gemm_operands(g, call, call[0], call[1]), bool(call.get("transB", 0)))
     if not result.is_float and (alpha % 1 or beta % 1):
@@ -105,7 +81,7 @@ def _gemm(g: Trace, call: Call) -> Value:
     return cast(g, result, call[0].dtype)
 
 
-def _windowed(g: Trace, call: Call, x: Value, weight: Value, filler: Value) -> tuple[Value, Window]:
+def _windowed(g: OnnxBuilder, call: Call, x: Value, weight: Value, filler: Value) -> tuple[Value, Window]:
     """A channels-last input, padded already if the amounts are symbolic, and the window over it."""
     if x.rank < 3 or weight.rank != x.rank:
         raise ShapeError(
@@ -121,20 +97,14 @@ def _windowed(g: Trace, call: Call, x: Value, weight: Value, filler: Value) -> t
     return x, window
 
 
-def _convolve(g: Trace, x: Value, weight: Value, window: Window, bias: Value | None) -> Value:
-    dtype = float_contraction_dtype(x.dtype.name, weight.dtype.name)
-    result = g.step("Conv", [x, weight], dtype, conv_shape(x.shape, weight.shape, window), window=window)
-    return move_axis(g, add_bias(g, result, bias), -1, 1)
-
-
-def conv(g: Trace, call: Call) -> Value:
+def conv(g: OnnxBuilder, call: Call) -> Value:
     weight = move_axis(g, call[1], 1, -1)
     x, window = _windowed(g, call, move_axis(g, call[0], 1, -1), weight, g.constant(0, call[0].dtype))
-    return _convolve(g, x, weight, window, call.optional(2))
+    return convolve(g, x, weight, call.optional(2), window)
 
 
 def int_conv(
-    g: Trace,
+    g: OnnxBuilder,
     call: Call,
     x: Value,
     weight: Value,
@@ -147,27 +117,20 @@ def int_conv(
     x_zero, w_zero = _zero_point(g, x_zero, x), _zero_point(g, w_zero, weight)
     weight, w_zero = move_axis(g, weight, 1, -1), along(g, w_zero, 0, weight.rank) if w_zero.rank else w_zero
     x, window = _windowed(g, call, x, weight, x_zero)
-    x_type, w_type = x.dtype.name, weight.dtype.name
-    dtype = int_contraction_dtype(
-        x_type, w_type, x_type, w_type, _accumulator(product(weight.shape[1:]), x, weight, exact)
+    accumulator = _accumulator(product(weight.shape[1:]), x, weight, exact)
+    return g.apply(
+        IntConv(accumulator, not x.is_unsigned, not weight.is_unsigned, window), x, weight, x_zero, w_zero
     )
-    shape = int_conv_shape(x.shape, weight.shape, x_zero.shape, w_zero.shape, window)
-    return g.step("IntConv", [x, weight, x_zero, w_zero], dtype, shape, window=window)
 
 
-def _conv_integer(g: Trace, call: Call) -> Value:
+def _conv_integer(g: OnnxBuilder, call: Call) -> Value:
     x = move_axis(g, call[0], 1, -1)
     return move_axis(g, int_conv(g, call, x, call[1], call.optional(2), call.optional(3), exact=False), -1, 1)
 
 
-def _conv_transpose(g: Trace, call: Call) -> Value:
+def _conv_transpose(g: OnnxBuilder, call: Call) -> Value:
     x, groups = move_axis(g, call[0], 1, -1), call.get("group", 1)
-    inputs, outputs, *kernel = call[1].shape
-    if groups == 1:
-        weight = move_axis(g, call[1], 0, -1)
-    else:
-        grouped = move_axis(g, reshape(g, call[1], [groups, inputs // groups, outputs, *kernel]), 1, -1)
-        weight = reshape(g, grouped, [groups * outputs, *kernel, inputs // groups])
+    (inputs, _, *kernel), weight = call[1].shape, outputs_first(g, call[1], groups)
     g.same(x.shape[-1], inputs, "the input and the weight differ in channels")
 
     axes = read_axes(call, x.shape[1:-1], kernel)
@@ -182,7 +145,7 @@ def _conv_transpose(g: Trace, call: Call) -> Value:
         low, high = share_padding(call, max(total, 0))
         axes[i], extra[i] = dataclasses.replace(axis, low=low, high=high), extra[i] + max(-total, 0)
     window = dataclasses.replace(window_of(axes, groups), transposed=True, output_padding=tuple(extra))
-    return _convolve(g, x, weight, window, call.optional(2))
+    return convolve(g, x, weight, call.optional(2), window)
 
 
 OPERATORS: dict[str, Operator] = {

@@ -7,10 +7,11 @@ from collections import Counter
 from collections.abc import Collection
 
 from quantir.errors import InvalidModelError, ShapeError
-from quantir.frontend.onnx.ops.indexing import iota
-from quantir.frontend.onnx.ops.movement import along, common_shape, expand, reshape, transpose
-from quantir.frontend.onnx.ops.reductions import reduce
-from quantir.frontend.onnx.trace import Call, Operator, Trace, Value
+from quantir.frontend.calls import Call
+from quantir.frontend.onnx.builder import OnnxBuilder, Operator
+from quantir.graph import Value
+from quantir.graph.movement import along, transpose
+from quantir.graph.reductions import reduce
 from quantir.shape_library.symbolic import product
 
 Term = tuple[Value, list[str]]
@@ -26,25 +27,25 @@ def _labels(subscripts: str, rank: int) -> list[str]:
     return [*before, *(f".{i}" for i in reversed(range(covered))), *after]
 
 
-def _keep(g: Trace, term: Term, wanted: Collection[str]) -> Term:
+def _keep(g: OnnxBuilder, term: Term, wanted: Collection[str]) -> Term:
     """Take the diagonal where a label repeats, and sum over the labels that are not wanted."""
     x, labels = term
     for axis, label in enumerate(labels):
         if (first := labels.index(label)) != axis:
-            positions = iota(g, g.same(x.shape[first], x.shape[axis], f"the axes {label!r} differ"))
-            x = g.op("Where", g.op("Equal", *(along(g, positions, i, x.rank) for i in (first, axis))), x, 0)
+            positions = g.iota(g.same(x.shape[first], x.shape[axis], f"the axes {label!r} differ"))
+            x = g.map("where", g.map("equal", *(along(g, positions, i, x.rank) for i in (first, axis))), x, 0)
     kept = [axis for axis, label in enumerate(labels) if label in wanted and labels.index(label) == axis]
-    return reduce(g, "Add", x, [i for i in range(x.rank) if i not in kept], keep=False), [
+    return reduce(g, "add", x, [i for i in range(x.rank) if i not in kept], keep=False), [
         labels[i] for i in kept
     ]
 
 
-def _contract(g: Trace, left: Term, right: Term, wanted: Collection[str]) -> Term:
+def _contract(g: OnnxBuilder, left: Term, right: Term, wanted: Collection[str]) -> Term:
     left, right = _keep(g, left, {*wanted, *right[1]}), _keep(g, right, {*wanted, *left[1]})
     sizes = {label: size for x, labels in (left, right) for label, size in zip(labels, x.shape, strict=True)}
     shared = [label for label in left[1] if label in right[1]]
     for label in shared:
-        (sizes[label],) = common_shape((left[0].shape[left[1].index(label)],), (sizes[label],))
+        (sizes[label],) = g.common_shape((left[0].shape[left[1].index(label)],), (sizes[label],))
     batch, summed = (
         [label for label in shared if label in wanted],
         [label for label in shared if label not in wanted],
@@ -53,21 +54,20 @@ def _contract(g: Trace, left: Term, right: Term, wanted: Collection[str]) -> Ter
 
     def matrices(term: Term, *groups: list[str]) -> Value:
         order = [*batch, *groups[0], *groups[1]]
-        x = expand(
-            g,
+        x = g.broadcast(
             transpose(g, term[0], [term[1].index(label) for label in order]),
             [sizes[label] for label in order],
         )
-        return reshape(
-            g, x, [*x.shape[: len(batch)], *(product([sizes[label] for label in group]) for group in groups)]
+        return g.reshape(
+            x, [*x.shape[: len(batch)], *(product([sizes[label] for label in group]) for group in groups)]
         )
 
     labels = [*batch, *rows, *columns]
     result = g.op("MatMul", matrices(left, rows, summed), matrices(right, summed, columns))
-    return reshape(g, result, [sizes[label] for label in labels]), labels
+    return g.reshape(result, [sizes[label] for label in labels]), labels
 
 
-def _einsum(g: Trace, call: Call) -> Value:
+def _einsum(g: OnnxBuilder, call: Call) -> Value:
     equation, subscripts = call.need("equation").replace(" ", ""), r"[a-zA-Z]*(\.\.\.[a-zA-Z]*)?"
     inputs, arrow, output = equation.partition("->")
     parts = inputs.split(",")

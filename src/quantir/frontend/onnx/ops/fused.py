@@ -7,13 +7,18 @@ from collections.abc import Sequence
 import numpy as np
 
 from quantir.errors import UnsupportedError
+from quantir.frontend.calls import Call
+from quantir.frontend.onnx.builder import OnnxBuilder, Operator
 from quantir.frontend.onnx.ops import contractions
-from quantir.frontend.onnx.ops.contractions import matmul, scaled
-from quantir.frontend.onnx.ops.elementwise import cast
-from quantir.frontend.onnx.ops.indexing import gather, iota, look_up
-from quantir.frontend.onnx.ops.movement import expand, move_axis
-from quantir.frontend.onnx.ops.reductions import add_bias, affine, normalize, reduce
-from quantir.frontend.onnx.trace import Call, Operator, Trace, Value
+from quantir.frontend.onnx.ops.contractions import scaled
+from quantir.frontend.onnx.ops.indexing import gather, look_up
+from quantir.frontend.onnx.ops.reductions import affine
+from quantir.graph import Value
+from quantir.graph.casts import cast
+from quantir.graph.composites import normalize, statistics
+from quantir.graph.contractions import add_bias, matmul
+from quantir.graph.movement import move_axis
+from quantir.graph.reductions import reduce
 
 _EPSILON = 1e-12
 
@@ -29,19 +34,19 @@ _ACTIVATIONS: dict[str, tuple[str, ...]] = {
 }
 
 
-def _activate(g: Trace, call: Call, x: Value, parameters: dict[str, float]) -> Value:
+def _activate(g: OnnxBuilder, call: Call, x: Value, parameters: dict[str, float]) -> Value:
     if (name := call.get("activation")) and name not in _ACTIVATIONS:
         raise UnsupportedError(f"the activation {name!r} is not supported. Save the model without fusing it.")
     return g.op(name, x, **parameters) if name else x
 
 
-def _fused_conv(g: Trace, call: Call) -> Value:
+def _fused_conv(g: OnnxBuilder, call: Call) -> Value:
     names = _ACTIVATIONS.get(call.get("activation"), ())
     result = add_bias(g, contractions.conv(g, call), call.optional(3))
     return _activate(g, call, result, dict(zip(names, call.get("activation_params", ()), strict=False)))
 
 
-def _fused_gemm(g: Trace, call: Call) -> Value:
+def _fused_gemm(g: OnnxBuilder, call: Call) -> Value:
     own = {name: call.get(name) for name in call.attributes if not name.startswith("activation")}
     parameters = {
         name.removeprefix("activation_"): call.get(name)
@@ -51,7 +56,7 @@ def _fused_gemm(g: Trace, call: Call) -> Value:
     return _activate(g, call, g.op("Gemm", call[0], call[1], call.optional(2), **own), parameters)
 
 
-def _fused_matmul(g: Trace, call: Call) -> Value:
+def _fused_matmul(g: OnnxBuilder, call: Call) -> Value:
     a, b = (
         move_axis(g, call[i], 0, -2) if call.get(f"transBatch{name}", 0) else call[i]
         for i, name in enumerate("AB")
@@ -60,38 +65,41 @@ def _fused_matmul(g: Trace, call: Call) -> Value:
     return scaled(g, matmul(g, a, b, bool(call.get("transB", 0)) and b.rank > 1), call.get("alpha", 1))
 
 
-def _skip_layer_norm(g: Trace, call: Call) -> list[Value]:
+def _skip_layer_norm(g: OnnxBuilder, call: Call) -> list[Value | None]:
     centre = call.op == "SkipLayerNormalization"
-    total = g.op("Add", add_bias(g, call[0], call.optional(4 if centre else 3)), call[1])
-    normalized, average, inverse = normalize(g, total, [-1], call.get("epsilon", _EPSILON), centre)
-    return [affine(g, normalized, call[2], call.optional(3) if centre else None), average, inverse, total]
+    total = g.map("add", add_bias(g, call[0], call.optional(4 if centre else 3)), call[1])
+    settings = total, [-1], call.get("epsilon", _EPSILON), centre
+    result = affine(g, normalize(g, *settings), call[2], call.optional(3) if centre else None)
+    return [result, *(statistics(g, *settings) if any(call.outputs[1:3]) else [None, None]), total]
 
 
-def _embed(g: Trace, call: Call, parameters: Sequence[Value | None], positions: Value | None) -> list[Value]:
+def _embed(
+    g: OnnxBuilder, call: Call, parameters: Sequence[Value | None], positions: Value | None
+) -> list[Value]:
     """`parameters` are the word, position and segment tables, and the normalization's scale and bias."""
     words, places, segments, gamma, beta = parameters
     assert words and places and gamma
     ids, mask = call[0], call.optional(7)
     call.ignore("mask_index_type")  # ONNX Runtime's CPU kernel counts the mask's ones whatever it is.
-    placed = look_up(g, places, positions) if positions else gather(g, places, iota(g, ids.shape[1]), 0)
-    total = g.op("Add", look_up(g, words, ids), placed)
+    placed = look_up(g, places, positions) if positions else gather(g, places, g.iota(ids.shape[1]), 0)
+    total = g.map("add", look_up(g, words, ids), placed)
     if segments is not None:
-        total = g.op("Add", total, look_up(g, segments, call[1]))
-    lengths = expand(g, g.constant(np.int32(0)), ids.shape[:1])
+        total = g.map("add", total, look_up(g, segments, call[1]))
+    lengths = g.broadcast(g.constant(np.int32(0)), ids.shape[:1])
     if mask is not None:
-        lengths = reduce(g, "Add", cast(g, g.op("Equal", mask, 1), np.int32), [1], keep=False)
+        lengths = reduce(g, "add", cast(g, g.map("equal", mask, 1), np.int32), [1], keep=False)
     return [
-        affine(g, normalize(g, total, [-1], call.get("epsilon", _EPSILON))[0], gamma, beta),
+        affine(g, normalize(g, total, [-1], call.get("epsilon", _EPSILON)), gamma, beta),
         lengths,
         total,
     ]
 
 
-def _embed_layer_norm(g: Trace, call: Call) -> list[Value]:
+def _embed_layer_norm(g: OnnxBuilder, call: Call) -> list[Value]:
     return _embed(g, call, [call[2], call[3], call.optional(4), call[5], call[6]], call.optional(8))
 
 
-def _quantized_embed_layer_norm(g: Trace, call: Call) -> list[Value]:
+def _quantized_embed_layer_norm(g: OnnxBuilder, call: Call) -> list[Value]:
     parameters = [
         g.op("DequantizeLinear", call[2 + i], call[8 + i], call[13 + i])
         if i != 2 or call.optional(4)
@@ -110,8 +118,8 @@ MICROSOFT_OPERATORS: dict[str, Operator] = {
     "FusedMatMul": _fused_matmul,
     "Gelu": lambda g, call: g.op("Gelu", call[0]),
     "QEmbedLayerNormalization": _quantized_embed_layer_norm,
-    "QuickGelu": lambda g, call: g.op(
-        "Mul", call[0], g.op("Sigmoid", scaled(g, call[0], call.get("alpha", 1.702)))
+    "QuickGelu": lambda g, call: g.map(
+        "multiply", call[0], g.map("sigmoid", scaled(g, call[0], call.get("alpha", 1.702)))
     ),
     "SkipLayerNormalization": _skip_layer_norm,
     "SkipSimplifiedLayerNormalization": _skip_layer_norm,

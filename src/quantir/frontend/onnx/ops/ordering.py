@@ -2,43 +2,36 @@
 
 from __future__ import annotations
 
-import numpy as np
-
 from quantir.errors import ShapeError
-from quantir.frontend.onnx.ops.elementwise import cast, widened
-from quantir.frontend.onnx.ops.indexing import extend, iota
-from quantir.frontend.onnx.ops.movement import along, narrow, reshape, squeeze
-from quantir.frontend.onnx.ops.reductions import reduce
-from quantir.frontend.onnx.trace import Call, Operator, Trace, Value
+from quantir.frontend.calls import Call
+from quantir.frontend.onnx.builder import OnnxBuilder, Operator
+from quantir.graph import Value
+from quantir.graph.casts import cast, widened
+from quantir.graph.movement import along, extend, narrow, reverse, squeeze, take_along
+from quantir.graph.reductions import argsort, reduce, scan
 from quantir.shape_library.movement import axis_in
 from quantir.shape_library.symbolic import Extent
 
 
-def _wide(g: Trace, x: Value) -> Value:
-    return widened(g, x) if x.is_float else cast(g, x, np.int64)
-
-
-def _one_integer(g: Trace, value: Value, what: str) -> Extent:
+def _one_integer(g: OnnxBuilder, value: Value, what: str) -> Extent:
     if value.count != 1:
         raise ShapeError(f"its {what} has {value.count} elements, but must have one")
-    return g.extents(reshape(g, value, []))[0]
+    return g.extents(g.reshape(value, []))[0]
 
 
-def running_sum(g: Trace, x: Value, axis: int, exclusive: bool = False, reverse: bool = False) -> Value:
+def running_sum(
+    g: OnnxBuilder, x: Value, axis: int, exclusive: bool = False, backwards: bool = False
+) -> Value:
     size = x.shape[axis]
 
-    def oriented(value: Value) -> Value:
-        return narrow(g, value, axis, size - 1, size, step=-1) if reverse else value
-
-    terms = oriented(_wide(g, x))
+    terms = reverse(g, x, [axis] if backwards else [])
     if exclusive:  # Shifted, because subtracting an element again would keep its rounding error, or its NaN.
         before = [int(i == axis) for i in range(x.rank)]
         terms = narrow(g, extend(g, terms, before, [0] * x.rank, g.constant(0, terms.dtype)), axis, 0, size)
-    sums = g.step("CumSum", [terms], terms.dtype, terms.shape, axis=axis)
-    return cast(g, oriented(sums), x.dtype)
+    return reverse(g, scan(g, "add", terms, axis), [axis] if backwards else [])
 
 
-def _cumulative_sum(g: Trace, call: Call) -> Value:
+def _cumulative_sum(g: OnnxBuilder, call: Call) -> Value:
     x, axis = call[0], _one_integer(g, call[1], "axis")
     options = bool(call.get("exclusive", 0)), bool(call.get("reverse", 0))
     if isinstance(axis, int):
@@ -47,50 +40,47 @@ def _cumulative_sum(g: Trace, call: Call) -> Value:
         g.require_at_most(low, high, f"its axis is out of range for rank {x.rank}")
     result, chosen = running_sum(g, x, 0, *options), g.op("Mod", g.holding(axis), x.rank)
     for other in range(1, x.rank):
-        result = g.op("Where", g.op("Equal", chosen, other), running_sum(g, x, other, *options), result)
+        result = g.map("where", g.map("equal", chosen, other), running_sum(g, x, other, *options), result)
     return result
 
 
-def _top_k(g: Trace, call: Call) -> list[Value]:
+def _top_k(g: OnnxBuilder, call: Call) -> list[Value]:
     """Equal elements keep their order, and NaN is larger than every number."""
     call.ignore("sorted")  # Without it any order will do.
     x, axis = call[0], axis_in(call.get("axis", -1), call[0].rank)
     count = call.need("k") if call.opset < 10 else _one_integer(g, call[1], "k")
     for low, high in ((0, count), (count, x.shape[axis])):
         g.require_at_most(low, high, f"k must be from 0 to the axis's size of {x.shape[axis]}")
-    keys = _wide(g, x)
-    if x.dtype == np.uint64:
-        keys = g.op("BitwiseXor", keys, -(2**63))
-    order = g.step("ArgSort", [keys], np.int64, x.shape, axis=axis, descending=bool(call.get("largest", 1)))
-    indices = narrow(g, order, axis, 0, count)
-    return [g.op("GatherElements", x, indices, axis=axis), indices]
+    indices = narrow(g, argsort(g, x, axis, bool(call.get("largest", 1))), axis, 0, count)
+    return [take_along(g, x, indices, axis), indices]
 
 
-def _hardmax(g: Trace, call: Call) -> Value:
+def _hardmax(g: OnnxBuilder, call: Call) -> Value:
     """Before opset 13, all axes from `axis` on count as one."""
     x = call[0]
     axis = axis_in(call.get("axis", -1 if call.opset >= 13 else 1), x.rank)
     rows = x if call.opset >= 13 else g.op("Flatten", x, axis=axis)
     axis = axis if call.opset >= 13 else 1
-    first = _position_of_extremum(g, "Max", rows, axis)
-    hot = g.op("Equal", first, along(g, iota(g, rows.shape[axis]), axis, rows.rank))
-    return reshape(g, cast(g, hot, x.dtype), x.shape)
+    first = _position_of_extremum(g, "maximum", rows, axis)
+    hot = g.map("equal", first, along(g, g.iota(rows.shape[axis]), axis, rows.rank))
+    return g.reshape(cast(g, hot, x.dtype), x.shape)
 
 
-def _position_of_extremum(g: Trace, combine: str, x: Value, axis: int, last: bool = False) -> Value:
+def _position_of_extremum(g: OnnxBuilder, combine: str, x: Value, axis: int, last: bool = False) -> Value:
     """Where the first or last maximum or minimum is, with the axis kept. A NaN counts as either."""
     x = widened(g, x)
-    found = g.op("Equal", x, reduce(g, combine, x, [axis]))
-    found = g.op("Or", found, g.op("IsNaN", x)) if x.is_float else found
+    found = g.map("equal", x, reduce(g, combine, x, [axis]))
+    found = g.map("or", found, g.op("IsNaN", x)) if x.is_float else found
     elsewhere = g.holding(0 if last else x.shape[axis] - 1)
-    positions = g.op("Where", found, along(g, iota(g, x.shape[axis]), axis, x.rank), elsewhere)
-    return reduce(g, "Max" if last else "Min", positions, [axis])
+    positions = g.map("where", found, along(g, g.iota(x.shape[axis]), axis, x.rank), elsewhere)
+    return reduce(g, "maximum" if last else "minimum", positions, [axis])
 
 
-def _arg_extremum(g: Trace, call: Call) -> Value:
+def _arg_extremum(g: OnnxBuilder, call: Call) -> Value:
     x, axis = call[0], axis_in(call.get("axis", 0), call[0].rank)
     g.require_at_most(1, x.shape[axis], f"axis {axis} is empty, so it has no extremum")
-    result = _position_of_extremum(g, call.op.removeprefix("Arg"), x, axis, call.get("select_last_index", 0))
+    function = "maximum" if call.op == "ArgMax" else "minimum"
+    result = _position_of_extremum(g, function, x, axis, call.get("select_last_index", 0))
     return result if call.get("keepdims", 1) else squeeze(g, result, [axis])
 
 

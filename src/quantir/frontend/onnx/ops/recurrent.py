@@ -8,21 +8,17 @@ from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 from quantir.errors import InvalidModelError
-from quantir.frontend.onnx.ops.contractions import matmul
+from quantir.frontend.calls import Call
+from quantir.frontend.onnx.builder import OnnxBuilder, Operator
 from quantir.frontend.onnx.ops.indexing import gather
-from quantir.frontend.onnx.ops.movement import (
-    along,
-    concatenate,
-    expand,
-    move_axis,
-    require_shape,
-    split,
-    unsqueeze,
-)
+from quantir.frontend.onnx.ops.movement import require_shape
 from quantir.frontend.onnx.ops.qoperators import dynamic_matmul
-from quantir.frontend.onnx.ops.reductions import add_bias, require_all
+from quantir.frontend.onnx.ops.reductions import require_all
 from quantir.frontend.onnx.ops.unsupported import record_refusal
-from quantir.frontend.onnx.trace import Call, Operator, Trace, Value
+from quantir.graph import Value
+from quantir.graph.contractions import add_bias, matmul
+from quantir.graph.movement import along, concatenate, move_axis, split, unsqueeze
+from quantir.graph.recurrent import lstm_cell
 from quantir.shape_library.symbolic import Extent
 
 MAX_LENGTH = 256
@@ -44,15 +40,15 @@ _ACTIVATIONS: dict[str, dict[str, float | None]] = {
 }
 
 
-def _activate(g: Trace, name: str, parameters: Mapping[str, Any], x: Value) -> Value:
+def _activate(g: OnnxBuilder, name: str, parameters: Mapping[str, Any], x: Value) -> Value:
     if name == "Affine":
-        return g.op("Add", g.op("Mul", x, parameters["alpha"]), parameters["beta"])
+        return g.map("add", g.map("multiply", x, parameters["alpha"]), parameters["beta"])
     if name == "ScaledTanh":
-        return g.op("Mul", g.op("Tanh", g.op("Mul", x, parameters["beta"])), parameters["alpha"])
+        return g.map("multiply", g.map("tanh", g.map("multiply", x, parameters["beta"])), parameters["alpha"])
     return g.op(name, x, **parameters)
 
 
-def _activations(g: Trace, call: Call, usual: Sequence[str]) -> Iterator[Activation]:
+def _activations(g: OnnxBuilder, call: Call, usual: Sequence[str]) -> Iterator[Activation]:
     """Each takes the next alpha and beta if it has a use for them. RNN's default names two, even for one."""
     names, spellings = call.get("activations", usual), {name.lower(): name for name in _ACTIVATIONS}
     if len(names) != len(usual) and (call.op, len(names)) != ("RNN", 2):
@@ -71,7 +67,7 @@ def _activations(g: Trace, call: Call, usual: Sequence[str]) -> Iterator[Activat
 class _Direction:
     """The parameters of one direction."""
 
-    g: Trace
+    g: OnnxBuilder
     call: Call
     index: int
     size: Extent
@@ -97,7 +93,7 @@ class _Direction:
     def inputs(self, x: Value, gates: int) -> Value:
         """What the input and both biases add to the gates, at every step."""
         first, second = self.biases(gates)
-        return add_bias(self.g, self.projection(_W)(x), first and self.g.op("Add", first, second))
+        return add_bias(self.g, self.projection(_W)(x), first and add_bias(self.g, first, second))
 
     def gate(self, which: int, x: Value) -> Value:
         clip = self.call.get("clip")
@@ -109,12 +105,12 @@ Cell: TypeAlias = tuple[Value, Callable[..., list[Value]]]
 next states."""
 
 
-def _rnn(g: Trace, d: _Direction, x: Value) -> Cell:
+def _rnn(g: OnnxBuilder, d: _Direction, x: Value) -> Cell:
     recur = d.projection(_R)
-    return d.inputs(x, 1), lambda inputs, hidden: [d.gate(0, g.op("Add", inputs, recur(hidden)))]
+    return d.inputs(x, 1), lambda inputs, hidden: [d.gate(0, g.map("add", inputs, recur(hidden)))]
 
 
-def _gru(g: Trace, d: _Direction, x: Value) -> Cell:
+def _gru(g: OnnxBuilder, d: _Direction, x: Value) -> Cell:
     sizes, (input_bias, bias) = [2 * d.size, d.size], d.biases(3)
     weights = split(g, gather(g, d.call[_R], g.constant(d.index), 0), 0, sizes)
     biases = split(g, bias, 0, sizes) if bias else [None, None]
@@ -124,38 +120,44 @@ def _gru(g: Trace, d: _Direction, x: Value) -> Cell:
 
     def step(inputs: Value, hidden: Value) -> list[Value]:
         gates, candidate = split(g, inputs, 1, sizes)
-        keep, reset = split(g, d.gate(0, g.op("Add", gates, recur(0, hidden))), 1, [d.size] * 2)
+        keep, reset = split(g, d.gate(0, g.map("add", gates, recur(0, hidden))), 1, [d.size] * 2)
         if d.call.get("linear_before_reset", 0):
-            recalled = g.op("Mul", reset, recur(1, hidden))
+            recalled = g.map("multiply", reset, recur(1, hidden))
         else:
-            recalled = recur(1, g.op("Mul", reset, hidden))
-        candidate = d.gate(1, g.op("Add", candidate, recalled))
-        return [g.op("Add", g.op("Mul", g.op("Sub", 1, keep), candidate), g.op("Mul", keep, hidden))]
+            recalled = recur(1, g.map("multiply", reset, hidden))
+        candidate = d.gate(1, g.map("add", candidate, recalled))
+        return [
+            g.map(
+                "add",
+                g.map("multiply", g.map("subtract", 1, keep), candidate),
+                g.map("multiply", keep, hidden),
+            )
+        ]
 
     return add_bias(g, d.projection(_W)(x), input_bias), step
 
 
-def _lstm(g: Trace, d: _Direction, x: Value) -> Cell:
+def _lstm(g: OnnxBuilder, d: _Direction, x: Value) -> Cell:
     """As in ONNX Runtime, `clip` bounds the gates and not the cell."""
     recur, weights = d.projection(_R), d.own(_PEEPHOLES)
-    peepholes = split(g, weights, 0, [d.size] * 3) if weights else []
-
-    def gate(index: int, total: Value, cell: Value) -> Value:
-        return d.gate(0, g.op("Add", total, g.op("Mul", peepholes[index], cell)) if peepholes else total)
+    peepholes = [split(g, weights, 0, [d.size] * 3)[i] for i in (0, 2, 1)] if weights else []
+    activations: list[Activation] = [
+        functools.partial(d.gate, 0),
+        functools.partial(d.gate, 1),
+        d.activations[2],
+    ]
 
     def step(inputs: Value, hidden: Value, cell: Value) -> list[Value]:
-        admit, output, forget, candidate = split(g, g.op("Add", inputs, recur(hidden)), 1, [d.size] * 4)
-        admit = gate(0, admit, cell)
-        forget = g.op("Sub", 1, admit) if d.call.get("input_forget", 0) else gate(2, forget, cell)
-        cell = g.op("Add", g.op("Mul", forget, cell), g.op("Mul", admit, d.gate(1, candidate)))
-        return [g.op("Mul", gate(1, output, cell), d.activations[2](cell)), cell]
+        admit, output, forget, candidate = split(g, g.map("add", inputs, recur(hidden)), 1, [d.size] * 4)
+        coupled = bool(d.call.get("input_forget", 0))
+        return lstm_cell(g, [admit, forget, output, candidate], cell, activations, peepholes, coupled)
 
     return d.inputs(x, 4), step
 
 
 @dataclass(frozen=True)
 class _Kind:
-    cell: Callable[[Trace, _Direction, Value], Cell]
+    cell: Callable[[OnnxBuilder, _Direction, Value], Cell]
     activations: Sequence[str]
     states: Sequence[int]
 
@@ -167,19 +169,19 @@ _KINDS = {
 }
 
 
-def _unroll(g: Trace, kind: _Kind, d: _Direction, x: Value, times: Sequence[int]) -> list[Value]:
+def _unroll(g: OnnxBuilder, kind: _Kind, d: _Direction, x: Value, times: Sequence[int]) -> list[Value]:
     """All hidden states, and the last of each state, for `x` of [sequence, batch, features].
 
     Past a sequence's length its outputs are 0, and so are the last states of an empty one.
     """
     (inputs, step), lengths = kind.cell(g, d, x), d.call.optional(_LENGTHS)
-    zeros = expand(g, g.constant(0, x.dtype), [x.shape[1], d.size])
+    zeros = g.broadcast(g.constant(0, x.dtype), [x.shape[1], d.size])
     states, outputs = [d.own(position, d.call.get("layout", 0)) or zeros for position in kind.states], {}
 
     def while_running(time: int, value: Value, otherwise: Value | int) -> Value:
         if lengths is None:
             return value
-        return g.op("Where", along(g, g.op("Less", time, lengths), 0, 2), value, otherwise)
+        return g.map("where", along(g, g.map("less", time, lengths), 0, 2), value, otherwise)
 
     for time in times:
         following = step(gather(g, inputs, g.constant(time), 0), *states)
@@ -188,7 +190,7 @@ def _unroll(g: Trace, kind: _Kind, d: _Direction, x: Value, times: Sequence[int]
     return [concatenate(g, [outputs[t] for t in sorted(times)], 0), *(while_running(0, s, 0) for s in states)]
 
 
-def _check_inputs(g: Trace, call: Call, kind: _Kind, length: Extent, state: Sequence[Extent]) -> None:
+def _check_inputs(g: OnnxBuilder, call: Call, kind: _Kind, length: Extent, state: Sequence[Extent]) -> None:
     directions, batch, size = state
     initial = (batch, directions, size) if call.get("layout", 0) else state
     shapes = {_LENGTHS: [batch], **dict.fromkeys(kind.states, initial)}
@@ -197,11 +199,11 @@ def _check_inputs(g: Trace, call: Call, kind: _Kind, length: Extent, state: Sequ
             wanted = shapes.get(position, [directions, *given.shape[1:]])
             require_shape(g, given, wanted, f"its input {position}")
     if (lengths := call.optional(_LENGTHS)) is not None:
-        inside = g.op("Equal", g.op("Clip", lengths, 0, g.holding(length, lengths.dtype)), lengths)
+        inside = g.map("equal", g.op("Clip", lengths, 0, g.holding(length, lengths.dtype)), lengths)
         require_all(g, inside, f"its sequence_lens must be from 0 to {length}")
 
 
-def _recurrent(g: Trace, call: Call) -> list[Value]:
+def _recurrent(g: OnnxBuilder, call: Call) -> list[Value]:
     kind, layout = _KINDS[call.op.removeprefix("DynamicQuantize")], call.choice("layout", 0, 1)
     directions, x = _DIRECTIONS[call.choice("direction", *_DIRECTIONS)], move_axis(g, call[_X], layout, 0)
     length, batch, _ = x.shape

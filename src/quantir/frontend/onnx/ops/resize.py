@@ -10,12 +10,15 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from quantir.errors import ShapeError, UnsupportedError
-from quantir.frontend.onnx.ops.elementwise import cast, widened
-from quantir.frontend.onnx.ops.indexing import flat_index, gather, iota
-from quantir.frontend.onnx.ops.movement import along, expand, require_shape, reshape
+from quantir.frontend.calls import Call
+from quantir.frontend.onnx.builder import OnnxBuilder, Operator
+from quantir.frontend.onnx.ops.indexing import flat_index, gather
+from quantir.frontend.onnx.ops.movement import require_shape
 from quantir.frontend.onnx.ops.reductions import require_all
 from quantir.frontend.onnx.ops.unsupported import refuse
-from quantir.frontend.onnx.trace import Call, Operator, Trace, Value
+from quantir.graph import Value
+from quantir.graph.casts import cast, widened
+from quantir.graph.movement import along
 from quantir.shape_library.movement import axes_in
 from quantir.shape_library.symbolic import Extent, maximum, minimum, product
 
@@ -31,51 +34,53 @@ _TRANSFORMATIONS = (
 )
 
 
-def as_float(g: Trace, size: Extent, dtype: DTypeLike = np.float32) -> Value:
+def as_float(g: OnnxBuilder, size: Extent, dtype: DTypeLike = np.float32) -> Value:
     return cast(g, g.holding(size), dtype)
 
 
-def _coordinates(g: Trace, call: Call, size: Extent, resized: Extent, scale: Value) -> Value:
+def _coordinates(g: OnnxBuilder, call: Call, size: Extent, resized: Extent, scale: Value) -> Value:
     """Where each output index lies on the input axis."""
     mode = call.get("coordinate_transformation_mode", "half_pixel" if call.opset > 10 else "asymmetric")
-    index = cast(g, iota(g, resized), np.float32)
+    index = cast(g, g.iota(resized), np.float32)
     if mode == "asymmetric":
-        return g.op("Div", index, scale)
+        return g.map("divide", index, scale)
     if mode == "align_corners":
-        return g.op("Div", g.op("Mul", index, as_float(g, size - 1)), as_float(g, maximum(resized - 1, 1)))
-    centre = g.op("Div", g.op("Add", index, 0.5), scale)
+        return g.map(
+            "divide", g.map("multiply", index, as_float(g, size - 1)), as_float(g, maximum(resized - 1, 1))
+        )
+    centre = g.map("divide", g.map("add", index, 0.5), scale)
     if mode == "tf_half_pixel_for_nn":
         return centre
-    source = g.op("Sub", centre, 0.5)
+    source = g.map("subtract", centre, 0.5)
     if mode == "half_pixel":
         return source
     if mode == "pytorch_half_pixel":  # A single output reads index 0.
-        return g.op("Mul", source, as_float(g, minimum(resized - 1, 1)))
-    unused = g.op("Sub", as_float(g, size), g.op("Div", as_float(g, resized), scale))
-    return g.op("Add", source, g.op("Mul", unused, 0.5))
+        return g.map("multiply", source, as_float(g, minimum(resized - 1, 1)))
+    unused = g.map("subtract", as_float(g, size), g.map("divide", as_float(g, resized), scale))
+    return g.map("add", source, g.map("multiply", unused, 0.5))
 
 
-def _nearest(g: Trace, call: Call, source: Value, scale: Value) -> Value:
+def _nearest(g: OnnxBuilder, call: Call, source: Value, scale: Value) -> Value:
     if call.opset <= 10:  # The standard is silent, and this is what ONNX Runtime does.
-        return g.op("Where", g.op("Less", scale, 1), g.op("Ceil", source), g.op("Floor", source))
+        return g.map("where", g.map("less", scale, 1), g.map("ceil", source), g.map("floor", source))
     mode = call.choice("nearest_mode", "round_prefer_floor", "round_prefer_ceil", "floor", "ceil")
     if mode == "round_prefer_floor":
-        return g.op("Ceil", g.op("Sub", source, 0.5))
+        return g.map("ceil", g.map("subtract", source, 0.5))
     if mode == "round_prefer_ceil":
-        return g.op("Floor", g.op("Add", source, 0.5))
+        return g.map("floor", g.map("add", source, 0.5))
     return g.op(mode.capitalize(), source)
 
 
-def _cubic_weight(g: Trace, distance: Value, a: float, near: bool) -> Value:
+def _cubic_weight(g: OnnxBuilder, distance: Value, a: float, near: bool) -> Value:
     """Keys' cubic convolution kernel, by Horner's rule."""
     first, *others = (a + 2, -a - 3, 0, 1) if near else (a, -5 * a, 8 * a, -4 * a)
     weight = g.constant(first, np.float32)
     for coefficient in others:
-        weight = g.op("Add", g.op("Mul", weight, distance), coefficient)
+        weight = g.map("add", g.map("multiply", weight, distance), coefficient)
     return weight
 
 
-def _resize_axis(g: Trace, call: Call, x: Value, axis: int, resized: Extent, scale: Value) -> Value:
+def _resize_axis(g: OnnxBuilder, call: Call, x: Value, axis: int, resized: Extent, scale: Value) -> Value:
     def read(position: Value) -> Value:
         index = g.op("Clip", cast(g, position, np.int64), 0, g.holding(x.shape[axis] - 1))
         return gather(g, x, index, axis)
@@ -85,17 +90,17 @@ def _resize_axis(g: Trace, call: Call, x: Value, axis: int, resized: Extent, sca
         return read(_nearest(g, call, source, scale))
     terms = []
     for tap in (0, 1) if mode == "linear" else (-1, 0, 1, 2):
-        position = g.op("Add", g.op("Floor", source), tap)
-        distance = g.op("Abs", g.op("Sub", source, position))
+        position = g.map("add", g.map("floor", source), tap)
+        distance = g.map("abs", g.map("subtract", source, position))
         if mode == "linear":
-            weight = g.op("Sub", 1, distance)
+            weight = g.map("subtract", 1, distance)
         else:
             weight = _cubic_weight(g, distance, call.get("cubic_coeff_a", -0.75), tap in (0, 1))
-        terms.append(g.op("Mul", read(position), along(g, cast(g, weight, x.dtype), axis, x.rank)))
+        terms.append(g.map("multiply", read(position), along(g, cast(g, weight, x.dtype), axis, x.rank)))
     return g.op("Sum", *terms)
 
 
-def _scaled_size(g: Trace, size: Extent, scale: Value) -> Extent:
+def _scaled_size(g: OnnxBuilder, size: Extent, scale: Value) -> Extent:
     """The floor of a float32 product. A symbolic size is multiplied by a fraction where that gives the same.
 
     It does if the scale's error is too small to round a whole product down, or any other up to a whole one.
@@ -104,17 +109,17 @@ def _scaled_size(g: Trace, size: Extent, scale: Value) -> Extent:
         simple = Fraction(known).limit_denominator(_LARGEST_DENOMINATOR)
         if -(2**-25) <= 1 - simple / Fraction(known) <= 2**-24:
             return size * simple.numerator // simple.denominator
-    return g.extents(cast(g, g.op("Mul", scale, as_float(g, size)), np.int64))[0]
+    return g.extents(cast(g, g.map("multiply", scale, as_float(g, size)), np.int64))[0]
 
 
-def _targets(g: Trace, call: Call, sizes: list[Extent]) -> list[tuple[Extent, Value]]:
+def _targets(g: OnnxBuilder, call: Call, sizes: list[Extent]) -> list[tuple[Extent, Value]]:
     """The new size of each axis, and the scale that maps coordinates."""
     if (given := call.optional(3)) is not None and given.count != 0:
         if (scales := call.optional(2)) is not None:
             g.require_zero(scales.count, "it has both scales and sizes")
         resized = g.extents(given)
         return [
-            (n, g.op("Div", as_float(g, n), as_float(g, size)))
+            (n, g.map("divide", as_float(g, n), as_float(g, size)))
             for n, size in zip(resized, sizes, strict=True)
         ]
     scales = (
@@ -124,12 +129,12 @@ def _targets(g: Trace, call: Call, sizes: list[Extent]) -> list[tuple[Extent, Va
     )
     if scales.shape != (len(sizes),):
         raise ShapeError(f"it has {scales.count} scales for {len(sizes)} axes")
-    require_all(g, g.op("Greater", scales, 0), "its scales must be positive")
+    require_all(g, g.map("greater", scales, 0), "its scales must be positive")
     factors = [gather(g, scales, g.constant(i), 0) for i in range(len(sizes))]
     return [(_scaled_size(g, size, scale), scale) for size, scale in zip(sizes, factors, strict=True)]
 
 
-def _resize(g: Trace, call: Call) -> Value:
+def _resize(g: OnnxBuilder, call: Call) -> Value:
     nearest = call.choice("mode", "nearest", "linear", "cubic") == "nearest"
     call.only("antialias", 0)
     call.only("keep_aspect_ratio_policy", "stretch")
@@ -145,31 +150,33 @@ def _resize(g: Trace, call: Call) -> Value:
             x = _resize_axis(g, call, x, axis, resized, scale)
     if not (nearest or call[0].is_float):
         limits = np.iinfo(call[0].dtype)
-        x = g.op("Clip", g.op("Round", x), limits.min, limits.max)
+        x = g.op("Clip", g.map("round", x), limits.min, limits.max)
     return cast(g, x, call[0].dtype)
 
 
-def _taps(g: Trace, call: Call, coordinate: Value, size: Extent) -> list[tuple[Value, Value, Value]]:
+def _taps(g: OnnxBuilder, call: Call, coordinate: Value, size: Extent) -> list[tuple[Value, Value, Value]]:
     """The index and the weight of each element that a coordinate in [-1, 1] reads, and whether it exists."""
     corners, last = call.get("align_corners", 0), as_float(g, size - 1, coordinate.dtype)
-    source = g.op("Mul", g.op("Add", coordinate, 1), last if corners else as_float(g, size, coordinate.dtype))
-    source = g.op("Mul", source if corners else g.op("Sub", source, 1), 0.5)
+    source = g.map(
+        "multiply", g.map("add", coordinate, 1), last if corners else as_float(g, size, coordinate.dtype)
+    )
+    source = g.map("multiply", source if corners else g.map("subtract", source, 1), 0.5)
     if call.get("padding_mode") == "border":
         source = g.op("Clip", source, 0, last)
     if call.get("mode") == "nearest":
-        taps = [(g.op("Round", source), g.constant(1, source.dtype))]
+        taps = [(g.map("round", source), g.constant(1, source.dtype))]
     else:
-        low = g.op("Floor", source)
-        fraction = g.op("Sub", source, low)
-        taps = [(low, g.op("Sub", 1, fraction)), (g.op("Add", low, 1), fraction)]
-    exist = [g.op("Equal", g.op("Clip", position, 0, last), position) for position, _ in taps]
+        low = g.map("floor", source)
+        fraction = g.map("subtract", source, low)
+        taps = [(low, g.map("subtract", 1, fraction)), (g.map("add", low, 1), fraction)]
+    exist = [g.map("equal", g.op("Clip", position, 0, last), position) for position, _ in taps]
     return [
-        (cast(g, g.op("Where", exists, position, 0), np.int64), weight, exists)
+        (cast(g, g.map("where", exists, position, 0), np.int64), weight, exists)
         for exists, (position, weight) in zip(exist, taps, strict=True)
     ]
 
 
-def _grid_sample(g: Trace, call: Call) -> Value | list[Value]:
+def _grid_sample(g: OnnxBuilder, call: Call) -> Value | list[Value]:
     mode = call.choice("mode", "linear", "nearest", "cubic", "bilinear", "bicubic")
     if "cubic" in mode or call.choice("padding_mode", "zeros", "border", "reflection") == "reflection":
         remedy = "Use the mode linear or nearest, and pad with zeros or the border."
@@ -178,19 +185,21 @@ def _grid_sample(g: Trace, call: Call) -> Value | list[Value]:
     x = x if x.is_float or mode == "nearest" else cast(g, x, np.float64)
     batch, channels, *sizes = x.shape
     require_shape(g, grid, [batch, *grid.shape[1 : x.rank - 1], len(sizes)], "its grid")
-    points = reshape(g, grid, [batch, 1, product(grid.shape[1:-1]), len(sizes)])
+    points = g.reshape(grid, [batch, 1, product(grid.shape[1:-1]), len(sizes)])
     axes = [_taps(g, call, gather(g, points, g.constant(-1 - i), -1), size) for i, size in enumerate(sizes)]
-    flat, terms = reshape(g, x, [batch, channels, product(sizes)]), []
+    flat, terms = g.reshape(x, [batch, channels, product(sizes)]), []
     for corner in itertools.product(*axes):
         positions, weights, exist = zip(*corner, strict=True)
-        index = expand(g, flat_index(g, positions, sizes), [batch, channels, points.shape[2]])
+        index = g.broadcast(flat_index(g, positions, sizes), [batch, channels, points.shape[2]])
         read = g.op("GatherElements", flat, index, axis=2)
         if mode != "nearest":
-            read = g.op(
-                "Mul", read, cast(g, functools.reduce(functools.partial(g.op, "Mul"), weights), x.dtype)
+            read = g.map(
+                "multiply",
+                read,
+                cast(g, functools.reduce(functools.partial(g.map, "multiply"), weights), x.dtype),
             )
-        terms.append(g.op("Where", functools.reduce(functools.partial(g.op, "And"), exist), read, 0))
-    return cast(g, reshape(g, g.op("Sum", *terms), [batch, channels, *grid.shape[1:-1]]), call[0].dtype)
+        terms.append(g.map("where", functools.reduce(functools.partial(g.map, "and"), exist), read, 0))
+    return cast(g, g.reshape(g.op("Sum", *terms), [batch, channels, *grid.shape[1:-1]]), call[0].dtype)
 
 
 OPERATORS: dict[str, Operator] = {"GridSample": _grid_sample, "Resize": _resize, "Upsample": _resize}

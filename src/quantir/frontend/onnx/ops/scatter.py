@@ -5,21 +5,23 @@ from __future__ import annotations
 import numpy as np
 
 from quantir.errors import ShapeError
-from quantir.frontend.onnx.ops.elementwise import cast, widened
-from quantir.frontend.onnx.ops.indexing import coordinates_of, iota
-from quantir.frontend.onnx.ops.movement import along, concatenate, expand, narrow, require_shape, reshape
+from quantir.frontend.calls import Call
+from quantir.frontend.onnx.builder import OnnxBuilder, Operator
+from quantir.frontend.onnx.ops.indexing import coordinates, coordinates_of, from_front
+from quantir.frontend.onnx.ops.movement import require_shape
 from quantir.frontend.onnx.ops.ordering import running_sum
-from quantir.frontend.onnx.ops.reductions import reduce
 from quantir.frontend.onnx.ops.unsupported import refuse
-from quantir.frontend.onnx.trace import Call, Operator, Trace, Value
-from quantir.shape_library import show
+from quantir.graph import Value
+from quantir.graph.casts import cast, widened
+from quantir.graph.movement import along, concatenate, narrow, put_along, scatter, unsqueeze
+from quantir.graph.reductions import reduce
 from quantir.shape_library.movement import axis_in
-from quantir.shape_library.symbolic import maximum, minimum, product
+from quantir.shape_library.symbolic import maximum, minimum
 
-_COMBINE = {"none": None, "add": "Add", "mul": "Mul", "max": "Max", "min": "Min"}
+_COMBINE = {"none": "", "add": "add", "mul": "multiply", "max": "maximum", "min": "minimum"}
 
 
-def _scatter(g: Trace, call: Call) -> Value | list[Value]:
+def _scatter(g: OnnxBuilder, call: Call) -> Value | list[Value]:
     """Updates are applied in row-major order, so the last one for an element wins."""
     x, indices, updates = call[0], call[1], call[2]
     if (reduction := call.choice("reduction", *_COMBINE, "mean")) == "mean":
@@ -30,31 +32,25 @@ def _scatter(g: Trace, call: Call) -> Value | list[Value]:
     if combine := _COMBINE[reduction]:
         x, updates = widened(g, x), widened(g, updates)
     if call.op == "ScatterND":
-        *leading, depth = indices.shape
-        if not isinstance(depth, int) or depth > x.rank:
-            raise ShapeError(f"the indices {show(indices.shape)} do not address the data {show(x.shape)}")
-        require_shape(g, updates, [*leading, *x.shape[depth:]], "its update tensor")
-        rows = product(leading)
-        operands = [x, reshape(g, indices, [rows, depth]), reshape(g, updates, [rows, *x.shape[depth:]])]
-        result = g.step("ScatterND", operands, x.dtype, x.shape, combine=combine)
+        if indices.shape[-1] == 0:  # Each update is a whole tensor, and so the one entry of a new axis.
+            x, indices = unsqueeze(g, x, [0]), g.broadcast(g.constant(0), (*indices.shape[:-1], 1))
+        columns, follows = coordinates(g, x, indices, 0)
+        require_shape(g, updates, [*indices.shape[:-1], *x.shape[len(columns) :]], "its update tensor")
+        result = g.reshape(scatter(g, x, updates, columns, follows, combine), call[0].shape)
     else:
-        if indices.rank != x.rank:
-            raise ShapeError(f"the data {show(x.shape)} and the indices {show(indices.shape)} differ in rank")
-        require_shape(g, updates, indices.shape, "its update tensor")
         axis = axis_in(call.get("axis", 0), x.rank)
-        result = g.step(
-            "ScatterElements", [x, indices, updates], x.dtype, x.shape, combine=combine, axis=axis
-        )
+        require_shape(g, updates, indices.shape, "its update tensor")
+        result = put_along(g, x, updates, from_front(g, indices, x.shape[axis]), axis, combine)
     return cast(g, result, call[0].dtype)
 
 
-def _non_zero(g: Trace, call: Call) -> Value:
+def _non_zero(g: OnnxBuilder, call: Call) -> Value:
     """Each element's position goes to the slot that counts the non-zeros up to it. Zeros share slot 0."""
     x = call[0]
-    chosen = cast(g, cast(g, reshape(g, x, [x.count]), bool), np.int64)
-    count = maximum(g.extents(reduce(g, "Add", chosen, [0]))[0], 0)
-    slots = g.op("Mul", running_sum(g, chosen, 0), chosen)
-    found = g.op("ScatterElements", expand(g, g.constant(0), [x.count + 1]), slots, iota(g, x.count))
+    chosen = cast(g, cast(g, g.reshape(x, [x.count]), bool), np.int64)
+    count = maximum(g.extents(reduce(g, "add", chosen, [0]))[0], 0)
+    slots = g.map("multiply", running_sum(g, chosen, 0), chosen)
+    found = g.op("ScatterElements", g.broadcast(g.constant(0), [x.count + 1]), slots, g.iota(x.count))
     flat = along(g, narrow(g, found, 0, 1, count), 1, 2)
     return concatenate(g, coordinates_of(g, flat, x.shape) or [narrow(g, flat, 0, 0, 0)], 0)
 

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 from quantir.errors import ShapeError, UnsupportedError
-from quantir.frontend.onnx.ops.movement import concatenate, split, squeeze, unsqueeze
-from quantir.frontend.onnx.trace import SMALL, Call, Operator, Trace, Value
+from quantir.frontend.calls import Call
+from quantir.frontend.onnx.builder import OnnxBuilder, Operator
+from quantir.graph import SMALL, Value
+from quantir.graph.movement import concatenate, split, squeeze, unsqueeze
 from quantir.shape_library.movement import axis_in
 from quantir.shape_library.symbolic import Extent
 
@@ -15,7 +17,7 @@ def _items(call: Call) -> list[Value]:
     return list(items)
 
 
-def _position(g: Trace, call: Call, index: int, default: int, limit: int) -> int:
+def _position(g: OnnxBuilder, call: Call, index: int, default: int, limit: int) -> int:
     value = call.optional(index)
     position = default if value is None else g.integers(value, "position")[0]
     if not -len(_items(call)) <= position < limit:
@@ -23,24 +25,24 @@ def _position(g: Trace, call: Call, index: int, default: int, limit: int) -> int
     return position
 
 
-def _empty(g: Trace, call: Call) -> list[list[Value]]:
+def _empty(g: OnnxBuilder, call: Call) -> list[list[Value]]:
     call.ignore("dtype")  # Each tensor that is inserted has its own.
     return [[]]
 
 
-def _insert(g: Trace, call: Call) -> list[list[Value]]:
+def _insert(g: OnnxBuilder, call: Call) -> list[list[Value]]:
     items = _items(call)
     items.insert(_position(g, call, 2, len(items), len(items) + 1), call[1])
     return [items]
 
 
-def _erase(g: Trace, call: Call) -> list[list[Value]]:
+def _erase(g: OnnxBuilder, call: Call) -> list[list[Value]]:
     items = _items(call)
     del items[_position(g, call, 1, -1, len(items))]
     return [items]
 
 
-def _split(g: Trace, call: Call) -> list[list[Value]]:
+def _split(g: OnnxBuilder, call: Call) -> list[list[Value]]:
     x, given, keep = call[0], call.optional(1), call.get("keepdims", 1)
     axis = axis_in(call.get("axis", 0), x.rank)
     if given is not None and given.rank == 1:
@@ -55,7 +57,7 @@ def _split(g: Trace, call: Call) -> list[list[Value]]:
     return [parts if given is not None or keep else [squeeze(g, part, [axis]) for part in parts]]
 
 
-def _concatenate(g: Trace, call: Call) -> Value:
+def _concatenate(g: OnnxBuilder, call: Call) -> Value:
     axis = call.need("axis")
     return concatenate(
         g, [unsqueeze(g, x, [axis]) if call.get("new_axis", 0) else x for x in _items(call)], axis

@@ -9,8 +9,10 @@ import onnx
 from onnx import helper, numpy_helper
 
 from quantir.errors import ShapeError, UnsupportedError
+from quantir.frontend.calls import Call
+from quantir.frontend.onnx.builder import OnnxBuilder
 from quantir.frontend.onnx.tensors import dtype_of
-from quantir.frontend.onnx.trace import Call, Trace, Value
+from quantir.graph import Value
 from quantir.shape_library.symbolic import Extent, at_most
 
 Schema: TypeAlias = Any
@@ -39,7 +41,7 @@ def node_proto(call: Call, schema: Schema) -> onnx.NodeProto:
     return node
 
 
-def value_of_type(g: Trace, declared: onnx.TypeProto | None, known: Iterable[Value]) -> Value | None:
+def value_of_type(g: OnnxBuilder, declared: onnx.TypeProto | None, known: Iterable[Value]) -> Value | None:
     """A new value of a tensor type, whose named sizes may be those of `known`. None if it has no rank."""
     if declared is None or not declared.tensor_type.elem_type or not declared.tensor_type.HasField("shape"):
         return None
@@ -51,15 +53,13 @@ def value_of_type(g: Trace, declared: onnx.TypeProto | None, known: Iterable[Val
     return g.unknown(dtype_of(declared.tensor_type.elem_type), shape)
 
 
-def record_refusal(g: Trace, call: Call, results: Sequence[Value], reason: str) -> None:
+def record_refusal(g: OnnxBuilder, call: Call, results: Sequence[Value], reason: str) -> None:
     """Make it an error to compile a model whose outputs need any of `results`."""
     call.ignore(*call.attributes, *range(len(call.inputs)))
-    g.record(
-        "Unsupported", [value for value in call.inputs if isinstance(value, Value)], results, reason=reason
-    )
+    g.refuse(results, reason)
 
 
-def refuse(g: Trace, call: Call, reason: str) -> list[Value]:
+def refuse(g: OnnxBuilder, call: Call, reason: str) -> list[Value]:
     """`record_refusal`, for results of the types that the standard gives them."""
     if any(isinstance(value, list) for value in call.inputs):
         raise UnsupportedError(reason)

@@ -3,42 +3,23 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
-import math
 from collections.abc import Sequence
 
 import numpy as np
 
 from quantir.arithmetic import Array
 from quantir.errors import InvalidModelError, ShapeError, UnsupportedError
-from quantir.frontend.onnx.ops.elementwise import cast, widened
-from quantir.frontend.onnx.ops.indexing import coordinates_of, extend, flat_index, gather, iota
-from quantir.frontend.onnx.ops.movement import along, reshape, squeeze, unsqueeze
-from quantir.frontend.onnx.ops.reductions import reduce
+from quantir.frontend.calls import Call
+from quantir.frontend.onnx.builder import OnnxBuilder, Operator
+from quantir.frontend.onnx.ops.indexing import coordinates_of, flat_index, gather
 from quantir.frontend.onnx.ops.unsupported import refuse
-from quantir.frontend.onnx.trace import SMALL, Call, Operator, Trace, Value
+from quantir.graph import SMALL, Value
+from quantir.graph.casts import cast, widened
+from quantir.graph.movement import along, unsqueeze
+from quantir.graph.pooling import Axis, average_pool, pool, window_sizes
+from quantir.graph.reductions import reduce
 from quantir.shape_library import Window, show
-from quantir.shape_library.symbolic import Extent, Extents, maximum, minimum, product
-
-
-@dataclasses.dataclass(frozen=True)
-class Axis:
-    """One spatial axis. SAME padding with a stride depends on the size, and so may be symbolic."""
-
-    size: Extent
-    kernel: int
-    stride: int
-    dilation: int
-    low: Extent
-    high: Extent
-
-    @property
-    def span(self) -> int:
-        return self.dilation * (self.kernel - 1) + 1
-
-    @property
-    def steps(self) -> Extent:
-        return (self.size + self.low + self.high - self.span) // self.stride + 1
+from quantir.shape_library.symbolic import Extent, Extents, maximum, product
 
 
 def share_padding(call: Call, total: Extent) -> tuple[Extent, Extent]:
@@ -74,7 +55,7 @@ def read_axes(call: Call, sizes: Extents, kernel: Sequence[Extent]) -> list[Axis
     return axes
 
 
-def check_fits(g: Trace, axes: Sequence[Axis]) -> None:
+def check_fits(g: OnnxBuilder, axes: Sequence[Axis]) -> None:
     for axis in axes:
         problem = (
             f"a window of {axis.span} does not fit in a padded size of {axis.size + axis.low + axis.high}"
@@ -92,94 +73,60 @@ def window_of(axes: Sequence[Axis], groups: int = 1) -> Window:
     return Window(strides, dilations, tuple(low) if fixed else (), tuple(high) if fixed else (), groups)
 
 
-def _pool_axes(g: Trace, call: Call) -> tuple[list[Axis], list[Axis]]:
+def _pool_axes(g: OnnxBuilder, call: Call) -> tuple[list[Axis], list[Axis]]:
     """The axes as given, and with the padding that `ceil_mode` adds."""
     given = read_axes(call, call[0].shape[2:], call.need("kernel_shape"))
     padded = list(given)
     if call.get("ceil_mode", 0) and (call.get("auto_pad") or "NOTSET") == "NOTSET":
-        # A partial window counts if it starts before the padding at the end.
-        padded = [
-            dataclasses.replace(a, high=minimum(a.high + a.stride - 1, maximum(a.span - 1, a.high)))
-            for a in given
-        ]
+        padded = [axis.rounded_up() for axis in given]
     check_fits(g, padded)
     return given, padded
 
 
-def _pool(g: Trace, kind: str, x: Value, axes: Sequence[Axis], filler: float) -> Value:
-    """PyTorch's pools pad evenly and by at most half a window, so any other padding is applied first."""
-    if len(axes) > 3:
-        raise UnsupportedError(f"it has {len(axes)} spatial axes; up to 3 are supported")
-    if len(axes) == 1:
-        return squeeze(g, _pool(g, kind, unsqueeze(g, x, [2]), [Axis(1, 1, 1, 1, 0, 0), *axes], filler), [2])
-    shape = (*x.shape[:2], *(axis.steps for axis in axes))
-    if not all(isinstance(a.low, int) and a.low == a.high and 2 * a.low <= a.kernel for a in axes):
-        x = extend(
-            g, x, [0, 0, *(a.low for a in axes)], [0, 0, *(a.high for a in axes)], g.constant(filler, x.dtype)
-        )
-        axes = [dataclasses.replace(axis, low=0, high=0) for axis in axes]
-    return g.step(kind, [x], x.dtype, shape, kernel=[axis.kernel for axis in axes], window=window_of(axes))
-
-
 def _positions_of_maxima(
-    g: Trace, x: Value, maxima: Value, axes: Sequence[Axis], column_major: bool
+    g: OnnxBuilder, x: Value, maxima: Value, axes: Sequence[Axis], column_major: bool
 ) -> Value:
     """Where each window's first maximum lies in the flattened `x`, batches and channels included."""
-    rank, sizes, coordinates, inside = 2 + 2 * len(axes), x.shape[2:], [], g.constant(True)
+    rank, sizes, indices, inside = 2 + 2 * len(axes), x.shape[2:], [], g.constant(True)
     for i, axis in enumerate(axes):  # Each spatial axis becomes one of windows and one of taps.
-        starts = g.op("Sub", g.op("Mul", iota(g, axis.steps), axis.stride), g.holding(axis.low))
-        at = g.op("Add", along(g, starts, 0, 2), g.op("Mul", iota(g, axis.kernel), axis.dilation))
+        starts = g.map("subtract", g.map("multiply", g.iota(axis.steps), axis.stride), g.holding(axis.low))
+        at = g.map("add", along(g, starts, 0, 2), g.map("multiply", g.iota(axis.kernel), axis.dilation))
         clipped = g.op("Clip", at, 0, g.holding(axis.size - 1))
         x = gather(g, x, clipped, 2 + 2 * i)
         placed = [*at.shape, *[1] * (rank - 4 - 2 * i)]
-        coordinates.append(reshape(g, clipped, placed))
-        inside = g.op("And", inside, reshape(g, g.op("Equal", at, clipped), placed))
+        indices.append(g.reshape(clipped, placed))
+        inside = g.map("and", inside, g.reshape(g.map("equal", at, clipped), placed))
     taps = range(3, rank, 2)
-    found = g.op("And", inside, g.op("Or", g.op("Equal", x, unsqueeze(g, maxima, taps)), g.op("IsNaN", x)))
-    candidates = g.op("Where", found, flat_index(g, coordinates, sizes), g.holding(product(sizes) - 1))
-    first = reduce(g, "Min", candidates, taps, keep=False)
+    found = g.map("and", inside, g.map("or", g.map("equal", x, unsqueeze(g, maxima, taps)), g.op("IsNaN", x)))
+    candidates = g.map("where", found, flat_index(g, indices, sizes), g.holding(product(sizes) - 1))
+    first = reduce(g, "minimum", candidates, taps, keep=False)
     if column_major:
         first = flat_index(g, coordinates_of(g, first, sizes)[::-1], sizes[::-1])
-    planes = reshape(g, iota(g, product(x.shape[:2])), [*x.shape[:2], *[1] * len(axes)])
-    return g.op("Add", g.op("Mul", planes, g.holding(product(sizes))), first)
+    planes = g.reshape(g.iota(product(x.shape[:2])), [*x.shape[:2], *[1] * len(axes)])
+    return g.map("add", g.map("multiply", planes, g.holding(product(sizes))), first)
 
 
-def _max_pool(g: Trace, call: Call) -> list[Value]:
-    x, axes = call[0] if call[0].is_float else cast(g, call[0], "float32"), _pool_axes(g, call)[1]
-    maxima, column_major = _pool(g, "MaxPool", x, axes, -math.inf), call.choice("storage_order", 0, 1)
+def _max_pool(g: OnnxBuilder, call: Call) -> list[Value]:
+    x, axes = call[0], _pool_axes(g, call)[1]
+    maxima, column_major = pool(g, "maximum", x, axes), call.choice("storage_order", 0, 1)
     indices = [_positions_of_maxima(g, x, maxima, axes, column_major)] if call.wants(1) else []
-    return [cast(g, maxima, call[0].dtype), *indices]
+    return [maxima, *indices]
 
 
-def _elements_in_window(g: Trace, axis: Axis, steps: Extent, with_padding: bool) -> Value:
-    low, high = (-axis.low, axis.size + axis.high) if with_padding else (0, axis.size)
-    start = g.op("Sub", g.op("Mul", iota(g, steps), axis.stride), g.holding(axis.low))
-    end = g.op("Min", g.op("Add", start, axis.kernel), g.holding(high))
-    return g.op("Sub", end, g.op("Max", start, g.holding(low)))
-
-
-def average_pool(g: Trace, call: Call, whole_windows: bool = False) -> Value:
+def average_pool_operator(g: OnnxBuilder, call: Call, whole_windows: bool = False) -> Value:
     """With `whole_windows`, `count_include_pad` also counts the padding that `ceil_mode` adds."""
     given, padded = _pool_axes(g, call)
     if any(axis.dilation != 1 for axis in given):
         return refuse(g, call, "dilations are not supported. Write it as a depthwise Conv.")[0]
-    total = _pool(g, "SumPool", widened(g, call[0]), padded, 0)
     with_padding = call.get("count_include_pad", 0)
     given = padded if with_padding and whole_windows else given
-    counts = [
-        g.constant(axis.kernel)
-        if axis == extended and (with_padding or axis.low == axis.high == 0)
-        else along(g, _elements_in_window(g, axis, extended.steps, with_padding), 2 + i, total.rank)
-        for i, (axis, extended) in enumerate(zip(given, padded, strict=True))
-    ]
-    count = functools.reduce(lambda a, b: g.op("Mul", a, b), counts)
-    return cast(g, g.op("Div", total, cast(g, count, total.dtype)), call[0].dtype)
+    return average_pool(g, call[0], padded, window_sizes(g, given, padded, with_padding))
 
 
-def _local_response_norm(g: Trace, call: Call) -> Value:
+def _local_response_norm(g: OnnxBuilder, call: Call) -> Value:
     """Its window slides over the channels."""
     x, size = widened(g, call[0]), call.need("size")
-    squares = reshape(g, g.op("Mul", x, x), [x.shape[0], 1, x.shape[1], product(x.shape[2:])])
+    squares = g.reshape(g.map("multiply", x, x), [x.shape[0], 1, x.shape[1], product(x.shape[2:])])
     mean = g.op(
         "AveragePool",
         squares,
@@ -187,11 +134,13 @@ def _local_response_norm(g: Trace, call: Call) -> Value:
         pads=[(size - 1) // 2, 0, size // 2, 0],
         count_include_pad=1,
     )
-    base = g.op("Add", g.op("Mul", reshape(g, mean, x.shape), call.get("alpha", 1e-4)), call.get("bias", 1))
-    return cast(g, g.op("Div", x, g.op("Pow", base, call.get("beta", 0.75))), call[0].dtype)
+    base = g.map(
+        "add", g.map("multiply", g.reshape(mean, x.shape), call.get("alpha", 1e-4)), call.get("bias", 1)
+    )
+    return cast(g, g.map("divide", x, g.op("Pow", base, call.get("beta", 0.75))), call[0].dtype)
 
 
-def _short_time_fourier(g: Trace, call: Call) -> Value | Sequence[Value]:
+def _short_time_fourier(g: OnnxBuilder, call: Call) -> Value | Sequence[Value]:
     """The frames of a real signal, times the DFT matrix. Exporters often leave out the signal's last axis."""
     x, window, given = call[0], call.optional(2), call.optional(3)
     length = g.extents(given)[0] if given else call[2].count
@@ -199,8 +148,8 @@ def _short_time_fourier(g: Trace, call: Call) -> Value | Sequence[Value]:
         return refuse(g, call, f"it needs a real signal, and a constant frame length of at most {SMALL}")
     axis = Axis(x.shape[1], length, g.integers(call[1], "frame step")[0], 1, 0, 0)
     check_fits(g, [axis])
-    starts = along(g, g.op("Mul", iota(g, axis.steps), axis.stride), 0, 2)
-    frames = gather(g, reshape(g, x, x.shape[:2]), g.op("Add", starts, iota(g, length)), 1)
+    starts = along(g, g.map("multiply", g.iota(axis.steps), axis.stride), 0, 2)
+    frames = gather(g, g.reshape(x, x.shape[:2]), g.map("add", starts, g.iota(length)), 1)
     bins = length // 2 + 1 if call.get("onesided", 1) else length
 
     def matrix() -> Array:
@@ -209,15 +158,15 @@ def _short_time_fourier(g: Trace, call: Call) -> Value | Sequence[Value]:
 
     spectrum = g.op(
         "MatMul",
-        g.op("Mul", frames, window) if window else frames,
+        g.map("multiply", frames, window) if window else frames,
         Value(x.dtype, (length, 2 * bins), matrix),
     )
-    return reshape(g, spectrum, [*spectrum.shape[:2], bins, 2])
+    return g.reshape(spectrum, [*spectrum.shape[:2], bins, 2])
 
 
 OPERATORS: dict[str, Operator] = {
     "STFT": _short_time_fourier,
-    "AveragePool": average_pool,
+    "AveragePool": average_pool_operator,
     "LRN": _local_response_norm,
     "MaxPool": _max_pool,
 }

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from quantir.errors import ShapeError, UnsupportedError
-from quantir.frontend.onnx.ops.elementwise import cast, widened
-from quantir.frontend.onnx.ops.movement import along, reshape
-from quantir.frontend.onnx.trace import Call, Operator, Trace, Value
+from quantir.frontend.calls import Call
+from quantir.frontend.onnx.builder import OnnxBuilder, Operator
 from quantir.frontend.paddle.ops.operands import channel_axis, number, tensors
 from quantir.frontend.paddle.program import dtype_of
+from quantir.graph import Value
+from quantir.graph.casts import cast, widened
+from quantir.graph.movement import along
 from quantir.shape_library import show
 
 _UNARY = {
@@ -38,7 +40,7 @@ _BINARY = {
 }
 
 
-def _aligned(g: Trace, call: Call) -> list[Value]:
+def _aligned(g: OnnxBuilder, call: Call) -> list[Value]:
     """A `.pdmodel` may line the operand of lower rank up with the other from `axis` on, not from the end."""
     x, y, axis = call[0], call[1], call.get("axis", -1)
     if call.op.startswith("logical"):
@@ -48,10 +50,10 @@ def _aligned(g: Trace, call: Call) -> list[Value]:
     rank = max(x.rank, y.rank)
     if not 0 <= axis <= abs(x.rank - y.rank):
         raise ShapeError(f"{show(x.shape)} and {show(y.shape)} cannot be lined up at axis {axis}")
-    return [v if v.rank == rank else reshape(g, v, [*v.shape, *[1] * (rank - axis - v.rank)]) for v in (x, y)]
+    return [v if v.rank == rank else g.reshape(v, [*v.shape, *[1] * (rank - axis - v.rank)]) for v in (x, y)]
 
 
-def _unary(g: Trace, call: Call) -> Value:
+def _unary(g: OnnxBuilder, call: Call) -> Value:
     x = call[0]
     if call.op == "logical_not":
         x = cast(g, x, bool)
@@ -60,32 +62,34 @@ def _unary(g: Trace, call: Call) -> Value:
     return g.op(_UNARY[call.op], x)
 
 
-def _equal(g: Trace, call: Call) -> Value:
+def _equal(g: OnnxBuilder, call: Call) -> Value:
     x, y = _aligned(g, call)
-    equal = g.op("Equal", x, y)
+    equal = g.map("equal", x, y)
     if call.opset >= 3 or not x.is_float:
         return equal
-    return g.op("Or", equal, g.op("LessOrEqual", g.op("Abs", widened(g, g.op("Sub", x, y))), _PADDLE_2_EQUAL))
+    return g.map(
+        "or", equal, g.map("less_equal", g.map("abs", widened(g, g.map("subtract", x, y))), _PADDLE_2_EQUAL)
+    )
 
 
-def _floor_divide(g: Trace, call: Call) -> Value:
+def _floor_divide(g: OnnxBuilder, call: Call) -> Value:
     x, y = _aligned(g, call)
     if x.is_float:
         raise UnsupportedError("it divides floats; only integers are supported")
-    return g.op("Div", g.op("Sub", x, g.op("Mod", x, y)), y)
+    return g.map("divide", g.map("subtract", x, g.op("Mod", x, y)), y)
 
 
-def _scale(g: Trace, call: Call) -> Value:
+def _scale(g: OnnxBuilder, call: Call) -> Value:
     x, bias, after = call[0], call.get("bias", 0.0), call.get("bias_after_scale", True)
     factor = number(g, call[1], x.dtype)
     if bias and not after:
-        x = g.op("Add", x, bias)
+        x = g.map("add", x, bias)
     if factor.scalar() != 1:
-        x = g.op("Mul", x, factor)
-    return g.op("Add", x, bias) if bias and after else x
+        x = g.map("multiply", x, factor)
+    return g.map("add", x, bias) if bias and after else x
 
 
-def _clip(g: Trace, call: Call) -> Value:
+def _clip(g: OnnxBuilder, call: Call) -> Value:
     x = call[0]
     if x.is_float:
         return g.op("Clip", x, number(g, call[1], x.dtype), number(g, call[2], x.dtype))
@@ -95,38 +99,43 @@ def _clip(g: Trace, call: Call) -> Value:
     return cast(g, g.op("Clip", wide, number(g, low, wide.dtype), number(g, high, wide.dtype)), x.dtype)
 
 
-def _dropout(g: Trace, call: Call) -> Value:
+def _dropout(g: OnnxBuilder, call: Call) -> Value:
     probability = call[2].scalar()
     if probability is None or (probability and not call.get("is_test", False)):
         raise UnsupportedError("it drops values at random. Save the model in evaluation mode.")
     mode = call.choice("mode", "downgrade_in_infer", "downscale_in_infer", "upscale_in_train")
-    return call[0] if mode == "upscale_in_train" else g.op("Mul", call[0], 1 - probability)
+    return call[0] if mode == "upscale_in_train" else g.map("multiply", call[0], 1 - probability)
 
 
-def _hardswish(g: Trace, call: Call) -> Value:
+def _hardswish(g: OnnxBuilder, call: Call) -> Value:
     x = call[0]
-    gate = g.op("Clip", g.op("Add", x, call.get("offset", 3.0)), 0, call.get("threshold", 6.0))
-    return g.op("Div", g.op("Mul", gate, x), call.get("scale", 6.0))
+    gate = g.op("Clip", g.map("add", x, call.get("offset", 3.0)), 0, call.get("threshold", 6.0))
+    return g.map("divide", g.map("multiply", gate, x), call.get("scale", 6.0))
 
 
-def _swish(g: Trace, call: Call) -> Value:
+def _swish(g: OnnxBuilder, call: Call) -> Value:
     x, beta = call[0], call.get("beta", 1.0)
-    return g.op("Mul", x, g.op("Sigmoid", x if beta == 1 else g.op("Mul", x, beta)))
+    return g.map("multiply", x, g.map("sigmoid", x if beta == 1 else g.map("multiply", x, beta)))
 
 
-def _softplus(g: Trace, x: Value, beta: float, threshold: float) -> Value:
-    scaled = g.op("Mul", x, beta)
-    return g.op("Where", g.op("Greater", scaled, threshold), x, g.op("Div", g.op("Softplus", scaled), beta))
-
-
-def _elu(g: Trace, call: Call) -> Value:
-    x = call[0]
-    return g.op(
-        "Where", g.op("Greater", x, 0), x, g.op("Mul", g.op("Sub", g.op("Exp", x), 1), call.get("alpha", 1.0))
+def _softplus(g: OnnxBuilder, x: Value, beta: float, threshold: float) -> Value:
+    scaled = g.map("multiply", x, beta)
+    return g.map(
+        "where", g.map("greater", scaled, threshold), x, g.map("divide", g.op("Softplus", scaled), beta)
     )
 
 
-def _prelu(g: Trace, call: Call) -> Value:
+def _elu(g: OnnxBuilder, call: Call) -> Value:
+    x = call[0]
+    return g.map(
+        "where",
+        g.map("greater", x, 0),
+        x,
+        g.map("multiply", g.map("subtract", g.map("exp", x), 1), call.get("alpha", 1.0)),
+    )
+
+
+def _prelu(g: OnnxBuilder, call: Call) -> Value:
     x, slope, channel = call[0], call[1], channel_axis(call, call[0])
     if call.choice("mode", "all", "channel", "element") != "element":
         slope = along(g, slope, channel, x.rank)
@@ -149,20 +158,20 @@ OPERATORS: dict[str, Operator] = {
     ),
     "hardswish": _hardswish,
     "leaky_relu": lambda g, call: g.op("LeakyRelu", call[0], alpha=call.get("negative_slope", 0.02)),
-    "mish": lambda g, call: g.op(
-        "Mul", call[0], g.op("Tanh", _softplus(g, call[0], 1, call.get("lambda", 20.0)))
+    "mish": lambda g, call: g.map(
+        "multiply", call[0], g.map("tanh", _softplus(g, call[0], 1, call.get("lambda", 20.0)))
     ),
-    "not_equal": lambda g, call: g.op("Not", _equal(g, call)),
+    "not_equal": lambda g, call: g.map("not", _equal(g, call)),
     "pow": lambda g, call: g.op(
         "Pow", call[0], number(g, call.optional(1) or g.constant(call.need("y")), call[0].dtype)
     ),
     "prelu": _prelu,
     "relu6": lambda g, call: g.op("Clip", call[0], 0, call.get("threshold", 6.0)),
-    "rsqrt": lambda g, call: g.op("Reciprocal", g.op("Sqrt", call[0])),
+    "rsqrt": lambda g, call: g.op("Reciprocal", g.map("sqrt", call[0])),
     "scale": _scale,
     "silu": _swish,
     "softplus": lambda g, call: _softplus(g, call[0], call.get("beta", 1.0), call.get("threshold", 20.0)),
-    "square": lambda g, call: g.op("Mul", call[0], call[0]),
+    "square": lambda g, call: g.map("multiply", call[0], call[0]),
     "swish": _swish,
-    "where": lambda g, call: g.op("Where", call[0], call[1], call[2]),
+    "where": lambda g, call: g.map("where", call[0], call[1], call[2]),
 }

@@ -8,19 +8,21 @@ from fractions import Fraction
 import numpy as np
 
 from quantir.errors import InvalidModelError, ShapeError, UnsupportedError
-from quantir.frontend.onnx.ops.elementwise import cast, widened
-from quantir.frontend.onnx.ops.indexing import gather, iota
-from quantir.frontend.onnx.ops.movement import along, narrow, reshape
+from quantir.frontend.calls import Call
+from quantir.frontend.onnx.builder import OnnxBuilder, Operator
+from quantir.frontend.onnx.ops.indexing import gather
 from quantir.frontend.onnx.ops.resize import as_float
-from quantir.frontend.onnx.trace import SMALL, Call, Operator, Trace, Value
 from quantir.frontend.paddle.ops.operands import channels_first, sizes
+from quantir.graph import SMALL, Value
+from quantir.graph.casts import cast, widened
+from quantir.graph.movement import along, narrow
 from quantir.shape_library.symbolic import Extent, maximum
 
 _METHODS = ("nearest", "bilinear", "bicubic")
 _CUBIC = -0.75
 
 
-def _scales(g: Trace, call: Call, count: int) -> list[Value]:
+def _scales(g: OnnxBuilder, call: Call, count: int) -> list[Value]:
     """One for each axis, in the precision of the file: float64 from Paddle 3.3 on, and float32 before."""
     listed = g.constant(call.get("scale", []))
     scale = call.optional(3) or listed
@@ -30,17 +32,17 @@ def _scales(g: Trace, call: Call, count: int) -> list[Value]:
         raise ShapeError(f"it has {scale.count} scales for {count} axes")
     if scale.read is not None and not (np.isfinite(scale.read()) & (scale.read() > 0)).all():
         raise InvalidModelError(f"its scale is {scale.read().tolist()}, but must be positive")
-    flat = reshape(g, scale if scale.dtype == np.float64 else cast(g, scale, np.float32), [scale.count])
-    return [reshape(g, narrow(g, flat, 0, 0 if scale.count == 1 else i, 1), []) for i in range(count)]
+    flat = g.reshape(scale if scale.dtype == np.float64 else cast(g, scale, np.float32), [scale.count])
+    return [g.reshape(narrow(g, flat, 0, 0 if scale.count == 1 else i, 1), []) for i in range(count)]
 
 
-def _scaled(g: Trace, size: Extent, scale: Value) -> Extent:
+def _scaled(g: OnnxBuilder, size: Extent, scale: Value) -> Extent:
     if (known := scale.scalar()) is not None and (exact := Fraction(known)).denominator <= SMALL:
         return size * exact.numerator // exact.denominator
-    return g.extents(cast(g, g.op("Mul", as_float(g, size, scale.dtype), scale), np.int64))[0]
+    return g.extents(cast(g, g.map("multiply", as_float(g, size, scale.dtype), scale), np.int64))[0]
 
 
-def _targets(g: Trace, call: Call, old: list[Extent], corners: bool) -> list[tuple[Extent, Value]]:
+def _targets(g: OnnxBuilder, call: Call, old: list[Extent], corners: bool) -> list[tuple[Extent, Value]]:
     """Each axis's new size and ratio. A list of sizes overrides a scale, but a tensor keeps its ratio."""
     listed, packed, scales = sizes(g, call, 2), sizes(g, call, 1), _scales(g, call, len(old))
     scales = [] if listed else scales
@@ -52,46 +54,54 @@ def _targets(g: Trace, call: Call, old: list[Extent], corners: bool) -> list[tup
         g.require_at_most(1, size, f"it resizes an axis to {size}, but must leave at least one element")
     pairs = list(zip(old, new, strict=True))
     if corners:
-        ratios = [g.op("Div", as_float(g, m - 1), as_float(g, maximum(n - 1, 1))) for m, n in pairs]
+        ratios = [g.map("divide", as_float(g, m - 1), as_float(g, maximum(n - 1, 1))) for m, n in pairs]
     elif scales:  # Paddle copies the input if they leave every size as it is.
-        equal = [g.op("Equal", g.holding(m), g.holding(n)) for m, n in pairs]
-        copies = functools.reduce(functools.partial(g.op, "And"), equal)
-        ratios = [g.op("Where", copies, 1, cast(g, g.op("Div", 1, scale), np.float32)) for scale in scales]
+        equal = [g.map("equal", g.holding(m), g.holding(n)) for m, n in pairs]
+        copies = functools.reduce(functools.partial(g.map, "and"), equal)
+        ratios = [
+            g.map("where", copies, 1, cast(g, g.map("divide", 1, scale), np.float32)) for scale in scales
+        ]
     else:
-        ratios = [g.op("Div", as_float(g, m), as_float(g, n)) for m, n in pairs]
+        ratios = [g.map("divide", as_float(g, m), as_float(g, n)) for m, n in pairs]
     return [
-        (n, g.op("Where", g.op("Equal", g.holding(n), 1), 0, ratio))
+        (n, g.map("where", g.map("equal", g.holding(n), 1), 0, ratio))
         for n, ratio in zip(new, ratios, strict=True)
     ]
 
 
-def _cubic_weights(g: Trace, fraction: Value) -> list[Value]:
+def _cubic_weights(g: OnnxBuilder, fraction: Value) -> list[Value]:
     def polynomial(x: Value, *coefficients: float) -> Value:
         first = g.constant(coefficients[0], x.dtype)
-        return functools.reduce(lambda y, c: g.op("Add", g.op("Mul", y, x), c), coefficients[1:], first)
+        return functools.reduce(
+            lambda y, c: g.map("add", g.map("multiply", y, x), c), coefficients[1:], first
+        )
 
-    sides = fraction, g.op("Sub", 1, fraction)
+    sides = fraction, g.map("subtract", 1, fraction)
     near = [polynomial(side, _CUBIC + 2, -_CUBIC - 3, 0, 1) for side in sides]
-    far = [polynomial(g.op("Add", side, 1), _CUBIC, -5 * _CUBIC, 8 * _CUBIC, -4 * _CUBIC) for side in sides]
+    far = [polynomial(g.map("add", side, 1), _CUBIC, -5 * _CUBIC, 8 * _CUBIC, -4 * _CUBIC) for side in sides]
     return [far[0], *near, far[1]]
 
 
-def _sample(g: Trace, x: Value, axis: int, position: Value, method: str, corners: bool) -> Value:
-    low = g.op("Floor", position)
-    fraction = g.op("Sub", position, low)
+def _sample(g: OnnxBuilder, x: Value, axis: int, position: Value, method: str, corners: bool) -> Value:
+    low = g.map("floor", position)
+    fraction = g.map("subtract", position, low)
 
     def read(offset: Value | int) -> Value:
-        index = g.op("Add", cast(g, low, np.int64), offset)
+        index = g.map("add", cast(g, low, np.int64), offset)
         return gather(g, x, g.op("Clip", index, 0, g.holding(x.shape[axis] - 1)), axis)
 
     if method == "nearest":
-        return read(cast(g, g.op("LessOrEqual", 0.5, fraction), np.int64) if corners else 0)
-    weights = _cubic_weights(g, fraction) if method == "bicubic" else [g.op("Sub", 1, fraction), fraction]
+        return read(cast(g, g.map("less_equal", 0.5, fraction), np.int64) if corners else 0)
+    weights = (
+        _cubic_weights(g, fraction) if method == "bicubic" else [g.map("subtract", 1, fraction), fraction]
+    )
     taps = enumerate(weights, 1 - len(weights) // 2)
-    return g.op("Sum", *(g.op("Mul", read(i), along(g, cast(g, w, x.dtype), axis, x.rank)) for i, w in taps))
+    return g.op(
+        "Sum", *(g.map("multiply", read(i), along(g, cast(g, w, x.dtype), axis, x.rank)) for i, w in taps)
+    )
 
 
-def _interpolate(g: Trace, call: Call, x: Value) -> Value:
+def _interpolate(g: OnnxBuilder, call: Call, x: Value) -> Value:
     method = call.choice("interp_method", *dict.fromkeys([call.op.removesuffix("_interp"), *_METHODS]))
     corners, asymmetric = call.get("align_corners", True), call.choice("align_mode", 1, 0)
     centred = not corners and (method == "bicubic" or (method == "bilinear" and not asymmetric))
@@ -103,9 +113,9 @@ def _interpolate(g: Trace, call: Call, x: Value) -> Value:
     for axis, (size, ratio) in enumerate(_targets(g, call, list(x.shape[2:]), corners), start=2):
         if size == x.shape[axis] and (size == 1 or ratio.scalar() == 1):
             continue
-        index = cast(g, iota(g, size), np.float32)
-        position = g.op("Mul", g.op("Add", index, 0.5) if centred else index, ratio)
-        position = g.op("Sub", position, 0.5) if centred else position
+        index = cast(g, g.iota(size), np.float32)
+        position = g.map("multiply", g.map("add", index, 0.5) if centred else index, ratio)
+        position = g.map("subtract", position, 0.5) if centred else position
         result = _sample(g, result, axis, position, method, corners)
     return cast(g, result, x.dtype)
 

@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 from quantir.errors import UnsupportedError
-from quantir.frontend.onnx.ops.contractions import matmul, scaled
-from quantir.frontend.onnx.ops.elementwise import cast
+from quantir.frontend.calls import Call
+from quantir.frontend.onnx.builder import OnnxBuilder, Operator
+from quantir.frontend.onnx.ops.contractions import scaled
 from quantir.frontend.onnx.ops.indexing import look_up
-from quantir.frontend.onnx.ops.movement import along, move_axis, reshape, unsqueeze
-from quantir.frontend.onnx.ops.reductions import add_bias, normalize
-from quantir.frontend.onnx.trace import Call, Operator, Trace, Value
 from quantir.frontend.paddle.ops.operands import axis, channel_axis, given_dtype, integers
+from quantir.graph import Value
+from quantir.graph.casts import cast
+from quantir.graph.composites import normalize
+from quantir.graph.contractions import add_bias, matmul
+from quantir.graph.movement import along, move_axis, unsqueeze
 from quantir.shape_library.movement import axis_in
 from quantir.shape_library.symbolic import product
 
@@ -24,7 +27,7 @@ _REDUCTIONS = {
 }
 
 
-def _matmul(g: Trace, call: Call) -> Value:
+def _matmul(g: OnnxBuilder, call: Call) -> Value:
     """Transposing a vector changes nothing."""
     x, y = call[0], call[1]
     if call.get("transpose_x") and x.rank > 1:
@@ -32,60 +35,62 @@ def _matmul(g: Trace, call: Call) -> Value:
     return scaled(g, matmul(g, x, y, bool(call.get("transpose_y")) and y.rank > 1), call.get("alpha", 1))
 
 
-def _matmul_with_flatten(g: Trace, call: Call) -> Value:
+def _matmul_with_flatten(g: OnnxBuilder, call: Call) -> Value:
     x, y = call[0], call[1]
     i, j = call.get("x_num_col_dims", 1), call.get("y_num_col_dims", 1)
-    rows = reshape(g, x, [*x.shape[:i], product(x.shape[i:])])
-    columns = reshape(g, y, [product(y.shape[:j]), product(y.shape[j:])])
-    return reshape(g, matmul(g, rows, columns), [*x.shape[:i], *y.shape[j:]])
+    rows = g.reshape(x, [*x.shape[:i], product(x.shape[i:])])
+    columns = g.reshape(y, [product(y.shape[:j]), product(y.shape[j:])])
+    return g.reshape(matmul(g, rows, columns), [*x.shape[:i], *y.shape[j:]])
 
 
-def _embedding(g: Trace, call: Call) -> Value:
+def _embedding(g: OnnxBuilder, call: Call) -> Value:
     ids, padding = call[0], call.get("padding_idx", -1)
     rows = look_up(g, call[1], ids)
-    return rows if padding == -1 else g.op("Where", unsqueeze(g, g.op("Equal", ids, padding), [-1]), 0, rows)
+    return (
+        rows if padding == -1 else g.map("where", unsqueeze(g, g.map("equal", ids, padding), [-1]), 0, rows)
+    )
 
 
-def _batch_norm(g: Trace, call: Call) -> Value:
+def _batch_norm(g: OnnxBuilder, call: Call) -> Value:
     frozen = not call.get("trainable_statistics") and call.get("is_test")
     if not (call.get("use_global_stats") or frozen):
         raise UnsupportedError("it uses the statistics of each batch. Save the model in evaluation mode.")
     x, mean, variance = call[0], call[1], call[2]
-    factor = g.op("Div", 1, g.op("Sqrt", g.op("Add", variance, call.get("epsilon", 1e-5))))
-    offset = g.op("Neg", g.op("Mul", mean, factor))
+    factor = g.map("divide", 1, g.map("sqrt", g.map("add", variance, call.get("epsilon", 1e-5))))
+    offset = g.map("negative", g.map("multiply", mean, factor))
     if scale := call.optional(3):
-        factor, offset = g.op("Mul", factor, scale), g.op("Mul", offset, scale)
+        factor, offset = g.map("multiply", factor, scale), g.map("multiply", offset, scale)
     return _per_channel(g, call, x, factor, add_bias(g, offset, call.optional(4)))
 
 
-def _affine(g: Trace, x: Value, scale: Value | None, bias: Value | None) -> Value:
-    x = g.op("Mul", x, cast(g, scale, x.dtype)) if scale else x
+def _affine(g: OnnxBuilder, x: Value, scale: Value | None, bias: Value | None) -> Value:
+    x = g.map("multiply", x, cast(g, scale, x.dtype)) if scale else x
     return add_bias(g, x, bias and cast(g, bias, x.dtype))
 
 
-def _per_channel(g: Trace, call: Call, x: Value, *parameters: Value | None) -> Value:
+def _per_channel(g: OnnxBuilder, call: Call, x: Value, *parameters: Value | None) -> Value:
     channel = channel_axis(call, x)
     scale, bias = (value and along(g, value, channel, x.rank) for value in parameters)
     return _affine(g, x, scale, bias)
 
 
-def _layer_norm(g: Trace, call: Call) -> Value:
+def _layer_norm(g: OnnxBuilder, call: Call) -> Value:
     x = call[0]
     first = axis_in(call.get("begin_norm_axis", 1), x.rank)
-    scale, bias = (value and reshape(g, value, x.shape[first:]) for value in map(call.optional, (1, 2)))
-    return _affine(g, normalize(g, x, range(first, x.rank), call.get("epsilon", 1e-5))[0], scale, bias)
+    scale, bias = (value and g.reshape(value, x.shape[first:]) for value in map(call.optional, (1, 2)))
+    return _affine(g, normalize(g, x, range(first, x.rank), call.get("epsilon", 1e-5)), scale, bias)
 
 
-def _group_norm(g: Trace, call: Call) -> Value:
+def _group_norm(g: OnnxBuilder, call: Call) -> Value:
     x, groups = call[0], call.need("groups")
     channel = channel_axis(call, x)
-    grouped = reshape(g, x, [*x.shape[:channel], groups, x.shape[channel] // groups, *x.shape[channel + 1 :]])
+    grouped = g.reshape(x, [*x.shape[:channel], groups, x.shape[channel] // groups, *x.shape[channel + 1 :]])
     axes = [i for i in range(1, grouped.rank) if i != channel]
-    normalized = reshape(g, normalize(g, grouped, axes, call.get("epsilon", 1e-5))[0], x.shape)
+    normalized = g.reshape(normalize(g, grouped, axes, call.get("epsilon", 1e-5)), x.shape)
     return _per_channel(g, call, normalized, call.optional(1), call.optional(2))
 
 
-def _reduce(g: Trace, call: Call) -> Value:
+def _reduce(g: OnnxBuilder, call: Call) -> Value:
     x, dtype, axes = call[0], given_dtype(call), integers(g, call, 1, "axes") or call.get("axis", [])
     axes = [] if call.get("reduce_all") else axes
     if call.op in ("all", "any"):
@@ -97,7 +102,7 @@ def _reduce(g: Trace, call: Call) -> Value:
     return g.op(f"Reduce{_REDUCTIONS[call.op]}", x, axes=axes, keepdims=call.get("keepdim", False))
 
 
-def _p_norm(g: Trace, call: Call) -> Value:
+def _p_norm(g: OnnxBuilder, call: Call) -> Value:
     if (order := call.get("porder", 2.0)) not in (1, 2):
         raise UnsupportedError(f"its order is {order}; 1 and 2 are supported")
     position = call.get("axis", -1)
@@ -105,23 +110,23 @@ def _p_norm(g: Trace, call: Call) -> Value:
     return g.op(f"ReduceL{int(order)}", call[0], axes=axes, keepdims=call.get("keepdim", False))
 
 
-def _flattened(g: Trace, call: Call) -> tuple[Value, int]:
+def _flattened(g: OnnxBuilder, call: Call) -> tuple[Value, int]:
     """The operand and the axis of an op that can work on all elements as one vector."""
     if not call.get("flatten"):
         return call[0], axis(g, call, 1)
     call.ignore(1)
-    return reshape(g, call[0], [call[0].count]), 0
+    return g.reshape(call[0], [call[0].count]), 0
 
 
-def _position_of_extremum(g: Trace, call: Call) -> Value:
+def _position_of_extremum(g: OnnxBuilder, call: Call) -> Value:
     (x, position), keep = _flattened(g, call), call.get("keepdims", False)
     result = g.op("ArgMax" if call.op == "argmax" else "ArgMin", x, axis=position, keepdims=keep)
     if keep and call.get("flatten"):
-        result = reshape(g, result, [1] * call[0].rank)
+        result = g.reshape(result, [1] * call[0].rank)
     return cast(g, result, "int64" if (dtype := given_dtype(call)) is None else dtype)
 
 
-def _cumsum(g: Trace, call: Call) -> Value:
+def _cumsum(g: OnnxBuilder, call: Call) -> Value:
     x, position = _flattened(g, call)
     options = {name: int(call.get(name, False)) for name in ("exclusive", "reverse")}
     return g.op("CumSum", x, g.constant(axis_in(position, x.rank), "int64"), **options)

@@ -7,20 +7,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from quantir.errors import InvalidModelError, ShapeError
-from quantir.frontend.onnx.ops.elementwise import cast
+from quantir.frontend.calls import Call
+from quantir.frontend.onnx.builder import OnnxBuilder, Operator
 from quantir.frontend.onnx.ops.indexing import gather, look_up
-from quantir.frontend.onnx.ops.movement import (
-    common_shape,
-    concatenate,
-    expand,
-    reshape,
-    split,
-    squeeze,
-    transpose,
-    unsqueeze,
-)
-from quantir.frontend.onnx.tensors import DType
-from quantir.frontend.onnx.trace import SMALL, Call, Operator, Trace, Value
 from quantir.frontend.paddle.ops.operands import (
     axis,
     channel_axis,
@@ -31,6 +20,9 @@ from quantir.frontend.paddle.ops.operands import (
     tensors,
 )
 from quantir.frontend.paddle.program import dtype_of
+from quantir.graph import SMALL, DType, Value
+from quantir.graph.casts import cast
+from quantir.graph.movement import concatenate, split, squeeze, transpose, unsqueeze
 from quantir.shape_library.movement import axes_in, axis_in, reshape_shape
 from quantir.shape_library.symbolic import Extent, maximum, product
 
@@ -42,11 +34,11 @@ def _result_dtype(call: Call) -> DType:
     return call[0].dtype if (dtype := given_dtype(call)) is None else dtype
 
 
-def _filled(g: Trace, call: Call, value: Value, shape: Sequence[Extent]) -> Value:
-    return expand(g, number(g, value, _result_dtype(call)), shape)
+def _filled(g: OnnxBuilder, call: Call, value: Value, shape: Sequence[Extent]) -> Value:
+    return g.broadcast(number(g, value, _result_dtype(call)), shape)
 
 
-def _full(g: Trace, call: Call) -> Value:
+def _full(g: OnnxBuilder, call: Call) -> Value:
     return _filled(
         g,
         call,
@@ -55,22 +47,22 @@ def _full(g: Trace, call: Call) -> Value:
     )
 
 
-def _assign_value(g: Trace, call: Call) -> Value:
+def _assign_value(g: OnnxBuilder, call: Call) -> Value:
     values = [value for name in _VALUE_ATTRIBUTES for value in call.get(name, [])]
     return g.constant(np.reshape(values, call.need("shape")), dtype_of(call.need("dtype")))
 
 
-def _arange(g: Trace, call: Call) -> Value:
+def _arange(g: OnnxBuilder, call: Call) -> Value:
     return g.op("Range", *(number(g, call[i], _result_dtype(call)) for i in range(3)))
 
 
-def _flatten(g: Trace, call: Call) -> Value:
+def _flatten(g: OnnxBuilder, call: Call) -> Value:
     shape = call[0].shape or (1,)
     first, last = (axis_in(call.get(name, 1), len(shape)) for name in ("start_axis", "stop_axis"))
-    return reshape(g, call[0], [*shape[:first], product(shape[first : last + 1]), *shape[last + 1 :]])
+    return g.reshape(call[0], [*shape[:first], product(shape[first : last + 1]), *shape[last + 1 :]])
 
 
-def _squeeze(g: Trace, call: Call) -> Value:
+def _squeeze(g: OnnxBuilder, call: Call) -> Value:
     """An axis whose size is not 1 stays. A dynamic one that is named has to be 1."""
     x, named = call[0], integers(g, call, 1, "axes")
     if not named:
@@ -80,7 +72,7 @@ def _squeeze(g: Trace, call: Call) -> Value:
     )
 
 
-def _unsqueeze(g: Trace, call: Call) -> Value:
+def _unsqueeze(g: OnnxBuilder, call: Call) -> Value:
     """Each axis counts in the result of inserting those before it."""
     x = call[0]
     for position in integers(g, call, 1, "axes"):
@@ -88,7 +80,7 @@ def _unsqueeze(g: Trace, call: Call) -> Value:
     return x
 
 
-def _slice(g: Trace, call: Call) -> Value:
+def _slice(g: OnnxBuilder, call: Call) -> Value:
     x, axes = call[0], call.need("axes")
     starts, ends = sizes(g, call, 1), sizes(g, call, 2)
     strides = integers(g, call, 3, "strides") or [1] * len(axes)
@@ -104,7 +96,7 @@ def _slice(g: Trace, call: Call) -> Value:
     return squeeze(g, x, dropped) if dropped else x
 
 
-def _split(g: Trace, call: Call) -> list[list[Value]]:
+def _split(g: OnnxBuilder, call: Call) -> list[list[Value]]:
     x, lengths = call[0], [] if call.op == "split_with_num" else sizes(g, call, 1)
     position = axis_in(axis(g, call, len(call.inputs) - 1), x.rank)
     parts = call.get("num", 0)
@@ -119,39 +111,39 @@ def _split(g: Trace, call: Call) -> list[list[Value]]:
     return [split(g, x, position, lengths)]
 
 
-def _stack(g: Trace, call: Call) -> Value:
+def _stack(g: OnnxBuilder, call: Call) -> Value:
     position = call.get("axis", 0)
     return concatenate(g, [unsqueeze(g, value, [position]) for value in tensors(call, 0)], position)
 
 
-def _with_rank(g: Trace, x: Value, rank: int) -> Value:
-    return reshape(g, x, [*[1] * (rank - x.rank), *x.shape])
+def _with_rank(g: OnnxBuilder, x: Value, rank: int) -> Value:
+    return g.reshape(x, [*[1] * (rank - x.rank), *x.shape])
 
 
-def _expand(g: Trace, x: Value, target: Sequence[Extent]) -> Value:
+def _expand(g: OnnxBuilder, x: Value, target: Sequence[Extent]) -> Value:
     """-1 keeps a size."""
-    return expand(g, x, common_shape(x.shape, tuple(1 if size == -1 else size for size in target)))
+    return g.broadcast(x, g.common_shape(x.shape, tuple(1 if size == -1 else size for size in target)))
 
 
-def _expand_as(g: Trace, call: Call) -> Value:
+def _expand_as(g: OnnxBuilder, call: Call) -> Value:
     call.ignore("target_shape")  # It is the shape that the second input was declared with.
     return _expand(g, call[0], call[1].shape if call.optional(1) else call.need("target_shape"))
 
 
-def _tile(g: Trace, call: Call) -> Value:
+def _tile(g: OnnxBuilder, call: Call) -> Value:
     repeats = sizes(g, call, 1)
     x = _with_rank(g, call[0], len(repeats))
     return g.op("Tile", x, g.holding([*[1] * (x.rank - len(repeats)), *repeats]))
 
 
-def _gather(g: Trace, call: Call) -> Value:
+def _gather(g: OnnxBuilder, call: Call) -> Value:
     """Indices are a number, a vector, or a matrix of one column. Only in Paddle 3 may they be negative."""
     indices = call[1] if call[1].rank < 2 else squeeze(g, call[1], [1])
     position = axis_in(axis(g, call, 2) if call.optional(2) else 0, call[0].rank)
     return (gather if call.opset >= 3 else look_up)(g, call[0], indices, position)
 
 
-def _pad3d(g: Trace, call: Call) -> Value:
+def _pad3d(g: OnnxBuilder, call: Call) -> Value:
     """The amounts come in pairs, from the last spatial axis to the first."""
     x, amounts = call[0], sizes(g, call, 1)
     if x.rank != 5 or len(amounts) != 6:
@@ -162,7 +154,7 @@ def _pad3d(g: Trace, call: Call) -> Value:
     return g.op("Pad", x, g.holding(amounts[::2] + amounts[1::2]), filler, g.holding(axes), mode=mode)
 
 
-def _triangle(g: Trace, call: Call) -> Value:
+def _triangle(g: OnnxBuilder, call: Call) -> Value:
     upper = not call.get("lower", call.op == "tril")
     return g.op("Trilu", call[0], g.constant(call.get("diagonal", 0), np.int64), upper=upper)
 
@@ -183,7 +175,7 @@ OPERATORS: dict[str, Operator] = {
     "full_with_tensor": lambda g, call: _filled(g, call, call[0], sizes(g, call, 1)),
     "gather": _gather,
     "pad3d": _pad3d,
-    "reshape": lambda g, call: reshape(g, call[0], reshape_shape(call[0].shape, sizes(g, call, 1))),
+    "reshape": lambda g, call: g.reshape(call[0], reshape_shape(call[0].shape, sizes(g, call, 1))),
     "shape": lambda g, call: cast(g, g.holding(call[0].shape), np.int32),
     "shape64": lambda g, call: g.holding(call[0].shape),
     "slice": _slice,

@@ -5,11 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from quantir.errors import InvalidModelError, UnsupportedError
-from quantir.frontend.onnx.ops.elementwise import cast
-from quantir.frontend.onnx.ops.movement import move_axis, reshape
-from quantir.frontend.onnx.tensors import DType
-from quantir.frontend.onnx.trace import Call, Operator, Trace, Value
+from quantir.frontend.calls import Call
+from quantir.frontend.onnx.builder import OnnxBuilder, Operator
 from quantir.frontend.paddle.program import dtype_of
+from quantir.graph import DType, Value
+from quantir.graph.casts import cast
+from quantir.graph.movement import move_axis
 from quantir.shape_library.symbolic import Extent
 
 _LAYOUTS = ("NCHW", "NHWC", "NCDHW", "NDHWC", "NCL", "NLC", "NCW", "NWC", "NC", "AnyLayout")
@@ -24,11 +25,11 @@ def tensors(call: Call, index: int) -> list[Value]:
     return values
 
 
-def sizes(g: Trace, call: Call, index: int) -> list[Extent]:
+def sizes(g: OnnxBuilder, call: Call, index: int) -> list[Extent]:
     return [size for value in tensors(call, index) for size in g.extents(cast(g, value, "int64"))]
 
 
-def integers(g: Trace, call: Call, index: int, what: str) -> list[int]:
+def integers(g: OnnxBuilder, call: Call, index: int, what: str) -> list[int]:
     given = sizes(g, call, index)
     known = [size for size in given if isinstance(size, int)]
     if len(known) < len(given):
@@ -36,22 +37,22 @@ def integers(g: Trace, call: Call, index: int, what: str) -> list[int]:
     return known
 
 
-def axis(g: Trace, call: Call, index: int) -> int:
+def axis(g: OnnxBuilder, call: Call, index: int) -> int:
     (only,) = integers(g, call, index, "axis")
     return only
 
 
-def number(g: Trace, value: Value, dtype: DType) -> Value:
+def number(g: OnnxBuilder, value: Value, dtype: DType) -> Value:
     """A tensor of one element, at rank 0."""
-    return cast(g, reshape(g, value, []), dtype)
+    return cast(g, g.reshape(value, []), dtype)
 
 
 def channel_axis(call: Call, x: Value) -> int:
     return x.rank - 1 if call.choice("data_format", *_LAYOUTS).endswith("C") else min(1, x.rank - 1)
 
 
-def channels_first(translate: Callable[[Trace, Call, Value], Value]) -> Operator:
-    def operator(g: Trace, call: Call) -> Value:
+def channels_first(translate: Callable[[OnnxBuilder, Call, Value], Value]) -> Operator:
+    def operator(g: OnnxBuilder, call: Call) -> Value:
         channel = channel_axis(call, call[0])
         return move_axis(g, translate(g, call, move_axis(g, call[0], channel, 1)), 1, channel)
 

@@ -7,11 +7,13 @@ import numpy as np
 from quantir.arithmetic import Scheme
 from quantir.arithmetic.quantization import ABS_MAX_FLOOR
 from quantir.errors import InvalidModelError, ShapeError, UnsupportedError
-from quantir.frontend.onnx.ops.elementwise import cast
-from quantir.frontend.onnx.ops.movement import along, reshape
-from quantir.frontend.onnx.ops.quantization import dequantize, quantize
-from quantir.frontend.onnx.ops.reductions import reduce
-from quantir.frontend.onnx.trace import Call, Operator, Trace, Value
+from quantir.frontend.calls import Call
+from quantir.frontend.onnx.builder import OnnxBuilder, Operator
+from quantir.graph import Value
+from quantir.graph.casts import cast
+from quantir.graph.movement import along
+from quantir.graph.quantization import dequantize, quantize
+from quantir.graph.reductions import reduce
 from quantir.shape_library import show
 from quantir.shape_library.movement import axis_in
 
@@ -36,30 +38,30 @@ def scheme_of(call: Call, default_round_type: int = 0) -> Scheme:
     return Scheme(storage, -qmax, qmax, "abs_max", "half_away", qmax=qmax)
 
 
-def _placed(g: Trace, call: Call, scale: Value) -> tuple[Value, list[int]]:
+def _placed(g: OnnxBuilder, call: Call, scale: Value) -> tuple[Value, list[int]]:
     """The scale at rank 0 or the input's, and the block that each of its entries covers."""
     x, axis, scale = call[0], call.get("quant_axis", 0), cast(g, scale, np.float32)
     if scale.count == 1:
-        return reshape(g, scale, []), []
+        return g.reshape(scale, []), []
     if axis < 0 or scale.count not in x.shape[axis : axis + 1]:
         raise ShapeError(f"it has {scale.count} scales for quant_axis {axis} of the shape {show(x.shape)}")
     return along(g, scale, axis, x.rank), [int(i == axis) for i in range(x.rank)]
 
 
-def _codes(g: Trace, x: Value, scale: Value, scheme: Scheme, block: list[int]) -> Value:
+def _codes(g: OnnxBuilder, x: Value, scale: Value, scheme: Scheme, block: list[int]) -> Value:
     x = cast(g, x, np.float32)
     # Round type 1 clips to the scale first. Clamping the codes does the same, unless the scale is 0.
     if scheme.rounding == "half_away" and (scale.read is None or (scale.read() <= ABS_MAX_FLOOR).any()):
-        x = g.op("Clip", x, g.op("Neg", scale), scale)
+        x = g.op("Clip", x, g.map("negative", scale), scale)
     return quantize(g, x, scale, g.constant(0, scheme.storage.dtype), scheme, block)
 
 
-def _real(g: Trace, codes: Value, scale: Value, qmax: int, block: list[int]) -> Value:
+def _real(g: OnnxBuilder, codes: Value, scale: Value, qmax: int, block: list[int]) -> Value:
     scheme = Scheme(codes.dtype.name, scaling="abs_max", qmax=qmax)
     return dequantize(g, codes, scale, g.constant(0, codes.dtype), scheme, block)
 
 
-def _stored_codes(g: Trace, x: Value, scheme: Scheme) -> Value | None:
+def _stored_codes(g: OnnxBuilder, x: Value, scheme: Scheme) -> Value | None:
     """`x` as codes, if it is: weights are saved as integers, or as floats that hold them."""
     if x.dtype.itemsize == 1 or x.dtype.name in ("int16", "int32"):
         return x
@@ -84,7 +86,7 @@ def _only_observes(call: Call) -> bool:
     return observes
 
 
-def _fake_quantize(g: Trace, call: Call) -> Value:
+def _fake_quantize(g: OnnxBuilder, call: Call) -> Value:
     """The one-op round trips that quantization-aware training leaves in a model."""
     x, scheme = call[0], scheme_of(call, default_round_type=1)
     if "moving_average" in call.op:
@@ -92,7 +94,7 @@ def _fake_quantize(g: Trace, call: Call) -> Value:
         largest = call[1]
     else:
         kept = axis_in(call.get("quant_axis", 0), x.rank) if "channel_wise" in call.op else None
-        largest = reduce(g, "Max", g.op("Abs", x), [i for i in range(x.rank) if i != kept], keep=False)
+        largest = reduce(g, "maximum", g.map("abs", x), [i for i in range(x.rank) if i != kept], keep=False)
     scale, block = _placed(g, call, largest)
     return cast(g, _real(g, _codes(g, x, scale, scheme, block), scale, scheme.qmax, block), x.dtype)
 
@@ -103,7 +105,7 @@ class Quantization:
     def __init__(self) -> None:
         self._codes_in: dict[Value, Value] = {}
 
-    def quantize_linear(self, g: Trace, call: Call) -> Value:
+    def quantize_linear(self, g: OnnxBuilder, call: Call) -> Value:
         if _only_observes(call):
             return call[0]
         _refuse_training(call)
@@ -114,7 +116,7 @@ class Quantization:
             self._codes_in[result] = codes
         return result
 
-    def dequantize_linear(self, g: Trace, call: Call) -> Value:
+    def dequantize_linear(self, g: OnnxBuilder, call: Call) -> Value:
         x = call[0]
         if _only_observes(call):
             return x if x.is_float else cast(g, x, call[1].dtype)
@@ -122,7 +124,7 @@ class Quantization:
         if codes := self._codes_in.get(x) or _stored_codes(g, x, scheme):
             result = _real(g, codes, scale, scheme.qmax, block)
         else:
-            result = g.op("Div", g.op("Mul", cast(g, x, np.float32), scale), scheme.qmax)
+            result = g.map("divide", g.map("multiply", cast(g, x, np.float32), scale), scheme.qmax)
         return cast(g, result, call[1].dtype)
 
     def operators(self) -> dict[str, Operator]:

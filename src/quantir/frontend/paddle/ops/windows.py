@@ -8,12 +8,14 @@ from typing import Any
 import numpy as np
 
 from quantir.errors import InvalidModelError, UnsupportedError
-from quantir.frontend.onnx.ops.elementwise import cast
-from quantir.frontend.onnx.ops.indexing import iota
-from quantir.frontend.onnx.ops.movement import along, concatenate, narrow
-from quantir.frontend.onnx.ops.windows import Axis, read_axes
-from quantir.frontend.onnx.trace import OPSET, SMALL, Call, Operator, Trace, Value
+from quantir.frontend.calls import Call
+from quantir.frontend.onnx.builder import OPSET, OnnxBuilder, Operator
+from quantir.frontend.onnx.ops.windows import read_axes
 from quantir.frontend.paddle.ops.operands import channels_first, integers
+from quantir.graph import SMALL, Value
+from quantir.graph.casts import cast
+from quantir.graph.movement import along, concatenate, narrow
+from quantir.graph.pooling import Axis
 from quantir.shape_library.symbolic import Extent, at_most
 
 
@@ -40,12 +42,12 @@ def _integers(call: Call, name: str) -> list[int]:
     return values
 
 
-def _conv(g: Trace, call: Call, x: Value) -> Value:
+def _conv(g: OnnxBuilder, call: Call, x: Value) -> Value:
     window = _dilated_window(call, x.rank - 2)
     return g.op("Conv", x, call[1], call.optional(2), group=int(call.get("groups", 1)), **window)
 
 
-def _conv_transpose(g: Trace, call: Call, x: Value) -> Value:
+def _conv_transpose(g: OnnxBuilder, call: Call, x: Value) -> Value:
     window = _dilated_window(call, x.rank - 2)
     if "auto_pad" in window:
         raise UnsupportedError("SAME padding is not supported in a transposed convolution. Give the amounts.")
@@ -57,7 +59,7 @@ def _conv_transpose(g: Trace, call: Call, x: Value) -> Value:
     return g.op("ConvTranspose", x, call[1], call.optional(3), group=groups, output_padding=extra, **window)
 
 
-def _pool(g: Trace, call: Call, x: Value) -> Value:
+def _pool(g: OnnxBuilder, call: Call, x: Value) -> Value:
     call.need("pooling_type")
     kind = {"avg": "Average", "max": "Max"}[call.choice("pooling_type", "avg", "max")]
     kernel, whole, adaptive = integers(g, call, 1, "kernel"), call.get("global_pooling"), call.get("adaptive")
@@ -82,21 +84,23 @@ def _pool(g: Trace, call: Call, x: Value) -> Value:
             last = (steps - 1) * axis.stride - axis.low
             g.require_at_most(last + 1, axis.size + (axis.low if with_padding else 0), problem)
         if with_padding and axis.low != axis.high:
-            result = g.op("Mul", result, along(g, cast(g, _recount(g, axis, steps), x.dtype), i, x.rank))
+            result = g.map(
+                "multiply", result, along(g, cast(g, _recount(g, axis, steps), x.dtype), i, x.rank)
+            )
     return result
 
 
-def _recount(g: Trace, axis: Axis, steps: Extent) -> Value:
+def _recount(g: OnnxBuilder, axis: Axis, steps: Extent) -> Value:
     """ONNX's divisors over Paddle's, which count as much padding after the input as there is before it."""
-    starts = g.op("Mul", iota(g, steps), axis.stride)
+    starts = g.map("multiply", g.iota(steps), axis.stride)
     counts = (
-        g.op("Min", g.op("Sub", g.holding(axis.low + axis.size + after), starts), axis.kernel)
+        g.map("minimum", g.map("subtract", g.holding(axis.low + axis.size + after), starts), axis.kernel)
         for after in (axis.high, axis.low)
     )
-    return g.op("Div", *(cast(g, count, np.float32) for count in counts))
+    return g.map("divide", *(cast(g, count, np.float32) for count in counts))
 
 
-def _adaptive_pool(g: Trace, kind: str, x: Value, counts: list[int]) -> Value:
+def _adaptive_pool(g: OnnxBuilder, kind: str, x: Value, counts: list[int]) -> Value:
     """Window i of n over a size s covers floor(i * s / n) up to ceil((i + 1) * s / n)."""
     pairs = list(zip(g.integers(g.holding(x.shape[2:]), "input's height and width"), counts, strict=True))
     if not all(0 < count <= SMALL for count in counts):

@@ -1,4 +1,4 @@
-"""Changes of dtype. A cast to or from float8 is a quantization with scale 1."""
+"""Changes of dtype."""
 
 from __future__ import annotations
 
@@ -6,16 +6,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch_mlir.dialects import arith
 
-from quantir.arithmetic import Scheme
-from quantir.frontend.torch.dtypes import CARRIERS, FLOAT8, SIGNED, carrier, name_of
-from quantir.frontend.torch.rules import quantization
-from quantir.frontend.torch.rules.quantization import Parameters
+from quantir.frontend.torch.dtypes import FLOAT8, HALF, SIGNED, to_numpy
 from quantir.frontend.torch.rules.table import Rules
 from quantir.frontend.torch.tracer import Tracer
-from quantir.ir import builders
-from quantir.ir.types import element_of, element_type
+from quantir.graph import Builder, casts
+from quantir.graph.elementwise import Bitcast
 
 aten = torch.ops.aten
 rules = Rules("Casts")
@@ -25,7 +21,7 @@ rules = Rules("Casts")
 def cast(t: Tracer, x: Tensor, dtype: torch.dtype | None, *_: Any) -> Tensor:
     if dtype is None or dtype == x.dtype:
         return x
-    carrier(dtype)
+    to_numpy(dtype)  # For its error.
     fill = t.fill(x) if t.data(x) is None else None
     if fill is not None:
         return t.constant(fill, x.dtype).to(dtype).expand(x.shape)
@@ -34,24 +30,9 @@ def cast(t: Tracer, x: Tensor, dtype: torch.dtype | None, *_: Any) -> Tensor:
 
 
 def _convert(t: Tracer, x: Tensor, dtype: torch.dtype) -> Tensor:
-    if x.dtype in FLOAT8:
-        real = dtype if dtype.is_floating_point and dtype not in FLOAT8 else torch.float32
-        return quantization.dequantize(t, x, _unit_scale(t, x), Scheme(name_of(x.dtype)), real).to(dtype)
-    if dtype in FLOAT8:
-        scheme = Scheme(name_of(dtype), saturate=dtype == torch.float8_e4m3fn)
-        return quantization.quantize(
-            t, x if x.is_floating_point() else x.float(), _unit_scale(t, x), scheme, dtype
-        )
-    if x.dtype in CARRIERS:
-        wide = x.view(carrier(x.dtype)).to(SIGNED[2 * x.dtype.itemsize])
-        return (wide & torch.iinfo(x.dtype).max).to(dtype)
-    if dtype in CARRIERS:
-        return x.to(SIGNED[2 * dtype.itemsize]).to(carrier(dtype)).view(dtype)
-    return t.emit(aten.to.dtype, x, dtype)
-
-
-def _unit_scale(t: Tracer, x: Tensor) -> Parameters:
-    return Parameters.per_tensor(t, x, t.constant(1.0), None)
+    """Eager mode rounds a float64 to float32 on its way to a half float. Only e4m3fn saturates."""
+    x = x.float() if x.dtype == torch.float64 and dtype in HALF else x
+    return t.build(x.shape, casts.cast, x, to_numpy(dtype), dtype == torch.float8_e4m3fn)
 
 
 def _holds_exactly(wide: torch.dtype, narrow: torch.dtype) -> bool:
@@ -81,10 +62,7 @@ def reinterpret(t: Tracer, x: Tensor, dtype: torch.dtype) -> Tensor:
     if x.dtype == torch.bool:
         return x.to(torch.int8).view(dtype)
     if have == want:
-        value, element = t.builtin(x), element_type(name_of(carrier(dtype)))
-        if element_of(value) != element:
-            value = builders.elementwise([value], element, lambda bits: arith.bitcast(element, bits))
-        return t.traced(value, x.shape, dtype)
+        return t.build(x.shape, Builder.apply, Bitcast(to_numpy(dtype)), x)
     bits, wide, narrow = x.view(SIGNED[have]), SIGNED[max(have, want)], min(have, want)
     shifts = torch.arange(0, 8 * max(have, want), 8 * narrow, dtype=wide)
     if have > want:

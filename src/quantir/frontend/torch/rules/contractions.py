@@ -1,4 +1,4 @@
-"""Float matmuls and convolutions, which stay whole for the passes, and attention."""
+"""Matmuls, convolutions and attention. A half layer adds its bias to the float32 sum, and rounds once."""
 
 from __future__ import annotations
 
@@ -8,35 +8,44 @@ import torch
 from torch import Tensor
 
 from quantir.errors import UnsupportedError
-from quantir.frontend.torch.dtypes import compute_dtype
+from quantir.frontend.torch.dtypes import compute_dtype, to_numpy
 from quantir.frontend.torch.rules.table import Rules
-from quantir.frontend.torch.symbols import same
 from quantir.frontend.torch.tracer import Tracer
-from quantir.torch_internals import OpOverload
+from quantir.graph import contractions
+from quantir.graph.attention import Attention, attend
+from quantir.shape_library import Window
 
 aten = torch.ops.aten
 rules = Rules("Matmul, convolution and attention")
 
 
-rules.keep("mm bmm matmul mv dot")
+def _product(t: Tracer, lhs: Tensor, rhs: Tensor, transposed: bool = False, wide: bool = False) -> Tensor:
+    shape = t.infer(aten.matmul.default, lhs, t.infer(aten.t.default, rhs) if transposed else rhs).shape
+    dtype = to_numpy(compute_dtype(lhs.dtype) if wide else lhs.dtype)
+    return t.build(shape, contractions.matmul, lhs, rhs, transposed and rhs.ndim > 1, dtype)
+
+
+@rules("aten.mm", "aten.bmm", "aten.matmul", "aten.mv", "aten.dot")
+def matmul(t: Tracer, lhs: Tensor, rhs: Tensor) -> Tensor:
+    return _product(t, lhs, rhs)
 
 
 @rules("aten.linear")
 def linear(t: Tracer, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    if x.is_floating_point():
-        return t.emit(aten.linear.default, x, weight, bias)
-    return x @ weight.t() if bias is None else x @ weight.t() + bias
+    total = _product(t, x, weight, transposed=True, wide=bias is not None)
+    return total if bias is None else (total + bias.to(total.dtype)).to(x.dtype)
 
 
-@rules.each("addmm baddbmm")
-def addmm(op: OpOverload, t: Tracer, bias: Tensor, lhs: Tensor, rhs: Tensor, beta: Any, alpha: Any) -> Tensor:
+@rules("aten.addmm", "aten.baddbmm")
+def addmm(t: Tracer, bias: Tensor, lhs: Tensor, rhs: Tensor, beta: Any, alpha: Any) -> Tensor:
+    def scaled(x: Tensor, factor: Any) -> Tensor:
+        is_one = isinstance(factor, int | float) and factor == 1
+        return x if is_one else x * torch.scalar_tensor(factor, dtype=x.dtype)
+
+    total = scaled(_product(t, lhs, rhs, wide=True), alpha)
     if isinstance(beta, int | float) and beta == 0:  # The bias is not read, so its NaNs do not spread.
-        return lhs @ rhs if alpha == 1 else (lhs @ rhs) * torch.scalar_tensor(alpha, dtype=lhs.dtype)
-    if lhs.is_floating_point() and all(isinstance(factor, int | float) for factor in (alpha, beta)):
-        return t.emit(op, bias, lhs, rhs, beta, alpha)
-    return (lhs @ rhs) * torch.scalar_tensor(alpha, dtype=lhs.dtype) + bias * torch.scalar_tensor(
-        beta, dtype=lhs.dtype
-    )
+        return total.to(lhs.dtype)
+    return (total + scaled(bias.to(total.dtype), beta)).to(lhs.dtype)
 
 
 @rules("aten.addbmm")
@@ -78,59 +87,40 @@ def convolution(t: Tracer, x: Tensor, weight: Tensor, bias: Tensor | None, *sett
     if not transposed:
         for size, kernel, pad, step in zip(x.shape[2:], weight.shape[2:], padding, dilation, strict=True):
             t.symbols.require(size + 2 * pad > step * (kernel - 1))
-    with (
-        t.symbols.environment.suppress_guards()
-    ):  # PyTorch compares sizes only to choose a kernel of its own.
-        return t.emit(
-            aten.convolution.default,
-            x,
-            weight,
-            bias,
-            stride,
-            padding,
-            dilation,
-            transposed,
-            output_padding,
-            groups,
-        )
+    # PyTorch compares sizes only to choose a kernel of its own.
+    with t.symbols.environment.suppress_guards():
+        settings = stride, padding, dilation, transposed, output_padding, groups
+        shape = t.infer(aten.convolution.default, x, weight, bias, *settings).shape
+    extra = tuple(output_padding) if transposed else ()
+    window = Window(tuple(stride), tuple(dilation), tuple(padding), tuple(padding), groups, transposed, extra)
+    return t.build(shape, contractions.convolve_channels_first, x, weight, bias, window)
 
 
 @rules("aten.scaled_dot_product_attention")
 def attention(
     t: Tracer, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, *options: Any
 ) -> Tensor:
-    """Two matmuls around a softmax.
-
-    Query heads that share a key head become more rows of one matmul, so keys and values are never repeated. A
-    row with no key to attend to gives zeros, which is read from the mask and not from the scores.
-    """
+    """A row with no key to attend to gives zeros, which is read from the mask and not from the scores."""
     dropout, is_causal, scale, grouped = options
     if dropout:
         raise UnsupportedError("it applies dropout; call `model.eval()`")
-    dtype = query.dtype
-    query, key, value = (tensor.to(compute_dtype(dtype)) for tensor in (query, key, value))
-    scores = _by_groups(query, key.mT, grouped) * (query.shape[-1] ** -0.5 if scale is None else scale)
-    if is_causal:
-        rows, columns = (torch.arange(size) for size in scores.shape[-2:])
-        scores = torch.where(columns <= rows[:, None], scores, -torch.inf)
-    attends = None
-    if mask is not None and t.fill(mask) != (mask.dtype == torch.bool):
-        if mask.dtype == torch.bool:
-            scores, attends = torch.where(mask, scores, -torch.inf), mask.any(-1, keepdim=True)
-        else:
-            scores, attends = scores + mask, mask.amax(-1, keepdim=True) != -torch.inf
-    result = _by_groups(scores.softmax(-1), value, grouped)
-    if attends is not None and not t.fill(attends):
-        result = torch.where(attends, result, 0.0)
-    return result.to(dtype)
-
-
-def _by_groups(lhs: Tensor, rhs: Tensor, grouped: bool) -> Tensor:
-    if not grouped or same(lhs.shape[-3], rhs.shape[-3]):
-        return lhs @ rhs
-    *batch, heads, rows, depth = lhs.shape
-    product = lhs.reshape(*batch, rhs.shape[-3], heads // rhs.shape[-3] * rows, depth) @ rhs
-    return product.reshape(*product.shape[:-3], heads, rows, rhs.shape[-1])
+    if mask is not None and t.fill(mask) == (mask.dtype == torch.bool):
+        mask = None
+    if not isinstance(scale, int | float | None):
+        query, scale = query * scale, 1
+    if grouped and not all(isinstance(x.shape[-3], int) for x in (query, key, value)):
+        key, value = (x.repeat_interleave(query.shape[-3] // x.shape[-3], -3) for x in (key, value))
+    batches = [(*x.shape[:-3], 1) if grouped else x.shape[:-2] for x in (key, value)]
+    shape = (*torch.broadcast_shapes(query.shape[:-2], *batches), query.shape[-2], value.shape[-1])
+    operands = [x.to(compute_dtype(x.dtype)) for x in (query, key, value)]
+    added = mask if mask is None or mask.dtype == torch.bool else mask.to(operands[0].dtype)
+    result = t.build(shape, attend, operands, [added], scale, 0, is_causal)
+    if mask is not None:
+        attends = (
+            mask.any(-1, keepdim=True) if mask.dtype == torch.bool else mask.amax(-1, True) != -torch.inf
+        )
+        result = result if t.fill(attends) else torch.where(attends, result, 0.0)
+    return result.to(query.dtype)
 
 
 @rules("aten._scaled_dot_product_flash_attention_for_cpu")
@@ -139,9 +129,8 @@ def flash_attention(
 ) -> tuple[Tensor, Tensor]:
     """Attention in a graph that was decomposed already. Its second result is rarely used."""
     dropout, is_causal, mask, scale = options
-    result = attention(t, query, key, value, mask, dropout, is_causal, scale, True)
-    scale = query.shape[-1] ** -0.5 if scale is None else scale
-    scores = _by_groups(query.float(), key.float().mT, True) * scale
-    if is_causal:
-        scores = scores.masked_fill(~torch.ones(scores.shape[-2:], dtype=torch.bool).tril(), -torch.inf)
-    return result, (scores if mask is None else scores + mask).logsumexp(-1)
+    op = Attention(1.0, causal=is_causal)
+    scaled = query.float() * (query.shape[-1] ** -0.5 if scale is None else scale)
+    operands = [x.float() for x in (key, mask) if x is not None]
+    scores = t.build((*query.shape[:-1], key.shape[-2]), op.scores, scaled, *operands)
+    return attention(t, query, key, value, mask, dropout, is_causal, scale, True), scores.logsumexp(-1)

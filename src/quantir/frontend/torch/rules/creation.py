@@ -6,14 +6,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch_mlir.dialects import tensor
 
 from quantir.errors import UnsupportedError
 from quantir.frontend.torch.dtypes import compute_dtype
 from quantir.frontend.torch.rules.table import Rules
 from quantir.frontend.torch.symbols import SYMBOLIC, Size
 from quantir.frontend.torch.tracer import Tracer
-from quantir.ir.types import tensor_type
+from quantir.graph import Builder
 from quantir.torch_internals import type_to_dtype
 
 aten = torch.ops.aten
@@ -31,8 +30,7 @@ def scalar(t: Tracer, number: Any, dtype: torch.dtype | None, *_: Any) -> Tensor
     exact = _natural_dtype(number)
     exact = torch.float64 if exact.is_floating_point else exact
     if isinstance(number, SYMBOLIC):
-        value = t.symbols.value(number)
-        number = t.traced(tensor.from_elements(tensor_type((), value.type), [value]), (), exact)
+        number = t.traced(t.symbols.number(number), ())
     elif not isinstance(number, Tensor):
         with t.eagerly():
             return t.constant(torch.tensor(number, dtype=exact).to(dtype or torch.get_default_dtype()))
@@ -101,7 +99,7 @@ def arange(t: Tracer, start: Any, end: Any, step: Any, dtype: torch.dtype | None
     if any(isinstance(number, Tensor) for number in (start, end, step)):
         raise UnsupportedError("the size of its result depends on the values in a tensor")
     example = t.infer(aten.arange.start_step, start, end, step, dtype)
-    result = t.emit_as(example.shape, torch.int64, aten.arange.default, example.shape[0], torch.int64)
+    result = t.build(example.shape, Builder.iota, example.shape[0])
     if not all(isinstance(number, int | torch.SymInt) for number in (start, step)):
         result = result.double()
     result = result if isinstance(step, int) and step == 1 else result * step

@@ -7,16 +7,18 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch_mlir.dialects import arith
 
 from quantir.frontend.torch.dtypes import HALF, compute_dtype
-from quantir.frontend.torch.rules.promotion import as_dtype, scalar_op
+from quantir.frontend.torch.rules.promotion import as_dtype
 from quantir.frontend.torch.rules.table import Rules
 from quantir.frontend.torch.tracer import Tracer
 from quantir.torch_internals import common_dtype
 
-aten = torch.ops.aten
 rules = Rules("Division and powers")
+
+
+def _divisor(t: Tracer, y: Tensor) -> Tensor:
+    return y if t.fill(y) else t.if_taken(y, 1)
 
 
 @rules("aten.div.Tensor_mode", "aten.div.Scalar_mode")
@@ -28,7 +30,7 @@ def divide(t: Tracer, x: Any, y: Any, rounding_mode: str | None) -> Tensor:
     if rounding_mode == "trunc":
         if dtype.is_floating_point:
             return (x / y).trunc()
-        return t.emit(aten.div.Tensor_mode, x, y if t.fill(y) else t.if_taken(y, 1), "trunc")
+        return t.map("divide", x, _divisor(t, y))
     rest = x.fmod(y)
     below = ((rest != 0) & ((rest < 0) != (y < 0))).to(dtype)
     if not dtype.is_floating_point:
@@ -45,9 +47,7 @@ def floor_divide(t: Tracer, x: Any, y: Any) -> Tensor:
 def fmod(t: Tracer, x: Any, y: Any) -> Tensor:
     dtype = common_dtype(x, y)
     x, y = as_dtype(x, dtype), as_dtype(y, dtype)
-    if not dtype.is_floating_point:
-        return x - x.div(y, rounding_mode="trunc") * y
-    return scalar_op(t, arith.remf, x, y)
+    return t.map("remainder", x, y if dtype.is_floating_point else _divisor(t, y))
 
 
 @rules("aten.remainder.Tensor", "aten.remainder.Scalar", "aten.remainder.Scalar_Tensor")
@@ -81,7 +81,7 @@ def power(t: Tracer, x: Any, y: Any) -> Tensor:
     dtype = common_dtype(x, y)
     x, y = as_dtype(x, dtype), as_dtype(y, dtype)
     if dtype.is_floating_point:
-        return t.emit(aten.pow.Tensor_Tensor, x, y)
+        return t.map("power", x, y)
     known, result, square = t.fill(y), torch.ones(torch.broadcast_shapes(x.shape, y.shape), dtype=dtype), x
     for bit in range((torch.iinfo(dtype).max if known is None else known).bit_length() or 1):  # By squaring.
         result, square = torch.where((y >> bit) & 1 != 0, result * square, result), square * square

@@ -7,36 +7,46 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch_mlir import ir
-from torch_mlir.dialects import arith
 
-from quantir.frontend.torch.dtypes import FLOAT8, HALF, SIGNED, compute_dtype
-from quantir.frontend.torch.rules.promotion import as_dtype, as_real, scalar_op
+from quantir.frontend.torch.dtypes import HALF, SIGNED, compute_dtype
+from quantir.frontend.torch.rules.promotion import as_dtype, as_real
 from quantir.frontend.torch.rules.table import Rules
 from quantir.frontend.torch.symbols import SYMBOLIC
 from quantir.frontend.torch.tracer import Tracer
-from quantir.ir import builders
 from quantir.torch_internals import OpOverload, common_dtype
 
 aten = torch.ops.aten
 rules = Rules("Elementwise")
 
 
-def _on_tensors(op: OpOverload) -> OpOverload:
-    """The overload of a binary op that takes two tensors."""
-    packet = op.overloadpacket
-    return next(getattr(packet, n) for n in ("Tensor", "Tensor_Tensor", "default") if n in packet.overloads())
+_FUNCTIONS = {
+    **{f"{kind}_{name}": name for kind in ("bitwise", "logical") for name in ("and", "or", "xor", "not")},
+    **{
+        "eq": "equal",
+        "ne": "not_equal",
+        "lt": "less",
+        "le": "less_equal",
+        "gt": "greater",
+        "ge": "greater_equal",
+    },
+    **{"sub": "subtract", "mul": "multiply", "div": "divide", "neg": "negative"},
+}
+
+
+def _function(op: OpOverload) -> str:
+    """The graph's name for what an op computes."""
+    name = op.overloadpacket.__name__
+    return _FUNCTIONS.get(name, name)
 
 
 @rules.each("exp expm1 log log1p log2 log10 sqrt rsqrt sigmoid erf tanh")
 @rules.each("sin cos tan asin acos atan sinh cosh asinh acosh atanh")
 def real_function(op: OpOverload, t: Tracer, x: Tensor) -> Tensor:
-    return t.emit(op, as_real(x))
+    return t.map(_function(op), as_real(x))
 
 
 @rules("aten.reciprocal")
 def reciprocal(t: Tracer, x: Tensor) -> Tensor:
-    """torch-mlir's own asserts that no element is zero."""
     return torch.div(torch.scalar_tensor(1, dtype=x.dtype), x)
 
 
@@ -44,16 +54,16 @@ def reciprocal(t: Tracer, x: Tensor) -> Tensor:
 def rounding(op: OpOverload, t: Tracer, x: Tensor) -> Tensor:
     if not x.is_floating_point():
         return x
-    return torch.where(x < 0, x.ceil(), x.floor()) if op is aten.trunc.default else t.emit(op, x)
+    return torch.where(x < 0, x.ceil(), x.floor()) if op is aten.trunc.default else t.map(_function(op), x)
 
 
 @rules.each("abs neg relu bitwise_not")
 def unary(op: OpOverload, t: Tracer, x: Tensor) -> Tensor:
-    if x.dtype == torch.bool:
-        return x.logical_not() if op is aten.bitwise_not.default else x
-    if op is aten.neg.default and not x.is_floating_point():  # torch-mlir would go through a float.
-        return torch.zeros((), dtype=x.dtype) - x
-    return t.emit(op, as_dtype(x, x.dtype)).to(x.dtype)
+    if x.dtype == torch.bool and op is not aten.bitwise_not.default:
+        return x
+    return (
+        x.clamp(min=0) if op is aten.relu.default else t.map(_function(op), as_dtype(x, x.dtype)).to(x.dtype)
+    )
 
 
 @rules("aten.sign", "aten.sgn")
@@ -74,7 +84,7 @@ def signbit(t: Tracer, x: Tensor) -> Tensor:
 
 @rules("aten.gelu")
 def gelu(t: Tracer, x: Tensor, approximation: str) -> Tensor:
-    return t.emit(aten.gelu.default, x.float() if x.dtype in HALF else x, approximation).to(x.dtype)
+    return t.map("gelu_tanh" if approximation == "tanh" else "gelu", x)
 
 
 @rules("aten.isnan")
@@ -90,7 +100,7 @@ def add(op: OpOverload, t: Tracer, x: Any, y: Any, alpha: Any) -> Tensor:
     scaled = isinstance(alpha, (Tensor, *SYMBOLIC)) or alpha != 1
     wide = torch.float32 if dtype in HALF and scaled else dtype
     x, y = as_dtype(as_dtype(x, dtype), wide), as_dtype(as_dtype(y, dtype), wide)
-    return t.emit(_on_tensors(op), x, y * alpha if scaled else y).to(dtype)
+    return t.map(_function(op), x, y * alpha if scaled else y).to(dtype)
 
 
 @rules.each("mul.Tensor mul.Scalar div.Tensor div.Scalar")
@@ -103,40 +113,17 @@ def multiply(op: OpOverload, t: Tracer, x: Any, y: Any) -> Tensor:
         return as_dtype(x, dtype) & as_dtype(y, dtype)
     by_number = not isinstance(y, Tensor) or (y.ndim == 0 and y.dtype != dtype)
     wide = torch.float32 if dtype in HALF and by_number else dtype
-    return t.emit(_on_tensors(op), as_dtype(as_dtype(x, dtype), wide), as_dtype(y, wide)).to(dtype)
+    return t.map(_function(op), as_dtype(as_dtype(x, dtype), wide), as_dtype(y, wide)).to(dtype)
 
 
-@rules.each("maximum minimum")
-def extreme(op: OpOverload, t: Tracer, x: Tensor, y: Tensor) -> Tensor:
-    """torch-mlir's own form loses NaN. Against a number that is not NaN, one comparison keeps it."""
-    dtype, is_maximum = common_dtype(x, y), op is aten.maximum.default
-    if not dtype.is_floating_point or dtype in FLOAT8:
-        return binary(op, t, x, y)
-    x, y = as_dtype(x, dtype).expand(torch.broadcast_shapes(x.shape, y.shape)), as_dtype(y, dtype)
-    bound = t.fill(y)
-
-    def choose(element: ir.Value, other: ir.Value | None = None) -> ir.Value:
-        if other is not None:
-            return (arith.maximumf if is_maximum else arith.minimumf)(element, other)
-        other = builders.scalar(bound, element.type)
-        beyond = arith.cmpf(
-            arith.CmpFPredicate.OLT if is_maximum else arith.CmpFPredicate.OGT, element, other
-        )
-        return arith.select(beyond, other, element)
-
-    return scalar_op(t, choose, *((x, y) if bound is None else (x,)))
-
-
-@rules.each("atan2")
+@rules.each("atan2 maximum minimum")
 @rules.each("bitwise_and.Tensor bitwise_and.Scalar bitwise_or.Tensor bitwise_or.Scalar")
 @rules.each("bitwise_xor.Tensor bitwise_xor.Scalar")
 def binary(op: OpOverload, t: Tracer, x: Any, y: Any) -> Tensor:
     dtype = common_dtype(x, y)
     if op is aten.atan2.default and not dtype.is_floating_point:
         dtype = torch.get_default_dtype()
-    if dtype == torch.bool and op in (aten.maximum.default, aten.minimum.default):
-        return x | y if op is aten.maximum.default else x & y
-    return t.emit(_on_tensors(op), as_dtype(x, dtype), as_dtype(y, dtype)).to(dtype)
+    return t.map(_function(op), as_dtype(x, dtype), as_dtype(y, dtype)).to(dtype)
 
 
 @rules.each("__lshift__.Tensor __lshift__.Scalar bitwise_left_shift.Tensor bitwise_left_shift.Tensor_Scalar")
@@ -145,35 +132,25 @@ def binary(op: OpOverload, t: Tracer, x: Any, y: Any) -> Tensor:
 )
 @rules.each("bitwise_left_shift.Scalar_Tensor bitwise_right_shift.Scalar_Tensor")
 def shift(op: OpOverload, t: Tracer, x: Any, y: Any) -> Tensor:
-    """A count that is negative, or the width or more, shifts every bit out."""
-    dtype, is_left = common_dtype(x, y), op.overloadpacket.__name__ in ("__lshift__", "bitwise_left_shift")
-    x, y, last = as_dtype(x, dtype), as_dtype(y, dtype), 8 * dtype.itemsize - 1
-    inside = (y >= 0) & (y <= last)
-    direction = aten.bitwise_left_shift if is_left else aten.bitwise_right_shift
-    result = t.emit(direction.Tensor, x, torch.where(inside, y, last))
-    keeps_sign = dtype.is_signed and not is_left
-    return (result if keeps_sign or t.fill(inside) else torch.where(inside, result, 0)).to(dtype)
+    dtype, direction = common_dtype(x, y), "left" if "lshift" in op.name() or "left" in op.name() else "right"
+    return t.map(f"shift_{direction}", as_dtype(x, dtype), as_dtype(y, dtype))
 
 
 @rules.each(" ".join(f"{name}.Tensor {name}.Scalar" for name in ("eq", "ne", "lt", "le", "gt", "ge")))
 def compare(op: OpOverload, t: Tracer, x: Any, y: Any) -> Tensor:
     dtype = common_dtype(x, y)
-    dtype = torch.int8 if dtype == torch.bool else dtype
-    x, y = as_dtype(x, dtype), as_dtype(y, dtype)
-    if op.overloadpacket in (aten.eq, aten.le, aten.ge) and t.value(x) == t.value(y):
-        return ~(x != y)  # torch-mlir would fold the comparison to true, which it is not for NaN.
-    return t.emit(_on_tensors(op), x, y)
+    return t.map(_function(op), as_dtype(x, dtype), as_dtype(y, dtype))
 
 
 @rules.each("logical_and logical_or logical_xor logical_not")
 def logical(op: OpOverload, t: Tracer, *operands: Tensor) -> Tensor:
-    return t.emit(op, *(operand.bool() for operand in operands))
+    return t.map(_function(op), *(operand.bool() for operand in operands))
 
 
 @rules("aten.where.self", "aten.where.Scalar", "aten.where.ScalarSelf", "aten.where.ScalarOther")
 def where(t: Tracer, condition: Tensor, x: Any, y: Any) -> Tensor:
     dtype = common_dtype(x, y)
-    return t.emit(aten.where.self, condition.bool(), as_dtype(x, dtype), as_dtype(y, dtype)).to(dtype)
+    return t.map("where", condition.bool(), as_dtype(x, dtype), as_dtype(y, dtype)).to(dtype)
 
 
 @rules("aten.masked_fill.Scalar", "aten.masked_fill.Tensor")

@@ -6,10 +6,8 @@ from math import pi, sqrt
 
 import torch
 from torch import Tensor
-from torch_mlir.dialects import math
 
-from quantir.frontend.torch.dtypes import compute_dtype
-from quantir.frontend.torch.rules.promotion import as_real, scalar_op
+from quantir.frontend.torch.rules.promotion import as_real
 from quantir.frontend.torch.rules.table import Rules
 from quantir.frontend.torch.tracer import Tracer
 
@@ -22,7 +20,7 @@ _ASYMPTOTIC = 25
 @rules("aten.erfc")
 def erfc(t: Tracer, x: Tensor) -> Tensor:
     x = as_real(x)
-    return scalar_op(t, math.erfc, x.to(compute_dtype(x.dtype))).to(x.dtype)
+    return t.map("erfc", x)
 
 
 @rules("aten.special_erfcx")

@@ -14,6 +14,7 @@ from quantir.frontend.torch.rules.creation import full
 from quantir.frontend.torch.rules.table import Rules
 from quantir.frontend.torch.symbols import same
 from quantir.frontend.torch.tracer import Tracer
+from quantir.graph import movement
 from quantir.torch_internals import OpOverload
 
 aten = torch.ops.aten
@@ -33,11 +34,10 @@ def embedding(t: Tracer, table: Tensor, positions: Tensor, *_training_options: A
 def index_select(t: Tracer, x: Tensor, axis: int, positions: Tensor) -> Tensor:
     if not x.ndim:
         return x.reshape(1).index_select(0, positions).reshape(())
-    if same(x.shape[axis], 1) and same(positions.numel(), 1) and t.fill(positions) != 0:
-        # torch-mlir would not read the position.
-        return x.gather(axis, positions.reshape(()).expand(x.shape))
     axis, positions = axis % x.ndim, t.if_taken(positions.reshape(-1).long(), 0)
-    result = t.emit(aten.index_select.default, x, axis, positions)
+    result = t.build(
+        [*x.shape[:axis], *positions.shape, *x.shape[axis + 1 :]], movement.take, x, positions, axis
+    )
     return _checked(t, result, x, axis, positions, trailing=x.ndim - 1 - axis)
 
 
@@ -46,7 +46,9 @@ def gather(t: Tracer, x: Tensor, axis: int, positions: Tensor, _sparse_gradient:
     if not x.ndim or not positions.ndim or same(positions.numel(), 0):
         return x.reshape(-1).index_select(0, positions.reshape(-1)).reshape(positions.shape)
     positions = t.if_taken(positions.long(), 0)
-    return _checked(t, t.emit(aten.gather.default, x, axis % x.ndim, positions), x, axis, positions)
+    return _checked(
+        t, t.build(positions.shape, movement.take_along, x, positions, axis % x.ndim), x, axis, positions
+    )
 
 
 def _checked(t: Tracer, result: Tensor, x: Tensor, axis: int, positions: Tensor, trailing: int = 0) -> Tensor:

@@ -12,12 +12,10 @@ from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from quantir.errors import UnsupportedError
-from quantir.frontend.torch.dtypes import CARRIERS
 from quantir.frontend.torch.rules.table import Rules
 from quantir.frontend.torch.symbols import Size, same, same_shape
 from quantir.frontend.torch.tracer import Tracer
-from quantir.ir import builders
-from quantir.ir.types import element_of, tensor_type
+from quantir.graph import Builder, movement
 
 aten = torch.ops.aten
 rules = Rules("Data movement")
@@ -44,23 +42,7 @@ def reshape(t: Tracer, x: Tensor, shape: list[Size], *_: Any) -> Tensor:
     if same(x.numel(), 0):
         return x.new_zeros(shape)
     t.symbols.require(x.numel() == math.prod(shape))
-    if sum(not isinstance(size, int) for size in x.shape) > 1:
-        return _regroup(t, x, shape)
-    return t.emit_as(shape, x.dtype, aten.view.default, x, shape)
-
-
-def _regroup(t: Tracer, x: Tensor, shape: list[Size]) -> Tensor:
-    """Merge and split only the axes that change. The symbols tell which, and IR types cannot."""
-    cuts = [(0, 0)]
-    for i in range(1, x.ndim):
-        later = range(cuts[-1][1] + 1, len(shape))
-        cuts += [(i, j) for j in later if same(math.prod(x.shape[:i]), math.prod(shape[:j]))][:1]
-    runs = list(itertools.pairwise([*cuts, (x.ndim, len(shape))]))
-    groups = [shape[j:end] for (_, j), (_, end) in runs]
-    merged = builders.collapse(t.builtin(x), [range(i, end) for (i, _), (end, _) in runs])
-    merged = builders.cast(merged, tensor_type([math.prod(group) for group in groups], element_of(merged)))
-    value = builders.expand(merged, [[t.symbols.index(size) for size in group] for group in groups])
-    return t.traced(value, shape, x.dtype)
+    return t.build(shape, Builder.reshape, x, shape)
 
 
 @rules("aten.flatten.using_ints")
@@ -98,7 +80,7 @@ def permute(t: Tracer, x: Tensor, order: list[int]) -> Tensor:
     order = [axis % x.ndim for axis in order]
     if order == sorted(order):
         return x
-    return t.emit_as([x.shape[axis] for axis in order], x.dtype, aten.permute.default, x, order)
+    return t.build([x.shape[axis] for axis in order], movement.transpose, x, order)
 
 
 @rules("aten.transpose.int", "aten.t")
@@ -122,9 +104,8 @@ def expand(t: Tracer, x: Tensor, shape: list[Size], _implicit: bool) -> Tensor:
             t.symbols.require(have == want)
     if not any(stretched):
         return x
-    sizes = [want if grows else -1 for want, grows in zip(shape, stretched, strict=True)]
     shape = [want if grows else have for have, want, grows in zip(x.shape, shape, stretched, strict=True)]
-    return t.emit_as(shape, x.dtype, aten.expand.default, x, sizes)
+    return t.build(shape, Builder.broadcast, x, shape)
 
 
 @rules("prims.broadcast_in_dim")
@@ -140,22 +121,15 @@ def repeat(t: Tracer, x: Tensor, counts: list[Size]) -> Tensor:
     return spaced.expand([n for pair in pairs for n in pair]).reshape([count * size for count, size in pairs])
 
 
-def bounds(size: Size, start: Size | None, end: Size | None) -> tuple[Size, Size]:
-    """A slice's ends as Python clamps them to an axis of `size`."""
-
-    def clamped(index: Size) -> Size:
-        if isinstance(index, Tensor):
-            raise UnsupportedError("a bound of the slice depends on the values in a tensor")
-        if statically_known_true(index >= size) or (isinstance(index, int) and index >= 2**62):
-            return size
-        if index < 0:
-            return (
-                index + size if statically_known_true(index + size >= 0) else torch.sym_max(index + size, 0)
-            )
-        return index if statically_known_true(index <= size) else torch.sym_min(index, size)
-
-    start, end = 0 if start is None else clamped(start), size if end is None else clamped(end)
-    return start, end if statically_known_true(end >= start) else torch.sym_max(start, end)
+def first_index(size: Size, start: Size | None) -> Size:
+    """A slice's start as Python clamps it to an axis of `size`."""
+    if isinstance(start, Tensor):
+        raise UnsupportedError("a bound of the slice depends on the values in a tensor")
+    if start is None or statically_known_true(start == 0):
+        return 0
+    if start < 0:
+        return start + size if statically_known_true(start + size >= 0) else torch.sym_max(start + size, 0)
+    return start if statically_known_true(start <= size) else torch.sym_min(start, size)
 
 
 @rules("aten.slice.Tensor")
@@ -168,17 +142,7 @@ def slice_(t: Tracer, x: Tensor, axis: int, start: Size | None, end: Size | None
         return x
     if same(shape[axis], 0):
         return x.new_zeros(shape)
-    start = 0 if start is None else start
-    return t.emit_as(
-        shape,
-        x.dtype,
-        aten.slice.Tensor,
-        x,
-        axis % x.ndim,
-        start,
-        x.shape[axis] if end is None else end,
-        step,
-    )
+    return t.build(shape, movement.narrow, x, axis, first_index(x.shape[axis], start), shape[axis], step)
 
 
 @rules("aten.select.int")
@@ -202,7 +166,7 @@ def narrow(t: Tracer, x: Tensor, axis: int, start: Size | Tensor, length: Size) 
     shape = [length if i == axis % x.ndim else size for i, size in enumerate(x.shape)]
     if same_shape(shape, x.shape) or same(length, 0):
         return x if same_shape(shape, x.shape) else x.new_zeros(shape)
-    return t.emit_as(shape, x.dtype, aten.slice.Tensor, x, axis % x.ndim, start, start + length, 1)
+    return t.build(shape, movement.narrow, x, axis, start, length)
 
 
 @rules("aten.split_with_sizes", "aten.unsafe_split_with_sizes")
@@ -221,23 +185,23 @@ def cat(t: Tracer, parts: list[Tensor], axis: int) -> Tensor:
     dtype = functools.reduce(torch.promote_types, (part.dtype for part in parts))
     parts = [part for part in parts if not same_shape(part.shape, [0])] or parts[:1]
     parts = [part.to(dtype) for part in [p for p in parts if not same(p.shape[axis], 0)] or parts[:1]]
-    return parts[0] if len(parts) == 1 else t.emit(aten.cat.default, parts, axis % parts[0].ndim)
+    return (
+        parts[0]
+        if len(parts) == 1
+        else t.build(t.infer(aten.cat.default, parts, axis).shape, movement.concatenate, parts, axis)
+    )
 
 
 @rules("aten.constant_pad_nd")
 def pad(t: Tracer, x: Tensor, amounts: list[Size], value: Any) -> Tensor:
-    if x.dtype in CARRIERS or x.dtype == torch.bool:
-        return torch.constant_pad_nd(x.double(), amounts, value).to(x.dtype)
     for index, amount in enumerate(amounts):
         if amount < 0:
             axis = -1 - index // 2
             x = x.narrow(axis, 0 if index % 2 else -amount, x.shape[axis] + amount)
-    amounts = [0 if amount < 0 else amount for amount in amounts]
-    if all(same(amount, 0) for amount in amounts):
-        return x
-    return t.emit(
-        aten.constant_pad_nd.default, x, amounts, float(value) if x.is_floating_point() else int(value)
-    )
+    amounts = [0 if amount < 0 else amount for amount in amounts] + [0] * (2 * x.ndim - len(amounts))
+    low, high = amounts[-2::-2], amounts[::-2]
+    shape = [size + before + after for size, before, after in zip(x.shape, low, high, strict=True)]
+    return t.build(shape, movement.extend, x, low, high, torch.scalar_tensor(value, dtype=x.dtype))
 
 
 @rules("aten.pad")
@@ -263,7 +227,7 @@ def pad_in_any_mode(t: Tracer, x: Tensor, amounts: list[Size], mode: str, value:
 
 @rules("aten.flip", "prims.rev")
 def flip(t: Tracer, x: Tensor, axes: list[int]) -> Tensor:
-    return t.emit(aten.flip.default, x, [axis % x.ndim for axis in axes]) if x.ndim and axes else x
+    return t.build(x.shape, movement.reverse, x, axes) if x.ndim else x
 
 
 @rules("aten.roll")
@@ -279,13 +243,11 @@ def roll(t: Tracer, x: Tensor, shifts: list[Size], axes: list[int]) -> Tensor:
 
 @rules("aten.slice_scatter")
 def slice_scatter(t: Tracer, x: Tensor, source: Tensor, axis: int, *window: Any) -> Tensor:
-    start, end = bounds(x.shape[axis], *window[:2])
+    start = first_index(x.shape[axis], window[0])
     source = source.to(x.dtype)
     if same_shape(source.shape, x.shape) or same(source.shape[axis], 0):
         return source if same_shape(source.shape, x.shape) else x
-    return t.emit_as(
-        x.shape, x.dtype, aten.slice_scatter.default, x, source, axis % x.ndim, start, end, window[2]
-    )
+    return t.build(x.shape, movement.overwrite, x, source, axis % x.ndim, start, window[2])
 
 
 @rules("aten.select_scatter")

@@ -11,10 +11,10 @@ from torch import Tensor
 from quantir.errors import UnsupportedError
 from quantir.frontend.torch.dtypes import compute_dtype
 from quantir.frontend.torch.rules.table import Rules
-from quantir.frontend.torch.symbols import Size, same
+from quantir.frontend.torch.symbols import Size
 from quantir.frontend.torch.tracer import Tracer
+from quantir.graph import composites
 
-aten = torch.ops.aten
 rules = Rules("Normalization")
 
 
@@ -22,12 +22,8 @@ def _wide(x: Tensor) -> Tensor:
     return x.to(compute_dtype(x.dtype))
 
 
-def _standardize(x: Tensor, axes: Sequence[int], eps: float) -> tuple[Tensor, Tensor, Tensor]:
-    """`x` with mean 0 and variance 1, its mean, and the reciprocal of its deviation."""
-    mean = x.mean(list(axes), keepdim=True)
-    centred = x - mean
-    reciprocal = torch.rsqrt((centred * centred).mean(list(axes), keepdim=True) + eps)
-    return centred * reciprocal, mean, reciprocal
+def _normalize(t: Tracer, x: Tensor, axes: Sequence[int], eps: float, centre: bool = True) -> Tensor:
+    return t.build(x.shape, composites.normalize, _wide(x), axes, eps, centre)
 
 
 def _affine(x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
@@ -39,25 +35,24 @@ def _by_channel(x: Tensor, *vectors: Tensor | None) -> list[Tensor | None]:
     return [None if vector is None else vector.reshape(-1, *[1] * (x.ndim - 2)) for vector in vectors]
 
 
-@rules("aten.native_layer_norm")
-def native_layer_norm(
-    t: Tracer, x: Tensor, shape: list[Size], weight: Tensor | None, bias: Tensor | None, eps: float
-) -> tuple[Tensor, ...]:
-    normal, *statistics = _standardize(_wide(x), range(-len(shape), 0), eps)
-    return tuple(result.to(x.dtype) for result in (_affine(normal, weight, bias), *statistics))
-
-
 @rules("aten.layer_norm")
-def layer_norm(t: Tracer, *arguments: Any) -> Tensor:
-    return native_layer_norm(t, *arguments[:5])[0]
+def layer_norm(
+    t: Tracer, x: Tensor, shape: list[Size], weight: Tensor | None, bias: Tensor | None, eps: float, *_: Any
+) -> Tensor:
+    return _affine(_normalize(t, x, range(-len(shape), 0), eps), weight, bias).to(x.dtype)
+
+
+@rules("aten.native_layer_norm")
+def native_layer_norm(t: Tracer, x: Tensor, shape: list[Size], *options: Any) -> tuple[Tensor, ...]:
+    kept = [*x.shape[: -len(shape)], *[1] * len(shape)]
+    statistics = composites.statistics(t.g, t.value(x), range(-len(shape), 0), options[-1])
+    return layer_norm(t, x, shape, *options), *(t.traced(each, kept).to(x.dtype) for each in statistics)
 
 
 @rules("aten.rms_norm")
 def rms_norm(t: Tracer, x: Tensor, shape: list[Size], weight: Tensor | None, eps: float | None) -> Tensor:
-    wide = _wide(x)
-    square = (wide * wide).mean(list(range(-len(shape), 0)), keepdim=True)
-    normal = wide * torch.rsqrt(square + (torch.finfo(wide.dtype).eps if eps is None else eps))
-    return _affine(normal, weight, None).to(x.dtype)
+    eps = torch.finfo(compute_dtype(x.dtype)).eps if eps is None else eps
+    return _affine(_normalize(t, x, range(-len(shape), 0), eps, centre=False), weight, None).to(x.dtype)
 
 
 @rules("aten.group_norm")
@@ -65,11 +60,11 @@ def group_norm(
     t: Tracer, x: Tensor, groups: int, weight: Tensor | None, bias: Tensor | None, eps: float, _cudnn: bool
 ) -> Tensor:
     grouped = _wide(x).unflatten(1, (groups, -1))
-    normal = _standardize(grouped, range(2, grouped.ndim), eps)[0].flatten(1, 2)
+    normal = _normalize(t, grouped, range(2, grouped.ndim), eps).flatten(1, 2)
     return _affine(normal, *_by_channel(x, weight, bias)).to(x.dtype)
 
 
-def _by_statistics(x: Tensor, axes: Sequence[int], *arguments: Any) -> Tensor:
+def _by_statistics(t: Tracer, x: Tensor, axes: Sequence[int], *arguments: Any) -> Tensor:
     weight, bias, mean, variance, from_input, _momentum, eps, _cudnn = arguments
     if from_input:
         if mean is not None:
@@ -77,7 +72,7 @@ def _by_statistics(x: Tensor, axes: Sequence[int], *arguments: Any) -> Tensor:
                 "it updates its running statistics; call `model.eval()`, or for a PT2E model "
                 "`torchao.quantization.pt2e.move_exported_model_to_eval(model)`"
             )
-        return _affine(_standardize(_wide(x), axes, eps)[0], *_by_channel(x, weight, bias)).to(x.dtype)
+        return _affine(_normalize(t, x, axes, eps), *_by_channel(x, weight, bias)).to(x.dtype)
     factor = _affine(1 / torch.sqrt(_wide(variance) + eps), weight, None)
     offset = _affine(-_wide(mean) * factor, None, bias)
     return _affine(_wide(x), *_by_channel(x, factor, offset)).to(x.dtype)
@@ -85,12 +80,12 @@ def _by_statistics(x: Tensor, axes: Sequence[int], *arguments: Any) -> Tensor:
 
 @rules("aten.batch_norm")
 def batch_norm(t: Tracer, x: Tensor, *arguments: Any) -> Tensor:
-    return _by_statistics(x, [0, *range(2, x.ndim)], *arguments)
+    return _by_statistics(t, x, [0, *range(2, x.ndim)], *arguments)
 
 
 @rules("aten.instance_norm")
 def instance_norm(t: Tracer, x: Tensor, *arguments: Any) -> Tensor:
-    return _by_statistics(x, range(2, x.ndim), *arguments)
+    return _by_statistics(t, x, range(2, x.ndim), *arguments)
 
 
 @rules("aten._native_batch_norm_legit_no_training")
@@ -101,11 +96,7 @@ def inference_batch_norm(t: Tracer, x: Tensor, *arguments: Any) -> tuple[Tensor,
 
 @rules("aten._softmax")
 def softmax(t: Tracer, x: Tensor, axis: int, to_float: bool) -> Tensor:
-    wide = _wide(x)
-    if same(x.numel(), 0):
-        return wide if to_float else x
-    powers = torch.exp(wide - wide.amax(axis, keepdim=True))
-    return (powers * powers.sum(axis, keepdim=True).reciprocal()).to(wide.dtype if to_float else x.dtype)
+    return t.build(x.shape, composites.softmax, _wide(x) if to_float else x, [axis] if x.ndim else [])
 
 
 @rules("aten.dropout")

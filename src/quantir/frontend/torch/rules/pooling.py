@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from quantir.errors import UnsupportedError
-from quantir.frontend.torch.dtypes import compute_dtype
 from quantir.frontend.torch.rules.table import Rules
-from quantir.frontend.torch.symbols import Size, same
+from quantir.frontend.torch.symbols import Size
 from quantir.frontend.torch.tracer import Tracer
+from quantir.graph import pooling
+from quantir.graph.pooling import Axis
 from quantir.torch_internals import OpOverload
 
 aten = torch.ops.aten
@@ -36,16 +37,18 @@ def _window(op: OpOverload, kernel: list[int], stride: list[int], *others: list[
     return [values * _rank(op) if len(values) == 1 else values for values in settings]
 
 
-def _batched(t: Tracer, op: OpOverload, x: Tensor, *settings: Any) -> Tensor:
-    if x.ndim == _rank(op) + 2:
-        return t.emit(op, x, *settings)
-    return t.emit(op, x[None], *settings)[0]
+def _axes(t: Tracer, op: OpOverload, x: Tensor, window: Sequence[Any], ceil_mode: bool) -> list[list[Axis]]:
+    kernel, stride, padding, dilation = _window(op, *window)
+    return pooling.torch_axes(
+        t.for_builder(x.shape[-_rank(op) :]), kernel, stride, padding, dilation, ceil_mode
+    )
 
 
 @rules.each("max_pool2d max_pool3d")
 def max_pool(op: OpOverload, t: Tracer, x: Tensor, *settings: Any) -> Tensor:
     *window, ceil_mode = settings
-    return _batched(t, op, x, *_window(op, *window), ceil_mode)
+    shape = t.infer(op, x, *_window(op, *window), ceil_mode).shape
+    return t.build(shape, pooling.pool, "maximum", x, _axes(t, op, x, window, ceil_mode)[1])
 
 
 @rules("aten.max_pool1d")
@@ -83,43 +86,25 @@ def _preference(candidates: Tensor, best: Tensor, position: Tensor) -> Tensor:
 
 @rules.each("avg_pool2d avg_pool3d")
 def avg_pool(op: OpOverload, t: Tracer, x: Tensor, *settings: Any) -> Tensor:
-    *_, ceil_mode, counts_padding, divisor = settings
-
-    def pool(part: Tensor, divisor: int | None) -> Tensor:
-        return _batched(t, op, part, *_window(op, *settings[:3]), ceil_mode, counts_padding, divisor)
-
-    if x.is_floating_point():
-        return pool(x.to(compute_dtype(x.dtype)), divisor).to(x.dtype)
-    # Float64 sums each half of an int64 exactly.
-    high, low = (pool(half.double(), 1).long() for half in (x.long() >> 32, x.long() & (2**32 - 1)))
-    ones = torch.ones_like(x, dtype=torch.float64)
-    counts = (pool(ones, 1) / pool(ones, divisor)).round().long()
-    return ((high << 32) + low).div(counts, rounding_mode="trunc").to(x.dtype)
+    *window, ceil_mode, counts_padding, divisor = settings
+    shape, (given, padded) = t.infer(op, x, *settings).shape, _axes(t, op, x, [*window, 1], ceil_mode)
+    counts = t.g.constant(divisor) if divisor else pooling.window_sizes(t.g, given, padded, counts_padding)
+    return t.build(shape, pooling.average_pool, x, padded, counts)
 
 
 @rules.each("adaptive_avg_pool2d _adaptive_avg_pool2d adaptive_avg_pool3d _adaptive_avg_pool3d")
 def adaptive_avg_pool(op: OpOverload, t: Tracer, x: Tensor, counts: list[Size]) -> Tensor:
     rank = _rank(op)
     counts = counts * rank if len(counts) == 1 else counts
-    sizes = x.shape[-rank:]
-    if all(same(count, 1) for count in counts):
-        return x.mean(list(range(-rank, 0)), keepdim=True)
-    if all(isinstance(n, int) for n in (*sizes, *counts)) and not any(map(int.__mod__, sizes, counts)):
-        return getattr(F, f"avg_pool{rank}d")(x, list(map(int.__floordiv__, sizes, counts)))
-    result = x.to(compute_dtype(x.dtype))
-    for axis, count in zip(range(-rank, 0), counts, strict=True):
-        if not same(count, x.shape[axis]):
-            windows, inside = _adaptive_windows(result, axis, count)
-            result = (torch.where(inside, windows, 0).sum(-1) / inside.sum(-1)).movedim(-1, axis)
-    return result.to(x.dtype)
+    return t.build((*x.shape[:-rank], *counts), pooling.adaptive_average, x, counts)
 
 
-def _adaptive_windows(x: Tensor, axis: int, count: Size) -> tuple[Tensor, Tensor]:
+def _adaptive_windows(t: Tracer, x: Tensor, axis: int, count: Size) -> tuple[Tensor, Tensor]:
     """`axis` as two last axes, of `count` windows and their elements, and which elements are real."""
-    size, outputs = x.shape[axis], torch.arange(count)[:, None]
-    at = outputs * size // count + torch.arange(size // count + 2)
-    inside = at < ((outputs + 1) * size + count - 1) // count
-    return x.movedim(axis, -1)[..., at.clamp(max=size - 1)], inside
+    size = x.shape[axis]
+    windows = pooling.adaptive_windows(t.g, *t.for_builder([size, count]))
+    at, inside = (t.traced(each, (count, size // count + 2)) for each in windows)
+    return x.movedim(axis, -1)[..., at], inside
 
 
 @rules.each("adaptive_max_pool2d adaptive_max_pool3d")
@@ -128,9 +113,9 @@ def adaptive_max_pool(op: OpOverload, t: Tracer, x: Tensor, counts: list[Size]) 
     counts = counts * rank if len(counts) == 1 else counts
     positions = torch.arange(math.prod(x.shape[-rank:])).reshape(x.shape[-rank:]).expand(x.shape)
     for axis in range(-1, -rank - 1, -1):
-        windows, inside = _adaptive_windows(x, axis, counts[axis])
+        windows, inside = _adaptive_windows(t, x, axis, counts[axis])
         windows = torch.where(inside, windows, -torch.inf)
         best = windows.amax(-1)
-        order = _preference(windows, best[..., None], _adaptive_windows(positions, axis, counts[axis])[0])
+        order = _preference(windows, best[..., None], _adaptive_windows(t, positions, axis, counts[axis])[0])
         x, positions = best.movedim(-1, axis), order.amin(-1).abs().movedim(-1, axis)
     return x, positions

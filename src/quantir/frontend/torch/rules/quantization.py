@@ -9,13 +9,14 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch_mlir import ir
 
 from quantir import dialects
-from quantir.arithmetic import Scheme, Storage
+from quantir.arithmetic import Scheme, Storage, numpy_dtype
 from quantir.errors import ShapeError
-from quantir.frontend.torch.dtypes import name_of
+from quantir.frontend.torch.dtypes import to_numpy
 from quantir.frontend.torch.tracer import Tracer
+from quantir.graph import Value, quantization
+from quantir.graph.views import Alias
 
 
 @dataclass(frozen=True)
@@ -46,25 +47,25 @@ class Parameters:
 
 
 def quantize(t: Tracer, x: Tensor, parameters: Parameters, scheme: Scheme, dtype: torch.dtype) -> Tensor:
-    codes = dialects.quantize(*_operands(t, x, parameters, scheme), block=parameters.block)
-    return t.traced(codes, x.shape, dtype)
+    value, scale, zero_point = _operands(t, x, parameters, scheme)
+    codes = quantization.quantize(t.g, value, scale, zero_point, scheme, parameters.block)
+    return t.traced(t.g.apply(Alias(codes.shape, to_numpy(dtype)), codes), x.shape)
 
 
 def dequantize(
     t: Tracer, codes: Tensor, parameters: Parameters, scheme: Scheme, dtype: torch.dtype
 ) -> Tensor:
     operands = _operands(t, codes, parameters, scheme)
-    return t.traced(
-        dialects.dequantize(*operands, block=parameters.block, dtype=name_of(dtype)), codes.shape, dtype
-    )
+    operands[0] = t.g.apply(Alias(operands[0].shape, numpy_dtype(f"int{8 * codes.itemsize}")), operands[0])
+    return t.build(codes.shape, quantization.dequantize, *operands, scheme, parameters.block, to_numpy(dtype))
 
 
 def fake_quantize(t: Tracer, x: Tensor, parameters: Parameters, scheme: Scheme) -> tuple[Tensor, Tensor]:
     """The value and the mask."""
-    value, mask = dialects.fake_quantize_cachemask(
-        *_operands(t, x, parameters, scheme), block=parameters.block
-    )
-    return t.traced(value, x.shape, x.dtype), t.traced(mask, x.shape, torch.bool)
+    x_value, scale, zero_point = map(t.g.unwrap, _operands(t, x, parameters, scheme))
+    results = dialects.fake_quantize_cachemask(x_value, scale, zero_point, scheme, block=parameters.block)
+    value, mask = (t.traced(t.g.wrap(result), x.shape) for result in results)
+    return value, mask
 
 
 def without_widening(t: Tracer, scale: Tensor) -> Tensor:
@@ -76,22 +77,22 @@ def without_widening(t: Tracer, scale: Tensor) -> Tensor:
     return t.narrowest(scale).float() if t.narrowest(scale).dtype != scale.dtype == torch.float64 else scale
 
 
-def _operands(t: Tracer, x: Tensor, parameters: Parameters, scheme: Scheme) -> tuple[Any, ...]:
+def _operands(t: Tracer, x: Tensor, parameters: Parameters, scheme: Scheme) -> list[Value]:
     with t.folding():
         scale = _shaped(t, x, parameters.scale, parameters.block, "scales")
         zero_point = _zero_point(t, parameters.zero_point, scheme.storage)
         zero = None if zero_point is None else _shaped(t, x, zero_point, parameters.block, "zero points")
-    return t.builtin(x), scale, zero, scheme
+    return [t.value(x), scale, zero or t.g.constant(0, scheme.storage.container)]
 
 
-def _shaped(t: Tracer, x: Tensor, parameter: Tensor, block: Sequence[int], what: str) -> ir.Value:
+def _shaped(t: Tracer, x: Tensor, parameter: Tensor, block: Sequence[int], what: str) -> Value:
     count = parameter.numel()
     if isinstance(count, int) and count == 1:
-        return t.builtin(parameter.reshape(()))
+        return t.value(parameter.reshape(()))
     shape = [size // step if step else 1 for size, step in zip(x.shape, block, strict=True)]
     if all(isinstance(n, int) for n in (count, *shape)) and count != np.prod(shape):
         raise ShapeError(f"an input of shape {list(x.shape)} needs {np.prod(shape)} {what}, but has {count}")
-    return t.builtin(parameter.reshape(shape))
+    return t.value(parameter.reshape(shape))
 
 
 def _zero_point(t: Tracer, zero_point: Tensor | None, storage: Storage) -> Tensor | None:

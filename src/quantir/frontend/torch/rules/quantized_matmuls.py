@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from quantir import dialects
 from quantir.arithmetic import Scheme
 from quantir.errors import UnsupportedError
 from quantir.frontend.torch.dtypes import FLOAT8
@@ -16,15 +16,18 @@ from quantir.frontend.torch.rules import affine, quantization
 from quantir.frontend.torch.rules.quantization import Parameters
 from quantir.frontend.torch.rules.table import Rules
 from quantir.frontend.torch.tracer import Tracer
+from quantir.graph import Builder
+from quantir.graph.contractions import IntMatmul
 
 rules = Rules("Quantized matmuls", folds=False)
 
 
 @rules("aten._int_mm")
 def int_mm(t: Tracer, lhs: Tensor, rhs: Tensor) -> Tensor:
-    signs = {"lhs_signed": lhs.dtype.is_signed, "rhs_signed": rhs.dtype.is_signed}
-    total = dialects.int_matmul(t.builtin(lhs), t.builtin(rhs), **signs)
-    return t.traced(total, (lhs.shape[0], rhs.shape[1]), torch.int32)
+    op = IntMatmul(np.dtype(np.int32), lhs.dtype.is_signed, rhs.dtype.is_signed)
+    return t.build(
+        (lhs.shape[0], rhs.shape[1]), Builder.apply, op, lhs, rhs, lhs.new_zeros(()), rhs.new_zeros(())
+    )
 
 
 @rules("aten._scaled_mm")

@@ -11,6 +11,7 @@ from torch import Tensor
 from quantir.errors import UnsupportedError
 from quantir.frontend.torch.rules.table import Rules
 from quantir.frontend.torch.tracer import Tracer
+from quantir.graph.recurrent import lstm_cell
 
 rules = Rules("Recurrent layers", folds=False)
 
@@ -33,7 +34,7 @@ def lstm(
         for index in range(layer * directions, (layer + 1) * directions):
             own = weights[index * each : (index + 1) * each]
             output, *final = _sweep(
-                x, state[0][index], state[1][index], own, has_biases, index % directions == 1
+                t, x, state[0][index], state[1][index], own, has_biases, index % directions == 1
             )
             outputs.append(output)
             finals.append(final)
@@ -45,15 +46,21 @@ def lstm(
 
 
 def _sweep(
-    x: Tensor, hidden: Tensor, cell: Tensor, weights: list[Tensor], has_biases: bool, backwards: bool
+    t: Tracer,
+    x: Tensor,
+    hidden: Tensor,
+    cell: Tensor,
+    weights: list[Tensor],
+    has_biases: bool,
+    backwards: bool,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """One direction of one layer. The inputs of all steps share one matmul."""
     input_bias, hidden_bias = weights[2:4] if has_biases else (None, None)
     steps, outputs = F.linear(x, weights[0], input_bias).unbind(), []
     for step in steps[::-1] if backwards else steps:
         admit, keep, update, show = (step + F.linear(hidden, weights[1], hidden_bias)).chunk(4, -1)
-        cell = keep.sigmoid() * cell + admit.sigmoid() * update.tanh()
-        hidden = show.sigmoid() * cell.tanh()
+        totals = t.for_builder([total.to(cell.dtype) for total in (admit, keep, show, update)])
+        hidden, cell = (t.traced(each, admit.shape) for each in lstm_cell(t.g, totals, t.value(cell)))
         if len(weights) % 2:
             hidden = F.linear(hidden, weights[-1])
         outputs.append(hidden)

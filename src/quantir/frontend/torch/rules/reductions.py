@@ -15,13 +15,13 @@ from quantir.frontend.torch.rules.indexing import asserted
 from quantir.frontend.torch.rules.table import Rules
 from quantir.frontend.torch.symbols import Size
 from quantir.frontend.torch.tracer import Tracer
+from quantir.graph import composites, reductions
 from quantir.torch_internals import OpOverload
 
 aten = torch.ops.aten
 rules = Rules("Reductions")
 
 Axes = list[int] | int | None
-_UNSIGNED = (torch.uint16, torch.uint32)
 
 
 def _axes(x: Tensor, axes: Axes) -> list[int]:
@@ -34,9 +34,13 @@ def _sum_dtype(x: Tensor, dtype: torch.dtype | None) -> torch.dtype:
     return dtype or (x.dtype if x.is_floating_point() else torch.int64)
 
 
-def _ordered(x: Tensor) -> Tensor:
-    """In a dtype whose signed comparison is the right one. As an `i1`, true would be below false."""
-    return x.to(torch.int8 if x.dtype == torch.bool else torch.int64 if x.dtype in _UNSIGNED else x.dtype)
+def _reduced_shape(x: Tensor, axes: list[int], keep: bool) -> list[Size]:
+    return [1 if axis in axes else size for axis, size in enumerate(x.shape) if keep or axis not in axes]
+
+
+def _reduce(t: Tracer, function: str, x: Tensor, axes: Axes, keep: bool) -> Tensor:
+    axes = _axes(x, axes)
+    return t.build(_reduced_shape(x, axes, keep), reductions.reduce, function, x, axes, keep)
 
 
 def _positions_along(x: Tensor, axis: int) -> Tensor:
@@ -45,18 +49,15 @@ def _positions_along(x: Tensor, axis: int) -> Tensor:
 
 @rules("aten.sum.dim_IntList")
 def sum_along(t: Tracer, x: Tensor, axes: Axes, keep: bool, dtype: torch.dtype | None) -> Tensor:
-    dtype = _sum_dtype(x, dtype)
-    if dtype == torch.bool:
-        return any_along(t, x, axes, keep)
-    x = x.to(dtype).to(compute_dtype(dtype))
-    return (t.emit(aten.sum.dim_IntList, x, _axes(x, axes), keep, x.dtype) if x.ndim else x).to(dtype)
+    return _reduce(t, "add", x.to(_sum_dtype(x, dtype)), axes, keep)
 
 
 @rules("aten.mean.dim")
 def mean_along(t: Tracer, x: Tensor, axes: Axes, keep: bool, dtype: torch.dtype | None) -> Tensor:
-    dtype = dtype or x.dtype
-    total = sum_along(t, x, axes, keep, compute_dtype(dtype))
-    return (total / math.prod(x.shape[axis] for axis in _axes(x, axes))).to(dtype)
+    dtype, axes = dtype or x.dtype, _axes(x, axes)
+    return t.build(_reduced_shape(x, axes, keep), composites.mean, x.to(compute_dtype(dtype)), axes, keep).to(
+        dtype
+    )
 
 
 @rules("aten.sum")
@@ -89,7 +90,7 @@ def extreme(op: OpOverload, t: Tracer, x: Tensor, axes: Axes, keep: bool) -> Ten
     if not x.ndim:
         return x
     count = math.prod(x.shape[axis] for axis in _axes(x, axes))
-    result = t.emit(op, _ordered(x), _axes(x, axes), keep).to(x.dtype)
+    result = _reduce(t, "maximum" if op is aten.amax.default else "minimum", x, axes, keep)
     if t.taken is None or isinstance(count, int):
         t.symbols.require_elements(count)
         return result
@@ -129,9 +130,7 @@ def any_along(t: Tracer, x: Tensor, axes: Axes = None, keep: bool = False) -> Te
 
 @rules("aten.prod.dim_int")
 def product_along(t: Tracer, x: Tensor, axis: int, keep: bool, dtype: torch.dtype | None) -> Tensor:
-    dtype = _sum_dtype(x, dtype)
-    x = x.to(dtype).to(compute_dtype(dtype))
-    return (t.emit(aten.prod.dim_int, x, axis % x.ndim, keep, x.dtype) if x.ndim else x).to(dtype)
+    return _reduce(t, "multiply", x.to(_sum_dtype(x, dtype)), axis, keep)
 
 
 @rules("aten.prod")
@@ -141,10 +140,9 @@ def product_of_all(t: Tracer, x: Tensor, dtype: torch.dtype | None) -> Tensor:
 
 @rules.each("cumsum cumprod")
 def scan(op: OpOverload, t: Tracer, x: Tensor, axis: int, dtype: torch.dtype | None) -> Tensor:
-    dtype = _sum_dtype(x, dtype)
-    x = x.to(dtype).to(compute_dtype(dtype))
-    kept = x.dtype if x.dtype == torch.int32 and op is aten.cumsum.default else None
-    return (t.emit(op, x, axis % x.ndim, kept) if x.ndim else x).to(dtype)
+    x, function = x.to(_sum_dtype(x, dtype)), "add" if op is aten.cumsum.default else "multiply"
+    wide = x.long() if x.dtype == torch.bool else x
+    return t.build(x.shape, reductions.scan, function, wide, axis % x.ndim).to(x.dtype) if x.ndim else x
 
 
 def _scan_by_doubling(parts: Sequence[Tensor], axis: int, combine: Callable[..., Any]) -> Sequence[Tensor]:
@@ -182,8 +180,8 @@ def running_logsumexp(t: Tracer, x: Tensor, axis: int) -> Tensor:
 def sort(t: Tracer, x: Tensor, axis: int, descending: bool) -> tuple[Tensor, Tensor]:
     if not x.ndim:
         return x, torch.zeros((), dtype=torch.int64)
-    values, positions = t.emit(aten.sort.default, _ordered(x), axis % x.ndim, descending)
-    return values.to(x.dtype), positions
+    positions = t.build(x.shape, reductions.argsort, x, axis % x.ndim, descending)
+    return x.gather(axis, positions), positions
 
 
 @rules("aten.sort.stable")
@@ -198,8 +196,8 @@ def topk(t: Tracer, x: Tensor, count: int, axis: int, largest: bool, _sorted: bo
     if not x.ndim:
         return sort(t, x, axis, largest)
     t.symbols.require(count <= x.shape[axis])
-    values, positions = t.emit(aten.topk.default, _ordered(x), count, axis % x.ndim, largest, True)
-    return values.to(x.dtype), positions
+    positions = t.build(x.shape, reductions.argsort, x, axis % x.ndim, largest).narrow(axis, 0, count)
+    return x.gather(axis, positions), positions
 
 
 @rules("aten.kthvalue")

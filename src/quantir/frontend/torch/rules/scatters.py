@@ -7,32 +7,35 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from quantir.frontend.torch.dtypes import compute_dtype
+from quantir.arithmetic.functions import identity_of
+from quantir.frontend.torch.dtypes import compute_dtype, to_numpy
 from quantir.frontend.torch.rules.creation import full
 from quantir.frontend.torch.rules.table import Rules
 from quantir.frontend.torch.symbols import same
 from quantir.frontend.torch.tracer import Tracer
-from quantir.torch_internals import OpOverload
+from quantir.graph import movement
 
-aten = torch.ops.aten
 rules = Rules("Scatters")
 
 
-@rules.each("scatter.src scatter_add")
-def scatter(
-    op: OpOverload, t: Tracer, x: Tensor, axis: int, positions: Tensor, source: Tensor, *options: Any
-) -> Tensor:
+_FUNCTIONS = {"": "", "sum": "add", "prod": "multiply", "amax": "maximum", "amin": "minimum"}
+
+
+@rules("aten.scatter.src")
+def scatter(t: Tracer, x: Tensor, axis: int, positions: Tensor, source: Tensor, kind: str = "") -> Tensor:
     if same(positions.numel(), 0):
         return x
     if not x.ndim or not positions.ndim:
-        flat = scatter(op, t, x.reshape(-1), 0, positions.reshape(-1), source.reshape(-1), *options)
-        return flat.reshape(x.shape)
-    if op is not aten.scatter.src and x.dtype in (torch.bool, torch.uint8):  # torch-mlir gives them a sign.
-        return scatter(op, t, x.int(), axis, positions, source.int(), *options).to(x.dtype)
+        return scatter(t, x.reshape(-1), 0, positions.reshape(-1), source.reshape(-1), kind).reshape(x.shape)
     for i, size in enumerate(positions.shape):
         source = source.narrow(i, 0, size)
     positions = t.if_taken(positions.long(), 0)
-    return t.emit_as(x.shape, x.dtype, op, x, axis % x.ndim, positions, source, *options)
+    return t.build(x.shape, movement.put_along, x, source, positions, axis % x.ndim, _FUNCTIONS[kind])
+
+
+@rules("aten.scatter_add")
+def scatter_add(t: Tracer, x: Tensor, axis: int, positions: Tensor, source: Tensor) -> Tensor:
+    return scatter(t, x, axis, positions, source, "sum")
 
 
 @rules("aten.scatter.value")
@@ -40,25 +43,16 @@ def scatter_value(t: Tracer, x: Tensor, axis: int, positions: Tensor, value: Any
     return x.scatter(axis, positions, full(t, list(positions.shape), value, x.dtype))
 
 
-def _identity(kind: str, dtype: torch.dtype) -> float:
-    if kind not in ("amax", "amin"):
-        return int(kind == "prod")
-    if dtype.is_floating_point:
-        return -torch.inf if kind == "amax" else torch.inf
-    if dtype == torch.bool:
-        return kind == "amin"
-    return torch.iinfo(dtype).min if kind == "amax" else torch.iinfo(dtype).max
-
-
 @rules("aten.scatter_reduce.two")
 def scatter_reduce(
     t: Tracer, x: Tensor, axis: int, positions: Tensor, source: Tensor, kind: str, include_self: bool
 ) -> Tensor:
     kind = {"max": "amax", "min": "amin"}.get(kind, kind)
-    start = x if include_self else x.scatter(axis, positions, _identity(kind, x.dtype))
+    identity = identity_of(_FUNCTIONS.get(kind, "add"), to_numpy(x.dtype))
+    start = x if include_self else x.scatter(axis, positions, identity)
     start, source = start.to(compute_dtype(x.dtype)), source.to(compute_dtype(x.dtype))
     if kind not in ("sum", "mean"):
-        return scatter(aten.scatter_reduce.two, t, start, axis, positions, source, kind, True).to(x.dtype)
+        return scatter(t, start, axis, positions, source, kind).to(x.dtype)
     total = start.scatter_add(axis, positions, source)
     if kind == "mean":
         count = torch.full_like(start, include_self).scatter_add(axis, positions, torch.ones_like(source))

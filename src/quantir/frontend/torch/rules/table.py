@@ -19,7 +19,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from quantir.frontend.torch.tracer import Rule, Tracer
+from quantir.frontend.torch.tracer import Rule
 from quantir.torch_internals import OpOverload
 
 Convert = TypeVar("Convert", bound=Callable[..., Any])
@@ -56,11 +56,3 @@ class Rules:
             return convert
 
         return register
-
-    def keep(self, names: str) -> None:
-        """Leave these ATen ops to torch-mlir as they are."""
-        self.each(names)(_as_it_is)
-
-
-def _as_it_is(op: OpOverload, t: Tracer, *arguments: Any) -> Any:
-    return t.emit(op, *arguments)

@@ -1,11 +1,12 @@
-"""Walk a model's graph, its functions and its branches, and translate each node into the steps of a trace."""
+"""Walk a model's graph, its functions and its branches, and translate each node."""
 
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections import ChainMap
-from collections.abc import Iterator, Mapping, MutableMapping, Sequence
-from contextlib import contextmanager, nullcontext, suppress
+from collections.abc import Mapping, MutableMapping, Sequence
+from contextlib import nullcontext, suppress
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -13,7 +14,9 @@ import onnx
 from onnx import AttributeProto, helper
 
 from quantir.errors import Error, InputError, InvalidModelError, UnsupportedError
+from quantir.frontend.calls import Call
 from quantir.frontend.onnx import ops, schemas
+from quantir.frontend.onnx.builder import OnnxBuilder, Operator
 from quantir.frontend.onnx.model import (
     Model,
     as_text,
@@ -26,7 +29,9 @@ from quantir.frontend.onnx.model import (
 )
 from quantir.frontend.onnx.ops.unsupported import node_proto, record_refusal, refuse, value_of_type
 from quantir.frontend.onnx.tensors import dtype_of, open_tensor
-from quantir.frontend.onnx.trace import MAX_STEPS, Call, Operator, Trace, Value
+from quantir.graph import Value
+from quantir.graph.builder import MAX_OPS
+from quantir.graph.sizes import Emitter
 from quantir.shape_library import compatible, show
 from quantir.shape_library.symbolic import Extent
 
@@ -37,14 +42,12 @@ Operators: TypeAlias = Mapping[tuple[str, str], Operator]
 Scope: TypeAlias = MutableMapping[str, Any]
 
 _UNNAMED = ("", "?", "None", "-1")  # What exporters write for a size that is related to no other.
-_MALFORMED = (ArithmeticError, AttributeError, LookupError, TypeError, ValueError)
 
 
 @dataclasses.dataclass(frozen=True)
-class Traced:
+class Translated:
     """`values` has every tensor of the main graph, in the order in which they are defined."""
 
-    trace: Trace
     inputs: dict[str, Value]
     outputs: list[tuple[str, Value]]
     values: dict[str, Value]
@@ -52,18 +55,19 @@ class Traced:
     """What each name of an input's dimension stands for."""
 
 
-def trace_model(
+def translate_model(
     model: Model,
     input_shapes: Mapping[str, Sequence[int]] | None = None,
     operators: Operators | None = None,
     strict: bool = True,
-) -> Traced:
+    emitter: Emitter | None = None,
+) -> Translated:
     """Translate the model. `input_shapes` fixes sizes, and `operators` adds translations by domain and name.
 
     Without `strict`, a node that cannot be translated gives no values, nor do those that depend on it.
     """
-    graph, walker = model.proto.graph, _Walker(model, operators or {}, strict)
-    inputs, sizes = _declare_inputs(walker.trace, graph_inputs(graph), input_shapes or {})
+    graph, walker = model.proto.graph, _Walker(model, operators or {}, strict, emitter)
+    inputs, sizes = _declare_inputs(walker.builder, graph_inputs(graph), input_shapes or {})
     scope: dict[str, Any] = dict(inputs)
     outputs = list(
         zip(
@@ -76,32 +80,16 @@ def trace_model(
         if strict and not isinstance(value, Value):
             raise UnsupportedError(f"the output {name!r} is a sequence; only tensors are supported")
     values = {name: value for name, value in scope.items() if isinstance(value, Value)}
-    return Traced(walker.trace, inputs, outputs, values, sizes)
+    return Translated(inputs, outputs, values, sizes)
 
 
-def new_trace() -> Trace:
-    """An empty trace that knows the standard operators, for a frontend that translates into them."""
-    return _Walker(Model(onnx.ModelProto(), None), {}, strict=True).trace
-
-
-@contextmanager
-def blamed_on(trace: Trace, name: str, op: str) -> Iterator[None]:
-    """Give a node's name to the steps that are made, and the errors that are raised, within the block."""
-    trace.node = name, op
-    try:
-        yield
-    except Error as error:
-        if str(error).startswith("`"):  # A node of a function or a branch has been named already.
-            raise
-        raise type(error)(f"`{name}` ({op}): {error}") from error
-    except _MALFORMED as error:
-        raise InvalidModelError(
-            f"`{name}` ({op}): its inputs or attributes are malformed ({error})"
-        ) from error
+def new_builder(emitter: Emitter | None) -> OnnxBuilder:
+    """A builder that knows the standard operators, for a frontend that translates into them."""
+    return _Walker(Model(onnx.ModelProto(), None), {}, True, emitter).builder
 
 
 def _declare_inputs(
-    g: Trace, declared: Sequence[onnx.ValueInfoProto], given: Mapping[str, Sequence[int]]
+    g: OnnxBuilder, declared: Sequence[onnx.ValueInfoProto], given: Mapping[str, Sequence[int]]
 ) -> tuple[dict[str, Value], dict[str, Extent]]:
     """A dimension's name is one symbol wherever it appears, so fixing one input's shape may fix another's."""
     names = [info.name for info in declared]
@@ -143,6 +131,8 @@ def _declare_inputs(
         )
         if info.name in given and list(value.shape) != shape:
             raise InputError(f"the input {info.name!r} has shape {show(dims)}, but {show(shape)} was given")
+    for name in names:
+        g.emitter.declare(inputs[name], as_text(name))
     return {name: inputs[name] for name in names}, sizes
 
 
@@ -159,9 +149,9 @@ class _Frame:
 
 
 class _Walker:
-    def __init__(self, model: Model, operators: Operators, strict: bool) -> None:
+    def __init__(self, model: Model, operators: Operators, strict: bool, emitter: Emitter | None) -> None:
         self.strict = strict
-        self.trace = Trace(lambda _, call: self.translate(call))
+        self.builder = OnnxBuilder(self.translate, emitter)
         self.folder = model.folder
         self.operators = {**ops.OPERATORS, **operators}
         self.functions = {(domain_of(f.domain), f.name, f.overload): f for f in model.proto.functions}
@@ -171,7 +161,7 @@ class _Walker:
         if graph.sparse_initializer:
             raise UnsupportedError("the model has sparse initializers")
         for tensor in graph.initializer:
-            scope[tensor.name] = self.trace.stored(open_tensor(tensor, self.folder))
+            scope[tensor.name] = self.builder.stored(open_tensor(tensor, self.folder))
         declared = {info.name: info.type for info in (*graph.value_info, *graph.output)}
         self.run_nodes(graph.node, scope, dataclasses.replace(frame, declared=declared))
         for info in graph.output:
@@ -188,17 +178,15 @@ class _Walker:
             raise UnsupportedError(
                 f"functions and branches nest more than {MAX_NESTING} deep, or call themselves"
             )
-        if self.visited > MAX_STEPS // 4:
+        if self.visited > MAX_OPS // 4:
             raise UnsupportedError(
-                f"the model has more than {MAX_STEPS // 4:,} nodes once its functions are inlined"
+                f"the model has more than {MAX_OPS // 4:,} nodes once its functions are inlined"
             )
         for node in in_order(nodes, scope):
             scope.update(dict.fromkeys(filter(None, node.output)))
             if forgiving and any(scope[name] is None for name in names_read(node)):
                 continue
-            blame = (
-                blamed_on(self.trace, label(node), as_text(node.op_type)) if frame.named else nullcontext()
-            )
+            blame = self.builder.at(label(node), as_text(node.op_type)) if frame.named else nullcontext()
             with suppress(Error) if forgiving else nullcontext(), blame:
                 results = self.run_node(node, scope, frame)
                 for index, name in enumerate(node.output):
@@ -246,30 +234,16 @@ class _Walker:
         return self.opaque(node, call, frame, has_graphs)
 
     def branch(self, call: Call, scope: Scope, frame: _Frame) -> list[Any]:
-        """The branch that is always taken, or else values with the sizes on which both branches agree."""
-        graphs = [call.need("else_branch"), call.need("then_branch")]
-        if (condition := call[0].scalar()) is not None:
-            return self.run_graph(graphs[bool(condition)], ChainMap({}, scope), frame)
-        reason = "its condition depends on the inputs. If only their sizes decide it, give example inputs."
-        results = []
-        with self.trace.set_aside():
-            for a, b in zip(
-                *(self.run_graph(graph, ChainMap({}, scope), frame) for graph in graphs), strict=True
-            ):
-                if not (isinstance(a, Value) and isinstance(b, Value) and a.rank == b.rank):
-                    raise UnsupportedError(reason)
-                results.append(
-                    self.trace.unknown(
-                        a.dtype, [m if m == n else None for m, n in zip(a.shape, b.shape, strict=True)]
-                    )
-                )
-        self.trace.record("Unsupported", [call[0]], results, reason=reason)
-        return results
+        """The branch that is always taken, or else a choice between both."""
+        graphs = [call.need("then_branch"), call.need("else_branch")]
+        arms = [functools.partial(self.run_graph, graph, ChainMap({}, scope), frame) for graph in graphs]
+        condition = call[0].scalar()
+        return self.builder.branch(call[0], *arms) if condition is None else arms[not condition]()
 
     def translate(self, call: Call) -> Sequence[Any]:
         """Our own translation, which must read all that it is given, or else the standard's function body."""
         if operator := self.operators.get((call.domain, call.op)):
-            results = operator(self.trace, call)
+            results = operator(self.builder, call)
             call.check_read()
             return [results] if isinstance(results, Value) else results
         schema = onnx.defs.get_schema(call.op, call.opset)
@@ -279,7 +253,7 @@ class _Walker:
                 body, call.inputs, _Frame(opsets_of(body), attributes, depth=1, named=False)
             )
         return refuse(
-            self.trace, call, "this operator is not supported. Rewrite it with others, or cut it off."
+            self.builder, call, "this operator is not supported. Rewrite it with others, or cut it off."
         )
 
     def run_function(self, function: onnx.FunctionProto, inputs: Sequence[Any], frame: _Frame) -> list[Any]:
@@ -295,16 +269,16 @@ class _Walker:
         unknown = f"unknown operator {call.op!r} in version {call.opset} of {call.domain or 'ai.onnx'!r}"
         reason = "loops and other operators with a subgraph are not supported" if has_graphs else unknown
         known = [value for value in call.inputs if isinstance(value, Value)]
-        results = [value_of_type(self.trace, frame.declared.get(name), known) for name in node.output]
+        results = [value_of_type(self.builder, frame.declared.get(name), known) for name in node.output]
         if any(name and result is None for name, result in zip(node.output, results, strict=True)):
             raise UnsupportedError(reason)
-        record_refusal(self.trace, call, [result for result in results if result], reason)
+        record_refusal(self.builder, call, [result for result in results if result], reason)
         return results
 
     def decode(self, attribute: AttributeProto) -> Any:
         value = helper.get_attribute_value(attribute)
         if isinstance(value, onnx.TensorProto):
-            return self.trace.stored(open_tensor(value, self.folder))
+            return self.builder.stored(open_tensor(value, self.folder))
         if attribute.type == AttributeProto.STRINGS:
             return [as_text(item) for item in value]
         return as_text(value) if isinstance(value, bytes) else value
@@ -315,4 +289,4 @@ class _Walker:
             return value
         if name not in ("value_float", "value_floats", "value_int", "value_ints"):
             raise UnsupportedError(f"a constant with {name} is not supported")
-        return self.trace.constant(value, np.float32 if "float" in name else np.int64)
+        return self.builder.constant(value, np.float32 if "float" in name else np.int64)

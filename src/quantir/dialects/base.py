@@ -1,0 +1,133 @@
+"""The dialect, and how an op of `quantir.graph` becomes an op of MLIR and is read back."""
+
+# mypy: disable-error-code="call-arg, name-defined"
+import dataclasses
+import inspect
+import sys
+import threading
+import types
+from collections.abc import Sequence
+from functools import partial
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+from torch_mlir import ir
+from torch_mlir.dialects import ext
+
+from quantir import graph
+from quantir import shape_library as rules
+from quantir.dialects.attributes import attribute_for, field_of
+from quantir.errors import Error, ShapeError
+from quantir.graph.op import Op, Type, Value
+from quantir.ir.traversal import producer
+from quantir.ir.types import dtype_of, element_of, element_type, shape_of, tensor_type
+
+if TYPE_CHECKING:
+    Tensor: TypeAlias = Any
+    Result: TypeAlias = Any
+else:
+    Tensor = ext.Operand[ir.RankedTensorType]
+    Result = ext.Result[ir.RankedTensorType]
+
+
+class Quantir(ext.Dialect, name="quantir"):
+    """A model's graph, with each framework's arithmetic of quantization."""
+
+
+_loading = threading.Lock()
+
+# The bindings look for this module on every query about an op, and remember only success.
+sys.modules["torch_mlir.dialects.quantir"] = sys.modules[__name__]
+
+
+def load(context: ir.Context | None = None) -> None:
+    """Load the dialect into a context, by default the current one, unless it is there already."""
+    context = context or ir.Context.current
+    if not context.is_dialect_loaded(Quantir.name):
+        with _loading, context, ir.Location.unknown():
+            Quantir.load()
+            del Quantir._mlir_module  # It would keep the context, and so the weights, alive.
+
+
+class QuantirOp(Quantir.Operation, traits=[ext.Pure]):
+    """An op whose results are checked against its shape and dtype rules."""
+
+    def __init_subclass__(cls, **keywords: Any) -> None:
+        super().__init_subclass__(**keywords)
+        for field in cls._fields:
+            if isinstance(field, ext.AttributeDef):
+                setattr(cls, field.name, property(partial(field_of, name=field.name)))
+
+    def infer(self) -> list[Type]:
+        definition = definition_of(self)
+        assert definition is not None
+        return [definition.infer(*map(typed, self.operands))]
+
+    @staticmethod
+    def verify_invariants(op: Any) -> bool:
+        try:
+            for result, (shape, dtype) in zip(op.results, op.opview.infer(), strict=True):
+                if not rules.compatible(shape_of(result), shape):
+                    raise ShapeError(f"the result is {result.type}, but must have shape {rules.show(shape)}")
+                if element_of(result) != (element := element_type(dtype, context=op.context)):
+                    raise ShapeError(f"the result is {result.type}, but must hold {dtype_of(element)}")
+        except (Error, TypeError, ValueError) as error:
+            op.location.emit_error(f"'{op.operation.name}' op {error}")
+            return False
+        return True
+
+
+def declare(definition: type[Op]) -> None:
+    """Add an op to the dialect. The parameters of `infer` are its operands, and its fields its attributes.
+
+    The last operand may be optional, or variadic. MLIR then wants all of those to have one type.
+    """
+    _, *parameters = inspect.signature(definition.infer).parameters.values()
+    operands = {
+        p.name: Sequence[Tensor]
+        if p.kind == p.VAR_POSITIONAL
+        else Tensor
+        if p.default is p.empty
+        else Tensor | None
+        for p in parameters
+    }
+    attributes = {f.name: Any for f in dataclasses.fields(definition) if f.name not in ("dtype", "shape")}
+    members = {"__doc__": definition.__doc__, "__annotations__": {**operands, **attributes, "output": Result}}
+    name = f"{definition.__name__}Op"
+    types.new_class(
+        name, (QuantirOp,), {"name": definition.name}, lambda namespace: namespace.update(members)
+    )
+
+
+def typed(value: ir.Value) -> Value:
+    """A tensor of IR as shape rules take it, with None for a dynamic size."""
+    shape: Any = shape_of(value)
+    return Value(dtype_of(value), shape)
+
+
+def definition_of(op: ir.OpView | None) -> Op | None:
+    """The record of a quantir op that has one."""
+    if not isinstance(op, QuantirOp) or (definition := graph.OPS.get(op._op_name)) is None:
+        return None
+    of_result = {"dtype": dtype_of, "shape": shape_of}
+    names = (field.name for field in dataclasses.fields(definition))
+    return definition(
+        *(of_result[name](op.result) if name in of_result else field_of(op, name) for name in names)
+    )
+
+
+def made_by(value: ir.Value | None, *kinds: type[Op]) -> tuple[Any, list[ir.Value]]:
+    """The record and the operands of the op that makes `value`. `(None, [])` unless it is of `kinds`."""
+    op = None if value is None else producer(value, *(f"quantir.{kind.name}" for kind in kinds))
+    return (None, []) if op is None else (definition_of(op), list(op.operands))
+
+
+def create(definition: Op, operands: Sequence[ir.Value], result: ir.Type) -> ir.Value:
+    load()
+    rank = operands[0].type.rank
+    attributes = {name: attribute_for(value, rank) for name, value in definition.attributes().items()}
+    return ir.Operation.create(f"quantir.{definition.name}", [result], list(operands), attributes).result
+
+
+def build(definition: Op, *operands: ir.Value) -> ir.Value:
+    """An op at the insertion point, with the type that its rule gives. That may raise `ShapeError`."""
+    return create(definition, operands, tensor_type(*definition.infer(*map(typed, operands))))

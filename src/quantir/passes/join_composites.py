@@ -1,0 +1,163 @@
+"""Join attention and normalization into one op each, where a model spells them in pieces.
+
+    %scores  = quantir.matmul %q, %k
+    %scaled  = quantir.elementwise "divide" %scores, 8.0
+    %masked  = quantir.elementwise "add" %scaled, %mask    =>    %y = quantir.attention %q, %k, %v, %mask
+    %weights = quantir.softmax %masked
+    %y       = quantir.matmul %weights, %v
+
+Likewise `x / sqrt(mean(x * x) + epsilon)` becomes `rms_norm`, and that of `x - mean(x)` becomes `layer_norm`.
+A division becomes a multiplication by the reciprocal, so a result may change in its last bit. Half floats are
+left in pieces, since each piece rounds. So is attention whose matmuls have a quantized operand.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+
+from torch_mlir import ir
+
+from quantir import dialects
+from quantir.dialects import build, made_by
+from quantir.graph.attention import NOT_QUANTIZED, Attention
+from quantir.graph.composites import LayerNorm, Mean, RmsNorm, Softmax
+from quantir.graph.contractions import Matmul
+from quantir.graph.elementwise import Elementwise, Select
+from quantir.ir import builders
+from quantir.ir.rewriting import Declined, apply_patterns, replace_op, replacement
+from quantir.ir.traversal import data_users, producer, walk
+from quantir.ir.types import dtype_of, is_float
+from quantir.passes.analysis.movement import uniform_value
+from quantir.passes.clean_up import clean_up
+from quantir.passes.options import PipelineOptions
+
+_ROUNDS = Declined("it is not computed in float32 or float64")
+
+
+def _uncast(value: ir.Value) -> ir.Value:
+    return value if (cast := producer(value, "tensor.cast")) is None else _uncast(cast.source)
+
+
+def _operands(value: ir.Value | None, function: str) -> list[ir.Value]:
+    """Those of an elementwise op that applies `function`. For any other value, none."""
+    op, operands = made_by(value and _uncast(value), Elementwise, Select)
+    return (
+        list(map(_uncast, operands))
+        if op == (Select() if function == "where" else Elementwise(function))
+        else []
+    )
+
+
+def _number(value: ir.Value) -> float | None:
+    number = uniform_value(value)
+    return None if number is None else float(number)
+
+
+def _with_number(value: ir.Value | None, function: str) -> tuple[ir.Value | None, float]:
+    """`value` as `function(other, number)`, or as the commutative `function(number, other)`."""
+    operands = _operands(value, function)
+    for other, constant in [operands, operands[::-1]][: 1 if function == "divide" else 2] if operands else ():
+        if (number := _number(constant)) is not None and other.type.rank >= constant.type.rank:
+            return (other, number) if _keeps_shape(other, value) else (None, 0)
+    return None, 0
+
+
+def _keeps_shape(operand: ir.Value, result: ir.Value) -> bool:
+    """Whether an elementwise op broadcasts only its other operands."""
+    before, after = operand.type.shape, result.type.shape
+    return len(before) == len(after) and all(a != 1 or b == 1 for a, b in zip(before, after, strict=True))
+
+
+def _radicand(factor: ir.Value, divides: bool) -> ir.Value | None:
+    """The `v` of a factor that scales by `rsqrt(v)`."""
+    if not divides and (quotient := _operands(factor, "divide")) and _number(quotient[0]) == 1:
+        factor, divides = quotient[1], True
+    return next(iter(_operands(factor, "sqrt" if divides else "rsqrt")), None)
+
+
+@replacement("quantir.elementwise")
+def join_normalization(op: ir.OpView) -> list[ir.Value] | Declined:
+    if op.function not in ("multiply", "divide"):
+        return Declined("it is not a scaling")
+    if not is_float(op.result) or dtype_of(op.result).itemsize < 4:
+        return _ROUNDS
+    operands, divides = _operands(op.result, op.function), op.function == "divide"
+    for x, factor in [operands] if divides else [operands, operands[::-1]]:
+        variance, epsilon = _with_number(_radicand(factor, divides), "add")
+        mean, squares = made_by(variance, Mean)
+        if mean is None or _operands(squares[0], "multiply") != [x, x]:
+            continue
+        parts = _operands(x, "subtract")
+        centre, averaged = made_by(parts[1] if parts else None, Mean)
+        if centre == mean and _uncast(*averaged) == parts[0]:
+            return [build(LayerNorm(mean.axes, epsilon), parts[0])]
+        return [build(RmsNorm(mean.axes, epsilon), x)]
+    return Declined("it does not divide by a root mean square")
+
+
+def _is_float_matmul(op: Matmul | None, operands: Sequence[ir.Value]) -> bool:
+    """Whether it multiplies matrices of float32 or float64 that are not quantized."""
+    is_plain = op is not None and op.why in ("", NOT_QUANTIZED)
+    return is_plain and all(x.type.rank > 1 and dtype_of(x).itemsize >= 4 for x in operands)
+
+
+def _scaled_product(scores: ir.Value) -> tuple[float, list[ir.Value]] | None:
+    """The scale, the query and the key of scores before their mask."""
+    scale, product = 1.0, scores
+    for function in ("multiply", "divide"):
+        operand, number = _with_number(scores, function)
+        if operand is not None and 1e-30 < abs(number) < 1e30:
+            scale, product = number if function == "multiply" else 1 / number, operand
+    matmul, operands = made_by(product, Matmul)
+    if not _is_float_matmul(matmul, operands) or any(len(data_users(x)) != 1 for x in (scores, product)):
+        return None
+    query, key = operands
+    *batch, rows, columns = range(key.type.rank)
+    return scale, [query, key if matmul.transpose_rhs else builders.transpose(key, [*batch, columns, rows])]
+
+
+def _readings(scores: ir.Value) -> Iterator[tuple[ir.Value, Callable[[], list[ir.Value]], float]]:
+    """Each way to read scores as masked: what they were before, a builder of the mask, and a hidden score."""
+    yield scores, list, -math.inf
+    if terms := _operands(scores, "add"):
+        yield terms[0], lambda: terms[1:], -math.inf
+        yield terms[1], lambda: terms[:1], -math.inf
+    if parts := _operands(scores, "where"):
+        condition, chosen, other = parts
+        if (hidden := _number(other)) is not None:
+            yield chosen, lambda: [condition], hidden
+        if (hidden := _number(chosen)) is not None:
+            yield other, lambda: [build(Elementwise("not", True), condition)], hidden
+
+
+def _without_nan_guard(weights: ir.Value) -> ir.Value | None:
+    """The `w` of `where(isnan(w), 0, w)`, which exporters add for a query that sees no key."""
+    condition, *choices = _operands(weights, "where") or [None]
+    if not choices or _number(choices[0]) != 0 or _operands(condition, "not_equal") != [choices[1]] * 2:
+        return None
+    return choices[1] if len(data_users(choices[1])) == 3 else None
+
+
+def join_attention(op: dialects.MatmulOp) -> list[ir.Value] | None:
+    if op.transpose_rhs or not _is_float_matmul(*made_by(op.output, Matmul)):
+        return None
+    weights = _uncast(op.lhs)
+    guarded = _without_nan_guard(weights)
+    softmax, scores = made_by(guarded or weights, Softmax)
+    if softmax is None or softmax.axes != (weights.type.rank - 1,) or len(data_users(weights)) != 1:
+        return None
+    masked = _uncast(*scores)
+    for before, mask, hidden in _readings(masked) if len(data_users(masked)) == 1 else ():
+        if _keeps_shape(before, masked) and (found := _scaled_product(before)) is not None:
+            attention = Attention(found[0], zero_nan=guarded is not None, hidden=hidden)
+            return [build(attention, *found[1], op.rhs, *mask())]
+    return None
+
+
+def join_composites(module: ir.Module, options: PipelineOptions) -> None:
+    if walk(module, "quantir.mean"):
+        apply_patterns(module, [join_normalization])
+    for op in walk(module, "quantir.matmul") if walk(module, "quantir.softmax") else ():
+        replace_op(op, join_attention)
+    clean_up(module, options)
