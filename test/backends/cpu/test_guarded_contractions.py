@@ -70,6 +70,17 @@ def test_a_total_that_is_spread_over_a_run(any_input_qualifies, target):
         np.testing.assert_array_equal(built(a + extra), product(a + extra, b))
 
 
+@pytest.mark.parametrize("target", TARGETS)
+def test_a_few_rows_read_the_same_weights_with_no_guard(any_input_qualifies, target):
+    b = np.tile(np.int8([[-128, 127], [-128, 127], [127, -128], [-128, 1]]), (8, 50))
+    guarded_weights = build(rectified(8, 32, 8), b, target).program.weights
+    for a in (np.full((1, 32), 255, np.uint8), codes(np.uint8, 5, 32)):
+        built = build(a, b, target)
+        assert "twice" in built.program.contractions[0].kernel
+        np.testing.assert_array_equal(built.program.weights, guarded_weights)
+        np.testing.assert_array_equal(built(a), product(a, b))
+
+
 def test_dynamic_rows(any_input_qualifies):
     b = codes(np.int8, 64, 100)
     built = build(rectified(2, 64, 1), b, "x86-64-v3", dynamic=DYNAMIC_ROWS)

@@ -137,6 +137,10 @@ class Builder:
         """`value`, held in an x86 vector register at this point: LLVM moves no memory access across it."""
         return llvm.InlineAsmOp(value.type, [value], "", "=v,0,~{memory}", has_side_effects=True).result
 
+    def opaque(self, value: ir.Value) -> ir.Value:
+        """An integer `value`, with nothing known to LLVM of how it was computed."""
+        return llvm.InlineAsmOp(value.type, [value], "", "=r,0").result
+
     def call(self, callee: str | ir.Value, result: ir.Type, *operands: ir.Value) -> ir.Value:
         if isinstance(callee, str):
             return llvm.CallOp(result, operands, [], [], callee=callee).result

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Mapping, Sequence
 
@@ -97,12 +98,13 @@ class TileEmitter:
         """Add the weights that were taken out of the panel, one column of the tile's vectors at a time."""
         emit, packed, kernel = self._emit, self._packed, self._packed.kernel
         vectors, width = packed.tile.vectors, kernel.lanes * kernel.group
-        first = flatten([packed.batch, self._rhs.panel]) * vectors
+        in_batch = (outliers.starts.size - 1) // packed.batch.size
         step = Var(extent(packed.k))
         entry = Var(extent([packed.batch, self._rhs.panel, step]) * vectors)
         lhs = self._lhs(unflatten(step, packed.k))
         for vector in range(vectors):
-            start, stop = (index_of(outliers.starts[(first + vector + end,)].to(I64)) for end in (0, 1))
+            number = in_batch * packed.batch + least(index(self._rhs.panel) * vectors + vector, in_batch - 1)
+            start, stop = (index_of(outliers.starts[(number + end,)].to(I64)) for end in (0, 1))
             column = sums[vector::vectors]
             with emit.loop(entry, column, start, stop):
                 emit.bind(step, emit.value(outliers.steps[(entry,)].to(I64)))
@@ -133,19 +135,32 @@ class TileEmitter:
         return build.bitcast(word, build.type(first.dtype, kernel.lanes * kernel.group))
 
     def _prefetch_weights(self, loops: Sequence[Var]) -> None:
-        """Each tile that reads a panel fetches its share of the next. A lone tile fetches ahead of itself."""
+        """Each tile that reads a panel fetches its share of the next.
+
+        For a lone tile, a panel that is large beside the cache or the whole weight is too far to look ahead.
+        It then fetches ahead of itself in each strip.
+        """
         emit, packed, rhs = self._emit, self._packed, self._packed.rhs
         tiles, iterations = packed.blocking.tiles, extent(loops).estimate()
         iteration = self._number * iterations + flatten(loops)
+        strips = math.ceil(rhs.lane.size.estimate() / rhs.strip_lanes)
         for weights in tensors_read(*(load for load in find(Load, rhs.expr) if rhs.step in load.vars)):
             size = weights.bytes.estimate()
             if not isinstance(weights, Constant) or (tiles > 1 and stays_close(size, emit.target)):
                 continue
-            panel_bytes = size // (packed.batch.size * rhs.panel.size).estimate()
-            stride = math.ceil(panel_bytes / (iterations * tiles))
-            start = flatten([packed.batch, rhs.panel]) * panel_bytes + (panel_bytes if tiles > 1 else _AHEAD)
-            for line in range(0, stride, CACHE_LINE):
-                ahead = emit.value(start + iteration * stride + line)
+            batches, in_batch = (count.estimate() for count in weights.shape[:2])
+            strip_bytes = size // (batches * in_batch)
+            first = index(packed.batch) * in_batch + rhs.lane.size * rhs.panel // rhs.strip_lanes
+            if tiles > 1 or strips * strip_bytes <= min(emit.target.l2_bytes, size) // 8:
+                stride = math.ceil(strips * strip_bytes / (iterations * tiles))
+                starts = [(first + strips) * strip_bytes + iteration * stride]
+            else:  # Past the end of a strip, it goes on in the matching one of the next panel.
+                stride = math.ceil(strip_bytes / iterations)
+                along = iteration * stride + _AHEAD // strips
+                jump = along // strip_bytes * (strips - 1)
+                starts = [(first + jump + strip) * strip_bytes + along for strip in range(strips)]
+            for start, line in itertools.product(starts, range(0, stride, CACHE_LINE)):
+                ahead = emit.value(start + line)
                 emit.build.prefetch(emit.build.offset(emit.frame.value(weights), ahead), level=2)
 
 

@@ -18,6 +18,7 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
+import math
 
 from quantir.backends.cpu.codegen.emitter import Emitter
 from quantir.backends.cpu.codegen.guarded_tile import GuardedTileEmitter, SortedSteps
@@ -39,6 +40,12 @@ def emit_tiled_kernel(emit: Emitter, kernel: TiledKernel, task: Var) -> None:
     lead, blocks = kernel.contractions[0], kernel.blocks
     blocking, panel = lead.blocking, lead.rhs.panel
     block = dict(zip(blocks, delinearize(task, list(blocks.values())), strict=True))
+    if kernel.tasks.static is None:
+        # LLVM will not hoist an address that stems from a division by a variable, which might trap. Its
+        # strength reduction would then compute the address of each row anew in the innermost loop.
+        for loop, number in block.items():
+            emit.bind(hidden := Var(blocks[loop]), emit.build.opaque(emit.value(number)))
+            block[loop] = index(hidden)
     emit.bind(lead.batch, emit.value(block["batch"]))
     tile = Var(lead.row.size.ceil_div(lead.tile.rows))
     first_panel, first_tile = block["columns"] * blocking.panels, block["rows"] * blocking.tiles
@@ -76,9 +83,11 @@ def _widen_panel(emit: Emitter, packed: PackedContraction) -> Panels:
         return rhs
     scratch = emit.provide(Tensor((rhs.step.size * rhs.lane.size,), rhs.expr.dtype))
     place, run = scratch[(flatten([rhs.step, rhs.lane]),)], Var(rhs.step.size // rhs.unroll)
-    with emit.loop(run), emit.lanes(rhs.lane.size.estimate()) as lane:
-        for member in range(rhs.unroll):
-            values = {rhs.step: index(run) * rhs.unroll + member, rhs.lane: index(lane)}
+    lanes = rhs.lane.size.estimate()
+    contiguous = math.gcd(lanes, rhs.strip_lanes)
+    with emit.loop(run), emit.lanes(contiguous) as lane:
+        for member, first in itertools.product(range(rhs.unroll), range(0, lanes, contiguous)):
+            values = {rhs.step: index(run) * rhs.unroll + member, rhs.lane: index(lane) + first}
             emit.store(substitute(place, values), substitute(rhs.expr, values))
     return dataclasses.replace(rhs, expr=place, unroll=1)
 

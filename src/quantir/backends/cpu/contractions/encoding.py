@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
-from quantir.backends.cpu.contractions.guarded import suits_16_bits
+from quantir.backends.cpu.contractions.guarded import for_rows, suits_16_bits
 from quantir.backends.cpu.contractions.microkernels import MicroKernel, Operand, microkernels
 from quantir.backends.cpu.contractions.outliers import extra_steps
 from quantir.loops.contractions import Contraction
@@ -22,7 +22,6 @@ _SHORTEST_CHUNK = 32
 _FLOAT_CHUNK, _LONGEST_WHOLE = 256, 1024
 """The least steps of a float sum in a chunk, which is about a BLAS's block, and the most without chunks."""
 
-_FEWEST_ROWS_TO_SPLIT = 8
 _MOST_EXTRA_STEPS = 1 / 3
 """Byte pairs take three instructions where word pairs take four, so a third more steps is a draw."""
 
@@ -65,7 +64,8 @@ def choose_kernel(contraction: Contraction, target: Target, stages: Stages) -> C
         if kernel.lhs.guarded and not suits_16_bits(contraction, lhs.offset, kernel, stages):
             continue
         if kernel.accumulator == dtype:
-            return Choice(kernel, lhs, rhs, _float_chunk(contraction.k) if is_float(dtype) else None)
+            chunk = _float_chunk(contraction.k) if is_float(dtype) else None
+            return Choice(for_rows(kernel, contraction), lhs, rhs, chunk)
         safe_steps = Range.of(I32).high // (kernel.group * max(lhs.largest * rhs.largest, 1))
         if safe_steps >= _SHORTEST_CHUNK:
             return Choice(kernel, lhs, rhs, chunk=1 << safe_steps.bit_length() - 1)
@@ -84,10 +84,9 @@ def _float_chunk(k: tuple[Var, ...]) -> int | None:
 
 
 def _worth_splitting(contraction: Contraction, weights: Expr, kernel: MicroKernel) -> bool:
-    """With few rows the time is in reading the weights, and splitting makes more of them."""
+    """The weights alone decide, since this changes how they are stored."""
     return (
         kernel.accumulator == contraction.lhs.dtype
-        and extent(contraction.rows).estimate() >= _FEWEST_ROWS_TO_SPLIT
         and is_evaluable(weights)
         and extra_steps(contraction, weights, kernel) <= _MOST_EXTRA_STEPS
     )

@@ -11,7 +11,9 @@ the sums are exact for any input, and only the time depends on it.
 
 from __future__ import annotations
 
-from quantir.backends.cpu.contractions.microkernels import MicroKernel
+from dataclasses import replace
+
+from quantir.backends.cpu.contractions.microkernels import MicroKernel, PairsInTurn
 from quantir.loops.contractions import Contraction
 from quantir.loops.expr import Expr, Reduce
 from quantir.loops.graph import Stages, TiledStage
@@ -44,11 +46,18 @@ def suits_16_bits(
         and len(contraction.k) == 1
         and k is not None
         and k % (STEPS_PER_RUN * kernel.group) == 0
-        and extent(contraction.rows).estimate() >= _FEWEST_ROWS
         and extent(contraction.columns).estimate() >= _FEWEST_COLUMNS
         and (zero_point is None or _ZERO_POINTS.covers(value_range(zero_point)))
         and _follows_a_contraction(contraction.lhs, stages)
     )
+
+
+def for_rows(kernel: MicroKernel, contraction: Contraction) -> MicroKernel:
+    """`kernel`, or for a few rows one that tests nothing and reads the same packed weights."""
+    if not kernel.lhs.guarded or extent(contraction.rows).estimate() >= _FEWEST_ROWS:
+        return kernel
+    name, lhs = kernel.name.replace("guarded", "twice"), replace(kernel.lhs, guarded=False)
+    return replace(kernel, name=name, lhs=lhs, step=PairsInTurn(kernel.step), spare_registers=3, multiplies=4)
 
 
 def _follows_a_contraction(side: Expr, stages: Stages) -> bool:

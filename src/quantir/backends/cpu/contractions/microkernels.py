@@ -136,6 +136,21 @@ class BytePairs:
         return build.op("arith.addi", sums, _add_neighbours(build, wide, 2))
 
 
+@dataclass(frozen=True)
+class PairsInTurn:
+    """`step` on the first activation of each pair, and then on the second. One product cannot saturate."""
+
+    step: MultiplyAccumulate
+
+    def __call__(
+        self, build: Builder, kernel: MicroKernel, sums: ir.Value, a: ir.Value, b: ir.Value
+    ) -> ir.Value:
+        for mask in ((-1, 0), (0, -1)):
+            half = build.op("arith.andi", a, build.integers(mask * 2 * kernel.lanes, I8))
+            sums = self.step(build, kernel, sums, half, b)
+        return sums
+
+
 _U8, _S8, _S7 = Operand(I8, Range.of(np.uint8)), Operand(I8, Range.of(I8)), Operand(I8, Range(-64, 64))
 _PAIRS = Operand(I8, Range.of(I8), small_pairs=True)
 _GUARDED = Operand(I8, Range.of(np.uint8), guarded=True)

@@ -2,7 +2,7 @@
 
 `pmaddubsw` clips each sum of two products to 16 bits. Against unsigned bytes, that cannot happen if the two
 weights add up to at most 128 in magnitude: 255 * 128 = 32640. Trained weights cluster round zero, so few
-pairs add up to more. The second weight of each such pair is taken out of its panel and multiplied in a step
+pairs add up to more. The second weight of each such pair is taken out of its strip and multiplied in a step
 of its own, where its partner is zero. These are the *outlier weights*.
 """
 
@@ -28,7 +28,7 @@ _SAMPLED_VECTORS = 8
 class Outliers:
     """The extra steps for outlier weights: entry `e` multiplies the vector `weights[e]` at step `steps[e]`.
 
-    The vectors of sums are numbered by batch, panel and place in the panel. Number `v` takes the entries from
+    The vectors of sums are numbered by batch, strip and place in the strip. Number `v` takes the entries from
     `starts[v]` up to `starts[v + 1]`. All three tables are flat.
     """
 
@@ -54,13 +54,13 @@ def extra_steps(contraction: Contraction, weights: Expr, kernel: MicroKernel) ->
     return float(np.logical_or.reduceat(pairs, range(0, len(pairs), kernel.lanes)).any(-1).mean())
 
 
-def split_pairs(panels: Array, kernel: MicroKernel) -> tuple[Array, Outliers | None]:
-    """`panels`, as `[batch, panel, step, lane]`, less the weights that need extra steps; and the steps."""
-    vectors = panels.copy().reshape(*panels.shape[:3], -1, kernel.lanes * kernel.group).swapaxes(2, 3)
+def split_pairs(strips: Array, kernel: MicroKernel) -> tuple[Array, Outliers | None]:
+    """`strips`, as `[batch, strip, step, lane]`, less the weights that need extra steps; and the steps."""
+    vectors = strips.copy().reshape(*strips.shape[:3], -1, kernel.lanes * kernel.group).swapaxes(2, 3)
     too_large = _too_large(vectors)
     affected = too_large.any(-1)
     if not affected.any():
-        return panels, None
+        return strips, None
     weights = vectors[affected]
     weights[:, ::2] = 0
     weights[:, 1::2] *= too_large[affected]
@@ -72,4 +72,4 @@ def split_pairs(panels: Array, kernel: MicroKernel) -> tuple[Array, Outliers | N
         VariableLengthConstant(steps.astype(I32)),
         VariableLengthConstant(weights.reshape(-1)),
     )
-    return vectors.swapaxes(2, 3).reshape(panels.shape), outliers
+    return vectors.swapaxes(2, 3).reshape(strips.shape), outliers

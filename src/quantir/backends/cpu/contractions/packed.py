@@ -18,14 +18,15 @@ class Panels:
     """A contraction's right side, in the order in which a tile reads it.
 
     `expr` is the element at `lane` of the operand for `step` along the summed axis, in one `panel` of
-    columns. It reads packed tensors and may widen what it reads. Runs of `unroll` steps share the words that
-    they read.
+    columns. It reads packed tensors, whose strips hold `strip_lanes` elements for each step, and may widen
+    what it reads. Runs of `unroll` steps share the words that they read.
     """
 
     panel: Var
     step: Var
     lane: Var
     expr: Expr
+    strip_lanes: int
     unroll: int = 1
     outliers: Outliers | None = None
 

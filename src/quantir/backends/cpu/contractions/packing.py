@@ -1,7 +1,8 @@
-"""Packing a contraction's right side in panels: `[batch, panel, step, column, member of the group]`.
+"""Packing a contraction's right side into strips: `[batch, strip, step, column, member of the group]`.
 
-A weight is packed now, and stays as narrow as its values allow; the kernel widens it. An activation is packed
-by a stage of its own at run time.
+A weight is packed now, and stays as narrow as its values allow; the kernel widens it. Its strips have a width
+that the CPU level sets, so kernels with any tile can share it. A tile's panel of columns is a view of one
+strip or several. An activation is packed by a stage of its own at run time, with a strip for each panel.
 """
 
 from __future__ import annotations
@@ -29,45 +30,67 @@ from quantir.loops.expr import (
     const,
     guard,
     is_float,
+    least,
     value_of,
 )
 from quantir.loops.graph import Stage
-from quantir.loops.index import Index, Quotient, Var, extent, index, substitute, unflatten
+from quantir.loops.index import Index, Quotient, Var, extent, flatten, index, substitute, unflatten
 from quantir.loops.node import Node, find, rewrite
 from quantir.loops.ranges import Range
 from quantir.loops.tensors import Constant, Load, tensors_read
+from quantir.runtime.targets import Target
 
 _SIGNED_NIBBLE, _UNSIGNED_NIBBLE = Range(-8, 7), Range(0, 15)
 
 
 def pack_rhs(
-    contraction: Contraction, side: Expr, batch: Var, steps: Sequence[Var], columns: int, kernel: MicroKernel
+    contraction: Contraction,
+    side: Expr,
+    batch: Var,
+    steps: Sequence[Var],
+    columns: int,
+    kernel: MicroKernel,
+    target: Target,
 ) -> tuple[Panels, list[Stage]]:
     """The panels of `side`, each `columns` wide, and the stages that must run to fill them."""
     width, inner, group = extent(contraction.columns), contraction.k[-1], kernel.group
-    panel, step, column, member = Var(width.ceil_div(columns)), Var(extent(steps)), Var(columns), Var(group)
-    n, k = index(panel) * columns + column, index(steps[-1]) * group + member
+    is_weight = is_evaluable(side) and None not in (width.static, extent([batch, *steps]).static)
+    column = Var(_strip_columns(width.estimate(), kernel, target) if is_weight else columns)
+    strip, step, member = Var(width.ceil_div(column.size)), Var(extent(steps)), Var(group)
+    n, k = flatten([strip, column]), index(steps[-1]) * group + member
     element = substitute(
         side, {**unflatten(batch, contraction.batch), **unflatten(n, contraction.columns), inner: k}
     )
     padded = guard(at_least(width - 1, n) & at_least(inner.size - 1, k), element, const(0, side.dtype))
     element, padded = (substitute(expr, unflatten(step, steps)) for expr in (element, padded))
-    lane, grid = Var(columns * group), (batch, panel, step, column, member)
+    lane, grid = Var(column.size * group), (batch, strip, step, column, member)
 
-    if not is_evaluable(padded) or None in (var.size.static for var in grid):
+    if not is_weight:
         packed = Stage.of(
             [*grid[:3], lane], substitute(padded, unflatten(lane, grid[3:])), contraction.node, stored=True
         )
-        return Panels(panel, step, lane, packed[batch, panel, step, lane]), [packed]
+        return Panels(strip, step, lane, packed[batch, strip, step, lane], lane.size.estimate()), [packed]
     if is_float(side.dtype) and _is_compressed(element, grid):
-        expr = _repack_each_constant(element, batch, panel, step, column)
-        return Panels(panel, step, column, expr, _steps_per_word(expr, step)), []
-    data = evaluate(grid, padded).reshape(*(var.size.estimate() for var in (batch, panel, step, lane)))
-    if not is_float(side.dtype) and Range.of(I8).covers(_range(data)):
-        data = data.astype(I8)
-    data, outliers = split_pairs(data, kernel) if kernel.rhs.small_pairs else (data, None)
-    expr = _narrowly_stored(data, [index(var) for var in (batch, panel, step, lane)], I8).to(side.dtype)
-    return Panels(panel, step, lane, expr, _steps_per_word(expr, step), outliers), []
+        expr, lane, outliers = _repack_each_constant(element, batch, strip, step, column), column, None
+    else:
+        data = evaluate(grid, padded).reshape(*(var.size.estimate() for var in (batch, strip, step, lane)))
+        if not is_float(side.dtype) and Range.of(I8).covers(_range(data)):
+            data = data.astype(I8)
+        data, outliers = split_pairs(data, kernel) if kernel.rhs.small_pairs else (data, None)
+        expr = _narrowly_stored(data, [index(var) for var in (batch, strip, step, lane)], I8).to(side.dtype)
+
+    # A panel that overhangs the last strip reads that one again, for sums that nothing uses.
+    panel, across = Var(width.ceil_div(columns)), Var(columns * group)
+    place = flatten([panel, across])
+    viewed = substitute(expr, {strip: least(place // lane.size, strip.size - 1), lane: place % lane.size})
+    return Panels(
+        panel, step, across, viewed, lane.size.estimate(), _steps_per_word(expr, step), outliers
+    ), []
+
+
+def _strip_columns(columns: int, kernel: MicroKernel, target: Target) -> int:
+    """Two vectors are the usual tile's width, and fill a cache line on AVX2. On AVX-512 one does."""
+    return kernel.lanes * (2 if target.vector_bytes < 64 and columns > kernel.lanes else 1)
 
 
 def _range(data: Array) -> Range:
@@ -84,15 +107,15 @@ def _is_compressed(element: Expr, grid: Sequence[Var]) -> bool:
     )
 
 
-def _repack_each_constant(element: Expr, batch: Var, panel: Var, step: Var, column: Var) -> Expr:
-    """Keep the formula that widens the weight, and put each constant that it reads in panel order."""
+def _repack_each_constant(element: Expr, batch: Var, strip: Var, step: Var, column: Var) -> Expr:
+    """Keep the formula that widens the weight, and put each constant that it reads in strip order."""
 
     def repack(load: Node) -> Expr | None:
         if not isinstance(load, Load) or not load.vars:
             return None
         run, runs, shared = _longest_run(load, step)
-        data = evaluate([batch, panel, runs, column], shared)
-        at = [index(batch), index(panel), index(step) // run, index(column)]
+        data = evaluate([batch, strip, runs, column], shared)
+        at = [index(batch), index(strip), index(step) // run, index(column)]
         if data.dtype == F32 and not (data.view(I32) & 0xFFFF).any():  # Scales often come from bfloat16.
             return Constant(data.astype(BF16))[at].to(F32)
         return _narrowly_stored(data, at, I32) if run == 1 else Constant(data)[at]
@@ -113,7 +136,7 @@ def _longest_run(load: Load, step: Var) -> tuple[int, Var, Load]:
 
 def _narrowly_stored(data: Array, at: Sequence[Index], word: DType) -> Expr:
     """`data[at]`. Bytes that fit in four bits are stored so, with consecutive steps in one `word`."""
-    batch, panel, step, lane = at
+    batch, strip, step, lane = at
     bits, per_word = 8 * word.itemsize, 2 * word.itemsize
     if data.dtype != I8 or data.shape[2] % per_word:
         return Constant(data)[at]
@@ -123,7 +146,7 @@ def _narrowly_stored(data: Array, at: Sequence[Index], word: DType) -> Expr:
     words = np.zeros_like(data[:, :, ::per_word], word)
     for place in range(per_word):
         words |= (data[:, :, place::per_word] & 15).astype(word) << 4 * place
-    loaded, shift = Constant(words)[batch, panel, step // per_word, lane], step % per_word * 4
+    loaded, shift = Constant(words)[batch, strip, step // per_word, lane], step % per_word * 4
     if signed:
         return (loaded << value_of(index(bits - 4) - shift).to(word) >> bits - 4).to(I8)
     return (loaded >> value_of(shift).to(word) & 15).to(I8)

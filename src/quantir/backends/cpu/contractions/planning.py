@@ -160,7 +160,9 @@ class _Planner:
         rows, columns, grouped = row.size.estimate(), column.size.estimate(), _is_scaled_along(rhs, inner)
         tile = choose_tile(kernel, self._target, rows, columns, self._options.threads, grouped)
         problem = _problem(contraction, lhs)
-        panels, packing = pack_rhs(contraction, rhs, batch, [*outer, groups], tile.columns, kernel)
+        panels, packing = pack_rhs(
+            contraction, rhs, batch, [*outer, groups], tile.columns, kernel, self._target
+        )
         self._add(*packing)
         decodes = is_float(kernel.accumulator) and not isinstance(panels.expr, Load)
         blocking = choose_blocking(kernel, tile, problem, self._target, self._options.threads, decodes)
