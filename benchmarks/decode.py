@@ -103,7 +103,7 @@ def main() -> int:
         checks.append((error < LOGIT_TOLERANCE, f"{path.name}: logits within {error:.1e} of transformers'"))
         model.end_tokens = set()
         turns[path.name] = partial(time_compiled, model)
-        kernels = model.decoder.decode.program.kernels
+        kernels = [each for each in model.decoder.decode.program.kernels if each.entry_point == "decode"]
         weight_bytes[path.name] = sum(kernel.bytes_moved for kernel in kernels if kernel.multiply_adds)
 
     times: dict[str, list[tuple[float, float]]] = {name: [] for name in turns}

@@ -1,6 +1,7 @@
 """Compiled models against transformers, which reads the same checkpoints."""
 
 import json
+import pickle
 
 import numpy as np
 import pytest
@@ -52,6 +53,23 @@ def assert_same_logits(model, reference, pieces):
 )
 def test_logits_of_an_int4_llama(model, reference, pieces):
     assert_same_logits(model, reference, pieces)
+
+
+def test_prefill_and_decode_hold_one_copy_of_the_weights(model):
+    prefill, decode = model.decoder.prefill, model.decoder.decode
+    assert prefill.program is decode.program is prefill.entry_point("decode").program
+    assert [each.kernel for each in prefill.report()] != [each.kernel for each in decode.report()]
+    # 18,432 codes of 4 bits, an embedding and a padded head of 16 bits, and a little for scales and norms.
+    weights = 18_432 // 2 + 2 * 32 * (257 + 272)
+    assert weights <= prefill.program.weights.size < weights + 18_432 // 4
+
+
+def test_a_decoder_and_its_cache_survive_pickling(model):
+    cache = model.decoder.new_cache()
+    model.decoder.advance(cache, [1, 2, 3])
+    decoder, copy = pickle.loads(pickle.dumps((model.decoder, cache)))
+    assert decoder.prefill.program is decoder.decode.program
+    np.testing.assert_array_equal(decoder.advance(copy, [4]), model.decoder.advance(cache, [4]))
 
 
 @pytest.mark.slow

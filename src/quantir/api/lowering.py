@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import closing
 from typing import Any
 
 from torch_mlir import ir
 
-from quantir import pipeline
+from quantir import extras, pipeline
 from quantir.api.choices import STAGES, check_choice
 from quantir.api.sources import open_source
 from quantir.errors import UsageError
@@ -31,6 +32,19 @@ def build(
     name = codegen.backend
     with reproducible(module, f"The {name} back end", f"--backend={name}", f"--target={codegen.target}"):
         return find_backend(name).compile(module, imported.signature, codegen)
+
+
+def build_entry_points(entry_points: Iterable[Imported], codegen: CodegenOptions) -> Program:
+    """One CPU program, whose entry points have the names in their signatures and share equal weights."""
+    cpu = extras.require("quantir.backends.cpu")
+    options = cpu.CpuOptions(codegen.target, codegen.threads, kernel_cache=codegen.kernel_cache)
+    with closing(cpu.ProgramBuilder(options)) as builder:
+        for imported in entry_points:
+            module = pipeline.lower(imported, "linalg", PipelineOptions())
+            with reproducible(module, "The cpu back end", "--backend=cpu", f"--target={codegen.target}"):
+                builder.add(module, imported.signature)
+        program: Program = builder.finish()
+    return program
 
 
 def lower(

@@ -1,10 +1,10 @@
-"""The compiled halves of a language model, and the cache of keys and values that they share."""
+"""A language model's two entry points, and the cache of keys and values that is their state."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import cast
+from dataclasses import dataclass, replace
+from typing import Any, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,35 +12,40 @@ from numpy.typing import NDArray
 from quantir.api.compiled import Compiled
 from quantir.arithmetic import Array, numpy_dtype
 from quantir.errors import InputError
+from quantir.runtime.signature import Signature, Tree, Update
+from quantir.runtime.state import GrowingTensor
 
 # A prompt is read this many tokens at a time, which bounds the memory of the attention scores.
 PREFILL_CHUNK = 256
 
 
-class KeyValueCache:
-    """The keys and values of `tokens`: an array of [position, head, channel] for each of both, in each layer.
+def with_cache_as_state(step: Signature) -> Signature:
+    """From `logits, entries = step(tokens, positions, cache)` to a step that appends the entries itself."""
+    updates = tuple(Update(output + 1, output, appends=True) for output in range(1, len(step.outputs)))
+    return replace(step, updates=updates, results=Tree("tensor"))
 
-    The first row is the blank that `attention` expects. The arrays double when they are full.
+
+class KeyValueCache:
+    """The keys and values of `tokens`: a tensor of [position, head, channel] for each of both, in each layer.
+
+    The first row is the blank that `attention` expects.
     """
 
     def __init__(self, blanks: Sequence[Array]) -> None:
         self.tokens: list[int] = []
-        self._arrays = list(blanks)
+        self._tensors = [GrowingTensor(blank) for blank in blanks]
 
-    def entries(self) -> list[Array]:
-        """Views of the rows in use."""
-        rows = len(self.tokens) + 1
-        return [array[:rows] for array in self._arrays]
+    def __setstate__(self, fields: dict[str, Any]) -> None:
+        """A pickle from the time of format 1 holds plain arrays."""
+        self.tokens = fields["tokens"]
+        self._tensors = fields.get("_tensors") or [GrowingTensor(array) for array in fields["_arrays"]]
 
-    def append(self, tokens: Sequence[int], entries: Sequence[Array]) -> None:
-        start, end = len(self.tokens) + 1, len(self.tokens) + 1 + len(tokens)
-        for index, (array, entry) in enumerate(zip(self._arrays, entries, strict=True)):
-            if end > len(array):
-                grown = np.empty((2 * end, *array.shape[1:]), array.dtype)
-                grown[:start] = array[:start]
-                self._arrays[index] = array = grown
-            array[start:end] = entry
-        self.tokens += tokens
+    def state(self, room: int) -> list[GrowingTensor]:
+        """The rows of `tokens`, with room for so many more."""
+        for tensor in self._tensors:
+            tensor.length = len(self.tokens) + 1
+            tensor.reserve(room)
+        return self._tensors
 
     def rewind_to(self, tokens: Sequence[int]) -> int:
         """Keep what `tokens` begins with, and return how much that is."""
@@ -52,10 +57,20 @@ class KeyValueCache:
 
 @dataclass(frozen=True)
 class Decoder:
-    """`prefill` takes 2 to `PREFILL_CHUNK` tokens, and `decode` one. Each is compiled once, for any past."""
+    """`prefill` takes 2 to `PREFILL_CHUNK` tokens, and `decode` one. Each is compiled once, for any past.
+
+    They are entry points of one program, so the weights are held once.
+    """
 
     prefill: Compiled
     decode: Compiled
+
+    def __setstate__(self, steps: dict[str, Compiled]) -> None:
+        """In a pickle of format 1, the steps return their entries."""
+        for name, step in steps.items():
+            if not step.signature.updates:
+                step = Compiled(step.program, with_cache_as_state(step.signature), step.threads)
+            vars(self)[name] = step
 
     def new_cache(self) -> KeyValueCache:
         _logits, *entries = self.decode.signature.outputs
@@ -71,6 +86,6 @@ class Decoder:
             chunk = np.array(tokens[start : start + PREFILL_CHUNK], np.int64)
             positions = np.arange(len(cache.tokens), len(cache.tokens) + len(chunk), dtype=np.int64)
             step = self.decode if len(chunk) == 1 else self.prefill
-            logits, entries = step(chunk, positions, cache.entries())
-            cache.append(chunk.tolist(), entries)
+            logits = step(chunk, positions, cache.state(room=len(chunk)))
+            cache.tokens += chunk.tolist()
         return np.asarray(logits)
