@@ -107,6 +107,7 @@ def test_composites_equal_their_formulas(dynamic, causal):
     expected = [
         powers / powers.sum(-1, keepdims=True) @ v,
         (k - k.mean((2, 3), keepdims=True)) / np.sqrt(k.var((2, 3), keepdims=True) + 0.5),
+        k - np.log(np.exp(k.astype(np.float64)).sum(2, keepdims=True)),
         k / np.sqrt((k * k).mean(-1, keepdims=True) + 0.5),
     ]
 
@@ -114,11 +115,12 @@ def test_composites_equal_their_formulas(dynamic, causal):
         return [
             attention.attend(g, [q, k, v], [bias], scale=0.3, softcap=2, causal=causal),
             composites.normalize(g, k, [2, 3], 0.5),
+            composites.softmax(g, k, [2], log=True),
             composites.normalize(g, k, [-1], 0.5, centre=False),
         ]
 
     for results in (compiled(every, q, k, v, bias, dynamic=dynamic), folded(every, q, k, v, bias)):
-        assert_close(results, expected, ["attention", "layer_norm", "rms_norm"])
+        assert_close(results, expected, ["attention", "layer_norm", "log_softmax", "rms_norm"])
 
 
 @pytest.mark.parametrize("taken", [False, True])

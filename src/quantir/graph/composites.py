@@ -69,6 +69,19 @@ class Softmax(_AlongAxes):
         return g.map("multiply", powers, g.map("divide", 1, reduce(g, "add", powers, self.axes)))
 
 
+class LogSoftmax(_AlongAxes):
+    """The logarithm of `softmax`. A maximum's term of 1 is added by `log1p`, for precision near 0."""
+
+    name = "log_softmax"
+
+    def decompose(self, g: Builder, x: Value) -> Value:
+        shifted = g.map("subtract", x, reduce(g, "maximum", x, self.axes))
+        is_top = g.map("equal", shifted, 0)
+        ties = g.map("subtract", reduce(g, "add", cast(g, is_top, x.dtype), self.axes), 1)
+        others = reduce(g, "add", g.map("where", is_top, 0, g.map("exp", shifted)), self.axes)
+        return g.map("subtract", shifted, g.map("log1p", g.map("add", others, ties)))
+
+
 @dataclass(frozen=True)
 class RmsNorm(_AlongAxes):
     """`input * rsqrt(mean(input * input) + epsilon)`, with the mean along `axes`."""
@@ -109,8 +122,8 @@ def mean(g: Builder, x: Value, axes: Sequence[int], keep: bool = True) -> Value:
     return result if keep else squeeze(g, result, op.axes)
 
 
-def softmax(g: Builder, x: Value, axes: Sequence[int]) -> Value:
-    return g.apply(Softmax(_ascending(axes, x)), x)
+def softmax(g: Builder, x: Value, axes: Sequence[int], log: bool = False) -> Value:
+    return g.apply((LogSoftmax if log else Softmax)(_ascending(axes, x)), x)
 
 
 def normalize(g: Builder, x: Value, axes: Sequence[int], epsilon: float, centre: bool = True) -> Value:

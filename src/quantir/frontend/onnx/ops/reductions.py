@@ -53,18 +53,9 @@ def _reduce(g: OnnxBuilder, call: Call) -> Value:
 
 def softmax_operator(g: OnnxBuilder, call: Call) -> Value:
     """Before opset 13, all axes from `axis` on count as one."""
-    x = widened(g, call[0])
+    x = call[0]
     axis = axis_in(call.get("axis", -1 if call.opset >= 13 else 1), x.rank)
-    axes = [axis] if call.opset >= 13 else range(axis, x.rank)
-    if call.op == "Softmax":
-        return softmax(g, call[0], axes)
-    shifted = g.map("subtract", x, reduce(g, "maximum", x, axes))
-    exponential = g.map("exp", shifted)
-    # A maximum's term is 1. Leaving one of those out of the sum keeps a log-probability close to 0.
-    is_top = g.map("equal", shifted, 0)
-    ties = g.map("subtract", reduce(g, "add", cast(g, is_top, x.dtype), axes), 1)
-    rest = g.map("add", reduce(g, "add", g.map("where", is_top, 0, exponential), axes), ties)
-    return cast(g, g.map("subtract", shifted, g.map("log1p", rest)), call[0].dtype)
+    return softmax(g, x, [axis] if call.opset >= 13 else range(axis, x.rank), call.op == "LogSoftmax")
 
 
 def affine(g: OnnxBuilder, x: Value, scale: Value, bias: Value | None) -> Value:

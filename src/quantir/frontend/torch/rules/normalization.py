@@ -14,6 +14,7 @@ from quantir.frontend.torch.rules.table import Rules
 from quantir.frontend.torch.symbols import Size
 from quantir.frontend.torch.tracer import Tracer
 from quantir.graph import composites
+from quantir.torch_internals import OpOverload
 
 rules = Rules("Normalization")
 
@@ -94,9 +95,10 @@ def inference_batch_norm(t: Tracer, x: Tensor, *arguments: Any) -> tuple[Tensor,
     return batch_norm(t, x, *tensors, False, momentum, eps, False), x.new_zeros(0), x.new_zeros(0)
 
 
-@rules("aten._softmax")
-def softmax(t: Tracer, x: Tensor, axis: int, to_float: bool) -> Tensor:
-    return t.build(x.shape, composites.softmax, _wide(x) if to_float else x, [axis] if x.ndim else [])
+@rules.each("_softmax _log_softmax")
+def softmax(op: OpOverload, t: Tracer, x: Tensor, axis: int, to_float: bool) -> Tensor:
+    x = _wide(x) if to_float else x
+    return t.build(x.shape, composites.softmax, x, [axis] if x.ndim else [], "log" in op.name())
 
 
 @rules("aten.dropout")
