@@ -51,6 +51,13 @@ def test_optional_inputs_of_format_1_stay_optional():
         assert model(ids).tolist() == [[5, 0, 3], [0, 0, 1]]
 
 
+@ON_X86
+def test_a_pickled_language_model_of_format_1_goes_on_from_its_cache():
+    """The cache holds the tokens 1 to 3 of a tiny Llama, and the logits are those of transformers."""
+    decoder, cache, logits = pickle.loads((SAVED / "decoder-version1-x86-64-v2.pickle").read_bytes())
+    np.testing.assert_allclose([decoder.advance(cache, part) for part in ([4, 5], [6])], logits, atol=1e-5)
+
+
 def assert_scores(model):
     ids = np.arange(1001) * 7 % 50
     assert [contraction.integer for contraction in model.report()] == [True]
