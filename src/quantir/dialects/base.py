@@ -28,6 +28,17 @@ else:
     Tensor = ext.Operand[ir.RankedTensorType]
     Result = ext.Result[ir.RankedTensorType]
 
+_ATTRIBUTES = {
+    "bool": ir.IntegerAttr,
+    "int": ir.IntegerAttr,
+    "float": ir.FloatAttr,
+    "str": ir.StringAttr,
+    "tuple[int, ...]": Any,
+}
+"""The attribute that holds each type of a record's fields."""
+
+_OF_RESULT = {"dtype": dtype_of, "shape": shape_of}
+
 
 class Quantir(ext.Dialect, name="quantir"):
     """A model's graph, with each framework's arithmetic of quantization."""
@@ -70,10 +81,16 @@ class QuantirOp(Quantir.Operation, traits=[ext.Pure]):
                     raise ShapeError(f"the result is {result.type}, but must have shape {rules.show(shape)}")
                 if element_of(result) != (element := element_type(dtype, context=op.context)):
                     raise ShapeError(f"the result is {result.type}, but must hold {dtype_of(element)}")
-        except (Error, TypeError, ValueError) as error:
+        except (Error, LookupError, TypeError, ValueError) as error:
             op.location.emit_error(f"'{op.operation.name}' op {error}")
             return False
         return True
+
+
+def _operand_type(parameter: inspect.Parameter) -> Any:
+    if parameter.kind == parameter.VAR_POSITIONAL:
+        return Sequence[Tensor]
+    return Tensor if parameter.default is parameter.empty else Tensor | None
 
 
 def declare(definition: type[Op]) -> None:
@@ -82,15 +99,10 @@ def declare(definition: type[Op]) -> None:
     The last operand may be optional, or variadic. MLIR then wants all of those to have one type.
     """
     _, *parameters = inspect.signature(definition.infer).parameters.values()
-    operands = {
-        p.name: Sequence[Tensor]
-        if p.kind == p.VAR_POSITIONAL
-        else Tensor
-        if p.default is p.empty
-        else Tensor | None
-        for p in parameters
+    operands = {parameter.name: _operand_type(parameter) for parameter in parameters}
+    attributes = {
+        f.name: _ATTRIBUTES[str(f.type)] for f in dataclasses.fields(definition) if f.name not in _OF_RESULT
     }
-    attributes = {f.name: Any for f in dataclasses.fields(definition) if f.name not in ("dtype", "shape")}
     members = {"__doc__": definition.__doc__, "__annotations__": {**operands, **attributes, "output": Result}}
     name = f"{definition.__name__}Op"
     types.new_class(
@@ -108,10 +120,9 @@ def definition_of(op: ir.OpView | None) -> Op | None:
     """The record of a quantir op that has one."""
     if not isinstance(op, QuantirOp) or (definition := graph.OPS.get(op._op_name)) is None:
         return None
-    of_result = {"dtype": dtype_of, "shape": shape_of}
     names = (field.name for field in dataclasses.fields(definition))
     return definition(
-        *(of_result[name](op.result) if name in of_result else field_of(op, name) for name in names)
+        *(_OF_RESULT[name](op.result) if name in _OF_RESULT else field_of(op, name) for name in names)
     )
 
 

@@ -25,14 +25,12 @@ from quantir.graph.composites import LayerNorm, Mean, RmsNorm, Softmax
 from quantir.graph.contractions import Matmul
 from quantir.graph.elementwise import Elementwise, Select
 from quantir.ir import builders
-from quantir.ir.rewriting import Declined, apply_patterns, replace_op, replacement
-from quantir.ir.traversal import data_users, producer, walk
+from quantir.ir.rewriting import Declined, apply_patterns, replacement
+from quantir.ir.traversal import data_users, op_names, producer
 from quantir.ir.types import dtype_of, is_float
 from quantir.passes.analysis.movement import uniform_value
 from quantir.passes.clean_up import clean_up
 from quantir.passes.options import PipelineOptions
-
-_ROUNDS = Declined("it is not computed in float32 or float64")
 
 
 def _uncast(value: ir.Value) -> ir.Value:
@@ -42,25 +40,22 @@ def _uncast(value: ir.Value) -> ir.Value:
 def _operands(value: ir.Value | None, function: str) -> list[ir.Value]:
     """Those of an elementwise op that applies `function`. For any other value, none."""
     op, operands = made_by(value and _uncast(value), Elementwise, Select)
-    return (
-        list(map(_uncast, operands))
-        if op == (Select() if function == "where" else Elementwise(function))
-        else []
-    )
-
-
-def _number(value: ir.Value) -> float | None:
-    number = uniform_value(value)
-    return None if number is None else float(number)
+    wanted = Select() if function == "where" else Elementwise(function)
+    return [_uncast(operand) for operand in operands if op == wanted]
 
 
 def _with_number(value: ir.Value | None, function: str) -> tuple[ir.Value | None, float]:
     """`value` as `function(other, number)`, or as the commutative `function(number, other)`."""
     operands = _operands(value, function)
-    for other, constant in [operands, operands[::-1]][: 1 if function == "divide" else 2] if operands else ():
-        if (number := _number(constant)) is not None and other.type.rank >= constant.type.rank:
-            return (other, number) if _keeps_shape(other, value) else (None, 0)
-    return None, 0
+    if operands and function != "divide" and _number(operands[0]) is not None:
+        operands.reverse()
+    number = _number(operands[1]) if operands and _keeps_shape(operands[0], value) else None
+    return (None, 0) if number is None else (operands[0], number)
+
+
+def _number(value: ir.Value) -> float | None:
+    number = uniform_value(value)
+    return None if number is None else float(number)
 
 
 def _keeps_shape(operand: ir.Value, result: ir.Value) -> bool:
@@ -81,7 +76,7 @@ def join_normalization(op: ir.OpView) -> list[ir.Value] | Declined:
     if op.function not in ("multiply", "divide"):
         return Declined("it is not a scaling")
     if not is_float(op.result) or dtype_of(op.result).itemsize < 4:
-        return _ROUNDS
+        return Declined("it is not computed in float32 or float64")
     operands, divides = _operands(op.result, op.function), op.function == "divide"
     for x, factor in [operands] if divides else [operands, operands[::-1]]:
         variance, epsilon = _with_number(_radicand(factor, divides), "add")
@@ -139,25 +134,24 @@ def _without_nan_guard(weights: ir.Value) -> ir.Value | None:
     return choices[1] if len(data_users(choices[1])) == 3 else None
 
 
-def join_attention(op: dialects.MatmulOp) -> list[ir.Value] | None:
+@replacement(dialects.MatmulOp)
+def join_attention(op: dialects.MatmulOp) -> list[ir.Value] | Declined:
     if op.transpose_rhs or not _is_float_matmul(*made_by(op.output, Matmul)):
-        return None
+        return Declined("its operands are transposed, quantized or half floats")
     weights = _uncast(op.lhs)
     guarded = _without_nan_guard(weights)
     softmax, scores = made_by(guarded or weights, Softmax)
     if softmax is None or softmax.axes != (weights.type.rank - 1,) or len(data_users(weights)) != 1:
-        return None
+        return Declined("its left operand is not a softmax over keys that only this op reads")
     masked = _uncast(*scores)
     for before, mask, hidden in _readings(masked) if len(data_users(masked)) == 1 else ():
         if _keeps_shape(before, masked) and (found := _scaled_product(before)) is not None:
             attention = Attention(found[0], zero_nan=guarded is not None, hidden=hidden)
             return [build(attention, *found[1], op.rhs, *mask())]
-    return None
+    return Declined("the scores are not a float matmul with at most a scale and a mask")
 
 
 def join_composites(module: ir.Module, options: PipelineOptions) -> None:
-    if walk(module, "quantir.mean"):
-        apply_patterns(module, [join_normalization])
-    for op in walk(module, "quantir.matmul") if walk(module, "quantir.softmax") else ():
-        replace_op(op, join_attention)
-    clean_up(module, options)
+    if not op_names(module).isdisjoint(("quantir.mean", "quantir.softmax")):
+        apply_patterns(module, [join_normalization, join_attention])
+        clean_up(module, options)

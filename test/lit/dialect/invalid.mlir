@@ -168,3 +168,28 @@ func.func @f(%a: tensor<4xi32>) {
       : (tensor<4xi32>) -> tensor<4xf32>
   return
 }
+
+// -----
+
+func.func @pool_window(%x: tensor<4x4xf32>) {
+  // expected-error @+1 {{its window needs an entry for each of 2 axes}}
+  %y = "quantir.pool"(%x) {function = "maximum", kernel = array<i64: 2>, strides = array<i64: 1>, dilations = array<i64: 1>,
+      pad_low = array<i64: 0>, pad_high = array<i64: 0>, unsigned = false} : (tensor<4x4xf32>) -> tensor<4x3xf32>
+  return
+}
+
+// -----
+
+func.func @comparison_gives_booleans(%x: tensor<4xf32>) {
+  // expected-error @+1 {{must hold bool}}
+  %y = "quantir.elementwise"(%x, %x) {function = "less", unsigned = false} : (tensor<4xf32>, tensor<4xf32>) -> tensor<4xf32>
+  return
+}
+
+// -----
+
+func.func @epsilon_is_a_float(%x: tensor<4xf32>) {
+  // expected-error @+1 {{expected base attribute 'builtin.float'}}
+  %y = "quantir.rms_norm"(%x) {axes = array<i64: 0>, epsilon = "small"} : (tensor<4xf32>) -> tensor<4xf32>
+  return
+}
