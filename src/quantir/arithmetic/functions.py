@@ -22,9 +22,13 @@ class Function:
     compares: bool = False
 
 
+def in_double(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Evaluate in float64, so that a folded constant does not depend on the SIMD routines of the host."""
+    return lambda *operands: function(*(x.astype(np.float64) for x in operands))
+
+
 def _real(function: Callable[..., Any], arity: int = 1) -> Function:
-    """In float64, so that a folded constant does not depend on the SIMD routines of the host."""
-    return Function(lambda *operands: function(*(x.astype(np.float64) for x in operands)), "f", arity)
+    return Function(in_double(function), "f", arity)
 
 
 def _divide(a: Array, b: Array) -> Any:
@@ -37,11 +41,11 @@ def _sigmoid(x: Array) -> Any:
 
 
 _erf, _erfc = (np.vectorize(function, otypes=[np.float64]) for function in (math.erf, math.erfc))
-_REAL = "acos acosh asin asinh atan atanh cos cosh exp expm1 log log10 log1p log2 sin sinh tan tanh"
+REAL_FUNCTIONS = "acos acosh asin asinh atan atanh cos cosh exp expm1 log log10 log1p log2 sin sinh tan tanh"
 _COMPARISONS = "equal not_equal less less_equal greater greater_equal"
 
 FUNCTIONS: dict[str, Function] = {
-    **{name: _real(getattr(np, name)) for name in _REAL.split()},
+    **{name: _real(getattr(np, name)) for name in REAL_FUNCTIONS.split()},
     **{name: Function(getattr(np, name), "fib", 2, compares=True) for name in _COMPARISONS.split()},
     "abs": Function(np.abs, "fi"),
     "add": Function(np.add, "fi", 2),

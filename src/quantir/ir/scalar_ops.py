@@ -5,14 +5,14 @@ an op that reads them as unsigned views their bits that way. Where MLIR leaves a
 division by zero, the value is unspecified but nothing is raised: the lane may be one that a `select` drops.
 """
 
-import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
-from numpy.typing import DTypeLike, NDArray
+from numpy.typing import DTypeLike
 
-Array = NDArray[Any]
+from quantir.arithmetic import Array
+from quantir.arithmetic.functions import FUNCTIONS, REAL_FUNCTIONS, in_double
 
 
 def _unsigned(x: Array) -> Array:
@@ -35,10 +35,6 @@ def _wide(x: Array) -> Array:
 
 def _same(x: Array) -> Array:
     return x
-
-
-def _divide_toward_zero(a: Array, b: Array) -> Array:
-    return np.asarray((a - np.fmod(a, b)) // b)
 
 
 def _divide_up(a: Array, b: Array) -> Array:
@@ -65,39 +61,14 @@ def _leading_zeros(x: Array) -> Array:
     return np.asarray(np.bitwise_count(~x))
 
 
-def _in_double(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Evaluate in float64, so that a folded constant does not depend on the SIMD routines of the host."""
-    return lambda *operands: function(*(x.astype(np.float64) for x in operands))
-
-
-_TRANSCENDENTAL: dict[str, Callable[..., Any]] = {
-    "acos": np.arccos,
-    "acosh": np.arccosh,
-    "asin": np.arcsin,
-    "asinh": np.arcsinh,
-    "atan": np.arctan,
-    "atan2": np.arctan2,
-    "atanh": np.arctanh,
-    "cbrt": np.cbrt,
-    "cos": np.cos,
-    "cosh": np.cosh,
-    "erf": np.vectorize(math.erf, otypes=[np.float64]),
-    "erfc": np.vectorize(math.erfc, otypes=[np.float64]),
-    "exp": np.exp,
-    "exp2": np.exp2,
-    "expm1": np.expm1,
-    "fma": lambda a, b, c: a * b + c,
-    "fpowi": np.power,
-    "log": np.log,
-    "log10": np.log10,
-    "log1p": np.log1p,
-    "log2": np.log2,
-    "powf": np.power,
-    "sin": np.sin,
-    "sinh": np.sinh,
-    "tan": np.tan,
-    "tanh": np.tanh,
+TRANSCENDENTAL: dict[str, Callable[..., Any]] = {
+    **{f"math.{name}": FUNCTIONS[name].evaluate for name in f"{REAL_FUNCTIONS} atan2 erf erfc".split()},
+    "math.cbrt": in_double(np.cbrt),
+    "math.exp2": in_double(np.exp2),
+    "math.fpowi": in_double(np.power),
+    "math.powf": in_double(np.power),
 }
+"""The ops that a target takes from its math library, where it has instructions for the others."""
 
 # Each op is listed under the way it reads its operands. Its value is then converted to the result type.
 _BY_READING: dict[Callable[[Array], Array], dict[str, Callable[..., Any]]] = {
@@ -128,13 +99,14 @@ _BY_READING: dict[Callable[[Array], Array], dict[str, Callable[..., Any]]] = {
         "math.isnan": np.isnan,
         "math.round": _round_half_away,
         "math.roundeven": np.rint,
-        "math.rsqrt": lambda x: np.reciprocal(np.sqrt(x)),
+        "math.rsqrt": FUNCTIONS["rsqrt"].evaluate,
         "math.sqrt": np.sqrt,
         "math.trunc": np.trunc,
     },
     _same: {
         "arith.select": np.where,
-        **{f"math.{name}": _in_double(function) for name, function in _TRANSCENDENTAL.items()},
+        "math.fma": in_double(lambda a, b, c: a * b + c),
+        **TRANSCENDENTAL,
     },
     _bits: {
         "arith.addi": np.add,
@@ -148,7 +120,7 @@ _BY_READING: dict[Callable[[Array], Array], dict[str, Callable[..., Any]]] = {
     },
     _signed: {
         "arith.ceildivsi": _divide_up,
-        "arith.divsi": _divide_toward_zero,
+        "arith.divsi": FUNCTIONS["divide"].evaluate,
         "arith.extsi": _same,
         "arith.floordivsi": np.floor_divide,
         "arith.index_cast": _same,

@@ -8,28 +8,9 @@ from torch_mlir import ir
 from quantir.backends.cpu.builder import Builder, width_of
 from quantir.backends.cpu.codegen.frame import Frame
 from quantir.backends.cpu.legalize import rounding
+from quantir.ir.scalar_ops import TRANSCENDENTAL
 from quantir.loops.expr import F16, F32, Const, DType, Op
 from quantir.runtime.targets import Target
-
-_INSTRUCTIONS = frozenset(
-    f"math.{name}"
-    for name in [
-        "absf",
-        "absi",
-        "ceil",
-        "copysign",
-        "ctlz",
-        "ctpop",
-        "cttz",
-        "floor",
-        "fma",
-        "round",
-        "roundeven",
-        "sqrt",
-        "trunc",
-    ]
-)
-"""The math ops that LLVM compiles. The others call the C library, a lane at a time."""
 
 
 def emit_op(frame: Frame, target: Target, op: Op, values: list[ir.Value]) -> ir.Value:
@@ -51,12 +32,13 @@ def emit_op(frame: Frame, target: Target, op: Op, values: list[ir.Value]) -> ir.
         return build.op(op.name, build.bitcast(operands[0], half), result=result)
     if op.name == "arith.remf":
         return _remainder(frame, op.dtype, *operands)
-    if op.name.startswith("math.") and op.name not in _INSTRUCTIONS:
+    if op.name in TRANSCENDENTAL:
         return _call_by_lane(frame, op.name.removeprefix("math.").replace("powf", "pow"), op.dtype, *operands)
     return build.op(op.name, *operands, result=result)
 
 
 def _call_by_lane(frame: Frame, name: str, dtype: DType, *operands: ir.Value) -> ir.Value:
+    """Call the C library, a lane at a time."""
     build, width = frame.build, width_of(operands[0])
     name += "f" if dtype == F32 else ""
     lanes = [frame.call_library(name, *(build.lane(x, lane) for x in operands)) for lane in range(width or 1)]
