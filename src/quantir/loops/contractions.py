@@ -1,7 +1,8 @@
-"""Recognizing a contraction in a stage, and sorting its loops into batch, rows, columns and K."""
+"""Reading a contraction for every back end: its batch, rows, columns and K, and its zero points."""
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from quantir.loops.evaluate import is_evaluable
@@ -57,6 +58,14 @@ def match_contraction(stage: Stage, stages: Stages) -> Contraction | None:
         lhs=lhs,
         rhs=rhs,
     )
+
+
+def split_zero_point(side: Expr, k: Sequence[Var]) -> tuple[Expr, Expr]:
+    """An integer `side` as `codes - zero_point`, for a zero point that is the same all along `k`, or is 0."""
+    match side:
+        case Op(name="arith.subi", operands=(codes, zero_point)) if zero_point.vars.isdisjoint(k):
+            return codes, zero_point
+    return side, side.like(0)
 
 
 def _has_window(side: Expr) -> bool:

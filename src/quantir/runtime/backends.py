@@ -98,8 +98,8 @@ def _call_cpu(function: str, module: Any, signature: Signature, options: Codegen
 
 
 def _call_iree(function: str, module: Any, signature: Signature, options: CodegenOptions) -> Any:
-    compiler = extras.require("quantir.backends.gpu")
-    return getattr(compiler, function)(module, signature, options.backend, options.target)
+    compiler = extras.require("quantir.backends.gpu.compiler")
+    return getattr(compiler, function)(module, options.backend, options.target)
 
 
 _CPU = Backend(
@@ -120,7 +120,9 @@ _CPU = Backend(
 def _through_iree(name: str) -> Backend:
     return Backend(
         name,
-        resolve_target=lambda target: extras.require("quantir.backends.gpu").resolve_target(name, target),
+        resolve_target=lambda target: (
+            extras.require("quantir.backends.gpu.targets").find_target(name, target).name
+        ),
         compile=partial(_call_iree, "compile_module"),
         emitters={"assembly": partial(_call_iree, "emit_assembly")},
         link=gpu.GpuExecutable,

@@ -5,7 +5,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from quantir import dialects
 from quantir.api.compiled import Compiled
-from quantir.backends import gpu
+from quantir.backends.gpu.compiler import compile_module
 from quantir.dialects import Window
 from quantir.ir.traversal import entry_function
 from quantir.ir.types import dtype_of, shape_of
@@ -79,4 +79,4 @@ def signature_of(module):
 
 def compiled(module, backend, target=None):
     signature = signature_of(module)
-    return Compiled(gpu.compile_module(module, signature, backend, target), signature)
+    return Compiled(compile_module(module, backend, target), signature)

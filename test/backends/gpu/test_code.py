@@ -18,6 +18,7 @@ from quantir.cli.main import main
 from quantir.runtime.gpu import devices
 from test.backends.gpu import layers
 from test.modules import lowered
+from test.processes import in_new_python
 
 pytestmark = pytest.mark.usefixtures("iree")
 
@@ -101,6 +102,17 @@ def test_a_missing_device_is_an_error_that_says_what_it_needs(tmp_path, monkeypa
         quantir.load(tmp_path / "model.quantir")
     assert main(["devices"]) == 0
     assert re.search(r"cuda .* NVIDIA's driver", capsys.readouterr().out)
+
+
+def test_a_cache_hit_imports_no_mlir(tmp_path):
+    (path := tmp_path / "model.mlir").write_text(str(requantize()))
+    quantir.compile(path, backend="cuda", cache=tmp_path / "cache")
+    code = """if True:
+        import sys, quantir
+        quantir.compile(sys.argv[1], backend="cuda", cache=sys.argv[2])
+        print("torch_mlir" in sys.modules)
+    """
+    assert in_new_python(code, path, tmp_path / "cache") == "False"
 
 
 @pytest.mark.parametrize("backend", ["cuda", "rocm", pytest.param("metal", marks=pytest.mark.slow)])

@@ -3,7 +3,6 @@
 import ml_dtypes
 import numpy as np
 import pytest
-from quantir.passes.analysis.structured import Structured
 from torch_mlir import ir
 from torch_mlir.dialects import arith, scf
 
@@ -13,6 +12,7 @@ from quantir.backends.gpu.dispatches import isolate_reductions
 from quantir.backends.gpu.gathers import gather_inserts
 from quantir.backends.gpu.long_loops import LoopLimit
 from quantir.backends.gpu.matmuls import pack_contraction
+from quantir.backends.gpu.structured import Structured
 from quantir.backends.gpu.targets import find_target
 from quantir.ir import builders, scalars
 from quantir.ir.context import entered
@@ -53,6 +53,26 @@ def test_packed_contractions_are_exact(backend, kernels, dynamic, monkeypatch):
         for actual, wanted in zip(Main(module)(inputs), expected, strict=True):
             np.testing.assert_array_equal(actual, wanted, strict=True)
     assert {kernel.replace(",", " ").split()[0] for kernel in used} == kernels
+
+
+@pytest.mark.parametrize(("zero_shape", "packed"), [((), True), ((5,), True), ((7, 1), False)])
+def test_a_zero_point_leaves_the_sum_unless_it_varies_along_it(zero_shape, packed):
+    def step(a, b, zero, total):
+        b, zero = (scalars.convert(each, total.type, signed=False) for each in (b, zero))
+        return scalars.add(total, scalars.multiply(scalars.convert(a, total.type), scalars.subtract(b, zero)))
+
+    def body(a, b, zero):
+        row, column, k = builders.loops(3)
+        init = builders.filled([1, 5], builders.scalar(0, ir.IntegerType.get_signless(32)))
+        inputs = [(a, [row, k]), (b, [k, column]), builders.broadcast(zero, [k, column])]
+        return builders.generic(inputs, [(init, [row, column])], step, parallel=2, reductions=1).result
+
+    a, b, zero = inputs = [np.asarray(layers.codes(shape, np.int8)) for shape in ((1, 7), (7, 5), zero_shape)]
+    module = lowered(body, *inputs)
+    with entered(module):
+        (op,) = walk(module, "linalg.generic")
+        assert bool(pack_contraction(Structured(op), find_target("vulkan", None))) == packed
+        assert_same_bits(*Main(module)(inputs), a @ (np.int32(b.view(np.uint8)) - zero.view(np.uint8)))
 
 
 def cut(module, limit):

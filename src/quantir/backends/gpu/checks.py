@@ -12,7 +12,8 @@ from functools import reduce
 from torch_mlir import ir
 from torch_mlir.dialects import arith, cf
 
-from quantir.backends.gpu.nests import Nest, loops_of, renumbered
+from quantir.backends.gpu.nests import Nest
+from quantir.backends.gpu.structured import top_level
 from quantir.ir import builders
 from quantir.ir.locations import describe
 from quantir.ir.scalars import compare, like, select
@@ -70,14 +71,10 @@ def _saturate_index_casts(nest: Nest) -> None:
 def _flag(nest: Nest, conditions: Sequence[ir.Value]) -> ir.Value:
     """A 0-d tensor that is 1 if a condition is ever false. It runs only the loops that matter to them."""
     needed, i32 = _origins(conditions, nest), ir.IntegerType.get_signless(32)
-    elements = [value for value in nest.elements if value in needed]
+    elements = {value: operand for value, operand in nest.elements.items() if value in needed}
     counters = {value: loop for value, loop in nest.counters.items() if value in needed}
-    used = sorted(
-        {
-            *counters.values(),
-            *(loop for value in elements for loop in loops_of(*nest.elements[value])),
-        }
-    )
+    read = (kernel.loops_of(position) for kernel, position in elements.values())
+    used = sorted(set(counters.values()).union(*read))
     loops = builders.loops(len(used))
 
     def body(*arguments: ir.Value) -> ir.Value:
@@ -90,12 +87,8 @@ def _flag(nest: Nest, conditions: Sequence[ir.Value]) -> ir.Value:
         return select(holds, builders.scalar(0, i32), 1)
 
     output = (builders.empty([nest.sizes[loop] for loop in used], i32), loops)
-    failed = builders.generic(
-        [renumbered(*nest.elements[value], used) for value in elements],
-        [output],
-        body,
-        parallel=len(used),
-    ).result
+    inputs = [kernel.renumbered(position, used) for kernel, position in elements.values()]
+    failed = builders.generic(inputs, [output], body, parallel=len(used)).result
     if not used:
         return failed
     flat, (loop,) = builders.collapse(failed, [range(len(used))]), builders.loops(1)
@@ -127,11 +120,11 @@ def _assert_indices(op: ir.OpView) -> None:
 def guard_indices(function: ir.OpView) -> tuple[list[ir.Value], list[str]]:
     """Returns the flags, and the complaint for each. Checks of sizes stay as they are: the host runs them."""
     flags, faults = [], []
-    for op in list(function.regions[0].blocks[0].operations):
+    for op in top_level(function):
         if name_of(op) in _ACCESSES:
             with ir.InsertionPoint(op), op.location:
                 _assert_indices(op)
-    for op in list(function.regions[0].blocks[0].operations):
+    for op in top_level(function):
         where = describe(op.location)
         if name_of(op) == "cf.assert":
             message = f"{CHECK_PREFIX}{where}: {op.attributes['msg'].value}".replace(";", ",")

@@ -21,7 +21,7 @@ from quantir.backends.gpu.gathers import gather_blocks, gather_bools_as_bytes, g
 from quantir.backends.gpu.long_loops import LoopLimit
 from quantir.backends.gpu.matmuls import pack_contraction
 from quantir.backends.gpu.scalars import make_scalars_exact, refuse_float64
-from quantir.backends.gpu.structured import Structured
+from quantir.backends.gpu.structured import Structured, top_level
 from quantir.backends.gpu.sums import compensate_sums
 from quantir.backends.gpu.targets import SERIAL_REDUCTIONS, GpuTarget, find_target
 from quantir.backends.gpu.weights import add_argument, hoist_weights
@@ -32,7 +32,6 @@ from quantir.ir.types import is_float
 from quantir.passes.lowering import CONTRACTION
 from quantir.runtime.gpu.code import GpuCode, Weight
 from quantir.runtime.program import Contraction, Program
-from quantir.runtime.signature import Signature
 
 
 @dataclass(frozen=True)
@@ -49,8 +48,8 @@ class Prepared:
 
 def _lower_contractions(function: ir.OpView, target: GpuTarget) -> list[Contraction]:
     report = []
-    for op in walk(function, "linalg.generic"):
-        if CONTRACTION in op.attributes and (kernel := Structured.of(op)) is not None:
+    for kernel in map(Structured, walk(function, "linalg.generic")):
+        if CONTRACTION in (op := kernel.op).attributes:
             note, node, integer = op.attributes[CONTRACTION], node_name(op.location), not is_float(op.result)
             shape = "x".join("?" if extent is None else str(extent) for extent in kernel.extents)
             instruction = pack_contraction(kernel, target) or ("integer loops" if integer else "float loops")
@@ -59,7 +58,7 @@ def _lower_contractions(function: ir.OpView, target: GpuTarget) -> list[Contract
 
 
 def _update_signature(function: ir.OpView, extra_results: list[ir.Value]) -> None:
-    *_, terminator = function.regions[0].blocks[0].operations
+    *_, terminator = top_level(function)
     results = [*terminator.operands, *extra_results]
     func.ReturnOp(results, ip=ir.InsertionPoint(terminator))
     terminator.operation.erase()
@@ -68,8 +67,7 @@ def _update_signature(function: ir.OpView, extra_results: list[ir.Value]) -> Non
 
 
 def _has_wide_reduction(function: ir.OpView) -> bool:
-    kernels = filter(None, map(Structured.of, walk(function, "linalg.generic")))
-    return any(map(is_wide_reduction, kernels))
+    return any(is_wide_reduction(Structured(op)) for op in walk(function, "linalg.generic"))
 
 
 def prepare(module: ir.Module, target: GpuTarget) -> Prepared:
@@ -89,13 +87,13 @@ def prepare(module: ir.Module, target: GpuTarget) -> Prepared:
         zero = add_argument(function, ir.IntegerType.get_signless(32))
         limit = LoopLimit(target.loop_limit, actual, zero) if target.loop_limit else None
         _update_signature(function, [])
-        make_scalars_exact(function, target)
+        make_scalars_exact(function, target, zero)
         run_upstream(module, "cse")
         if not target.float64:
             refuse_float64(function, target)
         dispatch_serial_loops(function, limit, zero)
         if target.spirv:
-            compensate_sums(function)
+            compensate_sums(function, zero)
             isolate_reductions(function, limit)
         else:
             isolate_reduced_operands(function)
@@ -105,9 +103,7 @@ def prepare(module: ir.Module, target: GpuTarget) -> Prepared:
     return Prepared(source, flags, layout, weights, contractions, faults)
 
 
-def compile_module(
-    module: ir.Module, signature: Signature, backend: str, target: str | None = None
-) -> Program:
+def compile_module(module: ir.Module, backend: str, target: str | None = None) -> Program:
     """Compile for a GPU, which need not be present."""
     gpu, version = find_target(backend, target), iree_compiler.version()
     prepared = prepare(module, gpu)
@@ -123,7 +119,7 @@ def compile_module(
     )
 
 
-def emit_assembly(module: ir.Module, signature: Signature, backend: str, target: str | None = None) -> str:
+def emit_assembly(module: ir.Module, backend: str, target: str | None = None) -> str:
     """The kernels that `compile_module` would make, as text."""
     gpu = find_target(backend, target)
     prepared = prepare(module, gpu)

@@ -10,8 +10,9 @@ from torch_mlir import ir
 from quantir.backends.gpu.long_loops import LoopLimit
 from quantir.backends.gpu.nests import is_tensor_loop, view_chain
 from quantir.backends.gpu.serial_kernels import carry_bools_as_bytes, dispatch_serial_loop, start_from_copies
-from quantir.backends.gpu.structured import Structured
+from quantir.backends.gpu.structured import Structured, kernels, top_level
 from quantir.ir import builders
+from quantir.ir.rewriting import replace_op
 from quantir.ir.scalars import multiply
 from quantir.ir.traversal import name_of, producer
 from quantir.ir.types import element_of, shape_of
@@ -33,9 +34,13 @@ def _dispatch(op: ir.OpView) -> None:
             op.operation.move_before(ir.Operation.create("flow.return", [], list(op.results)))
 
 
-def _groups_around(kept: list[int], rank: int) -> list[range]:
-    """How to collapse a tensor to its `kept` axes, when each other axis has one element."""
-    return [range(*ends) for ends in pairwise([0, *kept[1:], rank])] if kept else []
+def _keep_axes(kernel: Structured, position: int, kept: list[int]) -> list[range]:
+    """Collapse an operand to its `kept` axes, when each other has one element. Returns the merged groups."""
+    indices = kernel.indices[position]
+    groups = [range(*ends) for ends in pairwise([0, *kept[1:], len(indices)])] if kept else []
+    collapsed = builders.collapse(kernel.operands[position], groups)
+    kernel.set_access(position, collapsed, [indices[axis] for axis in kept])
+    return groups
 
 
 def _drop_broadcast_axes(kernel: Structured) -> None:
@@ -43,7 +48,6 @@ def _drop_broadcast_axes(kernel: Structured) -> None:
 
     It drops such axes itself first, but not in the kernels that are formed here.
     """
-    op, maps = kernel.op, list(kernel.maps)
     for position, value in enumerate(kernel.inputs):
         indices = kernel.indices[position]
         kept = [
@@ -52,25 +56,24 @@ def _drop_broadcast_axes(kernel: Structured) -> None:
             if not isinstance(index, ir.AffineConstantExpr) or shape_of(value)[axis] != 1
         ]
         if len(kept) < len(indices):
-            with ir.InsertionPoint(op), op.location:
-                op.operands[position] = builders.collapse(value, _groups_around(kept, len(indices)))
-            maps[position] = ir.AffineMap.get(kernel.loop_count, 0, [indices[axis] for axis in kept])
-    op.attributes["indexing_maps"] = ir.ArrayAttr.get([*map(ir.AffineMapAttr.get, maps)])
+            with ir.InsertionPoint(kernel.op), kernel.op.location:
+                _keep_axes(kernel, position, kept)
 
 
-def _dispatch_source(value: ir.Value) -> None:
-    """Keep the op that computes `value` out of the kernels that read it."""
-    *_, value = view_chain(value)
-    if (source := producer(value, "linalg.generic", "linalg.transpose", "linalg.broadcast")) is not None:
-        if name_of(source) == "linalg.generic" and (kernel := Structured.of(source)) is not None:
-            _drop_broadcast_axes(kernel)
-        _dispatch(source)
+def _dispatch_sources(kernel: Structured) -> None:
+    """Keep the ops that compute the inputs of `kernel` out of the kernels that read them."""
+    for position in range(len(kernel.inputs)):
+        *_, value = view_chain(kernel.op.operands[position])
+        if (source := producer(value, "linalg.generic", "linalg.transpose", "linalg.broadcast")) is not None:
+            if name_of(source) == "linalg.generic":
+                _drop_broadcast_axes(Structured(source))
+            _dispatch(source)
 
 
 def dispatch_serial_loops(function: ir.OpView, limit: LoopLimit | None, zero: ir.Value) -> None:
     """Run each scan or scatter on one thread of the device."""
     zeros = (multiply(zero, odd) for odd in count(3, 2))
-    for op in filter(is_tensor_loop, list(function.regions[0].blocks[0].operations)):
+    for op in filter(is_tensor_loop, top_level(function)):
         carry_bools_as_bytes(op)
         start_from_copies(op, zeros)
         dispatch_serial_loop(op, limit.serial_pieces(op) if limit else [], function.operation.block)
@@ -85,25 +88,22 @@ def isolate_reduced_operands(function: ir.OpView) -> None:
 
     For one result, it keeps the op's whole tensor in shared memory. In 64 bits, compiling may never end.
     """
-    for kernel in filter(None, map(Structured.of, list(function.regions[0].blocks[0].operations))):
+    for kernel in kernels(function):
         if is_wide_reduction(kernel) or (kernel.reductions and set(shape_of(kernel.inits[0])) <= {1}):
-            for position in range(len(kernel.inputs)):
-                _dispatch_source(kernel.op.operands[position])
+            _dispatch_sources(kernel)
 
 
 def _drop_kept_axes(kernel: Structured) -> None:
     """IREE leaves most of a result unwritten if its map has a constant, as a sum with `keepdim` may."""
-    op, maps = kernel.op, list(kernel.maps)
+    op = kernel.op
     for position, result in enumerate(op.results, len(kernel.inputs)):
         indices = kernel.indices[position]
         kept = [axis for axis, index in enumerate(indices) if isinstance(index, ir.AffineDimExpr)]
         if len(kept) == len(indices):
             continue
-        groups = _groups_around(kept, len(indices))
         with ir.InsertionPoint(op), op.location:
             sizes = builders.sizes(op.operands[position])
-            op.operands[position] = builders.collapse(op.operands[position], groups)
-            uses = list(result.uses)
+            groups, uses = _keep_axes(kernel, position, kept), list(result.uses)
             result.set_type(op.operands[position].type)
             restored = builders.expand(
                 result, [[sizes[axis] for axis in group] for group in groups] or [sizes]
@@ -111,14 +111,11 @@ def _drop_kept_axes(kernel: Structured) -> None:
         restored.owner.move_after(op)
         for use in uses:
             use.owner.operands[use.operand_number] = restored
-        maps[position] = ir.AffineMap.get(kernel.loop_count, 0, [indices[axis] for axis in kept])
-    op.attributes["indexing_maps"] = ir.ArrayAttr.get([*map(ir.AffineMapAttr.get, maps)])
 
 
 def _give_each_result_a_thread(op: ir.OpView) -> None:
     """IREE may spread only the last three parallel loops of a reduction, and run the rest on each thread."""
-    kernel = Structured.of(op)
-    assert kernel is not None
+    kernel = Structured(op)
     parallel = [loop for loop, n in enumerate(kernel.extents) if n != 1 and loop not in kernel.reductions]
     serial = [kernel.extents[loop] for loop in (*parallel[:-3], *kernel.reductions)]
     steps = math.prod(math.inf if extent is None else extent for extent in serial)
@@ -140,19 +137,15 @@ def isolate_reductions(function: ir.OpView, limit: LoopLimit | None) -> None:
     A fused op that it does not vectorize goes through shared memory, with no barrier before other threads
     read it. And a matmul into which it has folded a transpose extends its signed bytes with zeros.
     """
-    for op in list(function.regions[0].blocks[0].operations):
-        if (kernel := Structured.of(op)) is None:
-            continue
+    for kernel in kernels(function):
+        op = kernel.op
         if any(kernel.extents[loop] == 0 for loop in kernel.reductions):  # It does not compile.
-            for result, init in zip(op.results, kernel.inits, strict=True):
-                result.replace_all_uses_with(init)
-            op.operation.erase()
+            replace_op(op, lambda op: Structured(op).inits)
             continue
         if kernel.reductions:
             if name_of(op) == "linalg.generic":
                 _drop_kept_axes(kernel)
-            for position in range(len(kernel.inputs)):
-                _dispatch_source(op.operands[position])
+            _dispatch_sources(kernel)
         pieces = limit.cut_kernel(op) if limit else [op]
         for piece in pieces if kernel.reductions else []:
             _give_each_result_a_thread(piece)

@@ -7,13 +7,14 @@ from functools import partial, reduce
 from torch_mlir import ir
 from torch_mlir.dialects import affine, arith, scf, tensor
 
-from quantir.backends.gpu.nests import loop_sizes, view_chain
-from quantir.backends.gpu.structured import Structured, loops_in
+from quantir.backends.gpu.nests import view_chain
+from quantir.backends.gpu.structured import Structured
 from quantir.ir import builders
+from quantir.ir.rewriting import replace_op
 from quantir.ir.scalars import compare, convert, multiply, select, subtract
 from quantir.ir.slices import kept_axes, mixed_sizes
 from quantir.ir.traversal import name_of, producer, users, walk
-from quantir.ir.types import element_of, shape_of
+from quantir.ir.types import element_of, shape_of, tensor_type
 
 
 def _is_rising_sum(index: ir.AffineExpr) -> bool:
@@ -39,7 +40,7 @@ def _has_lone_window(kernel: Structured, position: int) -> bool:
 
 def _gathered(kernel: Structured, position: int, loops: list[int]) -> ir.Value:
     """An operand's elements, with an axis for each of `loops`."""
-    operand, sizes = kernel.operands[position], loop_sizes(kernel)
+    operand, sizes = kernel.operands[position], kernel.sizes()
 
     def element(*indices: ir.Value) -> ir.Value:
         at = [
@@ -56,20 +57,16 @@ def gather_blocks(function: ir.OpView) -> None:
 
     So too a window that leaves the end of its axis unread, of which IREE makes invalid IR.
     """
-    for op in walk(function, "linalg.generic"):
-        kernel = Structured.of(op)
-        assert kernel is not None
-        maps = list(kernel.maps)
+    for kernel in map(Structured, walk(function, "linalg.generic")):
         for position, indices in enumerate(kernel.indices):
             if not all(map(_is_rising_sum, indices)) or _has_lone_window(kernel, position):
-                loops = sorted({loop for index in indices for loop in loops_in(index)})
-                with ir.InsertionPoint(op), op.location:
-                    op.operands[position] = _gathered(kernel, position, loops)
-                maps[position] = ir.AffineMap.get(kernel.loop_count, 0, [*map(ir.AffineDimExpr.get, loops)])
-        op.attributes["indexing_maps"] = ir.ArrayAttr.get([*map(ir.AffineMapAttr.get, maps)])
+                loops = sorted(kernel.loops_of(position))
+                with ir.InsertionPoint(kernel.op), kernel.op.location:
+                    gathered = _gathered(kernel, position, loops)
+                kernel.set_access(position, gathered, [*map(ir.AffineDimExpr.get, loops)])
 
 
-def _inserted(op: ir.OpView) -> ir.Value:
+def _inserted(op: ir.OpView) -> list[ir.Value]:
     """The result of a `tensor.insert_slice`, with each element read from the source or the destination."""
     offsets, sizes, strides = (
         [*map(builders.index, mixed_sizes(op, name))] for name in ("offsets", "sizes", "strides")
@@ -93,17 +90,17 @@ def _inserted(op: ir.OpView) -> ir.Value:
                 scf.YieldOp([builders.extract(*read)])
         return branch.result
 
-    return builders.tabulate(builders.sizes(op.dest), element_of(op.dest), element)
+    return [builders.tabulate(builders.sizes(op.dest), element_of(op.dest), element)]
 
 
-def _stored(op: ir.OpView) -> ir.Value:
+def _stored(op: ir.OpView) -> list[ir.Value]:
     """The result of a `tensor.insert`."""
 
     def element(*at: ir.Value) -> ir.Value:
         here = map(partial(compare, "eq"), at, op.indices)
         return reduce(lambda value, on: select(on, value, builders.extract(op.dest, at)), here, op.scalar)
 
-    return builders.tabulate(builders.sizes(op.dest), element_of(op.dest), element)
+    return [builders.tabulate(builders.sizes(op.dest), element_of(op.dest), element)]
 
 
 def _is_read_elsewhere(value: ir.Value) -> bool:
@@ -122,24 +119,20 @@ def gather_inserts(function: ir.OpView) -> None:
     """
     for op in walk(function, "tensor.insert_slice", "tensor.insert"):
         if name_of(op) == "tensor.insert":
-            rewrite = _stored if op.operation.parent == function.operation else None
-        else:
-            is_strided = any(stride != 1 for stride in op.static_strides)
-            rewrite = _inserted if is_strided or _is_read_elsewhere(op.dest) else None
-        if rewrite is not None:
-            with ir.InsertionPoint(op), op.location:
-                op.result.replace_all_uses_with(builders.cast(rewrite(op), op.result.type))
-            op.operation.erase()
+            if op.operation.parent == function.operation:
+                replace_op(op, _stored)
+        elif any(stride != 1 for stride in op.static_strides) or _is_read_elsewhere(op.dest):
+            replace_op(op, _inserted)
+
+
+def _through_bytes(op: ir.OpView) -> list[ir.Value]:
+    type_ = tensor_type(shape_of(op.result), "int8")
+    wide = tensor.from_elements(type_, [convert(each, type_.element_type) for each in op.operands])
+    return [builders.elementwise([wide], element_of(op.result), lambda each: compare("ne", each, 0))]
 
 
 def gather_bools_as_bytes(function: ir.OpView) -> None:
     """IREE stores booleans as bytes, but leaves the operands of a `tensor.from_elements` as they are."""
-    boolean, byte = ir.IntegerType.get_signless(1), ir.IntegerType.get_signless(8)
     for op in walk(function, "tensor.from_elements"):
-        if element_of(op.result) == boolean:
-            with ir.InsertionPoint(op), op.location:
-                type_ = ir.RankedTensorType.get(op.result.type.shape, byte)
-                wide = tensor.from_elements(type_, [convert(each, byte) for each in op.operands])
-                narrow = builders.elementwise([wide], boolean, lambda each: compare("ne", each, 0))
-            op.result.replace_all_uses_with(narrow)
-            op.operation.erase()
+        if element_of(op.result) == ir.IntegerType.get_signless(1):
+            replace_op(op, _through_bytes)

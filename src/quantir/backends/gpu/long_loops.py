@@ -26,7 +26,7 @@ from dataclasses import dataclass
 from torch_mlir import ir
 from torch_mlir.dialects import arith, cf
 
-from quantir.backends.gpu.nests import FOR_BOUNDS, Nest, loop_sizes
+from quantir.backends.gpu.nests import FOR_BOUNDS, Nest
 from quantir.backends.gpu.structured import Structured, loops_in, scalar_constant
 from quantir.ir import builders
 from quantir.ir.builders import Size
@@ -151,14 +151,13 @@ class LoopLimit:
 
     def cut_kernel(self, op: ir.OpView) -> list[ir.OpView]:
         """Replace a linalg op by its pieces, and return them. Only its reductions run on one thread."""
-        kernel = Structured.of(op)
-        assert kernel is not None
+        kernel = Structured(op)
         inner = self._inner_iterations(op, [kernel.body])
         if not kernel.reductions:
             self._check(op, inner * _THREAD_TILE)
             return [op]
         with ir.InsertionPoint(op), op.location:
-            sizes = loop_sizes(kernel)
+            sizes = kernel.sizes()
             reduced = [sizes[loop] for loop in kernel.reductions]
             pieces = _pieces(reduced, inner, (self.lowest + 1) // _THREAD_TILE)
             if walk(op, "linalg.index") and not all(isinstance(size, int) for size in reduced):

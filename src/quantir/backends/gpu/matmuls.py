@@ -19,16 +19,19 @@ import numpy as np
 from torch_mlir import ir
 from torch_mlir.dialects import arith
 
-from quantir.backends.gpu.nests import loop_sizes, loops_of, renumbered
-from quantir.backends.gpu.products import multiply_matrices
+from quantir.backends.gpu.nests import captured
+from quantir.backends.gpu.products import integer_sums, multiply_matrices
 from quantir.backends.gpu.structured import Structured
 from quantir.backends.gpu.targets import GpuTarget
 from quantir.ir import builders
 from quantir.ir.builders import Access
 from quantir.ir.constants import constant, value_of
 from quantir.ir.scalars import add, convert, like, multiply, subtract
-from quantir.ir.traversal import name_of, producer
-from quantir.ir.types import element_of
+from quantir.ir.types import dtype_of
+from quantir.loops.contractions import split_zero_point
+from quantir.loops.expr import I8, I32, Expr, Op, is_const
+from quantir.loops.index import Var
+from quantir.loops.reader import read_contraction
 from quantir.passes.analysis import parameters
 
 
@@ -46,35 +49,25 @@ class _Factor:
     zero_point: _Element | None
 
 
-def _element(kernel: Structured, value: ir.Value) -> _Element | None:
-    cast = producer(value, "arith.extsi", "arith.extui", "arith.trunci")
-    position = kernel.position(value if cast is None else cast.operands[0])
-    return None if position is None else _Element(position, cast is None or name_of(cast) != "arith.extui")
+def _element(value: Expr, elements: Sequence[Expr]) -> _Element | None:
+    match value:
+        case Op(name="arith.extsi" | "arith.extui" | "arith.trunci", operands=(x,)) if x in elements:
+            return _Element(elements.index(x), value.name != "arith.extui")
+    return _Element(elements.index(value), True) if value in elements else None
 
 
-def _factors(kernel: Structured) -> list[_Factor] | None:
-    """The two sides of `acc + (a - za) * (b - zb)`, if they are bytes and za and zb can leave the sum."""
-    terms = [producer(term, "arith.muli") for term in kernel.yielded[0].owner.operands]
-    product = next((term for term in terms if term is not None), None)
-    if product is None or product.result.type.width != 32:
+def _factor(side: Expr, k: Sequence[Var], elements: Sequence[Expr]) -> _Factor | None:
+    """One side of a contraction, if its codes are the bytes of an operand and its zero point is another."""
+    codes, zero_point = split_zero_point(side, k)
+    code, zero = _element(codes, elements), _element(zero_point, elements)
+    if code is None or elements[code.position].dtype != I8 or not zero_point.vars <= codes.vars:
         return None
-    factors = []
-    for value in product.operands:
-        difference = producer(value, "arith.subi")
-        code, *zero = [
-            _element(kernel, part) for part in ([value] if difference is None else difference.operands)
-        ]
-        if code is None or None in zero or element_of(kernel.operands[code.position]).width != 8:
-            return None
-        if zero and zero[0] and loops_of(kernel, zero[0].position) & set(kernel.reductions):
-            return None
-        factors.append(_Factor(code, zero[0] if zero else None))
-    return factors
+    return _Factor(code, zero) if zero or is_const(zero_point, 0) else None
 
 
 class _Lowering:
     def __init__(self, kernel: Structured, factors: Sequence[_Factor], groups: Sequence[list[int]]) -> None:
-        self.kernel, self.factors, self.sizes = kernel, factors, loop_sizes(kernel)
+        self.kernel, self.factors, self.sizes = kernel, factors, kernel.sizes()
         self.batch, self.rows, self.columns = groups
         self.i32 = ir.IntegerType.get_signless(32)
 
@@ -95,7 +88,7 @@ class _Lowering:
         def flip(x: ir.Value, _: ir.Value) -> ir.Value:
             return x if factor.code.signed else arith.xori(x, like(-128, x))
 
-        access = renumbered(self.kernel, factor.code.position, order)
+        access = self.kernel.renumbered(factor.code.position, order)
         return builders.generic([access], [output], flip, parallel=len(order)).result
 
     def _sums(self, packed: ir.Value, own: list[int]) -> Access:
@@ -103,15 +96,7 @@ class _Lowering:
         at = [ir.AffineDimExpr.get(loop) for loop in kept]
         if (weight := value_of(packed)) is not None:
             return constant(weight.sum(tuple(range(len(kept), weight.ndim)), dtype=np.int32)), at
-        init = builders.filled([self.sizes[loop] for loop in kept], builders.scalar(0, self.i32))
-        sums = builders.generic(
-            [(packed, loops)],
-            [(init, loops[: len(kept)])],
-            lambda x, total: add(total, convert(x, self.i32)),
-            parallel=len(kept),
-            reductions=len(loops) - len(kept),
-        )
-        return sums.result, at
+        return integer_sums(packed, loops, [self.sizes[loop] for loop in kept]), at
 
     def _matrix(self, packed: ir.Value, own: list[int]) -> ir.Value:
         first, second = len(self.batch), len(self.batch) + len(own)
@@ -172,17 +157,20 @@ class _Lowering:
 def pack_contraction(kernel: Structured, target: GpuTarget) -> str | None:
     """Replace a contraction and name the instruction that it now runs on, or leave it and return None."""
     count = kernel.loop_count - len(kernel.reductions)
-    factors = _factors(kernel)
-    if factors is None or kernel.axes(len(kernel.inputs)) != tuple(range(count)) or 0 in kernel.extents:
+    in_order = kernel.axes(len(kernel.inputs)) == tuple(range(count))
+    if dtype_of(kernel.op.result) != I32 or not in_order or 0 in kernel.extents or captured(kernel.op):
         return None
-    lhs, rhs = (loops_of(kernel, factor.code.position) for factor in factors)
-    batch = [loop for loop in range(count) if loop in lhs and loop in rhs]
-    rows = [loop for loop in range(count) if loop not in rhs]
-    columns = [loop for loop in range(count) if loop in rhs and loop not in lhs]
-    if not (rows and columns and kernel.reductions):
+    contraction, loops, elements = read_contraction(kernel.op)
+    if contraction is None or not (contraction.rows and contraction.columns):
         return None
+    lhs, rhs = (_factor(side, contraction.k, elements) for side in (contraction.lhs, contraction.rhs))
+    if lhs is None or rhs is None:
+        return None
+    groups = [
+        [*map(loops.index, each)] for each in (contraction.batch, contraction.rows, contraction.columns)
+    ]
     with ir.InsertionPoint(kernel.op), kernel.op.location:
-        result, instruction = _Lowering(kernel, factors, (batch, rows, columns)).build(target)
+        result, instruction = _Lowering(kernel, (lhs, rhs), groups).build(target)
         kernel.op.result.replace_all_uses_with(builders.cast(result, kernel.op.result.type))
     kernel.op.operation.erase()
     return instruction

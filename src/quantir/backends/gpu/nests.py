@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from torch_mlir import ir
 
-from quantir.backends.gpu.structured import Structured, loops_in
-from quantir.ir import builders
-from quantir.ir.builders import Access, Size
+from quantir.backends.gpu.structured import Structured
+from quantir.ir.builders import Size
 from quantir.ir.traversal import name_of, producer, walk
 
 FOR_BOUNDS = 3
@@ -31,26 +29,12 @@ def is_tensor_loop(op: ir.OpView) -> bool:
     return bool(types) and all(isinstance(type_, ir.ShapedType) for type_ in types)
 
 
-def loop_sizes(kernel: Structured) -> list[Size]:
-    sizes: list[Size | None] = list(kernel.extents)
-    for operand, indices in zip(kernel.operands, kernel.indices, strict=True):
-        for axis, index in enumerate(indices):
-            if isinstance(index, ir.AffineDimExpr) and sizes[index.position] is None:
-                sizes[index.position] = builders.size(operand, axis)
-    return [size for size in sizes if size is not None]
-
-
-def loops_of(kernel: Structured, position: int) -> set[int]:
-    """The loops on which an operand's element depends."""
-    return {loop for index in kernel.indices[position] for loop in loops_in(index)}
-
-
-def renumbered(kernel: Structured, position: int, order: Sequence[int]) -> Access:
-    """An operand's access in a nest of only the loops in `order`, which has all that it depends on."""
-    numbers = {loop: new for new, loop in enumerate(order)}
-    new_loops = [ir.AffineDimExpr.get(numbers.get(loop, 0)) for loop in range(kernel.loop_count)]
-    substitution = ir.AffineMap.get(max(len(order), 1), 0, new_loops)
-    return kernel.operands[position], [index.compose(substitution) for index in kernel.indices[position]]
+def captured(op: ir.OpView) -> list[ir.Value]:
+    """The values from outside `op` that its regions use."""
+    ops = walk(op)[:-1]
+    blocks = [block for each in (*ops, op) for region in each.regions for block in region]
+    inside = {*(x for each in ops for x in each.results), *(x for block in blocks for x in block.arguments)}
+    return [value for each in ops for value in each.operands if value not in inside]
 
 
 @dataclass
@@ -79,7 +63,7 @@ class Nest:
             elements = {
                 argument: (kernel, position) for position, argument in enumerate(kernel.body.arguments)
             }
-            return Nest(op, [kernel.body], loop_sizes(kernel), counters, elements)
+            return Nest(op, [kernel.body], kernel.sizes(), counters, elements)
         nest, loop = Nest(op, [], [], {}), op
         while name_of(loop) == "scf.for" and len(loop.results) == 1:
             counter, carried = loop.body.arguments

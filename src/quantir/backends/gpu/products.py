@@ -95,6 +95,19 @@ def _multiply_add(a: ir.Value, b: ir.Value, total: ir.Value) -> ir.Value:
     return add(total, multiply(convert(a, total.type), convert(b, total.type)))
 
 
+def integer_sums(terms: ir.Value, indices: Sequence[ir.AffineExpr], shape: Sequence[Size]) -> ir.Value:
+    """Add up `terms[indices]` in `i32`. The first loops run over `shape`, and the others are summed."""
+    kept, zero = len(shape), builders.scalar(0, ir.IntegerType.get_signless(32))
+    output = (builders.filled(shape, zero), builders.loops(kept))
+
+    def step(x: ir.Value, total: ir.Value) -> ir.Value:
+        return add(total, convert(x, total.type))
+
+    return builders.generic(
+        [(terms, indices)], [output], step, parallel=kept, reductions=len(indices) - kept
+    ).result
+
+
 def _untiled(result: ir.Value, operands: Sequence[tuple[ir.Value, int]], shape: Sequence[Size]) -> ir.Value:
     batch, (_, rows), _ = len(shape) - 2, *operands
     groups = [
@@ -129,14 +142,8 @@ def _on_float16_units(lhs: ir.Value, rhs: ir.Value, shape: Sequence[Size], k: in
         return _untiled(builders.elementwise([sums], i32, lambda x: convert(x, i32)), operands, shape)
     *outer, chunk = builders.loops(sums.type.rank)
     sizes = builders.sizes(sums)
-    total = builders.generic(
-        [(sums, [*outer[:batch], chunk, *outer[batch:]])],
-        [(builders.filled([*sizes[:batch], *sizes[batch + 1 :]], builders.scalar(0, i32)), outer)],
-        lambda x, total: add(total, convert(x, i32)),
-        parallel=len(outer),
-        reductions=1,
-    )
-    return _untiled(total.result, operands, shape)
+    total = integer_sums(sums, [*outer[:batch], chunk, *outer[batch:]], [*sizes[:batch], *sizes[batch + 1 :]])
+    return _untiled(total, operands, shape)
 
 
 def _words(matrix: ir.Value) -> ir.Value:

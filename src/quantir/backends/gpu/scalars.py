@@ -14,11 +14,12 @@ from torch_mlir.dialects import arith
 from quantir.backends.gpu import exact
 from quantir.backends.gpu.erfc import erfc
 from quantir.backends.gpu.remainder import remainder
-from quantir.backends.gpu.structured import Structured, scalar_constant
+from quantir.backends.gpu.structured import Structured, scalar_constant, top_level
 from quantir.backends.gpu.targets import GpuTarget
 from quantir.errors import UnsupportedError
 from quantir.ir import builders, scalars
 from quantir.ir.locations import describe
+from quantir.ir.scalar_ops import TRANSCENDENTAL
 from quantir.ir.traversal import name_of, producer, walk
 from quantir.ir.types import dtype_of, element_of
 from quantir.passes.lowering import CONTRACTION
@@ -28,17 +29,11 @@ KEEP_SIGN_EXTENSION = "quantir.packed"
 
 _ARITHMETIC = ("arith.addf", "arith.subf", "arith.mulf", "arith.divf")
 _MOVES = ("arith.constant", "arith.select", "arith.bitcast")
-_ROUNDINGS = ("ceil", "floor", "round", "roundeven", "trunc")
-_ALGEBRAIC = ("absf", "copysign", "fma", "rsqrt", "sqrt", *_ROUNDINGS)
 _UNORDERED = int(arith.CmpFPredicate.UNO)
 
 
 def _is_half(value: ir.Value) -> bool:
     return isinstance(value.type, ir.F16Type | ir.BF16Type)
-
-
-def _is_transcendental(name: str) -> bool:
-    return name.startswith("math.") and name.removeprefix("math.") not in _ALGEBRAIC
 
 
 class _Rewriter:
@@ -77,7 +72,7 @@ class _Rewriter:
         self, op: ir.OpView, operands: list[ir.Value], type_: ir.Type, in_sum: bool
     ) -> ir.Value | None:
         name, single = name_of(op), isinstance(operands[0].type, ir.F32Type)
-        if self.target.spirv and isinstance(type_, ir.F64Type) and _is_transcendental(name):
+        if self.target.spirv and isinstance(type_, ir.F64Type) and name in TRANSCENDENTAL:
             raise UnsupportedError(
                 f"{describe(op.location)}: this needs float64 `{name.removeprefix('math.')}`, which "
                 f"{self.target.backend} does not have. Compute it in float32, or use another back end."
@@ -124,11 +119,10 @@ def _accumulates(op: ir.OpView, kernel: Structured | None) -> bool:
     )
 
 
-def make_scalars_exact(function: ir.OpView, target: GpuTarget) -> None:
-    """The last argument of `function` is the zero that fences need."""
-    *_, zero = function.arguments
+def make_scalars_exact(function: ir.OpView, target: GpuTarget, zero: ir.Value) -> None:
+    """`zero` is the argument that fences need."""
     rewriter = _Rewriter(target, zero)
-    for outer in list(function.regions[0].blocks[0].operations):
+    for outer in top_level(function):
         kernel, packed = Structured.of(outer), KEEP_SIGN_EXTENSION in outer.attributes
         if name_of(outer) == "linalg.fill" or (not len(outer.regions) and name_of(outer) != "arith.truncf"):
             continue

@@ -15,7 +15,7 @@ from torch_mlir.dialects import builtin, func
 
 from quantir.backends.gpu.exact import fence
 from quantir.backends.gpu.long_loops import Piece
-from quantir.backends.gpu.nests import FOR_BOUNDS, Nest
+from quantir.backends.gpu.nests import FOR_BOUNDS, Nest, captured
 from quantir.ir import builders
 from quantir.ir.scalars import convert
 from quantir.ir.traversal import producer, walk
@@ -41,17 +41,6 @@ def _transfer(kind: str, type_: ir.Type, leading: Sequence[ir.Value], sizes: Seq
     )
 
 
-def _captured(loop: ir.OpView) -> list[ir.Value]:
-    """The values from outside that the loop uses, other than as the tensors that it starts from."""
-    ops = walk(loop)[:-1]
-    inside = {result for op in ops for result in op.results}
-    inside |= {
-        value for op in (*ops, loop) for region in op.regions for block in region for value in block.arguments
-    }
-    used = [*list(loop.operands)[:FOR_BOUNDS], *(operand for op in ops for operand in op.operands)]
-    return [value for value in dict.fromkeys(used) if value not in inside]
-
-
 def _executable(module: ir.Block, inputs: Sequence[ir.Type]) -> tuple[ir.Attribute, ir.Block]:
     """Add an executable of one workgroup to the module, and return its entry point and the empty body."""
     name = f"serial_loop_{len(module.operations)}"
@@ -73,10 +62,10 @@ def _executable(module: ir.Block, inputs: Sequence[ir.Type]) -> tuple[ir.Attribu
 
 def dispatch_serial_loop(loop: ir.OpView, pieces: Sequence[Piece], module: ir.Block) -> None:
     """If there are `pieces`, the kernel takes the bounds of the loops that they cut, and runs for each."""
-    captured, inits = _captured(loop), list(loop.initArgs)
-    read = [value for value in captured if isinstance(value.type, ir.ShapedType)]
-    constants = [value for value in captured if value not in read and producer(value, "arith.constant")]
-    scalars = [value for value in captured if value not in read and value not in constants]
+    used, inits = dict.fromkeys([*list(loop.operands)[:FOR_BOUNDS], *captured(loop)]), list(loop.initArgs)
+    read = [value for value in used if isinstance(value.type, ir.ShapedType)]
+    constants = [value for value in used if value not in read and producer(value, "arith.constant")]
+    scalars = [value for value in used if value not in read and value not in constants]
     tensors = [*inits, *read]
     with ir.InsertionPoint(loop), loop.location:
         sizes = [[size for size in builders.sizes(each) if not isinstance(size, int)] for each in tensors]

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 
 from torch_mlir import ir
 from torch_mlir.dialects import linalg
 
 from quantir.arithmetic import Array
-from quantir.ir import scalar_ops
-from quantir.ir.traversal import has_uses, name_of, producer
+from quantir.ir import builders, scalar_ops
+from quantir.ir.builders import Access, Size
+from quantir.ir.traversal import name_of, producer
 from quantir.ir.types import dtype_of, shape_of
 from quantir.passes.analysis.movement import uniform_value
 
@@ -21,52 +22,66 @@ Axes = tuple[int | None, ...]
 class Structured:
     """A linalg op on tensors. `indices` has an expression for each axis of each input, then each init."""
 
-    def __init__(self, op: ir.OpView, maps: Sequence[ir.AffineMap]) -> None:
+    def __init__(self, op: ir.OpView) -> None:
         self.op = op
         self.operands = list(op.operands)
         split = len(self.operands) - len(op.results)
         self.inputs, self.inits = self.operands[:split], self.operands[split:]
-        self.maps = list(maps)
+        maps = [each.value for each in linalg.get_indexing_maps(op.operation)]
         self.indices = [list(each.results) for each in maps]
         self.loop_count: int = maps[0].n_dims
         self.body = op.regions[0].blocks[0]
 
     @staticmethod
-    def of(op: ir.OpView | None) -> Structured | None:
-        if op is None or not name_of(op).startswith("linalg.") or not op.regions or not op.results:
-            return None
-        maps = linalg.get_indexing_maps(op.operation)
-        return None if maps is None else Structured(op, [each.value for each in maps])
-
-    @cached_property
-    def statements(self) -> list[ir.OpView]:
-        """The ops of the body, without the yield."""
-        return list(self.body.operations)[:-1]
-
-    @cached_property
-    def yielded(self) -> list[ir.Value]:
-        operations = self.body.operations
-        return list(operations[len(operations) - 1].operands)
+    def of(op: ir.OpView) -> Structured | None:
+        is_nest = name_of(op).startswith("linalg.") and op.regions and op.results
+        return Structured(op) if is_nest and linalg.get_indexing_maps(op.operation) is not None else None
 
     @cached_property
     def reductions(self) -> list[int]:
         """The loops that do not index the result."""
-        written = {loop for index in self.indices[-1] for loop in loops_in(index)}
-        return [loop for loop in range(self.loop_count) if loop not in written]
+        return sorted(set(range(self.loop_count)) - self.loops_of(-1))
 
     @cached_property
     def extents(self) -> list[int | None]:
         """The trip count of each loop, where it is known."""
         extents: list[int | None] = [None] * self.loop_count
-        for operand, indices in zip(self.operands, self.indices, strict=True):
-            for axis, index in enumerate(indices):
-                if isinstance(index, ir.AffineDimExpr) and extents[index.position] is None:
-                    extents[index.position] = shape_of(operand)[axis]
+        for loop, operand, axis in self._plain_indices():
+            if extents[loop] is None:
+                extents[loop] = shape_of(operand)[axis]
         return extents
 
-    def reads(self, operand: int) -> bool:
-        """Whether the body uses the elements of an operand, and not only its shape."""
-        return operand < len(self.body.arguments) and has_uses(self.body.arguments[operand])
+    def sizes(self) -> list[Size]:
+        """The trip count of each loop. Those that are not known are computed at the insertion point."""
+        sizes: dict[int, Size] = {loop: n for loop, n in enumerate(self.extents) if n is not None}
+        for loop, operand, axis in self._plain_indices():
+            if loop not in sizes:
+                sizes[loop] = builders.size(operand, axis)
+        return [sizes[loop] for loop in sorted(sizes)]
+
+    def _plain_indices(self) -> Iterator[tuple[int, ir.Value, int]]:
+        """Each loop that indexes an axis by itself, with the operand and the axis."""
+        for operand, indices in zip(self.operands, self.indices, strict=True):
+            for axis, index in enumerate(indices):
+                if isinstance(index, ir.AffineDimExpr):
+                    yield index.position, operand, axis
+
+    def loops_of(self, operand: int) -> set[int]:
+        """The loops on which an operand's element depends."""
+        return {loop for index in self.indices[operand] for loop in loops_in(index)}
+
+    def renumbered(self, operand: int, order: Sequence[int]) -> Access:
+        """An operand's access in a nest of only the loops in `order`, which has all that it depends on."""
+        numbers = {loop: new for new, loop in enumerate(order)}
+        new_loops = [ir.AffineDimExpr.get(numbers.get(loop, 0)) for loop in range(self.loop_count)]
+        substitution = ir.AffineMap.get(max(len(order), 1), 0, new_loops)
+        return self.operands[operand], [index.compose(substitution) for index in self.indices[operand]]
+
+    def set_access(self, operand: int, value: ir.Value, indices: Sequence[ir.AffineExpr]) -> None:
+        """Give a generic another operand. This view still describes the old one."""
+        maps = list(self.op.attributes["indexing_maps"])
+        maps[operand] = ir.AffineMapAttr.get(ir.AffineMap.get(self.loop_count, 0, list(indices)))
+        self.op.operands[operand], self.op.attributes["indexing_maps"] = value, ir.ArrayAttr.get(maps)
 
     def axes(self, operand: int) -> Axes | None:
         """How an operand is indexed, unless that involves arithmetic."""
@@ -86,6 +101,15 @@ class Structured:
         if isinstance(scalar, ir.BlockArgument) and scalar.owner == self.body:
             return int(scalar.arg_number)
         return None
+
+
+def top_level(function: ir.OpView) -> list[ir.OpView]:
+    """The ops of `function` that are in no other op."""
+    return list(function.regions[0].blocks[0].operations)
+
+
+def kernels(function: ir.OpView) -> Iterator[Structured]:
+    return filter(None, map(Structured.of, top_level(function)))
 
 
 def loops_in(index: ir.AffineExpr) -> set[int]:

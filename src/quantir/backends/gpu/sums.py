@@ -13,11 +13,11 @@ import math
 from torch_mlir import ir
 
 from quantir.backends.gpu.exact import fence, is_finite
-from quantir.backends.gpu.nests import renumbered
-from quantir.backends.gpu.structured import Structured
+from quantir.backends.gpu.structured import Structured, top_level
 from quantir.ir import builders
+from quantir.ir.rewriting import replace_op
 from quantir.ir.scalars import add, select, subtract
-from quantir.ir.traversal import name_of, producer
+from quantir.ir.traversal import has_uses, name_of, producer
 from quantir.passes.lowering import CONTRACTION
 
 _LONGEST_PLAIN_SUM = 128
@@ -27,10 +27,12 @@ _LONGEST_PLAIN_CONTRACTION = 16384
 
 def _term(kernel: Structured) -> ir.Value | None:
     """What each step adds, if the kernel is a long float sum."""
-    step = producer(kernel.yielded[0], "arith.addf")
+    *_, terminator = kernel.body.operations
+    step = producer(terminator.operands[0], "arith.addf")
     if step is None or len(kernel.inits) != 1 or step.result.type.width < 32:
         return None
-    is_contraction = CONTRACTION in kernel.op.attributes or (len(kernel.inputs) > 1 and kernel.reads(1))
+    reads_two = len(kernel.inputs) > 1 and has_uses(kernel.body.arguments[1])  # A pool's window is not read.
+    is_contraction = CONTRACTION in kernel.op.attributes or reads_two
     longest = _LONGEST_PLAIN_CONTRACTION if is_contraction else _LONGEST_PLAIN_SUM
     extents = [kernel.extents[loop] for loop in kernel.reductions]
     if math.prod(math.inf if extent is None else extent for extent in extents) <= longest:
@@ -39,21 +41,21 @@ def _term(kernel: Structured) -> ir.Value | None:
     return terms[0] if len(terms) == 1 else None
 
 
-def _compensated(kernel: Structured, term: ir.Value, zero: ir.Value) -> ir.Value:
+def _compensated(op: ir.OpView, zero: ir.Value) -> list[ir.Value] | None:
+    if (kernel := Structured.of(op)) is None or (term := _term(kernel)) is None:
+        return None
     kept = [loop for loop in range(kernel.loop_count) if loop not in kernel.reductions]
     order = [*kept, *kernel.reductions]
-    *inputs, (init, indices) = (
-        renumbered(kernel, position, order) for position in range(len(kernel.operands))
-    )
+    *inputs, (init, indices) = (kernel.renumbered(each, order) for each in range(len(kernel.operands)))
 
     def body(*arguments: ir.Value) -> list[ir.Value]:
         *_, total, lost = arguments
         values = dict(zip(kernel.body.arguments, arguments, strict=False))
-        for op in kernel.statements:
-            if name_of(op) == "linalg.index":
-                values[op.result] = builders.loop_index(order.index(op.attributes["dim"].value))
+        for inner in list(kernel.body.operations)[:-1]:
+            if name_of(inner) == "linalg.index":
+                values[inner.result] = builders.loop_index(order.index(inner.attributes["dim"].value))
             else:
-                builders.copy_op(op, values)
+                builders.copy_op(inner, values)
         y = fence(add(values.get(term, term), lost), zero)
         new = fence(add(total, y), zero)
         lost = fence(subtract(y, fence(subtract(new, total), zero)), zero)
@@ -61,15 +63,11 @@ def _compensated(kernel: Structured, term: ir.Value, zero: ir.Value) -> ir.Value
 
     nothing = builders.filled(builders.sizes(init), builders.scalar(0, term.type))
     outputs = [(init, indices), (nothing, indices)]
-    op = builders.generic(inputs, outputs, body, parallel=len(kept), reductions=len(kernel.reductions))
-    return op.results[0]
+    sums = builders.generic(inputs, outputs, body, parallel=len(kept), reductions=len(kernel.reductions))
+    return [sums.results[0]]
 
 
-def compensate_sums(function: ir.OpView) -> None:
-    """The last argument of `function` is the zero that fences need."""
-    *_, zero = function.arguments
-    for op in list(function.regions[0].blocks[0].operations):
-        if (kernel := Structured.of(op)) is not None and (term := _term(kernel)) is not None:
-            with ir.InsertionPoint(op), op.location:
-                op.result.replace_all_uses_with(_compensated(kernel, term, zero))
-            op.operation.erase()
+def compensate_sums(function: ir.OpView, zero: ir.Value) -> None:
+    """`zero` is the argument that fences need."""
+    for op in top_level(function):
+        replace_op(op, lambda op: _compensated(op, zero))

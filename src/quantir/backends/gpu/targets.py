@@ -136,8 +136,3 @@ def find_target(backend: str, name: str | None) -> GpuTarget:
     if name not in (None, target.name):
         raise UsageError(f"The {backend} target is {name!r}, but {target.name!r} is the only one.")
     return target
-
-
-def resolve_target(backend: str, name: str | None) -> str:
-    """The name of the target that `name` stands for on this machine."""
-    return find_target(backend, name).name

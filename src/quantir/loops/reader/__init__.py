@@ -5,10 +5,13 @@ from __future__ import annotations
 from torch_mlir import ir
 
 from quantir.ir.context import run_upstream
+from quantir.loops.contractions import Contraction, match_contraction
+from quantir.loops.expr import Expr
 from quantir.loops.graph import Graph, Stage
-from quantir.loops.index import Var
+from quantir.loops.index import Symbol, Var, index
 from quantir.loops.reader import control_flow, scalars, structured, views
-from quantir.loops.reader.state import Reader
+from quantir.loops.reader.state import Reader, scalar_type
+from quantir.loops.tensors import Tensor
 from quantir.runtime.signature import Signature
 
 _READERS = scalars.READERS | views.READERS | structured.READERS | control_flow.READERS
@@ -26,3 +29,16 @@ def read_module(module: ir.Module, signature: Signature, function: str = "main")
         variables = [Var(size) for size in result.shape]
         outputs.append(reader.add(Stage.of(variables, result[variables], result.node, stored=True)))
     return Graph(tuple(reader.inputs), tuple(reader.statements), tuple(outputs))
+
+
+def read_contraction(op: ir.OpView) -> tuple[Contraction | None, tuple[Var, ...], list[Expr]]:
+    """A generic on its own: what it contracts, the loops over its result, and an element of each operand.
+
+    Its body must use nothing from outside. Every size is taken to be unknown, so that unit loops are kept.
+    """
+    reader, size = Reader(_READERS), index(Symbol("size"))
+    for operand, affine_map in zip(op.operands, op.attributes["indexing_maps"], strict=True):
+        reader.values[operand] = Tensor((size,) * len(affine_map.value.results), scalar_type(operand.type))
+    reader.read_op(op)
+    stage = reader.stages[reader.values[op.result]]
+    return match_contraction(stage, {}), stage.vars, reader.all(op.regions[0].blocks[0].arguments)

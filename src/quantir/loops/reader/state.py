@@ -10,8 +10,8 @@ from torch_mlir import ir
 
 from quantir.errors import UnsupportedError
 from quantir.ir.locations import describe, node_name
-from quantir.ir.types import dtype_of
-from quantir.loops.expr import I64, TRUE, Computed, DType, Expr, at_least, index_of, value_of
+from quantir.ir.types import dtype_of, element_of
+from quantir.loops.expr import TRUE, Computed, DType, Expr, at_least, index_of, value_of
 from quantir.loops.graph import Check, SizeBinding, Stage, Statement
 from quantir.loops.index import Index, Indexable, Symbol, Var, index, is_nonnegative
 from quantir.loops.node import find
@@ -23,10 +23,9 @@ OpReader = Callable[["Reader", ir.OpView], Any]
 
 
 def scalar_type(type_: ir.Type) -> DType:
-    element = type_.element_type if isinstance(type_, ir.ShapedType) else type_
-    if isinstance(element, ir.ComplexType):
+    if isinstance(element_of(type_), ir.ComplexType):
         raise UnsupportedError("The CPU back end has no complex numbers. Use a pair of real tensors.")
-    return I64 if isinstance(element, ir.IndexType) else dtype_of(element)
+    return dtype_of(type_)
 
 
 class Reader:

@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from quantir.backends.cpu.contractions.guarded import for_rows, suits_16_bits
 from quantir.backends.cpu.contractions.microkernels import MicroKernel, Operand, microkernels
 from quantir.backends.cpu.contractions.outliers import extra_steps
-from quantir.loops.contractions import Contraction
+from quantir.loops.contractions import Contraction, split_zero_point
 from quantir.loops.evaluate import is_evaluable
-from quantir.loops.expr import I32, I64, Expr, Op, is_float
+from quantir.loops.expr import I32, I64, Expr, is_float
 from quantir.loops.graph import Stages
 from quantir.loops.index import Var, extent
 from quantir.loops.ranges import Range, value_range
@@ -97,9 +97,7 @@ def _encode(value: Expr, k: tuple[Var, ...], operand: Operand) -> Encoding | Non
         return Encoding(value)
     if operand.exact.covers(values := value_range(value)):
         return Encoding(value.to(operand.dtype), None, values.magnitude)
-    codes, zero_point = value, value.like(0)
-    if isinstance(value, Op) and value.name == "arith.subi" and value.operands[1].vars.isdisjoint(k):
-        codes, zero_point = value.operands
+    codes, zero_point = split_zero_point(value, k)
     low, high = value_range(codes)
     shift = max(operand.exact.low - low, 0) + min(operand.exact.high - high, 0)
     if not operand.exact.covers(shifted := Range(low + shift, high + shift)):
