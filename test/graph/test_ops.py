@@ -28,7 +28,8 @@ def compiled(function, *arrays, dynamic=False):
 
 
 def folded(function, *arrays):
-    return [result.contents() for result in function(Builder(folds_all=True), *map(Value.of, arrays))]
+    g = Builder(folds_all=True)
+    return [result.contents() for result in function(g, *map(g.constant, arrays))]
 
 
 def assert_close(actual, expected, names):

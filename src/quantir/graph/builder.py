@@ -11,6 +11,7 @@ from __future__ import annotations
 import functools
 import itertools
 import math
+import weakref
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 
@@ -19,9 +20,9 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from quantir.arithmetic import Array, numpy_dtype
 from quantir.errors import InvalidModelError, ShapeError, UnsupportedError
-from quantir.graph.elementwise import Elementwise, Select, common_dtype
+from quantir.graph.elementwise import Cast, Elementwise, Select, common_dtype
 from quantir.graph.indexing import INDEXED, Gather, Iota
-from quantir.graph.op import SMALL, Op, UndecidedError, Value, fold
+from quantir.graph.op import SMALL, DType, Op, Operand, UndecidedError, Value, fold
 from quantir.graph.sizes import Emitter, Origin, Sizes
 from quantir.graph.views import Alias, Broadcast, Reshape
 from quantir.shape_library import broadcast_shape, show
@@ -56,13 +57,19 @@ class Builder(Sizes):
         super().__init__(emitter or Emitter(), checks)
         self._folds_all = folds_all
         self._count = 0
+        self._proxy = weakref.proxy(self)
 
     # Values
 
     def constant(self, contents: ArrayLike, dtype: DTypeLike | None = None) -> Value:
         with np.errstate(over="ignore"):
             array = np.asarray(contents)
-            return Value.of(array if dtype is None else array.astype(numpy_dtype(dtype)))
+            array = array if dtype is None else array.astype(numpy_dtype(dtype))
+        return Value(array.dtype, array.shape, lambda: array, builder=self._proxy)
+
+    def deferred(self, dtype: DType, shape: Extents, read: Callable[[], Array], depth: int = 0) -> Value:
+        """A constant that is read once, and only if its contents are needed."""
+        return Value(dtype, shape, functools.cache(read), depth=depth, builder=self._proxy)
 
     def holding(self, sizes: Extent | Sequence[Extent] | Array, dtype: DTypeLike = np.int64) -> Value:
         """A tensor that holds the given sizes."""
@@ -70,11 +77,11 @@ class Builder(Sizes):
         if not any(isinstance(size, Size) for size in array.flat):
             return self.constant(array, dtype)
         array.flat[:] = [self.abbreviated(size, signed=not at_most(0, size)) for size in array.flat]
-        return Value(numpy_dtype(dtype), array.shape, sizes=array)
+        return Value(numpy_dtype(dtype), array.shape, sizes=array, builder=self._proxy)
 
     def unknown(self, dtype: DTypeLike, shape: Sequence[Extent | str | None]) -> Value:
         """A value that is computed at run time. Each None or name in its shape becomes a new symbol."""
-        value = Value(numpy_dtype(dtype), ())
+        value = Value(numpy_dtype(dtype), (), builder=self._proxy)
         value.shape = tuple(
             self.new_symbol(size or "", Origin(value, "axis", axis))
             if size is None or isinstance(size, str)
@@ -133,8 +140,10 @@ class Builder(Sizes):
         if all(value.read is not None for value in operands):
             if (count > op.fold_limit and not self._folds_all) or op.fails(*operands):
                 return None
-            read = functools.cache(lambda: fold(op, [value.contents() for value in operands], result.dtype))
-            return Value(result.dtype, result.shape, read, depth=depth)
+            dtype = result.dtype
+            return self.deferred(
+                dtype, result.shape, lambda: fold(op, [x.contents() for x in operands], dtype), depth
+            )
         if not all(at_most(value.count, _MOST_SIZES) for value in (*operands, result)):
             return None
         try:
@@ -168,15 +177,27 @@ class Builder(Sizes):
 
     # Elementwise functions, and the broadcasting that they need
 
-    def map(self, function: str, *operands: Value | float) -> Value:
-        """One of `arithmetic.functions`, or "where". A number takes the dtype of the last tensor."""
+    def map(self, function: str, *operands: Operand) -> Value:
+        """One of `arithmetic.functions`, or "where". A number or a size takes the last tensor's dtype."""
         dtype = next(value.dtype for value in reversed(operands) if isinstance(value, Value))
-        values = [x if isinstance(x, Value) else self.constant(x, dtype) for x in operands]
+        values = [x if isinstance(x, Value) else self._number(x, dtype) for x in operands]
         common_dtype(*values[function == "where" :])
         shape, values = self.align(values)
         function = "maximum" if (function, dtype.kind) == ("add", "b") else function
         op = Select() if function == "where" else Elementwise(function, values[-1].is_unsigned)
         return self.apply(op, *(self.at_rank(x, len(shape)) for x in values))
+
+    def _number(self, number: float | Extent, dtype: DType) -> Value:
+        if not isinstance(number, Size):
+            return self.constant(number, dtype)
+        size = self.holding(number)
+        return size if size.dtype == dtype else self.apply(Cast(dtype, False, dtype.kind == "u"), size)
+
+    def where(self, condition: Value, chosen: Operand, other: Operand) -> Value:
+        return self.map("where", condition, chosen, other)
+
+    def clip(self, x: Value, low: Operand, high: Operand) -> Value:
+        return self.map("minimum", self.map("maximum", x, low), high)
 
     def at_rank(self, x: Value, rank: int) -> Value:
         """`x` with unit axes in front, as broadcasting reads it. A value of rank 0 stays so."""
@@ -203,8 +224,7 @@ class Builder(Sizes):
         for axis, (size, target) in enumerate(zip(x.shape, shape[first:], strict=True)):
             if self.checks and may_stretch(size, target):
                 follows = tuple(INDEXED if i == axis else i for i in range(x.rank))
-                last = self.holding(size - 1)
-                x = self.apply(Gather(follows, axis), x, self.map("minimum", self.iota(target), last))
+                x = self.apply(Gather(follows, axis), x, self.map("minimum", self.iota(target), size - 1))
         padded = (1,) * first + x.shape
         added = tuple(axis for axis, size in enumerate(padded) if size == 1 and shape[axis] != 1)
         kept = [axis for axis in range(len(shape)) if axis not in added]

@@ -28,7 +28,8 @@ class Composite(Op):
         return cast(g, self.decompose(g, *(widened(g, x) for x in operands)), operands[0].dtype)
 
     def evaluate(self, *arrays: Array) -> Array:
-        return self.expand(Builder(folds_all=True), *map(Value.of, arrays)).contents()
+        g = Builder(folds_all=True)
+        return self.expand(g, *map(g.constant, arrays)).contents()
 
 
 @dataclass(frozen=True)

@@ -15,14 +15,29 @@ from quantir.shape_library.symbolic import Extent, Extents, product
 
 DType: TypeAlias = np.dtype[Any]
 Type: TypeAlias = tuple[Shape, DType]
+Operand: TypeAlias = "Value | float | Extent"
 
 SMALL = 4096
 """The most elements on which a builder folds arithmetic."""
 
 
+def _mapped(function: str, *operands: Operand) -> Value:
+    g = next(x.builder for x in operands if isinstance(x, Value) and x.builder is not None)
+    result: Value = g.map(function, *operands)
+    return result
+
+
+def _operator(function: str, reflected: bool = False) -> Callable[[Value, Operand], Value]:
+    return lambda x, other: _mapped(function, other, x) if reflected else _mapped(function, x, other)
+
+
 @dataclass(eq=False)
 class Value:
-    """A tensor. A constant has `read`; an integer tensor known in terms of symbols has `sizes`."""
+    """A tensor. A constant has `read`; an integer tensor known in terms of symbols has `sizes`.
+
+    Python's operators are short for `Builder.map`, so `/` truncates integers. A value is hashed by identity
+    and is always true, so `equals` stands in for `==`.
+    """
 
     dtype: DType
     shape: Extents
@@ -32,6 +47,26 @@ class Value:
     """How many folds lie between a constant and stored data."""
     refusal: str | None = None
     """Why it cannot be computed. That is an error only if the model's results need it."""
+    builder: Any = None
+    """The builder that made it. The reference is weak, so that the IR is freed as soon as that builder is."""
+
+    __add__, __radd__ = _operator("add"), _operator("add", reflected=True)
+    __sub__, __rsub__ = _operator("subtract"), _operator("subtract", reflected=True)
+    __mul__, __rmul__ = _operator("multiply"), _operator("multiply", reflected=True)
+    __truediv__, __rtruediv__ = _operator("divide"), _operator("divide", reflected=True)
+    __lt__, __le__ = _operator("less"), _operator("less_equal")
+    __gt__, __ge__ = _operator("greater"), _operator("greater_equal")
+    __and__, __or__ = _operator("and"), _operator("or")
+    __mod__, equals = _operator("modulo"), _operator("equal")
+
+    def __neg__(self) -> Value:
+        return _mapped("negative", self)
+
+    def __abs__(self) -> Value:
+        return _mapped("abs", self)
+
+    def __invert__(self) -> Value:
+        return _mapped("not", self)
 
     @staticmethod
     def of(array: Array) -> Value:

@@ -135,9 +135,9 @@ def window_sizes(g: Builder, counted: Sequence[Axis], pooled: Sequence[Axis], wi
             counts.append(g.constant(axis.kernel))
             continue
         low, high = (-axis.low, axis.size + axis.high) if with_padding else (0, axis.size)
-        start = g.map("subtract", g.map("multiply", g.iota(windows.steps), axis.stride), g.holding(axis.low))
-        end = g.map("minimum", g.map("add", start, axis.kernel), g.holding(high))
-        count = g.map("subtract", end, g.map("maximum", start, g.holding(low)))
+        start = g.iota(windows.steps) * axis.stride - axis.low
+        end = g.map("minimum", start + axis.kernel, high)
+        count = end - g.map("maximum", start, low)
         counts.append(along(g, count, i, len(counted)))
     return functools.reduce(functools.partial(g.map, "multiply"), counts)
 
@@ -145,16 +145,16 @@ def window_sizes(g: Builder, counted: Sequence[Axis], pooled: Sequence[Axis], wi
 def average_pool(g: Builder, x: Value, axes: Sequence[Axis], divisor: Value) -> Value:
     """Half floats are summed in float32, and integers in their own type."""
     total = pool(g, "add", widened(g, x), axes)
-    return cast(g, g.map("divide", total, cast(g, divisor, total.dtype)), x.dtype)
+    return cast(g, total / cast(g, divisor, total.dtype), x.dtype)
 
 
 def adaptive_windows(g: Builder, size: Extent, count: Extent) -> list[Value]:
     """The [count, taps] positions of windows that cover `size` elements evenly, and which of them count."""
     outputs, whole, parts = along(g, g.iota(count), 0, 2), g.holding(size), g.holding(count)
-    start = g.map("divide", g.map("multiply", outputs, whole), parts)
-    end = g.map("divide", g.map("add", g.map("multiply", outputs, whole), g.holding(size + count - 1)), parts)
-    at = g.map("add", start, g.iota(size // count + 2))
-    return [g.map("minimum", at, g.holding(size - 1)), g.map("less", at, end)]
+    start = outputs * whole / parts
+    end = (outputs * whole + (size + count - 1)) / parts
+    at = start + g.iota(size // count + 2)
+    return [g.map("minimum", at, size - 1), at < end]
 
 
 def adaptive_average(g: Builder, x: Value, counts: Sequence[Extent]) -> Value:
@@ -173,8 +173,6 @@ def adaptive_average(g: Builder, x: Value, counts: Sequence[Extent]) -> Value:
         if size != count:
             at, inside = adaptive_windows(g, size, count)
             inside = g.reshape(inside, (*inside.shape, *[1] * (x.rank - 1 - axis)))
-            total = reduce(
-                g, "add", g.map("where", inside, take(g, result, at, axis), 0), [axis + 1], keep=False
-            )
-            result = g.map("divide", total, reduce(g, "add", cast(g, inside, total.dtype), [1], keep=False))
+            total = reduce(g, "add", g.where(inside, take(g, result, at, axis), 0), [axis + 1], keep=False)
+            result = total / reduce(g, "add", cast(g, inside, total.dtype), [1], keep=False)
     return cast(g, result, x.dtype)

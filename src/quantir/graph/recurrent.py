@@ -28,9 +28,9 @@ def lstm_cell(
 
     def opened(index: int, cell: Value) -> Value:
         total = totals[index]
-        return gate(g.map("add", total, g.map("multiply", peepholes[index], cell)) if peepholes else total)
+        return gate(total + peepholes[index] * cell if peepholes else total)
 
     admit = opened(0, cell)
-    keep = g.map("subtract", 1, admit) if coupled else opened(1, cell)
-    cell = g.map("add", g.map("multiply", keep, cell), g.map("multiply", admit, squash(totals[3])))
-    return [g.map("multiply", opened(2, cell), show(cell)), cell]
+    keep = 1 - admit if coupled else opened(1, cell)
+    cell = keep * cell + admit * squash(totals[3])
+    return [opened(2, cell) * show(cell), cell]

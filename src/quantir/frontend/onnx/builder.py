@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, TypeAlias
 
 from quantir.errors import Error, InvalidModelError, UnsupportedError
 from quantir.frontend.calls import Call
-from quantir.frontend.onnx.tensors import StoredTensor
 from quantir.graph import Builder, Value
 from quantir.graph.sizes import Emitter
 
@@ -36,9 +34,6 @@ class OnnxBuilder(Builder):
         values = [v if v is None or isinstance(v, Value) else self.constant(v, dtype) for v in inputs]
         result: Value = self._translate(Call("", name, OPSET, values, attributes))[0]
         return result
-
-    def stored(self, tensor: StoredTensor) -> Value:
-        return Value(tensor.dtype, tensor.shape, functools.cache(tensor.read))
 
     @contextmanager
     def emitting(self, results: Sequence[Value]) -> Iterator[None]:

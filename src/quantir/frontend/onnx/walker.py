@@ -161,7 +161,7 @@ class _Walker:
         if graph.sparse_initializer:
             raise UnsupportedError("the model has sparse initializers")
         for tensor in graph.initializer:
-            scope[tensor.name] = self.builder.stored(open_tensor(tensor, self.folder))
+            scope[tensor.name] = self.stored(tensor)
         declared = {info.name: info.type for info in (*graph.value_info, *graph.output)}
         self.run_nodes(graph.node, scope, dataclasses.replace(frame, declared=declared))
         for info in graph.output:
@@ -275,10 +275,14 @@ class _Walker:
         record_refusal(self.builder, call, [result for result in results if result], reason)
         return results
 
+    def stored(self, tensor: onnx.TensorProto) -> Value:
+        opened = open_tensor(tensor, self.folder)
+        return self.builder.deferred(opened.dtype, opened.shape, opened.read)
+
     def decode(self, attribute: AttributeProto) -> Any:
         value = helper.get_attribute_value(attribute)
         if isinstance(value, onnx.TensorProto):
-            return self.builder.stored(open_tensor(value, self.folder))
+            return self.stored(value)
         if attribute.type == AttributeProto.STRINGS:
             return [as_text(item) for item in value]
         return as_text(value) if isinstance(value, bytes) else value

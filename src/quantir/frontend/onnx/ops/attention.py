@@ -35,17 +35,15 @@ def _merged(g: OnnxBuilder, x: Value) -> Value:
 def _visible_keys(g: OnnxBuilder, mask: Value, batch: Extent, total: Extent) -> Value:
     """A mask of ones and zeros, or of each sequence's end and perhaps start, as booleans of rank 4."""
     if mask.rank in (2, 3):
-        return unsqueeze(g, g.map("greater", mask, 0), [1, 2] if mask.rank == 2 else [1])
+        return unsqueeze(g, mask > 0, [1, 2] if mask.rank == 2 else [1])
     if mask.rank != 1 or mask.shape[0] == 3 * batch + 2:
         raise UnsupportedError(
             f"a mask of shape {show(mask.shape)} is not supported. Give one of rank 2 or 3."
         )
     position = cast(g, g.iota(total), mask.dtype)
     ends, *starts = split(g, mask, 0, [batch, batch] if mask.shape[0] == 2 * batch else [batch])
-    visible = g.map("less", position, along(g, ends, 0, 4))
-    return (
-        g.map("and", visible, g.map("less_equal", along(g, starts[0], 0, 4), position)) if starts else visible
-    )
+    visible = position < along(g, ends, 0, 4)
+    return visible & (along(g, starts[0], 0, 4) <= position) if starts else visible
 
 
 def _attend(
@@ -56,12 +54,12 @@ def _attend(
     batch, _, length, _ = query.shape
     total, masks = key.shape[2], [bias]
     if mask is not None and mask.shape[1:] != (1,):  # One entry for all keys cancels in the softmax.
-        masks.append(g.map("where", _visible_keys(g, mask, batch, total), 0, g.constant(filler, query.dtype)))
+        masks.append(g.where(_visible_keys(g, mask, batch, total), 0, g.constant(filler, query.dtype)))
     if call.get("unidirectional", 0):
         row = along(g, g.iota(length), 0, 2)
-        earlier = g.map("less_equal", g.iota(total), g.map("add", row, g.holding(past)))
-        is_last = g.map("equal", row, g.holding(length - 1))
-        masks.append(earlier if past + length == total else g.map("or", earlier, is_last))
+        earlier = g.iota(total) <= row + past
+        is_last = row.equals(length - 1)
+        masks.append(earlier if past + length == total else earlier | is_last)
     return _merged(g, attend(g, qkv, masks, call.get("scale") or None))
 
 
@@ -120,10 +118,7 @@ def _rotate(g: OnnxBuilder, x: Value, positions: Value, cos: Value, sin: Value, 
     axis = 4 if interleaved else 3
     turned = g.reshape(turned, [*x.shape[:3], *((pairs, 2) if interleaved else (2, pairs))])
     a, b = (squeeze(g, part, [axis]) for part in split(g, turned, axis, [1, 1]))
-    parts = (
-        g.map("subtract", g.map("multiply", a, cos), g.map("multiply", b, sin)),
-        g.map("add", g.map("multiply", b, cos), g.map("multiply", a, sin)),
-    )
+    parts = (a * cos - b * sin, b * cos + a * sin)
     turned = concatenate(g, [unsqueeze(g, part, [axis]) for part in parts], axis)
     return concatenate(g, [g.reshape(turned, [*turned.shape[:3], 2 * pairs]), kept], 3)
 
@@ -138,7 +133,7 @@ def _rotary_embedding(g: OnnxBuilder, call: Call) -> Value:
     if x.rank == 3:
         x = _heads(g, x, heads or x.shape[2] // (2 * cos.shape[1]))
     if positions.rank < 2:  # The first position alone.
-        positions = g.map("add", along(g, g.iota(x.shape[2]), 1, 2), g.reshape(positions, []))
+        positions = along(g, g.iota(x.shape[2]), 1, 2) + g.reshape(positions, [])
     result = _rotate(g, x, positions, cos, sin, bool(call.get("interleaved", 0)))
     return result if call[0].rank == 4 else _merged(g, result)
 
@@ -148,17 +143,10 @@ def _cached(g: OnnxBuilder, past: Value | None, new: Value, start: Value, total:
     if past is None:
         past = narrow(g, new, 2, 0, 0)
     joined, slot = concatenate(g, [past, new], 2), along(g, g.iota(total), 2, 4)
-    source = g.map(
-        "where",
-        g.map("less", slot, start),
-        slot,
-        g.map("add", g.map("subtract", slot, start), g.holding(past.shape[2])),
-    )
+    source = g.where(slot < start, slot, slot - start + past.shape[2])
     last = g.holding(joined.shape[2] - 1)
     indices = g.broadcast(g.map("minimum", source, last), [*joined.shape[:2], total, joined.shape[3]])
-    return g.map(
-        "where", g.map("less_equal", source, last), g.op("GatherElements", joined, indices, axis=2), 0
-    )
+    return g.where(source <= last, g.op("GatherElements", joined, indices, axis=2), 0)
 
 
 _PLAIN_GROUP_QUERY = (
@@ -175,7 +163,7 @@ def _rotary_positions(g: OnnxBuilder, given: Value | None, usual: Value, prompt:
     if given is None:
         return usual
     first = narrow(g, g.reshape(given, [given.count]), 0, 0, 1)
-    return g.map("where", prompt, g.map("add", first, g.iota(usual.shape[1])), given)
+    return g.where(prompt, first + g.iota(usual.shape[1]), given)
 
 
 def _group_query_attention(g: OnnxBuilder, call: Call) -> list[Value]:
@@ -193,15 +181,13 @@ def _group_query_attention(g: OnnxBuilder, call: Call) -> list[Value]:
     batch, _, length, _ = query.shape
     stated = g.extents(call[6])[0]
     total = maximum(stated, past.shape[2] if past else 0)
-    end = g.map("add", g.reshape(cast(g, call[5], np.int64), [batch, 1, 1, 1]), 1)
-    inside = g.map("equal", g.op("Clip", end, 1, g.holding(total)), end)
+    end = g.reshape(cast(g, call[5], np.int64), [batch, 1, 1, 1]) + 1
+    inside = g.clip(end, 1, total).equals(end)
     require_all(g, inside, "its seqlens_k must be from 0 to the length of the cache, less 1")
-    start = g.map(
-        "maximum", g.map("subtract", end, g.holding(length)), 0
-    )  # A first prompt is padded on the right.
-    position = g.map("add", start, along(g, g.iota(length), 2, 4))
+    start = g.map("maximum", end - length, 0)  # A first prompt is padded on the right.
+    position = start + along(g, g.iota(length), 2, 4)
     if call.get("do_rotary", 0):
-        prompt = g.map("equal", g.holding(stated), g.holding(length))
+        prompt = g.holding(stated).equals(length)
         angles = _rotary_positions(g, call.optional(9), g.reshape(position, [batch, length]), prompt)
         query, key = (
             _rotate(g, x, angles, call[7], call[8], bool(call.get("rotary_interleaved", 0)))
@@ -212,21 +198,13 @@ def _group_query_attention(g: OnnxBuilder, call: Call) -> list[Value]:
     key, value = _cached(g, past, key, start, total), _cached(g, call.optional(4), value, start, total)
 
     slot = g.iota(key.shape[2])
-    visible = g.map("less", slot, end)
+    visible = slot < end
     if call.get("causal", 1):
-        visible = g.map("and", visible, g.map("less_equal", slot, position))
+        visible = visible & (slot <= position)
     if (window := call.get("local_window_size", -1)) == 0:
         raise UnsupportedError("local_window_size=0 hides every key. Export it with -1 for no window.")
     if window > 0:
-        visible = g.map(
-            "and",
-            visible,
-            g.map(
-                "greater",
-                slot,
-                g.map("subtract", g.map("minimum", position, g.map("subtract", end, 1)), window),
-            ),
-        )
+        visible = visible & (slot > g.map("minimum", position, end - 1) - window)
     masks = [call.optional(10), visible]
     result = attend(g, [query, key, value], masks, call.get("scale") or None, call.get("softcap", 0))
     return [_merged(g, result), key, value]

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import functools
-
 import numpy as np
 
 from quantir.arithmetic import Array, Scheme, numpy_dtype
@@ -42,12 +40,12 @@ def _unpack(g: OnnxBuilder, packed: Value, bits: int, count: Extent) -> Value:
     )
     if bits == 8:
         return narrow(g, packed, -1, 0, count)
-    dtype = "uint2" if bits == 2 else "uint4" if bits <= 4 else "uint8"
+    dtype = numpy_dtype("uint2" if bits == 2 else "uint4" if bits <= 4 else "uint8")
+    shape = (*packed.shape[:-1], count)
     if packed.read is not None and isinstance(count, int):
-        fields = functools.cache(lambda: _fields(packed.contents(), bits, count).astype(numpy_dtype(dtype)))
-        return Value(numpy_dtype(dtype), (*packed.shape[:-1], count), fields)
+        return g.deferred(dtype, shape, lambda: _fields(packed.contents(), bits, count).astype(dtype))
     if 8 % bits:
-        result = g.unknown(dtype, (*packed.shape[:-1], count))
+        result = g.unknown(dtype, shape)
         g.refuse([result], f"{bits}-bit codes must be constant")
         return result
     shifted = g.map("shift_right", unsqueeze(g, packed, [-1]), g.constant(range(0, 8, bits), np.uint8))
@@ -102,9 +100,9 @@ def _gather_block_quantized(g: OnnxBuilder, call: Call) -> Value:
     )
 
     rows = table.shape[axis]
-    inside = g.op("Clip", indices, g.holding(-rows, indices.dtype), g.holding(rows - 1, indices.dtype))
-    valid = g.reshape(g.map("equal", inside, indices), (*indices.shape, *[1] * (table.rank - axis - 1)))
-    return g.map("where", valid, gather(g, table, inside, axis), 0)
+    inside = g.clip(indices, g.holding(-rows, indices.dtype), g.holding(rows - 1, indices.dtype))
+    valid = g.reshape(inside.equals(indices), (*indices.shape, *[1] * (table.rank - axis - 1)))
+    return g.where(valid, gather(g, table, inside, axis), 0)
 
 
 # bitsandbytes' code books: a 4-bit float over its largest value, and quantiles of a normal distribution.
@@ -125,7 +123,7 @@ def _matmul_bnb4(g: OnnxBuilder, call: Call) -> Value:
     codes = narrow(g, g.reshape(narrow(g, pairs, 1, 1, 2, step=-1), [pairs.count]), 0, 0, outputs * depth)
     values = gather(g, g.constant(_NF4 if kind else _FP4, call[0].dtype), cast(g, codes, np.int32), 0)
     scales = g.broadcast(along(g, call[2], 0, 2), [call[2].count, call.need("block_size")])
-    weight = g.map("multiply", values, narrow(g, g.reshape(scales, [scales.count]), 0, 0, values.count))
+    weight = values * narrow(g, g.reshape(scales, [scales.count]), 0, 0, values.count)
     return matmul(g, call[0], g.reshape(weight, [outputs, depth]), bool(call.get("transB", 1)))
 
 

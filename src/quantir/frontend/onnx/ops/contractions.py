@@ -69,7 +69,7 @@ def gemm_operands(g: OnnxBuilder, call: Call, a: Value, b: Value) -> tuple[Value
 
 
 def scaled(g: OnnxBuilder, x: Value, factor: float) -> Value:
-    return x if factor == 1 else g.map("multiply", x, factor)
+    return x if factor == 1 else x * factor
 
 
 def _gemm(g: OnnxBuilder, call: Call) -> Value:

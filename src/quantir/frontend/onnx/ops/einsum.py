@@ -33,7 +33,7 @@ def _keep(g: OnnxBuilder, term: Term, wanted: Collection[str]) -> Term:
     for axis, label in enumerate(labels):
         if (first := labels.index(label)) != axis:
             positions = g.iota(g.same(x.shape[first], x.shape[axis], f"the axes {label!r} differ"))
-            x = g.map("where", g.map("equal", *(along(g, positions, i, x.rank) for i in (first, axis))), x, 0)
+            x = g.where(g.map("equal", *(along(g, positions, i, x.rank) for i in (first, axis))), x, 0)
     kept = [axis for axis, label in enumerate(labels) if label in wanted and labels.index(label) == axis]
     return reduce(g, "add", x, [i for i in range(x.rank) if i not in kept], keep=False), [
         labels[i] for i in kept

@@ -52,7 +52,7 @@ def _cast(g: OnnxBuilder, call: Call) -> Value:
 def _variadic(g: OnnxBuilder, call: Call) -> Value:
     combine = functools.partial(g.map, {"Max": "maximum", "Min": "minimum"}.get(call.op, "add"))
     total = functools.reduce(combine, [call[i] for i in range(len(call.inputs))])
-    return g.map("divide", total, len(call.inputs)) if call.op == "Mean" else total
+    return total / len(call.inputs) if call.op == "Mean" else total
 
 
 def _integer_power(g: OnnxBuilder, x: Value, exponent: Value) -> Value:
@@ -60,33 +60,30 @@ def _integer_power(g: OnnxBuilder, x: Value, exponent: Value) -> Value:
 
     Only -1, 0 and 1 have a power past the 63rd that fits, and for them the exponent's parity decides.
     """
-    odd = g.map("and", exponent, 1)
-    bits = g.map("minimum", g.map("maximum", exponent, odd), g.map("add", odd, 62))
+    odd = exponent & 1
+    bits = g.map("minimum", g.map("maximum", exponent, odd), odd + 62)
     result, square = g.constant(1, x.dtype), x
     for bit in range(6):
-        clear = g.map("equal", g.map("and", bits, 1 << bit), 0)
-        result, square = (
-            g.map("multiply", result, g.map("where", clear, 1, square)),
-            g.map("multiply", square, square),
-        )
-    unit = g.map("equal", g.map("abs", x), 1)
-    return g.map("where", g.map("or", unit, g.map("less_equal", 0, exponent)), result, 0)
+        clear = (bits & 1 << bit).equals(0)
+        result, square = (result * g.where(clear, 1, square), square * square)
+    unit = abs(x).equals(1)
+    return g.where(unit | (exponent >= 0), result, 0)
 
 
 def _power(g: OnnxBuilder, call: Call) -> Value:
     x, exponent = call[0], call[1]
     known = exponent.scalar() if exponent.rank <= x.rank else None
     if known in (1, 2, 3):
-        return functools.reduce(lambda a, b: g.map("multiply", a, b), [x] * int(known))
+        return functools.reduce(lambda a, b: a * b, [x] * int(known))
     if known == 0.5 and x.is_float:
         return g.map("sqrt", x)
     if x.is_float:
         base = x if exponent.dtype == x.dtype else widened(g, x)
         result = g.map("power", base, cast(g, exponent, base.dtype))
         if not exponent.is_float:  # As a float, a large exponent is even.
-            odd = g.map("equal", g.map("and", exponent, 1), 1)
-            flipped = g.map("and", g.map("and", odd, g.map("less", base, 0)), g.map("less", 0, result))
-            result = g.map("where", flipped, g.map("negative", result), result)
+            odd = (exponent & 1).equals(1)
+            flipped = odd & (base < 0) & (result > 0)
+            result = g.where(flipped, -result, result)
         return cast(g, result, x.dtype)
     if not exponent.is_float:
         return _integer_power(g, x, exponent)
@@ -122,19 +119,19 @@ def _single(default: float) -> float:
 
 
 def _leaky(g: OnnxBuilder, x: Value, slope: Value | float) -> Value:
-    return g.map("where", g.map("less", x, 0), g.map("multiply", x, slope), x)
+    return g.where(x < 0, x * slope, x)
 
 
 def _hard_sigmoid(g: OnnxBuilder, x: Value, alpha: float, beta: float) -> Value:
-    return g.op("Clip", g.map("add", g.map("multiply", x, alpha), beta), 0, 1)
+    return g.clip(x * alpha + beta, 0, 1)
 
 
 def _shrink(g: OnnxBuilder, call: Call) -> Value:
     """On integers, the standard's function body would truncate the attributes and not the result."""
     x = call[0] if call[0].is_float else cast(g, call[0], np.float64)
     bias, threshold = call.get("bias", 0), call.get("lambd", 0.5)
-    above = g.map("where", g.map("less", threshold, x), g.map("subtract", x, bias), 0)
-    return cast(g, g.map("where", g.map("less", x, -threshold), g.map("add", x, bias), above), call[0].dtype)
+    above = g.where(threshold < x, x - bias, 0)
+    return cast(g, g.where(x < -threshold, x + bias, above), call[0].dtype)
 
 
 def _gelu(g: OnnxBuilder, call: Call) -> Value:
@@ -144,13 +141,13 @@ def _gelu(g: OnnxBuilder, call: Call) -> Value:
 def _softplus(g: OnnxBuilder, call: Call) -> Value:
     """max(x, 0) + log(1 + exp(-|x|)), which cannot overflow."""
     x = call[0]
-    tail = g.map("log1p", g.map("exp", g.map("negative", g.map("abs", x))))
-    return g.map("add", g.op("Relu", x), tail)
+    tail = g.map("log1p", g.map("exp", -abs(x)))
+    return g.op("Relu", x) + tail
 
 
 def _sign(g: OnnxBuilder, call: Call) -> Value:
     x = call[0]
-    return g.map("where", g.map("less", 0, x), 1, g.map("where", g.map("less", x, 0), -1, x))
+    return g.where(x > 0, 1, g.where(x < 0, -1, x))
 
 
 def _is_nan(g: OnnxBuilder, call: Call) -> Value:
@@ -160,8 +157,8 @@ def _is_nan(g: OnnxBuilder, call: Call) -> Value:
 
 def _is_infinite(g: OnnxBuilder, call: Call) -> Value:
     x = widened(g, call[0])
-    high = g.map("equal", x, np.inf if call.get("detect_positive", 1) else np.nan)
-    return g.map("or", high, g.map("equal", x, -np.inf if call.get("detect_negative", 1) else np.nan))
+    high = x.equals(np.inf if call.get("detect_positive", 1) else np.nan)
+    return high | x.equals(-np.inf if call.get("detect_negative", 1) else np.nan)
 
 
 def _dropout(g: OnnxBuilder, call: Call) -> list[Value]:
@@ -187,17 +184,17 @@ OPERATORS: dict[str, Operator] = {
     "HardSigmoid": lambda g, call: _hard_sigmoid(
         g, call[0], call.get("alpha", _single(0.2)), call.get("beta", 0.5)
     ),
-    "HardSwish": lambda g, call: g.map("multiply", call[0], _hard_sigmoid(g, call[0], 1 / 6, 0.5)),
+    "HardSwish": lambda g, call: call[0] * _hard_sigmoid(g, call[0], 1 / 6, 0.5),
     "IsInf": _is_infinite,
     "IsNaN": _is_nan,
     "LeakyRelu": lambda g, call: _leaky(g, call[0], call.get("alpha", _single(0.01))),
     "Mod": _modulo,
     "Pow": _power,
     "PRelu": lambda g, call: _leaky(g, call[0], call[1]),
-    "Reciprocal": lambda g, call: g.map("divide", 1, call[0]),
+    "Reciprocal": lambda g, call: 1 / call[0],
     "Relu": lambda g, call: g.map("maximum", call[0], 0),
     "Shrink": _shrink,
     "Sign": _sign,
     "Softplus": _softplus,
-    "Where": lambda g, call: g.map("where", call[0], call[1], call[2]),
+    "Where": lambda g, call: g.where(call[0], call[1], call[2]),
 }

@@ -67,7 +67,7 @@ def _fused_matmul(g: OnnxBuilder, call: Call) -> Value:
 
 def _skip_layer_norm(g: OnnxBuilder, call: Call) -> list[Value | None]:
     centre = call.op == "SkipLayerNormalization"
-    total = g.map("add", add_bias(g, call[0], call.optional(4 if centre else 3)), call[1])
+    total = add_bias(g, call[0], call.optional(4 if centre else 3)) + call[1]
     settings = total, [-1], call.get("epsilon", _EPSILON), centre
     result = affine(g, normalize(g, *settings), call[2], call.optional(3) if centre else None)
     return [result, *(statistics(g, *settings) if any(call.outputs[1:3]) else [None, None]), total]
@@ -82,12 +82,12 @@ def _embed(
     ids, mask = call[0], call.optional(7)
     call.ignore("mask_index_type")  # ONNX Runtime's CPU kernel counts the mask's ones whatever it is.
     placed = look_up(g, places, positions) if positions else gather(g, places, g.iota(ids.shape[1]), 0)
-    total = g.map("add", look_up(g, words, ids), placed)
+    total = look_up(g, words, ids) + placed
     if segments is not None:
-        total = g.map("add", total, look_up(g, segments, call[1]))
+        total = total + look_up(g, segments, call[1])
     lengths = g.broadcast(g.constant(np.int32(0)), ids.shape[:1])
     if mask is not None:
-        lengths = reduce(g, "add", cast(g, g.map("equal", mask, 1), np.int32), [1], keep=False)
+        lengths = reduce(g, "add", cast(g, mask.equals(1), np.int32), [1], keep=False)
     return [
         affine(g, normalize(g, total, [-1], call.get("epsilon", _EPSILON)), gamma, beta),
         lengths,
@@ -118,9 +118,7 @@ MICROSOFT_OPERATORS: dict[str, Operator] = {
     "FusedMatMul": _fused_matmul,
     "Gelu": lambda g, call: g.op("Gelu", call[0]),
     "QEmbedLayerNormalization": _quantized_embed_layer_norm,
-    "QuickGelu": lambda g, call: g.map(
-        "multiply", call[0], g.map("sigmoid", scaled(g, call[0], call.get("alpha", 1.702)))
-    ),
+    "QuickGelu": lambda g, call: call[0] * g.map("sigmoid", scaled(g, call[0], call.get("alpha", 1.702))),
     "SkipLayerNormalization": _skip_layer_norm,
     "SkipSimplifiedLayerNormalization": _skip_layer_norm,
 }

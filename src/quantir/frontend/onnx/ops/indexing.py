@@ -25,16 +25,13 @@ def flat_index(g: OnnxBuilder, indices: Sequence[Value], sizes: Sequence[Extent]
     """The position in row-major order, from the index on each axis."""
     index = indices[0]
     for coordinate, size in zip(indices[1:], sizes[1:], strict=True):
-        index = g.map("add", g.map("multiply", index, g.holding(size)), coordinate)
+        index = index * size + coordinate
     return index
 
 
 def coordinates_of(g: OnnxBuilder, flat: Value, sizes: Sequence[Extent]) -> list[Value]:
     """The index on each axis, of positions in row-major order."""
-    return [
-        g.op("Mod", g.map("divide", flat, g.holding(product(list(sizes[axis + 1 :])))), g.holding(size))
-        for axis, size in enumerate(sizes)
-    ]
+    return [flat / product(sizes[axis + 1 :]) % size for axis, size in enumerate(sizes)]
 
 
 def from_front(g: OnnxBuilder, indices: Value, size: Extent) -> Value:
@@ -42,11 +39,7 @@ def from_front(g: OnnxBuilder, indices: Value, size: Extent) -> Value:
     if indices.dtype.kind not in "iu":
         raise ShapeError(f"its indices are {indices.dtype.name}, but must be integers")
     wide = cast(g, indices, np.int64)
-    return (
-        wide
-        if indices.is_unsigned
-        else g.map("where", g.map("less", wide, 0), g.map("add", wide, g.holding(size)), wide)
-    )
+    return wide if indices.is_unsigned else g.where(wide < 0, wide + size, wide)
 
 
 def coordinates(g: OnnxBuilder, x: Value, indices: Value, batch: int) -> tuple[list[Value], tuple[int, ...]]:
@@ -112,20 +105,20 @@ def _range(g: OnnxBuilder, call: Call) -> Value:
         count = max(math.ceil((limit.scalar() - start.scalar()) / step), 0)
     else:
         first, last, stride = (cast(g, value, np.float64) for value in (start, limit, delta))
-        steps = g.map("ceil", g.map("divide", g.map("subtract", last, first), stride))
-        finite = g.map("less", g.map("abs", steps), 2.0**62)
+        steps = g.map("ceil", (last - first) / stride)
+        finite = abs(steps) < 2.0**62
         g.require_at_most(
             1, g.extents(cast(g, finite, np.int64))[0], "its delta is 0, or a bound is not finite"
         )
-        count = maximum(g.extents(cast(g, g.map("where", finite, steps, 0), np.int64))[0], 0)
+        count = maximum(g.extents(cast(g, g.where(finite, steps, 0), np.int64))[0], 0)
     result = cast(g, g.iota(count), start.dtype)
-    result = result if step == 1 else g.map("multiply", result, delta)
-    return cast(g, result if start.scalar() == 0 else g.map("add", result, start), call[0].dtype)
+    result = result if step == 1 else result * delta
+    return cast(g, result if start.scalar() == 0 else result + start, call[0].dtype)
 
 
 def _diagonals(g: OnnxBuilder, height: Extent, width: Extent) -> Value:
     """How far each element of a matrix lies above the main diagonal."""
-    return g.map("subtract", g.iota(width), along(g, g.iota(height), 0, 2))
+    return g.iota(width) - along(g, g.iota(height), 0, 2)
 
 
 def _triangle(g: OnnxBuilder, call: Call) -> Value:
@@ -133,13 +126,13 @@ def _triangle(g: OnnxBuilder, call: Call) -> Value:
     *_, height, width = x.shape
     relation = "GreaterOrEqual" if call.get("upper", 1) else "LessOrEqual"
     keep = g.op(relation, _diagonals(g, height, width), g.reshape(shift, []) if shift else 0)
-    return g.map("where", keep, x, 0)
+    return g.where(keep, x, 0)
 
 
 def _eye_like(g: OnnxBuilder, call: Call) -> Value:
     height, width = call[0].shape
     dtype = dtype_of(code) if (code := call.get("dtype")) else call[0].dtype
-    return cast(g, g.map("equal", _diagonals(g, height, width), call.get("k", 0)), dtype)
+    return cast(g, _diagonals(g, height, width).equals(call.get("k", 0)), dtype)
 
 
 def pad(g: OnnxBuilder, x: Value, low: Sequence[Extent], high: Sequence[Extent], filler: Value) -> Value:
@@ -160,15 +153,15 @@ def _crop(g: OnnxBuilder, x: Value, low: Sequence[Extent], high: Sequence[Extent
 
 def _source_of_padding(g: OnnxBuilder, mode: str, size: Extent, before: Extent, after: Extent) -> Value:
     """For each index of a padded axis, the index that it copies."""
-    position = g.map("subtract", g.iota(size + before + after), g.holding(before))
+    position = g.iota(size + before + after) - before
     last = g.holding(size - 1)
     if mode == "edge":
-        return g.op("Clip", position, 0, last)
+        return g.clip(position, 0, last)
     if mode == "wrap":
         return g.op("Mod", position, g.holding(size))
     if mode == "reflect":
         phase = g.op("Mod", position, g.holding(maximum(2 * size - 2, 1)))
-        return g.map("subtract", last, g.map("abs", g.map("subtract", phase, last)))
+        return last - abs(phase - last)
     raise InvalidModelError(f"its mode is {mode!r}, but must be constant, edge, reflect or wrap")
 
 
@@ -203,15 +196,9 @@ def _pad(g: OnnxBuilder, call: Call) -> Value:
 def _one_hot(g: OnnxBuilder, call: Call) -> Value:
     indices, depth = cast(g, call[0], np.int64), g.reshape(cast(g, call[1], np.int64), [])
     axis = axis_in(call.get("axis", -1), indices.rank + 1)
-    indices = g.op(
-        "Unsqueeze",
-        g.map("where", g.map("less", indices, 0), g.map("add", indices, depth), indices),
-        axes=[axis],
-    )
+    indices = g.op("Unsqueeze", g.where(indices < 0, indices + depth, indices), axes=[axis])
     off, on = (squeeze(g, narrow(g, g.reshape(call[2], [2]), 0, i, 1), [0]) for i in range(2))
-    return g.map(
-        "where", g.map("equal", indices, along(g, g.iota(g.extents(depth)[0]), axis, indices.rank)), on, off
-    )
+    return g.where(indices.equals(along(g, g.iota(g.extents(depth)[0]), axis, indices.rank)), on, off)
 
 
 OPERATORS: dict[str, Operator] = {

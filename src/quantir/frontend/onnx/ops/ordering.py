@@ -40,7 +40,7 @@ def _cumulative_sum(g: OnnxBuilder, call: Call) -> Value:
         g.require_at_most(low, high, f"its axis is out of range for rank {x.rank}")
     result, chosen = running_sum(g, x, 0, *options), g.op("Mod", g.holding(axis), x.rank)
     for other in range(1, x.rank):
-        result = g.map("where", g.map("equal", chosen, other), running_sum(g, x, other, *options), result)
+        result = g.where(chosen.equals(other), running_sum(g, x, other, *options), result)
     return result
 
 
@@ -62,17 +62,17 @@ def _hardmax(g: OnnxBuilder, call: Call) -> Value:
     rows = x if call.opset >= 13 else g.op("Flatten", x, axis=axis)
     axis = axis if call.opset >= 13 else 1
     first = _position_of_extremum(g, "maximum", rows, axis)
-    hot = g.map("equal", first, along(g, g.iota(rows.shape[axis]), axis, rows.rank))
+    hot = first.equals(along(g, g.iota(rows.shape[axis]), axis, rows.rank))
     return g.reshape(cast(g, hot, x.dtype), x.shape)
 
 
 def _position_of_extremum(g: OnnxBuilder, combine: str, x: Value, axis: int, last: bool = False) -> Value:
     """Where the first or last maximum or minimum is, with the axis kept. A NaN counts as either."""
     x = widened(g, x)
-    found = g.map("equal", x, reduce(g, combine, x, [axis]))
-    found = g.map("or", found, g.op("IsNaN", x)) if x.is_float else found
+    found = x.equals(reduce(g, combine, x, [axis]))
+    found = found | g.op("IsNaN", x) if x.is_float else found
     elsewhere = g.holding(0 if last else x.shape[axis] - 1)
-    positions = g.map("where", found, along(g, g.iota(x.shape[axis]), axis, x.rank), elsewhere)
+    positions = g.where(found, along(g, g.iota(x.shape[axis]), axis, x.rank), elsewhere)
     return reduce(g, "maximum" if last else "minimum", positions, [axis])
 
 

@@ -38,14 +38,10 @@ def rescale(g: OnnxBuilder, sums: Value, a_scale: Value, b_scale: Value, bias: V
     a_scale, b_scale = (
         cast(g, g.reshape(s, []) if s.count == 1 else s, np.float32) for s in (a_scale, b_scale)
     )
-    scale = g.map("multiply", a_scale, b_scale)
+    scale = a_scale * b_scale
     if bias is not None:
-        bias = (
-            cast(g, bias, np.float32)
-            if bias.is_float
-            else g.map("multiply", cast(g, bias, np.float32), scale)
-        )
-    return add_bias(g, g.map("multiply", cast(g, sums, np.float32), scale), bias)
+        bias = cast(g, bias, np.float32) if bias.is_float else cast(g, bias, np.float32) * scale
+    return add_bias(g, cast(g, sums, np.float32) * scale, bias)
 
 
 def _matmul(g: OnnxBuilder, call: Call) -> Value:
@@ -114,7 +110,7 @@ def _concat(g: OnnxBuilder, call: Call) -> Value:
 
 
 def _where(g: OnnxBuilder, call: Call) -> Value:
-    return _codes(g, g.map("where", call[0], _real(g, call, 1), _real(g, call, 4)), call, 7, call[1].dtype)
+    return _codes(g, g.where(call[0], _real(g, call, 1), _real(g, call, 4)), call, 7, call[1].dtype)
 
 
 _UNARY = "AveragePool GlobalAveragePool LeakyRelu ReduceMean Sigmoid"

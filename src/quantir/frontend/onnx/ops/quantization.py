@@ -48,8 +48,7 @@ def _parameters(g: OnnxBuilder, call: Call, scale: Value, storage: DType) -> tup
 def _as_number(g: OnnxBuilder, value: Value) -> Value:
     """int32 and the power-of-two scales of MX formats take part as float32."""
     if value.dtype.name == "float8_e8m0fnu" and value.read is not None:
-        read = value.read
-        return Value(np.dtype(np.float32), value.shape, lambda: read().astype(np.float32))
+        return g.deferred(np.dtype(np.float32), value.shape, lambda: value.contents().astype(np.float32))
     return value if value.is_float else cast(g, value, np.float32)
 
 
@@ -78,8 +77,8 @@ def quantize_dynamically(g: OnnxBuilder, x: Value) -> list[Value]:
     x, everything = widened(g, x), range(x.rank)
     low = g.map("minimum", reduce(g, "minimum", x, everything, keep=False), 0)
     high = g.map("maximum", reduce(g, "maximum", x, everything, keep=False), 0)
-    scale = g.map("where", g.map("equal", low, high), 1, g.map("divide", g.map("subtract", high, low), 255))
-    zero_point = quantize(g, g.map("negative", low), scale, g.constant(0, np.uint8), Scheme("uint8"))
+    scale = g.where(low.equals(high), 1, (high - low) / 255)
+    zero_point = quantize(g, -low, scale, g.constant(0, np.uint8), Scheme("uint8"))
     return [quantize(g, x, scale, zero_point, Scheme("uint8")), scale, zero_point]
 
 

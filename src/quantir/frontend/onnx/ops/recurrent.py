@@ -42,9 +42,9 @@ _ACTIVATIONS: dict[str, dict[str, float | None]] = {
 
 def _activate(g: OnnxBuilder, name: str, parameters: Mapping[str, Any], x: Value) -> Value:
     if name == "Affine":
-        return g.map("add", g.map("multiply", x, parameters["alpha"]), parameters["beta"])
+        return x * parameters["alpha"] + parameters["beta"]
     if name == "ScaledTanh":
-        return g.map("multiply", g.map("tanh", g.map("multiply", x, parameters["beta"])), parameters["alpha"])
+        return g.map("tanh", x * parameters["beta"]) * parameters["alpha"]
     return g.op(name, x, **parameters)
 
 
@@ -107,7 +107,7 @@ next states."""
 
 def _rnn(g: OnnxBuilder, d: _Direction, x: Value) -> Cell:
     recur = d.projection(_R)
-    return d.inputs(x, 1), lambda inputs, hidden: [d.gate(0, g.map("add", inputs, recur(hidden)))]
+    return d.inputs(x, 1), lambda inputs, hidden: [d.gate(0, inputs + recur(hidden))]
 
 
 def _gru(g: OnnxBuilder, d: _Direction, x: Value) -> Cell:
@@ -120,19 +120,13 @@ def _gru(g: OnnxBuilder, d: _Direction, x: Value) -> Cell:
 
     def step(inputs: Value, hidden: Value) -> list[Value]:
         gates, candidate = split(g, inputs, 1, sizes)
-        keep, reset = split(g, d.gate(0, g.map("add", gates, recur(0, hidden))), 1, [d.size] * 2)
+        keep, reset = split(g, d.gate(0, gates + recur(0, hidden)), 1, [d.size] * 2)
         if d.call.get("linear_before_reset", 0):
-            recalled = g.map("multiply", reset, recur(1, hidden))
+            recalled = reset * recur(1, hidden)
         else:
-            recalled = recur(1, g.map("multiply", reset, hidden))
-        candidate = d.gate(1, g.map("add", candidate, recalled))
-        return [
-            g.map(
-                "add",
-                g.map("multiply", g.map("subtract", 1, keep), candidate),
-                g.map("multiply", keep, hidden),
-            )
-        ]
+            recalled = recur(1, reset * hidden)
+        candidate = d.gate(1, candidate + recalled)
+        return [(1 - keep) * candidate + keep * hidden]
 
     return add_bias(g, d.projection(_W)(x), input_bias), step
 
@@ -148,7 +142,7 @@ def _lstm(g: OnnxBuilder, d: _Direction, x: Value) -> Cell:
     ]
 
     def step(inputs: Value, hidden: Value, cell: Value) -> list[Value]:
-        admit, output, forget, candidate = split(g, g.map("add", inputs, recur(hidden)), 1, [d.size] * 4)
+        admit, output, forget, candidate = split(g, inputs + recur(hidden), 1, [d.size] * 4)
         coupled = bool(d.call.get("input_forget", 0))
         return lstm_cell(g, [admit, forget, output, candidate], cell, activations, peepholes, coupled)
 
@@ -181,7 +175,7 @@ def _unroll(g: OnnxBuilder, kind: _Kind, d: _Direction, x: Value, times: Sequenc
     def while_running(time: int, value: Value, otherwise: Value | int) -> Value:
         if lengths is None:
             return value
-        return g.map("where", along(g, g.map("less", time, lengths), 0, 2), value, otherwise)
+        return g.where(along(g, time < lengths, 0, 2), value, otherwise)
 
     for time in times:
         following = step(gather(g, inputs, g.constant(time), 0), *states)
@@ -199,7 +193,7 @@ def _check_inputs(g: OnnxBuilder, call: Call, kind: _Kind, length: Extent, state
             wanted = shapes.get(position, [directions, *given.shape[1:]])
             require_shape(g, given, wanted, f"its input {position}")
     if (lengths := call.optional(_LENGTHS)) is not None:
-        inside = g.map("equal", g.op("Clip", lengths, 0, g.holding(length, lengths.dtype)), lengths)
+        inside = g.clip(lengths, 0, g.holding(length, lengths.dtype)).equals(lengths)
         require_all(g, inside, f"its sequence_lens must be from 0 to {length}")
 
 

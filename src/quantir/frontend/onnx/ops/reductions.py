@@ -22,7 +22,7 @@ _COMBINERS = {"Max": "maximum", "Min": "minimum", "Prod": "multiply"}
 
 def require_all(g: OnnxBuilder, condition: Value, problem: str) -> None:
     """Require that a boolean tensor is true everywhere."""
-    failures = cast(g, g.map("not", condition), np.int64)
+    failures = cast(g, ~condition, np.int64)
     g.require_zero(g.extents(reduce(g, "add", failures, range(condition.rank), keep=False))[0], problem)
 
 
@@ -38,13 +38,11 @@ def _reduce(g: OnnxBuilder, call: Call) -> Value:
         result = mean(g, x, axes, keep)
     elif kind == "LogSumExp":
         top = reduce(g, "maximum", x, axes)
-        top = g.map("where", g.op("IsInf", top), 0, top)
-        total = reduce(g, "add", g.map("exp", g.map("subtract", x, top)), axes, keep)
-        result = g.map("add", g.map("log", total), g.reshape(top, total.shape))
+        top = g.where(g.op("IsInf", top), 0, top)
+        total = reduce(g, "add", g.map("exp", x - top), axes, keep)
+        result = g.map("log", total) + g.reshape(top, total.shape)
     else:
-        terms = (
-            g.map("abs", x) if kind == "L1" else g.map("multiply", x, x) if kind in ("L2", "SumSquare") else x
-        )
+        terms = abs(x) if kind == "L1" else x * x if kind in ("L2", "SumSquare") else x
         result = reduce(g, _COMBINERS.get(kind, "add"), terms, axes, keep)
         if kind in ("L2", "LogSum"):
             result = g.op("Sqrt" if kind == "L2" else "Log", result)
@@ -59,7 +57,7 @@ def softmax_operator(g: OnnxBuilder, call: Call) -> Value:
 
 
 def affine(g: OnnxBuilder, x: Value, scale: Value, bias: Value | None) -> Value:
-    return add_bias(g, g.map("multiply", cast(g, x, scale.dtype), scale), bias)
+    return add_bias(g, cast(g, x, scale.dtype) * scale, bias)
 
 
 def _layer_norm(g: OnnxBuilder, call: Call) -> list[Value]:
@@ -85,8 +83,8 @@ def _batch_norm(g: OnnxBuilder, call: Call) -> Value:
     call.ignore("momentum")  # It only updates the statistics of training.
     x = widened(g, call[0])
     scale, bias, average, variance = (cast(g, call[i], x.dtype) for i in range(1, 5))
-    factor = g.map("divide", scale, g.map("sqrt", g.map("add", variance, call.get("epsilon", 1e-5))))
-    offset = g.map("subtract", bias, g.map("multiply", average, factor))
+    factor = scale / g.map("sqrt", variance + call.get("epsilon", 1e-5))
+    offset = bias - average * factor
     if call.get("spatial", 1):  # Otherwise they have an entry for each element of a sample.
         factor, offset = (along(g, value, min(1, x.rank - 1), x.rank) for value in (factor, offset))
     return cast(g, affine(g, x, factor, offset), call[0].dtype)
@@ -94,7 +92,7 @@ def _batch_norm(g: OnnxBuilder, call: Call) -> Value:
 
 def _lp_norm(g: OnnxBuilder, call: Call) -> Value:
     norm = g.op(f"ReduceL{call.choice('p', 2, 1)}", call[0], axes=[call.get("axis", -1)])
-    return g.map("divide", call[0], g.map("where", g.map("equal", norm, 0), 1, norm))
+    return call[0] / g.where(norm.equals(0), 1, norm)
 
 
 def _global_pool(g: OnnxBuilder, reduction: str, x: Value) -> Value:
@@ -104,7 +102,7 @@ def _global_pool(g: OnnxBuilder, reduction: str, x: Value) -> Value:
 def _global_lp_pool(g: OnnxBuilder, call: Call) -> Value:
     if (power := call.get("p", 2)) < 1:
         raise InvalidModelError(f"its p is {power}, but must be positive")
-    total = _global_pool(g, "ReduceSum", g.op("Pow", g.map("abs", widened(g, call[0])), power))
+    total = _global_pool(g, "ReduceSum", g.op("Pow", abs(widened(g, call[0])), power))
     return cast(g, g.op("Pow", total, 1 / power), call[0].dtype)
 
 

@@ -43,31 +43,29 @@ def _coordinates(g: OnnxBuilder, call: Call, size: Extent, resized: Extent, scal
     mode = call.get("coordinate_transformation_mode", "half_pixel" if call.opset > 10 else "asymmetric")
     index = cast(g, g.iota(resized), np.float32)
     if mode == "asymmetric":
-        return g.map("divide", index, scale)
+        return index / scale
     if mode == "align_corners":
-        return g.map(
-            "divide", g.map("multiply", index, as_float(g, size - 1)), as_float(g, maximum(resized - 1, 1))
-        )
-    centre = g.map("divide", g.map("add", index, 0.5), scale)
+        return index * as_float(g, size - 1) / as_float(g, maximum(resized - 1, 1))
+    centre = (index + 0.5) / scale
     if mode == "tf_half_pixel_for_nn":
         return centre
-    source = g.map("subtract", centre, 0.5)
+    source = centre - 0.5
     if mode == "half_pixel":
         return source
     if mode == "pytorch_half_pixel":  # A single output reads index 0.
-        return g.map("multiply", source, as_float(g, minimum(resized - 1, 1)))
-    unused = g.map("subtract", as_float(g, size), g.map("divide", as_float(g, resized), scale))
-    return g.map("add", source, g.map("multiply", unused, 0.5))
+        return source * as_float(g, minimum(resized - 1, 1))
+    unused = as_float(g, size) - as_float(g, resized) / scale
+    return source + unused * 0.5
 
 
 def _nearest(g: OnnxBuilder, call: Call, source: Value, scale: Value) -> Value:
     if call.opset <= 10:  # The standard is silent, and this is what ONNX Runtime does.
-        return g.map("where", g.map("less", scale, 1), g.map("ceil", source), g.map("floor", source))
+        return g.where(scale < 1, g.map("ceil", source), g.map("floor", source))
     mode = call.choice("nearest_mode", "round_prefer_floor", "round_prefer_ceil", "floor", "ceil")
     if mode == "round_prefer_floor":
-        return g.map("ceil", g.map("subtract", source, 0.5))
+        return g.map("ceil", source - 0.5)
     if mode == "round_prefer_ceil":
-        return g.map("floor", g.map("add", source, 0.5))
+        return g.map("floor", source + 0.5)
     return g.op(mode.capitalize(), source)
 
 
@@ -76,13 +74,13 @@ def _cubic_weight(g: OnnxBuilder, distance: Value, a: float, near: bool) -> Valu
     first, *others = (a + 2, -a - 3, 0, 1) if near else (a, -5 * a, 8 * a, -4 * a)
     weight = g.constant(first, np.float32)
     for coefficient in others:
-        weight = g.map("add", g.map("multiply", weight, distance), coefficient)
+        weight = weight * distance + coefficient
     return weight
 
 
 def _resize_axis(g: OnnxBuilder, call: Call, x: Value, axis: int, resized: Extent, scale: Value) -> Value:
     def read(position: Value) -> Value:
-        index = g.op("Clip", cast(g, position, np.int64), 0, g.holding(x.shape[axis] - 1))
+        index = g.clip(cast(g, position, np.int64), 0, x.shape[axis] - 1)
         return gather(g, x, index, axis)
 
     mode, source = call.get("mode", "nearest"), _coordinates(g, call, x.shape[axis], resized, scale)
@@ -90,13 +88,13 @@ def _resize_axis(g: OnnxBuilder, call: Call, x: Value, axis: int, resized: Exten
         return read(_nearest(g, call, source, scale))
     terms = []
     for tap in (0, 1) if mode == "linear" else (-1, 0, 1, 2):
-        position = g.map("add", g.map("floor", source), tap)
-        distance = g.map("abs", g.map("subtract", source, position))
+        position = g.map("floor", source) + tap
+        distance = abs(source - position)
         if mode == "linear":
-            weight = g.map("subtract", 1, distance)
+            weight = 1 - distance
         else:
             weight = _cubic_weight(g, distance, call.get("cubic_coeff_a", -0.75), tap in (0, 1))
-        terms.append(g.map("multiply", read(position), along(g, cast(g, weight, x.dtype), axis, x.rank)))
+        terms.append(read(position) * along(g, cast(g, weight, x.dtype), axis, x.rank))
     return g.op("Sum", *terms)
 
 
@@ -109,7 +107,7 @@ def _scaled_size(g: OnnxBuilder, size: Extent, scale: Value) -> Extent:
         simple = Fraction(known).limit_denominator(_LARGEST_DENOMINATOR)
         if -(2**-25) <= 1 - simple / Fraction(known) <= 2**-24:
             return size * simple.numerator // simple.denominator
-    return g.extents(cast(g, g.map("multiply", scale, as_float(g, size)), np.int64))[0]
+    return g.extents(cast(g, scale * as_float(g, size), np.int64))[0]
 
 
 def _targets(g: OnnxBuilder, call: Call, sizes: list[Extent]) -> list[tuple[Extent, Value]]:
@@ -118,10 +116,7 @@ def _targets(g: OnnxBuilder, call: Call, sizes: list[Extent]) -> list[tuple[Exte
         if (scales := call.optional(2)) is not None:
             g.require_zero(scales.count, "it has both scales and sizes")
         resized = g.extents(given)
-        return [
-            (n, g.map("divide", as_float(g, n), as_float(g, size)))
-            for n, size in zip(resized, sizes, strict=True)
-        ]
+        return [(n, as_float(g, n) / as_float(g, size)) for n, size in zip(resized, sizes, strict=True)]
     scales = (
         g.constant(call.get("scales"), np.float32)
         if call.get("scales")
@@ -129,7 +124,7 @@ def _targets(g: OnnxBuilder, call: Call, sizes: list[Extent]) -> list[tuple[Exte
     )
     if scales.shape != (len(sizes),):
         raise ShapeError(f"it has {scales.count} scales for {len(sizes)} axes")
-    require_all(g, g.map("greater", scales, 0), "its scales must be positive")
+    require_all(g, scales > 0, "its scales must be positive")
     factors = [gather(g, scales, g.constant(i), 0) for i in range(len(sizes))]
     return [(_scaled_size(g, size, scale), scale) for size, scale in zip(sizes, factors, strict=True)]
 
@@ -150,28 +145,26 @@ def _resize(g: OnnxBuilder, call: Call) -> Value:
             x = _resize_axis(g, call, x, axis, resized, scale)
     if not (nearest or call[0].is_float):
         limits = np.iinfo(call[0].dtype)
-        x = g.op("Clip", g.map("round", x), limits.min, limits.max)
+        x = g.clip(g.map("round", x), limits.min, limits.max)
     return cast(g, x, call[0].dtype)
 
 
 def _taps(g: OnnxBuilder, call: Call, coordinate: Value, size: Extent) -> list[tuple[Value, Value, Value]]:
     """The index and the weight of each element that a coordinate in [-1, 1] reads, and whether it exists."""
     corners, last = call.get("align_corners", 0), as_float(g, size - 1, coordinate.dtype)
-    source = g.map(
-        "multiply", g.map("add", coordinate, 1), last if corners else as_float(g, size, coordinate.dtype)
-    )
-    source = g.map("multiply", source if corners else g.map("subtract", source, 1), 0.5)
+    source = (coordinate + 1) * (last if corners else as_float(g, size, coordinate.dtype))
+    source = (source if corners else source - 1) * 0.5
     if call.get("padding_mode") == "border":
-        source = g.op("Clip", source, 0, last)
+        source = g.clip(source, 0, last)
     if call.get("mode") == "nearest":
         taps = [(g.map("round", source), g.constant(1, source.dtype))]
     else:
         low = g.map("floor", source)
-        fraction = g.map("subtract", source, low)
-        taps = [(low, g.map("subtract", 1, fraction)), (g.map("add", low, 1), fraction)]
-    exist = [g.map("equal", g.op("Clip", position, 0, last), position) for position, _ in taps]
+        fraction = source - low
+        taps = [(low, 1 - fraction), (low + 1, fraction)]
+    exist = [g.clip(position, 0, last).equals(position) for position, _ in taps]
     return [
-        (cast(g, g.map("where", exists, position, 0), np.int64), weight, exists)
+        (cast(g, g.where(exists, position, 0), np.int64), weight, exists)
         for exists, (position, weight) in zip(exist, taps, strict=True)
     ]
 
@@ -193,12 +186,8 @@ def _grid_sample(g: OnnxBuilder, call: Call) -> Value | list[Value]:
         index = g.broadcast(flat_index(g, positions, sizes), [batch, channels, points.shape[2]])
         read = g.op("GatherElements", flat, index, axis=2)
         if mode != "nearest":
-            read = g.map(
-                "multiply",
-                read,
-                cast(g, functools.reduce(functools.partial(g.map, "multiply"), weights), x.dtype),
-            )
-        terms.append(g.map("where", functools.reduce(functools.partial(g.map, "and"), exist), read, 0))
+            read = read * cast(g, functools.reduce(functools.partial(g.map, "multiply"), weights), x.dtype)
+        terms.append(g.where(functools.reduce(functools.partial(g.map, "and"), exist), read, 0))
     return cast(g, g.reshape(g.op("Sum", *terms), [batch, channels, *grid.shape[1:-1]]), call[0].dtype)
 
 

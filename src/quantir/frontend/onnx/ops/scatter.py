@@ -49,7 +49,7 @@ def _non_zero(g: OnnxBuilder, call: Call) -> Value:
     x = call[0]
     chosen = cast(g, cast(g, g.reshape(x, [x.count]), bool), np.int64)
     count = maximum(g.extents(reduce(g, "add", chosen, [0]))[0], 0)
-    slots = g.map("multiply", running_sum(g, chosen, 0), chosen)
+    slots = running_sum(g, chosen, 0) * chosen
     found = g.op("ScatterElements", g.broadcast(g.constant(0), [x.count + 1]), slots, g.iota(x.count))
     flat = along(g, narrow(g, found, 0, 1, count), 1, 2)
     return concatenate(g, coordinates_of(g, flat, x.shape) or [narrow(g, flat, 0, 0, 0)], 0)

@@ -89,21 +89,21 @@ def _positions_of_maxima(
     """Where each window's first maximum lies in the flattened `x`, batches and channels included."""
     rank, sizes, indices, inside = 2 + 2 * len(axes), x.shape[2:], [], g.constant(True)
     for i, axis in enumerate(axes):  # Each spatial axis becomes one of windows and one of taps.
-        starts = g.map("subtract", g.map("multiply", g.iota(axis.steps), axis.stride), g.holding(axis.low))
-        at = g.map("add", along(g, starts, 0, 2), g.map("multiply", g.iota(axis.kernel), axis.dilation))
-        clipped = g.op("Clip", at, 0, g.holding(axis.size - 1))
+        starts = g.iota(axis.steps) * axis.stride - axis.low
+        at = along(g, starts, 0, 2) + g.iota(axis.kernel) * axis.dilation
+        clipped = g.clip(at, 0, axis.size - 1)
         x = gather(g, x, clipped, 2 + 2 * i)
         placed = [*at.shape, *[1] * (rank - 4 - 2 * i)]
         indices.append(g.reshape(clipped, placed))
-        inside = g.map("and", inside, g.reshape(g.map("equal", at, clipped), placed))
+        inside = inside & g.reshape(at.equals(clipped), placed)
     taps = range(3, rank, 2)
-    found = g.map("and", inside, g.map("or", g.map("equal", x, unsqueeze(g, maxima, taps)), g.op("IsNaN", x)))
-    candidates = g.map("where", found, flat_index(g, indices, sizes), g.holding(product(sizes) - 1))
+    found = inside & (x.equals(unsqueeze(g, maxima, taps)) | g.op("IsNaN", x))
+    candidates = g.where(found, flat_index(g, indices, sizes), product(sizes) - 1)
     first = reduce(g, "minimum", candidates, taps, keep=False)
     if column_major:
         first = flat_index(g, coordinates_of(g, first, sizes)[::-1], sizes[::-1])
     planes = g.reshape(g.iota(product(x.shape[:2])), [*x.shape[:2], *[1] * len(axes)])
-    return g.map("add", g.map("multiply", planes, g.holding(product(sizes))), first)
+    return planes * product(sizes) + first
 
 
 def _max_pool(g: OnnxBuilder, call: Call) -> list[Value]:
@@ -126,7 +126,7 @@ def average_pool_operator(g: OnnxBuilder, call: Call, whole_windows: bool = Fals
 def _local_response_norm(g: OnnxBuilder, call: Call) -> Value:
     """Its window slides over the channels."""
     x, size = widened(g, call[0]), call.need("size")
-    squares = g.reshape(g.map("multiply", x, x), [x.shape[0], 1, x.shape[1], product(x.shape[2:])])
+    squares = g.reshape(x * x, [x.shape[0], 1, x.shape[1], product(x.shape[2:])])
     mean = g.op(
         "AveragePool",
         squares,
@@ -134,10 +134,8 @@ def _local_response_norm(g: OnnxBuilder, call: Call) -> Value:
         pads=[(size - 1) // 2, 0, size // 2, 0],
         count_include_pad=1,
     )
-    base = g.map(
-        "add", g.map("multiply", g.reshape(mean, x.shape), call.get("alpha", 1e-4)), call.get("bias", 1)
-    )
-    return cast(g, g.map("divide", x, g.op("Pow", base, call.get("beta", 0.75))), call[0].dtype)
+    base = g.reshape(mean, x.shape) * call.get("alpha", 1e-4) + call.get("bias", 1)
+    return cast(g, x / g.op("Pow", base, call.get("beta", 0.75)), call[0].dtype)
 
 
 def _short_time_fourier(g: OnnxBuilder, call: Call) -> Value | Sequence[Value]:
@@ -148,8 +146,8 @@ def _short_time_fourier(g: OnnxBuilder, call: Call) -> Value | Sequence[Value]:
         return refuse(g, call, f"it needs a real signal, and a constant frame length of at most {SMALL}")
     axis = Axis(x.shape[1], length, g.integers(call[1], "frame step")[0], 1, 0, 0)
     check_fits(g, [axis])
-    starts = along(g, g.map("multiply", g.iota(axis.steps), axis.stride), 0, 2)
-    frames = gather(g, g.reshape(x, x.shape[:2]), g.map("add", starts, g.iota(length)), 1)
+    starts = along(g, g.iota(axis.steps) * axis.stride, 0, 2)
+    frames = gather(g, g.reshape(x, x.shape[:2]), starts + g.iota(length), 1)
     bins = length // 2 + 1 if call.get("onesided", 1) else length
 
     def matrix() -> Array:
@@ -157,9 +155,7 @@ def _short_time_fourier(g: OnnxBuilder, call: Call) -> Value | Sequence[Value]:
         return np.stack([np.cos(angles), np.sin(angles)], -1).reshape(length, -1).astype(x.dtype)
 
     spectrum = g.op(
-        "MatMul",
-        g.map("multiply", frames, window) if window else frames,
-        Value(x.dtype, (length, 2 * bins), matrix),
+        "MatMul", frames * window if window else frames, g.deferred(x.dtype, (length, 2 * bins), matrix)
     )
     return g.reshape(spectrum, [*spectrum.shape[:2], bins, 2])
 

@@ -64,39 +64,37 @@ def _unary(g: OnnxBuilder, call: Call) -> Value:
 
 def _equal(g: OnnxBuilder, call: Call) -> Value:
     x, y = _aligned(g, call)
-    equal = g.map("equal", x, y)
+    equal = x.equals(y)
     if call.opset >= 3 or not x.is_float:
         return equal
-    return g.map(
-        "or", equal, g.map("less_equal", g.map("abs", widened(g, g.map("subtract", x, y))), _PADDLE_2_EQUAL)
-    )
+    return equal | (abs(widened(g, x - y)) <= _PADDLE_2_EQUAL)
 
 
 def _floor_divide(g: OnnxBuilder, call: Call) -> Value:
     x, y = _aligned(g, call)
     if x.is_float:
         raise UnsupportedError("it divides floats; only integers are supported")
-    return g.map("divide", g.map("subtract", x, g.op("Mod", x, y)), y)
+    return (x - g.op("Mod", x, y)) / y
 
 
 def _scale(g: OnnxBuilder, call: Call) -> Value:
     x, bias, after = call[0], call.get("bias", 0.0), call.get("bias_after_scale", True)
     factor = number(g, call[1], x.dtype)
     if bias and not after:
-        x = g.map("add", x, bias)
+        x = x + bias
     if factor.scalar() != 1:
-        x = g.map("multiply", x, factor)
-    return g.map("add", x, bias) if bias and after else x
+        x = x * factor
+    return x + bias if bias and after else x
 
 
 def _clip(g: OnnxBuilder, call: Call) -> Value:
     x = call[0]
     if x.is_float:
-        return g.op("Clip", x, number(g, call[1], x.dtype), number(g, call[2], x.dtype))
+        return g.clip(x, number(g, call[1], x.dtype), number(g, call[2], x.dtype))
     # The bounds are floats, and one that is left out is the largest float.
-    low, high = (g.op("Clip", cast(g, call[i], "float64"), -(2.0**62), 2.0**62) for i in (1, 2))
+    low, high = (g.clip(cast(g, call[i], "float64"), -(2.0**62), 2.0**62) for i in (1, 2))
     wide = cast(g, x, "int64")
-    return cast(g, g.op("Clip", wide, number(g, low, wide.dtype), number(g, high, wide.dtype)), x.dtype)
+    return cast(g, g.clip(wide, number(g, low, wide.dtype), number(g, high, wide.dtype)), x.dtype)
 
 
 def _dropout(g: OnnxBuilder, call: Call) -> Value:
@@ -104,35 +102,28 @@ def _dropout(g: OnnxBuilder, call: Call) -> Value:
     if probability is None or (probability and not call.get("is_test", False)):
         raise UnsupportedError("it drops values at random. Save the model in evaluation mode.")
     mode = call.choice("mode", "downgrade_in_infer", "downscale_in_infer", "upscale_in_train")
-    return call[0] if mode == "upscale_in_train" else g.map("multiply", call[0], 1 - probability)
+    return call[0] if mode == "upscale_in_train" else call[0] * (1 - probability)
 
 
 def _hardswish(g: OnnxBuilder, call: Call) -> Value:
     x = call[0]
-    gate = g.op("Clip", g.map("add", x, call.get("offset", 3.0)), 0, call.get("threshold", 6.0))
-    return g.map("divide", g.map("multiply", gate, x), call.get("scale", 6.0))
+    gate = g.clip(x + call.get("offset", 3.0), 0, call.get("threshold", 6.0))
+    return gate * x / call.get("scale", 6.0)
 
 
 def _swish(g: OnnxBuilder, call: Call) -> Value:
     x, beta = call[0], call.get("beta", 1.0)
-    return g.map("multiply", x, g.map("sigmoid", x if beta == 1 else g.map("multiply", x, beta)))
+    return x * g.map("sigmoid", x if beta == 1 else x * beta)
 
 
 def _softplus(g: OnnxBuilder, x: Value, beta: float, threshold: float) -> Value:
-    scaled = g.map("multiply", x, beta)
-    return g.map(
-        "where", g.map("greater", scaled, threshold), x, g.map("divide", g.op("Softplus", scaled), beta)
-    )
+    scaled = x * beta
+    return g.where(scaled > threshold, x, g.op("Softplus", scaled) / beta)
 
 
 def _elu(g: OnnxBuilder, call: Call) -> Value:
     x = call[0]
-    return g.map(
-        "where",
-        g.map("greater", x, 0),
-        x,
-        g.map("multiply", g.map("subtract", g.map("exp", x), 1), call.get("alpha", 1.0)),
-    )
+    return g.where(x > 0, x, (g.map("exp", x) - 1) * call.get("alpha", 1.0))
 
 
 def _prelu(g: OnnxBuilder, call: Call) -> Value:
@@ -158,20 +149,18 @@ OPERATORS: dict[str, Operator] = {
     ),
     "hardswish": _hardswish,
     "leaky_relu": lambda g, call: g.op("LeakyRelu", call[0], alpha=call.get("negative_slope", 0.02)),
-    "mish": lambda g, call: g.map(
-        "multiply", call[0], g.map("tanh", _softplus(g, call[0], 1, call.get("lambda", 20.0)))
-    ),
-    "not_equal": lambda g, call: g.map("not", _equal(g, call)),
+    "mish": lambda g, call: call[0] * g.map("tanh", _softplus(g, call[0], 1, call.get("lambda", 20.0))),
+    "not_equal": lambda g, call: ~_equal(g, call),
     "pow": lambda g, call: g.op(
         "Pow", call[0], number(g, call.optional(1) or g.constant(call.need("y")), call[0].dtype)
     ),
     "prelu": _prelu,
-    "relu6": lambda g, call: g.op("Clip", call[0], 0, call.get("threshold", 6.0)),
+    "relu6": lambda g, call: g.clip(call[0], 0, call.get("threshold", 6.0)),
     "rsqrt": lambda g, call: g.op("Reciprocal", g.map("sqrt", call[0])),
     "scale": _scale,
     "silu": _swish,
     "softplus": lambda g, call: _softplus(g, call[0], call.get("beta", 1.0), call.get("threshold", 20.0)),
-    "square": lambda g, call: g.map("multiply", call[0], call[0]),
+    "square": lambda g, call: call[0] * call[0],
     "swish": _swish,
-    "where": lambda g, call: g.map("where", call[0], call[1], call[2]),
+    "where": lambda g, call: g.where(call[0], call[1], call[2]),
 }

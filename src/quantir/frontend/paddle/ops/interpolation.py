@@ -39,7 +39,7 @@ def _scales(g: OnnxBuilder, call: Call, count: int) -> list[Value]:
 def _scaled(g: OnnxBuilder, size: Extent, scale: Value) -> Extent:
     if (known := scale.scalar()) is not None and (exact := Fraction(known)).denominator <= SMALL:
         return size * exact.numerator // exact.denominator
-    return g.extents(cast(g, g.map("multiply", as_float(g, size, scale.dtype), scale), np.int64))[0]
+    return g.extents(cast(g, as_float(g, size, scale.dtype) * scale, np.int64))[0]
 
 
 def _targets(g: OnnxBuilder, call: Call, old: list[Extent], corners: bool) -> list[tuple[Extent, Value]]:
@@ -54,51 +54,40 @@ def _targets(g: OnnxBuilder, call: Call, old: list[Extent], corners: bool) -> li
         g.require_at_most(1, size, f"it resizes an axis to {size}, but must leave at least one element")
     pairs = list(zip(old, new, strict=True))
     if corners:
-        ratios = [g.map("divide", as_float(g, m - 1), as_float(g, maximum(n - 1, 1))) for m, n in pairs]
+        ratios = [as_float(g, m - 1) / as_float(g, maximum(n - 1, 1)) for m, n in pairs]
     elif scales:  # Paddle copies the input if they leave every size as it is.
-        equal = [g.map("equal", g.holding(m), g.holding(n)) for m, n in pairs]
+        equal = [g.holding(m).equals(n) for m, n in pairs]
         copies = functools.reduce(functools.partial(g.map, "and"), equal)
-        ratios = [
-            g.map("where", copies, 1, cast(g, g.map("divide", 1, scale), np.float32)) for scale in scales
-        ]
+        ratios = [g.where(copies, 1, cast(g, 1 / scale, np.float32)) for scale in scales]
     else:
-        ratios = [g.map("divide", as_float(g, m), as_float(g, n)) for m, n in pairs]
-    return [
-        (n, g.map("where", g.map("equal", g.holding(n), 1), 0, ratio))
-        for n, ratio in zip(new, ratios, strict=True)
-    ]
+        ratios = [as_float(g, m) / as_float(g, n) for m, n in pairs]
+    return [(n, g.where(g.holding(n).equals(1), 0, ratio)) for n, ratio in zip(new, ratios, strict=True)]
 
 
 def _cubic_weights(g: OnnxBuilder, fraction: Value) -> list[Value]:
     def polynomial(x: Value, *coefficients: float) -> Value:
         first = g.constant(coefficients[0], x.dtype)
-        return functools.reduce(
-            lambda y, c: g.map("add", g.map("multiply", y, x), c), coefficients[1:], first
-        )
+        return functools.reduce(lambda y, c: y * x + c, coefficients[1:], first)
 
-    sides = fraction, g.map("subtract", 1, fraction)
+    sides = fraction, 1 - fraction
     near = [polynomial(side, _CUBIC + 2, -_CUBIC - 3, 0, 1) for side in sides]
-    far = [polynomial(g.map("add", side, 1), _CUBIC, -5 * _CUBIC, 8 * _CUBIC, -4 * _CUBIC) for side in sides]
+    far = [polynomial(side + 1, _CUBIC, -5 * _CUBIC, 8 * _CUBIC, -4 * _CUBIC) for side in sides]
     return [far[0], *near, far[1]]
 
 
 def _sample(g: OnnxBuilder, x: Value, axis: int, position: Value, method: str, corners: bool) -> Value:
     low = g.map("floor", position)
-    fraction = g.map("subtract", position, low)
+    fraction = position - low
 
     def read(offset: Value | int) -> Value:
-        index = g.map("add", cast(g, low, np.int64), offset)
-        return gather(g, x, g.op("Clip", index, 0, g.holding(x.shape[axis] - 1)), axis)
+        index = cast(g, low, np.int64) + offset
+        return gather(g, x, g.clip(index, 0, x.shape[axis] - 1), axis)
 
     if method == "nearest":
-        return read(cast(g, g.map("less_equal", 0.5, fraction), np.int64) if corners else 0)
-    weights = (
-        _cubic_weights(g, fraction) if method == "bicubic" else [g.map("subtract", 1, fraction), fraction]
-    )
+        return read(cast(g, fraction >= 0.5, np.int64) if corners else 0)
+    weights = _cubic_weights(g, fraction) if method == "bicubic" else [1 - fraction, fraction]
     taps = enumerate(weights, 1 - len(weights) // 2)
-    return g.op(
-        "Sum", *(g.map("multiply", read(i), along(g, cast(g, w, x.dtype), axis, x.rank)) for i, w in taps)
-    )
+    return g.op("Sum", *(read(i) * along(g, cast(g, w, x.dtype), axis, x.rank) for i, w in taps))
 
 
 def _interpolate(g: OnnxBuilder, call: Call, x: Value) -> Value:
@@ -114,8 +103,8 @@ def _interpolate(g: OnnxBuilder, call: Call, x: Value) -> Value:
         if size == x.shape[axis] and (size == 1 or ratio.scalar() == 1):
             continue
         index = cast(g, g.iota(size), np.float32)
-        position = g.map("multiply", g.map("add", index, 0.5) if centred else index, ratio)
-        position = g.map("subtract", position, 0.5) if centred else position
+        position = (index + 0.5 if centred else index) * ratio
+        position = position - 0.5 if centred else position
         result = _sample(g, result, axis, position, method, corners)
     return cast(g, result, x.dtype)
 

@@ -46,9 +46,7 @@ def _matmul_with_flatten(g: OnnxBuilder, call: Call) -> Value:
 def _embedding(g: OnnxBuilder, call: Call) -> Value:
     ids, padding = call[0], call.get("padding_idx", -1)
     rows = look_up(g, call[1], ids)
-    return (
-        rows if padding == -1 else g.map("where", unsqueeze(g, g.map("equal", ids, padding), [-1]), 0, rows)
-    )
+    return rows if padding == -1 else g.where(unsqueeze(g, ids.equals(padding), [-1]), 0, rows)
 
 
 def _batch_norm(g: OnnxBuilder, call: Call) -> Value:
@@ -56,15 +54,15 @@ def _batch_norm(g: OnnxBuilder, call: Call) -> Value:
     if not (call.get("use_global_stats") or frozen):
         raise UnsupportedError("it uses the statistics of each batch. Save the model in evaluation mode.")
     x, mean, variance = call[0], call[1], call[2]
-    factor = g.map("divide", 1, g.map("sqrt", g.map("add", variance, call.get("epsilon", 1e-5))))
-    offset = g.map("negative", g.map("multiply", mean, factor))
+    factor = 1 / g.map("sqrt", variance + call.get("epsilon", 1e-5))
+    offset = -(mean * factor)
     if scale := call.optional(3):
-        factor, offset = g.map("multiply", factor, scale), g.map("multiply", offset, scale)
+        factor, offset = factor * scale, offset * scale
     return _per_channel(g, call, x, factor, add_bias(g, offset, call.optional(4)))
 
 
 def _affine(g: OnnxBuilder, x: Value, scale: Value | None, bias: Value | None) -> Value:
-    x = g.map("multiply", x, cast(g, scale, x.dtype)) if scale else x
+    x = x * cast(g, scale, x.dtype) if scale else x
     return add_bias(g, x, bias and cast(g, bias, x.dtype))
 
 

@@ -52,7 +52,7 @@ def _codes(g: OnnxBuilder, x: Value, scale: Value, scheme: Scheme, block: list[i
     x = cast(g, x, np.float32)
     # Round type 1 clips to the scale first. Clamping the codes does the same, unless the scale is 0.
     if scheme.rounding == "half_away" and (scale.read is None or (scale.read() <= ABS_MAX_FLOOR).any()):
-        x = g.op("Clip", x, g.map("negative", scale), scale)
+        x = g.clip(x, -scale, scale)
     return quantize(g, x, scale, g.constant(0, scheme.storage.dtype), scheme, block)
 
 
@@ -94,7 +94,7 @@ def _fake_quantize(g: OnnxBuilder, call: Call) -> Value:
         largest = call[1]
     else:
         kept = axis_in(call.get("quant_axis", 0), x.rank) if "channel_wise" in call.op else None
-        largest = reduce(g, "maximum", g.map("abs", x), [i for i in range(x.rank) if i != kept], keep=False)
+        largest = reduce(g, "maximum", abs(x), [i for i in range(x.rank) if i != kept], keep=False)
     scale, block = _placed(g, call, largest)
     return cast(g, _real(g, _codes(g, x, scale, scheme, block), scale, scheme.qmax, block), x.dtype)
 
@@ -124,7 +124,7 @@ class Quantization:
         if codes := self._codes_in.get(x) or _stored_codes(g, x, scheme):
             result = _real(g, codes, scale, scheme.qmax, block)
         else:
-            result = g.map("divide", g.map("multiply", cast(g, x, np.float32), scale), scheme.qmax)
+            result = cast(g, x, np.float32) * scale / scheme.qmax
         return cast(g, result, call[1].dtype)
 
     def operators(self) -> dict[str, Operator]:

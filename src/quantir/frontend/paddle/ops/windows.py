@@ -84,17 +84,15 @@ def _pool(g: OnnxBuilder, call: Call, x: Value) -> Value:
             last = (steps - 1) * axis.stride - axis.low
             g.require_at_most(last + 1, axis.size + (axis.low if with_padding else 0), problem)
         if with_padding and axis.low != axis.high:
-            result = g.map(
-                "multiply", result, along(g, cast(g, _recount(g, axis, steps), x.dtype), i, x.rank)
-            )
+            result = result * along(g, cast(g, _recount(g, axis, steps), x.dtype), i, x.rank)
     return result
 
 
 def _recount(g: OnnxBuilder, axis: Axis, steps: Extent) -> Value:
     """ONNX's divisors over Paddle's, which count as much padding after the input as there is before it."""
-    starts = g.map("multiply", g.iota(steps), axis.stride)
+    starts = g.iota(steps) * axis.stride
     counts = (
-        g.map("minimum", g.map("subtract", g.holding(axis.low + axis.size + after), starts), axis.kernel)
+        g.map("minimum", g.holding(axis.low + axis.size + after) - starts, axis.kernel)
         for after in (axis.high, axis.low)
     )
     return g.map("divide", *(cast(g, count, np.float32) for count in counts))
