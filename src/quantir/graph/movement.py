@@ -13,7 +13,7 @@ from quantir.graph.op import Value
 from quantir.graph.views import Concat, Insert, Pad, Reverse, Slice, Transpose
 from quantir.shape_library import show
 from quantir.shape_library.movement import axes_in, axis_in
-from quantir.shape_library.symbolic import Extent
+from quantir.shape_library.symbolic import Extent, maximum
 
 
 def along(g: Builder, x: Value, axis: int, rank: int) -> Value:
@@ -76,6 +76,12 @@ def narrow(g: Builder, x: Value, axis: int, start: Extent, length: Extent, step:
     return g.apply(Slice(shape, starts, strides), x)
 
 
+def select(g: Builder, x: Value, axis: int, index: int) -> Value:
+    """The elements at one index of an axis, without that axis."""
+    g.require_at_most(index + 1, x.shape[axis], f"the index {index} is outside a size of {x.shape[axis]}")
+    return squeeze(g, narrow(g, x, axis, index, 1), [axis])
+
+
 def overwrite(g: Builder, x: Value, part: Value, axis: int, start: Extent, step: int = 1) -> Value:
     """`x`, with `part` where `narrow` would read."""
     starts, strides = zip(*((start, step) if i == axis else (0, 1) for i in range(x.rank)), strict=True)
@@ -102,6 +108,20 @@ def concatenate(g: Builder, values: Sequence[Value], axis: int) -> Value:
     return values[0] if len(values) == 1 else g.apply(Concat(tuple(shape), axis), *values)
 
 
+def stack(g: Builder, values: Sequence[Value], axis: int) -> Value:
+    return concatenate(g, [unsqueeze(g, value, [axis]) for value in values], axis)
+
+
+def tile(g: Builder, x: Value, repeats: Sequence[Extent]) -> Value:
+    """As NumPy's: the shorter of the shape and `repeats` gets ones in front."""
+    for repeat in repeats:
+        g.require_at_most(0, repeat, "a repeat is negative")
+    pairs = list(itertools.zip_longest(reversed(repeats), reversed(x.shape), fillvalue=1))[::-1]
+    spaced = g.reshape(x, [n for _, size in pairs for n in (1, size)])
+    tiled = g.broadcast(spaced, [n for pair in pairs for n in pair])
+    return g.reshape(tiled, [a * b for a, b in zip(tiled.shape[::2], tiled.shape[1::2], strict=True)])
+
+
 def extend(g: Builder, x: Value, low: Sequence[Extent], high: Sequence[Extent], filler: Value) -> Value:
     """Surround `x` with the one element of `filler`, by amounts that are not negative."""
     if all(amount == 0 for amount in (*low, *high)):
@@ -110,6 +130,21 @@ def extend(g: Builder, x: Value, low: Sequence[Extent], high: Sequence[Extent], 
         raise ShapeError(f"its padding is {filler.dtype.name}, but its data is {x.dtype.name}")
     shape = [size + before + after for size, before, after in zip(x.shape, low, high, strict=True)]
     return g.apply(Pad(tuple(shape), tuple(low)), x, g.reshape(filler, []))
+
+
+def extend_by_copies(g: Builder, x: Value, axis: int, mode: str, before: Extent, after: Extent) -> Value:
+    """Pad one axis in NumPy's mode "edge", "reflect" or "wrap". A negative amount crops."""
+    size = x.shape[axis]
+    g.require_at_most(1, size, f"axis {axis} is empty, so it has no elements to pad with")
+    at, last = g.iota(size + before + after) - before, g.holding(size - 1)
+    if mode == "edge":
+        at = g.clip(at, 0, last)
+    elif mode == "reflect":
+        at = last - abs(at % maximum(2 * size - 2, 1) - last)
+    else:  # The circle closes over what negative amounts leave.
+        first, cut = maximum(-before, 0), maximum(-after, 0)
+        at = (at - first) % (size - first - cut) + first
+    return take(g, x, at, axis)
 
 
 def take(g: Builder, x: Value, indices: Value, axis: int) -> Value:

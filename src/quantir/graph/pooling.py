@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import operator
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self
@@ -16,12 +17,13 @@ from quantir.graph.builder import Builder
 from quantir.graph.casts import cast, widened
 from quantir.graph.composites import mean
 from quantir.graph.elementwise import operand_of
-from quantir.graph.movement import along, extend, take
+from quantir.graph.movement import along, extend, take, unsqueeze
+from quantir.graph.numerics import is_nan
 from quantir.graph.op import Op, Type, Value
 from quantir.graph.reductions import Reduce, check_combiner, reduce
 from quantir.shape_library.dims import affine
 from quantir.shape_library.movement import placed
-from quantir.shape_library.symbolic import Extent, maximum, minimum
+from quantir.shape_library.symbolic import Extent, maximum, minimum, product
 
 _PER_AXIS = ("kernel", "strides", "dilations", "pad_low", "pad_high")
 
@@ -96,6 +98,14 @@ class Axis:
         steps: Extent = (self.size + self.slack) // self.stride
         return steps
 
+    def starts(self, g: Builder) -> Value:
+        """The position at which each window begins, which is negative in the padding."""
+        return g.iota(self.steps) * self.stride - self.low
+
+    def taps(self, g: Builder) -> Value:
+        """The [windows, kernel] positions that are read."""
+        return along(g, self.starts(g), 0, 2) + g.iota(self.kernel) * self.dilation
+
     def rounded_up(self) -> Axis:
         """With the padding that `ceil_mode` adds: a partial window counts if it starts within the input."""
         axis = replace(self, high=minimum(self.high + self.stride - 1, maximum(self.span - 1, self.high)))
@@ -127,6 +137,21 @@ def pool(g: Builder, function: str, x: Value, axes: Sequence[Axis]) -> Value:
     return g.apply(Pool(function, kernel, strides, dilations, before, after, x.is_unsigned), x)
 
 
+def positions_of_maxima(g: Builder, x: Value, maxima: Value, axes: Sequence[Axis], last_nan: bool) -> Value:
+    """Where each window's first maximum lies in the flattened `axes`. A NaN is one: the first or the last."""
+    first, positions, inside = x.rank - len(axes), g.constant(0), g.constant(True)
+    for i, axis in enumerate(axes):  # Each axis becomes one of windows and one of taps.
+        at = axis.taps(g)
+        clipped = g.clip(at, 0, axis.size - 1)
+        x = take(g, x, clipped, first + 2 * i)
+        positions = unsqueeze(g, positions, [-2, -1]) * axis.size + clipped
+        inside = unsqueeze(g, inside, [-2, -1]) & at.equals(clipped)
+    taps, never = range(first + 1, x.rank, 2), product([axis.size for axis in axes]) - 1
+    order = g.where(x.equals(unsqueeze(g, maxima, taps)), positions, never)
+    order = g.where(is_nan(g, x), -positions if last_nan else positions, order)
+    return abs(reduce(g, "minimum", g.where(inside, order, never), taps, keep=False))
+
+
 def window_sizes(g: Builder, counted: Sequence[Axis], pooled: Sequence[Axis], with_padding: bool) -> Value:
     """How many elements each window of `pooled` holds of the input, and perhaps of `counted`'s padding."""
     counts = []
@@ -135,11 +160,11 @@ def window_sizes(g: Builder, counted: Sequence[Axis], pooled: Sequence[Axis], wi
             counts.append(g.constant(axis.kernel))
             continue
         low, high = (-axis.low, axis.size + axis.high) if with_padding else (0, axis.size)
-        start = g.iota(windows.steps) * axis.stride - axis.low
+        start = windows.starts(g)
         end = g.map("minimum", start + axis.kernel, high)
         count = end - g.map("maximum", start, low)
         counts.append(along(g, count, i, len(counted)))
-    return functools.reduce(functools.partial(g.map, "multiply"), counts)
+    return functools.reduce(operator.mul, counts)
 
 
 def average_pool(g: Builder, x: Value, axes: Sequence[Axis], divisor: Value) -> Value:
@@ -149,16 +174,17 @@ def average_pool(g: Builder, x: Value, axes: Sequence[Axis], divisor: Value) -> 
 
 
 def adaptive_windows(g: Builder, size: Extent, count: Extent) -> list[Value]:
-    """The [count, taps] positions of windows that cover `size` elements evenly, and which of them count."""
-    outputs, whole, parts = along(g, g.iota(count), 0, 2), g.holding(size), g.holding(count)
-    start = outputs * whole / parts
-    end = (outputs * whole + (size + count - 1)) / parts
-    at = start + g.iota(size // count + 2)
-    return [g.map("minimum", at, size - 1), at < end]
+    """The [count, taps] positions of windows that cover `size` elements evenly, and which of them count.
+
+    Window i covers floor(i * size / count) up to ceil((i + 1) * size / count). Spare taps repeat its last.
+    """
+    scaled = along(g, g.iota(count), 0, 2) * size
+    at, end = scaled / count + g.iota(size // count + 2), (scaled + (size + count - 1)) / count
+    return [g.map("minimum", at, end - 1), at < end]
 
 
 def adaptive_average(g: Builder, x: Value, counts: Sequence[Extent]) -> Value:
-    """Window i of n, on each last axis of size s, covers floor(i * s / n) up to ceil((i + 1) * s / n)."""
+    """The mean of each of the `adaptive_windows` on the last axes."""
     first = x.rank - len(counts)
     pairs: list[Any] = list(zip(x.shape[first:], counts, strict=True))
     if all(count == 1 for count in counts):

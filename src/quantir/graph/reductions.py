@@ -16,7 +16,8 @@ from quantir.errors import ShapeError
 from quantir.graph.builder import Builder
 from quantir.graph.casts import cast, widened
 from quantir.graph.elementwise import ON_SIZES, Elementwise, operand_of
-from quantir.graph.movement import squeeze
+from quantir.graph.movement import along, squeeze
+from quantir.graph.numerics import is_nan
 from quantir.graph.op import SMALL, Op, Type, UndecidedError, Value
 from quantir.graph.views import check_axes
 from quantir.shape_library.movement import axes_in
@@ -128,3 +129,18 @@ def scan(g: Builder, function: str, x: Value, axis: int) -> Value:
 
 def argsort(g: Builder, x: Value, axis: int, descending: bool) -> Value:
     return g.apply(Argsort(axis, descending, x.is_unsigned), widened(g, x))
+
+
+def position_of(g: Builder, x: Value, extreme: Value, axis: int, last: bool = False) -> Value:
+    """The first or last place along `axis` that holds `extreme`, or a NaN. The axis keeps a size of 1."""
+    x, size = widened(g, x), x.shape[axis]
+    found = x.equals(widened(g, extreme))
+    found = found | is_nan(g, x) if x.is_float else found
+    positions = g.where(found, along(g, g.iota(size), axis, x.rank), 0 if last else size - 1)
+    return reduce(g, "maximum" if last else "minimum", positions, [axis])
+
+
+def require_all(g: Builder, condition: Value, problem: str) -> None:
+    """Require that a boolean tensor is true everywhere."""
+    failures = reduce(g, "add", cast(g, ~condition, np.int64), range(condition.rank), keep=False)
+    g.require_zero(g.extents(failures)[0], problem)

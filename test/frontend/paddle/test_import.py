@@ -63,6 +63,23 @@ def test_nearest_interpolation_reads_the_floor_of_index_times_ratio(tmp_path):
     np.testing.assert_array_equal(result, x[:, :, read][..., read], strict=True)
 
 
+@pytest.mark.parametrize(("kind", "combine"), [("avg", np.mean), ("max", np.max)])
+def test_adaptive_pooling_takes_dynamic_sizes(kind, combine, tmp_path):
+    sizes = op("full_int_array", [], 2, value=[3, 2])
+    pool = op("pool2d", [1, 2], 3, pooling_type=kind, adaptive=True)
+    compiled = quantir.compile(save(tmp_path / "model.json", [1, 1, -1, -1], sizes, pool))
+
+    def windows(size, count):
+        return [slice(i * size // count, -(-(i + 1) * size // count)) for i in range(count)]
+
+    for height, width in [(7, 5), (6, 4), (2, 1)]:
+        x = np.random.default_rng(0).standard_normal((height, width), np.float32)
+        expected = [
+            [combine(x[rows, columns]) for columns in windows(width, 2)] for rows in windows(height, 3)
+        ]
+        np.testing.assert_allclose(compiled(x[None, None])[0][0, 0], expected, atol=1e-6)
+
+
 def test_mish_reads_its_threshold(tmp_path):
     """The expected values are Paddle 3.3.1's."""
     path = save(tmp_path / "model.json", [3], op("mish", [1], 2, **{"lambda": 1.0}))

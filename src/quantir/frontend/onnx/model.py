@@ -52,19 +52,23 @@ def read_model(source: ModelSource, data_folder: str | os.PathLike[str] | None =
     return Model(proto, folder)
 
 
-def _parse(path: Path) -> onnx.ModelProto:
+def read_graph_file(path: Path, limit: int, why: str) -> bytes:
+    """The bytes of a model's graph. `why` explains that a file of `limit` bytes or more is not one."""
     try:
         if not path.is_file():
             raise InvalidModelError(f"{path} is not a file" if path.exists() else f"{path} does not exist")
-        if path.stat().st_size >= MAX_FILE_BYTES:
-            raise InvalidModelError(
-                f"{path} is not an ONNX model: those are under 2 GiB without external data"
-            )
+        if path.stat().st_size >= limit:
+            raise InvalidModelError(f"{path} is not {why}")
         data = path.read_bytes()
     except OSError as error:
         raise InvalidModelError(f"cannot read {path}: {error.strerror}") from error
     if data.startswith(b"version https://git-lfs"):
         raise InvalidModelError(f"{path} is a Git LFS pointer, not a model. Run `git lfs pull`.")
+    return data
+
+
+def _parse(path: Path) -> onnx.ModelProto:
+    data = read_graph_file(path, MAX_FILE_BYTES, "an ONNX model: those are under 2 GiB without external data")
     try:
         return onnx.ModelProto.FromString(data)
     except DecodeError as error:

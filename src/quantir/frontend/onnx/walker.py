@@ -29,7 +29,7 @@ from quantir.frontend.onnx.model import (
 )
 from quantir.frontend.onnx.ops.unsupported import node_proto, record_refusal, refuse, value_of_type
 from quantir.frontend.onnx.tensors import dtype_of, open_tensor
-from quantir.graph import Value
+from quantir.graph import DType, Value
 from quantir.graph.builder import MAX_OPS
 from quantir.graph.sizes import Emitter
 from quantir.shape_library import compatible, show
@@ -41,7 +41,11 @@ MAX_NESTING = 32
 Operators: TypeAlias = Mapping[tuple[str, str], Operator]
 Scope: TypeAlias = MutableMapping[str, Any]
 
-_UNNAMED = ("", "?", "None", "-1")  # What exporters write for a size that is related to no other.
+Declared: TypeAlias = tuple[str, DType, Sequence[int | str] | None]
+"""An input's name, its dtype, and if it has a rank, the size or the name of each axis."""
+
+UNKNOWN = "-1"
+_UNNAMED = ("", "?", "None", UNKNOWN)  # What exporters write for a size that is related to no other.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -67,15 +71,11 @@ def translate_model(
     Without `strict`, a node that cannot be translated gives no values, nor do those that depend on it.
     """
     graph, walker = model.proto.graph, _Walker(model, operators or {}, strict, emitter)
-    inputs, sizes = _declare_inputs(walker.builder, graph_inputs(graph), input_shapes or {})
+    declared = [_declared(info) for info in graph_inputs(graph)]
+    inputs, sizes = declare_inputs(walker.builder, declared, input_shapes or {})
     scope: dict[str, Any] = dict(inputs)
-    outputs = list(
-        zip(
-            (info.name for info in graph.output),
-            walker.run_graph(graph, scope, _Frame(opsets_of(model.proto))),
-            strict=True,
-        )
-    )
+    results = walker.run_graph(graph, scope, _Frame(opsets_of(model.proto)))
+    outputs = [(info.name, result) for info, result in zip(graph.output, results, strict=True)]
     for name, value in outputs:
         if strict and not isinstance(value, Value):
             raise UnsupportedError(f"the output {name!r} is a sequence; only tensors are supported")
@@ -88,11 +88,22 @@ def new_builder(emitter: Emitter | None) -> OnnxBuilder:
     return _Walker(Model(onnx.ModelProto(), None), {}, True, emitter).builder
 
 
-def _declare_inputs(
-    g: OnnxBuilder, declared: Sequence[onnx.ValueInfoProto], given: Mapping[str, Sequence[int]]
+def _declared(info: onnx.ValueInfoProto) -> Declared:
+    if not info.type.HasField("tensor_type"):
+        raise UnsupportedError(f"the input {info.name!r} is not a tensor")
+    tensor = info.type.tensor_type
+    dims = [
+        d.dim_value if d.HasField("dim_value") and d.dim_value >= 0 else as_text(d.dim_param)
+        for d in tensor.shape.dim
+    ]
+    return info.name, dtype_of(tensor.elem_type), dims if tensor.HasField("shape") else None
+
+
+def declare_inputs(
+    g: OnnxBuilder, declared: Sequence[Declared], given: Mapping[str, Sequence[int]]
 ) -> tuple[dict[str, Value], dict[str, Extent]]:
     """A dimension's name is one symbol wherever it appears, so fixing one input's shape may fix another's."""
-    names = [info.name for info in declared]
+    names = [name for name, *_ in declared]
     if unknown := [name for name in given if name not in names]:
         raise InputError(
             f"the model has no input {unknown[0]!r}; its inputs are {', '.join(map(repr, names))}"
@@ -101,36 +112,24 @@ def _declare_inputs(
         raise InvalidModelError("the model has two inputs of one name")
     sizes: dict[str, Extent] = {}
     inputs = {}
-    for info in sorted(declared, key=lambda info: info.name not in given):
-        if not info.type.HasField("tensor_type"):
-            raise UnsupportedError(f"the input {info.name!r} is not a tensor")
-        tensor = info.type.tensor_type
-        dims = [
-            d.dim_value if d.HasField("dim_value") and d.dim_value >= 0 else as_text(d.dim_param)
-            for d in tensor.shape.dim
-        ]
-        shape: list[Any] = [sizes.get(dim, dim) if isinstance(dim, str) else dim for dim in dims]
-        if info.name in given:
-            fixed = [int(size) for size in given[info.name]]
-            if tensor.HasField("shape") and not compatible(shape, fixed):
-                raise InputError(
-                    f"the input {info.name!r} has shape {show(shape)}, but {show(fixed)} was given"
-                )
+    for name, dtype, dims in sorted(declared, key=lambda each: each[0] not in given):
+        shape: list[Any] = [sizes.get(dim, dim) if isinstance(dim, str) else dim for dim in dims or ()]
+        if name in given:
+            fixed = [int(size) for size in given[name]]
+            if dims is not None and not compatible(shape, fixed):
+                raise InputError(f"the input {name!r} has shape {show(shape)}, but {show(fixed)} was given")
             shape = fixed
-        elif not tensor.HasField("shape"):
-            raise UnsupportedError(
-                f"the input {info.name!r} declares no rank. Give an example input or a shape."
-            )
-        hints = [
-            f"{as_text(info.name)}_{axis}" if size in _UNNAMED else size for axis, size in enumerate(shape)
-        ]
-        value = inputs[info.name] = g.unknown(dtype_of(tensor.elem_type), hints)
+        elif dims is None:
+            raise UnsupportedError(f"the input {name!r} declares no rank. Give an example input or a shape.")
+        hints = [f"{as_text(name)}_{axis}" if size in _UNNAMED else size for axis, size in enumerate(shape)]
+        with g.at(as_text(name), "input"):
+            value = inputs[name] = g.unknown(dtype, hints)
         named = zip(dims or shape, value.shape, strict=True)
         value.shape = tuple(
             sizes.setdefault(d, n) if isinstance(d, str) and d not in _UNNAMED else n for d, n in named
         )
-        if info.name in given and list(value.shape) != shape:
-            raise InputError(f"the input {info.name!r} has shape {show(dims)}, but {show(shape)} was given")
+        if name in given and list(value.shape) != shape:
+            raise InputError(f"the input {name!r} has shape {show(dims or ())}, but {show(shape)} was given")
     for name in names:
         g.emitter.declare(inputs[name], as_text(name))
     return {name: inputs[name] for name in names}, sizes
@@ -200,27 +199,16 @@ class _Walker:
         }
         given = {name: attribute for name, attribute in attributes.items() if attribute is not None}
         domain, inputs = domain_of(node.domain), [scope[name] if name else None for name in node.input]
-        if (function := self.functions.get((domain, node.op_type, node.overload))) and (
-            domain,
-            node.op_type,
-        ) not in self.operators:
+        function = self.functions.get((domain, node.op_type, node.overload))
+        if function and (domain, node.op_type) not in self.operators:
             schemas.check_function_call(function, given, inputs)
-            return self.run_function(
-                function,
-                inputs,
-                _Frame({**frame.opsets, **opsets_of(function)}, given, depth=frame.depth + 1),
-            )
+            inner = _Frame({**frame.opsets, **opsets_of(function)}, given, depth=frame.depth + 1)
+            return self.run_function(function, inputs, inner)
         if domain == "" and domain not in frame.opsets:
             raise InvalidModelError("the model does not import the standard operator set")
         decoded = {name: self.decode(attribute) for name, attribute in given.items()}
-        call = Call(
-            domain,
-            node.op_type,
-            frame.opsets.get(domain, 1),
-            inputs,
-            decoded,
-            [bool(name) for name in node.output],
-        )
+        wanted = [bool(name) for name in node.output]
+        call = Call(domain, node.op_type, frame.opsets.get(domain, 1), inputs, decoded, wanted)
         schema = schemas.find_schema(domain, call.op, call.opset)
         if schema is not None and frame.named:
             schemas.check_call(call, given, schema)

@@ -9,21 +9,21 @@ from pathlib import Path
 from typing import Any
 
 from quantir.arithmetic import Array
-from quantir.errors import Error, InputError, InvalidModelError, UnsupportedError
+from quantir.errors import Error, InvalidModelError, UnsupportedError
 from quantir.frontend.calls import Call
 from quantir.frontend.imported import Imported
 from quantir.frontend.onnx.builder import OnnxBuilder
 from quantir.frontend.onnx.importer import example_shapes, import_with
-from quantir.frontend.onnx.walker import Translated, new_builder
+from quantir.frontend.onnx.model import read_graph_file
+from quantir.frontend.onnx.walker import UNKNOWN, Translated, declare_inputs, new_builder
 from quantir.frontend.paddle.inert import acknowledge_inert
 from quantir.frontend.paddle.ops import operators
 from quantir.frontend.paddle.parameters import read_parameters
 from quantir.frontend.paddle.pdmodel import read_pdmodel
 from quantir.frontend.paddle.pir import read_pir
-from quantir.frontend.paddle.program import Input, Op, Operand, Program
+from quantir.frontend.paddle.program import Op, Operand, Program
 from quantir.graph import Value
 from quantir.graph.sizes import Emitter
-from quantir.shape_library import show
 
 MAX_GRAPH_BYTES = 2**29
 _MOST_LISTED = 20
@@ -45,25 +45,17 @@ def import_paddle(
 
 
 def read_program(path: Path) -> Program:
+    data = read_graph_file(
+        path, MAX_GRAPH_BYTES, f"a Paddle graph: those are under {MAX_GRAPH_BYTES >> 20} MiB"
+    )
     try:
-        if not path.is_file():
-            raise InvalidModelError("it is not a file" if path.exists() else "it does not exist")
-        if path.stat().st_size > MAX_GRAPH_BYTES:
-            raise InvalidModelError(f"it is not a Paddle graph: those are under {MAX_GRAPH_BYTES >> 20} MiB")
-        data = path.read_bytes()
-        if data.startswith(b"version https://git-lfs"):
-            raise InvalidModelError("it is a Git LFS pointer, not a model. Run `git lfs pull`.")
         program = read_pir(data) if path.suffix.lower() == ".json" else read_pdmodel(data)
-        if not program.outputs:
-            raise InvalidModelError(
-                "it has no fetch op, so it is not an inference model. Save it with paddle.jit.save."
-            )
-        if len({item.name for item in program.inputs}) < len(program.inputs):
-            raise InvalidModelError("it has two inputs of one name")
-    except OSError as error:
-        raise InvalidModelError(f"cannot read {path}: {error.strerror}") from error
     except Error as error:
         raise type(error)(f"{path}: {error}") from error
+    if not program.outputs:
+        raise InvalidModelError(
+            f"{path} has no fetch op, so it is not an inference model. Save it with paddle.jit.save."
+        )
     return program
 
 
@@ -86,14 +78,10 @@ def translate_program(
     emitter: Emitter | None = None,
 ) -> Translated:
     g, translations = new_builder(emitter), operators()
-    names = [item.name for item in program.inputs]
-    if unknown := [name for name in shapes if name not in names]:
-        raise InputError(
-            f"the model has no input {unknown[0]!r}; its inputs are {', '.join(map(repr, names))}"
-        )
-    inputs = {item.name: _declare(g, item, shapes.get(item.name)) for item in program.inputs}
-    for name, value in inputs.items():
-        g.emitter.declare(value, name)
+    declared = [
+        (item.name, item.dtype, [UNKNOWN if n == -1 else n for n in item.shape]) for item in program.inputs
+    ]
+    inputs, _ = declare_inputs(g, declared, shapes)
     scope = _Scope(g, program)
     scope.values |= {item.variable: g.constant(arrays[item.name]) for item in program.parameters}
     scope.values |= {item.variable: inputs[item.name] for item in program.inputs}
@@ -116,16 +104,6 @@ def translate_program(
         if not isinstance(value, Value):
             raise UnsupportedError(f"the output {name!r} is a list; only tensors are supported")
     return Translated(inputs, outputs, values={}, sizes={})
-
-
-def _declare(g: OnnxBuilder, item: Input, given: Sequence[int] | None) -> Value:
-    if given is None:
-        sizes = [f"{item.name}_{axis}" if size == -1 else size for axis, size in enumerate(item.shape)]
-        with g.at(item.name, "input"):
-            return g.unknown(item.dtype, sizes)
-    if len(given) != len(item.shape) or any(a not in (-1, b) for a, b in zip(item.shape, given, strict=True)):
-        raise InputError(f"the input {item.name!r} has shape {show(item.shape)}, but {show(given)} was given")
-    return g.unknown(item.dtype, given)
 
 
 class _Scope:

@@ -12,12 +12,23 @@ from quantir.frontend.onnx.builder import OnnxBuilder, Operator
 from quantir.frontend.onnx.ops.contractions import int_matmul
 from quantir.frontend.onnx.ops.indexing import look_up
 from quantir.frontend.onnx.ops.qoperators import rescale
-from quantir.frontend.onnx.ops.reductions import require_all
 from quantir.graph import Value
 from quantir.graph.attention import attend
 from quantir.graph.casts import cast
 from quantir.graph.contractions import add_bias, matmul
-from quantir.graph.movement import along, concatenate, narrow, split, squeeze, transpose, unsqueeze
+from quantir.graph.movement import (
+    along,
+    concatenate,
+    narrow,
+    select,
+    split,
+    squeeze,
+    stack,
+    take_along,
+    transpose,
+    unsqueeze,
+)
+from quantir.graph.reductions import require_all
 from quantir.shape_library import show
 from quantir.shape_library.symbolic import Extent, maximum
 
@@ -75,11 +86,7 @@ def _self_attention(
         earlier = [squeeze(g, part, [0]) for part in split(g, past, 0, [1, 1])]
         key, value = concatenate(g, [earlier[0], key], 2), concatenate(g, [earlier[1], value], 2)
     result = _attend(g, call, [query, key, value], key.shape[2] - query.shape[2], mask, bias)
-    return (
-        [result, concatenate(g, [unsqueeze(g, x, [0]) for x in (key, value)], 0)]
-        if call.wants(1)
-        else [result]
-    )
+    return [result, stack(g, [key, value], 0)] if call.wants(1) else [result]
 
 
 def _attention(g: OnnxBuilder, call: Call) -> list[Value]:
@@ -117,9 +124,8 @@ def _rotate(g: OnnxBuilder, x: Value, positions: Value, cos: Value, sin: Value, 
     turned, kept = split(g, x, 3, [2 * pairs, size - 2 * pairs])
     axis = 4 if interleaved else 3
     turned = g.reshape(turned, [*x.shape[:3], *((pairs, 2) if interleaved else (2, pairs))])
-    a, b = (squeeze(g, part, [axis]) for part in split(g, turned, axis, [1, 1]))
-    parts = (a * cos - b * sin, b * cos + a * sin)
-    turned = concatenate(g, [unsqueeze(g, part, [axis]) for part in parts], axis)
+    a, b = (select(g, turned, axis, i) for i in range(2))
+    turned = stack(g, [a * cos - b * sin, b * cos + a * sin], axis)
     return concatenate(g, [g.reshape(turned, [*turned.shape[:3], 2 * pairs]), kept], 3)
 
 
@@ -146,7 +152,7 @@ def _cached(g: OnnxBuilder, past: Value | None, new: Value, start: Value, total:
     source = g.where(slot < start, slot, slot - start + past.shape[2])
     last = g.holding(joined.shape[2] - 1)
     indices = g.broadcast(g.map("minimum", source, last), [*joined.shape[:2], total, joined.shape[3]])
-    return g.where(source <= last, g.op("GatherElements", joined, indices, axis=2), 0)
+    return g.where(source <= last, take_along(g, joined, indices, 2), 0)
 
 
 _PLAIN_GROUP_QUERY = (
@@ -200,11 +206,11 @@ def _group_query_attention(g: OnnxBuilder, call: Call) -> list[Value]:
     slot = g.iota(key.shape[2])
     visible = slot < end
     if call.get("causal", 1):
-        visible = visible & (slot <= position)
+        visible &= slot <= position
     if (window := call.get("local_window_size", -1)) == 0:
         raise UnsupportedError("local_window_size=0 hides every key. Export it with -1 for no window.")
     if window > 0:
-        visible = visible & (slot > g.map("minimum", position, end - 1) - window)
+        visible &= slot > g.map("minimum", position, end - 1) - window
     masks = [call.optional(10), visible]
     result = attend(g, [query, key, value], masks, call.get("scale") or None, call.get("softcap", 0))
     return [_merged(g, result), key, value]

@@ -100,7 +100,7 @@ def _gather_block_quantized(g: OnnxBuilder, call: Call) -> Value:
     )
 
     rows = table.shape[axis]
-    inside = g.clip(indices, g.holding(-rows, indices.dtype), g.holding(rows - 1, indices.dtype))
+    inside = g.clip(indices, -rows, rows - 1)
     valid = g.reshape(inside.equals(indices), (*indices.shape, *[1] * (table.rank - axis - 1)))
     return g.where(valid, gather(g, table, inside, axis), 0)
 

@@ -10,6 +10,7 @@ from quantir.errors import InvalidModelError, ShapeError
 from quantir.frontend.calls import Call
 from quantir.frontend.onnx.builder import OnnxBuilder, Operator
 from quantir.graph import Value
+from quantir.graph.contractions import matmul
 from quantir.graph.movement import along, transpose
 from quantir.graph.reductions import reduce
 from quantir.shape_library.symbolic import product
@@ -35,9 +36,8 @@ def _keep(g: OnnxBuilder, term: Term, wanted: Collection[str]) -> Term:
             positions = g.iota(g.same(x.shape[first], x.shape[axis], f"the axes {label!r} differ"))
             x = g.where(g.map("equal", *(along(g, positions, i, x.rank) for i in (first, axis))), x, 0)
     kept = [axis for axis, label in enumerate(labels) if label in wanted and labels.index(label) == axis]
-    return reduce(g, "add", x, [i for i in range(x.rank) if i not in kept], keep=False), [
-        labels[i] for i in kept
-    ]
+    total = reduce(g, "add", x, [i for i in range(x.rank) if i not in kept], keep=False)
+    return total, [labels[i] for i in kept]
 
 
 def _contract(g: OnnxBuilder, left: Term, right: Term, wanted: Collection[str]) -> Term:
@@ -46,24 +46,19 @@ def _contract(g: OnnxBuilder, left: Term, right: Term, wanted: Collection[str]) 
     shared = [label for label in left[1] if label in right[1]]
     for label in shared:
         (sizes[label],) = g.common_shape((left[0].shape[left[1].index(label)],), (sizes[label],))
-    batch, summed = (
-        [label for label in shared if label in wanted],
-        [label for label in shared if label not in wanted],
-    )
+    batch = [label for label in shared if label in wanted]
+    summed = [label for label in shared if label not in wanted]
     rows, columns = ([label for label in labels if label not in shared] for _, labels in (left, right))
 
     def matrices(term: Term, *groups: list[str]) -> Value:
         order = [*batch, *groups[0], *groups[1]]
-        x = g.broadcast(
-            transpose(g, term[0], [term[1].index(label) for label in order]),
-            [sizes[label] for label in order],
-        )
-        return g.reshape(
-            x, [*x.shape[: len(batch)], *(product([sizes[label] for label in group]) for group in groups)]
-        )
+        x = transpose(g, term[0], [term[1].index(label) for label in order])
+        x = g.broadcast(x, [sizes[label] for label in order])
+        merged = [product([sizes[label] for label in group]) for group in groups]
+        return g.reshape(x, [*x.shape[: len(batch)], *merged])
 
     labels = [*batch, *rows, *columns]
-    result = g.op("MatMul", matrices(left, rows, summed), matrices(right, summed, columns))
+    result = matmul(g, matrices(left, rows, summed), matrices(right, summed, columns))
     return g.reshape(result, [sizes[label] for label in labels]), labels
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import operator
 
 import numpy as np
 
@@ -13,6 +14,7 @@ from quantir.frontend.onnx.builder import OnnxBuilder, Operator
 from quantir.frontend.onnx.tensors import dtype_of
 from quantir.graph import SMALL, Value
 from quantir.graph.casts import cast, widened
+from quantir.graph.numerics import integer_power, is_nan
 from quantir.shape_library.symbolic import at_most
 
 _SAME_NAME = (
@@ -55,26 +57,11 @@ def _variadic(g: OnnxBuilder, call: Call) -> Value:
     return total / len(call.inputs) if call.op == "Mean" else total
 
 
-def _integer_power(g: OnnxBuilder, x: Value, exponent: Value) -> Value:
-    """By squaring, since float64 holds only 53 bits. A negative power is truncated, so mostly 0.
-
-    Only -1, 0 and 1 have a power past the 63rd that fits, and for them the exponent's parity decides.
-    """
-    odd = exponent & 1
-    bits = g.map("minimum", g.map("maximum", exponent, odd), odd + 62)
-    result, square = g.constant(1, x.dtype), x
-    for bit in range(6):
-        clear = (bits & 1 << bit).equals(0)
-        result, square = (result * g.where(clear, 1, square), square * square)
-    unit = abs(x).equals(1)
-    return g.where(unit | (exponent >= 0), result, 0)
-
-
 def _power(g: OnnxBuilder, call: Call) -> Value:
     x, exponent = call[0], call[1]
     known = exponent.scalar() if exponent.rank <= x.rank else None
     if known in (1, 2, 3):
-        return functools.reduce(lambda a, b: a * b, [x] * int(known))
+        return functools.reduce(operator.mul, [x] * int(known))
     if known == 0.5 and x.is_float:
         return g.map("sqrt", x)
     if x.is_float:
@@ -86,7 +73,8 @@ def _power(g: OnnxBuilder, call: Call) -> Value:
             result = g.where(flipped, -result, result)
         return cast(g, result, x.dtype)
     if not exponent.is_float:
-        return _integer_power(g, x, exponent)
+        # Only -1, 0 and 1 have a power past the 63rd that fits, and for them the exponent's parity decides.
+        return integer_power(g, x, g.map("minimum", exponent, (exponent & 1) + 62), bits=6)
     return cast(g, g.map("power", cast(g, x, np.float64), cast(g, exponent, np.float64)), x.dtype)
 
 
@@ -140,19 +128,7 @@ def _gelu(g: OnnxBuilder, call: Call) -> Value:
 
 def _softplus(g: OnnxBuilder, call: Call) -> Value:
     """max(x, 0) + log(1 + exp(-|x|)), which cannot overflow."""
-    x = call[0]
-    tail = g.map("log1p", g.map("exp", -abs(x)))
-    return g.op("Relu", x) + tail
-
-
-def _sign(g: OnnxBuilder, call: Call) -> Value:
-    x = call[0]
-    return g.where(x > 0, 1, g.where(x < 0, -1, x))
-
-
-def _is_nan(g: OnnxBuilder, call: Call) -> Value:
-    x = widened(g, call[0])
-    return g.map("not_equal", x, x)
+    return g.map("maximum", call[0], 0) + g.map("log1p", g.map("exp", -abs(call[0])))
 
 
 def _is_infinite(g: OnnxBuilder, call: Call) -> Value:
@@ -186,7 +162,7 @@ OPERATORS: dict[str, Operator] = {
     ),
     "HardSwish": lambda g, call: call[0] * _hard_sigmoid(g, call[0], 1 / 6, 0.5),
     "IsInf": _is_infinite,
-    "IsNaN": _is_nan,
+    "IsNaN": lambda g, call: is_nan(g, call[0]),
     "LeakyRelu": lambda g, call: _leaky(g, call[0], call.get("alpha", _single(0.01))),
     "Mod": _modulo,
     "Pow": _power,
@@ -194,7 +170,7 @@ OPERATORS: dict[str, Operator] = {
     "Reciprocal": lambda g, call: 1 / call[0],
     "Relu": lambda g, call: g.map("maximum", call[0], 0),
     "Shrink": _shrink,
-    "Sign": _sign,
+    "Sign": lambda g, call: g.where(call[0] > 0, 1, g.where(call[0] < 0, -1, call[0])),
     "Softplus": _softplus,
     "Where": lambda g, call: g.where(call[0], call[1], call[2]),
 }

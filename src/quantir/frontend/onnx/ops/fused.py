@@ -12,12 +12,12 @@ from quantir.frontend.onnx.builder import OnnxBuilder, Operator
 from quantir.frontend.onnx.ops import contractions
 from quantir.frontend.onnx.ops.contractions import scaled
 from quantir.frontend.onnx.ops.indexing import gather, look_up
-from quantir.frontend.onnx.ops.reductions import affine
 from quantir.graph import Value
 from quantir.graph.casts import cast
 from quantir.graph.composites import normalize, statistics
 from quantir.graph.contractions import add_bias, matmul
 from quantir.graph.movement import move_axis
+from quantir.graph.normalization import affine
 from quantir.graph.reductions import reduce
 
 _EPSILON = 1e-12
@@ -69,7 +69,9 @@ def _skip_layer_norm(g: OnnxBuilder, call: Call) -> list[Value | None]:
     centre = call.op == "SkipLayerNormalization"
     total = add_bias(g, call[0], call.optional(4 if centre else 3)) + call[1]
     settings = total, [-1], call.get("epsilon", _EPSILON), centre
-    result = affine(g, normalize(g, *settings), call[2], call.optional(3) if centre else None)
+    result = affine(
+        g, cast(g, normalize(g, *settings), call[2].dtype), call[2], call.optional(3) if centre else None
+    )
     return [result, *(statistics(g, *settings) if any(call.outputs[1:3]) else [None, None]), total]
 
 
@@ -88,11 +90,7 @@ def _embed(
     lengths = g.broadcast(g.constant(np.int32(0)), ids.shape[:1])
     if mask is not None:
         lengths = reduce(g, "add", cast(g, mask.equals(1), np.int32), [1], keep=False)
-    return [
-        affine(g, normalize(g, total, [-1], call.get("epsilon", _EPSILON)), gamma, beta),
-        lengths,
-        total,
-    ]
+    return [affine(g, normalize(g, total, [-1], call.get("epsilon", _EPSILON)), gamma, beta), lengths, total]
 
 
 def _embed_layer_norm(g: OnnxBuilder, call: Call) -> list[Value]:

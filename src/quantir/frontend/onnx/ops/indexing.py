@@ -15,7 +15,17 @@ from quantir.frontend.onnx.tensors import dtype_of
 from quantir.graph import SMALL, Value
 from quantir.graph.casts import cast, widened
 from quantir.graph.indexing import INDEXED, Gather
-from quantir.graph.movement import along, extend, narrow, squeeze, take, take_along, unsqueeze
+from quantir.graph.movement import (
+    along,
+    extend,
+    extend_by_copies,
+    narrow,
+    select,
+    take,
+    take_along,
+    unsqueeze,
+)
+from quantir.graph.reductions import require_all
 from quantir.shape_library import show
 from quantir.shape_library.movement import axes_in, axis_in
 from quantir.shape_library.symbolic import Extent, at_most, maximum, product
@@ -31,7 +41,7 @@ def flat_index(g: OnnxBuilder, indices: Sequence[Value], sizes: Sequence[Extent]
 
 def coordinates_of(g: OnnxBuilder, flat: Value, sizes: Sequence[Extent]) -> list[Value]:
     """The index on each axis, of positions in row-major order."""
-    return [flat / product(sizes[axis + 1 :]) % size for axis, size in enumerate(sizes)]
+    return [flat / product(list(sizes[axis + 1 :])) % size for axis, size in enumerate(sizes)]
 
 
 def from_front(g: OnnxBuilder, indices: Value, size: Extent) -> Value:
@@ -107,9 +117,7 @@ def _range(g: OnnxBuilder, call: Call) -> Value:
         first, last, stride = (cast(g, value, np.float64) for value in (start, limit, delta))
         steps = g.map("ceil", (last - first) / stride)
         finite = abs(steps) < 2.0**62
-        g.require_at_most(
-            1, g.extents(cast(g, finite, np.int64))[0], "its delta is 0, or a bound is not finite"
-        )
+        require_all(g, finite, "its delta is 0, or a bound is not finite")
         count = maximum(g.extents(cast(g, g.where(finite, steps, 0), np.int64))[0], 0)
     result = cast(g, g.iota(count), start.dtype)
     result = result if step == 1 else result * delta
@@ -124,22 +132,14 @@ def _diagonals(g: OnnxBuilder, height: Extent, width: Extent) -> Value:
 def _triangle(g: OnnxBuilder, call: Call) -> Value:
     x, shift = call[0], call.optional(1)
     *_, height, width = x.shape
-    relation = "GreaterOrEqual" if call.get("upper", 1) else "LessOrEqual"
-    keep = g.op(relation, _diagonals(g, height, width), g.reshape(shift, []) if shift else 0)
-    return g.where(keep, x, 0)
+    above, border = _diagonals(g, height, width), g.reshape(shift, []) if shift else 0
+    return g.where(above >= border if call.get("upper", 1) else above <= border, x, 0)
 
 
 def _eye_like(g: OnnxBuilder, call: Call) -> Value:
     height, width = call[0].shape
     dtype = dtype_of(code) if (code := call.get("dtype")) else call[0].dtype
     return cast(g, _diagonals(g, height, width).equals(call.get("k", 0)), dtype)
-
-
-def pad(g: OnnxBuilder, x: Value, low: Sequence[Extent], high: Sequence[Extent], filler: Value) -> Value:
-    """Surround `x` with a constant. A negative amount crops."""
-    return _crop(
-        g, extend(g, x, [maximum(n, 0) for n in low], [maximum(n, 0) for n in high], filler), low, high
-    )
 
 
 def _crop(g: OnnxBuilder, x: Value, low: Sequence[Extent], high: Sequence[Extent]) -> Value:
@@ -151,22 +151,9 @@ def _crop(g: OnnxBuilder, x: Value, low: Sequence[Extent], high: Sequence[Extent
     return x
 
 
-def _source_of_padding(g: OnnxBuilder, mode: str, size: Extent, before: Extent, after: Extent) -> Value:
-    """For each index of a padded axis, the index that it copies."""
-    position = g.iota(size + before + after) - before
-    last = g.holding(size - 1)
-    if mode == "edge":
-        return g.clip(position, 0, last)
-    if mode == "wrap":
-        return g.op("Mod", position, g.holding(size))
-    if mode == "reflect":
-        phase = g.op("Mod", position, g.holding(maximum(2 * size - 2, 1)))
-        return last - abs(phase - last)
-    raise InvalidModelError(f"its mode is {mode!r}, but must be constant, edge, reflect or wrap")
-
-
 def _pad(g: OnnxBuilder, call: Call) -> Value:
-    x, mode = call[0], call.get("mode", "constant")
+    """A negative amount crops. The modes that copy elements copy what is left after that."""
+    x, mode = call[0], call.choice("mode", "constant", "edge", "reflect", "wrap")
     amounts = call.get("pads") or g.extents(call[1])
     axes = axes_in(listed(g, call, "axes", 3) or range(x.rank), x.rank)
     if len(amounts) != 2 * len(axes):
@@ -175,30 +162,25 @@ def _pad(g: OnnxBuilder, call: Call) -> Value:
         [half[axes.index(i)] if i in axes else 0 for i in range(x.rank)]
         for half in (amounts, amounts[len(axes) :])
     )
+    before, after = ([maximum(amount, 0) for amount in half] for half in (low, high))
     if mode == "constant":
-        filler = call.optional(2)
-        return pad(
-            g,
-            x,
-            low,
-            high,
-            filler if filler and filler.count != 0 else g.constant(call.get("value", 0), x.dtype),
-        )
-    call.ignore("value", 2)  # The other modes copy elements.
+        given = call.optional(2)
+        filler = given if given and given.count != 0 else g.constant(call.get("value", 0), x.dtype)
+        return _crop(g, extend(g, x, before, after, filler), low, high)
+    call.ignore("value", 2)
     x = _crop(g, x, low, high)
     for axis in axes:
-        before, after = maximum(low[axis], 0), maximum(high[axis], 0)
-        if before != 0 or after != 0:
-            x = gather(g, x, _source_of_padding(g, mode, x.shape[axis], before, after), axis)
+        if before[axis] != 0 or after[axis] != 0:
+            x = extend_by_copies(g, x, axis, mode, before[axis], after[axis])
     return x
 
 
 def _one_hot(g: OnnxBuilder, call: Call) -> Value:
-    indices, depth = cast(g, call[0], np.int64), g.reshape(cast(g, call[1], np.int64), [])
+    indices, (depth,) = cast(g, call[0], np.int64), g.extents(g.reshape(cast(g, call[1], np.int64), []))
     axis = axis_in(call.get("axis", -1), indices.rank + 1)
-    indices = g.op("Unsqueeze", g.where(indices < 0, indices + depth, indices), axes=[axis])
-    off, on = (squeeze(g, narrow(g, g.reshape(call[2], [2]), 0, i, 1), [0]) for i in range(2))
-    return g.where(indices.equals(along(g, g.iota(g.extents(depth)[0]), axis, indices.rank)), on, off)
+    indices = unsqueeze(g, from_front(g, indices, depth), [axis])
+    off, on = (select(g, g.reshape(call[2], [2]), 0, i) for i in range(2))
+    return g.where(indices.equals(along(g, g.iota(depth), axis, indices.rank)), on, off)
 
 
 OPERATORS: dict[str, Operator] = {

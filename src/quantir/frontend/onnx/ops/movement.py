@@ -11,7 +11,7 @@ from quantir.frontend.calls import Call
 from quantir.frontend.onnx.builder import OnnxBuilder, Operator
 from quantir.graph import Value
 from quantir.graph.builder import MAX_ELEMENTS
-from quantir.graph.movement import concatenate, narrow, split, squeeze, transpose, unsqueeze
+from quantir.graph.movement import concatenate, narrow, split, squeeze, tile, transpose, unsqueeze
 from quantir.shape_library import show
 from quantir.shape_library.movement import (
     axes_in,
@@ -90,11 +90,7 @@ def _tile(g: OnnxBuilder, call: Call) -> Value:
     x, repeats = call[0], g.extents(call[1])
     if len(repeats) != x.rank:
         raise ShapeError(f"it has {len(repeats)} repeats for {x.rank} axes")
-    for repeat in repeats:
-        g.require_at_most(0, repeat, "a repeat is negative")
-    spaced = g.reshape(x, [n for size, repeat in zip(x.shape, repeats, strict=True) for n in (1, size)])
-    tiled = g.broadcast(spaced, [n for pair in zip(repeats, x.shape, strict=True) for n in pair])
-    return g.reshape(tiled, [a * b for a, b in zip(tiled.shape[::2], tiled.shape[1::2], strict=True)])
+    return tile(g, x, repeats)
 
 
 def _depth_to_space(g: OnnxBuilder, call: Call) -> Value:

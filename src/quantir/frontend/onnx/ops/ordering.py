@@ -8,7 +8,7 @@ from quantir.frontend.onnx.builder import OnnxBuilder, Operator
 from quantir.graph import Value
 from quantir.graph.casts import cast, widened
 from quantir.graph.movement import along, extend, narrow, reverse, squeeze, take_along
-from quantir.graph.reductions import argsort, reduce, scan
+from quantir.graph.reductions import argsort, position_of, reduce, scan
 from quantir.shape_library.movement import axis_in
 from quantir.shape_library.symbolic import Extent
 
@@ -38,7 +38,7 @@ def _cumulative_sum(g: OnnxBuilder, call: Call) -> Value:
         return running_sum(g, x, axis_in(axis, x.rank), *options)
     for low, high in ((-x.rank, axis), (axis, x.rank - 1)):
         g.require_at_most(low, high, f"its axis is out of range for rank {x.rank}")
-    result, chosen = running_sum(g, x, 0, *options), g.op("Mod", g.holding(axis), x.rank)
+    result, chosen = running_sum(g, x, 0, *options), g.holding(axis) % x.rank
     for other in range(1, x.rank):
         result = g.where(chosen.equals(other), running_sum(g, x, other, *options), result)
     return result
@@ -61,26 +61,16 @@ def _hardmax(g: OnnxBuilder, call: Call) -> Value:
     axis = axis_in(call.get("axis", -1 if call.opset >= 13 else 1), x.rank)
     rows = x if call.opset >= 13 else g.op("Flatten", x, axis=axis)
     axis = axis if call.opset >= 13 else 1
-    first = _position_of_extremum(g, "maximum", rows, axis)
+    first = position_of(g, rows, reduce(g, "maximum", widened(g, rows), [axis]), axis)
     hot = first.equals(along(g, g.iota(rows.shape[axis]), axis, rows.rank))
     return g.reshape(cast(g, hot, x.dtype), x.shape)
-
-
-def _position_of_extremum(g: OnnxBuilder, combine: str, x: Value, axis: int, last: bool = False) -> Value:
-    """Where the first or last maximum or minimum is, with the axis kept. A NaN counts as either."""
-    x = widened(g, x)
-    found = x.equals(reduce(g, combine, x, [axis]))
-    found = found | g.op("IsNaN", x) if x.is_float else found
-    elsewhere = g.holding(0 if last else x.shape[axis] - 1)
-    positions = g.where(found, along(g, g.iota(x.shape[axis]), axis, x.rank), elsewhere)
-    return reduce(g, "maximum" if last else "minimum", positions, [axis])
 
 
 def _arg_extremum(g: OnnxBuilder, call: Call) -> Value:
     x, axis = call[0], axis_in(call.get("axis", 0), call[0].rank)
     g.require_at_most(1, x.shape[axis], f"axis {axis} is empty, so it has no extremum")
-    function = "maximum" if call.op == "ArgMax" else "minimum"
-    result = _position_of_extremum(g, function, x, axis, call.get("select_last_index", 0))
+    extreme = reduce(g, "maximum" if call.op == "ArgMax" else "minimum", widened(g, x), [axis])
+    result = position_of(g, x, extreme, axis, call.get("select_last_index", 0))
     return result if call.get("keepdims", 1) else squeeze(g, result, [axis])
 
 

@@ -10,20 +10,18 @@ from typing import Any, TypeAlias
 from quantir.errors import InvalidModelError
 from quantir.frontend.calls import Call
 from quantir.frontend.onnx.builder import OnnxBuilder, Operator
-from quantir.frontend.onnx.ops.indexing import gather
 from quantir.frontend.onnx.ops.movement import require_shape
 from quantir.frontend.onnx.ops.qoperators import dynamic_matmul
-from quantir.frontend.onnx.ops.reductions import require_all
 from quantir.frontend.onnx.ops.unsupported import record_refusal
 from quantir.graph import Value
 from quantir.graph.contractions import add_bias, matmul
-from quantir.graph.movement import along, concatenate, move_axis, split, unsqueeze
-from quantir.graph.recurrent import lstm_cell
+from quantir.graph.movement import along, move_axis, select, split, stack
+from quantir.graph.recurrent import Activation, lstm_cell
+from quantir.graph.reductions import require_all
 from quantir.shape_library.symbolic import Extent
 
 MAX_LENGTH = 256
 
-Activation: TypeAlias = Callable[[Value], Value]
 
 _DIRECTIONS = {"forward": (False,), "reverse": (True,), "bidirectional": (False, True)}
 _X, _W, _R, _BIAS, _LENGTHS, _HIDDEN, _CELL, _PEEPHOLES = range(8)
@@ -75,11 +73,11 @@ class _Direction:
 
     def own(self, position: int, axis: int = 0) -> Value | None:
         given = self.call.optional(position)
-        return given and gather(self.g, given, self.g.constant(self.index), axis)
+        return given and select(self.g, given, axis, self.index)
 
     def projection(self, position: int) -> Callable[[Value], Value]:
         """The product with W or R. DynamicQuantizeLSTM has a scale and a zero point for each."""
-        weight = gather(self.g, self.call[position], self.g.constant(self.index), 0)
+        weight = select(self.g, self.call[position], 0, self.index)
         scale, zero_point = self.own(6 + 2 * position), self.own(7 + 2 * position)
         if scale is None:
             return lambda rows: matmul(self.g, rows, weight, transpose_rhs=True)
@@ -97,7 +95,7 @@ class _Direction:
 
     def gate(self, which: int, x: Value) -> Value:
         clip = self.call.get("clip")
-        return self.activations[which](x if clip is None else self.g.op("Clip", x, -clip, clip))
+        return self.activations[which](x if clip is None else self.g.clip(x, -clip, clip))
 
 
 Cell: TypeAlias = tuple[Value, Callable[..., list[Value]]]
@@ -112,7 +110,7 @@ def _rnn(g: OnnxBuilder, d: _Direction, x: Value) -> Cell:
 
 def _gru(g: OnnxBuilder, d: _Direction, x: Value) -> Cell:
     sizes, (input_bias, bias) = [2 * d.size, d.size], d.biases(3)
-    weights = split(g, gather(g, d.call[_R], g.constant(d.index), 0), 0, sizes)
+    weights = split(g, select(g, d.call[_R], 0, d.index), 0, sizes)
     biases = split(g, bias, 0, sizes) if bias else [None, None]
 
     def recur(part: int, rows: Value) -> Value:
@@ -135,11 +133,7 @@ def _lstm(g: OnnxBuilder, d: _Direction, x: Value) -> Cell:
     """As in ONNX Runtime, `clip` bounds the gates and not the cell."""
     recur, weights = d.projection(_R), d.own(_PEEPHOLES)
     peepholes = [split(g, weights, 0, [d.size] * 3)[i] for i in (0, 2, 1)] if weights else []
-    activations: list[Activation] = [
-        functools.partial(d.gate, 0),
-        functools.partial(d.gate, 1),
-        d.activations[2],
-    ]
+    activations: list[Activation] = [lambda x: d.gate(0, x), lambda x: d.gate(1, x), d.activations[2]]
 
     def step(inputs: Value, hidden: Value, cell: Value) -> list[Value]:
         admit, output, forget, candidate = split(g, inputs + recur(hidden), 1, [d.size] * 4)
@@ -178,10 +172,10 @@ def _unroll(g: OnnxBuilder, kind: _Kind, d: _Direction, x: Value, times: Sequenc
         return g.where(along(g, time < lengths, 0, 2), value, otherwise)
 
     for time in times:
-        following = step(gather(g, inputs, g.constant(time), 0), *states)
-        outputs[time] = unsqueeze(g, while_running(time, following[0], 0), [0])
+        following = step(select(g, inputs, 0, time), *states)
+        outputs[time] = while_running(time, following[0], 0)
         states = [while_running(time, new, old) for new, old in zip(following, states, strict=True)]
-    return [concatenate(g, [outputs[t] for t in sorted(times)], 0), *(while_running(0, s, 0) for s in states)]
+    return [stack(g, [outputs[t] for t in sorted(times)], 0), *(while_running(0, s, 0) for s in states)]
 
 
 def _check_inputs(g: OnnxBuilder, call: Call, kind: _Kind, length: Extent, state: Sequence[Extent]) -> None:
@@ -193,7 +187,7 @@ def _check_inputs(g: OnnxBuilder, call: Call, kind: _Kind, length: Extent, state
             wanted = shapes.get(position, [directions, *given.shape[1:]])
             require_shape(g, given, wanted, f"its input {position}")
     if (lengths := call.optional(_LENGTHS)) is not None:
-        inside = g.clip(lengths, 0, g.holding(length, lengths.dtype)).equals(lengths)
+        inside = g.clip(lengths, 0, length).equals(lengths)
         require_all(g, inside, f"its sequence_lens must be from 0 to {length}")
 
 
@@ -209,9 +203,7 @@ def _recurrent(g: OnnxBuilder, call: Call) -> list[Value]:
         for index, reverse in enumerate(directions):
             direction = _Direction(g, call, index, size, [next(activations) for _ in kind.activations])
             runs.append(_unroll(g, kind, direction, x, range(length)[:: -1 if reverse else 1]))
-        results = [
-            concatenate(g, [unsqueeze(g, v, [-3]) for v in each], -3) for each in zip(*runs, strict=True)
-        ]
+        results = [stack(g, each, -3) for each in zip(*runs, strict=True)]
     else:
         results = [g.unknown(x.dtype, shape) for shape in ((length, *state), *[state] * len(kind.states))]
         reason = f"its sequence length is {length}, not a fixed one up to {MAX_LENGTH}. Give example inputs."

@@ -12,18 +12,11 @@ from quantir.frontend.onnx.tensors import dtype_of
 from quantir.graph import Value
 from quantir.graph.casts import cast, widened
 from quantir.graph.composites import mean, normalize, softmax, statistics
-from quantir.graph.contractions import add_bias
-from quantir.graph.movement import along
+from quantir.graph.normalization import affine
 from quantir.graph.reductions import reduce
 from quantir.shape_library.movement import axis_in
 
 _COMBINERS = {"Max": "maximum", "Min": "minimum", "Prod": "multiply"}
-
-
-def require_all(g: OnnxBuilder, condition: Value, problem: str) -> None:
-    """Require that a boolean tensor is true everywhere."""
-    failures = cast(g, ~condition, np.int64)
-    g.require_zero(g.extents(reduce(g, "add", failures, range(condition.rank), keep=False))[0], problem)
 
 
 def _reduce(g: OnnxBuilder, call: Call) -> Value:
@@ -56,25 +49,21 @@ def softmax_operator(g: OnnxBuilder, call: Call) -> Value:
     return softmax(g, x, [axis] if call.opset >= 13 else range(axis, x.rank), call.op == "LogSoftmax")
 
 
-def affine(g: OnnxBuilder, x: Value, scale: Value, bias: Value | None) -> Value:
-    return add_bias(g, cast(g, x, scale.dtype) * scale, bias)
-
-
 def _layer_norm(g: OnnxBuilder, call: Call) -> list[Value]:
     x, centre = call[0], call.op == "LayerNormalization"
     axes = range(axis_in(call.get("axis", -1), x.rank), x.rank)
     stash = dtype_of(call.get("stash_type", 1))
     precise = cast(g, x, stash) if stash == np.float64 else x
     settings = precise, axes, call.get("epsilon", 1e-5), centre
-    result = affine(g, cast(g, normalize(g, *settings), x.dtype), call[1], call.optional(2))
+    normalized = cast(g, normalize(g, *settings), x.dtype)
+    result = affine(g, cast(g, normalized, call[1].dtype), call[1], call.optional(2))
     wanted = statistics(g, *settings)[not centre :] if any(call.outputs[1:]) else []
     return [result, *(cast(g, value, stash) for value in wanted)]
 
 
 def _instance_norm(g: OnnxBuilder, call: Call) -> Value:
-    x = call[0]
-    normalized = normalize(g, x, range(2, x.rank), call.get("epsilon", 1e-5))
-    return affine(g, normalized, along(g, call[1], 1, x.rank), along(g, call[2], 1, x.rank))
+    normalized = normalize(g, call[0], range(2, call[0].rank), call.get("epsilon", 1e-5))
+    return affine(g, normalized, call[1], call[2], axis=1)
 
 
 def _batch_norm(g: OnnxBuilder, call: Call) -> Value:
@@ -84,10 +73,8 @@ def _batch_norm(g: OnnxBuilder, call: Call) -> Value:
     x = widened(g, call[0])
     scale, bias, average, variance = (cast(g, call[i], x.dtype) for i in range(1, 5))
     factor = scale / g.map("sqrt", variance + call.get("epsilon", 1e-5))
-    offset = bias - average * factor
-    if call.get("spatial", 1):  # Otherwise they have an entry for each element of a sample.
-        factor, offset = (along(g, value, min(1, x.rank - 1), x.rank) for value in (factor, offset))
-    return cast(g, affine(g, x, factor, offset), call[0].dtype)
+    axis = min(1, x.rank - 1) if call.get("spatial", 1) else None  # Or an entry for each element of a sample.
+    return cast(g, affine(g, x, factor, bias - average * factor, axis), call[0].dtype)
 
 
 def _lp_norm(g: OnnxBuilder, call: Call) -> Value:

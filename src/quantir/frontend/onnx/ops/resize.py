@@ -4,21 +4,22 @@ from __future__ import annotations
 
 import functools
 import itertools
+import operator
 from fractions import Fraction
 
 import numpy as np
-from numpy.typing import DTypeLike
 
 from quantir.errors import ShapeError, UnsupportedError
 from quantir.frontend.calls import Call
 from quantir.frontend.onnx.builder import OnnxBuilder, Operator
-from quantir.frontend.onnx.ops.indexing import flat_index, gather
+from quantir.frontend.onnx.ops.indexing import flat_index
 from quantir.frontend.onnx.ops.movement import require_shape
-from quantir.frontend.onnx.ops.reductions import require_all
 from quantir.frontend.onnx.ops.unsupported import refuse
 from quantir.graph import Value
 from quantir.graph.casts import cast, widened
-from quantir.graph.movement import along
+from quantir.graph.interpolation import CUBIC, interpolate, sample
+from quantir.graph.movement import select, take_along
+from quantir.graph.reductions import require_all
 from quantir.shape_library.movement import axes_in
 from quantir.shape_library.symbolic import Extent, maximum, minimum, product
 
@@ -34,8 +35,8 @@ _TRANSFORMATIONS = (
 )
 
 
-def as_float(g: OnnxBuilder, size: Extent, dtype: DTypeLike = np.float32) -> Value:
-    return cast(g, g.holding(size), dtype)
+def as_float(g: OnnxBuilder, size: Extent) -> Value:
+    return cast(g, g.holding(size), np.float32)
 
 
 def _coordinates(g: OnnxBuilder, call: Call, size: Extent, resized: Extent, scale: Value) -> Value:
@@ -45,7 +46,7 @@ def _coordinates(g: OnnxBuilder, call: Call, size: Extent, resized: Extent, scal
     if mode == "asymmetric":
         return index / scale
     if mode == "align_corners":
-        return index * as_float(g, size - 1) / as_float(g, maximum(resized - 1, 1))
+        return index * (size - 1) / maximum(resized - 1, 1)
     centre = (index + 0.5) / scale
     if mode == "tf_half_pixel_for_nn":
         return centre
@@ -53,7 +54,7 @@ def _coordinates(g: OnnxBuilder, call: Call, size: Extent, resized: Extent, scal
     if mode == "half_pixel":
         return source
     if mode == "pytorch_half_pixel":  # A single output reads index 0.
-        return source * as_float(g, minimum(resized - 1, 1))
+        return source * minimum(resized - 1, 1)
     unused = as_float(g, size) - as_float(g, resized) / scale
     return source + unused * 0.5
 
@@ -66,36 +67,14 @@ def _nearest(g: OnnxBuilder, call: Call, source: Value, scale: Value) -> Value:
         return g.map("ceil", source - 0.5)
     if mode == "round_prefer_ceil":
         return g.map("floor", source + 0.5)
-    return g.op(mode.capitalize(), source)
-
-
-def _cubic_weight(g: OnnxBuilder, distance: Value, a: float, near: bool) -> Value:
-    """Keys' cubic convolution kernel, by Horner's rule."""
-    first, *others = (a + 2, -a - 3, 0, 1) if near else (a, -5 * a, 8 * a, -4 * a)
-    weight = g.constant(first, np.float32)
-    for coefficient in others:
-        weight = weight * distance + coefficient
-    return weight
+    return g.map(mode, source)
 
 
 def _resize_axis(g: OnnxBuilder, call: Call, x: Value, axis: int, resized: Extent, scale: Value) -> Value:
-    def read(position: Value) -> Value:
-        index = g.clip(cast(g, position, np.int64), 0, x.shape[axis] - 1)
-        return gather(g, x, index, axis)
-
     mode, source = call.get("mode", "nearest"), _coordinates(g, call, x.shape[axis], resized, scale)
     if mode == "nearest":
-        return read(_nearest(g, call, source, scale))
-    terms = []
-    for tap in (0, 1) if mode == "linear" else (-1, 0, 1, 2):
-        position = g.map("floor", source) + tap
-        distance = abs(source - position)
-        if mode == "linear":
-            weight = 1 - distance
-        else:
-            weight = _cubic_weight(g, distance, call.get("cubic_coeff_a", -0.75), tap in (0, 1))
-        terms.append(read(position) * along(g, cast(g, weight, x.dtype), axis, x.rank))
-    return g.op("Sum", *terms)
+        return sample(g, x, _nearest(g, call, source, scale), axis)
+    return interpolate(g, x, source, axis, call.get("cubic_coeff_a", CUBIC) if mode == "cubic" else None)
 
 
 def _scaled_size(g: OnnxBuilder, size: Extent, scale: Value) -> Extent:
@@ -107,7 +86,7 @@ def _scaled_size(g: OnnxBuilder, size: Extent, scale: Value) -> Extent:
         simple = Fraction(known).limit_denominator(_LARGEST_DENOMINATOR)
         if -(2**-25) <= 1 - simple / Fraction(known) <= 2**-24:
             return size * simple.numerator // simple.denominator
-    return g.extents(cast(g, scale * as_float(g, size), np.int64))[0]
+    return g.extents(cast(g, scale * size, np.int64))[0]
 
 
 def _targets(g: OnnxBuilder, call: Call, sizes: list[Extent]) -> list[tuple[Extent, Value]]:
@@ -116,16 +95,13 @@ def _targets(g: OnnxBuilder, call: Call, sizes: list[Extent]) -> list[tuple[Exte
         if (scales := call.optional(2)) is not None:
             g.require_zero(scales.count, "it has both scales and sizes")
         resized = g.extents(given)
-        return [(n, as_float(g, n) / as_float(g, size)) for n, size in zip(resized, sizes, strict=True)]
-    scales = (
-        g.constant(call.get("scales"), np.float32)
-        if call.get("scales")
-        else call[2 if call.opset > 10 else 1]
-    )
+        return [(n, as_float(g, n) / size) for n, size in zip(resized, sizes, strict=True)]
+    listed = call.get("scales")
+    scales = g.constant(listed, np.float32) if listed else call[2 if call.opset > 10 else 1]
     if scales.shape != (len(sizes),):
         raise ShapeError(f"it has {scales.count} scales for {len(sizes)} axes")
     require_all(g, scales > 0, "its scales must be positive")
-    factors = [gather(g, scales, g.constant(i), 0) for i in range(len(sizes))]
+    factors = [select(g, scales, 0, i) for i in range(len(sizes))]
     return [(_scaled_size(g, size, scale), scale) for size, scale in zip(sizes, factors, strict=True)]
 
 
@@ -151,8 +127,8 @@ def _resize(g: OnnxBuilder, call: Call) -> Value:
 
 def _taps(g: OnnxBuilder, call: Call, coordinate: Value, size: Extent) -> list[tuple[Value, Value, Value]]:
     """The index and the weight of each element that a coordinate in [-1, 1] reads, and whether it exists."""
-    corners, last = call.get("align_corners", 0), as_float(g, size - 1, coordinate.dtype)
-    source = (coordinate + 1) * (last if corners else as_float(g, size, coordinate.dtype))
+    corners, last = call.get("align_corners", 0), size - 1
+    source = (coordinate + 1) * (last if corners else size)
     source = (source if corners else source - 1) * 0.5
     if call.get("padding_mode") == "border":
         source = g.clip(source, 0, last)
@@ -179,15 +155,15 @@ def _grid_sample(g: OnnxBuilder, call: Call) -> Value | list[Value]:
     batch, channels, *sizes = x.shape
     require_shape(g, grid, [batch, *grid.shape[1 : x.rank - 1], len(sizes)], "its grid")
     points = g.reshape(grid, [batch, 1, product(grid.shape[1:-1]), len(sizes)])
-    axes = [_taps(g, call, gather(g, points, g.constant(-1 - i), -1), size) for i, size in enumerate(sizes)]
+    axes = [_taps(g, call, select(g, points, -1, len(sizes) - 1 - i), size) for i, size in enumerate(sizes)]
     flat, terms = g.reshape(x, [batch, channels, product(sizes)]), []
     for corner in itertools.product(*axes):
         positions, weights, exist = zip(*corner, strict=True)
         index = g.broadcast(flat_index(g, positions, sizes), [batch, channels, points.shape[2]])
-        read = g.op("GatherElements", flat, index, axis=2)
+        read = take_along(g, flat, index, 2)
         if mode != "nearest":
-            read = read * cast(g, functools.reduce(functools.partial(g.map, "multiply"), weights), x.dtype)
-        terms.append(g.where(functools.reduce(functools.partial(g.map, "and"), exist), read, 0))
+            read = read * cast(g, functools.reduce(operator.mul, weights), x.dtype)
+        terms.append(g.where(functools.reduce(operator.and_, exist), read, 0))
     return cast(g, g.reshape(g.op("Sum", *terms), [batch, channels, *grid.shape[1:-1]]), call[0].dtype)
 
 

@@ -50,7 +50,7 @@ def _non_zero(g: OnnxBuilder, call: Call) -> Value:
     chosen = cast(g, cast(g, g.reshape(x, [x.count]), bool), np.int64)
     count = maximum(g.extents(reduce(g, "add", chosen, [0]))[0], 0)
     slots = running_sum(g, chosen, 0) * chosen
-    found = g.op("ScatterElements", g.broadcast(g.constant(0), [x.count + 1]), slots, g.iota(x.count))
+    found = put_along(g, g.broadcast(g.constant(0), [x.count + 1]), g.iota(x.count), slots, 0)
     flat = along(g, narrow(g, found, 0, 1, count), 1, 2)
     return concatenate(g, coordinates_of(g, flat, x.shape) or [narrow(g, flat, 0, 0, 0)], 0)
 

@@ -6,7 +6,7 @@ from quantir.errors import ShapeError, UnsupportedError
 from quantir.frontend.calls import Call
 from quantir.frontend.onnx.builder import OnnxBuilder, Operator
 from quantir.graph import SMALL, Value
-from quantir.graph.movement import concatenate, split, squeeze, unsqueeze
+from quantir.graph.movement import concatenate, split, squeeze, stack
 from quantir.shape_library.movement import axis_in
 from quantir.shape_library.symbolic import Extent
 
@@ -58,10 +58,7 @@ def _split(g: OnnxBuilder, call: Call) -> list[list[Value]]:
 
 
 def _concatenate(g: OnnxBuilder, call: Call) -> Value:
-    axis = call.need("axis")
-    return concatenate(
-        g, [unsqueeze(g, x, [axis]) if call.get("new_axis", 0) else x for x in _items(call)], axis
-    )
+    return (stack if call.get("new_axis", 0) else concatenate)(g, _items(call), call.need("axis"))
 
 
 OPERATORS: dict[str, Operator] = {

@@ -11,13 +11,13 @@ from quantir.arithmetic import Array
 from quantir.errors import InvalidModelError, ShapeError, UnsupportedError
 from quantir.frontend.calls import Call
 from quantir.frontend.onnx.builder import OnnxBuilder, Operator
-from quantir.frontend.onnx.ops.indexing import coordinates_of, flat_index, gather
+from quantir.frontend.onnx.ops.indexing import coordinates_of, flat_index
 from quantir.frontend.onnx.ops.unsupported import refuse
 from quantir.graph import SMALL, Value
 from quantir.graph.casts import cast, widened
-from quantir.graph.movement import along, unsqueeze
-from quantir.graph.pooling import Axis, average_pool, pool, window_sizes
-from quantir.graph.reductions import reduce
+from quantir.graph.contractions import matmul
+from quantir.graph.movement import take
+from quantir.graph.pooling import Axis, average_pool, pool, positions_of_maxima, window_sizes
 from quantir.shape_library import Window, show
 from quantir.shape_library.symbolic import Extent, Extents, maximum, product
 
@@ -57,10 +57,8 @@ def read_axes(call: Call, sizes: Extents, kernel: Sequence[Extent]) -> list[Axis
 
 def check_fits(g: OnnxBuilder, axes: Sequence[Axis]) -> None:
     for axis in axes:
-        problem = (
-            f"a window of {axis.span} does not fit in a padded size of {axis.size + axis.low + axis.high}"
-        )
-        g.require_at_most(axis.span, axis.size + axis.low + axis.high, problem)
+        size = axis.size + axis.low + axis.high
+        g.require_at_most(axis.span, size, f"a window of {axis.span} does not fit in a padded size of {size}")
 
 
 def window_of(axes: Sequence[Axis], groups: int = 1) -> Window:
@@ -73,7 +71,7 @@ def window_of(axes: Sequence[Axis], groups: int = 1) -> Window:
     return Window(strides, dilations, tuple(low) if fixed else (), tuple(high) if fixed else (), groups)
 
 
-def _pool_axes(g: OnnxBuilder, call: Call) -> tuple[list[Axis], list[Axis]]:
+def pool_axes(g: OnnxBuilder, call: Call) -> tuple[list[Axis], list[Axis]]:
     """The axes as given, and with the padding that `ceil_mode` adds."""
     given = read_axes(call, call[0].shape[2:], call.need("kernel_shape"))
     padded = list(given)
@@ -83,39 +81,22 @@ def _pool_axes(g: OnnxBuilder, call: Call) -> tuple[list[Axis], list[Axis]]:
     return given, padded
 
 
-def _positions_of_maxima(
-    g: OnnxBuilder, x: Value, maxima: Value, axes: Sequence[Axis], column_major: bool
-) -> Value:
-    """Where each window's first maximum lies in the flattened `x`, batches and channels included."""
-    rank, sizes, indices, inside = 2 + 2 * len(axes), x.shape[2:], [], g.constant(True)
-    for i, axis in enumerate(axes):  # Each spatial axis becomes one of windows and one of taps.
-        starts = g.iota(axis.steps) * axis.stride - axis.low
-        at = along(g, starts, 0, 2) + g.iota(axis.kernel) * axis.dilation
-        clipped = g.clip(at, 0, axis.size - 1)
-        x = gather(g, x, clipped, 2 + 2 * i)
-        placed = [*at.shape, *[1] * (rank - 4 - 2 * i)]
-        indices.append(g.reshape(clipped, placed))
-        inside = inside & g.reshape(at.equals(clipped), placed)
-    taps = range(3, rank, 2)
-    found = inside & (x.equals(unsqueeze(g, maxima, taps)) | g.op("IsNaN", x))
-    candidates = g.where(found, flat_index(g, indices, sizes), product(sizes) - 1)
-    first = reduce(g, "minimum", candidates, taps, keep=False)
+def _max_pool(g: OnnxBuilder, call: Call) -> list[Value]:
+    """The indices count through the batches and channels too."""
+    x, axes = call[0], pool_axes(g, call)[1]
+    maxima, column_major = pool(g, "maximum", x, axes), call.choice("storage_order", 0, 1)
+    if not call.wants(1):
+        return [maxima]
+    sizes, first = x.shape[2:], positions_of_maxima(g, x, maxima, axes, last_nan=False)
     if column_major:
         first = flat_index(g, coordinates_of(g, first, sizes)[::-1], sizes[::-1])
     planes = g.reshape(g.iota(product(x.shape[:2])), [*x.shape[:2], *[1] * len(axes)])
-    return planes * product(sizes) + first
-
-
-def _max_pool(g: OnnxBuilder, call: Call) -> list[Value]:
-    x, axes = call[0], _pool_axes(g, call)[1]
-    maxima, column_major = pool(g, "maximum", x, axes), call.choice("storage_order", 0, 1)
-    indices = [_positions_of_maxima(g, x, maxima, axes, column_major)] if call.wants(1) else []
-    return [maxima, *indices]
+    return [maxima, planes * product(sizes) + first]
 
 
 def average_pool_operator(g: OnnxBuilder, call: Call, whole_windows: bool = False) -> Value:
     """With `whole_windows`, `count_include_pad` also counts the padding that `ceil_mode` adds."""
-    given, padded = _pool_axes(g, call)
+    given, padded = pool_axes(g, call)
     if any(axis.dilation != 1 for axis in given):
         return refuse(g, call, "dilations are not supported. Write it as a depthwise Conv.")[0]
     with_padding = call.get("count_include_pad", 0)
@@ -127,14 +108,10 @@ def _local_response_norm(g: OnnxBuilder, call: Call) -> Value:
     """Its window slides over the channels."""
     x, size = widened(g, call[0]), call.need("size")
     squares = g.reshape(x * x, [x.shape[0], 1, x.shape[1], product(x.shape[2:])])
-    mean = g.op(
-        "AveragePool",
-        squares,
-        kernel_shape=[size, 1],
-        pads=[(size - 1) // 2, 0, size // 2, 0],
-        count_include_pad=1,
+    axes = [Axis(x.shape[1], size, low=(size - 1) // 2, high=size // 2), Axis(squares.shape[3], 1)]
+    base = g.reshape(pool(g, "add", squares, axes) / size, x.shape) * call.get("alpha", 1e-4) + call.get(
+        "bias", 1
     )
-    base = g.reshape(mean, x.shape) * call.get("alpha", 1e-4) + call.get("bias", 1)
     return cast(g, x / g.op("Pow", base, call.get("beta", 0.75)), call[0].dtype)
 
 
@@ -144,18 +121,17 @@ def _short_time_fourier(g: OnnxBuilder, call: Call) -> Value | Sequence[Value]:
     length = g.extents(given)[0] if given else call[2].count
     if x.shape[2:] not in ((), (1,)) or not isinstance(length, int) or not 0 < length <= SMALL:
         return refuse(g, call, f"it needs a real signal, and a constant frame length of at most {SMALL}")
-    axis = Axis(x.shape[1], length, g.integers(call[1], "frame step")[0], 1, 0, 0)
+    axis = Axis(x.shape[1], length, g.integers(call[1], "frame step")[0])
     check_fits(g, [axis])
-    starts = along(g, g.iota(axis.steps) * axis.stride, 0, 2)
-    frames = gather(g, g.reshape(x, x.shape[:2]), starts + g.iota(length), 1)
+    frames = take(g, g.reshape(x, x.shape[:2]), axis.taps(g), 1)
     bins = length // 2 + 1 if call.get("onesided", 1) else length
 
     def matrix() -> Array:
         angles = np.outer(np.arange(length), np.arange(bins)) % length * (-2 * np.pi / length)
         return np.stack([np.cos(angles), np.sin(angles)], -1).reshape(length, -1).astype(x.dtype)
 
-    spectrum = g.op(
-        "MatMul", frames * window if window else frames, g.deferred(x.dtype, (length, 2 * bins), matrix)
+    spectrum = matmul(
+        g, frames * window if window else frames, g.deferred(x.dtype, (length, 2 * bins), matrix)
     )
     return g.reshape(spectrum, [*spectrum.shape[:2], bins, 2])
 

@@ -122,8 +122,7 @@ def _softplus(g: OnnxBuilder, x: Value, beta: float, threshold: float) -> Value:
 
 
 def _elu(g: OnnxBuilder, call: Call) -> Value:
-    x = call[0]
-    return g.where(x > 0, x, (g.map("exp", x) - 1) * call.get("alpha", 1.0))
+    return g.where(call[0] > 0, call[0], (g.map("exp", call[0]) - 1) * call.get("alpha", 1.0))
 
 
 def _prelu(g: OnnxBuilder, call: Call) -> Value:
@@ -156,7 +155,7 @@ OPERATORS: dict[str, Operator] = {
     ),
     "prelu": _prelu,
     "relu6": lambda g, call: g.clip(call[0], 0, call.get("threshold", 6.0)),
-    "rsqrt": lambda g, call: g.op("Reciprocal", g.map("sqrt", call[0])),
+    "rsqrt": lambda g, call: 1 / g.map("sqrt", call[0]),
     "scale": _scale,
     "silu": _swish,
     "softplus": lambda g, call: _softplus(g, call[0], call.get("beta", 1.0), call.get("threshold", 20.0)),

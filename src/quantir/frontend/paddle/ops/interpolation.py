@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import operator
 from fractions import Fraction
 
 import numpy as np
@@ -10,16 +11,15 @@ import numpy as np
 from quantir.errors import InvalidModelError, ShapeError, UnsupportedError
 from quantir.frontend.calls import Call
 from quantir.frontend.onnx.builder import OnnxBuilder, Operator
-from quantir.frontend.onnx.ops.indexing import gather
 from quantir.frontend.onnx.ops.resize import as_float
 from quantir.frontend.paddle.ops.operands import channels_first, sizes
 from quantir.graph import SMALL, Value
 from quantir.graph.casts import cast, widened
-from quantir.graph.movement import along, narrow
+from quantir.graph.interpolation import CUBIC, interpolate, sample
+from quantir.graph.movement import select
 from quantir.shape_library.symbolic import Extent, maximum
 
 _METHODS = ("nearest", "bilinear", "bicubic")
-_CUBIC = -0.75
 
 
 def _scales(g: OnnxBuilder, call: Call, count: int) -> list[Value]:
@@ -33,13 +33,13 @@ def _scales(g: OnnxBuilder, call: Call, count: int) -> list[Value]:
     if scale.read is not None and not (np.isfinite(scale.read()) & (scale.read() > 0)).all():
         raise InvalidModelError(f"its scale is {scale.read().tolist()}, but must be positive")
     flat = g.reshape(scale if scale.dtype == np.float64 else cast(g, scale, np.float32), [scale.count])
-    return [g.reshape(narrow(g, flat, 0, 0 if scale.count == 1 else i, 1), []) for i in range(count)]
+    return [select(g, flat, 0, 0 if scale.count == 1 else i) for i in range(count)]
 
 
 def _scaled(g: OnnxBuilder, size: Extent, scale: Value) -> Extent:
     if (known := scale.scalar()) is not None and (exact := Fraction(known)).denominator <= SMALL:
         return size * exact.numerator // exact.denominator
-    return g.extents(cast(g, as_float(g, size, scale.dtype) * scale, np.int64))[0]
+    return g.extents(cast(g, scale * size, np.int64))[0]
 
 
 def _targets(g: OnnxBuilder, call: Call, old: list[Extent], corners: bool) -> list[tuple[Extent, Value]]:
@@ -54,40 +54,14 @@ def _targets(g: OnnxBuilder, call: Call, old: list[Extent], corners: bool) -> li
         g.require_at_most(1, size, f"it resizes an axis to {size}, but must leave at least one element")
     pairs = list(zip(old, new, strict=True))
     if corners:
-        ratios = [as_float(g, m - 1) / as_float(g, maximum(n - 1, 1)) for m, n in pairs]
+        ratios = [as_float(g, m - 1) / maximum(n - 1, 1) for m, n in pairs]
     elif scales:  # Paddle copies the input if they leave every size as it is.
         equal = [g.holding(m).equals(n) for m, n in pairs]
-        copies = functools.reduce(functools.partial(g.map, "and"), equal)
+        copies = functools.reduce(operator.and_, equal)
         ratios = [g.where(copies, 1, cast(g, 1 / scale, np.float32)) for scale in scales]
     else:
-        ratios = [as_float(g, m) / as_float(g, n) for m, n in pairs]
+        ratios = [as_float(g, m) / n for m, n in pairs]
     return [(n, g.where(g.holding(n).equals(1), 0, ratio)) for n, ratio in zip(new, ratios, strict=True)]
-
-
-def _cubic_weights(g: OnnxBuilder, fraction: Value) -> list[Value]:
-    def polynomial(x: Value, *coefficients: float) -> Value:
-        first = g.constant(coefficients[0], x.dtype)
-        return functools.reduce(lambda y, c: y * x + c, coefficients[1:], first)
-
-    sides = fraction, 1 - fraction
-    near = [polynomial(side, _CUBIC + 2, -_CUBIC - 3, 0, 1) for side in sides]
-    far = [polynomial(side + 1, _CUBIC, -5 * _CUBIC, 8 * _CUBIC, -4 * _CUBIC) for side in sides]
-    return [far[0], *near, far[1]]
-
-
-def _sample(g: OnnxBuilder, x: Value, axis: int, position: Value, method: str, corners: bool) -> Value:
-    low = g.map("floor", position)
-    fraction = position - low
-
-    def read(offset: Value | int) -> Value:
-        index = cast(g, low, np.int64) + offset
-        return gather(g, x, g.clip(index, 0, x.shape[axis] - 1), axis)
-
-    if method == "nearest":
-        return read(cast(g, fraction >= 0.5, np.int64) if corners else 0)
-    weights = _cubic_weights(g, fraction) if method == "bicubic" else [1 - fraction, fraction]
-    taps = enumerate(weights, 1 - len(weights) // 2)
-    return g.op("Sum", *(read(i) * along(g, cast(g, w, x.dtype), axis, x.rank) for i, w in taps))
 
 
 def _interpolate(g: OnnxBuilder, call: Call, x: Value) -> Value:
@@ -103,9 +77,14 @@ def _interpolate(g: OnnxBuilder, call: Call, x: Value) -> Value:
         if size == x.shape[axis] and (size == 1 or ratio.scalar() == 1):
             continue
         index = cast(g, g.iota(size), np.float32)
-        position = (index + 0.5 if centred else index) * ratio
-        position = position - 0.5 if centred else position
-        result = _sample(g, result, axis, position, method, corners)
+        at = (index + 0.5) * ratio - 0.5 if centred else index * ratio
+        if method == "nearest":
+            below = g.map("floor", at)
+            result = sample(
+                g, result, g.where(at - below >= 0.5, below + 1, below) if corners else below, axis
+            )
+        else:
+            result = interpolate(g, result, at, axis, CUBIC if method == "bicubic" else None)
     return cast(g, result, x.dtype)
 
 

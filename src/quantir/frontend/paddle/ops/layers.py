@@ -7,12 +7,14 @@ from quantir.frontend.calls import Call
 from quantir.frontend.onnx.builder import OnnxBuilder, Operator
 from quantir.frontend.onnx.ops.contractions import scaled
 from quantir.frontend.onnx.ops.indexing import look_up
+from quantir.frontend.onnx.ops.ordering import running_sum
 from quantir.frontend.paddle.ops.operands import axis, channel_axis, given_dtype, integers
 from quantir.graph import Value
 from quantir.graph.casts import cast
 from quantir.graph.composites import normalize
 from quantir.graph.contractions import add_bias, matmul
-from quantir.graph.movement import along, move_axis, unsqueeze
+from quantir.graph.movement import move_axis, unsqueeze
+from quantir.graph.normalization import affine, normalize_groups
 from quantir.shape_library.movement import axis_in
 from quantir.shape_library.symbolic import product
 
@@ -58,34 +60,20 @@ def _batch_norm(g: OnnxBuilder, call: Call) -> Value:
     offset = -(mean * factor)
     if scale := call.optional(3):
         factor, offset = factor * scale, offset * scale
-    return _per_channel(g, call, x, factor, add_bias(g, offset, call.optional(4)))
-
-
-def _affine(g: OnnxBuilder, x: Value, scale: Value | None, bias: Value | None) -> Value:
-    x = x * cast(g, scale, x.dtype) if scale else x
-    return add_bias(g, x, bias and cast(g, bias, x.dtype))
-
-
-def _per_channel(g: OnnxBuilder, call: Call, x: Value, *parameters: Value | None) -> Value:
-    channel = channel_axis(call, x)
-    scale, bias = (value and along(g, value, channel, x.rank) for value in parameters)
-    return _affine(g, x, scale, bias)
+    return affine(g, x, factor, add_bias(g, offset, call.optional(4)), channel_axis(call, x))
 
 
 def _layer_norm(g: OnnxBuilder, call: Call) -> Value:
     x = call[0]
     first = axis_in(call.get("begin_norm_axis", 1), x.rank)
     scale, bias = (value and g.reshape(value, x.shape[first:]) for value in map(call.optional, (1, 2)))
-    return _affine(g, normalize(g, x, range(first, x.rank), call.get("epsilon", 1e-5)), scale, bias)
+    return affine(g, normalize(g, x, range(first, x.rank), call.get("epsilon", 1e-5)), scale, bias)
 
 
 def _group_norm(g: OnnxBuilder, call: Call) -> Value:
-    x, groups = call[0], call.need("groups")
-    channel = channel_axis(call, x)
-    grouped = g.reshape(x, [*x.shape[:channel], groups, x.shape[channel] // groups, *x.shape[channel + 1 :]])
-    axes = [i for i in range(1, grouped.rank) if i != channel]
-    normalized = g.reshape(normalize(g, grouped, axes, call.get("epsilon", 1e-5)), x.shape)
-    return _per_channel(g, call, normalized, call.optional(1), call.optional(2))
+    channel = channel_axis(call, call[0])
+    normalized = normalize_groups(g, call[0], call.need("groups"), channel, call.get("epsilon", 1e-5))
+    return affine(g, normalized, call.optional(1), call.optional(2), channel)
 
 
 def _reduce(g: OnnxBuilder, call: Call) -> Value:
@@ -126,8 +114,7 @@ def _position_of_extremum(g: OnnxBuilder, call: Call) -> Value:
 
 def _cumsum(g: OnnxBuilder, call: Call) -> Value:
     x, position = _flattened(g, call)
-    options = {name: int(call.get(name, False)) for name in ("exclusive", "reverse")}
-    return g.op("CumSum", x, g.constant(axis_in(position, x.rank), "int64"), **options)
+    return running_sum(g, x, axis_in(position, x.rank), call.get("exclusive"), call.get("reverse"))
 
 
 OPERATORS: dict[str, Operator] = {

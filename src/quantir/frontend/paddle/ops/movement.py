@@ -22,7 +22,7 @@ from quantir.frontend.paddle.ops.operands import (
 from quantir.frontend.paddle.program import dtype_of
 from quantir.graph import SMALL, DType, Value
 from quantir.graph.casts import cast
-from quantir.graph.movement import concatenate, split, squeeze, transpose, unsqueeze
+from quantir.graph.movement import concatenate, split, squeeze, stack, tile, transpose, unsqueeze
 from quantir.shape_library.movement import axes_in, axis_in, reshape_shape
 from quantir.shape_library.symbolic import Extent, maximum, product
 
@@ -39,21 +39,13 @@ def _filled(g: OnnxBuilder, call: Call, value: Value, shape: Sequence[Extent]) -
 
 
 def _full(g: OnnxBuilder, call: Call) -> Value:
-    return _filled(
-        g,
-        call,
-        g.constant(call.need("value"), np.float64),
-        g.extents(g.constant(call.need("shape"), np.int64)),
-    )
+    shape = g.extents(g.constant(call.need("shape"), np.int64))
+    return _filled(g, call, g.constant(call.need("value"), np.float64), shape)
 
 
 def _assign_value(g: OnnxBuilder, call: Call) -> Value:
     values = [value for name in _VALUE_ATTRIBUTES for value in call.get(name, [])]
     return g.constant(np.reshape(values, call.need("shape")), dtype_of(call.need("dtype")))
-
-
-def _arange(g: OnnxBuilder, call: Call) -> Value:
-    return g.op("Range", *(number(g, call[i], _result_dtype(call)) for i in range(3)))
 
 
 def _flatten(g: OnnxBuilder, call: Call) -> Value:
@@ -111,15 +103,6 @@ def _split(g: OnnxBuilder, call: Call) -> list[list[Value]]:
     return [split(g, x, position, lengths)]
 
 
-def _stack(g: OnnxBuilder, call: Call) -> Value:
-    position = call.get("axis", 0)
-    return concatenate(g, [unsqueeze(g, value, [position]) for value in tensors(call, 0)], position)
-
-
-def _with_rank(g: OnnxBuilder, x: Value, rank: int) -> Value:
-    return g.reshape(x, [*[1] * (rank - x.rank), *x.shape])
-
-
 def _expand(g: OnnxBuilder, x: Value, target: Sequence[Extent]) -> Value:
     """-1 keeps a size."""
     return g.broadcast(x, g.common_shape(x.shape, tuple(1 if size == -1 else size for size in target)))
@@ -128,12 +111,6 @@ def _expand(g: OnnxBuilder, x: Value, target: Sequence[Extent]) -> Value:
 def _expand_as(g: OnnxBuilder, call: Call) -> Value:
     call.ignore("target_shape")  # It is the shape that the second input was declared with.
     return _expand(g, call[0], call[1].shape if call.optional(1) else call.need("target_shape"))
-
-
-def _tile(g: OnnxBuilder, call: Call) -> Value:
-    repeats = sizes(g, call, 1)
-    x = _with_rank(g, call[0], len(repeats))
-    return g.op("Tile", x, g.holding([*[1] * (x.rank - len(repeats)), *repeats]))
 
 
 def _gather(g: OnnxBuilder, call: Call) -> Value:
@@ -160,7 +137,7 @@ def _triangle(g: OnnxBuilder, call: Call) -> Value:
 
 
 OPERATORS: dict[str, Operator] = {
-    "arange": _arange,
+    "arange": lambda g, call: g.op("Range", *(number(g, call[i], _result_dtype(call)) for i in range(3))),
     "assign_value": _assign_value,
     "builtin.combine": lambda g, call: [[call[i] for i in range(len(call.inputs))]],
     "builtin.slice": lambda g, call: tensors(call, 0)[call.need("index")],
@@ -182,9 +159,9 @@ OPERATORS: dict[str, Operator] = {
     "split": _split,
     "split_with_num": _split,
     "squeeze": _squeeze,
-    "stack": _stack,
+    "stack": lambda g, call: stack(g, tensors(call, 0), call.get("axis", 0)),
     "strided_slice": _slice,
-    "tile": _tile,
+    "tile": lambda g, call: tile(g, call[0], sizes(g, call, 1)),
     "transpose": lambda g, call: transpose(g, call[0], axes_in(call.need("perm"), call[0].rank)),
     "tril": _triangle,
     "tril_triu": _triangle,

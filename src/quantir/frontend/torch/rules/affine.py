@@ -44,6 +44,14 @@ def quantize_promoted(
     return quantization.quantize(t, x, parameters, scheme, getattr(torch, storage)).to(dtype)
 
 
+def dequantize_in(
+    t: Tracer, codes: Tensor, parameters: Parameters, wide: torch.dtype, dtype: torch.dtype
+) -> Tensor:
+    """Multiply in `wide`, and round the product to `dtype`."""
+    scheme = Scheme(name_of(codes.dtype), scaling="reciprocal", precision=precision(wide))
+    return quantization.dequantize(t, codes, parameters, scheme, dtype)
+
+
 def _block(x: Tensor, block_size: Sequence[Size]) -> list[int]:
     if len(block_size) != x.ndim:
         raise ShapeError(f"the block {list(block_size)} does not have the input's rank, {x.ndim}")
@@ -65,11 +73,8 @@ def quantize_affine(t: Tracer, x: Tensor, block_size: list[Size], scale: Tensor,
 @rules("torchao.dequantize_affine")
 def dequantize_affine(t: Tracer, codes: Tensor, block_size: list[Size], scale: Tensor, *rest: Any) -> Tensor:
     zero_point, *_, dtype = rest
-    wide = precision(torch.promote_types(dtype, scale.dtype))
-    scheme = Scheme(name_of(codes.dtype), scaling="reciprocal", precision=wide)
-    return quantization.dequantize(
-        t, codes, Parameters(scale, zero_point, _block(codes, block_size)), scheme, dtype
-    )
+    parameters = Parameters(scale, zero_point, _block(codes, block_size))
+    return dequantize_in(t, codes, parameters, torch.promote_types(dtype, scale.dtype), dtype)
 
 
 @rules("torchao.choose_qparams_affine")

@@ -13,7 +13,7 @@ from quantir.frontend.torch.rules.table import Rules
 from quantir.frontend.torch.symbols import SYMBOLIC, Size
 from quantir.frontend.torch.tracer import Tracer
 from quantir.graph import Builder
-from quantir.torch_internals import type_to_dtype
+from quantir.torch_internals import OpOverload, type_to_dtype
 
 aten = torch.ops.aten
 rules = Rules("Creation and sizes")
@@ -45,9 +45,14 @@ def full(t: Tracer, shape: list[Size], number: Any, dtype: torch.dtype | None, *
     return t.annotated(element.expand(shape), fill=t.fill(element))
 
 
-@rules("aten.zeros", "aten.empty.memory_format", folds=False)
-def zeros(t: Tracer, shape: list[Size], dtype: torch.dtype | None, *_: Any) -> Tensor:
-    return full(t, shape, 0.0, dtype)
+def _filler(op: OpOverload) -> float:
+    """What an op such as `ones` or `new_zeros` fills its result with. An empty tensor gets zeros."""
+    return float("ones" in op.name())
+
+
+@rules.each("zeros ones empty.memory_format", folds=False)
+def filled(op: OpOverload, t: Tracer, shape: list[Size], dtype: torch.dtype | None, *_: Any) -> Tensor:
+    return full(t, shape, _filler(op), dtype)
 
 
 @rules("aten.empty_strided", "aten.empty_permuted", folds=False)
@@ -57,24 +62,14 @@ def empty_with_layout(
     return full(t, shape, 0.0, dtype)
 
 
-@rules("aten.ones", folds=False)
-def ones(t: Tracer, shape: list[Size], dtype: torch.dtype | None, *_: Any) -> Tensor:
-    return full(t, shape, 1.0, dtype)
-
-
 @rules("aten.full_like", "aten.fill.Scalar", "aten.fill.Tensor", folds=False)
 def full_like(t: Tracer, x: Tensor, number: Any, dtype: torch.dtype | None = None, *_: Any) -> Tensor:
     return full(t, list(x.shape), number, dtype or x.dtype)
 
 
-@rules("aten.zeros_like", "aten.empty_like", "aten.zero", folds=False)
-def zeros_like(t: Tracer, x: Tensor, dtype: torch.dtype | None = None, *_: Any) -> Tensor:
-    return full_like(t, x, 0, dtype)
-
-
-@rules("aten.ones_like", folds=False)
-def ones_like(t: Tracer, x: Tensor, dtype: torch.dtype | None, *_: Any) -> Tensor:
-    return full_like(t, x, 1, dtype)
+@rules.each("zeros_like ones_like empty_like zero", folds=False)
+def filled_like(op: OpOverload, t: Tracer, x: Tensor, *options: Any) -> Tensor:
+    return full_like(t, x, _filler(op), *options)
 
 
 @rules("aten.new_full", folds=False)
@@ -84,14 +79,9 @@ def new_full(
     return full(t, shape, number, dtype or x.dtype)
 
 
-@rules("aten.new_zeros", "aten.new_empty", folds=False)
-def new_zeros(t: Tracer, x: Tensor, shape: list[Size], dtype: torch.dtype | None, *_: Any) -> Tensor:
-    return new_full(t, x, shape, 0, dtype)
-
-
-@rules("aten.new_ones", folds=False)
-def new_ones(t: Tracer, x: Tensor, shape: list[Size], dtype: torch.dtype | None, *_: Any) -> Tensor:
-    return new_full(t, x, shape, 1, dtype)
+@rules.each("new_zeros new_ones new_empty", folds=False)
+def new_filled(op: OpOverload, t: Tracer, x: Tensor, shape: list[Size], *options: Any) -> Tensor:
+    return new_full(t, x, shape, _filler(op), *options)
 
 
 @rules("aten.arange.start_step")

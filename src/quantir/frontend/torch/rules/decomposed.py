@@ -41,10 +41,7 @@ def _dequantize(t: Tracer, codes: Tensor, parameters: Parameters, dtype: torch.d
     dtype = dtype or torch.float32
     if codes.dtype.itemsize <= 2 and dtype == torch.float32:
         parameters = replace(parameters, scale=without_widening(t, parameters.scale))
-    scheme = Scheme(
-        name_of(codes.dtype), scaling="reciprocal", precision=affine.precision(parameters.scale.dtype)
-    )
-    return quantization.dequantize(t, codes, parameters, scheme, dtype)
+    return affine.dequantize_in(t, codes, parameters, parameters.scale.dtype, dtype)
 
 
 @_named("quantize_per_tensor", "quantize_per_tensor.tensor", "quantize_per_tensor.tensor2")
@@ -69,10 +66,7 @@ def dequantize_per_tensor(t: Tracer, codes: Tensor, scale: Any, zero_point: Any,
     dtype = dtype or torch.float32
     parameters = Parameters.per_tensor(t, codes, scale, zero_point)
     parameters = replace(parameters, scale=without_widening(t, parameters.scale))
-    scheme = Scheme(
-        name_of(codes.dtype), scaling="reciprocal", precision=affine.precision(compute_dtype(dtype))
-    )
-    return quantization.dequantize(t, codes, parameters, scheme, dtype)
+    return affine.dequantize_in(t, codes, parameters, compute_dtype(dtype), dtype)
 
 
 def _check_codes(codes: Tensor, declared: torch.dtype) -> None:

@@ -12,6 +12,7 @@ from quantir.frontend.torch.dtypes import HALF, compute_dtype
 from quantir.frontend.torch.rules.promotion import as_dtype
 from quantir.frontend.torch.rules.table import Rules
 from quantir.frontend.torch.tracer import Tracer
+from quantir.graph.numerics import integer_power
 from quantir.torch_internals import common_dtype
 
 rules = Rules("Division and powers")
@@ -82,10 +83,8 @@ def power(t: Tracer, x: Any, y: Any) -> Tensor:
     x, y = as_dtype(x, dtype), as_dtype(y, dtype)
     if dtype.is_floating_point:
         return t.map("power", x, y)
-    known, result, square = t.fill(y), torch.ones(torch.broadcast_shapes(x.shape, y.shape), dtype=dtype), x
-    for bit in range((torch.iinfo(dtype).max if known is None else known).bit_length() or 1):  # By squaring.
-        result, square = torch.where((y >> bit) & 1 != 0, result * square, result), square * square
-    return torch.where((y < 0) & (x.abs() != 1), 0, result)
+    largest = torch.iinfo(dtype).max if (known := t.fill(y)) is None else max(known, 1)
+    return t.build(torch.broadcast_shapes(x.shape, y.shape), integer_power, x, y, largest.bit_length())
 
 
 @rules("aten.exp2")

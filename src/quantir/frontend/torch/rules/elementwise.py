@@ -20,15 +20,11 @@ rules = Rules("Elementwise")
 
 
 _FUNCTIONS = {
+    **{"eq": "equal", "ne": "not_equal"},
+    **{"lt": "less", "le": "less_equal", "gt": "greater", "ge": "greater_equal"},
     **{f"{kind}_{name}": name for kind in ("bitwise", "logical") for name in ("and", "or", "xor", "not")},
-    **{
-        "eq": "equal",
-        "ne": "not_equal",
-        "lt": "less",
-        "le": "less_equal",
-        "gt": "greater",
-        "ge": "greater_equal",
-    },
+    **dict.fromkeys(("__lshift__", "bitwise_left_shift"), "shift_left"),
+    **dict.fromkeys(("__rshift__", "bitwise_right_shift"), "shift_right"),
     **{"sub": "subtract", "mul": "multiply", "div": "divide", "neg": "negative"},
 }
 
@@ -39,7 +35,7 @@ def _function(op: OpOverload) -> str:
     return _FUNCTIONS.get(name, name)
 
 
-@rules.each("exp expm1 log log1p log2 log10 sqrt rsqrt sigmoid erf tanh")
+@rules.each("exp expm1 log log1p log2 log10 sqrt rsqrt sigmoid erf erfc tanh")
 @rules.each("sin cos tan asin acos atan sinh cosh asinh acosh atanh")
 def real_function(op: OpOverload, t: Tracer, x: Tensor) -> Tensor:
     return t.map(_function(op), as_real(x))
@@ -92,7 +88,7 @@ def isnan(t: Tracer, x: Tensor) -> Tensor:
     return x != x
 
 
-@rules.each("add.Tensor add.Scalar sub.Tensor sub.Scalar")
+@rules.each("add sub", "Tensor Scalar")
 def add(op: OpOverload, t: Tracer, x: Any, y: Any, alpha: Any) -> Tensor:
     dtype = common_dtype(x, y)
     if dtype == torch.bool:
@@ -103,43 +99,27 @@ def add(op: OpOverload, t: Tracer, x: Any, y: Any, alpha: Any) -> Tensor:
     return t.map(_function(op), x, y * alpha if scaled else y).to(dtype)
 
 
-@rules.each("mul.Tensor mul.Scalar div.Tensor div.Scalar")
+@rules.each("mul div", "Tensor Scalar")
 def multiply(op: OpOverload, t: Tracer, x: Any, y: Any) -> Tensor:
     """A half tensor is scaled by a number without rounding that number to half precision first."""
     dtype = common_dtype(x, y)
     if op.overloadpacket is aten.div and not dtype.is_floating_point:
         dtype = torch.get_default_dtype()
-    if dtype == torch.bool:
-        return as_dtype(x, dtype) & as_dtype(y, dtype)
     by_number = not isinstance(y, Tensor) or (y.ndim == 0 and y.dtype != dtype)
     wide = torch.float32 if dtype in HALF and by_number else dtype
     return t.map(_function(op), as_dtype(as_dtype(x, dtype), wide), as_dtype(y, wide)).to(dtype)
 
 
 @rules.each("atan2 maximum minimum")
-@rules.each("bitwise_and.Tensor bitwise_and.Scalar bitwise_or.Tensor bitwise_or.Scalar")
-@rules.each("bitwise_xor.Tensor bitwise_xor.Scalar")
+@rules.each("bitwise_and bitwise_or bitwise_xor __lshift__ __rshift__", "Tensor Scalar")
+@rules.each("bitwise_left_shift bitwise_right_shift", "Tensor Tensor_Scalar Scalar_Tensor")
+@rules.each("eq ne lt le gt ge", "Tensor Scalar")
 def binary(op: OpOverload, t: Tracer, x: Any, y: Any) -> Tensor:
     dtype = common_dtype(x, y)
     if op is aten.atan2.default and not dtype.is_floating_point:
         dtype = torch.get_default_dtype()
-    return t.map(_function(op), as_dtype(x, dtype), as_dtype(y, dtype)).to(dtype)
-
-
-@rules.each("__lshift__.Tensor __lshift__.Scalar bitwise_left_shift.Tensor bitwise_left_shift.Tensor_Scalar")
-@rules.each(
-    "__rshift__.Tensor __rshift__.Scalar bitwise_right_shift.Tensor bitwise_right_shift.Tensor_Scalar"
-)
-@rules.each("bitwise_left_shift.Scalar_Tensor bitwise_right_shift.Scalar_Tensor")
-def shift(op: OpOverload, t: Tracer, x: Any, y: Any) -> Tensor:
-    dtype, direction = common_dtype(x, y), "left" if "lshift" in op.name() or "left" in op.name() else "right"
-    return t.map(f"shift_{direction}", as_dtype(x, dtype), as_dtype(y, dtype))
-
-
-@rules.each(" ".join(f"{name}.Tensor {name}.Scalar" for name in ("eq", "ne", "lt", "le", "gt", "ge")))
-def compare(op: OpOverload, t: Tracer, x: Any, y: Any) -> Tensor:
-    dtype = common_dtype(x, y)
-    return t.map(_function(op), as_dtype(x, dtype), as_dtype(y, dtype))
+    result = t.map(_function(op), as_dtype(x, dtype), as_dtype(y, dtype))
+    return result if result.dtype == torch.bool else result.to(dtype)
 
 
 @rules.each("logical_and logical_or logical_xor logical_not")

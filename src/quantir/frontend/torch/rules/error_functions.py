@@ -17,12 +17,6 @@ _ASYMPTOTIC = 25
 """From here on, eight terms of the asymptotic series of `erfcx` are exact in float64."""
 
 
-@rules("aten.erfc")
-def erfc(t: Tracer, x: Tensor) -> Tensor:
-    x = as_real(x)
-    return t.map("erfc", x)
-
-
 @rules("aten.special_erfcx")
 def erfcx(t: Tracer, x: Tensor) -> Tensor:
     """`exp(x * x) * erfc(x)`. The square is taken in two parts, since `exp` magnifies its rounding error."""

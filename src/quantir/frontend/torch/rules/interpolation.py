@@ -5,8 +5,6 @@ A scale factor decides the positions that are read, except along an axis whose s
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -16,6 +14,7 @@ from quantir.frontend.torch.dtypes import compute_dtype
 from quantir.frontend.torch.rules.table import Rules
 from quantir.frontend.torch.symbols import Size, same
 from quantir.frontend.torch.tracer import Tracer
+from quantir.graph.interpolation import CUBIC, interpolate, taps
 from quantir.torch_internals import OpOverload
 
 aten = torch.ops.aten
@@ -58,22 +57,21 @@ def separable(
         return t.decompose(op, [x, sizes, align_corners, *factors])
     real = torch.float64 if is_bytes else compute_dtype(x.dtype)
     result = x.to(compute_dtype(x.dtype))
-    for axis in range(-1, -len(sizes) - 1, -1):
-        have, want = x.shape[axis], sizes[axis]
+    for axis in reversed(range(2, x.ndim)):
+        have, want = x.shape[axis], sizes[axis - 2]
         if same(have, want):
             continue
-        steps = torch.arange(want).to(real).reshape(-1, *[1] * (-1 - axis))
+        steps = torch.arange(want).to(real)
         if align_corners:
             at = steps * _ratio(have - 1, want - 1, None, real)
         else:
-            at = (steps + 0.5) * _ratio(have, want, factors[axis], real) - 0.5
+            at = (steps + 0.5) * _ratio(have, want, factors[axis - 2], real) - 0.5
             at = torch.where(_holds(have == want), steps, at if is_cubic else at.clamp(min=0))
-        below = at.floor()
-        taps = _cubic_taps(at - below) if is_cubic else {0: 1 - (at - below), 1: at - below}
-        positions = [(below.long() + offset).clamp(0, have - 1) for offset in taps]
-        terms = [result.index_select(axis, each.reshape(-1)) for each in positions]
-        weights = list(taps.values())
-        result = _sum_of_bytes(terms, weights, positions) if is_bytes else _weighted_sum(terms, weights)
+        if is_bytes:
+            result = _interpolate_bytes(t, result, at, axis, CUBIC if is_cubic else None)
+        else:
+            shape = [want if i == axis else size for i, size in enumerate(result.shape)]
+            result = t.build(shape, interpolate, result, at, axis)
     return result.to(x.dtype)
 
 
@@ -91,27 +89,19 @@ def _scaled(size: Size, factor: float) -> Size:
     return scaled
 
 
-def _cubic_taps(fraction: Tensor) -> dict[int, Tensor]:
-    """Keys' cubic convolution kernel with a = -0.75, by the offset of the element that each weight is for."""
-    near = [(1.25 * d - 2.25) * d * d + 1 for d in (fraction, 1 - fraction)]
-    far = [((-0.75 * d + 3.75) * d - 6) * d + 3 for d in (fraction + 1, 2 - fraction)]
-    return {-1: far[0], 0: near[0], 1: near[1], 2: far[1]}
-
-
-def _weighted_sum(terms: Sequence[Tensor], weights: Sequence[Tensor]) -> Tensor:
-    return functools.reduce(torch.add, map(torch.mul, terms, weights))
-
-
-def _sum_of_bytes(terms: Sequence[Tensor], weights: list[Tensor], positions: Sequence[Tensor]) -> Tensor:
+def _interpolate_bytes(t: Tracer, x: Tensor, at: Tensor, axis: int, a: float | None) -> Tensor:
     """In fixed point, with as many bits as leave the largest weight within an int16.
 
     Weights that meet the same element, at a border, are added up before they are rounded.
     """
+    columns = zip(*taps(t.g, t.value(at), t.symbols.extent(x.shape[axis]), a), strict=True)
+    positions, weights = ([t.traced(each, at.shape) for each in column] for column in columns)
     for tap in range(1, len(weights)):
         moved = torch.where(positions[tap] == positions[tap - 1], weights[tap - 1], 0)
         weights[tap - 1 : tap + 1] = weights[tap - 1] - moved, weights[tap] + moved
-    table = torch.stack(weights)
+    table = torch.stack(weights).reshape(len(weights), *at.shape, *[1] * (x.ndim - 1 - axis))
     bits = 15 - (table.amax() * 2**15 + 0.5 >= 2**15).int()
     unit = 1 << bits
     codes = (table * unit + table.sign() / 2).int()
-    return ((_weighted_sum(terms, codes.unbind()) + (unit >> 1)) >> bits).clamp(0, 255)
+    terms = [x.index_select(axis, each) * code for each, code in zip(positions, codes.unbind(), strict=True)]
+    return (sum(terms, unit >> 1) >> bits).clamp(0, 255)

@@ -20,6 +20,8 @@ from quantir.graph import Builder, movement
 aten = torch.ops.aten
 rules = Rules("Data movement")
 
+_PADDING_MODES = {"circular": "wrap", "reflect": "reflect", "replicate": "edge"}
+
 
 @rules("aten.alias", "aten.clone", "aten.contiguous", "aten.detach", "aten.detach_", "aten.lift_fresh")
 @rules("aten.lift_fresh_copy", "aten.resolve_conj", "aten.resolve_neg", "prims.view_of")
@@ -164,9 +166,9 @@ def narrow(t: Tracer, x: Tensor, axis: int, start: Size | Tensor, length: Size) 
     start = start + x.shape[axis] if start < 0 else start
     t.symbols.require(start + length <= x.shape[axis])
     shape = [length if i == axis % x.ndim else size for i, size in enumerate(x.shape)]
-    if same_shape(shape, x.shape) or same(length, 0):
-        return x if same_shape(shape, x.shape) else x.new_zeros(shape)
-    return t.build(shape, movement.narrow, x, axis, start, length)
+    if same_shape(shape, x.shape):
+        return x
+    return x.new_zeros(shape) if same(length, 0) else t.build(shape, movement.narrow, x, axis, start, length)
 
 
 @rules("aten.split_with_sizes", "aten.unsafe_split_with_sizes")
@@ -185,11 +187,9 @@ def cat(t: Tracer, parts: list[Tensor], axis: int) -> Tensor:
     dtype = functools.reduce(torch.promote_types, (part.dtype for part in parts))
     parts = [part for part in parts if not same_shape(part.shape, [0])] or parts[:1]
     parts = [part.to(dtype) for part in [p for p in parts if not same(p.shape[axis], 0)] or parts[:1]]
-    return (
-        parts[0]
-        if len(parts) == 1
-        else t.build(t.infer(aten.cat.default, parts, axis).shape, movement.concatenate, parts, axis)
-    )
+    if len(parts) == 1:
+        return parts[0]
+    return t.build(t.infer(aten.cat.default, parts, axis).shape, movement.concatenate, parts, axis)
 
 
 @rules("aten.constant_pad_nd")
@@ -208,20 +208,11 @@ def pad(t: Tracer, x: Tensor, amounts: list[Size], value: Any) -> Tensor:
 def pad_in_any_mode(t: Tracer, x: Tensor, amounts: list[Size], mode: str, value: Any) -> Tensor:
     if mode == "constant":
         return pad(t, x, amounts, value or 0)
-    for axis, low, high in zip(range(-1, -x.ndim - 1, -1), amounts[::2], amounts[1::2], strict=False):
-        if same(low, 0) and same(high, 0):
-            continue
-        size = x.shape[axis]
-        at = torch.arange(-low, size + high)
-        if mode == "replicate":
-            at = at.clamp(0, size - 1)
-        elif mode == "reflect":
-            t.symbols.require(torch.sym_max(low, high) < size)
-            at = size - 1 - (size - 1 - at.abs()).abs()
-        else:  # The circle closes over what negative amounts leave.
-            first, kept = torch.sym_max(-low, 0), size + torch.sym_min(low, 0) + torch.sym_min(high, 0)
-            at = (at - first) % kept + first
-        x = x.index_select(axis, at)
+    for axis, low, high in zip(reversed(range(x.ndim)), amounts[::2], amounts[1::2], strict=False):
+        if not (same(low, 0) and same(high, 0)):
+            t.symbols.require(mode != "reflect" or torch.sym_max(low, high) < x.shape[axis])
+            shape = [size + low + high if i == axis else size for i, size in enumerate(x.shape)]
+            x = t.build(shape, movement.extend_by_copies, x, axis, _PADDING_MODES[mode], low, high)
     return x
 
 

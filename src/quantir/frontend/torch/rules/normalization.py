@@ -13,7 +13,7 @@ from quantir.frontend.torch.dtypes import compute_dtype
 from quantir.frontend.torch.rules.table import Rules
 from quantir.frontend.torch.symbols import Size
 from quantir.frontend.torch.tracer import Tracer
-from quantir.graph import composites
+from quantir.graph import composites, normalization
 from quantir.torch_internals import OpOverload
 
 rules = Rules("Normalization")
@@ -27,20 +27,17 @@ def _normalize(t: Tracer, x: Tensor, axes: Sequence[int], eps: float, centre: bo
     return t.build(x.shape, composites.normalize, _wide(x), axes, eps, centre)
 
 
-def _affine(x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
-    x = x if weight is None else x * weight.to(x.dtype)
-    return x if bias is None else x + bias.to(x.dtype)
-
-
-def _by_channel(x: Tensor, *vectors: Tensor | None) -> list[Tensor | None]:
-    return [None if vector is None else vector.reshape(-1, *[1] * (x.ndim - 2)) for vector in vectors]
+def _affine(
+    t: Tracer, x: Tensor, weight: Tensor | None, bias: Tensor | None, axis: int | None = None
+) -> Tensor:
+    return t.build(x.shape, normalization.affine, x, weight, bias, axis)
 
 
 @rules("aten.layer_norm")
 def layer_norm(
     t: Tracer, x: Tensor, shape: list[Size], weight: Tensor | None, bias: Tensor | None, eps: float, *_: Any
 ) -> Tensor:
-    return _affine(_normalize(t, x, range(-len(shape), 0), eps), weight, bias).to(x.dtype)
+    return _affine(t, _normalize(t, x, range(-len(shape), 0), eps), weight, bias).to(x.dtype)
 
 
 @rules("aten.native_layer_norm")
@@ -53,16 +50,16 @@ def native_layer_norm(t: Tracer, x: Tensor, shape: list[Size], *options: Any) ->
 @rules("aten.rms_norm")
 def rms_norm(t: Tracer, x: Tensor, shape: list[Size], weight: Tensor | None, eps: float | None) -> Tensor:
     eps = torch.finfo(compute_dtype(x.dtype)).eps if eps is None else eps
-    return _affine(_normalize(t, x, range(-len(shape), 0), eps, centre=False), weight, None).to(x.dtype)
+    return _affine(t, _normalize(t, x, range(-len(shape), 0), eps, centre=False), weight, None).to(x.dtype)
 
 
 @rules("aten.group_norm")
 def group_norm(
     t: Tracer, x: Tensor, groups: int, weight: Tensor | None, bias: Tensor | None, eps: float, _cudnn: bool
 ) -> Tensor:
-    grouped = _wide(x).unflatten(1, (groups, -1))
-    normal = _normalize(t, grouped, range(2, grouped.ndim), eps).flatten(1, 2)
-    return _affine(normal, *_by_channel(x, weight, bias)).to(x.dtype)
+    t.symbols.require(x.shape[1] % groups == 0)
+    normal = t.build(x.shape, normalization.normalize_groups, _wide(x), groups, 1, eps)
+    return _affine(t, normal, weight, bias, axis=1).to(x.dtype)
 
 
 def _by_statistics(t: Tracer, x: Tensor, axes: Sequence[int], *arguments: Any) -> Tensor:
@@ -73,10 +70,10 @@ def _by_statistics(t: Tracer, x: Tensor, axes: Sequence[int], *arguments: Any) -
                 "it updates its running statistics; call `model.eval()`, or for a PT2E model "
                 "`torchao.quantization.pt2e.move_exported_model_to_eval(model)`"
             )
-        return _affine(_normalize(t, x, axes, eps), *_by_channel(x, weight, bias)).to(x.dtype)
-    factor = _affine(1 / torch.sqrt(_wide(variance) + eps), weight, None)
-    offset = _affine(-_wide(mean) * factor, None, bias)
-    return _affine(_wide(x), *_by_channel(x, factor, offset)).to(x.dtype)
+        return _affine(t, _normalize(t, x, axes, eps), weight, bias, axis=1).to(x.dtype)
+    factor = _affine(t, 1 / torch.sqrt(_wide(variance) + eps), weight, None)
+    offset = _affine(t, -_wide(mean) * factor, None, bias)
+    return _affine(t, _wide(x), factor, offset, axis=1).to(x.dtype)
 
 
 @rules("aten.batch_norm")

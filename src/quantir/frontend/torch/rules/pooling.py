@@ -62,26 +62,9 @@ def max_pool1d(t: Tracer, x: Tensor, *settings: Any) -> Tensor:
 def max_pool_with_indices(op: OpOverload, t: Tracer, x: Tensor, *settings: Any) -> tuple[Tensor, Tensor]:
     """The indices are found apart from the values, so they cost nothing when they are not used."""
     *window, ceil_mode = settings
-    values = getattr(aten, f"max_pool{_rank(op)}d").default(x, *window, ceil_mode)
-    rank, candidates = _rank(op), x
-    position, inside = torch.zeros((), dtype=torch.int64), torch.ones((), dtype=torch.bool)
-    for axis, (kernel, stride, padding, dilation) in enumerate(zip(*_window(op, *window), strict=True)):
-        size, count = x.shape[axis - rank], values.shape[axis - rank]
-        at = torch.arange(count)[:, None] * stride - padding + torch.arange(kernel) * dilation
-        first = x.ndim - rank + 2 * axis
-        candidates = candidates.index_select(first, at.clamp(0, size - 1).flatten()).unflatten(
-            first, at.shape
-        )
-        position = position[..., None, None] * size + at
-        inside = inside[..., None, None] & (at >= 0) & (at < size)
-    best = values.reshape(*values.shape[:-rank], *(n for size in values.shape[-rank:] for n in (size, 1)))
-    order = torch.where(inside, _preference(candidates, best, position), _NEVER)
-    return values, order.amin(list(range(-1, -2 * rank, -2))).abs()
-
-
-def _preference(candidates: Tensor, best: Tensor, position: Tensor) -> Tensor:
-    """Least for the position that eager mode reports: the last NaN, negated, or else the first maximum."""
-    return torch.where(candidates.isnan(), -position, torch.where(candidates == best, position, _NEVER))
+    values = getattr(aten, f"max_pool{_rank(op)}d").default(x, *settings)
+    axes = _axes(t, op, x, window, ceil_mode)[1]
+    return values, t.build(values.shape, pooling.positions_of_maxima, x, values, axes, True)
 
 
 @rules.each("avg_pool2d avg_pool3d")
@@ -99,23 +82,19 @@ def adaptive_avg_pool(op: OpOverload, t: Tracer, x: Tensor, counts: list[Size]) 
     return t.build((*x.shape[:-rank], *counts), pooling.adaptive_average, x, counts)
 
 
-def _adaptive_windows(t: Tracer, x: Tensor, axis: int, count: Size) -> tuple[Tensor, Tensor]:
-    """`axis` as two last axes, of `count` windows and their elements, and which elements are real."""
-    size = x.shape[axis]
-    windows = pooling.adaptive_windows(t.g, *t.for_builder([size, count]))
-    at, inside = (t.traced(each, (count, size // count + 2)) for each in windows)
-    return x.movedim(axis, -1)[..., at], inside
-
-
 @rules.each("adaptive_max_pool2d adaptive_max_pool3d")
 def adaptive_max_pool(op: OpOverload, t: Tracer, x: Tensor, counts: list[Size]) -> tuple[Tensor, Tensor]:
+    """Eager mode reports the position of the last NaN, or else of the first maximum."""
     rank = _rank(op)
     counts = counts * rank if len(counts) == 1 else counts
     positions = torch.arange(math.prod(x.shape[-rank:])).reshape(x.shape[-rank:]).expand(x.shape)
     for axis in range(-1, -rank - 1, -1):
-        windows, inside = _adaptive_windows(t, x, axis, counts[axis])
-        windows = torch.where(inside, windows, -torch.inf)
+        size, count = x.shape[axis], counts[axis]
+        at = t.traced(
+            pooling.adaptive_windows(t.g, *t.for_builder([size, count]))[0], (count, size // count + 2)
+        )
+        windows, places = (each.movedim(axis, -1)[..., at] for each in (x, positions))
         best = windows.amax(-1)
-        order = _preference(windows, best[..., None], _adaptive_windows(t, positions, axis, counts[axis])[0])
+        order = torch.where(windows.isnan(), -places, torch.where(windows == best[..., None], places, _NEVER))
         x, positions = best.movedim(-1, axis), order.amin(-1).abs().movedim(-1, axis)
     return x, positions

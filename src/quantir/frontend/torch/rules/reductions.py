@@ -43,10 +43,6 @@ def _reduce(t: Tracer, function: str, x: Tensor, axes: Axes, keep: bool) -> Tens
     return t.build(_reduced_shape(x, axes, keep), reductions.reduce, function, x, axes, keep)
 
 
-def _positions_along(x: Tensor, axis: int) -> Tensor:
-    return torch.arange(x.shape[axis]).reshape(x.shape[axis], *[1] * (x.ndim - 1 - axis % x.ndim))
-
-
 @rules("aten.sum.dim_IntList")
 def sum_along(t: Tracer, x: Tensor, axes: Axes, keep: bool, dtype: torch.dtype | None) -> Tensor:
     return _reduce(t, "add", x.to(_sum_dtype(x, dtype)), axes, keep)
@@ -55,9 +51,8 @@ def sum_along(t: Tracer, x: Tensor, axes: Axes, keep: bool, dtype: torch.dtype |
 @rules("aten.mean.dim")
 def mean_along(t: Tracer, x: Tensor, axes: Axes, keep: bool, dtype: torch.dtype | None) -> Tensor:
     dtype, axes = dtype or x.dtype, _axes(x, axes)
-    return t.build(_reduced_shape(x, axes, keep), composites.mean, x.to(compute_dtype(dtype)), axes, keep).to(
-        dtype
-    )
+    wide = x.to(compute_dtype(dtype))
+    return t.build(_reduced_shape(x, axes, keep), composites.mean, wide, axes, keep).to(dtype)
 
 
 @rules("aten.sum")
@@ -108,18 +103,13 @@ def position_of_extreme(op: OpOverload, t: Tracer, x: Tensor, axis: int | None, 
     if axis is None or not x.ndim:
         return op(x.reshape(-1), 0).reshape([1] * x.ndim if keep else [])
     best = x.amax(axis, keepdim=True) if op is aten.argmax.default else x.amin(axis, keepdim=True)
-    hits = (x == best) | x.isnan() if x.is_floating_point() else x == best
-    return torch.where(hits, _positions_along(x, axis), x.shape[axis]).amin(axis, keepdim=keep)
+    position = t.build(best.shape, reductions.position_of, x, best, axis)
+    return position if keep else position.squeeze(axis)
 
 
-@rules("aten.max.dim")
-def maximum_and_position(t: Tracer, x: Tensor, axis: int, keep: bool) -> tuple[Tensor, Tensor]:
-    return x.amax(axis, keep), (x.int() if x.dtype == torch.bool else x).argmax(axis, keep)
-
-
-@rules("aten.min.dim")
-def minimum_and_position(t: Tracer, x: Tensor, axis: int, keep: bool) -> tuple[Tensor, Tensor]:
-    return x.amin(axis, keep), (x.int() if x.dtype == torch.bool else x).argmin(axis, keep)
+@rules.each("max.dim min.dim")
+def extreme_and_position(op: OpOverload, t: Tracer, x: Tensor, *along: Any) -> tuple[Tensor, Tensor]:
+    return (x.amax(*along), x.argmax(*along)) if op is aten.max.dim else (x.amin(*along), x.argmin(*along))
 
 
 @rules("aten.any", "aten.any.dim", "aten.any.dims")
@@ -167,7 +157,8 @@ def running_extreme(op: OpOverload, t: Tracer, x: Tensor, axis: int) -> tuple[Te
 
     if not x.ndim:
         return x, torch.zeros((), dtype=torch.int64)
-    return tuple(_scan_by_doubling([x, _positions_along(x, axis).expand(x.shape)], axis, combine))
+    positions = torch.arange(x.shape[axis]).reshape(x.shape[axis], *[1] * (x.ndim - 1 - axis % x.ndim))
+    return tuple(_scan_by_doubling([x, positions.expand(x.shape)], axis, combine))
 
 
 @rules("aten.logcumsumexp")

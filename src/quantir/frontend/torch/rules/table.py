@@ -13,6 +13,7 @@ A name without an overload means the default one.
 from __future__ import annotations
 
 import functools
+import itertools
 import operator
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -47,12 +48,16 @@ class Rules:
 
         return register
 
-    def each(self, names: str) -> Callable[[Convert], Convert]:
-        """Register one function for several ATen ops, named with spaces between. It takes the op first."""
+    def each(self, names: str, overloads: str = "", *, folds: bool = True) -> Callable[[Convert], Convert]:
+        """Register one function for several ATen ops, and perhaps several overloads of each.
+
+        Both are named with spaces between. The function takes the op first.
+        """
 
         def register(convert: Convert) -> Convert:
-            for name in (f"aten.{name}" for name in names.split()):
-                self(name)(functools.partial(convert, aten_op(name)))
+            for stem, overload in itertools.product(names.split(), overloads.split() or [""]):
+                name = f"aten.{stem}.{overload}".rstrip(".")
+                self(name, folds=folds)(functools.partial(convert, aten_op(name)))
             return convert
 
         return register
