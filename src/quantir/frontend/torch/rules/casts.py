@@ -13,7 +13,6 @@ from quantir.frontend.torch.tracer import Tracer
 from quantir.graph import Builder, casts
 from quantir.graph.elementwise import Bitcast
 
-aten = torch.ops.aten
 rules = Rules("Casts")
 
 
