@@ -47,27 +47,30 @@ def passes_to(stage: str) -> list[str]:
 
 
 def run_passes(
-    module: ir.Module, names: Sequence[str], options: PipelineOptions, *, save_reproducer: bool = True
+    module: ir.Module,
+    names: Sequence[str],
+    options: PipelineOptions,
+    *,
+    save_reproducer: bool = True,
+    verify_each: bool = True,
 ) -> None:
-    """Run passes by name, and verify the result. None of them may meet a torch quantization op.
-
-    The dialect's verifiers are Python, and too slow to run after every pass. `quantir-opt` does that.
-    """
+    """Run passes by name, and verify the result. None of them may meet a torch quantization op."""
     first = pass_name(convert_torch_quantization)
     names = [first, *(name for name in names if name != first)] if names else []
     dialects.load(module.context)
     flags = [] if options.precompute_scales else ["--no-precompute-scales"]
-    flags += [f"--{name}" for name in names]
-    with entered(module), reproducible(module, "A pass", *flags) if save_reproducer else nullcontext():
+    with entered(module):
         for name in names:
             start = time.perf_counter()
-            try:
+            with (
+                reproducible(module, f"The pass {name}", *flags, f"--{name}")
+                if save_reproducer
+                else nullcontext()
+            ):
                 PASSES[name](module, options)
-            except Exception as error:
-                error.add_note(f"in the pass {name}")
-                raise
+                if verify_each or name == names[-1]:
+                    module.operation.verify()
             logger.debug("%s took %.3f s", name, time.perf_counter() - start)
-        module.operation.verify()
 
 
 def lower(imported: Imported, to: str = "linalg", options: PipelineOptions | None = None) -> ir.Module:
@@ -76,5 +79,6 @@ def lower(imported: Imported, to: str = "linalg", options: PipelineOptions | Non
     dialects.load(module.context)
     with reproducible(module, "Importing the model"):
         module.operation.verify()
-    run_passes(module, names, options or PipelineOptions())
+    # The dialect's verifiers are Python, and would take as long as the passes.
+    run_passes(module, names, options or PipelineOptions(), verify_each=False)
     return module

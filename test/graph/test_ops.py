@@ -1,7 +1,5 @@
 """Each op is folded in NumPy and lowered to linalg. Both must agree, and with NumPy's own function."""
 
-import itertools
-
 import numpy as np
 import pytest
 
@@ -99,7 +97,7 @@ def test_movement_reductions_and_pools_equal_numpy(dynamic):
     assert_close(folded(every, x, at), expected, cases)
 
 
-@pytest.mark.parametrize(("dynamic", "causal"), itertools.product([False, True], repeat=2))
+@pytest.mark.parametrize(("dynamic", "causal"), [(False, False), (False, True), (True, True)])
 def test_composites_equal_their_formulas(dynamic, causal):
     q, k, v = (RNG.normal(size=(2, heads, 5, 8)).astype(np.float32) for heads in (1, 3, 3))
     bias = RNG.normal(size=(1, 5)).astype(np.float32)

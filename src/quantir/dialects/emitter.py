@@ -19,7 +19,6 @@ from quantir.graph.elementwise import Bitcast, Cast
 from quantir.graph.sizes import Emitter, Origin, Relation
 from quantir.ir import builders, scalars
 from quantir.ir.constants import constant
-from quantir.ir.context import new_context
 from quantir.ir.locations import node_location
 from quantir.ir.traversal import ENTRY
 from quantir.ir.types import dtype_of, element_type, shape_of, tensor_type
@@ -248,7 +247,7 @@ def decomposed(op: ir.OpView) -> list[ir.Value]:
 @contextmanager
 def new_function(name: str) -> Iterator[ir.Module]:
     """A module in a new context, with the insertion point in `@main`. `finish_function` ends that."""
-    with new_context(), node_location(name):
+    with ir.Context(), node_location(name):
         load()
         module = ir.Module.create()
         function = func.FuncOp(ENTRY, ([], []), ip=ir.InsertionPoint(module.body))

@@ -23,6 +23,8 @@ NOT_QUANTIZED = "neither operand is quantized"
 class Attention(Composite):
     """`softmax(query @ key.T * scale) @ value`, on tensors of [batch..., positions, channels].
 
+    With `divides`, the scores are divided by `scale`.
+
     A `softcap` other than 0 turns the scores into `tanh(scores / softcap) * softcap`. Then `masks`, which
     have one type, apply in turn: floats are added, and where a boolean is false the score becomes `hidden`.
     With `causal`, query i sees the keys up to i. One that sees no key gives NaN, or 0 with `zero_nan`.
@@ -31,6 +33,7 @@ class Attention(Composite):
     """
 
     scale: float = 1.0
+    divides: bool = False
     softcap: float = 0.0
     causal: bool = False
     zero_nan: bool = False
@@ -60,7 +63,7 @@ class Attention(Composite):
     def scores(self, g: Builder, query: Value, key: Value, *masks: Value) -> Value:
         scores = _product(g, query, key, transpose_rhs=True)
         if self.scale != 1:
-            scores = g.map("multiply", scores, self.scale)
+            scores = g.map("divide" if self.divides else "multiply", scores, self.scale)
         if self.softcap:
             scores = g.map("multiply", g.map("tanh", g.map("divide", scores, self.softcap)), self.softcap)
         for mask in masks:
@@ -118,7 +121,7 @@ def attend(
         scale = max(channels, 1) ** -0.5
     if scale is None:
         query, scale = g.map("multiply", query, g.map("rsqrt", cast(g, g.holding(channels), query.dtype))), 1
-    op = Attention(float(scale), float(softcap), causal)
+    op = Attention(float(scale), softcap=float(softcap), causal=causal)
     scores, given = (
         _product_shape(query.shape, key.shape, transpose_rhs=True),
         [mask for mask in masks if mask],

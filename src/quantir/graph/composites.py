@@ -85,22 +85,26 @@ class LogSoftmax(_AlongAxes):
 
 @dataclass(frozen=True)
 class RmsNorm(_AlongAxes):
-    """`input * rsqrt(mean(input * input) + epsilon)`, with the mean along `axes`."""
+    """`input * rsqrt(mean(input * input) + epsilon)`, with the mean along `axes`.
+
+    With `divides`, it divides by the square root instead, which may differ in the last bit.
+    """
 
     epsilon: float
+    divides: bool = False
 
     name = "rms_norm"
 
     def centred(self, g: Builder, x: Value) -> Value:
         return x
 
-    def factor(self, g: Builder, centred: Value) -> Value:
-        square = mean(g, g.map("multiply", centred, centred), self.axes)
-        return g.map("rsqrt", g.map("add", square, self.epsilon))
+    def radicand(self, g: Builder, centred: Value) -> Value:
+        return g.map("add", mean(g, g.map("multiply", centred, centred), self.axes), self.epsilon)
 
     def decompose(self, g: Builder, x: Value) -> Value:
         centred = self.centred(g, x)
-        return g.map("multiply", centred, self.factor(g, centred))
+        scale, root = ("divide", "sqrt") if self.divides else ("multiply", "rsqrt")
+        return g.map(scale, centred, g.map(root, self.radicand(g, centred)))
 
 
 class LayerNorm(RmsNorm):
@@ -135,4 +139,4 @@ def normalize(g: Builder, x: Value, axes: Sequence[int], epsilon: float, centre:
 def statistics(g: Builder, x: Value, axes: Sequence[int], epsilon: float, centre: bool = True) -> list[Value]:
     """The mean and the inverse deviation that `normalize` uses."""
     op, wide = (LayerNorm if centre else RmsNorm)(_ascending(axes, x), epsilon), widened(g, x)
-    return [mean(g, wide, axes), op.factor(g, op.centred(g, wide))]
+    return [mean(g, wide, axes), g.map("rsqrt", op.radicand(g, op.centred(g, wide)))]

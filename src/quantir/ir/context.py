@@ -6,12 +6,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from torch_mlir import ir
-from torch_mlir.dialects import torch as torch_dialect
 from torch_mlir.passmanager import PassManager
 
 
 def new_context() -> ir.Context:
-    """A context with the upstream and torch-mlir dialects. The quantir dialect loads itself on first use."""
+    """A context with the upstream and torch-mlir dialects, for reading IR. An importer needs fewer."""
+    from torch_mlir.dialects import torch as torch_dialect  # It is slow to import.
+
     context = ir.Context()
     torch_dialect.register_dialect(context)
     with context, ir.Location.unknown():

@@ -7,14 +7,15 @@
     %y       = quantir.matmul %weights, %v
 
 Likewise `x / sqrt(mean(x * x) + epsilon)` becomes `rms_norm`, and that of `x - mean(x)` becomes `layer_norm`.
-A division becomes a multiplication by the reciprocal, so a result may change in its last bit. Half floats are
-left in pieces, since each piece rounds. So is attention whose matmuls have a quantized operand.
+No bit changes. Half floats are left in pieces, since each piece rounds. So is attention whose matmuls have a
+quantized operand.
 """
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 
 from torch_mlir import ir
 
@@ -86,8 +87,8 @@ def join_normalization(op: ir.OpView) -> list[ir.Value] | Declined:
         parts = _operands(x, "subtract")
         centre, averaged = made_by(parts[1] if parts else None, Mean)
         if centre == mean and _uncast(*averaged) == parts[0]:
-            return [build(LayerNorm(mean.axes, epsilon), parts[0])]
-        return [build(RmsNorm(mean.axes, epsilon), x)]
+            return [build(LayerNorm(mean.axes, epsilon, divides), parts[0])]
+        return [build(RmsNorm(mean.axes, epsilon, divides), x)]
     return Declined("it does not divide by a root mean square")
 
 
@@ -97,19 +98,19 @@ def _is_float_matmul(op: Matmul | None, operands: Sequence[ir.Value]) -> bool:
     return is_plain and all(x.type.rank > 1 and dtype_of(x).itemsize >= 4 for x in operands)
 
 
-def _scaled_product(scores: ir.Value) -> tuple[float, list[ir.Value]] | None:
-    """The scale, the query and the key of scores before their mask."""
-    scale, product = 1.0, scores
+def _scaled_product(scores: ir.Value) -> tuple[Attention, list[ir.Value]] | None:
+    """The scaling, the query and the key of scores before their mask."""
+    scaling, product = Attention(), scores
     for function in ("multiply", "divide"):
         operand, number = _with_number(scores, function)
-        if operand is not None and 1e-30 < abs(number) < 1e30:
-            scale, product = number if function == "multiply" else 1 / number, operand
+        if operand is not None:
+            scaling, product = Attention(number, divides=function == "divide"), operand
     matmul, operands = made_by(product, Matmul)
     if not _is_float_matmul(matmul, operands) or any(len(data_users(x)) != 1 for x in (scores, product)):
         return None
     query, key = operands
     *batch, rows, columns = range(key.type.rank)
-    return scale, [query, key if matmul.transpose_rhs else builders.transpose(key, [*batch, columns, rows])]
+    return scaling, [query, key if matmul.transpose_rhs else builders.transpose(key, [*batch, columns, rows])]
 
 
 def _readings(scores: ir.Value) -> Iterator[tuple[ir.Value, Callable[[], list[ir.Value]], float]]:
@@ -146,7 +147,7 @@ def join_attention(op: dialects.MatmulOp) -> list[ir.Value] | Declined:
     masked = _uncast(*scores)
     for before, mask, hidden in _readings(masked) if len(data_users(masked)) == 1 else ():
         if _keeps_shape(before, masked) and (found := _scaled_product(before)) is not None:
-            attention = Attention(found[0], zero_nan=guarded is not None, hidden=hidden)
+            attention = replace(found[0], zero_nan=guarded is not None, hidden=hidden)
             return [build(attention, *found[1], op.rhs, *mask())]
     return Declined("the scores are not a float matmul with at most a scale and a mask")
 

@@ -190,6 +190,6 @@ func.func @comparison_gives_booleans(%x: tensor<4xf32>) {
 
 func.func @epsilon_is_a_float(%x: tensor<4xf32>) {
   // expected-error @+1 {{expected base attribute 'builtin.float'}}
-  %y = "quantir.rms_norm"(%x) {axes = array<i64: 0>, epsilon = "small"} : (tensor<4xf32>) -> tensor<4xf32>
+  %y = "quantir.rms_norm"(%x) {axes = array<i64: 0>, epsilon = "small", divides = false} : (tensor<4xf32>) -> tensor<4xf32>
   return
 }

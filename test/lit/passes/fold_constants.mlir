@@ -59,13 +59,14 @@ func.func @weight_with_a_run_time_scale(%x: tensor<3x2xf32>, %s: tensor<f32>) ->
 }
 
 // CHECK-LABEL: @embedding_table_stays_narrow(
-func.func @embedding_table_stays_narrow(%ids: tensor<3xi64>) -> tensor<3xf32> {
+func.func @embedding_table_stays_narrow(%flags: tensor<3xi1>) -> tensor<3xf32> {
   // CHECK: "quantir.dequantize"
   %codes = arith.constant dense<[5, -7]> : tensor<2xi8>
   %s = arith.constant dense<0.5> : tensor<f32>
   %z = arith.constant dense<0> : tensor<i8>
   %table = "quantir.dequantize"(%codes, %s, %z) {scheme = #i8, block = array<i64: 0>}
       : (tensor<2xi8>, tensor<f32>, tensor<i8>) -> tensor<2xf32>
+  %ids = "quantir.cast"(%flags) {unsigned = true, unsigned_result = false} : (tensor<3xi1>) -> tensor<3xi64>
   %y = "quantir.gather"(%table, %ids) {follows = array<i64: -1>, first = 0}
       : (tensor<2xf32>, tensor<3xi64>) -> tensor<3xf32>
   return %y : tensor<3xf32>
@@ -133,10 +134,11 @@ func.func @check_that_fails() -> tensor<2xf32> {
 }
 
 // CHECK-LABEL: @inside_a_branch(
-func.func @inside_a_branch(%taken: i1, %x: tensor<2xf32>) -> tensor<2xf32> {
+func.func @inside_a_branch(%flag: tensor<i1>, %x: tensor<2xf32>) -> tensor<2xf32> {
   // CHECK: arith.constant dense<[-1.000000e+00, -2.000000e+00]>
   // CHECK-NOT: quantir
   %w = arith.constant dense<[1.0, 2.0]> : tensor<2xf32>
+  %taken = tensor.extract %flag[] : tensor<i1>
   %y = scf.if %taken -> tensor<2xf32> {
     %negated = "quantir.elementwise"(%w) {function = "negative", unsigned = false} : (tensor<2xf32>) -> tensor<2xf32>
     scf.yield %negated : tensor<2xf32>

@@ -7,12 +7,12 @@
 
 // CHECK-LABEL: @scaled_and_masked(
 func.func @scaled_and_masked(%q: !x, %k: !x, %v: !x, %mask: tensor<2x1x4xf32>) -> !x {
-  // CHECK-NEXT: "quantir.attention"(%arg0, %arg1, %arg2, %arg3) {{.*}}scale = 2.500000e-01
+  // CHECK-NEXT: "quantir.attention"(%arg0, %arg1, %arg2, %arg3) {{.*}}divides = true{{.*}}scale = 3.000000e+00
   // CHECK-NEXT: return
-  %four = arith.constant dense<4.0> : tensor<f32>
+  %three = arith.constant dense<3.0> : tensor<f32>
   %scores = "quantir.matmul"(%q, %k) {transpose_rhs = true, why = ""}
       : (!x, !x) -> !scores
-  %scaled = "quantir.elementwise"(%scores, %four) {function = "divide", unsigned = false}
+  %scaled = "quantir.elementwise"(%scores, %three) {function = "divide", unsigned = false}
       : (!scores, tensor<f32>) -> !scores
   %masked = "quantir.elementwise"(%mask, %scaled) {function = "add", unsigned = false}
       : (tensor<2x1x4xf32>, !scores) -> !scores
@@ -71,7 +71,7 @@ func.func @softmax_over_queries(%q: !x, %k: !x, %v: !x) -> !x {
 
 // CHECK-LABEL: @layer_norm(
 func.func @layer_norm(%x: !rows) -> !rows {
-  // CHECK-NEXT: "quantir.layer_norm"(%arg0) {axes = array<i64: 1>, epsilon = 5.000000e-01
+  // CHECK-NEXT: "quantir.layer_norm"(%arg0) {axes = array<i64: 1>, divides = true, epsilon = 5.000000e-01
   // CHECK-NEXT: return
   %mean = "quantir.mean"(%x) {axes = array<i64: 1>} : (!rows) -> !column
   %centred = "quantir.elementwise"(%x, %mean) {function = "subtract", unsigned = false}

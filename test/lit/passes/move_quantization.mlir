@@ -76,11 +76,12 @@ func.func @slice_inside_a_block(%q: tensor<12xi8>, %s: tensor<3xf32>, %z: tensor
 }
 
 // CHECK-LABEL: @gather(
-func.func @gather(%ids: tensor<3xi64>, %q: tensor<2xi8>, %s: tensor<f32>, %z: tensor<i8>) -> tensor<3xf32> {
-  // CHECK: "quantir.gather"(%arg1, %arg0)
+func.func @gather(%flags: tensor<3xi1>, %q: tensor<2xi8>, %s: tensor<f32>, %z: tensor<i8>) -> tensor<3xf32> {
+  // CHECK: "quantir.gather"(%arg1,
   // CHECK: "quantir.dequantize"
   %table = "quantir.dequantize"(%q, %s, %z) {scheme = #i8, block = array<i64: 0>}
       : (tensor<2xi8>, tensor<f32>, tensor<i8>) -> tensor<2xf32>
+  %ids = "quantir.cast"(%flags) {unsigned = true, unsigned_result = false} : (tensor<3xi1>) -> tensor<3xi64>
   %y = "quantir.gather"(%table, %ids) {follows = array<i64: -1>, first = 0}
       : (tensor<2xf32>, tensor<3xi64>) -> tensor<3xf32>
   return %y : tensor<3xf32>
