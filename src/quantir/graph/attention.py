@@ -57,22 +57,20 @@ class Attention(Composite):
     def decompose(self, g: Builder, query: Value, key: Value, value: Value, *masks: Value) -> Value:
         weights = softmax(g, self.scores(g, query, key, *masks), [-1])
         if self.zero_nan:
-            weights = g.map("where", g.map("not_equal", weights, weights), 0, weights)
+            weights = g.where(g.map("not_equal", weights, weights), 0, weights)
         return _product(g, weights, value)
 
     def scores(self, g: Builder, query: Value, key: Value, *masks: Value) -> Value:
         scores = _product(g, query, key, transpose_rhs=True)
         if self.scale != 1:
-            scores = g.map("divide" if self.divides else "multiply", scores, self.scale)
+            scores = scores / self.scale if self.divides else scores * self.scale
         if self.softcap:
-            scores = g.map("multiply", g.map("tanh", g.map("divide", scores, self.softcap)), self.softcap)
+            scores = g.map("tanh", scores / self.softcap) * self.softcap
         for mask in masks:
-            scores = (
-                g.map("add", scores, mask) if mask.is_float else g.map("where", mask, scores, self.hidden)
-            )
+            scores = scores + mask if mask.is_float else g.where(mask, scores, self.hidden)
         if self.causal:
             rows, columns = map(g.iota, scores.shape[-2:])
-            scores = g.map("where", g.map("less_equal", columns, along(g, rows, 0, 2)), scores, -math.inf)
+            scores = g.where(columns <= along(g, rows, 0, 2), scores, -math.inf)
         return scores
 
 
@@ -120,7 +118,7 @@ def attend(
     if scale is None and isinstance(channels, int):
         scale = max(channels, 1) ** -0.5
     if scale is None:
-        query, scale = g.map("multiply", query, g.map("rsqrt", cast(g, g.holding(channels), query.dtype))), 1
+        query, scale = query * g.map("rsqrt", cast(g, g.holding(channels), query.dtype)), 1
     op = Attention(float(scale), softcap=float(softcap), causal=causal)
     scores, given = (
         _product_shape(query.shape, key.shape, transpose_rhs=True),
@@ -128,9 +126,7 @@ def attend(
     )
     while len(given) > 1 and not given[-1].is_float:
         visible, other = given.pop(), given.pop()
-        given.append(
-            g.map("where", visible, other, -math.inf) if other.is_float else g.map("and", visible, other)
-        )
+        given.append(g.where(visible, other, -math.inf) if other.is_float else visible & other)
     given = [broadcast_onto(g, mask, scores) for mask in given]
     shape = g.common_shape(*(mask.shape for mask in given))
     return g.apply(op, query, key, value, *(g.broadcast(mask, shape) for mask in given))

@@ -41,8 +41,8 @@ def _wrapped(g: Builder, x: Value, dtype: DType) -> Value:
     """Integers within the range of a sub-byte dtype. For a float outside it, ml_dtypes gives 0."""
     whole, span = cast(g, x, np.int32), 2 ** _SUB_BYTE_BITS[dtype.name]
     low = 0 if is_unsigned(dtype) else -span // 2
-    wrapped = g.map("add", g.map("and", g.map("subtract", whole, low), span - 1), low)
-    return g.map("where", g.map("equal", whole, wrapped), whole, 0) if x.is_float else wrapped
+    wrapped = ((whole - low) & (span - 1)) + low
+    return g.where(whole.equals(wrapped), whole, 0) if x.is_float else wrapped
 
 
 def widened(g: Builder, x: Value) -> Value:

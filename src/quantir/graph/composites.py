@@ -57,7 +57,7 @@ class Mean(_AlongAxes):
 
     def decompose(self, g: Builder, x: Value) -> Value:
         count = cast(g, g.holding(product([x.shape[axis] for axis in self.axes])), x.dtype)
-        return g.map("divide", reduce(g, "add", x, self.axes), count)
+        return reduce(g, "add", x, self.axes) / count
 
 
 class Softmax(_AlongAxes):
@@ -66,8 +66,8 @@ class Softmax(_AlongAxes):
     name = "softmax"
 
     def decompose(self, g: Builder, x: Value) -> Value:
-        powers = g.map("exp", g.map("subtract", x, reduce(g, "maximum", x, self.axes)))
-        return g.map("multiply", powers, g.map("divide", 1, reduce(g, "add", powers, self.axes)))
+        powers = g.map("exp", x - reduce(g, "maximum", x, self.axes))
+        return powers * (1 / reduce(g, "add", powers, self.axes))
 
 
 class LogSoftmax(_AlongAxes):
@@ -76,11 +76,11 @@ class LogSoftmax(_AlongAxes):
     name = "log_softmax"
 
     def decompose(self, g: Builder, x: Value) -> Value:
-        shifted = g.map("subtract", x, reduce(g, "maximum", x, self.axes))
-        is_top = g.map("equal", shifted, 0)
-        ties = g.map("subtract", reduce(g, "add", cast(g, is_top, x.dtype), self.axes), 1)
-        others = reduce(g, "add", g.map("where", is_top, 0, g.map("exp", shifted)), self.axes)
-        return g.map("subtract", shifted, g.map("log1p", g.map("add", others, ties)))
+        shifted = x - reduce(g, "maximum", x, self.axes)
+        is_top = shifted.equals(0)
+        ties = reduce(g, "add", cast(g, is_top, x.dtype), self.axes) - 1
+        others = reduce(g, "add", g.where(is_top, 0, g.map("exp", shifted)), self.axes)
+        return shifted - g.map("log1p", others + ties)
 
 
 @dataclass(frozen=True)
@@ -99,7 +99,7 @@ class RmsNorm(_AlongAxes):
         return x
 
     def radicand(self, g: Builder, centred: Value) -> Value:
-        return g.map("add", mean(g, g.map("multiply", centred, centred), self.axes), self.epsilon)
+        return mean(g, centred * centred, self.axes) + self.epsilon
 
     def decompose(self, g: Builder, x: Value) -> Value:
         centred = self.centred(g, x)
@@ -113,7 +113,7 @@ class LayerNorm(RmsNorm):
     name = "layer_norm"
 
     def centred(self, g: Builder, x: Value) -> Value:
-        return g.map("subtract", x, mean(g, x, self.axes))
+        return x - mean(g, x, self.axes)
 
 
 def _ascending(axes: Sequence[int], x: Value) -> tuple[int, ...]:

@@ -109,7 +109,7 @@ def matmul(g: Builder, a: Value, b: Value, transpose_rhs: bool = False, dtype: D
 
 def add_bias(g: Builder, x: Value, bias: Value | None) -> Value:
     """`x + bias`, where the bias is optional and may not make the result larger."""
-    return x if bias is None else g.map("add", x, broadcast_onto(g, bias, x.shape))
+    return x if bias is None else x + broadcast_onto(g, bias, x.shape)
 
 
 def convolve(g: Builder, x: Value, weight: Value, bias: Value | None, window: Window) -> Value:
