@@ -24,7 +24,7 @@ from quantir.backends.gpu.scalars import make_scalars_exact, refuse_float64
 from quantir.backends.gpu.structured import Structured, top_level
 from quantir.backends.gpu.sums import compensate_sums
 from quantir.backends.gpu.targets import SERIAL_REDUCTIONS, GpuTarget, find_target
-from quantir.backends.gpu.weights import add_argument, hoist_weights
+from quantir.backends.gpu.weights import add_argument, fill_splats, hoist_weights
 from quantir.ir.context import entered, run_upstream
 from quantir.ir.locations import node_name
 from quantir.ir.traversal import entry_function, walk
@@ -80,6 +80,7 @@ def prepare(module: ir.Module, target: GpuTarget) -> Prepared:
         gather_blocks(function)
         gather_inserts(function)
         gather_bools_as_bytes(function)
+        fill_splats(function)
         _update_signature(function, alarms)
         run_upstream(module, "canonicalize,cse")
         layout, weights = hoist_weights(function)

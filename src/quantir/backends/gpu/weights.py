@@ -6,7 +6,9 @@ import numpy as np
 from numpy.typing import NDArray
 from torch_mlir import ir
 
+from quantir.ir import builders
 from quantir.ir.constants import value_of
+from quantir.ir.rewriting import replace_op
 from quantir.ir.traversal import walk
 from quantir.ir.types import element_of
 from quantir.runtime.gpu.code import Weight
@@ -16,6 +18,19 @@ _ALIGNMENT = 64
 
 def add_argument(function: ir.OpView, type_: ir.Type) -> ir.Value:
     return function.regions[0].blocks[0].add_argument(type_, ir.Location.unknown())
+
+
+def fill_splats(function: ir.OpView) -> None:
+    """Make a fill of each broadcast of one constant number, which IREE cannot always compile for SPIR-V."""
+    for op in walk(function, "linalg.broadcast"):
+        array = value_of(op.input)
+        if array is not None and array.size and (array.size == 1 or not any(array.strides)):
+            replace_op(op, _as_fill)
+
+
+def _as_fill(op: ir.OpView) -> list[ir.Value]:
+    number = builders.extract(op.input, [0] * op.input.type.rank)
+    return [builders.filled(builders.sizes(op.init), number)]
 
 
 def hoist_weights(function: ir.OpView) -> tuple[list[Weight], NDArray[np.uint8]]:
