@@ -280,7 +280,7 @@ def extent(variables: Iterable[Var]) -> Index:
 
 
 def substitute(root: N, values: Mapping[Var, Indexable]) -> N:
-    changed = {var: index(value) for var, value in values.items() if var in root.vars}
+    changed = {var: new for var in values if var in root.vars and (new := index(values[var])).atom is not var}
     variables = frozenset(changed)
     return rewrite(root, lambda node: node if variables.isdisjoint(node.vars) else changed.get(node))
 

@@ -82,7 +82,8 @@ def open_tensor(tensor: TensorProto, folder: DataFolder | None) -> StoredTensor:
     if tensor.data_location == TensorProto.EXTERNAL:
         location, offset = _external_place(tensor, size)
         return StoredTensor(dtype, shape, lambda: _read_external(tensor, folder, location, offset, size))
-    if dtype.kind != "O" and size > 16 * tensor.ByteSize():  # No encoding takes under a byte for 8 of data.
+    # No encoding takes under a byte for 8 of data. `ByteSize` encodes the tensor, which is slow.
+    if dtype.kind != "O" and size > 16 * (len(tensor.raw_data) or tensor.ByteSize()):
         raise InvalidModelError(f"tensor {name!r} declares the size {list(shape)}, but holds far less data")
     return StoredTensor(dtype, shape, lambda: _decode(tensor))
 
