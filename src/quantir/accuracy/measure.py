@@ -14,8 +14,9 @@ from dataclasses import dataclass, field
 import ml_dtypes
 import numpy as np
 
+from quantir.accuracy.layer import CompiledCheck, LayerAccuracy
 from quantir.accuracy.pair import Call, Layer, Pair, Simulation
-from quantir.accuracy.report import AccuracyReport, CompiledCheck, LayerAccuracy
+from quantir.accuracy.report import AccuracyReport
 from quantir.arithmetic import Array
 from quantir.errors import Error, UsageError
 from quantir.quantizer.calibration import Batch

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from importlib.resources import files
 
 import jinja2
 
-from quantir.accuracy.report import AccuracyReport, LayerAccuracy, format_decibels, format_share
+from quantir.accuracy.layer import LayerAccuracy, format_decibels, format_share
 from quantir.tables import printable
 
 # The plotting area, in the units of the SVG's view box.
@@ -51,11 +51,15 @@ class Column:
     x: float
 
 
-def render(report: AccuracyReport, title: str) -> str:
-    shares = report.shares()
-    ranks = {layer.name: rank for rank, layer in enumerate(report.ranked(), 1)}
-    offenders = len(report.main_offenders())
-    width = (RIGHT - LEFT) / len(report.layers)
+def render(
+    title: str,
+    findings: Sequence[str],
+    layers: Sequence[LayerAccuracy],
+    ranks: Mapping[str, int],
+    shares: Mapping[str, float],
+    offenders: int,
+) -> str:
+    width = (RIGHT - LEFT) / len(layers)
     columns = [
         Column(
             layer,
@@ -64,7 +68,7 @@ def render(report: AccuracyReport, title: str) -> str:
             ranks[layer.name] <= offenders,
             LEFT + (at + 0.5) * width,
         )
-        for at, layer in enumerate(report.layers)
+        for at, layer in enumerate(layers)
     ]
 
     def axis(bottom: int, *getters: Callable[[Column], float | None]) -> Axis:
@@ -77,7 +81,7 @@ def render(report: AccuracyReport, title: str) -> str:
     template = environment.from_string((files(__package__) / "page.html.jinja").read_text(encoding="utf-8"))
     return template.render(
         title=title,
-        report=report,
+        findings=findings,
         columns=columns,
         width=width,
         left=LEFT,

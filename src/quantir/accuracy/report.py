@@ -12,56 +12,12 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
+from quantir.accuracy import page
+from quantir.accuracy.layer import CompiledCheck as CompiledCheck  # Stored pickles name it here.
+from quantir.accuracy.layer import LayerAccuracy, format_decibels, format_share
 from quantir.api.model_files import check_spares
 from quantir.files import atomic_write
 from quantir.tables import format_table, printable
-
-
-@dataclass(frozen=True)
-class CompiledCheck:
-    """The largest `difference` of a compiled layer from the simulated one, or the `error` that it gave."""
-
-    matches: bool
-    difference: float | None = None
-    allowed: float | None = None
-    error: str | None = None
-
-    def __str__(self) -> str:
-        return "fails" if self.error is not None else "matches" if self.matches else "DIFFERS"
-
-    @property
-    def detail(self) -> str:
-        return self.error or f"differs by {self.difference:.3g} at most, where {self.allowed:.3g} is allowed"
-
-
-@dataclass(frozen=True)
-class LayerAccuracy:
-    """One quantized layer against the float one.
-
-    `local_db` is the error that the layer adds to exact inputs, and `output_db` what that error alone does to
-    the model's outputs. `accumulated_db` is the error at the layer's output with the whole model quantized.
-    `clipped` is the share of activations beyond the range of the layer's worst quantizer, if it has any.
-    """
-
-    name: str
-    op: str
-    accumulated_db: float | None
-    local_db: float
-    output_db: float | None
-    clipped: float | None
-    compiled: CompiledCheck | None
-
-    @property
-    def ranking_db(self) -> float:
-        return self.local_db if self.output_db is None else self.output_db
-
-
-def format_decibels(value: float | None) -> str:
-    return "-" if value is None else f"{value:.1f}"
-
-
-def format_share(value: float | None) -> str:
-    return "-" if value is None else "<0.01%" if 0 < value < 1e-4 else f"{value:.2%}"
 
 
 @dataclass(frozen=True, repr=False)
@@ -153,9 +109,9 @@ class AccuracyReport:
 
     def html(self, title: str = "Accuracy report") -> str:
         """One page with plots, which loads nothing and runs no script."""
-        from quantir.accuracy.page import render
-
-        return render(self, title)
+        shares, offenders = self.shares(), len(self.main_offenders())
+        ranks = {layer.name: rank for rank, layer in enumerate(self.ranked(), 1)}
+        return page.render(title, self.findings(), self.layers, ranks, shares, offenders)
 
     def save_html(self, path: str | os.PathLike[str], title: str = "Accuracy report") -> None:
         check_spares(path, self.sources)
