@@ -47,3 +47,24 @@ func.func @unsupported(%x: !torch.vtensor<[4],f32>) -> !torch.vtensor<[4],f32> {
       : (!torch.vtensor<[4],f32>, !torch.vtensor<[4],f32>) -> !torch.vtensor<[4],f32> loc("zeta"("model.py":12:0))
   return %y : !torch.vtensor<[4],f32>
 }
+
+// -----
+
+// An op of the graph is kept even if lowering gives it other operands, as merging these constants does.
+// CHECK-LABEL: func @keeps_the_graphs_ops
+// CHECK-COUNT-2: quantir.dequantize
+func.func @keeps_the_graphs_ops(%x: tensor<4xi8>, %y: tensor<4xi8>) -> !torch.vtensor<[8],f32> {
+  %s = arith.constant dense<0.5> : tensor<f32>
+  %t = arith.constant dense<0.5> : tensor<f32>
+  %z = arith.constant dense<0> : tensor<i8>
+  %0 = "quantir.dequantize"(%x, %s, %z) {block = array<i64: 0>, scheme = {storage = "i8"}}
+      : (tensor<4xi8>, tensor<f32>, tensor<i8>) -> tensor<4xf32>
+  %1 = "quantir.dequantize"(%y, %t, %z) {block = array<i64: 0>, scheme = {storage = "i8"}}
+      : (tensor<4xi8>, tensor<f32>, tensor<i8>) -> tensor<4xf32>
+  %2 = torch_c.from_builtin_tensor %0 : tensor<4xf32> -> !torch.vtensor<[4],f32>
+  %3 = torch_c.from_builtin_tensor %1 : tensor<4xf32> -> !torch.vtensor<[4],f32>
+  %list = torch.prim.ListConstruct %2, %3 : (!torch.vtensor<[4],f32>, !torch.vtensor<[4],f32>) -> !torch.list<vtensor>
+  %int0 = torch.constant.int 0
+  %4 = torch.aten.cat %list, %int0 : !torch.list<vtensor>, !torch.int -> !torch.vtensor<[8],f32>
+  return %4 : !torch.vtensor<[8],f32>
+}

@@ -55,8 +55,9 @@ def graph_ops(module: ir.Module) -> list[ir.OpView]:
     return walk(module, *_LOWERINGS)
 
 
-def lower_ops(module: ir.Module, kept: Container[ir.OpView] = ()) -> None:
-    while ops := [op for op in graph_ops(module) if op not in kept]:
+def lower_ops(module: ir.Module, kept: Container[ir.Value] = ()) -> None:
+    """`kept` has the first result of each op that is to stay."""
+    while ops := [op for op in graph_ops(module) if op.results[0] not in kept]:
         for op in ops:
             replace_op(op, _LOWERINGS[name_of(op)])
 

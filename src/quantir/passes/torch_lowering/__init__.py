@@ -42,7 +42,7 @@ func.func(canonicalize, torch-finalizing-backend-type-conversion)
 
 
 def _lower_own_ops(module: ir.Module) -> None:
-    kept = set(graph_ops(module))
+    kept = {op.results[0] for op in graph_ops(module)}  # The hash of an op itself changes with its operands.
     raise_torch_ops(module, PipelineOptions())
     widen_narrow_types(module)
     raise_torch_ops(module, PipelineOptions())
