@@ -27,7 +27,7 @@ import quantir
 from benchmarks import timing
 from benchmarks.race import inputs, prepare
 from benchmarks.race.models import MODELS
-from quantir.accuracy.onnx.unsigned import with_unsigned_codes
+from quantir.accuracy.onnx.graph import Session, load_model
 
 Checks = Iterator[tuple[bool, str]]
 
@@ -37,12 +37,12 @@ RESNET = prepare.Case(MODELS["resnet50"], batch=1)
 
 def session(path: Path, threads: int, optimized: bool) -> Callable[[inputs.Arrays], NDArray[Any]]:
     """ONNX Runtime at its fastest, or as the oracle: unfused, and with kernels that do not saturate."""
+    if not optimized:
+        oracle = Session(load_model(path))
+        return lambda batch: next(iter(oracle.run(batch).values()))
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = threads, 3
-    if not optimized:
-        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    model = path if optimized else with_unsigned_codes(onnx.load(path)).SerializeToString()
-    loaded = onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
+    loaded = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
     return lambda batch: loaded.run(None, batch)[0]
 
 

@@ -160,13 +160,10 @@ def int8_onnx(case: Case, path: Path) -> None:
 @_kept_as("onnx_outputs.npy")
 def onnx_outputs(case: Case, path: Path) -> None:
     """What the quantized ONNX graph gives with no fusion and no saturating kernel."""
-    import onnx
+    from quantir.accuracy.onnx.graph import Session, load_model
 
-    from quantir.accuracy.onnx.graph import Session
-
-    model = onnx.load(int8_onnx(case))
-    session, output = Session(model), model.graph.output[0].name
-    np.save(path, np.concatenate([session.run(x, [output])[output] for x in case.batches("evaluation")]))
+    session = Session(load_model(int8_onnx(case)))
+    np.save(path, np.concatenate([next(iter(session.run(x).values())) for x in case.batches("evaluation")]))
 
 
 @_kept_as("int8.xml")
