@@ -33,8 +33,8 @@ def explain_missing(error: ModuleNotFoundError) -> UnavailableError:
 
 
 def is_instance(value: object, module: str, name: str) -> bool:
-    """Nothing is an instance of a class whose module has not been imported, so this imports nothing."""
-    return module in sys.modules and isinstance(value, getattr(sys.modules[module], name))
+    """Imports nothing. A class has no instances until its module, which may be loading, has defined it."""
+    return isinstance(value, getattr(sys.modules.get(module), name, ()))
 
 
 def require(module: str) -> ModuleType:

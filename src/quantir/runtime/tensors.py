@@ -13,6 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from quantir.errors import InputError
+from quantir.extras import is_instance
 from quantir.runtime.signature import TensorSpec
 
 Tensor = Any
@@ -38,8 +39,7 @@ def _torch_dtype(name: str) -> Any:
 
 
 def is_torch(value: object) -> bool:
-    torch = sys.modules.get("torch")
-    return torch is not None and isinstance(value, torch.Tensor)
+    return is_instance(value, "torch", "Tensor")
 
 
 def dtype_name(tensor: Tensor) -> str:
