@@ -11,7 +11,7 @@ from quantir import extras
 from quantir.api.cache import Cache, cache_key
 from quantir.api.compiled import Compiled
 from quantir.api.model_files import paths_among
-from quantir.api.sources import open_source
+from quantir.api.sources import digest_imported, open_source
 from quantir.runtime.backends import find_backend
 from quantir.runtime.targets import host_architecture
 
@@ -55,7 +55,7 @@ def compile(
         digest = fingerprint
         if digest is None:
             imported = source.import_model()
-            digest = extras.require("quantir.ir.constants").digest(imported.module) + repr(imported.signature)
+            digest = digest_imported(imported)
         key = cache_key(digest, precompute_scales, codegen, host_architecture())
         if entry := store.get(key):
             progress("found it in the cache")

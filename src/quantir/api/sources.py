@@ -52,6 +52,11 @@ class Source:
     reads_files: bool = False
 
 
+def digest_imported(imported: Imported) -> str:
+    """What identifies a model whose source has no fingerprint."""
+    return f"{extras.require('quantir.ir.constants').digest(imported.module)}{imported.signature!r}"
+
+
 def open_source(model: Any, args: Any, kwargs: Any, dynamic_shapes: Any) -> Source:
     """Find the model's format. A PyTorch model is exported here, and nothing is imported yet."""
     args, kwargs = _check_examples(args, kwargs)

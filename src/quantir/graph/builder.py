@@ -20,7 +20,7 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from quantir.arithmetic import Array, numpy_dtype
 from quantir.errors import InvalidModelError, ShapeError, UnsupportedError
-from quantir.graph.elementwise import Cast, Elementwise, Select, common_dtype
+from quantir.graph.elementwise import Cast, Elementwise, Select, common_dtype, function_on
 from quantir.graph.indexing import INDEXED, Gather, Iota
 from quantir.graph.op import SMALL, DType, Op, Operand, UndecidedError, Value, fold
 from quantir.graph.sizes import Emitter, Origin, Sizes
@@ -183,7 +183,7 @@ class Builder(Sizes):
         values = [x if isinstance(x, Value) else self._number(x, dtype) for x in operands]
         common_dtype(*values[function == "where" :])
         shape, values = self.align(values)
-        function = "maximum" if (function, dtype.kind) == ("add", "b") else function
+        function = function_on(dtype, function)
         op = Select() if function == "where" else Elementwise(function, values[-1].is_unsigned)
         return self.apply(op, *(self.at_rank(x, len(shape)) for x in values))
 

@@ -122,6 +122,11 @@ class Bitcast(Op):
         return x.view(self.dtype)
 
 
+def function_on(dtype: DType, function: str) -> str:
+    """The function that stands for `function` on `dtype`. A sum of booleans is their maximum."""
+    return "maximum" if (function, dtype.kind) == ("add", "b") else function
+
+
 def common_dtype(*inputs: Value) -> DType:
     if inputs[0].dtype != inputs[-1].dtype:
         raise ShapeError(

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 
 from quantir.errors import ShapeError
 from quantir.graph.builder import Builder
+from quantir.graph.elementwise import function_on
 from quantir.graph.indexing import INDEXED, Gather, Scatter
 from quantir.graph.op import Value
 from quantir.graph.views import Concat, Insert, Pad, Reverse, Slice, Transpose
@@ -166,7 +167,7 @@ def put_along(g: Builder, x: Value, updates: Value, indices: Value, axis: int, f
 def scatter(
     g: Builder, x: Value, updates: Value, indices: Sequence[Value], follows: Sequence[int], function: str
 ) -> Value:
-    function = "maximum" if (function, x.dtype.kind) == ("add", "b") else function
+    function = function_on(x.dtype, function)
     return g.apply(Scatter(tuple(follows), 0, function, x.is_unsigned), x, updates, *indices)
 
 

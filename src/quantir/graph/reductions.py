@@ -15,7 +15,7 @@ from quantir.arithmetic.functions import FUNCTIONS, identity_of, kind_of
 from quantir.errors import ShapeError
 from quantir.graph.builder import Builder
 from quantir.graph.casts import cast, widened
-from quantir.graph.elementwise import ON_SIZES, Elementwise, operand_of
+from quantir.graph.elementwise import ON_SIZES, Elementwise, function_on, operand_of
 from quantir.graph.movement import along, squeeze
 from quantir.graph.numerics import is_nan
 from quantir.graph.op import SMALL, Op, Type, UndecidedError, Value
@@ -117,7 +117,7 @@ def reduce(g: Builder, function: str, x: Value, axes: Sequence[int], keep: bool 
     axes = sorted(axes_in(axes, x.rank))
     if not axes:
         return x
-    function = "maximum" if (function, x.dtype.kind) == ("add", "b") else function
+    function = function_on(x.dtype, function)
     terms = widened(g, x) if function in COMBINERS[:2] else x
     result = cast(g, g.apply(Reduce(function, tuple(axes), x.is_unsigned), terms), x.dtype)
     return result if keep else squeeze(g, result, axes)

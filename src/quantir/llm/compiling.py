@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING, Any
 from quantir import extras
 from quantir.api.cache import Cache, cache_key
 from quantir.api.compiled import Compiled
-from quantir.api.sources import Source, open_source
+from quantir.api.sources import Source, digest_imported, open_source
 from quantir.frontend.huggingface import load_checkpoint
 from quantir.llm.decoder import Decoder, with_cache_as_state
 from quantir.runtime.backends import find_backend
@@ -83,10 +83,7 @@ def _import(steps: dict[str, Source], progress: Progress) -> Iterator[Imported]:
 
 
 def _step_digest(step: Source) -> str:
-    if fingerprint := step.fingerprint():
-        return fingerprint
-    imported = step.import_model()
-    return f"{extras.require('quantir.ir.constants').digest(imported.module)}{imported.signature}"
+    return step.fingerprint() or digest_imported(step.import_model())
 
 
 def _checkpoint_digest(folder: Path) -> str:

@@ -74,10 +74,8 @@ def _lowers(module: ir.Module) -> bool:
 
 def lower_torch(module: ir.Module, options: PipelineOptions) -> None:
     """Lower torch ops to linalg, or raise `UnsupportedError` with all those that cannot be."""
-    types = [str(function.type) for function in walk(module, "func.func")]
-    if not any(name.startswith(("torch", "tm_tensor")) for name in op_names(module)) and "!torch" not in str(
-        types
-    ):
+    has_types = any("!torch" in str(function.type) for function in walk(module, "func.func"))
+    if not has_types and not any(name.startswith(("torch", "tm_tensor")) for name in op_names(module)):
         return
     before = module.operation.clone(ip=False)
     try:

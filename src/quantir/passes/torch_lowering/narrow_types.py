@@ -17,7 +17,7 @@ from quantir.dialects.emitter import IrBuilder
 from quantir.graph.casts import cast
 from quantir.ir.bridge import from_builtin, to_builtin, torch_type, unpack
 from quantir.ir.rewriting import Declined, Pattern, apply_patterns, replacement
-from quantir.ir.traversal import name_of, walk
+from quantir.ir.traversal import name_of, op_names
 from quantir.ir.types import dtype_of
 
 
@@ -123,6 +123,6 @@ def promote_pieces(op: ir.OpView) -> list[ir.Value] | Declined:
 
 
 def widen_narrow_types(module: ir.Module) -> None:
-    names = {name_of(op) for op in walk(module)}
+    names = op_names(module)
     widen: Pattern = replacement(*(name for name in names if _base_name(name) in _SIGN_DEPENDENT))(_widen)
     apply_patterns(module, [promote_pieces, widen], fold=False)
