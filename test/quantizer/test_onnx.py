@@ -145,6 +145,14 @@ def test_files_as_old_exporters_write_them(tmp_path):
     np.testing.assert_allclose(run_onnx(quantized, x[:4]), expected[:4], atol=1e-4)
 
 
+@pytest.mark.parametrize("name", ["inline.onnx", "a:b.onnx"])
+def test_weights_that_were_external_once(name, tmp_path):
+    """Loading them sets `data_location`, which the file has after the data."""
+    model = onnx_mlp(depth=1)
+    onnx.save(onnx.load(save(model, tmp_path / "external", external=True)), tmp_path / name)
+    assert quantir.quantize(tmp_path / name, "int4") == quantir.quantize(model, "int4")
+
+
 def test_names_that_are_not_utf8(tmp_path):
     model = onnx_mlp(depth=1)
     x = samples_for(model, 8)

@@ -66,7 +66,7 @@ def _data_to_copy(model: Model, output: Path) -> dict[Path, Path]:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    model = read_model(arguments.model)
+    model = read_model(arguments.model, whole=arguments.output is not None)
     copies = {} if arguments.output is None else _data_to_copy(model, arguments.output)
     specs = shapes_of(model, dict(arguments.shape))
     if arguments.output is not None:

@@ -127,6 +127,16 @@ def test_bad_external_data_is_named(tmp_path, location, entries, cause):
         import_onnx(with_external_weight(tmp_path, location, **entries))
 
 
+def test_large_weights_are_read_from_the_models_own_file(tmp_path):
+    model, path = make_model([node("MatMul", ["x", "w"], ["y"])], X, w=randn(4, 64)), tmp_path / "m.onnx"
+    onnx.save(model, path)
+    assert str(import_onnx(path, data_folder=tmp_path / "data").module) == str(import_onnx(model).module)
+    weight_of(model).raw_data += bytes(4)
+    onnx.save(model, path)
+    with pytest.raises(InvalidModelError, match="does not match its size"):
+        import_onnx(path)
+
+
 def test_a_proto_without_its_external_data_asks_for_the_path(tmp_path):
     model = onnx.load(with_external_weight(tmp_path, "weights.bin"), load_external_data=False)
     with pytest.raises(InvalidModelError, match="Pass the model's path"):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -15,7 +14,7 @@ from quantir.arithmetic import Array
 from quantir.errors import InputError, InvalidModelError, UnsupportedError
 from quantir.frontend.onnx.graphs import deserialize, name_of, set_sorted_nodes
 from quantir.frontend.onnx.model import MAX_FILE_BYTES, ModelSource, all_tensors, read_model
-from quantir.frontend.onnx.tensors import open_tensor
+from quantir.frontend.onnx.tensors import open_tensor, stored_bytes
 from quantir.quantizer.onnx.session import open_session, runtime_errors
 
 
@@ -23,19 +22,14 @@ def load_model(source: ModelSource) -> ir.Model:
     model = read_model(source)
     proto = onnx.ModelProto()
     proto.CopyFrom(model.proto)
-    tensors = all_tensors(proto)
-    external = [
-        (each, open_tensor(each, model.folder)) for each in tensors if each.data_location == each.EXTERNAL
-    ]
-    if (
-        size := sum(math.prod(stored.shape) * stored.dtype.itemsize for _, stored in external)
-    ) >= MAX_FILE_BYTES:
+    external = [each for each in all_tensors(proto) if each.data_location == each.EXTERNAL]
+    if (size := sum(map(stored_bytes, external))) >= MAX_FILE_BYTES:
         raise UnsupportedError(
             f"The model has {size / 2**30:.1f} GiB of weights, and ONNX models are compared up to 2 GiB. "
             "Compare a part of it, cut out with onnx.utils.extract_model."
         )
-    for tensor, stored in external:
-        tensor.CopyFrom(numpy_helper.from_array(stored.read(), tensor.name))
+    for tensor in external:
+        tensor.CopyFrom(numpy_helper.from_array(open_tensor(tensor, model.folder)(), tensor.name))
     set_sorted_nodes(proto.graph, proto.graph.node)
     return deserialize(proto)
 

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import graphlib
 import heapq
 import os
-from collections import defaultdict
 from collections.abc import Container, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
+from io import BufferedReader
 from pathlib import Path
 from typing import TypeAlias
 
@@ -14,7 +16,8 @@ import onnx
 from google.protobuf.message import DecodeError, Message
 
 from quantir.errors import InvalidModelError, UnsupportedError
-from quantir.frontend.onnx.tensors import DataFolder, external_location
+from quantir.frontend.onnx.tensors import OWN_FILE, DataFolder, external_location
+from quantir.frontend.onnx.wire import read_without_weights
 
 ModelSource: TypeAlias = onnx.ModelProto | str | os.PathLike[str]
 
@@ -28,17 +31,21 @@ class Model:
     folder: DataFolder | None
 
 
-def read_model(source: ModelSource, data_folder: str | os.PathLike[str] | None = None) -> Model:
-    """Parse the model without its external data. A ModelProto is used as it is, and never changed."""
-    folder = (
-        None if data_folder is None else DataFolder(Path(data_folder).absolute(), Path(data_folder).resolve())
-    )
+def read_model(
+    source: ModelSource, data_folder: str | os.PathLike[str] | None = None, *, whole: bool = False
+) -> Model:
+    """Parse the model without its external data. A ModelProto is used as it is, and never changed.
+
+    Large initializers stay in the file too, as external data, unless the model is read `whole`.
+    """
     if isinstance(source, onnx.ModelProto):
-        proto, name = source, "the ModelProto"
+        proto, file, name, folder = source, None, "the ModelProto", None
     else:
         path = Path(source).absolute()
-        proto, name = _parse(path), str(path)
-        folder = folder or DataFolder(path.parent, path.resolve().parent)
+        proto, name, file = _parse(path, whole), str(path), path.resolve()
+        folder = DataFolder(path.parent, file.parent, file)
+    if data_folder is not None:
+        folder = DataFolder(Path(data_folder).absolute(), Path(data_folder).resolve(), file)
     if not proto.HasField("graph") or not proto.graph.output:
         raise InvalidModelError(f"{name} is not an ONNX model, or is cut off: it has no graph with outputs")
     if not proto.opset_import:
@@ -52,25 +59,27 @@ def read_model(source: ModelSource, data_folder: str | os.PathLike[str] | None =
     return Model(proto, folder)
 
 
-def read_graph_file(path: Path, limit: int, why: str) -> bytes:
-    """The bytes of a model's graph. `why` explains that a file of `limit` bytes or more is not one."""
+@contextmanager
+def open_graph_file(path: Path, limit: int, why: str) -> Iterator[BufferedReader]:
+    """The file of a model's graph. `why` explains that a file of `limit` bytes or more is not one."""
     try:
         if not path.is_file():
             raise InvalidModelError(f"{path} is not a file" if path.exists() else f"{path} does not exist")
         if path.stat().st_size >= limit:
             raise InvalidModelError(f"{path} is not {why}")
-        data = path.read_bytes()
+        with path.open("rb") as file:
+            if file.peek().startswith(b"version https://git-lfs"):
+                raise InvalidModelError(f"{path} is a Git LFS pointer, not a model. Run `git lfs pull`.")
+            yield file
     except OSError as error:
         raise InvalidModelError(f"cannot read {path}: {error.strerror}") from error
-    if data.startswith(b"version https://git-lfs"):
-        raise InvalidModelError(f"{path} is a Git LFS pointer, not a model. Run `git lfs pull`.")
-    return data
 
 
-def _parse(path: Path) -> onnx.ModelProto:
-    data = read_graph_file(path, MAX_FILE_BYTES, "an ONNX model: those are under 2 GiB without external data")
+def _parse(path: Path, whole: bool) -> onnx.ModelProto:
+    why = "an ONNX model: those are under 2 GiB without external data"
     try:
-        return onnx.ModelProto.FromString(data)
+        with open_graph_file(path, MAX_FILE_BYTES, why) as file:
+            return onnx.ModelProto.FromString(file.read()) if whole else read_without_weights(file)
     except DecodeError as error:
         raise InvalidModelError(
             f"{path} is cut off, corrupt or not an ONNX model: it does not parse"
@@ -110,8 +119,8 @@ def subgraphs(node: onnx.NodeProto) -> Iterator[onnx.GraphProto]:
 
 def data_locations(proto: onnx.ModelProto) -> dict[str, str]:
     """Each file of external data, relative to the model's folder, and the name of a tensor that it holds."""
-    tensors = all_tensors(proto)
-    return {external_location(each): each.name for each in tensors if each.data_location == each.EXTERNAL}
+    external = (each for each in all_tensors(proto) if each.data_location == each.EXTERNAL)
+    return {place: each.name for each in external if (place := external_location(each)) != OWN_FILE}
 
 
 def all_tensors(message: Message) -> Iterator[onnx.TensorProto]:
@@ -140,41 +149,28 @@ def in_order(nodes: Sequence[onnx.NodeProto], defined: Container[str]) -> list[o
                 raise InvalidModelError(f"`{label(node)}` ({node.op_type}): {name!r} is defined twice")
             producer[name] = index
 
-    waits_for: list[set[int]] = []
-    consumers = defaultdict(list)
+    sorter: graphlib.TopologicalSorter[int] = graphlib.TopologicalSorter()
     for index, node in enumerate(nodes):
-        needed = sorted((name for name in names_read(node) if name not in defined), key=as_text)
-        for name in needed:
-            if name not in producer:
-                raise InvalidModelError(
-                    f"`{label(node)}` ({node.op_type}): its input {name!r} is missing. "
-                    "No node, initializer or graph input has that name."
-                )
-        waits_for.append({producer[name] for name in needed})
-        for source in waits_for[-1]:
-            consumers[source].append(index)
-
-    ready = [index for index, sources in enumerate(waits_for) if not sources]
-    ordered = []
-    while ready:
-        done = heapq.heappop(ready)
-        ordered.append(nodes[done])
-        for index in consumers[done]:
-            waits_for[index].remove(done)
-            if not waits_for[index]:
-                heapq.heappush(ready, index)
-    if len(ordered) < len(nodes):
-        names = [f"`{label(nodes[index])}`" for index in _find_cycle(waits_for)]
+        needed = [name for name in names_read(node) if name not in defined]
+        if missing := [name for name in needed if name not in producer]:
+            raise InvalidModelError(
+                f"`{label(node)}` ({node.op_type}): its input {min(missing, key=as_text)!r} is missing. "
+                "No node, initializer or graph input has that name."
+            )
+        sorter.add(index, *sorted(producer[name] for name in needed))
+    try:
+        sorter.prepare()
+    except graphlib.CycleError as error:
+        names = [f"`{label(nodes[index])}`" for index in error.args[1][:-1]]
         raise InvalidModelError(
             f"the graph has a cycle of {len(names)} nodes, through {', '.join(names[:8])}"
-        )
+        ) from None
+
+    ready: list[int] = []
+    ordered = []
+    while sorter.is_active():
+        for index in sorter.get_ready():
+            heapq.heappush(ready, index)
+        sorter.done(first := heapq.heappop(ready))
+        ordered.append(nodes[first])
     return ordered
-
-
-def _find_cycle(waits_for: list[set[int]]) -> list[int]:
-    visited: dict[int, int] = {}
-    index = next(index for index, sources in enumerate(waits_for) if sources)
-    while index not in visited:
-        visited[index] = len(visited)
-        index = min(waits_for[index])
-    return list(visited)[visited[index] :]

@@ -11,27 +11,16 @@ import numpy as np
 import onnx
 from onnx import TensorProto, numpy_helper
 
-from quantir.arithmetic import Array
+from quantir.arithmetic import Array, numpy_dtype
 from quantir.errors import InvalidModelError
 from quantir.graph import DType
 from quantir.graph.builder import check_size
 
-_PACKED_BITS = {
-    "int2": 2,
-    "uint2": 2,
-    "int4": 4,
-    "uint4": 4,
-    "float4_e2m1fn": 4,
-    "float6_e2m3fn": 6,
-    "float6_e3m2fn": 6,
-}
+OWN_FILE = "<the model's own file>"
+"""The location of an initializer that was left in the file when its model was read."""
 
-
-@dataclass(frozen=True)
-class StoredTensor:
-    dtype: DType
-    shape: tuple[int, ...]
-    read: Callable[[], Array]
+_PACKED = {2: "int2 uint2", 4: "int4 uint4 float4_e2m1fn", 6: "float6_e2m3fn float6_e3m2fn"}
+_PACKED_BITS = {numpy_dtype(name): bits for bits, names in _PACKED.items() for name in names.split()}
 
 
 @dataclass(frozen=True)
@@ -44,8 +33,11 @@ class DataFolder:
 
     path: Path
     real: Path
+    model: Path | None
 
     def find(self, location: str, tensor: str) -> Path:
+        if location == OWN_FILE and self.model:
+            return self.model
         try:
             file = (self.path / location).resolve()
             inside = file.is_relative_to(self.path.resolve()) or file.is_relative_to(self.real)
@@ -70,22 +62,34 @@ def dtype_of(code: int) -> DType:
         raise InvalidModelError(f"{code} is not an ONNX element type") from None
 
 
-def open_tensor(tensor: TensorProto, folder: DataFolder | None) -> StoredTensor:
-    name, shape = tensor.name, tuple(tensor.dims)
-    check_size(shape, f"tensor {name!r}")
+def stored_bytes(tensor: TensorProto) -> int:
+    check_size(tuple(tensor.dims), f"tensor {tensor.name!r}")
     try:
         dtype = dtype_of(tensor.data_type)
     except InvalidModelError as error:
-        raise InvalidModelError(f"tensor {name!r}: {error}") from None
-    size = -(-math.prod(shape) * _PACKED_BITS.get(dtype.name, 8 * dtype.itemsize) // 8)
+        raise InvalidModelError(f"tensor {tensor.name!r}: {error}") from None
+    return -(-math.prod(tensor.dims) * _PACKED_BITS.get(dtype, 8 * dtype.itemsize) // 8)
 
+
+def open_tensor(tensor: TensorProto, folder: DataFolder | None) -> Callable[[], Array]:
+    """Check what the tensor declares, and return the function that reads it."""
+    size = stored_bytes(tensor)
     if tensor.data_location == TensorProto.EXTERNAL:
-        location, offset = _external_place(tensor, size)
-        return StoredTensor(dtype, shape, lambda: _read_external(tensor, folder, location, offset, size))
+        _external_place(tensor)
+        return lambda: _read_external(tensor, folder)
     # No encoding takes under a byte for 8 of data. `ByteSize` encodes the tensor, which is slow.
-    if dtype.kind != "O" and size > 16 * (len(tensor.raw_data) or tensor.ByteSize()):
-        raise InvalidModelError(f"tensor {name!r} declares the size {list(shape)}, but holds far less data")
-    return StoredTensor(dtype, shape, lambda: _decode(tensor))
+    if tensor.data_type != tensor.STRING and size > 16 * (len(tensor.raw_data) or tensor.ByteSize()):
+        raise InvalidModelError(
+            f"tensor {tensor.name!r} declares the size {list(tensor.dims)}, but holds far less data"
+        )
+    return lambda: _decode(tensor)
+
+
+def point_to(tensor: TensorProto, location: str, offset: int, length: int) -> None:
+    tensor.data_location = TensorProto.EXTERNAL
+    tensor.ClearField("external_data")
+    for key, value in (("location", location), ("offset", offset), ("length", length)):
+        tensor.external_data.add(key=key, value=str(value))
 
 
 def external_location(tensor: TensorProto) -> str:
@@ -105,8 +109,8 @@ def _leaves_folder(tensor: str, location: str) -> InvalidModelError:
     )
 
 
-def _external_place(tensor: TensorProto, size: int) -> tuple[str, int]:
-    entries = {entry.key: entry.value for entry in tensor.external_data}
+def _external_place(tensor: TensorProto) -> tuple[str, int, int]:
+    entries, size = {entry.key: entry.value for entry in tensor.external_data}, stored_bytes(tensor)
     try:
         offset, length = int(entries.get("offset", 0)), int(entries.get("length", 0)) or size
     except ValueError:
@@ -116,34 +120,37 @@ def _external_place(tensor: TensorProto, size: int) -> tuple[str, int]:
             f"tensor {tensor.name!r} of size {list(tensor.dims)} takes {size} bytes, but its external "
             f"data has offset {entries.get('offset')!r} and length {entries.get('length')!r}"
         )
-    return external_location(tensor), offset
+    return external_location(tensor), offset, size
 
 
-def _read_external(
-    tensor: TensorProto, folder: DataFolder | None, location: str, offset: int, size: int
-) -> Array:
+def locate(tensor: TensorProto, folder: DataFolder | None) -> tuple[Path, int, int]:
+    """The file that holds an external tensor, and the offset and the number of its bytes there."""
+    location, offset, size = _external_place(tensor)
     if folder is None:
         raise InvalidModelError(
             f"tensor {tensor.name!r} is in the data file {location!r}, and a ModelProto does not say "
             "where that is. Pass the model's path instead, or load it with its external data."
         )
     file = folder.find(location, tensor.name)
+    if offset + size > (available := file.stat().st_size):
+        raise InvalidModelError(
+            f"tensor {tensor.name!r}: the data file {location!r} is cut off. "
+            f"It has {available} bytes, and the tensor ends at byte {offset + size}."
+        )
+    return file, offset, size
+
+
+def _read_external(tensor: TensorProto, folder: DataFolder | None) -> Array:
     try:
-        if offset + size > (available := file.stat().st_size):
-            raise InvalidModelError(
-                f"tensor {tensor.name!r}: the data file {location!r} is cut off. "
-                f"It has {available} bytes, and the tensor ends at byte {offset + size}."
-            )
+        file, offset, size = locate(tensor, folder)
         data = np.fromfile(file, np.uint8, count=size, offset=offset)
     except OSError as error:
-        raise InvalidModelError(f"tensor {tensor.name!r}: cannot read {file}: {error.strerror}") from error
+        raise InvalidModelError(f"tensor {tensor.name!r}: cannot read its data file: {error}") from error
     dtype = dtype_of(tensor.data_type)
-    if dtype.name in _PACKED_BITS or dtype.kind == "O":
-        return _decode(
-            TensorProto(
-                name=tensor.name, dims=tensor.dims, data_type=tensor.data_type, raw_data=data.tobytes()
-            )
-        )
+    if dtype in _PACKED_BITS or dtype.kind == "O":
+        inline = TensorProto(name=tensor.name, dims=tensor.dims, data_type=tensor.data_type)
+        inline.raw_data = data.tobytes()
+        return _decode(inline)
     return data.view(dtype).reshape(tuple(tensor.dims))
 
 

@@ -264,8 +264,8 @@ class _Walker:
         return results
 
     def stored(self, tensor: onnx.TensorProto) -> Value:
-        opened = open_tensor(tensor, self.folder)
-        return self.builder.deferred(opened.dtype, opened.shape, opened.read)
+        read = open_tensor(tensor, self.folder)
+        return self.builder.deferred(dtype_of(tensor.data_type), tuple(tensor.dims), read)
 
     def decode(self, attribute: AttributeProto) -> Any:
         value = helper.get_attribute_value(attribute)

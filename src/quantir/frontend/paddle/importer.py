@@ -14,7 +14,7 @@ from quantir.frontend.calls import Call
 from quantir.frontend.imported import Imported
 from quantir.frontend.onnx.builder import OnnxBuilder
 from quantir.frontend.onnx.importer import example_shapes, import_with
-from quantir.frontend.onnx.model import read_graph_file
+from quantir.frontend.onnx.model import open_graph_file
 from quantir.frontend.onnx.walker import UNKNOWN, Translated, declare_inputs, new_builder
 from quantir.frontend.paddle.inert import acknowledge_inert
 from quantir.frontend.paddle.ops import operators
@@ -45,9 +45,9 @@ def import_paddle(
 
 
 def read_program(path: Path) -> Program:
-    data = read_graph_file(
-        path, MAX_GRAPH_BYTES, f"a Paddle graph: those are under {MAX_GRAPH_BYTES >> 20} MiB"
-    )
+    why = f"a Paddle graph: those are under {MAX_GRAPH_BYTES >> 20} MiB"
+    with open_graph_file(path, MAX_GRAPH_BYTES, why) as file:
+        data = file.read()
     try:
         program = read_pir(data) if path.suffix.lower() == ".json" else read_pdmodel(data)
     except Error as error:

@@ -2,7 +2,7 @@
 
 import io
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -12,10 +12,9 @@ import onnx.inliner
 import onnx.version_converter
 import onnx_ir as ir
 import torch
-from google.protobuf.message import DecodeError
 from onnx import TensorProto, helper, numpy_helper
 
-from quantir.errors import InvalidModelError, UnsupportedError
+from quantir.errors import UnsupportedError
 from quantir.files import atomic_write
 from quantir.frontend.huggingface.tensors import (
     FileTensor,
@@ -26,17 +25,10 @@ from quantir.frontend.huggingface.tensors import (
     row_chunks,
 )
 from quantir.frontend.onnx.graphs import deserialize, set_sorted_nodes
-from quantir.frontend.onnx.model import (
-    all_tensors,
-    as_text,
-    domain_of,
-    graph_inputs,
-    opsets_of,
-    read_model,
-)
-from quantir.frontend.onnx.tensors import Array, DataFolder, external_location, open_tensor
+from quantir.frontend.onnx.model import all_tensors, as_text, domain_of, graph_inputs, opsets_of, read_model
+from quantir.frontend.onnx.tensors import Array, DataFolder, dtype_of, locate, open_tensor, point_to
+from quantir.frontend.onnx.wire import LARGE_BYTES, write_with_weights
 from quantir.quantizer.job import Job, inherit_permissions
-from quantir.quantizer.onnx.wire import LARGE_BYTES, point_to, read_without_weights, write_with_weights
 
 FLOAT_TYPES: dict[int, torch.dtype] = {
     TensorProto.FLOAT: torch.float32,
@@ -73,6 +65,9 @@ class Graph:
         contents = as_bytes(read(self.data[name]))
         return np.frombuffer(contents, tensor.dtype.numpy()).reshape(tensor.shape.numpy())
 
+    def chunks(self) -> dict[str, Iterable[memoryview]]:
+        return {name: map(as_bytes, row_chunks(contents)) for name, contents in self.data.items()}
+
     def tensor(self, name: str, dtype: ir.DataType, shape: Sequence[int], contents: LazyTensor) -> ir.Value:
         """A new initializer."""
         proto = TensorProto(name=name, data_type=dtype, dims=shape)
@@ -94,18 +89,9 @@ def _place(tensor: TensorProto, contents: LazyTensor, data: dict[str, LazyTensor
 
 def open_graph(source: onnx.ModelProto | Path, opset: int) -> Graph:
     """Read the model without its weights, and bring it up to at least `opset`."""
-    model, folder, files = onnx.ModelProto(), None, []
-    if isinstance(source, Path):
-        folder, files = DataFolder(source.absolute().parent, source.resolve().parent), [source]
-        try:
-            model = read_without_weights(source)
-        except (OSError, DecodeError):
-            model = read_model(source).proto  # Says what is wrong with the file.
-        if not model.graph.output or not model.opset_import:
-            read_model(source)
-    else:
-        model.CopyFrom(source)
-    read_model(model)
+    original, model = read_model(source), onnx.ModelProto()
+    model.CopyFrom(original.proto)
+    files = [source] if isinstance(source, Path) else []
     if model.functions:
         model = onnx.inliner.inline_local_functions(model, convert_version=True)
     _lift_constants(model.graph)
@@ -115,7 +101,7 @@ def open_graph(source: onnx.ModelProto | Path, opset: int) -> Graph:
     for position, tensor in enumerate([*model.graph.initializer, *nested]):
         if tensor.data_type == TensorProto.STRING:
             continue
-        contents = _bytes_of(tensor, folder)
+        contents = _bytes_of(tensor, original.folder)
         if isinstance(contents, FileTensor) and contents.path not in (*files, files[0].resolve()):
             files.append(contents.path)
         if position < len(model.graph.initializer):
@@ -134,14 +120,10 @@ def _as_tensor(data: bytes) -> torch.Tensor:
 
 
 def _bytes_of(tensor: TensorProto, folder: DataFolder | None) -> LazyTensor:
-    stored = open_tensor(tensor, folder)
-    if tensor.data_location != TensorProto.EXTERNAL or folder is None or stored.dtype.itemsize == 1:
-        return _as_tensor(numpy_helper.from_array(stored.read()).raw_data)
-    path = folder.find(external_location(tensor), tensor.name)
-    offset = next((int(entry.value) for entry in tensor.external_data if entry.key == "offset"), 0)
-    size = math.prod(stored.shape) * stored.dtype.itemsize
-    if offset + size > path.stat().st_size:
-        raise InvalidModelError(f"tensor {tensor.name!r}: the data file {path} is cut off.")
+    read_array = open_tensor(tensor, folder)
+    if tensor.data_location != TensorProto.EXTERNAL or dtype_of(tensor.data_type).itemsize == 1:
+        return _as_tensor(numpy_helper.from_array(read_array()).raw_data)
+    path, offset, size = locate(tensor, folder)
     return FileTensor(path, offset, (size,), torch.uint8)
 
 
@@ -184,7 +166,7 @@ def data_path(output: Path) -> Path:
 
 def to_proto(graph: Graph) -> onnx.ModelProto:
     buffer = io.BytesIO()
-    write_with_weights(buffer, ir.to_proto(graph.model), graph.data)
+    write_with_weights(buffer, ir.to_proto(graph.model), graph.chunks())
     return onnx.ModelProto.FromString(buffer.getvalue())
 
 
@@ -202,7 +184,7 @@ def write_graph(graph: Graph, job: Job, output: Path) -> None:
                         point_to(tensor, data_path(output).name, file.tell(), byte_count(contents))
                         file.writelines(map(as_bytes, row_chunks(contents)))
         with atomic_write(staging / "model") as file:
-            write_with_weights(file, model, {} if external else graph.data)
+            write_with_weights(file, model, {} if external else graph.chunks())
 
         inherit_permissions(output, staging / "model")
         if external:
