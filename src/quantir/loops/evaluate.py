@@ -21,7 +21,7 @@ from quantir.loops.expr import (
     Reduce,
     is_float,
 )
-from quantir.loops.index import Index, Quotient, Var, linearize
+from quantir.loops.index import Index, Quotient, Var, is_within, linearize, substitute
 from quantir.loops.node import Node, find, walk
 from quantir.loops.tensors import Constant, Load
 
@@ -90,8 +90,7 @@ class _Evaluator:
                 total = total + term
             return total
         if isinstance(node, Load) and isinstance(node.tensor, Constant):
-            position = self.value(linearize(node.indices, node.tensor.shape))
-            return node.tensor.data.take(position, mode="clip")  # A guard's other side may be out of bounds.
+            return self._load(node.tensor.data, linearize(node.indices, node.tensor.shape))
         parts = [self.value(part) for part in node.parts]
         match node:
             case Const():
@@ -110,3 +109,13 @@ class _Evaluator:
                 total = body.sum(axes, dtype=F64 if is_float(node.dtype) else node.dtype, keepdims=True)
                 return parts[1] + total.astype(node.dtype)
         return parts[0]
+
+    def _load(self, data: Array, position: Index) -> Array:
+        """A linear `position` that stays in bounds is a view, and needs no array of indices."""
+        steps: list[Any] = [(position.stride(var) or position).static for var in self._axes]
+        shape = [self._values[var].size if var in position.vars else 1 for var in self._axes]
+        if None in steps or 0 in shape or find(Computed, position) or not is_within(position, data.size):
+            return data.take(self.value(position), mode="clip")  # A guard's other side may be out of bounds.
+        first = substitute(position, {var: int(self._values[var].min()) for var in position.vars})
+        start, *strides = np.multiply([first.offset, *steps], data.itemsize).tolist()
+        return np.ndarray(shape, data.dtype, data.reshape(-1).view(np.uint8), start, strides)

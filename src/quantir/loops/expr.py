@@ -10,7 +10,7 @@ import numpy as np
 
 from quantir.ir import scalar_ops
 from quantir.loops.index import Atom, Index, Indexable, Var, index, is_nonnegative
-from quantir.loops.node import Interned, Node
+from quantir.loops.node import Interned, Node, Rule, rewrite
 
 DType = np.dtype[Any]
 BOOL, I8, I16, I32, I64 = map(np.dtype, ("bool", "int8", "int16", "int32", "int64"))
@@ -146,6 +146,11 @@ class Guard(Expr, metaclass=Interned):
     def rebuild(self, parts: Sequence[Expr]) -> Expr:
         return guard(*parts)
 
+    def rewrite_parts(self, rule: Rule, done: dict[Node, Any]) -> Node:
+        if isinstance(condition := rewrite(self.condition, rule, done), Const):
+            return rewrite(self.then if condition is TRUE else self.otherwise, rule, done)
+        return super().rewrite_parts(rule, done)
+
 
 class Fault(Expr, metaclass=Interned):
     """Evaluating this fails the call with `message`. Its value is zero."""
@@ -160,13 +165,8 @@ class Reduce(Expr, metaclass=Interned):
 
     def __init__(self, combiner: str, over: tuple[Var, ...], body: Expr, initial: Expr) -> None:
         super().__init__(body, initial)
-        self.combiner, self.over, self.body, self.initial, self.dtype = (
-            combiner,
-            over,
-            body,
-            initial,
-            body.dtype,
-        )
+        self.combiner, self.over, self.body, self.initial = combiner, over, body, initial
+        self.dtype = body.dtype
         self.vars -= set(over)
 
     def rebuild(self, parts: Sequence[Expr]) -> Expr:

@@ -357,9 +357,7 @@ def _divide_terms(dividend: Index, divisor: Index) -> tuple[Index, Index]:
 
 
 def _floor_divide(dividend: Index, divisor: Index) -> Index:
-    if (
-        divisor is ONE or divisor is ZERO
-    ):  # A zero divisor is the size of an empty tensor, which nobody reads.
+    if divisor in (ONE, ZERO):  # A zero divisor is the size of an empty tensor, which nobody reads.
         return dividend * divisor
     if dividend.static is not None and divisor.static is not None:
         return index(dividend.static // divisor.static)

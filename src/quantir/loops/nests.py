@@ -5,6 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Generic, Self, TypeVar
 
 from quantir.loops.expr import Expr
@@ -21,7 +22,7 @@ class Nest:
     expr: Expr
     unrolled: tuple[Var, ...] = ()
 
-    @property
+    @cached_property
     def reads(self) -> list[Tensor]:
         return tensors_read(self.expr, *self.place.indices)
 

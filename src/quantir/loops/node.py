@@ -9,6 +9,7 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, TypeVar
 
 N = TypeVar("N", bound="Node")
+Rule = Callable[[Any], "Node | None"]
 
 next_serial = itertools.count().__next__
 
@@ -31,6 +32,10 @@ class Node:
     def rebuild(self, parts: Sequence[Any]) -> Node:
         """This node over other parts, simplified."""
         raise NotImplementedError
+
+    def rewrite_parts(self, rule: Rule, done: dict[Node, Any]) -> Node:
+        parts = tuple([done.get(part) or rewrite(part, rule, done) for part in self.parts])
+        return self if parts == self.parts else self.rebuild(parts)
 
 
 class _Entry(weakref.ref[Node]):
@@ -60,17 +65,13 @@ class Interned(type):
         return node
 
 
-def rewrite(root: N, rule: Callable[[Any], Node | None], done: dict[Node, Any] | None = None) -> N:
+def rewrite(root: N, rule: Rule, done: dict[Node, Any] | None = None) -> N:
     """Replace, from the top down, each node for which `rule` has an answer. Answers are not revisited.
 
     `done` holds the answers so far, and may be shared between calls with the same rule.
     """
     done = {} if done is None else done
-    result = done.get(root) or rule(root)
-    if result is None:
-        parts = tuple([done.get(part) or rewrite(part, rule, done) for part in root.parts])
-        result = root if parts == root.parts else root.rebuild(parts)
-    done[root] = result
+    result = done[root] = done.get(root) or rule(root) or root.rewrite_parts(rule, done)
     return result  # type: ignore[return-value]
 
 

@@ -10,7 +10,7 @@ from torch_mlir import ir
 from quantir.backends.cpu.codegen.host import ProgramEmitter
 from quantir.backends.cpu.codegen.machine_code import FunctionCompiler
 from quantir.backends.cpu.options import CpuOptions
-from quantir.backends.cpu.schedule.kernels import Kernel, LoopKernel, TiledKernel
+from quantir.backends.cpu.schedule.kernels import Kernel, LoopKernel
 from quantir.backends.cpu.schedule.memory import plan_memory
 from quantir.backends.cpu.schedule.steps import schedule
 from quantir.errors import UsageError
@@ -33,7 +33,7 @@ class ProgramBuilder:
     def __init__(self, options: CpuOptions, *, assembly: bool = False) -> None:
         self._options, self._machine = options, options.machine
         self.compiler = FunctionCompiler(self._machine, options.threads, options.kernel_cache, assembly)
-        self._emitter = ProgramEmitter(self.compiler)
+        self._emitter = ProgramEmitter(self.compiler, self._machine)
         self._signatures: list[Signature] = []
         self._contractions: list[program.Contraction] = []
         self._kernels: list[program.Kernel] = []
@@ -48,14 +48,13 @@ class ProgramBuilder:
         """An MLIR context must be current."""
         if any(each.name == signature.name for each in self._signatures):
             raise UsageError(f"The program has an entry point called {signature.name!r} already.")
-        scheduled = schedule(graph, self._options)
-        memory = plan_memory(scheduled.actions, set(scheduled.outputs), self._options.isolate_buffers)
-        self._emitter.emit(entry_symbol(signature), scheduled, memory)
-        kernels = [
-            _describe(each) for each in scheduled.actions if isinstance(each, LoopKernel | TiledKernel)
-        ]
+        contractions: list[program.Contraction] = []
+        graph = schedule(graph, self._options, contractions.append)
+        memory = plan_memory(graph, self._options.isolate_buffers)
+        self._emitter.emit(entry_symbol(signature), graph, memory)
+        kernels = [_describe(each) for each in graph.statements if isinstance(each, Kernel)]
         self._signatures.append(signature)
-        self._contractions += [replace(each, entry_point=signature.name) for each in scheduled.contractions]
+        self._contractions += [replace(each, entry_point=signature.name) for each in contractions]
         self._kernels += [replace(each, entry_point=signature.name) for each in kernels]
         self._slots = max(self._slots, memory.slot_count)
 

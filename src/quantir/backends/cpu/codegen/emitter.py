@@ -8,7 +8,6 @@ guard's other side.
 from __future__ import annotations
 
 import functools
-from collections import ChainMap
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
@@ -84,7 +83,7 @@ class Emitter:
     def __init__(self, frame: Frame, target: Target) -> None:
         self.frame, self.target = frame, target
         self.build: Builder = frame.build
-        self._known: ChainMap[Node, ir.Value] = ChainMap()
+        self._known: dict[Node, ir.Value] = {}
         self._vector: _Vector | None = None
         self.scratch_bytes = ZERO
 
@@ -94,7 +93,7 @@ class Emitter:
     def scope(self, vector: _Vector | None = None) -> Iterator[None]:
         """Values emitted inside are forgotten afterwards, since they may not dominate what follows."""
         outer = self._known, self._vector
-        self._known, self._vector = self._known.new_child(), vector or self._vector
+        self._known, self._vector = self._known.copy(), vector or self._vector
         yield
         self._known, self._vector = outer
 
@@ -203,14 +202,18 @@ class Emitter:
         raise AssertionError(f"{node!r} is used outside its loop")
 
     def _polynomial(self, position: Index) -> ir.Value:
-        terms = []
-        for monomial, factor in position.terms:
-            factors = [
-                *map(self.value, monomial),
-                *([self.build.constant(factor)] if factor != 1 or not monomial else ()),
-            ]
-            terms.append(self._combine("arith.muli", factors))
-        return self._combine("arith.addi", terms) if terms else self.build.constant(0)
+        """Addresses tend to differ in a number or in one term, so the rest are values of their own."""
+        if position.static is not None:
+            return self.build.constant(position.static)
+        if len(position.terms) == 1:
+            ((monomial, factor),) = position.terms
+            number = [] if factor == 1 else [self.build.constant(factor)]
+            return self._combine("arith.muli", [*map(self.value, monomial), *number])
+        if position.offset and not (self._vector and self._vector.lane in position.vars):
+            parts = [position - position.offset, index(position.offset)]
+        else:
+            parts = [Index((term,)) for term in position.terms]
+        return self._combine("arith.addi", list(map(self.value, parts)))
 
     def _combine(self, name: str, values: list[ir.Value]) -> ir.Value:
         """Scalars go first, so that as little as possible is done on vectors."""

@@ -8,12 +8,12 @@ from typing import Any
 
 from quantir.backends.cpu.codegen.frame import Argument
 from quantir.backends.cpu.schedule.kernels import Kernel
-from quantir.loops.expr import Const, Fault
-from quantir.loops.index import Symbol
+from quantir.loops.expr import Const, Fault, Op
+from quantir.loops.index import Index, Symbol
 from quantir.loops.node import Node
 from quantir.loops.tensors import Constant, Tensor, VariableLengthConstant
 
-_INCIDENTAL = frozenset({"node", "serial", "vars", "parts", "bounds", "problem"})
+_INCIDENTAL = frozenset({"node", "serial", "vars", "parts", "bounds", "reads", "problem"})
 """Attributes that name a thing, or follow from its other ones. All the rest are part of its fingerprint."""
 
 
@@ -22,21 +22,25 @@ class Fingerprint:
 
     def __init__(self, kernel: Kernel) -> None:
         self.arguments: list[Argument] = []
-        self._numbers: dict[Node | Tensor, int] = {}
+        self._numbers: dict[Node | Tensor, Hashable] = {}
         self._entries: list[Hashable] = []
         self.key: Hashable = self._describe(kernel), tuple(self._entries)
 
     def _describe(self, thing: Any) -> Hashable:
-        if isinstance(thing, Node | Tensor):
+        if isinstance(thing, (Node, Tensor)):
             if thing not in self._numbers:
                 self._entries.append(self._entry(thing))
-                self._numbers[thing] = len(self._entries)
-            return "entry", self._numbers[thing]
-        if isinstance(thing, tuple | list):
-            return tuple([self._describe(item) for item in thing])
+                self._numbers[thing] = "entry", len(self._entries)
+            return self._numbers[thing]
+        if isinstance(thing, (tuple, list)):
+            return tuple(map(self._describe, thing))
         return self._attributes(thing) if dataclasses.is_dataclass(thing) else thing
 
     def _entry(self, thing: Node | Tensor) -> Hashable:
+        if isinstance(thing, Index):
+            return tuple([(factor, *map(self._describe, monomial)) for monomial, factor in thing.terms])
+        if isinstance(thing, Op):
+            return thing.name, thing.dtype, thing.predicate, *map(self._describe, thing.operands)
         if isinstance(thing, Const):
             return thing.dtype, thing.value.tobytes()
         if not isinstance(thing, Tensor | Symbol | Fault):

@@ -22,12 +22,12 @@ from quantir.backends.cpu.codegen.machine_code import UNNAMED, FunctionCompiler
 from quantir.backends.cpu.codegen.tiled_kernel import emit_tiled_kernel
 from quantir.backends.cpu.schedule.kernels import Kernel, LoopKernel
 from quantir.backends.cpu.schedule.memory import MemoryPlan, WeightStore
-from quantir.backends.cpu.schedule.steps import Schedule
 from quantir.loops.expr import I32, I64
-from quantir.loops.graph import Check, SizeBinding
+from quantir.loops.graph import Check, Graph, SizeBinding, Statement
 from quantir.loops.index import Index, Indexable, Symbol, Var, index
 from quantir.loops.node import rewrite
 from quantir.loops.tensors import Constant, Tensor
+from quantir.runtime.targets import Target
 
 _LAUNCH, _RESERVE, _OUTPUT = range(3)
 """The order of the function pointers in `quantir_call`."""
@@ -56,20 +56,22 @@ class _Launch:
 class ProgramEmitter:
     """Emits entry points in the current context. They share `weights`, `faults` and the count of launches."""
 
-    def __init__(self, compiler: FunctionCompiler) -> None:
+    def __init__(self, compiler: FunctionCompiler, target: Target) -> None:
+        self.target = target
         self.weights = WeightStore()
         self.faults: dict[str, int] = {}
         self.launches = 0
         self._compiler = compiler
 
-    def emit(self, symbol: str, schedule: Schedule, memory: MemoryPlan) -> None:
+    def emit(self, symbol: str, graph: Graph, memory: MemoryPlan) -> None:
         build = Builder()
         functions: dict[Hashable, _Function] = {}
 
-        def launch(kernel: Kernel) -> _Launch:
+        def launch(kernel: Statement) -> _Launch:
+            assert isinstance(kernel, Kernel)
             user = Fingerprint(kernel)
             if user.key not in functions:
-                functions[user.key] = self._emit_kernel(build, kernel, user, schedule)
+                functions[user.key] = self._emit_kernel(build, kernel, user)
             function = functions[user.key]
             counterpart: dict[Any, Any] = dict(
                 zip(function.first_user.arguments, user.arguments, strict=True)
@@ -77,27 +79,25 @@ class ProgramEmitter:
             arguments = [counterpart[each] for each in function.parameters]
             return _Launch(kernel, function.name, arguments, rewrite(function.scratch_bytes, counterpart.get))
 
-        steps = [each if isinstance(each, Check | SizeBinding) else launch(each) for each in schedule.actions]
+        steps = [each if isinstance(each, Check | SizeBinding) else launch(each) for each in graph.statements]
         words = [len(step.arguments) for step in steps if isinstance(step, _Launch)]
-        words += [len(output.shape) for output in schedule.outputs]
+        words += [len(output.shape) for output in graph.outputs]
         module = ir.Module.create()
         with ir.InsertionPoint(module.body):
             for name in dict.fromkeys(function.name for function in functions.values()):
                 declare(name, build.type(I32), [build.pointer, build.type(I64), build.pointer])
-            main = _Main(build, symbol, self, schedule, memory, max([1, *words]))
+            main = _Main(build, symbol, self, graph, memory, max([1, *words]))
         for step in steps:
             main.run(step)
         with ir.InsertionPoint(main.block):
             main.finish()
         self._compiler.add(module)
 
-    def _emit_kernel(
-        self, build: Builder, kernel: Kernel, user: Fingerprint, schedule: Schedule
-    ) -> _Function:
+    def _emit_kernel(self, build: Builder, kernel: Kernel, user: Fingerprint) -> _Function:
         module = ir.Module.create()
         with ir.InsertionPoint(module.body):
             frame = KernelFrame(build, UNNAMED, kernel.writes)
-        emit, task = Emitter(frame, schedule.machine), Var(kernel.tasks)
+        emit, task = Emitter(frame, self.target), Var(kernel.tasks)
         with ir.InsertionPoint(frame.entry):
             emit.bind(task, frame.task)
             if isinstance(kernel, LoopKernel):
@@ -116,7 +116,7 @@ class _Main(Frame):
         build: Builder,
         symbol: str,
         program: ProgramEmitter,
-        schedule: Schedule,
+        graph: Graph,
         memory: MemoryPlan,
         most_words: int,
     ) -> None:
@@ -125,14 +125,15 @@ class _Main(Frame):
         self.function.attributes["optimize_none"] = self.function.attributes["no_inline"] = ir.UnitAttr.get()
         self.block = self.entry
         self._call, inputs, dims, self._weights = self.entry.arguments
-        self._program, self._memory, self._target = program, memory, schedule.machine
+        self._program, self._memory, self._target = program, memory, program.target
         self._weight_offset = functools.cache(program.weights.add)
-        self._outputs = {output: number for number, output in enumerate(schedule.outputs)}
+        self._outputs = {output: number for number, output in enumerate(graph.outputs)}
         with ir.InsertionPoint(self.entry):
-            self._words = build.allocate(most_words, I64)
-            for number, tensor in enumerate(schedule.inputs):
+            words = build.allocate(most_words, I64)
+            self._words = [build.offset(words, number, I64) for number in range(most_words)]
+            for number, tensor in enumerate(graph.inputs):
                 self.values[tensor] = build.load(build.offset(inputs, number, I64), build.pointer)
-            for number, size in enumerate(size for tensor in schedule.inputs for size in tensor.shape):
+            for number, size in enumerate(size for tensor in graph.inputs for size in tensor.shape):
                 if isinstance(size.atom, Symbol):
                     self.values[size.atom] = build.load(build.offset(dims, number, I64), build.type(I64))
         self._arena = self._allocate(_RESERVE, 0, index(memory.arena_bytes))
@@ -197,9 +198,9 @@ class _Main(Frame):
         return Emitter(self, self._target).value(index(value))
 
     def _array(self, words: Sequence[ir.Value]) -> ir.Value:
-        for number, word in enumerate(words):
-            self.build.store(word, self.build.offset(self._words, number, I64))
-        return self._words
+        for word, place in zip(words, self._words, strict=False):
+            self.build.store(word, place)
+        return self._words[0]
 
     def _ask(self, service: int, result: ir.Type, *operands: ir.Value) -> ir.Value:
         function = self.build.load(self.build.offset(self._call, service, I64), self.build.pointer)

@@ -29,14 +29,14 @@ from quantir.loops.tensors import Constant, Load, Tensor
 from quantir.runtime import program
 from quantir.runtime.targets import Target
 
+Report = Callable[[program.Contraction], None]
+"""Is told how each of the model's own matmuls and convolutions will run."""
+
 _LOOPS = "vector-loops"
 _FEW_ROWS = 96
 
 
-def plan_contractions(
-    graph: Graph, target: Target, options: CpuOptions, report: Callable[[program.Contraction], None]
-) -> Graph:
-    """`report` is told how each of the model's own matmuls and convolutions will run."""
+def plan_contractions(graph: Graph, target: Target, options: CpuOptions, report: Report) -> Graph:
     planner = _Planner(target, options)
     for statement in graph.statements:
         if not isinstance(statement, Stage):

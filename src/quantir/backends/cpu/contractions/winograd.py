@@ -135,20 +135,17 @@ def _cycles(plan: Winograd, kernel: MicroKernel) -> float:
 
 
 def _is_exact(plan: Winograd) -> bool:
-    transform, weights, inputs = (
-        plan.transform,
-        plan.weights.astype(np.int64),
-        value_range(plan.contraction.lhs),
-    )
+    transform, weights, inputs = plan.transform, plan.weights, value_range(plan.contraction.lhs)
 
     def fits_16_bits(largest: int, matrix: Matrix) -> bool:
         return largest * max(sum(map(abs, row)) for row in matrix) ** 2 <= Range.of(I16).high
 
-    ends = weights * inputs.low, weights * inputs.high
-    largest_sum = max(np.maximum(*ends).sum((0, 1, 2)).max(), -np.minimum(*ends).sum((0, 1, 2)).min())
+    positive, negative = (part(weights, 0).sum((0, 1, 2), np.int64) for part in (np.maximum, np.minimum))
+    highest, lowest = (positive * a + negative * b for a, b in (inputs[::-1], inputs))
+    largest_sum = max(highest.max(), -lowest.min())
     return (
         fits_16_bits(inputs.magnitude, transform.b)
-        and fits_16_bits(int(np.abs(weights).max()), transform.g)
+        and fits_16_bits(max(int(weights.max()), -int(weights.min())), transform.g)
         and bool(largest_sum < 2 ** (31 - transform.shift))
     )
 
@@ -176,7 +173,8 @@ def winograd_stages(plan: Winograd) -> tuple[tuple[Stage, Stage, Stage, Stage], 
     inputs = UnrolledStage.of([*tile, *point, channel], transformed, node, stored=True, unrolled=point)
 
     g = np.array(transform.g, np.int16)
-    filters = Constant(np.einsum("ai,bj,ijcf->abcf", g, g, plan.weights.astype(np.int16), optimize=True))
+    half = np.einsum("bj,ijcf->ibcf", g, plan.weights.astype(np.int16, order="C"))
+    filters = Constant(np.einsum("ai,ibcf->abcf", g, half, order="C"))
     term = inputs[inputs.vars].to(I32) * filters[*point, channel, column].to(I32)
     sums = Stage.of(
         [*tile, *point, column], Reduce("arith.addi", (channel,), term, const(0, I32)), node, stored=True

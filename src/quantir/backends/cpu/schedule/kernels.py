@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 
 from quantir.backends.cpu.contractions.packed import PackedContraction
-from quantir.loops.graph import Check, SizeBinding
 from quantir.loops.index import ONE, Index
 from quantir.loops.nests import LoopKernel, TiledNest
 
@@ -30,4 +29,3 @@ class TiledKernel(TiledNest[PackedContraction]):
 
 
 Kernel = LoopKernel | TiledKernel
-Action = Kernel | Check | SizeBinding

@@ -13,16 +13,14 @@ import contextlib
 import hashlib
 import mmap
 from collections import defaultdict
-from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 from numpy.typing import NDArray
 
-from quantir.backends.cpu.schedule.kernels import Action
-from quantir.loops.graph import Check, SizeBinding
+from quantir.loops.graph import Graph
 from quantir.loops.index import Index
-from quantir.loops.tensors import Constant, Tensor, tensors_read
+from quantir.loops.tensors import Constant, Tensor
 
 ALIGNMENT = 64
 
@@ -53,18 +51,14 @@ class MemoryPlan:
     slots: dict[Tensor, int] = field(default_factory=dict)
 
 
-def _reads(action: Action) -> list[Tensor]:
-    return tensors_read(action.expr) if isinstance(action, Check | SizeBinding) else action.reads
-
-
-def plan_memory(actions: Sequence[Action], outputs: Collection[Tensor], isolate: bool) -> MemoryPlan:
-    last_use = {tensor: number for number, action in enumerate(actions) for tensor in _reads(action)}
-    plan = MemoryPlan()
+def plan_memory(graph: Graph, isolate: bool) -> MemoryPlan:
+    last_use = {tensor: number for number, each in enumerate(graph.statements) for tensor in each.reads}
+    plan, outputs = MemoryPlan(), set(graph.outputs)
     dying: dict[int, list[Tensor]] = defaultdict(list)
     free: list[_Block] = []
     held: dict[Tensor, _Block] = {}
-    for number, action in enumerate(actions):
-        for tensor in () if isinstance(action, Check | SizeBinding) else action.writes:
+    for number, statement in enumerate(graph.statements):
+        for tensor in statement.writes:
             if tensor not in outputs:
                 block = held[tensor] = _take(free, tensor.bytes) or _add_block(plan, tensor.bytes, isolate)
                 (plan.arena_offsets if block.in_arena else plan.slots)[tensor] = block.place
