@@ -1,5 +1,6 @@
 """Generated code stays inside its buffers, refuses bad indices, and ignores the thread count."""
 
+import gc
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -96,3 +97,10 @@ def test_a_bad_token_id_raises_and_leaves_the_model_usable():
             with pytest.raises(quantir.InputError, match="embedding"):
                 compiled(ids.index_fill(0, torch.tensor(position), bad))
     assert torch.equal(compiled(ids), LOOKUP(ids))
+
+
+def test_the_garbage_collector_is_left_as_it_was():
+    before, during = gc.get_threshold(), []
+    with pytest.raises(quantir.UsageError):
+        quantir.compile(object(), progress=lambda _: during.append(gc.get_threshold()))
+    assert during[0] > before == gc.get_threshold()

@@ -138,7 +138,7 @@ class Cache:
         if program.weights.size + len(program.code) > self.limit_bytes:
             return
         try:
-            archive.write(self.folder / f"{key}.quantir", program, signature)
+            archive.write(self.folder / f"{key}.quantir", program, signature, sync=False)
             self._trim()
         except (ArchiveError, OSError) as error:
             logger.warning("The model was not cached: %s", error)

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import gc
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -15,7 +17,24 @@ from quantir.api.sources import digest_imported, open_source
 from quantir.runtime.backends import find_backend
 from quantir.runtime.targets import host_architecture
 
+_OBJECTS_PER_COLLECTION = 200_000
 
+
+@contextmanager
+def _collecting_seldom() -> Iterator[None]:
+    """Most of the objects that compiling makes stay alive, and Python would search them again and again."""
+    thresholds = gc.get_threshold()
+    is_raised = 0 < thresholds[0] < _OBJECTS_PER_COLLECTION
+    if is_raised:
+        gc.set_threshold(_OBJECTS_PER_COLLECTION)
+    try:
+        yield
+    finally:
+        if is_raised:
+            gc.set_threshold(*thresholds)
+
+
+@_collecting_seldom()
 def compile(
     model: Any,
     args: Sequence[Any] = (),

@@ -7,6 +7,8 @@ import json
 import os
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 from quantir import extras
@@ -49,18 +51,32 @@ def with_parts(path: Path) -> Iterator[Path]:
                 yield from find(path)
 
 
-def digest_files(model: Path, context: str) -> str | None:
-    """A hash of `context`, the model's file and those that it reads, or None if one cannot be read."""
-    digest = hashlib.sha256(context.encode())
-    try:
-        parts = _external_data(model, checked=True) if model.suffix.lower() == ".onnx" else with_parts(model)
-        # A Paddle model without parameters has no file of them.
-        for path in filter(Path.is_file, dict.fromkeys([model, *parts])):
-            with path.open("rb") as file:
-                digest.update(hashlib.file_digest(file, "sha256").digest())
-    except (Error, OSError):  # The importer says what is wrong.
-        return None
-    return digest.hexdigest()
+@dataclass(frozen=True)
+class ModelFiles:
+    """A model's file and those that it reads. They are listed once: another list takes another model."""
+
+    model: Path
+    context: str
+
+    @cached_property
+    def _paths(self) -> list[Path]:
+        is_onnx = self.model.suffix.lower() == ".onnx"
+        return [
+            self.model,
+            *(_external_data(self.model, checked=True) if is_onnx else with_parts(self.model)),
+        ]
+
+    def digest(self) -> str | None:
+        """A hash of `context` and of what the files hold now, or None if one cannot be read."""
+        digest = hashlib.sha256(self.context.encode())
+        try:
+            # A Paddle model without parameters has no file of them.
+            for path in filter(Path.is_file, dict.fromkeys(self._paths)):
+                with path.open("rb") as file:
+                    digest.update(hashlib.file_digest(file, "sha256").digest())
+        except (Error, OSError):  # The importer says what is wrong.
+            return None
+        return digest.hexdigest()
 
 
 def _external_data(model: Path, checked: bool = False) -> Iterable[Path]:

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from quantir import extras
-from quantir.api.model_files import digest_files
+from quantir.api.model_files import ModelFiles
 from quantir.errors import UsageError
 from quantir.extras import is_instance
 from quantir.runtime import archive, tensors
@@ -95,7 +95,7 @@ def open_source(model: Any, args: Any, kwargs: Any, dynamic_shapes: Any) -> Sour
     # Messages and reports name the ops of an MLIR file by its path, and PyTorch may fold its constants.
     origin = (str(model), host_target().name) if format_ == "mlir" else model.suffix.lower()
     context = repr((origin, [(key, value.shape) for key, value in examples]))
-    return Source(import_model, partial(digest_files, model, context), reads_files=True)
+    return Source(import_model, ModelFiles(model, context).digest, reads_files=True)
 
 
 def find_model(path: Path) -> tuple[str, Path]:

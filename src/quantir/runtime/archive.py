@@ -53,14 +53,14 @@ def is_archive(path: StrPath) -> bool:
         return file.read(len(MAGIC)) == MAGIC
 
 
-def write(path: StrPath, program: Program, signature: Signature) -> None:
+def write(path: StrPath, program: Program, signature: Signature, *, sync: bool = True) -> None:
     """Save the whole program, with `signature` as the entry point that `quantir.load` gives."""
     manifest = _encode_manifest(program, signature)
     header = _HEADER.pack(MAGIC, VERSION, len(manifest), len(program.code), program.weights.size)
     padding = bytes(-(len(header) + len(manifest) + len(program.code)) % _WEIGHT_ALIGNMENT)
     parts: list[bytes | memoryview] = [header, manifest, program.code, padding, program.weights.data]
     try:
-        with atomic_write(path) as file:
+        with atomic_write(path, sync=sync) as file:
             file.writelines([*parts, _checksum(parts)])
     except BrokenPipeError:
         raise
