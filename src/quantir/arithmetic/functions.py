@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -78,6 +79,7 @@ FUNCTIONS: dict[str, Function] = {
 }
 
 
+@cache
 def kind_of(dtype: np.dtype[Any]) -> str:
     """The letter that `Function.kinds` has for a dtype."""
     return "b" if dtype.kind == "b" else "i" if dtype.kind in "iu" or "int" in dtype.name else "f"

@@ -7,6 +7,7 @@ own (`uint4`), which callers see, and its container (`uint8`), which holds the c
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import cache, cached_property
 from typing import Any
 
 import ml_dtypes
@@ -51,7 +52,7 @@ class Storage:
     def is_float(self) -> bool:
         return self.format is not None
 
-    @property
+    @cached_property
     def container(self) -> np.dtype[Any]:
         """The integer dtype that carries one code. Float codes are unsigned bit patterns."""
         kind = "int" if self.signed and not self.is_float else "uint"
@@ -93,6 +94,12 @@ def numpy_dtype(dtype: DTypeLike) -> np.dtype[Any]:
     return np.dtype(getattr(ml_dtypes, dtype, dtype) if isinstance(dtype, str) else dtype)
 
 
+@cache
+def dtype_name(dtype: np.dtype[Any]) -> str:
+    """`dtype.name`, which NumPy works out in Python on every access."""
+    return dtype.name
+
+
 def storage_of(dtype: DTypeLike) -> Storage:
     """The storage type with this IR spelling ("u8"), dtype name ("uint8") or dtype."""
     name = dtype if isinstance(dtype, str) else np.dtype(dtype).name
@@ -112,7 +119,7 @@ def storage_for_range(low: int, high: int) -> Storage:
 
 def to_container(array: Array) -> Array:
     """Codes of a sub-byte or small float dtype as bytes. Arrays of any other dtype pass through."""
-    storage = _BY_NAME.get(array.dtype.name)
+    storage = _BY_NAME.get(dtype_name(array.dtype))
     if storage is None or array.dtype == storage.container:
         return array
     return array.view(np.uint8) if storage.is_float else array.astype(storage.container)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import asdict
+from functools import lru_cache
 from typing import Any
 
 from torch_mlir import ir
@@ -11,6 +11,9 @@ from torch_mlir import ir
 from quantir.arithmetic import Scheme
 from quantir.errors import InvalidModelError
 from quantir.shape_library import Window
+
+# A model has few schemes, and checking one takes longer than the rest of building or reading its op.
+_scheme, _overrides = lru_cache(256, typed=True)(Scheme), lru_cache(256)(Scheme.overrides)
 
 
 def encode(value: Any) -> ir.Attribute:
@@ -30,23 +33,21 @@ def encode(value: Any) -> ir.Attribute:
 
 def decode(attribute: ir.Attribute) -> Any:
     """The inverse of `encode`. Sequences come back as tuples."""
-    if isinstance(attribute, ir.DictAttr):
-        return {entry.name: decode(entry.attr) for entry in (attribute[i] for i in range(len(attribute)))}
+    if isinstance(attribute, (ir.StringAttr, ir.BoolAttr, ir.IntegerAttr, ir.FloatAttr)):
+        return attribute.value
     if isinstance(attribute, ir.DenseI64ArrayAttr):
         return tuple(attribute)
-    if isinstance(attribute, ir.BoolAttr | ir.IntegerAttr | ir.FloatAttr | ir.StringAttr):
-        return attribute.value
+    if isinstance(attribute, ir.DictAttr):
+        return {entry.name: decode(entry.attr) for entry in (attribute[i] for i in range(len(attribute)))}
     raise InvalidModelError(f"{attribute} is not a bool, number, string, i64 array or dictionary")
 
 
 def attribute_for(field: Any, rank: int) -> ir.Attribute:
     """A field of an op whose first operand has `rank` axes."""
-    if isinstance(field, Scheme):
-        return encode(field.overrides())
     if isinstance(field, Window):
-        given, default = (asdict(window.completed(rank - 2)) for window in (field, Window()))
+        given, default = (vars(window.completed(rank - 2)) for window in (field, Window()))
         return encode({key: value for key, value in given.items() if value != default[key]})
-    return encode(field)
+    return encode(_overrides(field) if isinstance(field, Scheme) else field)
 
 
 def field_of(op: ir.OpView, name: str) -> Any:
@@ -54,7 +55,7 @@ def field_of(op: ir.OpView, name: str) -> Any:
     attribute = op.attributes[name]
     try:
         if name == "scheme":
-            return Scheme(**decode(attribute))
+            return _scheme(**decode(attribute))
         if name == "window":
             return Window(**decode(attribute)).completed(op.operands[0].type.rank - 2)
     except (TypeError, ValueError) as error:

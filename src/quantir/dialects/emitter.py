@@ -11,6 +11,7 @@ from typing import Any
 from torch_mlir import ir
 from torch_mlir.dialects import arith, cf, func, scf, tensor
 
+from quantir.arithmetic.storage import dtype_name
 from quantir.dialects.base import create, definition_of, load
 from quantir.errors import UnsupportedError
 from quantir.graph import Builder, DType, Op, Value, views
@@ -28,13 +29,8 @@ from quantir.shape_library.symbolic import Apply, Atom, Extent, Size, Symbol, at
 _WITHOUT_IR_TYPE = ("object", "complex64", "complex128", "float8_e8m0fnu", "float6_e2m3fn", "float6_e3m2fn")
 
 
-@functools.cache
-def _has_ir_type(dtype: DType) -> bool:
-    return dtype.name not in _WITHOUT_IR_TYPE
-
-
 def type_of(value: Value, what: str = "its result") -> ir.RankedTensorType:
-    if not _has_ir_type(value.dtype):
+    if dtype_name(value.dtype) in _WITHOUT_IR_TYPE:
         held = "strings" if value.dtype.kind == "O" else value.dtype.name
         raise UnsupportedError(f"{what} holds {held}, which is not supported")
     return tensor_type(value.shape, value.dtype)
@@ -83,7 +79,7 @@ class IrEmitter(Emitter):
         elif isinstance(op, Cast | Bitcast) and type_of(operands[0], "an input") == type_:
             self.bind(result, self.value(operands[0]))  # IR's integers have no sign to change.
         else:
-            self.bind(result, create(op, [self.value(operand) for operand in operands], type_))
+            self._results[result] = create(op, [self.value(operand) for operand in operands], type_)
 
     def check(self, relation: Relation, size: Extent, problem: str) -> None:
         cf.AssertOp(scalars.compare(relation, builders.index(self.size(size)), 0), problem)

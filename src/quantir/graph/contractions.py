@@ -9,6 +9,7 @@ import numpy as np
 
 from quantir import shape_library as rules
 from quantir.arithmetic import Array, numpy_dtype
+from quantir.arithmetic.storage import dtype_name
 from quantir.graph.builder import Builder
 from quantir.graph.casts import cast
 from quantir.graph.movement import broadcast_onto, move_axis
@@ -17,11 +18,11 @@ from quantir.shape_library import Window
 
 
 def _float_dtype(lhs: Value, rhs: Value, result: DType) -> DType:
-    return numpy_dtype(rules.float_contraction_dtype(lhs.dtype.name, rhs.dtype.name, result.name))
+    return numpy_dtype(rules.float_contraction_dtype(*map(dtype_name, (lhs.dtype, rhs.dtype, result))))
 
 
 def _integer_dtype(*operands: Value, result: DType) -> DType:
-    a, b, a_zero, b_zero = (operand.dtype.name for operand in operands)
+    a, b, a_zero, b_zero = (dtype_name(operand.dtype) for operand in operands)
     return numpy_dtype(rules.int_contraction_dtype(a, b, a_zero, b_zero, result.name))
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Self, TypeAlias
 
 import numpy as np
@@ -147,7 +147,7 @@ class Op:
         return replace(self, **moved)
 
     def attributes(self) -> dict[str, Any]:
-        return {f.name: getattr(self, f.name) for f in fields(self) if f.name not in ("dtype", "shape")}
+        return {name: field for name, field in vars(self).items() if name not in ("dtype", "shape")}
 
 
 @np.errstate(all="ignore")

@@ -9,6 +9,7 @@ from typing import Self
 from quantir import arithmetic
 from quantir import shape_library as rules
 from quantir.arithmetic import Array, Scheme, numpy_dtype
+from quantir.arithmetic.storage import dtype_name
 from quantir.graph.builder import Builder
 from quantir.graph.op import DType, Op, Type, Value
 from quantir.shape_library.movement import placed
@@ -20,7 +21,7 @@ class Quantization(Op):
     block: tuple[int, ...]
 
     def infer(self, input: Value, scale: Value, zero_point: Value) -> Type:
-        dtype = self._dtype(input.dtype.name, scale.dtype.name, zero_point.dtype.name)
+        dtype = self._dtype(*(dtype_name(x.dtype) for x in (input, scale, zero_point)))
         return rules.quantize_shape(input.shape, scale.shape, zero_point.shape, self.block), numpy_dtype(
             dtype
         )
@@ -59,7 +60,7 @@ class Dequantize(Quantization):
     name = "dequantize"
 
     def _dtype(self, x: str, scale: str, zero_point: str) -> str:
-        return rules.dequantize_dtype(x, scale, zero_point, self.scheme, self.dtype.name)
+        return rules.dequantize_dtype(x, scale, zero_point, self.scheme, dtype_name(self.dtype))
 
     def evaluate(self, codes: Array, scale: Array, zero_point: Array) -> Array:
         return arithmetic.dequantize(codes, scale, zero_point, self.scheme, self.block, self.dtype)

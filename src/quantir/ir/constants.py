@@ -83,7 +83,7 @@ def array_of(attribute: ir.Attribute, dtype: np.dtype[Any] | None = None) -> Arr
         array = _resource_bytes(attribute).view(dtype).reshape(shape)
     elif attribute.is_splat:
         array = np.broadcast_to(np.asarray(attribute.get_splat_value().value).astype(dtype), shape)
-    elif dtype.name == "bfloat16":
+    elif isinstance(attribute.type.element_type, ir.BF16Type):
         array = _bfloat16_values(attribute).astype(dtype).reshape(shape)
     else:
         array = np.array(memoryview(attribute)).astype(dtype, copy=False).reshape(shape)
@@ -101,9 +101,9 @@ def value_of(value: ir.Value) -> Array | None:
     if op.name not in ("arith.constant", "torch.vtensor.literal"):
         return None
     attribute = op.attributes["value"]
-    if not isinstance(attribute.type, ir.RankedTensorType) or dtype_of(attribute.type).kind == "c":
+    if not isinstance(type_ := attribute.type, ir.RankedTensorType) or (dtype := dtype_of(type_)).kind == "c":
         return None
-    return array_of(attribute)
+    return array_of(attribute, dtype)
 
 
 def lacks_data(attribute: ir.Attribute) -> bool:

@@ -10,12 +10,12 @@ ENTRY = "main"
 
 def walk(root: ir.Module | ir.Operation | ir.OpView, *names: str) -> list[ir.OpView]:
     """The ops in `root`, itself included, inner ones before their parents; with `names`, only those."""
-    found = []
+    found, wanted, advance = [], set(names), ir.WalkResult.ADVANCE
 
     def visit(op: ir.Operation) -> ir.WalkResult:
-        if not names or op.name in names:
+        if not wanted or op.name in wanted:
             found.append(op.opview)
-        return ir.WalkResult.ADVANCE
+        return advance
 
     root.operation.walk(visit)
     return found
@@ -23,11 +23,11 @@ def walk(root: ir.Module | ir.Operation | ir.OpView, *names: str) -> list[ir.OpV
 
 def op_names(root: ir.Module) -> set[str]:
     """The names of all ops in `root`, which is quicker to find than the ops."""
-    names = set()
+    names, advance = set(), ir.WalkResult.ADVANCE
 
     def visit(op: ir.Operation) -> ir.WalkResult:
         names.add(op.name)
-        return ir.WalkResult.ADVANCE
+        return advance
 
     root.operation.walk(visit)
     return names

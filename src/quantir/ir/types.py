@@ -29,7 +29,6 @@ _DTYPES = {
     **{f"ui{bits}": np.dtype(f"uint{bits}") for bits in (8, 16, 32, 64)},
     "index": np.dtype(np.int64),
 }
-_FLOATS = {ir.F32Type: _DTYPES["f32"], ir.F16Type: _DTYPES["f16"], ir.BF16Type: _DTYPES["bf16"]}
 
 
 @functools.cache
@@ -47,11 +46,17 @@ def element_type(dtype: DTypeLike, *, signless: bool = True, context: ir.Context
     return ir.Type.parse(_spelling(numpy_dtype(dtype), signless), context)
 
 
+def spelling_of(element: ir.Type) -> str:
+    """`str(element)`, without starting MLIR's printer for the common types."""
+    if isinstance(element, ir.IntegerType) and element.is_signless:
+        return f"i{element.width}"
+    return "f32" if isinstance(element, ir.F32Type) else str(element)
+
+
 def dtype_of(typed: ir.Value | ir.Type) -> np.dtype[Any]:
     """The dtype of a scalar or of a builtin tensor's elements. A signless integer reads as signed."""
     element = element_of(typed)
-    dtype = _FLOATS[type(element)] if type(element) in _FLOATS else _DTYPES.get(str(element))
-    if dtype is None:
+    if (dtype := _DTYPES.get(spelling_of(element))) is None:
         raise TypeError(f"{element} is not an element type of Quantir's IR")
     return dtype
 
@@ -65,7 +70,7 @@ def element_of(typed: ir.Value | ir.Type) -> ir.Type:
 def shape_of(typed: ir.Value | ir.Type) -> Shape:
     """The shape of a builtin tensor."""
     type_ = typed.type if isinstance(typed, ir.Value) else typed
-    return tuple(size if size >= 0 else None for size in type_.shape)
+    return tuple([size if size >= 0 else None for size in type_.shape])
 
 
 def tensor_type(shape: Sequence[object], element: ir.Type | DTypeLike) -> ir.RankedTensorType:

@@ -11,10 +11,12 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from torch_mlir import ir
+from torch_mlir.dialects import func
 
 from quantir.errors import CompilerError, UnsupportedError
 from quantir.ir.locations import describe
 from quantir.ir.traversal import ENTRY, name_of, producer, walk
+from quantir.ir.types import spelling_of
 from quantir.passes.lowering import CONTRACTION
 from quantir.passes.options import PipelineOptions
 
@@ -29,7 +31,7 @@ def is_allowed_op(name: str) -> bool:
 
 
 def is_allowed_type(type_: ir.Type) -> bool:
-    return str(type_.element_type if isinstance(type_, ir.RankedTensorType) else type_) in _ELEMENTS
+    return spelling_of(type_.element_type if isinstance(type_, ir.RankedTensorType) else type_) in _ELEMENTS
 
 
 def _is_contraction(op: ir.OpView) -> bool:
@@ -51,18 +53,19 @@ def _is_contraction(op: ir.OpView) -> bool:
 
 
 def _violations(module: ir.Module) -> Iterator[str]:
-    functions = walk(module, "func.func")
+    ops = walk(module)
+    functions = [op for op in ops if isinstance(op, func.FuncOp)]
     if [function.sym_name.value for function in functions] != [ENTRY]:
         yield f"the module must hold one function, @{ENTRY}"
     for function in functions:
         for type_ in (*function.type.inputs, *function.type.results):
             if not (isinstance(type_, ir.RankedTensorType) and is_allowed_type(type_)):
                 yield f"a function may not take or return {type_}"
-    for op in walk(module):
+    for op in ops:
         name = name_of(op)
         if not is_allowed_op(name):
             yield f"{name} is left, from {describe(op.location)}"
-        elif not all(is_allowed_type(result.type) for result in op.results):
+        elif not all(map(is_allowed_type, op.results.types)):
             yield f"{name} makes {op.results[0].type}, from {describe(op.location)}"
         elif CONTRACTION in op.attributes and not _is_contraction(op):
             yield f"{name} is marked as a contraction but is none, from {describe(op.location)}"

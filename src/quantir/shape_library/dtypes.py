@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from quantir.arithmetic import Scheme
+from quantir.arithmetic.storage import dtype_name
 from quantir.errors import ShapeError
 
 FLOATS = ("float16", "bfloat16", "float32", "float64")
@@ -31,7 +32,7 @@ def dequantize_dtype(
 ) -> str:
     """The result is `output` if given, and else of the scale's dtype."""
     container = scheme.storage.container
-    _require("input", codes, (scheme.storage.dtype, container.name, f"int{8 * container.itemsize}"))
+    _require("input", codes, (scheme.storage.dtype, dtype_name(container), f"int{8 * container.itemsize}"))
     _check_parameters(scale, zero_point, scheme)
     _require("result", output or scale, FLOATS)
     return output or scale

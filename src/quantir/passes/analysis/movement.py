@@ -188,6 +188,8 @@ def uniform_value(value: ir.Value) -> Array | None:
 
 def sole_element(array: Array) -> Array | None:
     """The element of an array whose elements all have the same bits."""
+    if array.size == 1:
+        return array.reshape(())
     bits = array.view(f"u{array.itemsize}") if array.itemsize <= 8 else array
     if array.size == 0 or (bits.flat[:16] != bits.flat[0]).any() or (bits != bits.flat[0]).any():
         return None

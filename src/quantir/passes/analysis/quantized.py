@@ -55,10 +55,9 @@ class Quantized:
 
     def updated(self, **changes: Any) -> Quantized:
         new = replace(self, **changes)
-        varies = [
-            parameters.varies(new.scale, a) or parameters.varies(new.zero_point, a) for a in range(new.rank)
-        ]
-        return replace(new, block=tuple(max(new.block[a], 1) if varies[a] else 0 for a in range(new.rank)))
+        shapes = [parameters.shape(new.scale), parameters.shape(new.zero_point)]
+        varying = {axis for shape in shapes for axis, size in enumerate(shape) if size != 1}
+        return replace(new, block=tuple(max(new.block[a], 1) if a in varying else 0 for a in range(new.rank)))
 
     def dequantize(self) -> ir.Value:
         return dialects.dequantize(
