@@ -9,6 +9,8 @@ import pytest
 
 from quantir import dialects
 from quantir.arithmetic import Scheme, numpy_dtype, to_container
+from quantir.graph.contractions import Matmul
+from quantir.graph.quantization import Quantize
 from quantir.ir import bridge
 from quantir.ir.constants import constant, digest, elements, value_of
 from quantir.ir.traversal import walk
@@ -72,7 +74,12 @@ def test_weights_survive_printing_and_decide_the_digest():
 def test_modules_lower_in_parallel_and_take_their_contexts_with_them():
     def lower(seed):
         weight, x = np.full((64, 64), seed, np.float32), np.zeros((2, 64), np.float32)
-        module = lowered(lambda x: dialects.quantize(dialects.matmul(x, weight), 0.5, 0, Scheme("i8")), x)
+
+        def body(x):
+            product = dialects.build(Matmul(weight.dtype), x, weight)
+            return dialects.build(Quantize(Scheme("i8"), (0, 0)), product, np.float32(0.5), np.int32(0))
+
+        module = lowered(body, x)
         return weakref.ref(module.context), weakref.ref(weight)
 
     with ThreadPoolExecutor(4) as pool:

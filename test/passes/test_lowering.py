@@ -7,8 +7,13 @@ import torch
 
 from quantir import arithmetic, dialects
 from quantir.arithmetic import STORAGES, Scheme
-from quantir.dialects import Window
+from quantir.dialects import build
+from quantir.graph.contractions import IntConv, IntMatmul, Matmul
+from quantir.graph.quantization import Dequantize, Quantize
+from quantir.shape_library import Window
 from test.modules import assert_same_bits, run
+
+F32, I32, I64 = map(np.dtype, ("float32", "int32", "int64"))
 
 SCHEMES = [
     *(Scheme(storage) for storage in STORAGES),
@@ -37,9 +42,9 @@ def test_quantization_ops(scheme):
     zero = np.array([[0], [1], [0]], np.float32 if scheme.zero_point_first else scheme.storage.container)
 
     def body(x, run_time_scale, run_time_zero):
-        codes = dialects.quantize(x, run_time_scale, run_time_zero, scheme)
-        real = dialects.dequantize(codes, scale, zero, scheme)
-        return codes, real, *dialects.fake_quantize_cachemask(x, scale, zero, scheme)
+        codes = build(Quantize(scheme, (1, 0)), x, run_time_scale, run_time_zero)
+        real = build(Dequantize(scheme, (1, 0), F32), codes, scale, zero)
+        return codes, real, *dialects.fake_quantize_cachemask(x, scale, zero, scheme, block=(1, 0))
 
     codes, real, fake, mask = run(body, x, scale, zero)
     operands = (x, scale, zero, scheme)
@@ -53,7 +58,9 @@ def test_quantization_ops(scheme):
 @pytest.mark.parametrize("storage", [storage for storage in STORAGES if storage.is_float], ids=str)
 def test_every_small_float_code_decodes(storage):
     codes = np.arange(1 << storage.bits).astype(np.uint8)
-    (real,) = run(lambda q: dialects.dequantize(q, 1.0, None, Scheme(storage)), codes)
+    (real,) = run(
+        lambda q: build(Dequantize(Scheme(storage), (0,), F32), q, np.float32(1), np.uint8(0)), codes
+    )
     assert_same_bits(real, codes.view(arithmetic.numpy_dtype(storage.dtype)).astype(np.float32))
 
 
@@ -63,7 +70,7 @@ def test_short_last_block(dynamic):
     codes, zero = rng.integers(0, 16, (3, 10), np.uint8), rng.integers(0, 16, (3, 3), np.uint8)
     scale = rng.random((3, 3), np.float32)
     (real,) = run(
-        lambda *v: dialects.dequantize(*v, Scheme("u4"), block=(1, 4)), codes, scale, zero, dynamic=dynamic
+        lambda *v: build(Dequantize(Scheme("u4"), (1, 4), F32), *v), codes, scale, zero, dynamic=dynamic
     )
     assert_same_bits(real, (codes - np.float32(zero).repeat(4, 1)[:, :10]) * scale.repeat(4, 1)[:, :10])
 
@@ -85,10 +92,8 @@ def test_matmuls(lhs, rhs, transpose, dynamic):
     a_zero, b_zero = rng.integers(0, 256, (*lhs[:-1], 1), np.uint8), np.int32(-200)
 
     def body(a, b, a_zero, x, y):
-        exact = dialects.int_matmul(
-            a, b, a_zero, b_zero, lhs_signed=False, rhs_signed=True, transpose_rhs=transpose
-        )
-        return exact, dialects.matmul(x, y, transpose_rhs=transpose)
+        exact = build(IntMatmul(I32, False, True, transpose), a, b, a_zero, b_zero)
+        return exact, build(Matmul(F32, transpose), x, y)
 
     exact, real = run(body, a, b, a_zero, np.float32(a), np.float32(b), dynamic=dynamic)
     b = np.int32(b.mT if transpose and b.ndim > 1 else b)
@@ -101,8 +106,10 @@ def test_wide_sum_and_rescale():
     scale, bias = np.float32([-1e-9, 1e-9]), np.float32([0.5, 0.25])
 
     def body(a, b):
-        total = dialects.int_matmul(a, b, lhs_signed=False, rhs_signed=True, accumulator="int64")
-        return total, dialects.rescale(total, scale, 0.5, bias=bias, residual=np.float32(1), low=0)
+        total = build(IntMatmul(I64, False, True), a, b, np.uint16(0), np.int16(0))
+        return total, dialects.rescale(
+            total, scale, np.float32(0.5), bias=bias, residual=np.float32(1), low=0
+        )
 
     total, real = run(body, a, b)
     assert total.tolist() == [[3 * 65535 * -32768] * 2]
@@ -131,7 +138,7 @@ def test_convolutions(case, dynamic):
     window = Window(strides, dilations, pads, pads, groups, transposed, extras)
 
     def body(x, x_zero):
-        return dialects.int_conv(x, w, x_zero, w_zero, window, input_signed=False, weight_signed=True)
+        return build(IntConv(I32, False, True, window), x, w, x_zero, w_zero)
 
     (result,) = run(body, x, x_zero, dynamic=dynamic)
     weight = torch.from_numpy(np.float64(w) - w_zero).movedim(-1, 1)

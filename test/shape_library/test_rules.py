@@ -6,10 +6,9 @@ import pytest
 import sympy
 import torch
 
-from quantir import shape_library as rules
 from quantir.arithmetic import Scheme
 from quantir.errors import ShapeError
-from quantir.shape_library import Window
+from quantir.shape_library import Window, dtypes, shapes
 
 TRIALS = 400
 DTYPES = ("float16", "bfloat16", "float32", "float64", "int8", "uint8", "int32", "int64", "bool")
@@ -58,15 +57,15 @@ def test_matmul(transpose):
         return shape(outcome(torch.matmul, torch.zeros(a), rhs.mT if transpose and len(b) > 1 else rhs))
 
     cases = list(random_shapes(0, 2))
-    agree((case, ours(rules.matmul_shape, *case, transpose), theirs(*case)) for case in cases)
-    agree((case, ours(rules.int_matmul_shape, *case, (), (), transpose), theirs(*case)) for case in cases)
+    agree((case, ours(shapes.matmul_shape, *case, transpose), theirs(*case)) for case in cases)
+    agree((case, ours(shapes.int_matmul_shape, *case, (), (), transpose), theirs(*case)) for case in cases)
 
 
 def test_operands_that_must_broadcast_in_place():
     def theirs(a, b):
         return shape(outcome(torch.zeros(a).mul_, torch.zeros(b)))
 
-    agree((case, ours(rules.rescale_shape, *case), theirs(*case)) for case in random_shapes(1, 2))
+    agree((case, ours(shapes.rescale_shape, *case), theirs(*case)) for case in random_shapes(1, 2))
 
 
 @pytest.mark.parametrize("transposed", [False, True])
@@ -87,8 +86,8 @@ def test_convolution(transposed):
         result = outcome(torch.convolution, *operands, strides, pads, dilations, transposed, extra, groups)
         expected = None if result is None or not result.numel() else shape(result.movedim(1, -1))
         case = (1, *sizes, channels), (outputs, *kernel, depth)
-        assert ours(rules.int_conv_shape, *case, (), (), window) == ours(rules.conv_shape, *case, window)
-        return (case, window), ours(rules.conv_shape, *case, window), expected
+        assert ours(shapes.int_conv_shape, *case, (), (), window) == ours(shapes.conv_shape, *case, window)
+        return (case, window), ours(shapes.conv_shape, *case, window), expected
 
     agree(trial() for _ in range(TRIALS))
 
@@ -102,8 +101,8 @@ def test_per_channel_parameters():
         results = outcome(torch.ops.aten.fake_quantize_per_channel_affine_cachemask, *operands)
         parameter = tuple(count if i == axis else 1 for i in range(len(x)))
         block = [int(i == axis) for i in range(len(x))]
-        inferred = ours(rules.fake_quantize_cachemask_shapes, x, parameter, parameter, block)
-        return (x, axis, count), inferred, results and tuple(map(shape, results))
+        inferred = ours(shapes.quantize_shape, x, parameter, parameter, block)
+        return (x, axis, count), inferred, results and shape(results[0])
 
     agree(trial(x) for (x,) in random_shapes(3, 1) if x)
 
@@ -113,9 +112,9 @@ def test_fake_quantize_dtypes():
         results = outcome(
             torch.ops.aten.fake_quantize_per_tensor_affine_cachemask, zeros(dtype, 2), 1.0, 0, 0, 255
         )
-        return results and tuple(map(dtype_name, results))
+        return results and dtype_name(results[0])
 
-    rule = rules.fake_quantize_cachemask_dtypes
+    rule = dtypes.fake_quantize_dtype
     agree((dtype, ours(rule, dtype, "float32", "int32", Scheme("u8")), theirs(dtype)) for dtype in DTYPES)
 
 
@@ -124,8 +123,8 @@ def test_quantize_and_dequantize_dtypes():
 
     ops, scheme, tail = torch.ops.quantized_decomposed, Scheme("i8"), (1.0, 0, -128, 127, torch.int8)
     for rule, op in (
-        (rules.quantize_dtype, ops.quantize_per_tensor),
-        (rules.dequantize_dtype, ops.dequantize_per_tensor),
+        (dtypes.quantize_dtype, ops.quantize_per_tensor),
+        (dtypes.dequantize_dtype, ops.dequantize_per_tensor),
     ):
         # quantized_decomposed has no float64 form, though ONNX and torchao do.
         agree(
@@ -144,21 +143,21 @@ def test_contraction_dtypes():
         return dtype_name(outcome(function, zeros(a, 32, 8), zeros(b, 8, 8)))
 
     floats = [(a, b) for a in DTYPES[:4] for b in DTYPES]
-    agree((pair, ours(rules.float_contraction_dtype, *pair), theirs(torch.mm, *pair)) for pair in floats)
+    agree((pair, ours(dtypes.float_contraction_dtype, *pair), theirs(torch.mm, *pair)) for pair in floats)
     integers = [("int8", b) for b in ("int8", "float32", "bool")]
     agree(
-        (p, ours(rules.int_contraction_dtype, *p, "int8", "int8"), theirs(torch._int_mm, *p))
+        (p, ours(dtypes.int_contraction_dtype, *p, "int8", "int8"), theirs(torch._int_mm, *p))
         for p in integers
     )
-    assert rules.rescale_dtype("int32", "float32") == dtype_name(zeros("int32", 1) * zeros("float32", 1))
-    assert ours(rules.rescale_dtype, "float32", "float32") is None
+    assert dtypes.rescale_dtype("int32", "float32") == dtype_name(zeros("int32", 1) * zeros("float32", 1))
+    assert ours(dtypes.rescale_dtype, "float32", "float32") is None
 
 
 def test_symbolic_and_unknown_sizes():
     n = sympy.Symbol("n", integer=True)
-    assert rules.matmul_shape(("batch", 1, n, None), (4, 8, 2)) == ("batch", 4, n, 2)
-    assert rules.quantize_shape(("batch", n), (1, 3), (), (0, 32)) == ("batch", n)
+    assert shapes.matmul_shape(("batch", 1, n, None), (4, 8, 2)) == ("batch", 4, n, 2)
+    assert shapes.quantize_shape(("batch", n), (1, 3), (), (0, 32)) == ("batch", n)
     halving = Window(strides=(2, 2), pad_low=(1, 1), pad_high=(1, 1))
-    batch, height, width, _ = rules.conv_shape(("batch", n, None, 3), (8, 3, 3, 3), halving)
+    batch, height, width, _ = shapes.conv_shape(("batch", n, None, 3), (8, 3, 3, 3), halving)
     assert (batch, [height.subs(n, size) for size in (7, 8)], width) == ("batch", [4, 4], None)
-    assert ours(rules.matmul_shape, ("batch", 3), (4, n)) is None
+    assert ours(shapes.matmul_shape, ("batch", 3), (4, n)) is None

@@ -1,61 +1,22 @@
-"""The quantir dialect: op classes to match on, and functions that build them."""
+"""The quantir dialect: the graph's ops in MLIR, and how to build them and read them back."""
 
 from torch_mlir import ir
 
 from quantir.dialects.base import Quantir, QuantirOp, build, definition_of, load, made_by
-from quantir.dialects.builders import (
-    conv,
-    dequantize,
-    fake_quantize,
-    fake_quantize_cachemask,
-    int_conv,
-    int_matmul,
-    matmul,
-    quantize,
-    rescale,
-)
-from quantir.dialects.ops import (
-    ConvOp,
-    DequantizeOp,
-    FakeQuantizeCachemaskOp,
-    FakeQuantizeOp,
-    IntConvOp,
-    IntMatmulOp,
-    MatmulOp,
-    QuantizationOp,
-    QuantizeOp,
-    RescaleOp,
-)
+from quantir.dialects.ops import FakeQuantizeCachemaskOp, fake_quantize, fake_quantize_cachemask, rescale
 from quantir.ir.context import new_context
-from quantir.shape_library import Window
 
 __all__ = [
-    "ConvOp",
-    "DequantizeOp",
     "FakeQuantizeCachemaskOp",
-    "FakeQuantizeOp",
-    "IntConvOp",
-    "IntMatmulOp",
-    "MatmulOp",
     "Quantir",
     "QuantirOp",
-    "QuantizationOp",
-    "QuantizeOp",
-    "RescaleOp",
-    "Window",
     "build",
-    "conv",
     "definition_of",
-    "dequantize",
     "fake_quantize",
     "fake_quantize_cachemask",
-    "int_conv",
-    "int_matmul",
     "load",
     "made_by",
-    "matmul",
     "parse",
-    "quantize",
     "rescale",
 ]
 

@@ -14,12 +14,14 @@ from torch_mlir import ir
 from torch_mlir.dialects import ext
 
 from quantir import graph
-from quantir import shape_library as rules
+from quantir.arithmetic import Array
 from quantir.dialects.attributes import attribute_for, field_of
 from quantir.errors import Error, ShapeError
 from quantir.graph.op import Op, Type, Value
+from quantir.ir.constants import constant
 from quantir.ir.traversal import producer
 from quantir.ir.types import dtype_of, element_of, element_type, shape_of, tensor_type
+from quantir.shape_library import compatible, show
 
 if TYPE_CHECKING:
     Tensor: TypeAlias = Any
@@ -28,12 +30,17 @@ else:
     Tensor = ext.Operand[ir.RankedTensorType]
     Result = ext.Result[ir.RankedTensorType]
 
+Operand: TypeAlias = ir.Value | Array
+"""An array becomes a constant."""
+
 _ATTRIBUTES = {
     "bool": ir.IntegerAttr,
     "int": ir.IntegerAttr,
     "float": ir.FloatAttr,
     "str": ir.StringAttr,
     "tuple[int, ...]": Any,
+    "Scheme": ir.DictAttr,
+    "Window": ir.DictAttr,
 }
 """The attribute that holds each type of a record's fields."""
 
@@ -77,8 +84,8 @@ class QuantirOp(Quantir.Operation, traits=[ext.Pure]):
     def verify_invariants(op: Any) -> bool:
         try:
             for result, (shape, dtype) in zip(op.results, op.opview.infer(), strict=True):
-                if not rules.compatible(shape_of(result), shape):
-                    raise ShapeError(f"the result is {result.type}, but must have shape {rules.show(shape)}")
+                if not compatible(shape_of(result), shape):
+                    raise ShapeError(f"the result is {result.type}, but must have shape {show(shape)}")
                 if element_of(result) != (element := element_type(dtype, context=op.context)):
                     raise ShapeError(f"the result is {result.type}, but must hold {dtype_of(element)}")
         except (Error, LookupError, TypeError, ValueError) as error:
@@ -139,6 +146,11 @@ def create(definition: Op, operands: Sequence[ir.Value], result: ir.Type) -> ir.
     return ir.Operation.create(f"quantir.{definition.name}", [result], list(operands), attributes).result
 
 
-def build(definition: Op, *operands: ir.Value) -> ir.Value:
+def as_value(operand: Operand) -> ir.Value:
+    return operand if isinstance(operand, ir.Value) else constant(operand)
+
+
+def build(definition: Op, *operands: Operand) -> ir.Value:
     """An op at the insertion point, with the type that its rule gives. That may raise `ShapeError`."""
-    return create(definition, operands, tensor_type(*definition.infer(*map(typed, operands))))
+    values = [*map(as_value, operands)]
+    return create(definition, values, tensor_type(*definition.infer(*map(typed, values))))

@@ -13,32 +13,42 @@ linalg dialects. A branch is an `scf.if`.
 
 # mypy: disable-error-code="call-arg, name-defined"
 # The bindings read the annotations at run time, so this file cannot postpone their evaluation.
+import math
+from collections.abc import Sequence
 from typing import Any
 
+from numpy.typing import DTypeLike
 from torch_mlir import ir
 
 from quantir import graph
-from quantir import shape_library as rules
-from quantir.arithmetic import numpy_dtype
-from quantir.dialects.base import Quantir, QuantirOp, Result, Tensor, declare
+from quantir.arithmetic import Scheme, numpy_dtype
+from quantir.arithmetic.storage import dtype_name
+from quantir.dialects.attributes import attribute_for
+from quantir.dialects.base import Operand, QuantirOp, Result, Tensor, as_value, build, declare, load, typed
 from quantir.errors import ShapeError
 from quantir.graph.op import Type
-from quantir.ir.types import dtype_of, shape_of
+from quantir.graph.quantization import FakeQuantize
+from quantir.ir.types import dtype_of, shape_of, tensor_type
+from quantir.shape_library.dtypes import rescale_dtype
+from quantir.shape_library.shapes import rescale_shape
+
+for _definition in graph.OPS.values():
+    declare(_definition)
 
 
-def _shapes(*values: ir.Value) -> list[Any]:
-    return [shape_of(value) for value in values]
+def fake_quantize(
+    x: Operand, scale: Operand, zero_point: Operand, scheme: Scheme, *, block: Sequence[int]
+) -> ir.Value:
+    return build(FakeQuantize(scheme, tuple(block)), x, scale, zero_point)
 
 
-def _dtypes(*values: ir.Value) -> list[Any]:
-    return [dtype_of(value).name for value in values]
+# A record has one result and at most one optional operand, so these two ops are written out.
 
 
-class QuantizationOp(QuantirOp):
-    """An elementwise op under a scheme.
+class FakeQuantizeCachemaskOp(QuantirOp, name="fake_quantize_cachemask"):
+    """`fake_quantize`, with the mask that its gradient needs.
 
-    The scale and zero point have rank 0 or the input's rank. `block[axis]` consecutive elements share one of
-    them, and 0 means the whole axis. That covers per-tensor, per-channel, per-token and blockwise parameters.
+    The mask is true where the rounded code lies in [quant_min, quant_max] before clamping, and false for NaN.
     """
 
     input: Tensor
@@ -46,103 +56,23 @@ class QuantizationOp(QuantirOp):
     zero_point: Tensor
     scheme: ir.DictAttr
     block: Any
-
-
-class QuantizeOp(QuantizationOp, name="quantize"):
-    """Turn floats into the codes of the scheme's storage type: scale, round, add the zero point and clamp.
-
-    Codes narrower than a byte are extended to `i8`, and the codes of a small float are its bit patterns.
-    """
-
-    output: Result
-
-
-class DequantizeOp(QuantizationOp, name="dequantize"):
-    """Turn codes into floats: subtract the zero point exactly, scale, and round to the result's type."""
-
-    output: Result
-
-
-class FakeQuantizeOp(QuantizationOp, name="fake_quantize"):
-    """`dequantize(quantize(input))` with one scheme and one set of parameters, in the input's type."""
-
-    output: Result
-
-
-class FakeQuantizeCachemaskOp(QuantizationOp, name="fake_quantize_cachemask"):
-    """`fake_quantize`, with the mask that its gradient needs.
-
-    The mask is true where the rounded code lies in [quant_min, quant_max] before clamping, and false for NaN.
-    """
-
     output: Result
     mask: Result
 
     def infer(self) -> list[Type]:
-        shapes = rules.fake_quantize_cachemask_shapes(*_shapes(*self.operands), self.block)
-        dtypes = rules.fake_quantize_cachemask_dtypes(*_dtypes(*self.operands), self.scheme)
-        return list(zip(shapes, map(numpy_dtype, dtypes), strict=True))
+        shape, dtype = FakeQuantize(self.scheme, self.block).infer(*map(typed, self.operands))
+        return [(shape, dtype), (shape, numpy_dtype(bool))]
 
 
-class MatmulOp(QuantirOp, name="matmul"):
-    """A float matmul as in NumPy: batch axes broadcast and either operand may be a vector.
-
-    With `transpose_rhs` the right operand is [..., columns, K]. Half operands are summed in float32.
-    `why` says what keeps this op from running on integers.
-    """
-
-    lhs: Tensor
-    rhs: Tensor
-    transpose_rhs: ir.IntegerAttr
-    why: ir.StringAttr
-    output: Result
-
-
-class ConvOp(QuantirOp, name="conv"):
-    """A float convolution of [batch, spatial..., channels] by [outputs, kernel..., channels / groups].
-
-    A transposed convolution has the same layouts, and its kernel is not flipped. Half operands are summed in
-    float32. `why` says what keeps this op from running on integers.
-    """
-
-    input: Tensor
-    weight: Tensor
-    window: ir.DictAttr
-    why: ir.StringAttr
-    output: Result
-
-
-class IntMatmulOp(QuantirOp, name="int_matmul"):
-    """`matmul` of `lhs - lhs_zero_point` and `rhs - rhs_zero_point`, with no rounding or saturation.
-
-    Each zero point broadcasts to its operand. The sum is `i32` or `i64`, and wraps if it does not fit: a pass
-    that forms this op from float arithmetic chooses a type in which it cannot.
-    """
-
-    lhs: Tensor
-    rhs: Tensor
-    lhs_zero_point: Tensor
-    rhs_zero_point: Tensor
-    lhs_signed: ir.IntegerAttr
-    rhs_signed: ir.IntegerAttr
-    transpose_rhs: ir.IntegerAttr
-    output: Result
-
-
-class IntConvOp(QuantirOp, name="int_conv"):
-    """`conv` of `input - input_zero_point` and `weight - weight_zero_point`, summed as in `int_matmul`.
-
-    The input's zero point has rank 0, and padding stands for it, so that padding adds nothing to the sum.
-    """
-
-    input: Tensor
-    weight: Tensor
-    input_zero_point: Tensor
-    weight_zero_point: Tensor
-    input_signed: ir.IntegerAttr
-    weight_signed: ir.IntegerAttr
-    window: ir.DictAttr
-    output: Result
+def fake_quantize_cachemask(
+    x: Operand, scale: Operand, zero_point: Operand, scheme: Scheme, *, block: Sequence[int]
+) -> list[ir.Value]:
+    load()
+    op, operands = FakeQuantize(scheme, tuple(block)), [*map(as_value, (x, scale, zero_point))]
+    shape, dtype = op.infer(*map(typed, operands))
+    attributes = (attribute_for(field, len(shape)) for field in (scheme, block))
+    types = tensor_type(shape, dtype), tensor_type(shape, bool)
+    return list(FakeQuantizeCachemaskOp(*operands, *attributes, *types).results)
 
 
 class RescaleOp(QuantirOp, name="rescale"):
@@ -169,11 +99,27 @@ class RescaleOp(QuantirOp, name="rescale"):
     def infer(self) -> list[Type]:
         if not self.low <= self.high:
             raise ShapeError(f"the clamp [{self.low}, {self.high}] is empty")
-        dtype = rules.rescale_dtype(*_dtypes(*self.operands), output=dtype_of(self.output).name)
-        return [(rules.rescale_shape(*_shapes(*self.operands)), numpy_dtype(dtype))]
+        return [_rescale_type(self.operands, dtype_of(self.output))]
 
 
-_WRITTEN_OUT = {op.OPERATION_NAME for op in Quantir.operations}
-for _definition in graph.OPS.values():
-    if f"quantir.{_definition.name}" not in _WRITTEN_OUT:
-        declare(_definition)
+def _rescale_type(operands: Sequence[ir.Value], dtype: DTypeLike) -> Type:
+    name = rescale_dtype(*(dtype_name(dtype_of(x)) for x in operands), output=dtype_name(numpy_dtype(dtype)))
+    return rescale_shape(*map(shape_of, operands)), numpy_dtype(name)
+
+
+def rescale(
+    accumulator: ir.Value,
+    scale: Operand | None = None,
+    second_scale: Operand | None = None,
+    *,
+    bias: Operand | None = None,
+    residual: Operand | None = None,
+    low: float = -math.inf,
+    high: float = math.inf,
+    dtype: DTypeLike = "float32",
+) -> ir.Value:
+    load()
+    terms = [None if term is None else as_value(term) for term in (scale, second_scale, bias, residual)]
+    type_ = tensor_type(*_rescale_type([accumulator, *(term for term in terms if term is not None)], dtype))
+    bounds = (ir.FloatAttr.get(ir.F32Type.get(), bound) for bound in (low, high))
+    return RescaleOp(accumulator, *terms, *bounds, type_).output

@@ -1,33 +1,35 @@
-"""Matmuls and convolutions. `dialects/ops.py` describes these ops."""
+"""Matmuls and convolutions."""
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from quantir import shape_library as rules
 from quantir.arithmetic import Array, numpy_dtype
 from quantir.arithmetic.storage import dtype_name
 from quantir.graph.builder import Builder
 from quantir.graph.casts import cast
 from quantir.graph.movement import broadcast_onto, move_axis
 from quantir.graph.op import DType, Op, Type, Value
-from quantir.shape_library import Window
+from quantir.shape_library import Window, shapes
+from quantir.shape_library.dtypes import float_contraction_dtype, int_contraction_dtype
 
 
-def _float_dtype(lhs: Value, rhs: Value, result: DType) -> DType:
-    return numpy_dtype(rules.float_contraction_dtype(*map(dtype_name, (lhs.dtype, rhs.dtype, result))))
-
-
-def _integer_dtype(*operands: Value, result: DType) -> DType:
-    a, b, a_zero, b_zero = (dtype_name(operand.dtype) for operand in operands)
-    return numpy_dtype(rules.int_contraction_dtype(a, b, a_zero, b_zero, result.name))
+def _dtype(rule: Callable[..., str], *operands: Value, result: DType) -> DType:
+    return numpy_dtype(rule(*(dtype_name(x.dtype) for x in operands), dtype_name(result)))
 
 
 @dataclass(frozen=True)
 class Matmul(Op):
+    """A float matmul as in NumPy: batch axes broadcast and either operand may be a vector.
+
+    With `transpose_rhs` the right operand is [..., columns, K]. Half operands are summed in float32.
+    `why` says what keeps this op from running on integers.
+    """
+
     dtype: DType
     transpose_rhs: bool = False
     why: str = ""
@@ -35,30 +37,41 @@ class Matmul(Op):
     name = "matmul"
 
     def infer(self, lhs: Value, rhs: Value) -> Type:
-        return rules.matmul_shape(lhs.shape, rhs.shape, self.transpose_rhs), _float_dtype(
-            lhs, rhs, self.dtype
-        )
+        shape = shapes.matmul_shape(lhs.shape, rhs.shape, self.transpose_rhs)
+        return shape, _dtype(float_contraction_dtype, lhs, rhs, result=self.dtype)
 
     def evaluate(self, lhs: Array, rhs: Array) -> Any:
-        return lhs.astype(np.float64) @ (rhs.mT if self.transpose_rhs and rhs.ndim > 1 else rhs).astype(
-            np.float64
-        )
+        rhs = rhs.mT if self.transpose_rhs and rhs.ndim > 1 else rhs
+        return lhs.astype(np.float64) @ rhs.astype(np.float64)
 
 
 @dataclass(frozen=True)
 class Conv(Op):
+    """A float convolution of [batch, spatial..., channels] by [outputs, kernel..., channels / groups].
+
+    A transposed convolution has the same layouts, and its kernel is not flipped. Half operands are summed in
+    float32. `why` says what keeps this op from running on integers.
+    """
+
     dtype: DType
     window: Window
     why: str = ""
 
     name = "conv"
 
-    def infer(self, x: Value, weight: Value) -> Type:
-        return rules.conv_shape(x.shape, weight.shape, self.window), _float_dtype(x, weight, self.dtype)
+    def infer(self, input: Value, weight: Value) -> Type:
+        shape = shapes.conv_shape(input.shape, weight.shape, self.window)
+        return shape, _dtype(float_contraction_dtype, input, weight, result=self.dtype)
 
 
 @dataclass(frozen=True)
 class IntMatmul(Op):
+    """`matmul` of `lhs - lhs_zero_point` and `rhs - rhs_zero_point`, with no rounding or saturation.
+
+    Each zero point broadcasts to its operand. The sum is `i32` or `i64`, and wraps if it does not fit: a pass
+    that forms this op from float arithmetic chooses a type in which it cannot.
+    """
+
     dtype: DType
     lhs_signed: bool
     rhs_signed: bool
@@ -66,14 +79,19 @@ class IntMatmul(Op):
 
     name = "int_matmul"
 
-    def infer(self, *operands: Value) -> Type:
-        a, b, a_zero, b_zero = (operand.shape for operand in operands)
-        shape = rules.int_matmul_shape(a, b, a_zero, b_zero, self.transpose_rhs)
-        return shape, _integer_dtype(*operands, result=self.dtype)
+    def infer(self, lhs: Value, rhs: Value, lhs_zero_point: Value, rhs_zero_point: Value) -> Type:
+        a, b = lhs_zero_point, rhs_zero_point
+        shape = shapes.int_matmul_shape(lhs.shape, rhs.shape, a.shape, b.shape, self.transpose_rhs)
+        return shape, _dtype(int_contraction_dtype, lhs, rhs, a, b, result=self.dtype)
 
 
 @dataclass(frozen=True)
 class IntConv(Op):
+    """`conv` of `input - input_zero_point` and `weight - weight_zero_point`, summed as in `int_matmul`.
+
+    The input's zero point has rank 0, and padding stands for it, so that padding adds nothing to the sum.
+    """
+
     dtype: DType
     input_signed: bool
     weight_signed: bool
@@ -81,15 +99,15 @@ class IntConv(Op):
 
     name = "int_conv"
 
-    def infer(self, *operands: Value) -> Type:
-        x, weight, x_zero, weight_zero = (operand.shape for operand in operands)
-        shape = rules.int_conv_shape(x, weight, x_zero, weight_zero, self.window)
-        return shape, _integer_dtype(*operands, result=self.dtype)
+    def infer(self, input: Value, weight: Value, input_zero_point: Value, weight_zero_point: Value) -> Type:
+        a, b = input_zero_point, weight_zero_point
+        shape = shapes.int_conv_shape(input.shape, weight.shape, a.shape, b.shape, self.window)
+        return shape, _dtype(int_contraction_dtype, input, weight, a, b, result=self.dtype)
 
 
 def matrices(g: Builder, a: Value, b: Value, transpose_rhs: bool) -> list[Value]:
     """The operands of a matmul, checked, and with their batch axes aligned."""
-    rules.matmul_shape(a.shape, b.shape, transpose_rhs)  # For its errors.
+    shapes.matmul_shape(a.shape, b.shape, transpose_rhs)  # For its errors.
     g.same(a.shape[-1], b.shape[-1 if transpose_rhs or b.rank == 1 else -2], "the summed axes differ")
     return g.align([a, b], skip=2)[1]
 

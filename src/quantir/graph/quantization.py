@@ -1,4 +1,4 @@
-"""Quantization. `dialects/ops.py` describes these ops, and `quantir.arithmetic` computes them."""
+"""The quantization ops, which `quantir.arithmetic` computes."""
 
 from __future__ import annotations
 
@@ -7,24 +7,29 @@ from dataclasses import dataclass, replace
 from typing import Self
 
 from quantir import arithmetic
-from quantir import shape_library as rules
 from quantir.arithmetic import Array, Scheme, numpy_dtype
 from quantir.arithmetic.storage import dtype_name
 from quantir.graph.builder import Builder
 from quantir.graph.op import DType, Op, Type, Value
+from quantir.shape_library import dtypes
 from quantir.shape_library.movement import placed
+from quantir.shape_library.shapes import quantize_shape
 
 
 @dataclass(frozen=True)
 class Quantization(Op):
+    """An elementwise op under a scheme.
+
+    The scale and zero point have rank 0 or the input's rank. `block[axis]` consecutive elements share one of
+    them, and 0 means the whole axis. That covers per-tensor, per-channel, per-token and blockwise parameters.
+    """
+
     scheme: Scheme
     block: tuple[int, ...]
 
     def infer(self, input: Value, scale: Value, zero_point: Value) -> Type:
         dtype = self._dtype(*(dtype_name(x.dtype) for x in (input, scale, zero_point)))
-        return rules.quantize_shape(input.shape, scale.shape, zero_point.shape, self.block), numpy_dtype(
-            dtype
-        )
+        return quantize_shape(input.shape, scale.shape, zero_point.shape, self.block), numpy_dtype(dtype)
 
     def _dtype(self, x: str, scale: str, zero_point: str) -> str:
         raise NotImplementedError
@@ -34,36 +39,45 @@ class Quantization(Op):
 
 
 class Quantize(Quantization):
+    """Turn floats into the codes of the scheme's storage type: scale, round, add the zero point and clamp.
+
+    Codes narrower than a byte are extended to `i8`, and the codes of a small float are its bit patterns.
+    """
+
     name = "quantize"
 
     def _dtype(self, x: str, scale: str, zero_point: str) -> str:
-        return rules.quantize_dtype(x, scale, zero_point, self.scheme)
+        return dtypes.quantize_dtype(x, scale, zero_point, self.scheme)
 
     def evaluate(self, x: Array, scale: Array, zero_point: Array) -> Array:
         return arithmetic.quantize(x, scale, zero_point, self.scheme, self.block)
 
 
-class FakeQuantize(Quantization):
-    name = "fake_quantize"
-
-    def _dtype(self, x: str, scale: str, zero_point: str) -> str:
-        return rules.fake_quantize_dtype(x, scale, zero_point, self.scheme)
-
-    def evaluate(self, x: Array, scale: Array, zero_point: Array) -> Array:
-        return arithmetic.fake_quantize(x, scale, zero_point, self.scheme, self.block)
-
-
 @dataclass(frozen=True)
 class Dequantize(Quantization):
+    """Turn codes into floats: subtract the zero point exactly, scale, and round to the result's type."""
+
     dtype: DType
 
     name = "dequantize"
 
     def _dtype(self, x: str, scale: str, zero_point: str) -> str:
-        return rules.dequantize_dtype(x, scale, zero_point, self.scheme, dtype_name(self.dtype))
+        return dtypes.dequantize_dtype(x, scale, zero_point, self.scheme, dtype_name(self.dtype))
 
     def evaluate(self, codes: Array, scale: Array, zero_point: Array) -> Array:
         return arithmetic.dequantize(codes, scale, zero_point, self.scheme, self.block, self.dtype)
+
+
+class FakeQuantize(Quantization):
+    """`dequantize(quantize(input))` with one scheme and one set of parameters, in the input's type."""
+
+    name = "fake_quantize"
+
+    def _dtype(self, x: str, scale: str, zero_point: str) -> str:
+        return dtypes.fake_quantize_dtype(x, scale, zero_point, self.scheme)
+
+    def evaluate(self, x: Array, scale: Array, zero_point: Array) -> Array:
+        return arithmetic.fake_quantize(x, scale, zero_point, self.scheme, self.block)
 
 
 def _checked(g: Builder, op: Quantization, x: Value, *parameters: Value) -> Value:

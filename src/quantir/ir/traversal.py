@@ -48,14 +48,12 @@ def entry_function(module: ir.Module) -> ir.OpView:
     return ir.SymbolTable(module.operation)[ENTRY]
 
 
-def producer(value: ir.Value, *kinds: str | type) -> ir.OpView | None:
-    """The op that defines `value`, if it is of one of `kinds` (names or classes; by default any)."""
+def producer(value: ir.Value, *names: str) -> ir.OpView | None:
+    """The op that defines `value`, if it has one of `names`, or by default any."""
     if not isinstance(value, ir.OpResult):
         return None
     op = value.owner.operation
-    if kinds and op.name not in (getattr(kind, "OPERATION_NAME", kind) for kind in kinds):
-        return None
-    return op.opview
+    return op.opview if not names or op.name in names else None
 
 
 def users(value: ir.Value) -> list[ir.OpView]:

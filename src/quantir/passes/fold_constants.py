@@ -23,10 +23,10 @@ from typing import Any
 from torch_mlir import ir
 
 from quantir.arithmetic import Array
-from quantir.dialects import QuantizationOp
 from quantir.graph import Op, Value, views
 from quantir.graph.composites import Composite
 from quantir.graph.op import fold
+from quantir.graph.quantization import Quantization
 from quantir.graph.reductions import Reduce
 from quantir.ir import builders
 from quantir.ir.constants import constant, value_of
@@ -74,9 +74,9 @@ def _tensors(operands: Iterable[Any]) -> list[ir.Value]:
     return [x for x in operands if isinstance(x, ir.Value) and isinstance(x.type, ir.RankedTensorType)]
 
 
-def _bulk(op: ir.OpView, operands: Sequence[Any]) -> list[ir.Value]:
+def _bulk(definition: Op, operands: Sequence[Any]) -> list[ir.Value]:
     """The operands that the result is a form of, as opposed to their parameters."""
-    values = [op.input] if isinstance(op, QuantizationOp) else _tensors(operands)
+    values = _tensors(operands[:1] if isinstance(definition, Quantization) else operands)
     most = max(map(_count, values))
     return [value for value in values if _count(value) == most]
 
@@ -124,7 +124,7 @@ class _Folder:
             return
         self.plans[op] = plan
         from_operands = sum(self.costs[value].bytes for value in set(data))
-        kept_at = max(self.costs[value].itemsize for value in _bulk(op, data))
+        kept_at = max(self.costs[value].itemsize for value in _bulk(definition, data))
         self.costs[op.results[0]] = _Cost(
             min(_bytes(op.results[0]), from_operands), min(dtype_of(op.results[0]).itemsize, kept_at)
         )
@@ -142,7 +142,7 @@ class _Folder:
                 if self._worth_storing(op, is_weight):
                     stored.add(op.results[0])
                     continue
-                weights.update(_bulk(op, self.plans[op][1]) if is_weight else ())
+                weights.update(_bulk(*self.plans[op]) if is_weight else ())
             elif name in _WEIGHT_OPERANDS:
                 weights.update(op.operands[: _WEIGHT_OPERANDS[name]])
             elif is_weight:

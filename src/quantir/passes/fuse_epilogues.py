@@ -21,6 +21,7 @@ from torch_mlir import ir
 
 from quantir import arithmetic, dialects
 from quantir.graph.elementwise import Cast
+from quantir.graph.quantization import Quantize
 from quantir.ir.rewriting import Declined, apply_patterns, replacement
 from quantir.ir.traversal import data_users, producer
 from quantir.ir.types import dtype_of, shape_of
@@ -48,7 +49,7 @@ class _Epilogue:
     @staticmethod
     def of(value: ir.Value) -> _Epilogue | None:
         """The epilogue that produces `value`, if it can be extended without being computed twice."""
-        op = producer(value, dialects.RescaleOp)
+        op = producer(value, "quantir.rescale")
         if op is None or dtype_of(value) != np.float32 or len(data_users(value)) != 1:
             return None
         return _Epilogue(op.accumulator, tuple(op.scales), op.bias, op.residual, op.low, op.high)
@@ -64,7 +65,7 @@ class _Epilogue:
 
 @replacement("quantir.cast")
 def start_epilogue(op: ir.OpView) -> list[ir.Value] | Declined:
-    is_sum = producer(op.input, dialects.IntMatmulOp, dialects.IntConvOp) is not None
+    is_sum = producer(op.input, "quantir.int_matmul", "quantir.int_conv") is not None
     if not is_sum or dialects.definition_of(op) != Cast(np.dtype(np.float32)):
         return Declined("it does not turn an integer sum into float32")
     return [_Epilogue(op.input).build()]
@@ -111,7 +112,7 @@ def fuse_clamp(op: ir.OpView) -> list[ir.Value] | Declined:
     return [replace(epilogue, low=low, high=high).build()]
 
 
-def _bounds_that_matter(op: dialects.QuantizeOp, low: float, high: float) -> tuple[float, float]:
+def _bounds_that_matter(op: ir.OpView, low: float, high: float) -> tuple[float, float]:
     """Quantizing is monotonic, so a bound with the same code as the infinity beyond it changes nothing."""
     quantized = Quantized.under(op, op.output, dtype_of(op.input))
     if quantized.known is None or quantized.scheme.storage.is_float:
@@ -126,8 +127,8 @@ def _bounds_that_matter(op: dialects.QuantizeOp, low: float, high: float) -> tup
     return -math.inf if below else low, math.inf if above else high
 
 
-@replacement(dialects.QuantizeOp)
-def drop_repeated_clamp(op: dialects.QuantizeOp) -> list[ir.Value] | Declined:
+@replacement("quantir.quantize")
+def drop_repeated_clamp(op: ir.OpView) -> list[ir.Value] | Declined:
     source = op.input
     while (clamp := Clamp.of(source)) is not None and _is_repeated(clamp, op):
         source = clamp.source
@@ -137,10 +138,10 @@ def drop_repeated_clamp(op: dialects.QuantizeOp) -> list[ir.Value] | Declined:
             source = replace(epilogue, low=low, high=high).build()
     if source == op.input:
         return Declined("there is no clamp, or it changes some code")
-    return [dialects.quantize(source, op.scale, op.zero_point, op.scheme, block=op.block)]
+    return [dialects.build(Quantize(op.scheme, op.block), source, op.scale, op.zero_point)]
 
 
-def _is_repeated(clamp: Clamp, op: dialects.QuantizeOp) -> bool:
+def _is_repeated(clamp: Clamp, op: ir.OpView) -> bool:
     return _bounds_that_matter(op, clamp.low, clamp.high) == (-math.inf, math.inf)
 
 

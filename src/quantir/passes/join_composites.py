@@ -19,7 +19,6 @@ from dataclasses import replace
 
 from torch_mlir import ir
 
-from quantir import dialects
 from quantir.dialects import build, made_by
 from quantir.graph.attention import NOT_QUANTIZED, Attention
 from quantir.graph.composites import LayerNorm, Mean, RmsNorm, Softmax
@@ -135,8 +134,8 @@ def _without_nan_guard(weights: ir.Value) -> ir.Value | None:
     return choices[1] if len(data_users(choices[1])) == 3 else None
 
 
-@replacement(dialects.MatmulOp)
-def join_attention(op: dialects.MatmulOp) -> list[ir.Value] | Declined:
+@replacement("quantir.matmul")
+def join_attention(op: ir.OpView) -> list[ir.Value] | Declined:
     if op.transpose_rhs or not _is_float_matmul(*made_by(op.output, Matmul)):
         return Declined("its operands are transposed, quantized or half floats")
     weights = _uncast(op.lhs)

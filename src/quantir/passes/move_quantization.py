@@ -19,10 +19,11 @@ from typing import Any
 import numpy as np
 from torch_mlir import ir
 
-from quantir import arithmetic, dialects
+from quantir import arithmetic
 from quantir.dialects import build, made_by
 from quantir.graph.elementwise import Elementwise
 from quantir.graph.pooling import Pool
+from quantir.graph.quantization import Quantize
 from quantir.graph.reductions import Reduce
 from quantir.ir import builders
 from quantir.ir.constants import value_of
@@ -127,7 +128,7 @@ def dequantize_after_max_pool(op: ir.OpView) -> list[ir.Value] | Declined:
 
 @replacement("quantir.elementwise")
 def dequantize_after_relu(op: ir.OpView) -> list[ir.Value] | Declined:
-    if not any(producer(operand, dialects.DequantizeOp) for operand in op.operands):
+    if not any(producer(operand, "quantir.dequantize") for operand in op.operands):
         return _NOT_DEQUANTIZED
     clamp = Clamp.of(op.result)
     if clamp is None or (clamp.low, clamp.high) != (0, math.inf):
@@ -136,12 +137,12 @@ def dequantize_after_relu(op: ir.OpView) -> list[ir.Value] | Declined:
     if quantized is None or not _direction(quantized) or (zero := quantized.zero_code()) is None:
         return Declined("no code divides the negative values from the positive ones")
     maximum = Elementwise("maximum", unsigned=not quantized.scheme.storage.signed)
-    codes = build(maximum, quantized.codes, parameters.as_value(zero))
+    codes = build(maximum, quantized.codes, zero)
     return [replace(quantized, codes=codes).dequantize()]
 
 
-@replacement(dialects.QuantizeOp)
-def drop_round_trip(op: dialects.QuantizeOp) -> list[ir.Value] | Declined:
+@replacement("quantir.quantize")
+def drop_round_trip(op: ir.OpView) -> list[ir.Value] | Declined:
     before = Quantized.of(op.input)
     if before is None:
         return _NOT_DEQUANTIZED
@@ -165,8 +166,13 @@ def drop_round_trip(op: dialects.QuantizeOp) -> list[ir.Value] | Declined:
     return [before.codes]
 
 
-@replacement(dialects.QuantizeOp)
-def quantize_before_max_pool(op: dialects.QuantizeOp) -> list[ir.Value] | Declined:
+def _quantize_like(op: ir.OpView, value: ir.Value) -> ir.Value:
+    """The codes of `value` under the per-tensor parameters of a `quantize`."""
+    return build(Quantize(op.scheme, (0,) * value.type.rank), value, op.scale, op.zero_point)
+
+
+@replacement("quantir.quantize")
+def quantize_before_max_pool(op: ir.OpView) -> list[ir.Value] | Declined:
     pool, source = _max_pool(op.input) or (None, None)
     if pool is None or len(data_users(op.input)) != 1 or len(data_users(source)) != 1:
         return Declined("the operand is not a max pooling that stands alone")
@@ -176,7 +182,7 @@ def quantize_before_max_pool(op: dialects.QuantizeOp) -> list[ir.Value] | Declin
         return Declined("the codes are not known to be in the order of their values")
     if not is_finite(source):
         return Declined("a NaN would win the maximum, and its code would not")
-    codes = dialects.quantize(source, op.scale, op.zero_point, op.scheme)
+    codes = _quantize_like(op, source)
     return [_pool_codes(pool, codes, quantized, ascending)]
 
 
@@ -190,8 +196,8 @@ def _sources(value: ir.Value) -> list[ir.Value]:
     return list(op.operands) if name_of(op) == "tensor.concat" else []
 
 
-@replacement(dialects.QuantizeOp)
-def quantize_before_movement(op: dialects.QuantizeOp) -> list[ir.Value] | Declined:
+@replacement("quantir.quantize")
+def quantize_before_movement(op: ir.OpView) -> list[ir.Value] | Declined:
     if shape_of(op.scale) or shape_of(op.zero_point):
         return Declined("the parameters vary over the tensor")
     if not _sources(op.input):
@@ -205,7 +211,7 @@ def quantize_before_movement(op: dialects.QuantizeOp) -> list[ir.Value] | Declin
     for value, sources in reversed(tree):
         pieces = [codes[source] for source in sources]
         if not sources:
-            codes[value] = dialects.quantize(value, op.scale, op.zero_point, op.scheme)
+            codes[value] = _quantize_like(op, value)
         elif (movement := as_movement(producer(value))) is not None:
             codes[value] = movement.applied_to(*pieces)
         else:

@@ -45,6 +45,7 @@ from quantir.shape_library.movement import placed
 
 T = TypeVar("T")
 
+_CONVOLUTIONS = ("quantir.conv", "quantir.int_conv")
 _FORGET_LAYOUT = ("quantir.matmul", "quantir.int_matmul", "quantir.attention", "tensor.dim")
 
 
@@ -66,10 +67,10 @@ class _Propagator:
         self.pending: dict[ir.Value, _Transposed] = {}
 
     def visit(self, op: ir.OpView) -> None:
-        if isinstance(op, dialects.ConvOp | dialects.IntConvOp):
+        if (name := name_of(op)) in _CONVOLUTIONS:
             self.channels_last.add(op.output)
             return
-        if isinstance(op, dialects.IntMatmulOp):
+        if name == "quantir.int_matmul":
             self._reorder_features(op)
         reads = list(op.operands) if len(op.results) == 1 else []
         transposed = [self.pending[value] for value in reads if value in self.pending]
@@ -82,10 +83,10 @@ class _Propagator:
                 largest = max(transposed, key=lambda each: sum(size != 1 for size in each.source.type.shape))
                 if (crossed := self._cross(op, largest)) is not None:
                     self._replace(op.results[0], crossed)
-            elif name_of(op) not in _FORGET_LAYOUT:
+            elif name not in _FORGET_LAYOUT:
                 self.channels_last.add(op.results[0])
 
-    def _reorder_features(self, op: dialects.IntMatmulOp) -> None:
+    def _reorder_features(self, op: ir.OpView) -> None:
         """A layer that reads a flattened feature map takes it as it is stored, with its weight reordered."""
         flatten = as_movement(producer(op.lhs, "tensor.collapse_shape"))
         if not isinstance(flatten, Reshape) or (layout := self.pending.get(flatten.source)) is None:
@@ -210,11 +211,11 @@ def reshape_for_transpose(op: ir.OpView) -> list[ir.Value] | Declined:
     if not moved or moved != sorted(moved):
         return Declined("the elements change places")
     targets = tuple(order.index(axis) for axis in range(len(order)))
-    return [parameters.as_value(parameters.arranged(source, targets, len(order)))]
+    return [parameters.arranged(source, targets, len(order))]
 
 
 def propagate_layout(module: ir.Module, options: PipelineOptions) -> None:
-    if not walk(module, "quantir.conv", "quantir.int_conv"):
+    if not walk(module, *_CONVOLUTIONS):
         return
     propagator = _Propagator()
     for op in walk(module):

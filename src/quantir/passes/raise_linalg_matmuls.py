@@ -14,7 +14,7 @@ from torch_mlir.dialects import linalg
 
 from quantir import dialects
 from quantir.dialects.emitter import IrBuilder
-from quantir.graph.contractions import matmul
+from quantir.graph.contractions import Matmul, matmul
 from quantir.ir.rewriting import Declined, apply_patterns, replacement
 from quantir.ir.traversal import name_of, producer
 from quantir.ir.types import dtype_of, is_float
@@ -41,22 +41,19 @@ def raise_named_matmul(op: ir.OpView) -> list[ir.Value] | Declined:
         return Declined("the sum does not start from zero")
     operand, total = dtype_of(lhs), dtype_of(init)
     if operand == dtype_of(rhs) and is_float(lhs) and total in (operand, "float32"):
-        return [dialects.matmul(lhs, rhs, dtype=total)]
+        return [dialects.build(Matmul(total), lhs, rhs)]
     if operand == dtype_of(rhs) == total and operand.kind == "i":
         g = IrBuilder()
         return [g.unwrap(matmul(g, g.wrap(lhs), g.wrap(rhs)))]
     return Declined("the op converts its operands")
 
 
-@replacement(dialects.MatmulOp)
-def absorb_transposed_matrix(op: dialects.MatmulOp) -> list[ir.Value] | Declined:
+@replacement("quantir.matmul")
+def absorb_transposed_matrix(op: ir.OpView) -> list[ir.Value] | Declined:
     transpose = producer(op.rhs, "linalg.transpose")
     if transpose is None or list(transpose.permutation) != [1, 0] or op.transpose_rhs:
         return Declined("the right operand is not a transposed matrix")
-    product = dialects.matmul(
-        op.lhs, transpose.input, transpose_rhs=True, why=op.why, dtype=dtype_of(op.output)
-    )
-    return [product]
+    return [dialects.build(Matmul(dtype_of(op.output), True, op.why), op.lhs, transpose.input)]
 
 
 def raise_linalg_matmuls(module: ir.Module, options: PipelineOptions) -> None:

@@ -27,24 +27,17 @@ def quantize_dtype(x: str, scale: str, zero_point: str, scheme: Scheme) -> str:
     return scheme.storage.dtype
 
 
-def dequantize_dtype(
-    codes: str, scale: str, zero_point: str, scheme: Scheme, output: str | None = None
-) -> str:
-    """The result is `output` if given, and else of the scale's dtype."""
+def dequantize_dtype(codes: str, scale: str, zero_point: str, scheme: Scheme, output: str = "float32") -> str:
     container = scheme.storage.container
     _require("input", codes, (scheme.storage.dtype, dtype_name(container), f"int{8 * container.itemsize}"))
     _check_parameters(scale, zero_point, scheme)
-    _require("result", output or scale, FLOATS)
-    return output or scale
+    _require("result", output, FLOATS)
+    return output
 
 
 def fake_quantize_dtype(x: str, scale: str, zero_point: str, scheme: Scheme) -> str:
     quantize_dtype(x, scale, zero_point, scheme)
     return x
-
-
-def fake_quantize_cachemask_dtypes(x: str, scale: str, zero_point: str, scheme: Scheme) -> tuple[str, str]:
-    return fake_quantize_dtype(x, scale, zero_point, scheme), "bool"
 
 
 def float_contraction_dtype(lhs: str, rhs: str, output: str | None = None) -> str:

@@ -9,25 +9,6 @@ from quantir.errors import ShapeError
 from quantir.shape_library.dims import Dim, Shape, affine, broadcast_shape, check_broadcasts_to, differ, show
 
 
-def infer_block(x: Shape, *parameters: Shape) -> tuple[int, ...]:
-    """How many elements of each axis share a parameter (0 for all), where the shapes alone decide it."""
-    shaped = [parameter for parameter in parameters if parameter]
-    for parameter in shaped:
-        _check_parameter_rank("scale or zero point", parameter, x)
-    block = []
-    for dim, count in zip(x, broadcast_shape((1,) * len(x), *shaped), strict=True):
-        divides = isinstance(dim, int) and isinstance(count, int) and 0 < count <= dim and dim % count == 0
-        block.append(0 if count == 1 else dim // count if divides else 1)
-    return tuple(block)
-
-
-def _check_parameter_rank(what: str, parameter: Shape, x: Shape) -> None:
-    if len(parameter) not in (0, len(x)):
-        raise ShapeError(
-            f"the {what} has rank {len(parameter)}, but must have rank 0 or the input's, {len(x)}"
-        )
-
-
 def quantize_shape(x: Shape, scale: Shape, zero_point: Shape, block: Sequence[int]) -> Shape:
     """The input's shape, for quantize, dequantize and fake-quantize alike.
 
@@ -36,7 +17,8 @@ def quantize_shape(x: Shape, scale: Shape, zero_point: Shape, block: Sequence[in
     if len(block) != len(x) or min(block, default=0) < 0:
         raise ShapeError(f"block is {show(block)}, but needs a size of 0 or more for each of {len(x)} axes")
     for what, parameter in (("scale", scale), ("zero point", zero_point)):
-        _check_parameter_rank(what, parameter, x)
+        if (rank := len(parameter)) not in (0, len(x)):
+            raise ShapeError(f"the {what} has rank {rank}, but must have rank 0 or the input's, {len(x)}")
         for axis, count in enumerate(parameter):
             needed = affine(x[axis], 1, block[axis] - 1, block[axis]) if block[axis] else 1
             if count != 1 and differ(count, needed):
@@ -44,13 +26,6 @@ def quantize_shape(x: Shape, scale: Shape, zero_point: Shape, block: Sequence[in
                     f"the {what} has {count} entries on axis {axis}, but the input {show(x)} needs {needed}"
                 )
     return tuple(x)
-
-
-def fake_quantize_cachemask_shapes(
-    x: Shape, scale: Shape, zero_point: Shape, block: Sequence[int]
-) -> tuple[Shape, Shape]:
-    shape = quantize_shape(x, scale, zero_point, block)
-    return shape, shape
 
 
 def matmul_shape(lhs: Shape, rhs: Shape, transpose_rhs: bool = False) -> Shape:

@@ -6,10 +6,13 @@ from numpy.lib.stride_tricks import sliding_window_view
 from quantir import dialects
 from quantir.api.compiled import Compiled
 from quantir.backends.gpu.compiler import compile_module
-from quantir.dialects import Window
+from quantir.graph.contractions import IntConv, IntMatmul
 from quantir.ir.traversal import entry_function
 from quantir.ir.types import dtype_of, shape_of
 from quantir.runtime.signature import Signature, TensorSpec
+from quantir.shape_library import Window
+
+I32 = np.dtype(np.int32)
 
 
 def codes(shape, dtype, seed=0):
@@ -29,7 +32,7 @@ def linear(rows, k, columns, *, extreme=False):
         x[0, 0] = weight[0, 0] = 1
 
     def body(x):
-        return dialects.int_matmul(x, weight, np.uint8(200), weight_zero, lhs_signed=False, rhs_signed=True)
+        return dialects.build(IntMatmul(I32, False, True), x, weight, np.uint8(200), weight_zero)
 
     return body, [x], (np.int32(x) - 200) @ (np.int32(weight) - weight_zero)
 
@@ -37,7 +40,8 @@ def linear(rows, k, columns, *, extreme=False):
 def attention(batch, rows, k, columns):
     """Two signed inputs, in the layout whose sign IREE loses."""
     a, b = codes((batch, rows, k), np.int8), codes((batch, k, columns), np.int8, 1)
-    return lambda a, b: dialects.int_matmul(a, b, lhs_signed=True, rhs_signed=True), [a, b], np.int32(a) @ b
+    op, zero = IntMatmul(I32, True, True), np.int8(0)
+    return lambda a, b: dialects.build(op, a, b, zero, zero), [a, b], np.int32(a) @ b
 
 
 def convolution(size, channels, outputs, groups=1):
@@ -49,7 +53,7 @@ def convolution(size, channels, outputs, groups=1):
     window = Window(strides=(2, 2), pad_low=(1, 1), pad_high=(1, 1), groups=groups)
 
     def body(x):
-        return dialects.int_conv(x, weight, np.int8(-7), None, window, input_signed=True, weight_signed=True)
+        return dialects.build(IntConv(I32, True, True, window), x, weight, np.int8(-7), np.int8(0))
 
     padded = np.pad(np.int32(x) + 7, [(0, 0), (1, 1), (1, 1), (0, 0)]).reshape(
         2, size + 2, size + 2, groups, -1

@@ -49,7 +49,7 @@ def test_quantization_is_exact():
     scale, block = np.full((3, 19), 0.1, np.float32), (1, 32)
 
     def body(x, scale):
-        return [dialects.fake_quantize(x, scale, 0, scheme, block=block) for scheme in schemes]
+        return [dialects.fake_quantize(x, scale, np.int32(0), scheme, block=block) for scheme in schemes]
 
     for actual, scheme in zip(
         layers.compiled(lowered(body, x, scale), "vulkan")(x, scale), schemes, strict=True

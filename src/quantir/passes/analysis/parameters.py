@@ -18,13 +18,13 @@ from torch_mlir import ir
 from quantir import arithmetic
 from quantir.arithmetic import Array
 from quantir.dialects import build
+from quantir.dialects.base import as_value
 from quantir.dialects.emitter import IrBuilder
 from quantir.graph import Op, Value
 from quantir.graph.elementwise import Cast
 from quantir.graph.movement import take
 from quantir.graph.op import fold
 from quantir.ir import builders
-from quantir.ir.constants import constant
 from quantir.ir.types import Shape, dtype_of, element_of, shape_of, tensor_type
 from quantir.passes.analysis.movement import Axes, contents, sole_element, uniform_value
 
@@ -38,10 +38,6 @@ def parameter(value: ir.Value) -> Parameter:
     if uniform is not None:
         return uniform
     return value if array is None else array
-
-
-def as_value(p: Parameter) -> ir.Value:
-    return p if isinstance(p, ir.Value) else constant(p)
 
 
 def shape(p: Parameter) -> Shape:
@@ -135,7 +131,7 @@ def applied(op: Op, *operands: Parameter) -> Parameter:
     arrays = [p for p in operands if isinstance(p, np.ndarray)]
     if len(arrays) == len(operands):
         return fold(op, arrays, op.infer(*map(Value.of, arrays))[1])
-    return build(op, *map(as_value, operands))
+    return build(op, *operands)
 
 
 def converted(p: Parameter, to: DTypeLike) -> Parameter:

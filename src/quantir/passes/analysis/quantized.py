@@ -10,8 +10,11 @@ from typing import Any
 import numpy as np
 from torch_mlir import ir
 
-from quantir import arithmetic, dialects
+from quantir import arithmetic
 from quantir.arithmetic import Array, Scheme
+from quantir.dialects import build
+from quantir.dialects.base import as_value
+from quantir.graph.quantization import Dequantize
 from quantir.ir import builders
 from quantir.ir.slices import mixed_sizes
 from quantir.ir.traversal import name_of, producer
@@ -41,11 +44,11 @@ class Quantized:
     @staticmethod
     def of(value: ir.Value) -> Quantized | None:
         """The parts of a value that a `dequantize` produces."""
-        op = producer(value, dialects.DequantizeOp)
+        op = producer(value, "quantir.dequantize")
         return None if op is None else Quantized.under(op, op.input, dtype_of(value))
 
     @staticmethod
-    def under(op: dialects.QuantizationOp, codes: ir.Value, dtype: np.dtype[Any]) -> Quantized:
+    def under(op: ir.OpView, codes: ir.Value, dtype: np.dtype[Any]) -> Quantized:
         """`codes` with the parameters and scheme of any quantization op."""
         scheme = op.scheme
         scale, zero_point = parameters.parameter(op.scale), parameters.parameter(op.zero_point)
@@ -60,9 +63,7 @@ class Quantized:
         return replace(new, block=tuple(max(new.block[a], 1) if a in varying else 0 for a in range(new.rank)))
 
     def dequantize(self) -> ir.Value:
-        return dialects.dequantize(
-            self.codes, self.scale, self.zero_point, self.scheme, block=self.block, dtype=self.dtype
-        )
+        return build(Dequantize(self.scheme, self.block, self.dtype), self.codes, self.scale, self.zero_point)
 
     @property
     def rank(self) -> int:
@@ -82,7 +83,7 @@ class Quantized:
     def code_range(self) -> tuple[int, int]:
         """The least and greatest integer code. Only a `quantize` is trusted to keep to a scheme's range."""
         storage = self.scheme.storage
-        source = producer(unmoved(self.codes), dialects.QuantizeOp)
+        source = producer(unmoved(self.codes), "quantir.quantize")
         if source is not None and (scheme := source.scheme).storage == storage:
             return scheme.quant_min, scheme.quant_max
         return storage.min, storage.max
@@ -133,7 +134,7 @@ class Quantized:
             return None
         if (zero := self.zero_code()) is None:
             return None
-        return replace(self, codes=pad.padded(self.codes, builders.extract(parameters.as_value(zero))))
+        return replace(self, codes=pad.padded(self.codes, builders.extract(as_value(zero))))
 
     def _regrid(self, movement: Movement) -> Regrid | None:
         rank = movement.result.type.rank

@@ -8,8 +8,9 @@ from dataclasses import dataclass
 import numpy as np
 from torch_mlir import ir
 
-from quantir import arithmetic, dialects
+from quantir import arithmetic
 from quantir.dialects import made_by
+from quantir.graph.contractions import Conv, Matmul
 from quantir.graph.elementwise import Cast, Elementwise
 from quantir.ir.traversal import producer
 from quantir.ir.types import dtype_of, is_float, shape_of
@@ -99,14 +100,14 @@ def _derive_bound(value: ir.Value, depth: int) -> float:
         return (2.0**scheme.storage.bits + _magnitude(zero_point)) * _magnitude(
             arithmetic.step_size(scale, scheme)
         )
-    op = producer(value)
-    if isinstance(op, dialects.RescaleOp):
+    if (op := producer(value, "quantir.rescale")) is not None:
         total = 2.0 ** (8 * dtype_of(op.accumulator).itemsize)
         total *= math.prod(max(_bound(scale, depth), 1) for scale in op.scales)
         return total + sum(_bound(addend, depth) for addend in (op.bias, op.residual) if addend is not None)
-    if isinstance(op, dialects.MatmulOp | dialects.ConvOp):
-        lhs, rhs = op.operands
-        summed = shape_of(lhs)[-1:] if isinstance(op, dialects.MatmulOp) else shape_of(rhs)[1:]
+    contraction, operands = made_by(value, Matmul, Conv)
+    if contraction is not None:
+        lhs, rhs = operands
+        summed = shape_of(lhs)[-1:] if isinstance(contraction, Matmul) else shape_of(rhs)[1:]
         return math.prod(size or math.inf for size in summed) * _bound(lhs, depth) * _bound(rhs, depth)
     if (clamp := Clamp.of(value)) is not None:
         ends = [abs(end) for end in (clamp.low, clamp.high) if math.isfinite(end)]

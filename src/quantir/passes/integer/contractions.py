@@ -25,6 +25,7 @@ from torch_mlir import ir
 from quantir import dialects
 from quantir.dialects.emitter import decomposed
 from quantir.graph.attention import NOT_QUANTIZED
+from quantir.graph.contractions import IntConv, IntMatmul
 from quantir.graph.reductions import Reduce
 from quantir.ir import builders
 from quantir.ir.constants import is_zero
@@ -60,16 +61,8 @@ def _summed_axes(lhs: Quantized, rhs: Quantized, transpose_rhs: bool) -> tuple[i
 
 
 def _integer_matmul(lhs: Operand, rhs: Operand, transpose_rhs: bool, accumulator: str) -> ir.Value:
-    return dialects.int_matmul(
-        lhs.codes,
-        rhs.codes,
-        lhs.zero_point,
-        rhs.zero_point,
-        lhs_signed=lhs.signed,
-        rhs_signed=rhs.signed,
-        transpose_rhs=transpose_rhs,
-        accumulator=accumulator,
-    )
+    op = IntMatmul(np.dtype(accumulator), lhs.signed, rhs.signed, transpose_rhs)
+    return dialects.build(op, lhs.codes, rhs.codes, lhs.zero_point, rhs.zero_point)
 
 
 def _scaled_matmul(
@@ -123,7 +116,7 @@ def _groups_first(operand: Quantized, axis: int, group: int, rank: int) -> Quant
 
 
 def _grouped_matmul(
-    op: dialects.MatmulOp, lhs: Quantized, rhs: Quantized, roles: Sequence[str], group: int
+    op: ir.OpView, lhs: Quantized, rhs: Quantized, roles: Sequence[str], group: int
 ) -> ir.Value:
     if rhs.rank == 1:
         raise StaysFloat(f"the {roles[1]} is a vector, and the scales vary along it")
@@ -138,7 +131,7 @@ def _grouped_matmul(
     )
 
 
-def _form_matmul(op: dialects.MatmulOp) -> ir.Value:
+def _form_matmul(op: ir.OpView) -> ir.Value:
     is_layer = op.rhs.type.rank == 2
     roles = ("input", "weight") if is_layer else ("left operand", "right operand")
     lhs, rhs = quantized_operands((op.lhs, op.rhs), roles)
@@ -164,7 +157,7 @@ def _input_step_by_output(x: Operand, weight: Operand, groups: int) -> Parameter
     raise StaysFloat("the input's scales vary along its channels, which are summed")
 
 
-def _form_conv(op: dialects.ConvOp) -> ir.Value:
+def _form_conv(op: ir.OpView) -> ir.Value:
     roles = ("input", "weight")
     x, weight = map(Operand.of, quantized_operands((op.input, op.weight), roles), roles)
     rank, window = op.input.type.rank, op.window
@@ -176,21 +169,16 @@ def _form_conv(op: dialects.ConvOp) -> ir.Value:
     if is_padded and parameters.dtype(x.zero_point).itemsize != dtype_of(x.codes).itemsize:
         raise StaysFloat("the input's zero point may lie outside its codes, so no code can stand for padding")
     input_step = _input_step_by_output(x, weight, window.groups)
-    total = dialects.int_conv(
-        x.codes,
-        weight.codes,
-        parameters.arranged(x.zero_point, (None,) * rank, 0),
-        weight.zero_point,
-        window,
-        input_signed=x.signed,
-        weight_signed=weight.signed,
-        accumulator=accumulator_for(x, weight, None, range(1, rank)),
+    zero_point = parameters.arranged(x.zero_point, (None,) * rank, 0)
+    conv = IntConv(
+        np.dtype(accumulator_for(x, weight, None, range(1, rank))), x.signed, weight.signed, window
     )
+    total = dialects.build(conv, x.codes, weight.codes, zero_point, weight.zero_point)
     weight_step = parameters.arranged(weight.step, (rank - 1, *[None] * (rank - 1)), rank)
     return _rescale(total, input_step, weight_step, dtype_of(op.output))
 
 
-def _narrow_matmul(op: dialects.IntMatmulOp) -> ir.Value | None:
+def _narrow_matmul(op: ir.OpView) -> ir.Value | None:
     """A matmul of wide integers, on the narrow codes that they were widened from. It wraps as it did."""
     zero_points = (op.lhs_zero_point, op.rhs_zero_point)
     if min(dtype_of(op.lhs).itemsize, dtype_of(op.rhs).itemsize) < 4 or not all(map(is_zero, zero_points)):

@@ -14,7 +14,6 @@ import numpy as np
 from torch_mlir import ir
 from torch_mlir.dialects import cf
 
-from quantir.dialects import ConvOp, IntConvOp, IntMatmulOp, MatmulOp, RescaleOp, Window
 from quantir.dialects.attributes import encode
 from quantir.errors import UnsupportedError
 from quantir.ir import builders
@@ -22,8 +21,10 @@ from quantir.ir.builders import Access, Index, Size
 from quantir.ir.constants import constant, is_zero, value_of
 from quantir.ir.locations import describe
 from quantir.ir.scalars import add, clamp, compare, convert, multiply, subtract
+from quantir.ir.traversal import name_of
 from quantir.ir.types import element_of, is_float, shape_of
 from quantir.passes.lowering.indexing import reversed_along
+from quantir.shape_library import Window
 
 CONTRACTION = "quantir.contraction"
 
@@ -42,11 +43,10 @@ class _Side:
 
 
 def _sides(op: ir.OpView) -> tuple[_Side, _Side]:
-    if isinstance(op, MatmulOp | ConvOp):
+    if is_float(op.output):
         return _Side(op.operands[0]), _Side(op.operands[1])
-    signs = (
-        (op.lhs_signed, op.rhs_signed) if isinstance(op, IntMatmulOp) else (op.input_signed, op.weight_signed)
-    )
+    is_matmul = name_of(op) == "quantir.int_matmul"
+    signs = (op.lhs_signed, op.rhs_signed) if is_matmul else (op.input_signed, op.weight_signed)
     lhs_zero, rhs_zero = (None if is_zero(zero) else zero for zero in list(op.operands)[2:])
     return _Side(op.operands[0], lhs_zero, signs[0]), _Side(op.operands[1], rhs_zero, signs[1])
 
@@ -73,14 +73,14 @@ def _contract(
 
     init = (builders.filled(shape, builders.scalar(0, accumulator)), builders.loops(len(shape)))
     generic = builders.generic(inputs, [init], body, parallel=len(shape), reductions=reductions)
-    kind = "matmul" if isinstance(op, MatmulOp | IntMatmulOp) else "conv"
+    kind = "matmul" if name_of(op).endswith("matmul") else "conv"
     generic.attributes[CONTRACTION] = encode({"op": kind, "why": op.why if is_float(element) else ""})
     if accumulator == element:
         return generic.result
     return builders.elementwise([generic.result], element, lambda total: convert(total, element))
 
 
-def lower_matmul(op: MatmulOp | IntMatmulOp) -> list[ir.Value]:
+def lower_matmul(op: ir.OpView) -> list[ir.Value]:
     lhs, rhs = _sides(op)
     *outer, k = builders.loops(op.output.type.rank + 1)
     lhs_sizes, rhs_sizes = builders.sizes(lhs.tensor), builders.sizes(rhs.tensor)
@@ -165,7 +165,7 @@ def _output_sizes(x: ir.Value, window: Window, kernel: Sequence[int]) -> list[Si
     return [batch, *result]
 
 
-def lower_conv(op: ConvOp | IntConvOp) -> list[ir.Value]:
+def lower_conv(op: ir.OpView) -> list[ir.Value]:
     (x, weight), window = _sides(op), op.window
     kernel = [taps for taps in shape_of(weight.tensor)[1:-1] if taps is not None]
     if len(kernel) != len(window.strides):
@@ -206,7 +206,7 @@ def lower_conv(op: ConvOp | IntConvOp) -> list[ir.Value]:
     return [builders.collapse(result, [*([axis] for axis in range(rank + 1)), range(rank + 1, len(shape))])]
 
 
-def lower_rescale(op: RescaleOp) -> list[ir.Value]:
+def lower_rescale(op: ir.OpView) -> list[ir.Value]:
     f32, element, scales = ir.F32Type.get(), element_of(op.output), len(op.scales)
 
     def body(*operands: ir.Value) -> ir.Value:

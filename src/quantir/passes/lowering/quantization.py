@@ -15,7 +15,6 @@ from torch_mlir.dialects import arith, math
 from quantir import arithmetic
 from quantir.arithmetic import Scheme, Storage, numpy_dtype
 from quantir.arithmetic.quantization import ABS_MAX_EPSILON, ABS_MAX_FLOOR
-from quantir.dialects import DequantizeOp, FakeQuantizeCachemaskOp, FakeQuantizeOp, QuantizationOp, QuantizeOp
 from quantir.ir import builders
 from quantir.ir.constants import constant, is_zero, value_of
 from quantir.ir.error_free import fused_multiply_add
@@ -106,9 +105,7 @@ def _real(value: ir.Value, scale: ir.Value, zero: ir.Value | None, scheme: Schem
     return arith.divf(real, like(scheme.qmax, real)) if scheme.qmax != 1 else real
 
 
-def _parameter_access(
-    op: QuantizationOp, parameter: ir.Value, loops: Sequence[ir.AffineExpr]
-) -> builders.Access:
+def _parameter_access(op: ir.OpView, parameter: ir.Value, loops: Sequence[ir.AffineExpr]) -> builders.Access:
     indices: list[builders.Index] = []
     for axis, (count, block) in enumerate(zip(shape_of(parameter), op.block, strict=False)):
         if count != 1 and None in (count, shape_of(op.input)[axis]):
@@ -122,7 +119,7 @@ def _parameter_access(
 
 
 def _map(
-    op: QuantizationOp, scales: Sequence[ir.Value], body: Callable[..., Sequence[ir.Value]]
+    op: ir.OpView, scales: Sequence[ir.Value], body: Callable[..., Sequence[ir.Value]]
 ) -> list[ir.Value]:
     """The generic for `op`. `body` takes an element, its `scales` and its zero point, or None for zero."""
     loops = builders.loops(op.input.type.rank)
@@ -138,12 +135,12 @@ def _map(
     return list(builders.generic(inputs, outputs, converted, parallel=len(loops)).results)
 
 
-def lower_quantize(op: QuantizeOp) -> list[ir.Value]:
+def lower_quantize(op: ir.OpView) -> list[ir.Value]:
     scheme = op.scheme
     return _map(op, [_factor(op.scale, scheme)], lambda x, f, z: [_code(_unclamped(x, f, z, scheme), scheme)])
 
 
-def lower_dequantize(op: DequantizeOp) -> list[ir.Value]:
+def lower_dequantize(op: ir.OpView) -> list[ir.Value]:
     scheme = op.scheme
     carrier = element_type("float32" if scheme.storage.is_float else "int32")
 
@@ -153,23 +150,17 @@ def lower_dequantize(op: DequantizeOp) -> list[ir.Value]:
     return _map(op, [_step(op.scale, scheme)], body)
 
 
-def lower_fake_quantize(op: FakeQuantizeOp | FakeQuantizeCachemaskOp) -> list[ir.Value]:
+def lower_fake_quantize(op: ir.OpView) -> list[ir.Value]:
     scheme = op.scheme
 
     def body(x: ir.Value, factor: ir.Value, scale: ir.Value, zero: ir.Value | None) -> list[ir.Value]:
         value = _unclamped(x, factor, zero, scheme)
         code = _code(value, scheme)
-        real = _real(
-            small_floats.decode(code, scheme.storage) if scheme.storage.is_float else code,
-            scale,
-            zero,
-            scheme,
-        )
-        if isinstance(op, FakeQuantizeOp):
+        number = small_floats.decode(code, scheme.storage) if scheme.storage.is_float else code
+        real = _real(number, scale, zero, scheme)
+        if len(op.results) == 1:
             return [real]
-        return [
-            real,
-            arith.andi(compare("oge", value, scheme.quant_min), compare("ole", value, scheme.quant_max)),
-        ]
+        mask = arith.andi(compare("oge", value, scheme.quant_min), compare("ole", value, scheme.quant_max))
+        return [real, mask]
 
     return _map(op, [_factor(op.scale, scheme), _step(op.scale, scheme)], body)
