@@ -17,9 +17,17 @@ from quantir.ir.context import entered
 from quantir.ir.reproducer import reproducible
 from quantir.passes.clean_up import clean_up
 from quantir.passes.contract import check_contract
+from quantir.passes.fake_quantize import decompose_cachemask, split_fake_quantize
+from quantir.passes.fold_constants import fold_constants
+from quantir.passes.fuse_epilogues import fuse_epilogues
+from quantir.passes.integer.contractions import form_integer_contractions
+from quantir.passes.join_composites import join_composites
 from quantir.passes.lowering import lower_quantir
-from quantir.passes.optimize import TENSOR_PASSES, TORCH_PASSES
+from quantir.passes.move_quantization import move_quantization
 from quantir.passes.options import Pass, PipelineOptions, pass_name
+from quantir.passes.propagate_layout import propagate_layout
+from quantir.passes.raise_linalg_matmuls import raise_linalg_matmuls
+from quantir.passes.raise_torch_ops import raise_contractions, raise_torch_ops
 from quantir.passes.refine_types import refine_types
 from quantir.passes.torch_lowering import lower_torch
 
@@ -30,7 +38,26 @@ logger = logging.getLogger(__name__)
 
 STAGES: dict[str, tuple[Pass, ...]] = {
     "imported": (),
-    "optimized": (convert_torch_quantization, *TORCH_PASSES, lower_torch, refine_types, *TENSOR_PASSES),
+    "optimized": (
+        # IR from elsewhere may still hold ops of the torch dialect.
+        convert_torch_quantization,
+        decompose_cachemask,
+        raise_contractions,
+        raise_torch_ops,
+        lower_torch,
+        # The rest run on the graph.
+        refine_types,
+        clean_up,
+        raise_linalg_matmuls,
+        split_fake_quantize,
+        fold_constants,
+        move_quantization,
+        form_integer_contractions,
+        join_composites,
+        propagate_layout,
+        fuse_epilogues,
+        fold_constants,  # It rearranges the weights that the others have moved.
+    ),
     "linalg": (lower_quantir, clean_up, check_contract),
 }
 """The passes that lead to each stage from the one before it."""

@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+from torch_mlir import ir
 
 from quantir import dialects
 from quantir.arithmetic import Scheme, numpy_dtype, to_container
@@ -31,6 +32,14 @@ DTYPES = [
 ]
 
 
+def torch_literal(array):
+    signless = elements(array).type.element_type
+    element = ir.IntegerType.get_unsigned(8) if to_container(array).dtype == np.uint8 else signless
+    type_ = bridge.torch_type(array.shape, element)
+    attributes = {"value": elements(array, bridge.unpack(type_)[1])}
+    return ir.Operation.create("torch.vtensor.literal", [type_], attributes=attributes).result
+
+
 def test_every_dtype_and_size_comes_back():
     rng = np.random.default_rng(0)
     with scratch_module():
@@ -38,7 +47,7 @@ def test_every_dtype_and_size_comes_back():
             for shape in [(), (0, 3), (3,), (2, 60), (40, 60)]:
                 for values in (rng.integers(0, 8, shape) * 0.5, np.ones(shape)):
                     array = np.asarray(values).astype(dtype).T
-                    for make in (constant, bridge.literal):
+                    for make in (constant, torch_literal):
                         result = value_of(make(array))
                         assert (result.shape, result.tobytes()) == (
                             array.shape,

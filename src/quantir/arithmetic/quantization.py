@@ -11,6 +11,7 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
+from quantir.arithmetic.functions import round_half_away
 from quantir.arithmetic.scheme import Scheme
 from quantir.arithmetic.storage import Array, Storage, from_container, numpy_dtype, to_container
 
@@ -78,20 +79,14 @@ def unclamped(
     scaled = np.asarray(x / factor if scheme.scaling == "divide" else x * factor)
     wide = np.float64 if scheme.storage.bits > 16 or scheme.precision == "float64" else np.float32
     zero = spread(code_values(zero_point, scheme.storage), x.shape, block)
+    round_ = np.rint if scheme.rounding == "half_even" else round_half_away
     if scheme.fused:
         scaled, zero = (x.astype(np.float64) * factor + zero).astype(np.float32), np.zeros((), np.float32)
     if scheme.zero_point_first or scheme.storage.is_float:
         # Subtracting 0 - z, unlike adding z, keeps the sign of a zero when z is 0.
         shifted = np.asarray(scaled - (x.dtype.type(0) - zero.astype(x.dtype))).astype(wide, copy=False)
-        return shifted if scheme.storage.is_float else _round(shifted, scheme)
-    return np.asarray(_round(scaled.astype(wide, copy=False), scheme) + zero.astype(wide))
-
-
-def _round(x: Array, scheme: Scheme) -> Array:
-    if scheme.rounding == "half_even":
-        return np.asarray(np.rint(x))
-    whole = np.trunc(x)
-    return np.where(np.abs(x - whole) >= 0.5, whole + np.sign(x), whole)
+        return shifted if scheme.storage.is_float else np.asarray(round_(shifted))
+    return np.asarray(round_(scaled.astype(wide, copy=False)) + zero.astype(wide))
 
 
 @np.errstate(all="ignore")

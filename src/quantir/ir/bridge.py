@@ -6,19 +6,16 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from numpy.typing import ArrayLike, DTypeLike
 from torch_mlir import ir
 
-from quantir.ir.constants import elements
 from quantir.ir.traversal import name_of, producer
-from quantir.ir.types import Shape, element_of, element_type, shape_of, tensor_type
+from quantir.ir.types import Shape, element_of, shape_of, tensor_type
 
 _VTENSOR = re.compile(r"!torch\.vtensor<\[([\d?,]*)\],(.+)>")
 
 
-def torch_type(shape: Sequence[object], element: ir.Type | DTypeLike) -> ir.Type:
+def torch_type(shape: Sequence[object], element: ir.Type) -> ir.Type:
     """A `!torch.vtensor`, dynamic where `shape` holds no int. Signless integers become signed."""
-    element = element if isinstance(element, ir.Type) else element_type(element, signless=False)
     if isinstance(element, ir.IntegerType) and element.is_signless and element.width > 1:
         element = ir.IntegerType.get_signed(element.width)
     sizes = ",".join(str(size) if isinstance(size, int) else "?" for size in shape)
@@ -60,13 +57,6 @@ def from_builtin(value: ir.Value, type_: ir.Type | None = None) -> ir.Value:
     if value.type != (expected := builtin_type(type_)):
         value = ir.Operation.create("tensor.cast", [expected], [value]).result
     return ir.Operation.create("torch_c.from_builtin_tensor", [type_], [value]).result
-
-
-def literal(array: ArrayLike) -> ir.Value:
-    """A `torch.vtensor.literal`."""
-    attribute = elements(array)
-    type_ = torch_type(attribute.type.shape, attribute.type.element_type)
-    return ir.Operation.create("torch.vtensor.literal", [type_], attributes={"value": attribute}).result
 
 
 UNKNOWN = object()

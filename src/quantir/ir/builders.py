@@ -127,16 +127,31 @@ def broadcast(value: ir.Value, indices: Sequence[Index]) -> Access:
     return value, [0 if extent == 1 else i for extent, i in zip(shape, trailing, strict=True)]
 
 
-def elementwise(
-    inputs: Sequence[ir.Value | Access], element: ir.Type, body: Callable[..., ir.Value]
+def mapped(
+    inputs: Sequence[Access], shape: Sequence[Size], element: ir.Type, body: Callable[..., ir.Value]
 ) -> ir.Value:
-    """Map `body` over tensors. The first gives the shape, and the others broadcast to it or are accesses."""
+    """A tensor with a loop for each axis of `shape`. `body` takes a scalar of each input."""
+    output = (empty(shape, element), loops(len(shape)))
+    return generic(inputs, [output], lambda *scalars: body(*scalars[:-1]), parallel=len(shape)).result
+
+
+def reduced(
+    inputs: Sequence[Access],
+    shape: Sequence[Size],
+    start: ir.Value,
+    step: Callable[..., ir.Value],
+    count: int,
+) -> ir.Value:
+    """As `mapped`, with `count` more loops. Along those, `step` also takes its last result, or `start`."""
+    output = (filled(shape, start), loops(len(shape)))
+    return generic(inputs, [output], step, parallel=len(shape), reductions=count).result
+
+
+def elementwise(inputs: Sequence[ir.Value], element: ir.Type, body: Callable[..., ir.Value]) -> ir.Value:
+    """Map `body` over tensors. The first gives the shape, and the others broadcast to it."""
     first, *others = inputs
-    assert isinstance(first, ir.Value)
     indices = loops(first.type.rank)
-    accesses = [(first, indices), *(broadcast(v, indices) if isinstance(v, ir.Value) else v for v in others)]
-    output = (empty(sizes(first), element), indices)
-    return generic(accesses, [output], lambda *args: body(*args[:-1]), parallel=len(indices)).result
+    return mapped([(first, indices), *(broadcast(x, indices) for x in others)], sizes(first), element, body)
 
 
 def transpose(value: ir.Value, permutation: Sequence[int]) -> ir.Value:
@@ -163,7 +178,7 @@ def expand(value: ir.Value, groups: Sequence[Sequence[Size]]) -> ir.Value:
     reassociation = [[next(axes) for _ in group] for group in groups] if value.type.rank else []
     type_ = tensor_type(shape, element_of(value))
     dynamic = [extent for extent in shape if not isinstance(extent, int)]
-    return tensor.ExpandShapeOp(type_, value, _reassociation(reassociation), dynamic, type_.shape).result
+    return tensor.ExpandShapeOp(type_, value, reassociation, dynamic, type_.shape).result
 
 
 def collapse(value: ir.Value, groups: Sequence[Sequence[int]]) -> ir.Value:
@@ -173,16 +188,7 @@ def collapse(value: ir.Value, groups: Sequence[Sequence[int]]) -> ir.Value:
     shape = shape_of(value)
     merged = [[shape[axis] for axis in group] for group in groups]
     result = [None if None in group else math.prod(e for e in group if e is not None) for group in merged]
-    return tensor.CollapseShapeOp(
-        tensor_type(result, element_of(value)), value, _reassociation(groups)
-    ).result
-
-
-def _reassociation(groups: Sequence[Sequence[int]]) -> ir.ArrayAttr:
-    i64 = ir.IntegerType.get_signless(64)
-    return ir.ArrayAttr.get(
-        [ir.ArrayAttr.get([ir.IntegerAttr.get(i64, a) for a in group]) for group in groups]
-    )
+    return tensor.CollapseShapeOp(tensor_type(result, element_of(value)), value, [*map(list, groups)]).result
 
 
 def pad(value: ir.Value, low: Sequence[int], high: Sequence[int], filler: ir.Value) -> ir.Value:
@@ -227,9 +233,7 @@ def insert_slice(
 
 def tabulate(shape: Sequence[Size], element: ir.Type, body: Callable[..., ir.Value]) -> ir.Value:
     """The tensor whose element at each position is `body` of that position's indices."""
-    rank = len(shape)
-    output = (empty(shape, element), loops(rank))
-    return generic([], [output], lambda _: body(*map(loop_index, range(rank))), parallel=rank).result
+    return mapped([], shape, element, lambda: body(*map(loop_index, range(len(shape)))))
 
 
 def extract(value: ir.Value, indices: Sequence[Size] = ()) -> ir.Value:

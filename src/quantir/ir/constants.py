@@ -45,12 +45,12 @@ class _Resources:
 
 
 def elements(array: ArrayLike, element: ir.Type | None = None) -> ir.Attribute:
-    """The attribute for a `torch.vtensor.literal`, or with `element` for any type of the same width.
+    """The attribute that holds `array`, with signless integers unless `element` is another type as wide.
 
     A large array is shared, not copied: it must not change while the module is in use.
     """
     data = np.require(to_container(np.asarray(array)), requirements=("C", "A"))
-    type_ = ir.RankedTensorType.get(data.shape, element or element_type(data.dtype, signless=False))
+    type_ = ir.RankedTensorType.get(data.shape, element or element_type(data.dtype))
     raw = data.reshape(-1).view(np.uint8)
     if data.nbytes <= INLINE_BYTES:
         return ir.DenseElementsAttr.get(raw, type=type_)
@@ -69,8 +69,7 @@ def elements(array: ArrayLike, element: ir.Type | None = None) -> ir.Attribute:
 
 def constant(array: ArrayLike) -> ir.Value:
     """An `arith.constant` tensor with signless elements, at the current insertion point."""
-    array = np.asarray(array)
-    attribute = elements(array, element_type(array.dtype))
+    attribute = elements(array)
     return arith.ConstantOp(attribute.type, attribute).result
 
 
@@ -150,9 +149,8 @@ def _resource_bytes(attribute: ir.Attribute) -> Array:
         blob = re.search(r': "0x([0-9A-F]*)"', _printed(attribute))
         if blob is None:
             raise ValueError(f"the resource {name} has no data")
-        data[name] = np.frombuffer(
-            bytes.fromhex(blob[1][8:]), np.uint8
-        )  # Four bytes of alignment come first.
+        # Four bytes of alignment come first.
+        data[name] = np.frombuffer(bytes.fromhex(blob[1][8:]), np.uint8)
     return data[name]
 
 

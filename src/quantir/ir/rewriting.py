@@ -1,7 +1,7 @@
 """Rewrite patterns that decide first, edit second, and say why when they decline.
 
-    @pattern(QuantizeOp)
-    def drop_it(op: QuantizeOp, rewriter: PatternRewriter) -> Declined | None:
+    @pattern("quantir.quantize")
+    def drop_it(op: ir.OpView, rewriter: PatternRewriter) -> Declined | None:
         if not valid(op):
             return Declined("why not")
         rewriter.replace_op(op, [...])
@@ -26,8 +26,6 @@ from quantir.ir.context import entered
 from quantir.ir.locations import describe
 from quantir.ir.traversal import op_names
 
-__all__ = ["Declined", "Pattern", "PatternRewriter", "apply_patterns", "pattern", "replace_op", "replacement"]
-
 logger = logging.getLogger("quantir.patterns")
 
 MAX_SWEEPS = 64
@@ -46,17 +44,16 @@ Rewrite = Callable[[Any, PatternRewriter], Declined | None]
 
 @dataclass(frozen=True)
 class Pattern:
-    """A rewrite of the ops named in `roots`. Among patterns for one op, a higher `benefit` is tried first."""
+    """A rewrite of the ops named in `roots`."""
 
     roots: tuple[str, ...]
     rewrite: Rewrite
-    benefit: int = 1
 
 
-def pattern(*roots: str | type, benefit: int = 1) -> Callable[[Rewrite], Pattern]:
+def pattern(*roots: str | type) -> Callable[[Rewrite], Pattern]:
     """Make a function into a pattern for the given op classes or op names."""
     names = tuple(str(getattr(root, "OPERATION_NAME", root)) for root in roots)
-    return lambda function: Pattern(names, function, benefit)
+    return lambda function: Pattern(names, function)
 
 
 def replacement(*roots: str | type) -> Callable[[Callable[[Any], Sequence[ir.Value] | Declined]], Pattern]:
@@ -89,10 +86,15 @@ def replace_op(op: ir.OpView, build: Callable[[Any], Sequence[ir.Value] | None])
         except Exception as error:
             error.add_note(f"while rewriting {describe(op.location)}")
             raise
-        for old, new in zip(op.results, built or (), strict=bool(built)):
-            old.replace_all_uses_with(_cast(new, old.type))
-    if built:
-        op.operation.erase()
+        if built:
+            replace_results(op, built)
+
+
+def replace_results(op: ir.OpView, values: Sequence[ir.Value]) -> None:
+    """Erase `op`, whose users read `values` from now on. Any casts are built at the insertion point."""
+    for old, new in zip(op.results, values, strict=True):
+        old.replace_all_uses_with(_cast(new, old.type))
+    op.operation.erase()
 
 
 def _cast(value: ir.Value, type_: ir.Type) -> ir.Value:
@@ -134,7 +136,7 @@ def apply_patterns(module: ir.Module, patterns: Sequence[Pattern], *, fold: bool
         pattern_set = rewrite.RewritePatternSet()
         for each in patterns:
             for root in each.roots:
-                pattern_set.add(root, adapt(each.rewrite), each.benefit)
+                pattern_set.add(root, adapt(each.rewrite))
         config = rewrite.GreedyRewriteConfig()
         config.max_iterations = MAX_SWEEPS
         config.use_top_down_traversal = True

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from quantir.arithmetic import Array
-from quantir.arithmetic.functions import FUNCTIONS, REAL_FUNCTIONS, in_double
+from quantir.arithmetic.functions import FUNCTIONS, REAL_FUNCTIONS, in_double, round_half_away
 
 
 def _unsigned(x: Array) -> Array:
@@ -39,11 +39,6 @@ def _same(x: Array) -> Array:
 
 def _divide_up(a: Array, b: Array) -> Array:
     return np.asarray(a // b + (a % b != 0))
-
-
-def _round_half_away(x: Array) -> Array:
-    whole = np.trunc(x)
-    return np.where(np.abs(x - whole) >= 0.5, whole + np.sign(x), whole)
 
 
 def _maximum(a: Array, b: Array) -> Array:
@@ -97,7 +92,7 @@ _BY_READING: dict[Callable[[Array], Array], dict[str, Callable[..., Any]]] = {
         "math.isfinite": np.isfinite,
         "math.isinf": np.isinf,
         "math.isnan": np.isnan,
-        "math.round": _round_half_away,
+        "math.round": round_half_away,
         "math.roundeven": np.rint,
         "math.rsqrt": FUNCTIONS["rsqrt"].evaluate,
         "math.sqrt": np.sqrt,

@@ -14,6 +14,10 @@ def mixed_sizes(op: ir.OpView, name: str) -> list[Size]:
     return [next(dynamic) if size == unknown else size for size in op.attributes[f"static_{name}"]]
 
 
+def slice_bounds(op: ir.OpView) -> list[list[Size]]:
+    return [mixed_sizes(op, name) for name in ("offsets", "sizes", "strides")]
+
+
 def kept_axes(op: ir.OpView, part: ir.Value) -> list[int]:
     """The axes of a slice op that remain in the type of `part`, which may leave out axes of size 1."""
     kept: list[int] = []

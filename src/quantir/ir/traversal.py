@@ -48,6 +48,11 @@ def entry_function(module: ir.Module) -> ir.OpView:
     return ir.SymbolTable(module.operation)[ENTRY]
 
 
+def terminator(op: ir.OpView) -> ir.OpView:
+    """The last op of the body of `op`."""
+    return op.regions[0].blocks[0].operations[-1]
+
+
 def producer(value: ir.Value, *names: str) -> ir.OpView | None:
     """The op that defines `value`, if it has one of `names`, or by default any."""
     if not isinstance(value, ir.OpResult):
@@ -63,7 +68,7 @@ def users(value: ir.Value) -> list[ir.OpView]:
 
 def data_users(value: ir.Value) -> list[ir.OpView]:
     """The ops that need the elements of a tensor, and not just its shape."""
-    return [use.owner.operation.opview for use in value.uses if use.owner.operation.name != "tensor.dim"]
+    return [op for op in users(value) if name_of(op) != "tensor.dim"]
 
 
 def has_uses(value: ir.Value) -> bool:

@@ -32,18 +32,14 @@ _DTYPES = {
 
 
 @functools.cache
-def _spelling(dtype: np.dtype[Any], signless: bool) -> str:
+def _spelling(dtype: np.dtype[Any]) -> str:
     carrier = to_container(np.empty(0, dtype)).dtype
-    sign = "" if signless else "u" if carrier == np.uint8 else "s"
-    return _SPELLINGS.get(carrier.name, f"{sign}i{8 * carrier.itemsize}")
+    return _SPELLINGS.get(carrier.name, f"i{8 * carrier.itemsize}")
 
 
-def element_type(dtype: DTypeLike, *, signless: bool = True, context: ir.Context | None = None) -> ir.Type:
-    """The type that carries `dtype` in IR: sub-byte and small float codes travel as bytes.
-
-    Without `signless`, integers are typed as the torch dialect wants them: `ui8`, or signed.
-    """
-    return ir.Type.parse(_spelling(numpy_dtype(dtype), signless), context)
+def element_type(dtype: DTypeLike, *, context: ir.Context | None = None) -> ir.Type:
+    """The type that carries `dtype` in IR: sub-byte and small float codes travel as bytes."""
+    return ir.Type.parse(_spelling(numpy_dtype(dtype)), context)
 
 
 def spelling_of(element: ir.Type) -> str:

@@ -6,7 +6,7 @@ from torch_mlir import ir
 from torch_mlir.dialects import tensor
 
 from quantir.ir.context import run_upstream
-from quantir.ir.rewriting import Declined, PatternRewriter, apply_patterns, pattern
+from quantir.ir.rewriting import Declined, apply_patterns, replacement
 from quantir.ir.traversal import name_of, producer, walk
 from quantir.passes.analysis.movement import uniform_value
 from quantir.passes.options import PipelineOptions
@@ -15,8 +15,8 @@ _SAME_SHAPE = "quantize dequantize fake_quantize fake_quantize_cachemask rescale
 _KEEP_SIZES = [f"quantir.{name}" for name in _SAME_SHAPE.split()]
 
 
-@pattern("tensor.dim")
-def size_from_operand(op: ir.OpView, rewriter: PatternRewriter) -> Declined | None:
+@replacement("tensor.dim")
+def size_from_operand(op: ir.OpView) -> list[ir.Value] | Declined:
     source, axis = op.operands[0], uniform_value(op.operands[1])
     while axis is not None and (definition := producer(source, *_KEEP_SIZES)) is not None:
         spanning = (x for x in definition.operands if x.type.rank and x.type.shape[int(axis)] != 1)
@@ -27,8 +27,7 @@ def size_from_operand(op: ir.OpView, rewriter: PatternRewriter) -> Declined | No
             return Declined("the size is 1")
     if source == op.operands[0]:
         return Declined("the tensor does not come from an elementwise quantir op")
-    rewriter.replace_op(op, [tensor.dim(source, op.operands[1])])
-    return None
+    return [tensor.dim(source, op.operands[1])]
 
 
 def clean_up(module: ir.Module, options: PipelineOptions) -> None:

@@ -15,7 +15,7 @@ from torch_mlir.dialects import func
 
 from quantir.errors import CompilerError, UnsupportedError
 from quantir.ir.locations import describe
-from quantir.ir.traversal import ENTRY, name_of, producer, walk
+from quantir.ir.traversal import ENTRY, name_of, producer, terminator, walk
 from quantir.ir.types import spelling_of
 from quantir.passes.lowering import CONTRACTION
 from quantir.passes.options import PipelineOptions
@@ -41,10 +41,8 @@ def _is_contraction(op: ir.OpView) -> bool:
         or producer(op.outputs[0], "linalg.fill") is None
     ):
         return False
-    body = op.regions[0].blocks[0]
-    *_, terminator = body.operations
-    total = producer(terminator.operands[0], "arith.addi", "arith.addf")
-    accumulator = body.arguments[len(body.arguments) - 1]
+    total = producer(terminator(op).operands[0], "arith.addi", "arith.addf")
+    *_, accumulator = op.regions[0].blocks[0].arguments
     return (
         total is not None
         and accumulator in list(total.operands)

@@ -32,15 +32,7 @@ from quantir.ir.traversal import data_users, name_of, producer
 from quantir.ir.types import dtype_of, element_of, shape_of, tensor_type
 from quantir.passes.analysis import parameters
 from quantir.passes.analysis.concatenation import concatenated
-from quantir.passes.analysis.movement import (
-    MOVEMENTS,
-    Broadcast,
-    Reshape,
-    Transpose,
-    as_movement,
-    concatenate,
-    unmoved,
-)
+from quantir.passes.analysis.movement import MOVEMENTS, REARRANGEMENTS, applied_to, concatenate, unmoved
 from quantir.passes.analysis.quantized import Quantized
 from quantir.passes.analysis.ranges import Clamp, is_finite
 from quantir.passes.clean_up import clean_up
@@ -54,14 +46,11 @@ _NOT_DEQUANTIZED = Declined("the operand is not dequantized")
 
 @replacement(*MOVEMENTS)
 def dequantize_after_movement(op: ir.OpView) -> list[ir.Value] | Declined:
-    movement = as_movement(op)
-    quantized = None if movement is None else Quantized.of(movement.source)
-    if movement is None or quantized is None:
+    if (quantized := Quantized.of(op.operands[0])) is None:
         return _NOT_DEQUANTIZED
-    moved = quantized.moved(movement)
-    if moved is None:
+    if (moved := quantized.moved(op)) is None:
         return Declined("the result is not a grid of blocks that share parameters")
-    codes = builders.cast(moved.codes, tensor_type(shape_of(movement.result), element_of(moved.codes)))
+    codes = builders.cast(moved.codes, tensor_type(shape_of(op.results[0]), element_of(moved.codes)))
     return [replace(moved, codes=codes).dequantize()]
 
 
@@ -188,12 +177,10 @@ def quantize_before_max_pool(op: ir.OpView) -> list[ir.Value] | Declined:
 
 def _sources(value: ir.Value) -> list[ir.Value]:
     """What a view or concatenation with a single reader is made of. For any other value, nothing."""
-    op = producer(value)
+    op = producer(value, *REARRANGEMENTS, "tensor.concat")
     if op is None or len(data_users(value)) != 1:
         return []
-    if isinstance(movement := as_movement(op), Transpose | Broadcast | Reshape):
-        return [movement.source]
-    return list(op.operands) if name_of(op) == "tensor.concat" else []
+    return list(op.operands) if name_of(op) == "tensor.concat" else [op.operands[0]]
 
 
 @replacement("quantir.quantize")
@@ -212,8 +199,8 @@ def quantize_before_movement(op: ir.OpView) -> list[ir.Value] | Declined:
         pieces = [codes[source] for source in sources]
         if not sources:
             codes[value] = _quantize_like(op, value)
-        elif (movement := as_movement(producer(value))) is not None:
-            codes[value] = movement.applied_to(*pieces)
+        elif (view := producer(value, *REARRANGEMENTS)) is not None:
+            codes[value] = applied_to(view, *pieces)
         else:
             codes[value] = concatenate(pieces, value.owner.attributes["dim"].value, shape_of(value))
     return [codes[op.input]]

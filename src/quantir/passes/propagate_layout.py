@@ -14,7 +14,7 @@ value changes.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
@@ -26,19 +26,11 @@ from quantir.graph.indexing import Gather
 from quantir.ir import builders
 from quantir.ir.constants import constant
 from quantir.ir.rewriting import Declined, apply_patterns, replacement
-from quantir.ir.slices import mixed_sizes
+from quantir.ir.slices import mixed_sizes, slice_bounds
 from quantir.ir.traversal import name_of, producer, walk
 from quantir.ir.types import element_of, shape_of, tensor_type
 from quantir.passes.analysis import parameters
-from quantir.passes.analysis.movement import (
-    Pad,
-    Reshape,
-    Slice,
-    Transpose,
-    as_movement,
-    concatenate,
-    contents,
-)
+from quantir.passes.analysis.movement import concatenate, contents, filler_of, groups_of
 from quantir.passes.clean_up import clean_up
 from quantir.passes.options import PipelineOptions
 from quantir.shape_library.movement import placed
@@ -77,8 +69,8 @@ class _Propagator:
         if not transposed and self.channels_last.isdisjoint(reads):
             return
         with ir.InsertionPoint(op), op.location:
-            if isinstance(transpose := as_movement(op), Transpose):
-                self._visit_transpose(op, transpose.source, transpose.order)
+            if name == "linalg.transpose":
+                self._visit_transpose(op.results[0], op.input, list(op.permutation))
             elif transposed:
                 largest = max(transposed, key=lambda each: sum(size != 1 for size in each.source.type.shape))
                 if (crossed := self._cross(op, largest)) is not None:
@@ -88,11 +80,11 @@ class _Propagator:
 
     def _reorder_features(self, op: ir.OpView) -> None:
         """A layer that reads a flattened feature map takes it as it is stored, with its weight reordered."""
-        flatten = as_movement(producer(op.lhs, "tensor.collapse_shape"))
-        if not isinstance(flatten, Reshape) or (layout := self.pending.get(flatten.source)) is None:
+        flatten = producer(op.lhs, "tensor.collapse_shape")
+        if flatten is None or (layout := self.pending.get(flatten.src)) is None:
             return
-        *outer, features = flatten.groups
-        sizes, summed = shape_of(flatten.source)[features[0] :], int(op.transpose_rhs)
+        *outer, features = groups_of(flatten)
+        sizes, summed = shape_of(flatten.src)[features[0] :], int(op.transpose_rhs)
         weight = contents(op.rhs)
         if weight is None or weight.ndim != 2 or None in sizes:
             return
@@ -106,16 +98,16 @@ class _Propagator:
         ):
             return
         order = [axis - features[0] for axis in layout.stored(range(len(layout.order)))[features[0] :]]
-        positions = np.arange(weight.shape[summed]).reshape(flatten.source.type.shape[features[0] :])
+        positions = np.arange(weight.shape[summed]).reshape(flatten.src.type.shape[features[0] :])
         with ir.InsertionPoint(op), op.location:
             op.operands[0] = builders.collapse(layout.source, [*outer, features])
             op.operands[1] = constant(weight.take(positions.transpose(order).ravel(), summed))
 
-    def _visit_transpose(self, op: ir.OpView, source: ir.Value, order: list[int]) -> None:
+    def _visit_transpose(self, result: ir.Value, source: ir.Value, order: list[int]) -> None:
         if (inner := self.pending.get(source)) is not None:
-            self._replace(op.results[0], _Transposed(inner.source, [inner.order[axis] for axis in order]))
+            self._replace(result, _Transposed(inner.source, [inner.order[axis] for axis in order]))
         elif source in self.channels_last:
-            self.pending[op.results[0]] = _Transposed(source, order)
+            self.pending[result] = _Transposed(source, order)
 
     def _replace(self, old: ir.Value, new: _Transposed) -> None:
         value = builders.cast(builders.transpose(new.source, new.order), old.type)
@@ -138,9 +130,8 @@ class _Propagator:
             axis, shape = layout.order[op.attributes["dim"].value], layout.stored(shape_of(op.results[0]))
             return _Transposed(concatenate(pieces, axis, tuple(shape)), layout.order)
         if (definition := dialects.definition_of(op)) is None:
-            movement = as_movement(op)
-            cross, first = _CROSS_MOVEMENT.get(type(movement)), self.pending.get(op.operands[0])
-            return cross(movement, first) if cross and first else None
+            cross, first = _CROSS_VIEW.get(name_of(op)), self.pending.get(op.operands[0])
+            return cross(op, first) if cross and first else None
         rank, (first, *others) = len(layout.order), op.operands
         if isinstance(definition, Gather) and (
             first not in self.pending or any(x.type.rank != 1 for x in others)
@@ -152,38 +143,37 @@ class _Propagator:
         return _Transposed(dialects.build(relaid, *operands), layout.order)
 
 
-def _cross_pad(pad: Pad, layout: _Transposed) -> _Transposed | None:
-    low, high = (layout.stored(mixed_sizes(pad.op, side)) for side in ("low", "high"))
+def _cross_pad(pad: ir.OpView, layout: _Transposed) -> _Transposed | None:
+    low, high = (layout.stored(mixed_sizes(pad, side)) for side in ("low", "high"))
     amounts = [[amount for amount in side if isinstance(amount, int)] for side in (low, high)]
-    if amounts != [low, high] or pad.filler is None:
+    if amounts != [low, high] or (number := filler_of(pad)) is None:
         return None
-    filler = builders.scalar(pad.filler.item(), element_of(layout.source))
+    filler = builders.scalar(number.item(), element_of(layout.source))
     return _Transposed(builders.pad(layout.source, amounts[0], amounts[1], filler), layout.order)
 
 
-def _cross_slice(cut: Slice, layout: _Transposed) -> _Transposed | None:
+def _cross_slice(cut: ir.OpView, layout: _Transposed) -> _Transposed | None:
     if cut.result.type.rank != len(layout.order):
         return None
-    offsets, sizes, strides = (layout.stored(cut.bounds(name)) for name in ("offsets", "sizes", "strides"))
+    offsets, sizes, strides = map(layout.stored, slice_bounds(cut))
     return _Transposed(builders.extract_slice(layout.source, offsets, sizes, strides), layout.order)
 
 
-def _cross_reshape(reshape: Reshape, layout: _Transposed) -> _Transposed | None:
-    name = name_of(reshape.op)
-    if name == "tensor.cast":
-        type_ = tensor_type(layout.stored(shape_of(reshape.result)), element_of(layout.source))
-        return _Transposed(builders.cast(layout.source, type_), layout.order)
-    if name == "tensor.expand_shape":
-        sizes, groups = mixed_sizes(reshape.op, "output_shape"), layout.stored(reshape.groups)
-        axes = [axis for group in groups for axis in group]
-        expanded = builders.expand(layout.source, [[sizes[axis] for axis in group] for group in groups])
-        return _Transposed(expanded, [axes.index(axis) for axis in range(len(axes))])
-    return _cross_collapse(reshape.groups, layout) if name == "tensor.collapse_shape" else None
+def _cross_cast(cast: ir.OpView, layout: _Transposed) -> _Transposed:
+    type_ = tensor_type(layout.stored(shape_of(cast.result)), element_of(layout.source))
+    return _Transposed(builders.cast(layout.source, type_), layout.order)
 
 
-def _cross_collapse(groups: list[list[int]], layout: _Transposed) -> _Transposed | None:
+def _cross_expand(expand: ir.OpView, layout: _Transposed) -> _Transposed:
+    sizes, groups = mixed_sizes(expand, "output_shape"), layout.stored(groups_of(expand))
+    axes = [axis for group in groups for axis in group]
+    expanded = builders.expand(layout.source, [[sizes[axis] for axis in group] for group in groups])
+    return _Transposed(expanded, [axes.index(axis) for axis in range(len(axes))])
+
+
+def _cross_collapse(collapse: ir.OpView, layout: _Transposed) -> _Transposed | None:
     """Axes can be merged where they are stored side by side and in order. Unit axes may be anywhere."""
-    shape = shape_of(layout.source)
+    shape, groups = shape_of(layout.source), groups_of(collapse)
     merged = [[layout.order[axis] for axis in group] for group in groups]
     real = [[axis for axis in group if shape[axis] != 1] or group[:1] for group in merged]
     in_order = sorted(real)
@@ -196,10 +186,12 @@ def _cross_collapse(groups: list[list[int]], layout: _Transposed) -> _Transposed
     return _Transposed(collapsed, [in_order.index(group) for group in real])
 
 
-_CROSS_MOVEMENT: dict[type, Callable[..., _Transposed | None]] = {
-    Pad: _cross_pad,
-    Slice: _cross_slice,
-    Reshape: _cross_reshape,
+_CROSS_VIEW = {
+    "tensor.cast": _cross_cast,
+    "tensor.collapse_shape": _cross_collapse,
+    "tensor.expand_shape": _cross_expand,
+    "tensor.extract_slice": _cross_slice,
+    "tensor.pad": _cross_pad,
 }
 
 

@@ -75,7 +75,6 @@ def _flag(nest: Nest, conditions: Sequence[ir.Value]) -> ir.Value:
     counters = {value: loop for value, loop in nest.counters.items() if value in needed}
     read = (kernel.loops_of(position) for kernel, position in elements.values())
     used = sorted(set(counters.values()).union(*read))
-    loops = builders.loops(len(used))
 
     def body(*arguments: ir.Value) -> ir.Value:
         values = dict(zip(elements, arguments, strict=False))
@@ -86,14 +85,12 @@ def _flag(nest: Nest, conditions: Sequence[ir.Value]) -> ir.Value:
         holds = reduce(arith.andi, [values.get(condition, condition) for condition in conditions])
         return select(holds, builders.scalar(0, i32), 1)
 
-    output = (builders.empty([nest.sizes[loop] for loop in used], i32), loops)
     inputs = [kernel.renumbered(position, used) for kernel, position in elements.values()]
-    failed = builders.generic(inputs, [output], body, parallel=len(used)).result
+    failed = builders.mapped(inputs, [nest.sizes[loop] for loop in used], i32, body)
     if not used:
         return failed
-    flat, (loop,) = builders.collapse(failed, [range(len(used))]), builders.loops(1)
-    init = builders.filled([], builders.scalar(0, i32))
-    return builders.generic([(flat, [loop])], [(init, [])], arith.maxsi, parallel=0, reductions=1).result
+    flat = builders.collapse(failed, [range(len(used))])
+    return builders.reduced([(flat, builders.loops(1))], [], builders.scalar(0, i32), arith.maxsi, 1)
 
 
 def _guard(op: ir.OpView) -> ir.Value | None:

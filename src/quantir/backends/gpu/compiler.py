@@ -7,7 +7,6 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 from torch_mlir import ir
-from torch_mlir.dialects import func
 
 from quantir.backends.gpu import iree_compiler
 from quantir.backends.gpu.checks import guard_indices
@@ -21,13 +20,14 @@ from quantir.backends.gpu.gathers import gather_blocks, gather_bools_as_bytes, g
 from quantir.backends.gpu.long_loops import LoopLimit
 from quantir.backends.gpu.matmuls import pack_contraction
 from quantir.backends.gpu.scalars import make_scalars_exact, refuse_float64
-from quantir.backends.gpu.structured import Structured, top_level
+from quantir.backends.gpu.structured import Structured
 from quantir.backends.gpu.sums import compensate_sums
 from quantir.backends.gpu.targets import SERIAL_REDUCTIONS, GpuTarget, find_target
 from quantir.backends.gpu.weights import add_argument, fill_splats, hoist_weights
+from quantir.dialects.emitter import finish_function
 from quantir.ir.context import entered, run_upstream
 from quantir.ir.locations import node_name
-from quantir.ir.traversal import entry_function, walk
+from quantir.ir.traversal import entry_function, terminator, walk
 from quantir.ir.types import is_float
 from quantir.passes.lowering import CONTRACTION
 from quantir.runtime.gpu.code import GpuCode, Weight
@@ -58,16 +58,10 @@ def _lower_contractions(function: ir.OpView, target: GpuTarget) -> list[Contract
 
 
 def _update_signature(function: ir.OpView, extra_results: list[ir.Value]) -> None:
-    *_, terminator = top_level(function)
-    results = [*terminator.operands, *extra_results]
-    func.ReturnOp(results, ip=ir.InsertionPoint(terminator))
-    terminator.operation.erase()
-    signature = ir.FunctionType.get(function.arguments.types, [result.type for result in results])
-    function.attributes["function_type"] = ir.TypeAttr.get(signature)
-
-
-def _has_wide_reduction(function: ir.OpView) -> bool:
-    return any(is_wide_reduction(Structured(op)) for op in walk(function, "linalg.generic"))
+    old = terminator(function)
+    with ir.InsertionPoint(old):
+        finish_function([*old.operands, *extra_results])
+    old.operation.erase()
 
 
 def prepare(module: ir.Module, target: GpuTarget) -> Prepared:
@@ -98,7 +92,8 @@ def prepare(module: ir.Module, target: GpuTarget) -> Prepared:
             isolate_reductions(function, limit)
         else:
             isolate_reduced_operands(function)
-        flags = [SERIAL_REDUCTIONS] if target.backend == "cuda" and _has_wide_reduction(function) else []
+        is_wide = map(is_wide_reduction, map(Structured, walk(function, "linalg.generic")))
+        flags = [SERIAL_REDUCTIONS] if target.backend == "cuda" and any(is_wide) else []
         module.operation.verify()
         source = module.operation.get_asm(binary=True, enable_debug_info=True)
     return Prepared(source, flags, layout, weights, contractions, faults)

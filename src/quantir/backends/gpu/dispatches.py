@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from itertools import count, pairwise
+from itertools import count
 
 from torch_mlir import ir
 
@@ -16,6 +16,7 @@ from quantir.ir.rewriting import replace_op
 from quantir.ir.scalars import multiply
 from quantir.ir.traversal import name_of, producer
 from quantir.ir.types import element_of, shape_of
+from quantir.passes.analysis.parameters import runs
 
 _THREADS = 32
 _MOST_SHARED_STEPS = 2048
@@ -37,7 +38,7 @@ def _dispatch(op: ir.OpView) -> None:
 def _keep_axes(kernel: Structured, position: int, kept: list[int]) -> list[range]:
     """Collapse an operand to its `kept` axes, when each other has one element. Returns the merged groups."""
     indices = kernel.indices[position]
-    groups = [range(*ends) for ends in pairwise([0, *kept[1:], len(indices)])] if kept else []
+    groups = runs(kept, len(indices)) if kept else []
     collapsed = builders.collapse(kernel.operands[position], groups)
     kernel.set_access(position, collapsed, [indices[axis] for axis in kept])
     return groups

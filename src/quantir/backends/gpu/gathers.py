@@ -12,8 +12,8 @@ from quantir.backends.gpu.structured import Structured
 from quantir.ir import builders
 from quantir.ir.rewriting import replace_op
 from quantir.ir.scalars import compare, convert, multiply, select, subtract
-from quantir.ir.slices import kept_axes, mixed_sizes
-from quantir.ir.traversal import name_of, producer, users, walk
+from quantir.ir.slices import kept_axes, slice_bounds
+from quantir.ir.traversal import data_users, name_of, producer, walk
 from quantir.ir.types import element_of, shape_of, tensor_type
 
 
@@ -68,9 +68,7 @@ def gather_blocks(function: ir.OpView) -> None:
 
 def _inserted(op: ir.OpView) -> list[ir.Value]:
     """The result of a `tensor.insert_slice`, with each element read from the source or the destination."""
-    offsets, sizes, strides = (
-        [*map(builders.index, mixed_sizes(op, name))] for name in ("offsets", "sizes", "strides")
-    )
+    offsets, sizes, strides = ([*map(builders.index, each)] for each in slice_bounds(op))
 
     def element(*at: ir.Value) -> ir.Value:
         distances = [*map(subtract, at, offsets)]
@@ -108,7 +106,7 @@ def _is_read_elsewhere(value: ir.Value) -> bool:
     chain = view_chain(value)
     if producer(chain[-1], "tensor.empty", "linalg.fill"):
         return False
-    return any(sum(name_of(user) != "tensor.dim" for user in users(each)) > 1 for each in chain)
+    return any(len(data_users(each)) > 1 for each in chain)
 
 
 def gather_inserts(function: ir.OpView) -> None:

@@ -31,6 +31,7 @@ from quantir.backends.gpu.structured import Structured, loops_in, scalar_constan
 from quantir.ir import builders
 from quantir.ir.builders import Size
 from quantir.ir.locations import describe
+from quantir.ir.rewriting import replace_results
 from quantir.ir.scalars import compare, convert
 from quantir.ir.traversal import name_of, walk
 from quantir.runtime.gpu.executable import LIMIT_PREFIX
@@ -171,9 +172,7 @@ class LoopLimit:
                 copies.append(
                     _copy(kernel, sizes, piece, copies[-1].results if copies else kernel.inits, zero)
                 )
-        for old, new in zip(op.results, copies[-1].results, strict=True):
-            old.replace_all_uses_with(new)
-        op.operation.erase()
+        replace_results(op, copies[-1].results)
         return copies
 
 
@@ -190,8 +189,7 @@ def _copy(
     for index in walk(copy, "linalg.index"):
         if (loop := index.attributes["dim"].value) in parts:
             with ir.InsertionPoint(index):
-                index.result.replace_all_uses_with(_add(builders.loop_index(loop), starts[loop]))
-            index.operation.erase()
+                replace_results(index, [_add(builders.loop_index(loop), starts[loop])])
     return copy
 
 

@@ -26,6 +26,7 @@ from quantir.backends.gpu.targets import GpuTarget
 from quantir.ir import builders
 from quantir.ir.builders import Access
 from quantir.ir.constants import constant, value_of
+from quantir.ir.rewriting import replace_results
 from quantir.ir.scalars import add, convert, like, multiply, subtract
 from quantir.ir.types import dtype_of
 from quantir.loops.contractions import split_zero_point
@@ -74,22 +75,15 @@ class _Lowering:
     def _packed(self, factor: _Factor, own: list[int]) -> ir.Value:
         """One side as signed bytes, over the batch loops, its `own` loops and those of the sum."""
         order, byte = [*self.batch, *own, *self.kernel.reductions], ir.IntegerType.get_signless(8)
-        weight, axes = (
-            value_of(self.kernel.operands[factor.code.position]),
-            self.kernel.axes(factor.code.position),
-        )
+        position, offset = factor.code.position, 0 if factor.code.signed else -128
+        weight, axes = value_of(self.kernel.operands[position]), self.kernel.axes(position)
         if weight is not None and weight.ndim and axes is not None:
             places = tuple(None if loop is None else order.index(loop) for loop in axes)
-            return constant(
-                parameters.arranged(weight, places, len(order)) ^ np.int8(0 if factor.code.signed else -128)
-            )
-        output = (builders.empty([self.sizes[loop] for loop in order], byte), builders.loops(len(order)))
-
-        def flip(x: ir.Value, _: ir.Value) -> ir.Value:
-            return x if factor.code.signed else arith.xori(x, like(-128, x))
-
-        access = self.kernel.renumbered(factor.code.position, order)
-        return builders.generic([access], [output], flip, parallel=len(order)).result
+            return constant(parameters.arranged(weight, places, len(order)) ^ np.int8(offset))
+        access, shape = self.kernel.renumbered(position, order), [self.sizes[loop] for loop in order]
+        return builders.mapped(
+            [access], shape, byte, lambda x: arith.xori(x, like(offset, x)) if offset else x
+        )
 
     def _sums(self, packed: ir.Value, own: list[int]) -> Access:
         kept, loops = [*self.batch, *own], builders.loops(packed.type.rank)
@@ -111,12 +105,8 @@ class _Lowering:
         )
         groups = [group for group in (self.batch, self.rows, self.columns) if group]
         shape = [[self.sizes[loop] for loop in group] for group in groups]
-        accesses: dict[str, Access] = {
-            "product": (
-                builders.expand(product, shape),
-                [ir.AffineDimExpr.get(loop) for group in groups for loop in group],
-            )
-        }
+        at = [ir.AffineDimExpr.get(loop) for group in groups for loop in group]
+        accesses: dict[str, Access] = {"product": (builders.expand(product, shape), at)}
         shifted = [factor.zero_point is not None or not factor.code.signed for factor in self.factors]
         for side, (factor, own) in enumerate(sides):
             if shifted[1 - side]:
@@ -144,14 +134,11 @@ class _Lowering:
                 if shifted[side]:
                     total = subtract(total, multiply(zero_point(side, values), values[f"sums{1 - side}"]))
             if all(shifted):
-                total = add(
-                    total,
-                    multiply(multiply(zero_point(0, values), zero_point(1, values)), convert(k, self.i32)),
-                )
+                both = multiply(zero_point(0, values), zero_point(1, values))
+                total = add(total, multiply(both, convert(k, self.i32)))
             return total
 
-        output = (builders.empty(self.sizes[:count], self.i32), builders.loops(count))
-        return builders.generic(list(accesses.values()), [output], body, parallel=count).result
+        return builders.mapped(list(accesses.values()), self.sizes[:count], self.i32, body)
 
 
 def pack_contraction(kernel: Structured, target: GpuTarget) -> str | None:
@@ -171,6 +158,5 @@ def pack_contraction(kernel: Structured, target: GpuTarget) -> str | None:
     ]
     with ir.InsertionPoint(kernel.op), kernel.op.location:
         result, instruction = _Lowering(kernel, (lhs, rhs), groups).build(target)
-        kernel.op.result.replace_all_uses_with(builders.cast(result, kernel.op.result.type))
-    kernel.op.operation.erase()
+        replace_results(kernel.op, [result])
     return instruction

@@ -21,6 +21,7 @@ from quantir.ir.constants import constant, value_of
 from quantir.ir.scalars import add, convert, multiply, shift_left
 from quantir.ir.types import element_of, shape_of
 from quantir.passes.analysis.movement import contents
+from quantir.passes.analysis.parameters import runs
 from quantir.passes.lowering import CONTRACTION
 
 TILE = 32
@@ -39,6 +40,10 @@ def _tiles(size: Size, tile: int) -> Size:
     return builders.affine_size(size, 1, tile - 1, tile)
 
 
+def _whole_tiles(size: Size) -> list[Size]:
+    return [tiles * TILE] if isinstance(tiles := _tiles(size, TILE), int) else [tiles, TILE]
+
+
 def _padded(matrix: ir.Value, k: Size, rows: Size | None = None) -> ir.Value:
     *batch, _, _ = sizes = builders.sizes(matrix)
     if sizes[-1] == k and (rows is None or rows == sizes[-2]):
@@ -55,8 +60,7 @@ def _padded(matrix: ir.Value, k: Size, rows: Size | None = None) -> ir.Value:
 def _tiled(matrix: ir.Value, k: Sequence[Size]) -> tuple[ir.Value, int]:
     """[batch, rows, k] padded and split for matrix instructions, and how many axes its rows now take."""
     *batch, rows, _ = builders.sizes(matrix)
-    tiles = _tiles(rows, TILE)
-    split: list[Size] = [tiles * TILE] if isinstance(tiles, int) else [tiles, TILE]
+    split = _whole_tiles(rows)
     padded = _padded(matrix, builders.product(k), builders.product(split))
     return builders.expand(padded, [*([size] for size in batch), split, k]), len(split)
 
@@ -74,21 +78,12 @@ def _contract(
     kept = batch + rows
     shape = [*left[:batch], *left[kept : kept + chunks], *left[batch:kept], *right[batch : batch + columns]]
     loops = builders.loops(len(shape) + len(left) - kept - chunks)
-    outer, chunk, own, summed = (
-        loops[:batch],
-        loops[batch : batch + chunks],
-        loops[batch + chunks : len(shape)],
-        loops[len(shape) :],
-    )
-    op = builders.generic(
-        [(lhs, [*outer, *own[:rows], *chunk, *summed]), (rhs, [*outer, *own[rows:], *chunk, *summed])],
-        [(builders.filled(shape, builders.scalar(0, accumulator)), loops[: len(shape)])],
-        step,
-        parallel=len(shape),
-        reductions=len(summed),
-    )
-    op.attributes[CONTRACTION] = encode({"op": "matmul", "why": ""})
-    return op.result
+    outer, chunk = loops[:batch], loops[batch : batch + chunks]
+    own, summed = loops[batch + chunks : len(shape)], loops[len(shape) :]
+    inputs = [(lhs, [*outer, *own[:rows], *chunk, *summed]), (rhs, [*outer, *own[rows:], *chunk, *summed])]
+    total = builders.reduced(inputs, shape, builders.scalar(0, accumulator), step, len(summed))
+    total.owner.attributes[CONTRACTION] = encode({"op": "matmul", "why": ""})
+    return total
 
 
 def _multiply_add(a: ir.Value, b: ir.Value, total: ir.Value) -> ir.Value:
@@ -97,30 +92,20 @@ def _multiply_add(a: ir.Value, b: ir.Value, total: ir.Value) -> ir.Value:
 
 def integer_sums(terms: ir.Value, indices: Sequence[ir.AffineExpr], shape: Sequence[Size]) -> ir.Value:
     """Add up `terms[indices]` in `i32`. The first loops run over `shape`, and the others are summed."""
-    kept, zero = len(shape), builders.scalar(0, ir.IntegerType.get_signless(32))
-    output = (builders.filled(shape, zero), builders.loops(kept))
-
-    def step(x: ir.Value, total: ir.Value) -> ir.Value:
-        return add(total, convert(x, total.type))
-
-    return builders.generic(
-        [(terms, indices)], [output], step, parallel=kept, reductions=len(indices) - kept
-    ).result
+    zero, count = builders.scalar(0, ir.IntegerType.get_signless(32)), len(indices) - len(shape)
+    return builders.reduced(
+        [(terms, indices)], shape, zero, lambda x, total: add(total, convert(x, total.type)), count
+    )
 
 
 def _untiled(result: ir.Value, operands: Sequence[tuple[ir.Value, int]], shape: Sequence[Size]) -> ir.Value:
     batch, (_, rows), _ = len(shape) - 2, *operands
-    groups = [
-        *([axis] for axis in range(batch)),
-        range(batch, batch + rows),
-        range(batch + rows, result.type.rank),
-    ]
+    groups = runs([*range(batch + 1), batch + rows], result.type.rank)
     return builders.extract_slice(builders.collapse(result, groups), [0] * len(shape), shape)
 
 
 def _on_int8_units(lhs: ir.Value, rhs: ir.Value, shape: Sequence[Size]) -> ir.Value:
-    tiles = _tiles(builders.sizes(lhs)[-1], TILE)
-    k = [tiles * TILE] if isinstance(tiles, int) else [tiles, TILE]
+    k = _whole_tiles(builders.sizes(lhs)[-1])
     operands = [_tiled(lhs, k), _tiled(rhs, k)]
     result = _contract(operands, len(shape) - 2, 0, ir.IntegerType.get_signless(32), _multiply_add)
     return _untiled(result, operands, shape)
@@ -162,9 +147,7 @@ def _words(matrix: ir.Value) -> ir.Value:
             word = arith.ori(word, shift_left(convert(lanes[lane], i32, signed=False), 8 * lane))
         return word
 
-    inputs = [(split, [*loops, lane]) for lane in range(4)]
-    output = (builders.empty([*leading, words], i32), loops)
-    return builders.generic(inputs, [output], join, parallel=len(loops)).result
+    return builders.mapped([(split, [*loops, lane]) for lane in range(4)], [*leading, words], i32, join)
 
 
 def dp4a(a: ir.Value, b: ir.Value, total: ir.Value) -> ir.Value:

@@ -19,6 +19,7 @@ from quantir.backends.gpu.targets import GpuTarget
 from quantir.errors import UnsupportedError
 from quantir.ir import builders, scalars
 from quantir.ir.locations import describe
+from quantir.ir.rewriting import replace_results
 from quantir.ir.scalar_ops import TRANSCENDENTAL
 from quantir.ir.traversal import name_of, producer, walk
 from quantir.ir.types import dtype_of, element_of
@@ -127,13 +128,10 @@ def make_scalars_exact(function: ir.OpView, target: GpuTarget, zero: ir.Value) -
         if name_of(outer) == "linalg.fill" or (not len(outer.regions) and name_of(outer) != "arith.truncf"):
             continue
         for op in walk(outer):
-            if len(op.results) != 1 or isinstance(op.results[0].type, ir.ShapedType):
-                continue
-            with ir.InsertionPoint(op), op.location:
-                new = rewriter.rewrite(op, in_sum=_accumulates(op, kernel), packed=packed)
-            if new is not None:
-                op.result.replace_all_uses_with(new)
-                op.operation.erase()
+            if len(op.results) == 1 and not isinstance(op.results[0].type, ir.ShapedType):
+                with ir.InsertionPoint(op), op.location:
+                    if new := rewriter.rewrite(op, in_sum=_accumulates(op, kernel), packed=packed):
+                        replace_results(op, [new])
 
 
 def refuse_float64(function: ir.OpView, target: GpuTarget) -> None:

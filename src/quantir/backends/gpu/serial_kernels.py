@@ -17,6 +17,7 @@ from quantir.backends.gpu.exact import fence
 from quantir.backends.gpu.long_loops import Piece
 from quantir.backends.gpu.nests import FOR_BOUNDS, Nest, captured
 from quantir.ir import builders
+from quantir.ir.rewriting import replace_results
 from quantir.ir.scalars import convert
 from quantir.ir.traversal import producer, walk
 from quantir.ir.types import element_of, shape_of, tensor_type
@@ -113,9 +114,7 @@ def dispatch_serial_loop(loop: ir.OpView, pieces: Sequence[Piece], module: ir.Bl
             copy.operands[FOR_BOUNDS + position] = loaded[position]
             _transfer("store", result.type, [result, shaped], own)
         func.ReturnOp([])
-    for old, new in zip(loop.results, results, strict=True):
-        old.replace_all_uses_with(new)
-    loop.operation.erase()
+    replace_results(loop, results)
 
 
 def start_from_copies(loop: ir.OpView, zeros: Iterator[ir.Value]) -> None:
@@ -147,8 +146,7 @@ def carry_bools_as_bytes(loop: ir.OpView) -> None:
             with ir.InsertionPoint(op):
                 if op.operands[0] in nest.initial:
                     element = builders.extract(op.operands[0], list(op.indices))
-                    op.result.replace_all_uses_with(convert(element, bit))
-                    op.operation.erase()
+                    replace_results(op, [convert(element, bit)])
                 elif op.name == "tensor.insert":
                     op.operands[0] = convert(op.operands[0], byte, signed=False)
                     op.result.set_type(type_)

@@ -13,10 +13,7 @@ from quantir.ir import builders, scalar_ops
 from quantir.ir.builders import Access, Size
 from quantir.ir.traversal import name_of, producer
 from quantir.ir.types import dtype_of, shape_of
-from quantir.passes.analysis.movement import uniform_value
-
-Axes = tuple[int | None, ...]
-"""For each axis of an operand, the loop that runs over it, or None for a unit axis that is read at 0."""
+from quantir.passes.analysis.movement import Axes, uniform_value
 
 
 class Structured:
@@ -84,7 +81,7 @@ class Structured:
         self.op.operands[operand], self.op.attributes["indexing_maps"] = value, ir.ArrayAttr.get(maps)
 
     def axes(self, operand: int) -> Axes | None:
-        """How an operand is indexed, unless that involves arithmetic."""
+        """The loop along each axis of an operand, or None for a unit axis, unless an index has arithmetic."""
         axes: list[int | None] = []
         for axis, index in enumerate(self.indices[operand]):
             if isinstance(index, ir.AffineDimExpr):

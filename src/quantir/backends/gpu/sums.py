@@ -17,7 +17,7 @@ from quantir.backends.gpu.structured import Structured, top_level
 from quantir.ir import builders
 from quantir.ir.rewriting import replace_op
 from quantir.ir.scalars import add, select, subtract
-from quantir.ir.traversal import has_uses, name_of, producer
+from quantir.ir.traversal import has_uses, name_of, producer, terminator
 from quantir.passes.lowering import CONTRACTION
 
 _LONGEST_PLAIN_SUM = 128
@@ -27,8 +27,7 @@ _LONGEST_PLAIN_CONTRACTION = 16384
 
 def _term(kernel: Structured) -> ir.Value | None:
     """What each step adds, if the kernel is a long float sum."""
-    *_, terminator = kernel.body.operations
-    step = producer(terminator.operands[0], "arith.addf")
+    step = producer(terminator(kernel.op).operands[0], "arith.addf")
     if step is None or len(kernel.inits) != 1 or step.result.type.width < 32:
         return None
     reads_two = len(kernel.inputs) > 1 and has_uses(kernel.body.arguments[1])  # A pool's window is not read.

@@ -8,7 +8,7 @@ from torch_mlir import ir
 
 from quantir.ir import builders
 from quantir.ir.constants import value_of
-from quantir.ir.rewriting import replace_op
+from quantir.ir.rewriting import replace_op, replace_results
 from quantir.ir.traversal import walk
 from quantir.ir.types import element_of
 from quantir.runtime.gpu.code import Weight
@@ -48,8 +48,7 @@ def hoist_weights(function: ir.OpView) -> tuple[list[Weight], NDArray[np.uint8]]
         layout.append(Weight(end, array.dtype.name, array.shape))
         arrays.append(np.ascontiguousarray(array))
         end += array.nbytes + -array.nbytes % _ALIGNMENT
-        op.result.replace_all_uses_with(add_argument(function, op.result.type))
-        op.operation.erase()
+        replace_results(op, [add_argument(function, op.result.type)])
     data = np.zeros(end, np.uint8)
     for weight, array in zip(layout, arrays, strict=True):
         data[weight.offset : weight.offset + array.nbytes] = array.reshape(-1).view(np.uint8)

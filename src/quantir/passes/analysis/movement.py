@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -16,8 +15,7 @@ from quantir.graph import Op, views
 from quantir.graph.op import fold
 from quantir.ir import builders
 from quantir.ir.constants import value_of
-from quantir.ir.slices import mixed_sizes
-from quantir.ir.traversal import name_of, producer
+from quantir.ir.traversal import name_of, producer, terminator
 from quantir.ir.types import Shape, dtype_of, element_of, shape_of, tensor_type
 
 Axes = tuple[int | None, ...]
@@ -25,104 +23,44 @@ Axes = tuple[int | None, ...]
 
 RESHAPES = ("tensor.collapse_shape", "tensor.expand_shape", "tensor.reshape", "tensor.cast")
 
+REARRANGEMENTS = (*RESHAPES, "linalg.broadcast", "linalg.transpose")
+"""These keep every element of their first operand."""
 
-@dataclass(frozen=True)
-class Movement:
-    """An op each of whose result elements is an element of its first operand."""
+SELECTIONS = (*REARRANGEMENTS, "quantir.gather", "quantir.reverse", "tensor.extract_slice")
+"""Each element of the result is an element of the first operand."""
 
-    op: ir.OpView
-
-    @property
-    def source(self) -> ir.Value:
-        return self.op.operands[0]
-
-    @property
-    def result(self) -> ir.Value:
-        return self.op.results[0]
-
-    def applied_to(self, source: ir.Value) -> ir.Value:
-        """Build the same op on a tensor of the same shape and any element type."""
-        source = builders.cast(source, tensor_type(shape_of(self.source), element_of(source)))
-        clone = self.op.operation.clone()
-        clone.operands[0] = source
-        clone.result.set_type(tensor_type(shape_of(self.result), element_of(source)))
-        return clone.result
+MOVEMENTS = (*SELECTIONS, "tensor.pad")
 
 
-class Transpose(Movement):
-    @property
-    def order(self) -> list[int]:
-        return list(self.op.attributes["permutation"])
-
-    @property
-    def axes(self) -> Axes:
-        return tuple(map(self.order.index, range(len(self.order))))
-
-    def applied_to(self, source: ir.Value) -> ir.Value:
-        return builders.transpose(source, self.order)
-
-
-class Broadcast(Movement):
-    @property
-    def added(self) -> list[int]:
-        return list(self.op.attributes["dimensions"])
-
-    @property
-    def axes(self) -> Axes:
-        return tuple(axis for axis in range(self.result.type.rank) if axis not in self.added)
-
-    def applied_to(self, source: ir.Value) -> ir.Value:
-        source = builders.cast(source, tensor_type(shape_of(self.source), element_of(source)))
-        return builders.repeat(source, builders.sizes(self.op.operands[1]), self.added)
+def applied_to(op: ir.OpView, source: ir.Value) -> ir.Value:
+    """Build the same movement on a tensor of the same shape and any element type."""
+    if name_of(op) == "linalg.transpose":
+        return builders.transpose(source, list(op.permutation))
+    source = builders.cast(source, tensor_type(shape_of(op.operands[0]), element_of(source)))
+    if name_of(op) == "linalg.broadcast":
+        return builders.repeat(source, builders.sizes(op.init), list(op.dimensions))
+    clone = op.operation.clone()
+    clone.operands[0] = source
+    clone.result.set_type(tensor_type(shape_of(clone.result), element_of(source)))
+    return clone.result
 
 
-class Reshape(Movement):
-    """The same elements in the same order."""
-
-    @property
-    def groups(self) -> list[list[int]]:
-        """For `collapse_shape` and `expand_shape`, the axes that make up each axis of the lower rank."""
-        return [[axis.value for axis in group] for group in self.op.attributes["reassociation"]]
-
-
-class Slice(Movement):
-    """Every stride-th element of a box."""
-
-    def bounds(self, name: str) -> list[builders.Size]:
-        """The "offsets", "sizes" or "strides"."""
-        return mixed_sizes(self.op, name)
+def axes_of(op: ir.OpView) -> Axes:
+    """Where a transpose or a broadcast puts the axes of its operand."""
+    axes = range(op.init.type.rank)
+    if name_of(op) == "linalg.transpose":
+        return tuple(map(list(op.permutation).index, axes))
+    return tuple(axis for axis in axes if axis not in list(op.dimensions))
 
 
-class Pad(Movement):
-    """The source inside a border."""
-
-    @property
-    def filler(self) -> Array | None:
-        """The element of the border, if it is a constant."""
-        *_, terminator = self.op.regions[0].blocks[0].operations
-        return uniform_value(terminator.operands[0])
-
-    def padded(self, source: ir.Value, filler: ir.Value) -> ir.Value:
-        result = self.applied_to(source)
-        *_, terminator = result.owner.regions[0].blocks[0].operations
-        terminator.operands[0] = filler
-        return result
+def groups_of(op: ir.OpView) -> list[list[int]]:
+    """For `collapse_shape` and `expand_shape`, the axes that make up each axis of the lower rank."""
+    return [[axis.value for axis in group] for group in op.reassociation]
 
 
-MOVEMENTS: dict[str, type[Movement]] = {
-    **dict.fromkeys(RESHAPES, Reshape),
-    "linalg.broadcast": Broadcast,
-    "linalg.transpose": Transpose,
-    "quantir.gather": Movement,
-    "quantir.reverse": Movement,
-    "tensor.extract_slice": Slice,
-    "tensor.pad": Pad,
-}
-
-
-def as_movement(op: ir.OpView | None) -> Movement | None:
-    kind = None if op is None else MOVEMENTS.get(name_of(op))
-    return None if kind is None else kind(op)
+def filler_of(pad: ir.OpView) -> Array | None:
+    """The element of a pad's border, if it is a constant."""
+    return uniform_value(terminator(pad).operands[0])
 
 
 def concatenate(pieces: Sequence[ir.Value], axis: int, shape: Shape) -> ir.Value:
@@ -131,8 +69,8 @@ def concatenate(pieces: Sequence[ir.Value], axis: int, shape: Shape) -> ir.Value
 
 def unmoved(value: ir.Value) -> ir.Value:
     """The tensor that all elements of `value` come from."""
-    while (movement := as_movement(producer(value))) is not None and not isinstance(movement, Pad):
-        value = movement.source
+    while (op := producer(value, *SELECTIONS)) is not None:
+        value = op.operands[0]
     return value
 
 
@@ -144,21 +82,22 @@ def foldable(op: ir.OpView) -> tuple[Op, list[Any]] | None:
         return None
     if (definition := definition_of(op)) is not None:
         return (definition, list(op.operands)) if definition.evaluate else None
-    name, shape, movement = name_of(op), shape_of(op.results[0]), as_movement(op)
-    if name == "tensor.concat":
-        return views.Concat(shape, op.attributes["dim"].value), list(op.operands)
-    if isinstance(movement, Transpose):
-        return views.Transpose(shape, tuple(movement.order)), [movement.source]
-    if isinstance(movement, Broadcast):
-        return views.Broadcast(shape, tuple(movement.added)), [movement.source]
-    if isinstance(movement, Reshape):
-        return views.Reshape(shape), [movement.source]
-    if isinstance(movement, Pad) and len(op.operands) == 1 and (filler := movement.filler) is not None:
-        return views.Pad(shape, tuple(op.static_low)), [movement.source, filler]
-    if isinstance(movement, Slice) and len(op.operands) == 1 and len(op.static_sizes) == len(shape):
-        return views.Slice(shape, tuple(op.static_offsets), tuple(op.static_strides)), [op.source]
-    if name == "tensor.insert_slice" and len(op.operands) == 2 and op.source.type.rank == len(shape):
-        return views.Insert(shape, tuple(op.static_offsets), tuple(op.static_strides)), [op.dest, op.source]
+    shape, operands = shape_of(op.results[0]), list(op.operands)
+    match name_of(op):
+        case "tensor.concat":
+            return views.Concat(shape, op.dim.value), operands
+        case "linalg.transpose":
+            return views.Transpose(shape, tuple(op.permutation)), operands[:1]
+        case "linalg.broadcast":
+            return views.Broadcast(shape, tuple(op.dimensions)), operands[:1]
+        case name if name in RESHAPES:
+            return views.Reshape(shape), operands[:1]
+        case "tensor.pad" if len(operands) == 1 and (filler := filler_of(op)) is not None:
+            return views.Pad(shape, tuple(op.static_low)), [op.source, filler]
+        case "tensor.extract_slice" if len(operands) == 1 and len(op.static_sizes) == len(shape):
+            return views.Slice(shape, tuple(op.static_offsets), tuple(op.static_strides)), operands
+        case "tensor.insert_slice" if len(operands) == 2 and op.source.type.rank == len(shape):
+            return views.Insert(shape, tuple(op.static_offsets), tuple(op.static_strides)), operands[::-1]
     return None
 
 
@@ -173,9 +112,7 @@ def contents(value: ir.Value, depth: int = 8) -> Array | None:
 
 def uniform_value(value: ir.Value) -> Array | None:
     """The one element, as a 0-d array, that a constant or a view of one holds everywhere."""
-    while (
-        view := producer(value, *RESHAPES, "linalg.broadcast", "linalg.transpose", "linalg.fill")
-    ) is not None:
+    while (view := producer(value, *REARRANGEMENTS, "linalg.fill")) is not None:
         value = view.operands[0]
     if isinstance(value.type, ir.ShapedType):
         array = value_of(value)

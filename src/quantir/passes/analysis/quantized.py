@@ -16,11 +16,11 @@ from quantir.dialects import build
 from quantir.dialects.base import as_value
 from quantir.graph.quantization import Dequantize
 from quantir.ir import builders
-from quantir.ir.slices import mixed_sizes
-from quantir.ir.traversal import name_of, producer
+from quantir.ir.slices import mixed_sizes, slice_bounds
+from quantir.ir.traversal import name_of, producer, terminator
 from quantir.ir.types import dtype_of, element_of, shape_of
 from quantir.passes.analysis import parameters
-from quantir.passes.analysis.movement import Broadcast, Movement, Pad, Reshape, Slice, Transpose, unmoved
+from quantir.passes.analysis.movement import applied_to, axes_of, filler_of, groups_of, unmoved
 from quantir.passes.analysis.parameters import Parameter
 
 Regrid = tuple[Sequence[int], Callable[[Parameter], Parameter]]
@@ -104,12 +104,12 @@ class Quantized:
         code = int(zero_point)
         return np.asarray(code).astype(dtype_of(element)) if storage.min <= code <= storage.max else None
 
-    def moved(self, movement: Movement) -> Quantized | None:
-        """Build the codes and parameters of the movement's result, or build nothing and return None."""
-        if isinstance(movement, Pad):
-            return self._padded(movement)
-        regrid = self._regrid(movement)
-        return None if regrid is None else self.regridded(movement.applied_to(self.codes), regrid)
+    def moved(self, op: ir.OpView) -> Quantized | None:
+        """Build the codes and parameters of a movement's result, or build nothing and return None."""
+        if name_of(op) == "tensor.pad":
+            return self._padded(op)
+        regrid = self._regrid(op)
+        return None if regrid is None else self.regridded(applied_to(op, self.codes), regrid)
 
     def per_tensor(self, codes: ir.Value) -> Quantized:
         """Other codes under the same per-tensor parameters."""
@@ -128,42 +128,42 @@ class Quantized:
         regrid = [self.block[axis] for axis in order], lambda p: parameters.transposed(p, order)
         return self.regridded(builders.transpose(self.codes, order), regrid)
 
-    def _padded(self, pad: Pad) -> Quantized | None:
-        borders = zip(self.block, mixed_sizes(pad.op, "low"), mixed_sizes(pad.op, "high"), strict=True)
-        if pad.filler != 0 or any(block and (low, high) != (0, 0) for block, low, high in borders):
+    def _padded(self, pad: ir.OpView) -> Quantized | None:
+        borders = zip(self.block, mixed_sizes(pad, "low"), mixed_sizes(pad, "high"), strict=True)
+        if filler_of(pad) != 0 or any(block and (low, high) != (0, 0) for block, low, high in borders):
             return None
         if (zero := self.zero_code()) is None:
             return None
-        return replace(self, codes=pad.padded(self.codes, builders.extract(as_value(zero))))
+        filler, codes = builders.extract(as_value(zero)), applied_to(pad, self.codes)
+        terminator(codes.owner).operands[0] = filler
+        return replace(self, codes=codes)
 
-    def _regrid(self, movement: Movement) -> Regrid | None:
-        rank = movement.result.type.rank
+    def _regrid(self, op: ir.OpView) -> Regrid | None:
+        rank = op.results[0].type.rank
         if self.is_per_tensor:
             return self._shared(rank)
-        if isinstance(movement, Transpose | Broadcast):
-            axes = movement.axes
-            block = [self.block[axes.index(axis)] if axis in axes else 0 for axis in range(rank)]
-            return block, lambda p: parameters.arranged(p, axes, rank)
-        if isinstance(movement, Slice) and rank == self.rank:
-            return self._sliced(movement)
-        if isinstance(movement, Reshape):
-            name = name_of(movement.op)
-            if name == "tensor.cast":
+        match name_of(op):
+            case "linalg.transpose" | "linalg.broadcast":
+                axes = axes_of(op)
+                block = [self.block[axes.index(axis)] if axis in axes else 0 for axis in range(rank)]
+                return block, lambda p: parameters.arranged(p, axes, rank)
+            case "tensor.extract_slice" if rank == self.rank:
+                return self._sliced(op)
+            case "tensor.cast":
                 return self.block, lambda p: p
-            if name == "tensor.collapse_shape":
-                return self._collapsed(movement.groups)
-            if name == "tensor.expand_shape":
-                sizes = mixed_sizes(movement.op, "output_shape")
-                return self.expansion([[sizes[axis] for axis in group] for group in movement.groups])
+            case "tensor.collapse_shape":
+                return self._collapsed(groups_of(op))
+            case "tensor.expand_shape":
+                sizes = mixed_sizes(op, "output_shape")
+                return self.expansion([[sizes[axis] for axis in group] for group in groups_of(op)])
         return None
 
-    def _sliced(self, cut: Slice) -> Regrid | None:
+    def _sliced(self, cut: ir.OpView) -> Regrid | None:
         """A slice that starts on a block's edge takes a slice of the parameters."""
         windows = {}
-        bounds = zip(
-            self.block, cut.bounds("offsets"), cut.bounds("sizes"), cut.bounds("strides"), strict=True
-        )
-        for axis, (block, offset, size, stride) in enumerate(bounds):
+        for axis, (block, offset, size, stride) in enumerate(
+            zip(self.block, *slice_bounds(cut), strict=True)
+        ):
             if not block:
                 continue
             if not isinstance(offset, int) or not isinstance(size, int) or stride != 1 or offset % block:

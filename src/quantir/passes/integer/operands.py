@@ -15,7 +15,7 @@ from quantir.ir.locations import describe
 from quantir.ir.traversal import producer
 from quantir.ir.types import dtype_of, element_of, is_float, shape_of
 from quantir.passes.analysis import parameters
-from quantir.passes.analysis.movement import as_movement, contents
+from quantir.passes.analysis.movement import MOVEMENTS, contents
 from quantir.passes.analysis.parameters import Parameter
 from quantir.passes.analysis.quantized import Quantized
 from quantir.passes.analysis.ranges import integer_range
@@ -106,9 +106,9 @@ def _missing_codes(
 
 def _obstacle(value: ir.Value) -> ir.OpView | None:
     """The pad, concatenation or view that stands between a `dequantize` and `value`."""
-    while (movement := as_movement(producer(value))) is not None:
-        if Quantized.of(value := movement.source):
-            return movement.op
+    while (op := producer(value, *MOVEMENTS)) is not None:
+        if Quantized.of(value := op.operands[0]):
+            return op
     concat = producer(value, "tensor.concat")
     return concat if concat is not None and any(map(Quantized.of, concat.operands)) else None
 

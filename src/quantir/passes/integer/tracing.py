@@ -21,7 +21,7 @@ from quantir.ir.traversal import name_of, producer
 from quantir.ir.types import dtype_of, element_of, is_float, shape_of
 from quantir.passes.analysis import parameters
 from quantir.passes.analysis.concatenation import concatenated
-from quantir.passes.analysis.movement import as_movement, contents, uniform_value
+from quantir.passes.analysis.movement import MOVEMENTS, contents, uniform_value
 from quantir.passes.analysis.parameters import Parameter
 from quantir.passes.analysis.quantized import Quantized
 
@@ -36,9 +36,9 @@ def trace(value: ir.Value, depth: int = _DEPTH) -> Quantized | None:
     op = producer(value)
     if op is None or not depth:
         return None
-    if (movement := as_movement(op)) is not None:
-        source = trace(movement.source, depth - 1)
-        return None if source is None else source.moved(movement)
+    if name_of(op) in MOVEMENTS:
+        source = trace(op.operands[0], depth - 1)
+        return None if source is None else source.moved(op)
     if name_of(op) == "tensor.concat":
         pieces = [piece for operand in op.operands if (piece := trace(operand, depth // 2)) is not None]
         return concatenated(op, pieces, merge_parameters=True) if len(pieces) == len(op.operands) else None

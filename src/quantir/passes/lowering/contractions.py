@@ -71,13 +71,12 @@ def _contract(
             factors.append(value)
         return add(rest[-1], multiply(*factors))
 
-    init = (builders.filled(shape, builders.scalar(0, accumulator)), builders.loops(len(shape)))
-    generic = builders.generic(inputs, [init], body, parallel=len(shape), reductions=reductions)
+    total = builders.reduced(inputs, shape, builders.scalar(0, accumulator), body, reductions)
     kind = "matmul" if name_of(op).endswith("matmul") else "conv"
-    generic.attributes[CONTRACTION] = encode({"op": kind, "why": op.why if is_float(element) else ""})
+    total.owner.attributes[CONTRACTION] = encode({"op": kind, "why": op.why if is_float(element) else ""})
     if accumulator == element:
-        return generic.result
-    return builders.elementwise([generic.result], element, lambda total: convert(total, element))
+        return total
+    return builders.elementwise([total], element, lambda x: convert(x, element))
 
 
 def lower_matmul(op: ir.OpView) -> list[ir.Value]:

@@ -130,11 +130,7 @@ def _mapped(body: Scalar, result: ir.Value, operands: Sequence[ir.Value]) -> ir.
         else size
         for axis, size in enumerate(shape_of(result))
     ]
-    inputs = [builders.broadcast(operand, loops) for operand in operands]
-    output = (builders.empty(sizes, element_of(result)), loops)
-    return builders.generic(
-        inputs, [output], lambda *scalars: body(*scalars[:-1]), parallel=len(loops)
-    ).result
+    return builders.mapped([builders.broadcast(x, loops) for x in operands], sizes, element_of(result), body)
 
 
 def lower_cast(op: Cast, result: ir.Value, source: ir.Value) -> ir.Value:

@@ -35,8 +35,7 @@ def lower_gather(op: Gather, result: ir.Value, source: ir.Value, *indices: ir.Va
         return builders.extract(source, _position(op, at, scalars))
 
     inputs = [(index, loops[covered.start : covered.stop]) for index in indices]
-    output = (builders.empty(sizes, element_of(source)), loops)
-    return builders.generic(inputs, [output], body, parallel=len(loops)).result
+    return builders.mapped(inputs, sizes, element_of(source), body)
 
 
 def lower_scatter(

@@ -22,6 +22,7 @@ from quantir.ir.serial_loops import update_in_order
 from quantir.ir.types import dtype_of, element_of, is_float
 from quantir.passes.analysis.parameters import runs
 from quantir.passes.lowering.elementwise import scalar_function
+from quantir.shape_library.movement import placed
 
 
 def _identity(op: Reduce | Pool, x: ir.Value) -> ir.Value:
@@ -33,13 +34,8 @@ def lower_reduce(op: Reduce, result: ir.Value, x: ir.Value) -> ir.Value:
     sizes, loops = builders.sizes(x), builders.loops(x.type.rank)
     kept = [axis for axis in range(len(sizes)) if axis not in op.axes]
     order = [*kept, *op.axes]
-    total = builders.generic(
-        [(x, [loops[order.index(axis)] for axis in range(len(sizes))])],
-        [(builders.filled([sizes[axis] for axis in kept], _identity(op, x)), loops[: len(kept)])],
-        scalar_function(op.function, op.unsigned, x),
-        parallel=len(kept),
-        reductions=len(op.axes),
-    ).result
+    terms, combine = (x, placed(loops, order)), scalar_function(op.function, op.unsigned, x)
+    total = builders.reduced([terms], [sizes[axis] for axis in kept], _identity(op, x), combine, len(op.axes))
     groups = [[1 if axis in op.axes else sizes[axis] for axis in run] for run in runs(kept, len(sizes))]
     return builders.expand(total, groups)
 
@@ -54,13 +50,10 @@ def lower_pool(op: Pool, result: ir.Value, x: ir.Value) -> ir.Value:
     # As in linalg's named pooling ops, an operand that is never read gives the window's loops their sizes.
     window = builders.empty([axes[i].kernel for i in sliding], filler.type)
     combine = scalar_function(op.function, op.unsigned, x)
-    return builders.generic(
-        [(builders.pad(x, op.pad_low, op.pad_high, filler), at), (window, list(taps.values()))],
-        [(builders.filled(shape, filler), outer)],
-        lambda value, _, accumulator: combine(accumulator, value),
-        parallel=len(axes),
-        reductions=len(sliding),
-    ).result
+    inputs = [(builders.pad(x, op.pad_low, op.pad_high, filler), at), (window, list(taps.values()))]
+    return builders.reduced(
+        inputs, shape, filler, lambda value, _, total: combine(total, value), len(sliding)
+    )
 
 
 def _with(position: Sequence[ir.Value], axis: int, at: ir.Value) -> list[ir.Value]:
@@ -73,10 +66,8 @@ def _previous(position: Sequence[ir.Value], axis: int) -> list[ir.Value]:
 
 def _scan_in_pairs(op: Scan, source: ir.Value) -> ir.Value:
     """Eager PyTorch carries a float64. Not every GPU has one, so this carries a pair of float32 numbers."""
-    sizes, (step, start) = (
-        builders.sizes(source),
-        (add_to_pair, 0) if op.function == "add" else (multiply_pair, 1),
-    )
+    sizes = builders.sizes(source)
+    step, start = (add_to_pair, 0) if op.function == "add" else (multiply_pair, 1)
 
     def update(carried: ir.Value, at: list[ir.Value]) -> tuple[ir.Value, list[ir.Value]]:
         *position, part = at
@@ -118,13 +109,8 @@ def lower_argsort(op: Argsort, result: ir.Value, keys: ir.Value) -> ir.Value:
         ahead, behind = precedes(other_key, key), precedes(key, other_key)
         return add(total, convert(select(compare("eq", ahead, behind), earlier, ahead), i32))
 
-    ranks = builders.generic(
-        [(keys, outer), (keys, _with(outer, op.axis, other))],
-        [(builders.filled(sizes, builders.scalar(0, i32)), outer)],
-        count,
-        parallel=len(sizes),
-        reductions=1,
-    ).result
+    pairs = [(keys, outer), (keys, _with(outer, op.axis, other))]
+    ranks = builders.reduced(pairs, sizes, builders.scalar(0, i32), count, 1)
 
     def update(_: ir.Value, position: list[ir.Value]) -> tuple[ir.Value, list[ir.Value]]:
         rank = convert(extract(ranks, position), ir.IndexType.get())
