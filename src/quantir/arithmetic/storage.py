@@ -69,23 +69,24 @@ class Storage:
         return -self.max - 1 if self.signed else 0
 
 
-I2 = Storage("i2", "int2", 2, True)
-U2 = Storage("u2", "uint2", 2, False)
-I4 = Storage("i4", "int4", 4, True)
-U4 = Storage("u4", "uint4", 4, False)
-I8 = Storage("i8", "int8", 8, True)
-U8 = Storage("u8", "uint8", 8, False)
-I16 = Storage("i16", "int16", 16, True)
-U16 = Storage("u16", "uint16", 16, False)
-I32 = Storage("i32", "int32", 32, True)
-E4M3FN = Storage("e4m3fn", "float8_e4m3fn", 8, True, FloatFormat(3, 7, 448.0, nan=0x7F))
-E4M3FNUZ = Storage("e4m3fnuz", "float8_e4m3fnuz", 8, True, FloatFormat(3, 8, 240.0, nan=0x80))
-E5M2 = Storage("e5m2", "float8_e5m2", 8, True, FloatFormat(2, 15, 57344.0, nan=0x7F, infinity=0x7C))
-E5M2FNUZ = Storage("e5m2fnuz", "float8_e5m2fnuz", 8, True, FloatFormat(2, 16, 57344.0, nan=0x80))
-E2M1 = Storage("e2m1", "float4_e2m1fn", 4, True, FloatFormat(1, 1, 6.0, nan=None))
+STORAGES = (
+    Storage("u2", "uint2", 2, False),
+    Storage("i2", "int2", 2, True),
+    Storage("u4", "uint4", 4, False),
+    Storage("i4", "int4", 4, True),
+    Storage("u8", "uint8", 8, False),
+    Storage("i8", "int8", 8, True),
+    Storage("u16", "uint16", 16, False),
+    Storage("i16", "int16", 16, True),
+    Storage("i32", "int32", 32, True),
+    Storage("e4m3fn", "float8_e4m3fn", 8, True, FloatFormat(3, 7, 448.0, nan=0x7F)),
+    Storage("e4m3fnuz", "float8_e4m3fnuz", 8, True, FloatFormat(3, 8, 240.0, nan=0x80)),
+    Storage("e5m2", "float8_e5m2", 8, True, FloatFormat(2, 15, 57344.0, nan=0x7F, infinity=0x7C)),
+    Storage("e5m2fnuz", "float8_e5m2fnuz", 8, True, FloatFormat(2, 16, 57344.0, nan=0x80)),
+    Storage("e2m1", "float4_e2m1fn", 4, True, FloatFormat(1, 1, 6.0, nan=None)),
+)
+"""The integer types come in order of width."""
 
-INTEGER_STORAGES = (U2, I2, U4, I4, U8, I8, U16, I16, I32)
-STORAGES = (*INTEGER_STORAGES, E4M3FN, E4M3FNUZ, E5M2, E5M2FNUZ, E2M1)
 _BY_NAME = {name: storage for storage in STORAGES for name in (storage.name, storage.dtype)}
 
 
@@ -111,8 +112,8 @@ def storage_of(dtype: DTypeLike) -> Storage:
 
 def storage_for_range(low: int, high: int) -> Storage:
     """The narrowest integer storage type that holds every code in [low, high]."""
-    for storage in INTEGER_STORAGES:
-        if storage.min <= low and high <= storage.max:
+    for storage in STORAGES:
+        if not storage.is_float and storage.min <= low and high <= storage.max:
             return storage
     raise UnsupportedError(f"the quantized range [{low}, {high}] does not fit in 32 bits")
 

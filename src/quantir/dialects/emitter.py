@@ -223,11 +223,8 @@ class IrBuilder(Builder):
         self, value: ir.Value, dtype: DType | None = None, shape: Sequence[Extent] | None = None
     ) -> Value:
         """`dtype` and `shape` say more than the type does. By default each dynamic size is a new symbol."""
-        dtype, sizes = (
-            dtype_of(value) if dtype is None else dtype,
-            shape_of(value) if shape is None else shape,
-        )
-        return self.emitter.bind(self.unknown(dtype, sizes), value)
+        sizes = shape_of(value) if shape is None else shape
+        return self.emitter.bind(self.unknown(dtype_of(value) if dtype is None else dtype, sizes), value)
 
     def unwrap(self, value: Value) -> ir.Value:
         return self.emitter.value(value)

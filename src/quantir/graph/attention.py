@@ -120,10 +120,8 @@ def attend(
     if scale is None:
         query, scale = query * g.map("rsqrt", cast(g, g.holding(channels), query.dtype)), 1
     op = Attention(float(scale), softcap=float(softcap), causal=causal)
-    scores, given = (
-        _product_shape(query.shape, key.shape, transpose_rhs=True),
-        [mask for mask in masks if mask],
-    )
+    scores = _product_shape(query.shape, key.shape, transpose_rhs=True)
+    given = [mask for mask in masks if mask]
     while len(given) > 1 and not given[-1].is_float:
         visible, other = given.pop(), given.pop()
         given.append(g.where(visible, other, -math.inf) if other.is_float else visible & other)

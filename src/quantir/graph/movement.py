@@ -67,14 +67,9 @@ def narrow(g: Builder, x: Value, axis: int, start: Extent, length: Extent, step:
         return narrow(g, reverse(g, x, [axis]), axis, x.shape[axis] - 1 - start, length, -step)
     if (start, length, step) == (0, x.shape[axis], 1):
         return x
-    shape, starts, strides = zip(
-        *(
-            (length, start if length != 0 else 0, step) if i == axis else (n, 0, 1)
-            for i, n in enumerate(x.shape)
-        ),
-        strict=True,
-    )
-    return g.apply(Slice(shape, starts, strides), x)
+    cut = length, start if length != 0 else 0, step
+    box = [cut if i == axis else (size, 0, 1) for i, size in enumerate(x.shape)]
+    return g.apply(Slice(*zip(*box, strict=True)), x)
 
 
 def select(g: Builder, x: Value, axis: int, index: int) -> Value:

@@ -58,11 +58,8 @@ class Pool(Op):
 
     def evaluate(self, x: Array) -> Array:
         x, axes = operand_of(x, self.unsigned), self.axes(x.shape)
-        x = np.pad(
-            x,
-            np.transpose([self.pad_low, self.pad_high]),
-            constant_values=identity_of(self.function, x.dtype),
-        )
+        filler = identity_of(self.function, x.dtype)
+        x = np.pad(x, np.transpose([self.pad_low, self.pad_high]), constant_values=filler)
         windows = np.lib.stride_tricks.sliding_window_view(x, tuple(axis.span for axis in axes))
         taps = windows[tuple(slice(None, None, step) for step in (*self.strides, *self.dilations))]
         total: Array = Reduce(self.function, tuple(range(x.ndim, 2 * x.ndim))).evaluate(taps)

@@ -100,11 +100,9 @@ def replace_results(op: ir.OpView, values: Sequence[ir.Value]) -> None:
 def _cast(value: ir.Value, type_: ir.Type) -> ir.Value:
     if value.type == type_:
         return value
-    return (
-        cast(value, type_)
-        if isinstance(type_, ir.RankedTensorType)
-        else from_builtin(to_builtin(value), type_)
-    )
+    if isinstance(type_, ir.RankedTensorType):
+        return cast(value, type_)
+    return from_builtin(to_builtin(value), type_)
 
 
 def apply_patterns(module: ir.Module, patterns: Sequence[Pattern], *, fold: bool = True) -> None:

@@ -97,21 +97,20 @@ class _Folder:
         self.ops = walk(module)
         self.options = options
         self.costs: dict[ir.Value, _Cost] = {}
-        self.plans: dict[ir.OpView, tuple[Op, list[Any]]] = {}
-        """The record and the operands of each op that can be evaluated, in program order."""
+        self.plans: dict[ir.Value, tuple[Op, list[Any]]] = {}
+        """The record and the operands of each value that can be evaluated, in program order."""
 
     def run(self) -> None:
         for op in self.ops:
-            self._measure(op)
+            if len(op.results) == 1:
+                self._measure(op, op.results[0])
         self._store(self._choose())
 
-    def _measure(self, op: ir.OpView) -> None:
+    def _measure(self, op: ir.OpView, result: ir.Value) -> None:
         """Give a cost to a result that can be computed now."""
         if name_of(op) == "arith.constant":
-            if _tensors(op.results) and not isinstance(
-                element_of(op.results[0]), ir.ComplexType | ir.IndexType
-            ):
-                self.costs[op.results[0]] = _Cost(_bytes(op.results[0]), dtype_of(op.results[0]).itemsize)
+            if _tensors([result]) and not isinstance(element_of(result), ir.ComplexType | ir.IndexType):
+                self.costs[result] = _Cost(_bytes(result), dtype_of(result).itemsize)
             return
         if not len(op.operands) or op.operands[0] not in self.costs or (plan := foldable(op)) is None:
             return
@@ -120,14 +119,12 @@ class _Folder:
             return
         if isinstance(definition, Reduce | Composite) and not self.options.precompute_scales:
             return
-        if _count(op.results[0]) > MAX_EXTRA_ELEMENTS + UNPACKING * sum(map(_count, data)):
+        if _count(result) > MAX_EXTRA_ELEMENTS + UNPACKING * sum(map(_count, data)):
             return
-        self.plans[op] = plan
-        from_operands = sum(self.costs[value].bytes for value in set(data))
+        self.plans[result] = plan
+        size = min(_bytes(result), sum(self.costs[value].bytes for value in set(data)))
         kept_at = max(self.costs[value].itemsize for value in _bulk(definition, data))
-        self.costs[op.results[0]] = _Cost(
-            min(_bytes(op.results[0]), from_operands), min(dtype_of(op.results[0]).itemsize, kept_at)
-        )
+        self.costs[result] = _Cost(size, min(dtype_of(result).itemsize, kept_at))
 
     def _choose(self) -> set[ir.Value]:
         """Walk back from the ops that need an input, and stop at the first values that are worth storing."""
@@ -136,13 +133,13 @@ class _Folder:
         stored: set[ir.Value] = set()
         for op in reversed(self.ops):
             name, is_weight = name_of(op), not weights.isdisjoint(op.results)
-            if op in self.plans:
-                if op.results[0] not in wanted:
+            if len(op.results) == 1 and (result := op.results[0]) in self.plans:
+                if result not in wanted:
                     continue
-                if self._worth_storing(op, is_weight):
-                    stored.add(op.results[0])
+                if self._worth_storing(result, is_weight):
+                    stored.add(result)
                     continue
-                weights.update(_bulk(*self.plans[op]) if is_weight else ())
+                weights.update(_bulk(*self.plans[result]) if is_weight else ())
             elif name in _WEIGHT_OPERANDS:
                 weights.update(op.operands[: _WEIGHT_OPERANDS[name]])
             elif is_weight:
@@ -150,15 +147,11 @@ class _Folder:
             wanted.update(op.operands)
         return stored
 
-    def _worth_storing(self, op: ir.OpView, is_weight: bool) -> bool:
-        cost, size, itemsize = (
-            self.costs[op.results[0]],
-            _bytes(op.results[0]),
-            dtype_of(op.results[0]).itemsize,
-        )
+    def _worth_storing(self, value: ir.Value, is_weight: bool) -> bool:
+        cost, size, itemsize = self.costs[value], _bytes(value), dtype_of(value).itemsize
         if is_weight and itemsize > cost.itemsize:
             return False
-        if isinstance(self.plans[op][0], views.Broadcast):
+        if isinstance(self.plans[value][0], views.Broadcast):
             return size <= SMALL_BROADCAST_BYTES
         return size <= max(SMALL_BYTES, cost.bytes * (UNPACKING if itemsize == 1 else 1))
 
@@ -166,32 +159,29 @@ class _Folder:
         """Evaluate in program order, dropping each array after its last use."""
         uses: Counter[ir.Value] = Counter()
         needed = []
-        for op, (_, operands) in reversed(self.plans.items()):
-            if op.results[0] in stored or uses[op.results[0]]:
+        for result, (_, operands) in reversed(self.plans.items()):
+            if result in stored or uses[result]:
                 uses.update(_tensors(operands))
-                needed.append(op)
+                needed.append(result)
         known: dict[ir.Value, Array] = {}
-        replacements = []
-        for op in reversed(needed):
-            definition, operands = self.plans[op]
-            found = [
-                x if not isinstance(x, ir.Value) else known[x] if x in known else value_of(x)
-                for x in operands
-            ]
-            arrays = [array for array in found if array is not None]
-            if len(arrays) == len(found) and not definition.fails(*map(Value.of, arrays)):
-                array = fold(definition, arrays, dtype_of(op.results[0]))
-                if uses[op.results[0]]:
-                    known[op.results[0]] = array
-                if op.results[0] in stored:
-                    with ir.InsertionPoint(op), op.location:
-                        replacements.append((op.results[0], _materialize(array)))
+
+        def read(x: Array | ir.Value) -> Array | None:
+            return x if not isinstance(x, ir.Value) else known[x] if x in known else value_of(x)
+
+        for result in reversed(needed):
+            definition, operands = self.plans[result]
+            arrays = [array for array in map(read, operands) if array is not None]
+            if len(arrays) == len(operands) and not definition.fails(*map(Value.of, arrays)):
+                array = fold(definition, arrays, dtype_of(result))
+                if uses[result]:
+                    known[result] = array
+                if result in stored:
+                    with ir.InsertionPoint(result.owner), result.owner.location:
+                        result.replace_all_uses_with(_materialize(array))
             for value in _tensors(operands):
                 uses[value] -= 1
                 if not uses[value]:
                     known.pop(value, None)
-        for old, new in replacements:
-            old.replace_all_uses_with(new)
 
 
 def _materialize(array: Array) -> ir.Value:

@@ -88,14 +88,9 @@ class _Propagator:
         weight = contents(op.rhs)
         if weight is None or weight.ndim != 2 or None in sizes:
             return
-        lhs_zeros, rhs_zeros = (
-            (1, 1, *shape_of(zero))[-2:] for zero in (op.lhs_zero_point, op.rhs_zero_point)
-        )
-        if (
-            lhs_zeros[1] != 1
-            or rhs_zeros[summed] != 1
-            or any(layout.order[i] != i for i in range(features[0]))
-        ):
+        zeros = [(1, 1, *shape_of(zero))[-2:] for zero in (op.lhs_zero_point, op.rhs_zero_point)]
+        zeros_vary = zeros[0][1] != 1 or zeros[1][summed] != 1
+        if zeros_vary or any(layout.order[i] != i for i in range(features[0])):
             return
         order = [axis - features[0] for axis in layout.stored(range(len(layout.order)))[features[0] :]]
         positions = np.arange(weight.shape[summed]).reshape(flatten.src.type.shape[features[0] :])

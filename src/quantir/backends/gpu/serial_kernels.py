@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from functools import partial
+from itertools import chain
 from typing import Any
 
 from torch_mlir import ir
@@ -70,9 +71,7 @@ def dispatch_serial_loop(loop: ir.OpView, pieces: Sequence[Piece], module: ir.Bl
     tensors = [*inits, *read]
     with ir.InsertionPoint(loop), loop.location:
         sizes = [[size for size in builders.sizes(each) if not isinstance(size, int)] for each in tensors]
-        dims, result_dims = (
-            [size for each in part for size in each] for part in (sizes, sizes[: len(inits)])
-        )
+        dims, result_dims = list(chain(*sizes)), list(chain(*sizes[: len(inits)]))
         accesses = ["readwrite"] * len(inits) + ["readonly"] * len(read)
         bindings = [
             ir.Type.parse(f"!iree_tensor_ext.dispatch.tensor<{access}:{each.type}>")

@@ -91,9 +91,8 @@ def _group_size(sides: Sequence[tuple[Quantized, int]], roles: Sequence[str]) ->
     if not any(parameters.varies(side.scale, axis) for side, axis in sides):
         return 0
     group = math.gcd(*(side.block[axis] for side, axis in sides))
-    role = min((side.block[axis] or math.inf, role) for (side, axis), role in zip(sides, roles, strict=True))[
-        1
-    ]
+    blocks = [side.block[axis] or math.inf for side, axis in sides]
+    _, role = min(zip(blocks, roles, strict=True))
     if group == 1:
         raise StaysFloat(f"the {role} has a scale for each index of the summed axis")
     if group < MIN_GROUP:
@@ -135,9 +134,8 @@ def _form_matmul(op: ir.OpView) -> ir.Value:
     is_layer = op.rhs.type.rank == 2
     roles = ("input", "weight") if is_layer else ("left operand", "right operand")
     lhs, rhs = quantized_operands((op.lhs, op.rhs), roles)
-    if group := _group_size(
-        list(zip((lhs, rhs), _summed_axes(lhs, rhs, op.transpose_rhs), strict=True)), roles
-    ):
+    sides = list(zip((lhs, rhs), _summed_axes(lhs, rhs, op.transpose_rhs), strict=True))
+    if group := _group_size(sides, roles):
         return _grouped_matmul(op, lhs, rhs, roles, group)
     return _scaled_matmul(lhs, rhs, roles, op.transpose_rhs, dtype_of(op.output))
 

@@ -47,14 +47,10 @@ def trace(value: ir.Value, depth: int = _DEPTH) -> Quantized | None:
         return _trace_cast(function, operands[0], depth)
     if function is None or function.function not in ("subtract", "multiply", "divide"):
         return None
-    left, right = (
-        operands[::-1] if function.function == "multiply" and not _is_whole(operands[0], value) else operands
-    )
-    if (
-        not _is_whole(left, value)
-        or _is_activation(right, value)
-        or (quantized := trace(left, depth - 1)) is None
-    ):
+    is_swapped = function.function == "multiply" and not _is_whole(operands[0], value)
+    left, right = operands[::-1] if is_swapped else operands
+    is_parameter = _is_whole(left, value) and not _is_activation(right, value)
+    if not is_parameter or (quantized := trace(left, depth - 1)) is None:
         return None
     if function.function == "subtract":
         return _subtract(quantized, right)

@@ -178,11 +178,8 @@ def lower_conv(op: ir.OpView) -> list[ir.Value]:
     shape = _output_sizes(x.tensor, window, kernel)
 
     element = element_of(x.tensor)
-    filler = (
-        builders.scalar(0, element)
-        if x.zero_point is None
-        else convert(builders.extract(x.zero_point), element)
-    )
+    zero = builders.scalar(0, element) if x.zero_point is None else builders.extract(x.zero_point)
+    filler = convert(zero, element)
     if window.transposed:
         x, weight, window = _as_plain_convolution(x, weight, window, kernel, filler)
     x = replace(x, tensor=builders.pad(x.tensor, [0, *window.pad_low, 0], [0, *window.pad_high, 0], filler))

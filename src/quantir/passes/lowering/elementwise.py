@@ -48,9 +48,8 @@ def _gelu(x: ir.Value) -> ir.Value:
 
 def _gelu_tanh(x: ir.Value) -> ir.Value:
     """(1 + tanh(u)) / 2 is sigmoid(2u), which does not cancel for a negative u."""
-    return multiply(
-        x, _sigmoid(multiply(add(x, multiply(multiply(multiply(x, x), x), 0.044715)), sqrt(8 / pi)))
-    )
+    cube = multiply(multiply(x, x), x)
+    return multiply(x, _sigmoid(multiply(add(x, multiply(cube, 0.044715)), sqrt(8 / pi))))
 
 
 def _comparison(*predicates: str) -> tuple[Scalar, ...]:
