@@ -7,7 +7,9 @@ from torch_mlir import ir
 from torch_mlir.dialects import arith, scf
 
 from e2e_tests.configs.linalg import Main
+from quantir import dialects
 from quantir.backends.gpu import exact, products
+from quantir.backends.gpu.compiler import prepare
 from quantir.backends.gpu.dispatches import isolate_reductions
 from quantir.backends.gpu.gathers import gather_inserts
 from quantir.backends.gpu.long_loops import LoopLimit
@@ -158,6 +160,18 @@ def test_a_kernel_that_feeds_a_reduction_has_no_broadcast_axis(scale_shape):
         product, _ = map(Structured.of, walk(module, "linalg.generic"))
         assert product.op.parent.name == "flow.dispatch.region"
         assert shape_of(product.inputs[1]) == tuple(size for size in scale_shape if size != 1)
+
+
+@pytest.mark.parametrize("backend", ["vulkan", "cuda"])
+def test_a_named_matmul_keeps_its_body(backend):
+    """One that adds to a tensor is not raised, and reaches the back end as it is."""
+    module = dialects.parse("""
+    func.func @main(%a: tensor<3x4xf32>, %b: tensor<4xf32>, %c: tensor<3xf32>) -> tensor<3xf32> {
+      %y = linalg.matvec ins(%a, %b : tensor<3x4xf32>, tensor<4xf32>)
+                         outs(%c : tensor<3xf32>) -> tensor<3xf32>
+      return %y : tensor<3xf32>
+    }""")
+    assert b"linalg.matvec" in prepare(module, find_target(backend, None)).source
 
 
 def random_floats(seed):

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import numpy as np
 from torch_mlir import ir
-from torch_mlir.dialects import arith
+from torch_mlir.dialects import arith, linalg
 
 from quantir.backends.gpu import exact
 from quantir.backends.gpu.erfc import erfc
@@ -127,6 +127,8 @@ def make_scalars_exact(function: ir.OpView, target: GpuTarget, zero: ir.Value) -
         kernel, packed = Structured.of(outer), KEEP_SIGN_EXTENSION in outer.attributes
         if name_of(outer) == "linalg.fill" or (not len(outer.regions) and name_of(outer) != "arith.truncf"):
             continue
+        if kernel and name_of(outer) != "linalg.generic" and linalg.isa_contraction_op(outer.operation):
+            continue  # The body of a named matmul is fixed.
         for op in walk(outer):
             if len(op.results) == 1 and not isinstance(op.results[0].type, ir.ShapedType):
                 with ir.InsertionPoint(op), op.location:
