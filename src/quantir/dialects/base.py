@@ -127,7 +127,7 @@ def definition_of(op: ir.OpView | None) -> Op | None:
     """The record of a quantir op that has one."""
     if not isinstance(op, QuantirOp) or (definition := graph.OPS.get(op._op_name)) is None:
         return None
-    names = definition.__match_args__
+    names: tuple[str, ...] = definition.__match_args__
     return definition(
         *[_OF_RESULT[name](op.result) if name in _OF_RESULT else field_of(op, name) for name in names]
     )

@@ -15,6 +15,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 from torch_mlir import ir
@@ -59,7 +60,7 @@ class _Epilogue:
         return (self.low, self.high) != (-math.inf, math.inf)
 
     def build(self) -> ir.Value:
-        addends = {"bias": self.bias, "residual": self.residual}
+        addends: dict[str, Any] = {"bias": self.bias, "residual": self.residual}
         return dialects.rescale(self.accumulator, *self.scales, **addends, low=self.low, high=self.high)
 
 
