@@ -18,3 +18,13 @@ func.func @mask_used(%x: tensor<4x8xf32>, %s: tensor<f32>, %z: tensor<i8>) -> (t
       : (tensor<4x8xf32>, tensor<f32>, tensor<i8>) -> (tensor<4x8xf32>, tensor<4x8xi1>)
   return %y, %mask : tensor<4x8xf32>, tensor<4x8xi1>
 }
+
+// CHECK-LABEL: @mask_only_cast(
+func.func @mask_only_cast(%x: tensor<4xf32>, %s: tensor<f32>, %z: tensor<i8>) -> tensor<4xf32> {
+  // CHECK: "quantir.fake_quantize"
+  // CHECK-NOT: cachemask
+  %y, %mask = "quantir.fake_quantize_cachemask"(%x, %s, %z) {scheme = {storage = "i8"}, block = array<i64: 0>}
+      : (tensor<4xf32>, tensor<f32>, tensor<i8>) -> (tensor<4xf32>, tensor<4xi1>)
+  %any = tensor.cast %mask : tensor<4xi1> to tensor<?xi1>
+  return %y : tensor<4xf32>
+}

@@ -47,18 +47,21 @@ _LOWERINGS: dict[str, Callable[[Any], Sequence[ir.Value]]] = {
         for family in (elementwise, indexing, reductions)
         for op, lower in family.LOWERINGS.items()
     },
-    **{f"quantir.{name}": decomposed for name, op in graph.OPS.items() if issubclass(op, Composite)},
 }
+_COMPOSITES = [f"quantir.{name}" for name, op in graph.OPS.items() if issubclass(op, Composite)]
 
 
 def graph_ops(module: ir.Module) -> list[ir.OpView]:
-    return walk(module, *_LOWERINGS)
+    return walk(module, *_LOWERINGS, *_COMPOSITES)
 
 
 def lower_ops(module: ir.Module, kept: Container[ir.Value] = ()) -> None:
     """`kept` has the first result of each op that is to stay."""
-    while ops := [op for op in graph_ops(module) if op.results[0] not in kept]:
-        for op in ops:
+    while composites := [op for op in walk(module, *_COMPOSITES) if op.result not in kept]:
+        for op in composites:
+            replace_op(op, decomposed)
+    for op in walk(module, *_LOWERINGS):
+        if op.results[0] not in kept:
             replace_op(op, _LOWERINGS[name_of(op)])
 
 
