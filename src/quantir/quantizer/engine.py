@@ -7,18 +7,18 @@ and its float inputs, and so neither on how the model is cut into blocks nor on 
 import ctypes
 import logging
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import TypeVar
 
 import torch
 
 from quantir.errors import InvalidModelError, UnsupportedError
-from quantir.frontend.huggingface.layers import InputQuantizer
 from quantir.frontend.huggingface.tensors import LazyTensor, read
 from quantir.quantizer.gptq import gptq
 from quantir.quantizer.job import Job
 from quantir.quantizer.recipe import Recipe
-from quantir.quantizer.rounding import QuantizedWeight, WeightFormat, round_to_nearest
+from quantir.quantizer.rounding import WeightFormat, round_to_nearest
 from quantir.quantizer.statistics import InputStatistics
 from quantir.tables import format_names
 
@@ -55,21 +55,24 @@ class Layer:
         return None
 
 
-# Turns a layer's result into the tensors of the output format. The quantizer is None unless it is static.
-Encoder = Callable[[Layer, QuantizedWeight, InputQuantizer | None], Mapping[str, torch.Tensor]]
+L = TypeVar("L", bound=Layer)
+# A layer's result: the fields of a `QuantizedWeight`, and as "input" the parameters of static activations.
+Tensors = dict[str, torch.Tensor]
+# Turns that into the tensors of the output format.
+Encoder = Callable[[L, Tensors], Tensors]
 # For each block in turn, the statistics of its layers by name. The next block runs when they are used up.
 Calibration = Iterable[dict[str, InputStatistics]]
 
 
 def quantize_layers(
-    layers: Sequence[Layer], calibration: Calibration, recipe: Recipe, encode: Encoder, job: Job
-) -> list[Layer]:
+    layers: Sequence[L], calibration: Calibration, recipe: Recipe, encode: Encoder[L], job: Job
+) -> list[L]:
     """Save each layer's result in the job, unless an earlier run has. Return the layers that have one."""
     positions = {layer.name: position for position, layer in enumerate(layers)}
 
-    def quantize(layer: Layer, seen: InputStatistics | None) -> None:
+    def quantize(layer: L, seen: InputStatistics | None) -> None:
         if not job.has_layer(layer.name):
-            job.save_layer(layer.name, encode(layer, *_quantize(layer, seen, recipe)))
+            job.save_layer(layer.name, encode(layer, _quantize(layer, seen, recipe)))
             job.progress(f"Quantized layer {positions[layer.name] + 1} of {len(layers)}: {layer.name}")
             release_memory()
 
@@ -90,9 +93,7 @@ def quantize_layers(
     return quantized
 
 
-def _quantize(
-    layer: Layer, seen: InputStatistics | None, recipe: Recipe
-) -> tuple[QuantizedWeight, InputQuantizer | None]:
+def _quantize(layer: Layer, seen: InputStatistics | None, recipe: Recipe) -> Tensors:
     weight, dtype = read(layer.weight).T if layer.transposed else layer.weight, layer.weight.dtype
     if seen is not None and seen.gram is not None:
         result = gptq(weight, seen.gram, layer.format, dtype)
@@ -101,10 +102,11 @@ def _quantize(
     # A NaN or an infinity passes through a group's minimum or maximum into its scale.
     if not result.scale.abs().max() < torch.finfo(dtype).max:
         raise InvalidModelError(f"`{layer.name}`: its weight holds NaN or infinite values.")
-    return result, seen.quantizer(recipe.scheme == "fp8", dtype) if seen and recipe.static else None
+    inputs = seen.parameters(recipe.scheme == "fp8", dtype) if seen and recipe.static else None
+    return {key: tensor for key, tensor in (vars(result) | {"input": inputs}).items() if tensor is not None}
 
 
-def select(layers: Sequence[Layer], obstacles: dict[str, str]) -> list[Layer]:
+def select(layers: Collection[L], obstacles: dict[str, str]) -> list[L]:
     """The layers that can be quantized. `obstacles` says what stands in the way of others, by name."""
     obstacles |= {layer.name: reason for layer in layers if (reason := layer.obstacle())}
     selected = [layer for layer in layers if layer.name not in obstacles]

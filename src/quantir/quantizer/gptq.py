@@ -39,16 +39,13 @@ def gptq(weight: LazyTensor, gram: torch.Tensor, format: WeightFormat, dtype: to
         for i in range(start, stop):
             step, zero = scales[group_of[i]], zero_points[group_of[i]]
             codes[i] = code = format.round(columns[i], step, zero)
-            error = (
-                columns[i].sub_((code - zero) * step).div_(factor[i, i])
-            )  # In the finished column's place.
+            # The error takes the finished column's place.
+            error = columns[i].sub_((code - zero) * step).div_(factor[i, i])
             columns[i + 1 : stop].addr_(factor[i, i + 1 : stop], error, alpha=-1)
         columns[stop:].addmm_(factor[start:stop, stop:].T, columns[start:stop], alpha=-1)
 
     codes = codes[torch.argsort(order)].T.contiguous()
-    return QuantizedWeight(
-        format, codes, scale.to(dtype), None if format.symmetric else zero_point.to(torch.int8)
-    )
+    return QuantizedWeight(codes, scale.to(dtype), None if format.symmetric else zero_point.to(torch.int8))
 
 
 def _search_parameters(

@@ -41,7 +41,6 @@ class WeightFormat:
 class QuantizedWeight:
     """weight[n, k] is close to (codes[n, k] - zero_point[n, g]) * scale[n, g], where g is the group of k."""
 
-    format: WeightFormat
     codes: torch.Tensor
     scale: torch.Tensor
     zero_point: torch.Tensor | None
@@ -84,9 +83,7 @@ def round_to_nearest(weight: LazyTensor, format: WeightFormat, dtype: torch.dtyp
         scales.append(scale.squeeze(-1).to(dtype))
         zero_points.append(zero_point.squeeze(-1).to(torch.int8))
         start += len(rows)
-    return QuantizedWeight(
-        format, codes, torch.cat(scales), None if format.symmetric else torch.cat(zero_points)
-    )
+    return QuantizedWeight(codes, torch.cat(scales), None if format.symmetric else torch.cat(zero_points))
 
 
 def pack_nibbles(codes: torch.Tensor, multiple: int = 2) -> torch.Tensor:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 
 from quantir.errors import InputError
-from quantir.frontend.huggingface.layers import FP8_MAX, InputQuantizer
+from quantir.frontend.huggingface.layers import FP8_MAX
 from quantir.quantizer.rounding import storable
 
 
@@ -18,13 +18,12 @@ class InputStatistics:
     high: float = 0.0
     gram: torch.Tensor | None = None
 
-    def quantizer(self, fp8: bool, dtype: torch.dtype) -> InputQuantizer:
-        """The static quantizer that clips nothing that was seen."""
+    def parameters(self, fp8: bool, dtype: torch.dtype) -> torch.Tensor:
+        """The scale and the zero point that clip nothing that was seen."""
         step = max(-self.low, self.high) / FP8_MAX if fp8 else (self.high - self.low) / 255
         scale = float(storable(torch.tensor(step), dtype))
-        if fp8:
-            return InputQuantizer("fp8", scale)
-        return InputQuantizer("int8", scale, min(127, round(-self.low / scale) - 128))
+        zero_point = 0 if fp8 else min(127, round(-self.low / scale) - 128)
+        return torch.tensor([scale, zero_point], dtype=torch.float32)
 
 
 class Observer:

@@ -2,20 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from typing import Any
-
 import onnx
 import onnx_ir as ir
 from onnx import numpy_helper
 
 from quantir.accuracy.onnx.unsigned import make_codes_unsigned
-from quantir.arithmetic import Array
-from quantir.errors import InputError, InvalidModelError, UnsupportedError
-from quantir.frontend.onnx.graphs import deserialize, name_of, set_sorted_nodes
+from quantir.errors import InvalidModelError, UnsupportedError
+from quantir.frontend.onnx.graphs import deserialize, set_sorted_nodes
 from quantir.frontend.onnx.model import MAX_FILE_BYTES, ModelSource, all_tensors, read_model
 from quantir.frontend.onnx.tensors import open_tensor, stored_bytes
-from quantir.quantizer.onnx.session import open_session, runtime_errors
+from quantir.quantizer.onnx import session
 
 
 def load_model(source: ModelSource) -> ir.Model:
@@ -34,20 +30,12 @@ def load_model(source: ModelSource) -> ir.Model:
     return deserialize(proto)
 
 
-class Session:
+class Session(session.Session):
     """ONNX Runtime as a simulator: it fuses nothing, and its integer kernels do not saturate.
 
     It takes over the model. There is a session for each layer, so each has one thread.
     """
 
     def __init__(self, model: ir.Model) -> None:
-        self._outputs = list(map(name_of, model.graph.outputs))
         make_codes_unsigned(model.graph)
-        with runtime_errors(InvalidModelError, "ONNX Runtime, which simulates the model, cannot load it"):
-            self._session = open_session(model, threads=1)
-
-    def run(self, feeds: Mapping[str, Array], outputs: Sequence[str] = ()) -> dict[str, Any]:
-        """The outputs that are named, or else all."""
-        names = list(dict.fromkeys(outputs or self._outputs))
-        with runtime_errors(InputError, "The model does not run on these inputs"):
-            return dict(zip(names, self._session.run(names, feeds), strict=True))
+        super().__init__(model, threads=1, refusal=InvalidModelError)

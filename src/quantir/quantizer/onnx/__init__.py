@@ -8,7 +8,7 @@ import onnx
 from quantir.errors import UsageError
 from quantir.frontend.onnx.graphs import fixed_sizes
 from quantir.quantizer.calibration import Batch
-from quantir.quantizer.engine import Calibration, quantize_layers
+from quantir.quantizer.engine import quantize_layers
 from quantir.quantizer.onnx.graph import Graph, data_path, open_graph, to_proto, write_graph
 from quantir.quantizer.onnx.layers import find_sites
 from quantir.quantizer.onnx.rewrite import encode, opset_for, rewrite
@@ -32,15 +32,9 @@ def quantize_onnx(
 
     in_memory = () if graph.files else graph.data.values()
     with request.job([graph.outline, *graph.files], in_memory, batches) as job:
-        calibration: Calibration = ()
-        if batches:
-            budget = request.block_bytes if request.layerwise else None
-            calibration = calibrate(graph, list(sites.values()), batches, recipe.uses_gptq, budget, job)
-        layers = [site.layer for site in sites.values()]
-        layers = quantize_layers(
-            layers, calibration, recipe, lambda layer, *result: encode(sites[layer.name], *result), job
-        )
-        rewrite(graph, [sites[layer.name] for layer in layers], recipe, job)
+        budget = request.block_bytes if request.layerwise else None
+        calibration = calibrate(graph, sites, batches, recipe.uses_gptq, budget, job) if batches else ()
+        rewrite(graph, quantize_layers(sites, calibration, recipe, encode, job), recipe, job)
         if output is None:
             return to_proto(graph)
         write_graph(graph, job, output)

@@ -14,20 +14,18 @@ _CONTRACTIONS = ("MatMul", "Gemm", "Conv", "ConvTranspose")
 _QUANTIZED = ("QuantizeLinear", "DequantizeLinear", "DynamicQuantizeLinear", "MatMulNBits")
 
 
-@dataclass(frozen=True)
-class Site:
-    """Where a layer is: its node, and the axis on which that node wants the weight's outputs."""
+@dataclass(frozen=True, kw_only=True)
+class Site(Layer):
+    """A layer and where it is: its node, and the axis on which that node wants the weight's outputs."""
 
-    layer: Layer
     node: ir.Node
     activation: ir.Value
     activation_transposed: bool
     weight_name: str
-    weight: ir.TensorProtocol
     output_axis: int
 
 
-def find_sites(graph: Graph, recipe: Recipe) -> dict[str, Site]:
+def find_sites(graph: Graph, recipe: Recipe) -> list[Site]:
     nodes = graph.model.graph
     if quantized := next((node for node in nodes if node.op_type in _QUANTIZED), None):
         raise UsageError(
@@ -39,9 +37,8 @@ def find_sites(graph: Graph, recipe: Recipe) -> dict[str, Site]:
     sites: dict[str, Site] = {}
     obstacles, names = {}, set()
     for position, node in enumerate(nodes):
-        name = (
-            f"{label(node)}#{position}" if label(node) in sites or label(node) in obstacles else label(node)
-        )
+        if (name := label(node)) in sites or name in obstacles:
+            name = f"{name}#{position}"
         if any(is_op(each, *_CONTRACTIONS) for each in nested_nodes(node)):
             obstacles[name] = "they are in the branch or body of a control-flow node"
         left, right = operand(node, 0), operand(node, 1)
@@ -62,14 +59,19 @@ def find_sites(graph: Graph, recipe: Recipe) -> dict[str, Site]:
             obstacles[name] = "the weight is not a matrix or a stored filter"
         else:
             axis = int(node.op_type != "Conv" and not _attribute(node, "transB", 0))
-            layer = Layer(
-                name, graph.weight(stored, weight), recipe.weight_format(), transposed=bool(axis) != flipped
+            sites[name] = Site(
+                name,
+                graph.weight(stored, weight),
+                recipe.weight_format(),
+                transposed=bool(axis) != flipped,
+                node=node,
+                activation=left,
+                activation_transposed=bool(_attribute(node, "transA", 0)),
+                weight_name=stored,
+                output_axis=axis,
             )
-            sites[name] = Site(layer, node, left, bool(_attribute(node, "transA", 0)), stored, weight, axis)
     recipe.check_exclusions(sorted(names))
-    return {
-        layer.name: sites[layer.name] for layer in select([site.layer for site in sites.values()], obstacles)
-    }
+    return select(sites.values(), obstacles)
 
 
 def _attribute(node: ir.Node, name: str, default: object) -> object:

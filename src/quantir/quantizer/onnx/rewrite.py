@@ -11,16 +11,17 @@ import onnx_ir as ir
 import torch
 from onnx_ir.passes.common import RemoveUnusedNodesPass
 
-from quantir.frontend.huggingface.layers import InputQuantizer
 from quantir.frontend.huggingface.tensors import LazyTensor, read
 from quantir.frontend.onnx.graphs import Builder, name_of
+from quantir.quantizer.engine import Tensors
 from quantir.quantizer.job import Job
-from quantir.quantizer.onnx.graph import Graph
+from quantir.quantizer.onnx.graph import FLOAT_TYPES, Graph
 from quantir.quantizer.onnx.layers import Site
 from quantir.quantizer.recipe import Recipe
-from quantir.quantizer.rounding import QuantizedWeight, pack_nibbles
+from quantir.quantizer.rounding import pack_nibbles
 
 _CODE_TYPES = {"int4": ir.DataType.INT4, "int8": ir.DataType.INT8, "fp8": ir.DataType.FLOAT8E4M3FN}
+_FLOAT_TYPES = {dtype: ir.DataType(code) for code, dtype in FLOAT_TYPES.items()}
 
 
 def opset_for(recipe: Recipe) -> int:
@@ -28,25 +29,22 @@ def opset_for(recipe: Recipe) -> int:
     return 21 if recipe.scheme in ("int4", "fp8") else 13
 
 
-def encode(site: Site, weight: QuantizedWeight, inputs: InputQuantizer | None) -> dict[str, torch.Tensor]:
-    tensors = {"codes": weight.codes, "scale": weight.scale}
-    if weight.zero_point is not None:
-        tensors["zero_point"] = weight.zero_point
-    elif weight.format.storage != "int4":
-        tensors["zero_point"] = torch.zeros(weight.scale.shape, dtype=weight.codes.dtype)
-    for key, tensor in tensors.items():
-        flat = (tensor.T if site.output_axis else tensor).reshape(-1)
-        tensors[key] = pack_nibbles(flat) if weight.format.storage == "int4" and key != "scale" else flat
-    if inputs is not None:
-        tensors["input"] = torch.tensor([inputs.scale, inputs.zero_point], dtype=torch.float32)
+def encode(site: Site, tensors: Tensors) -> Tensors:
+    is_packed = site.format.storage == "int4"
+    if not is_packed:
+        tensors["zero_point"] = torch.zeros(tensors["scale"].shape, dtype=tensors["codes"].dtype)
+    for key in tensors.keys() - {"input"}:
+        flat = (tensors[key].T if site.output_axis else tensors[key]).reshape(-1)
+        tensors[key] = pack_nibbles(flat) if is_packed and key != "scale" else flat
     return tensors
 
 
 def rewrite(graph: Graph, sites: Sequence[Site], recipe: Recipe, job: Job) -> None:
     body, rewriter = graph.model.graph, _Rewriter(graph, recipe)
     for site in sites:
-        tensors = job.layer(site.layer.name)
-        site.node.replace_input_with(0, rewriter.activation(site, tensors))
+        tensors = job.layer(site.name)
+        if recipe.scheme != "int4":
+            site.node.replace_input_with(0, rewriter.activation(site, tensors))
         site.node.replace_input_with(1, rewriter.weight(site, tensors))
     body.sort()
     # The pass keeps an initializer that is also an input, so those are listed again only if they are left.
@@ -68,19 +66,19 @@ class _Rewriter:
 
     def weight(self, site: Site, tensors: Mapping[str, LazyTensor]) -> ir.Value:
         # GPTQ fits a shared weight to each layer's inputs separately.
-        layer, name = site.layer, site.weight_name
-        key = layer.name if self._recipe.uses_gptq else (name, layer.transposed, site.output_axis)
+        name = site.weight_name
+        key = site.name if self._recipe.uses_gptq else (name, site.transposed, site.output_axis)
         if key not in self._weights:
-            shape = list(layer.weight.shape)[:: 1 if layer.transposed == bool(site.output_axis) else -1]
+            shape = list(site.weight.shape)[:: 1 if site.transposed == bool(site.output_axis) else -1]
             axis, attributes = site.output_axis, {}
             parameters = [shape[axis]]
-            if size := layer.format.group_size:
+            if size := site.format.group_size:
                 axis, attributes = 1 - axis, {"block_size": size}
                 parameters = [each // size if index == axis else each for index, each in enumerate(shape)]
-            code_type = _CODE_TYPES[layer.format.storage]
+            code_type = _CODE_TYPES[site.format.storage]
             layout = {
                 "codes": (code_type, shape),
-                "scale": (site.weight.dtype, parameters),
+                "scale": (_FLOAT_TYPES[site.weight.dtype], parameters),
                 "zero_point": (code_type, parameters),
             }
             operands = [
@@ -92,9 +90,7 @@ class _Rewriter:
         return self._weights[key]
 
     def activation(self, site: Site, tensors: Mapping[str, LazyTensor]) -> ir.Value:
-        x, name, float_type = site.activation, name_of(site.activation), site.weight.dtype
-        if self._recipe.scheme == "int4":
-            return x
+        x, name, float_type = site.activation, name_of(site.activation), _FLOAT_TYPES[site.weight.dtype]
         if x not in self._activations:
             if self._recipe.static:
                 self._activations[x] = self._static(site, *read(tensors["input"]).tolist())
@@ -107,8 +103,8 @@ class _Rewriter:
 
     def _static(self, site: Site, scale: float, zero_point: float) -> ir.Value:
         x, name = site.activation, name_of(site.activation)
-        step = torch.tensor(scale, dtype=site.layer.weight.dtype)
-        parameters = [self._tensor(f"{name}_scale", site.weight.dtype, (), step)]
+        step = torch.tensor(scale, dtype=site.weight.dtype)
+        parameters = [self._tensor(f"{name}_scale", _FLOAT_TYPES[step.dtype], (), step)]
         if self._recipe.scheme == "fp8":
             # Given an fp8 zero point, ONNX Runtime takes the codes for unsigned and drops a Relu before them.
             codes = self._node("QuantizeLinear", [x, *parameters], name, output_dtype=_CODE_TYPES["fp8"])

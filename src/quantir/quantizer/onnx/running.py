@@ -4,7 +4,7 @@ The runtime's graph optimizations are off, and 16-bit floats are widened. Either
 depend on its neighbours, and so on where the graph is cut.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import numpy as np
@@ -13,7 +13,7 @@ import onnx_ir as ir
 import torch
 
 from quantir.arithmetic import Array
-from quantir.errors import InputError, InvalidModelError, UnsupportedError
+from quantir.errors import InvalidModelError, UnsupportedError
 from quantir.frontend.onnx.graphs import constant_values, name_of, required_inputs, submodel, values_read
 from quantir.frontend.onnx.shapes import infer_shapes, value_info
 from quantir.quantizer.calibration import Batch
@@ -23,7 +23,7 @@ from quantir.quantizer.onnx.cuts import cut
 from quantir.quantizer.onnx.graph import HALVES, Graph
 from quantir.quantizer.onnx.inputs import feeds
 from quantir.quantizer.onnx.layers import Site
-from quantir.quantizer.onnx.session import open_session, runtime_errors
+from quantir.quantizer.onnx.session import Session
 from quantir.quantizer.statistics import Observer
 
 
@@ -70,20 +70,20 @@ def calibrate(
         inputs = [name for name in read if name not in made]
         handed_on = [name for name, value in made.items() if last_read.get(value, -1) >= block.stop]
         wanted = [name for name in (*handed_on, *(name_of(site.activation) for site in here)) if name in made]
-        runner = _BlockRunner(graph, submodel(model, inputs, wanted)) if wanted else None
+        run = _runner(graph, submodel(model, inputs, wanted)) if wanted else None
         observer = Observer(with_gram)
         for position, batch in enumerate(batches):
             values = feeds(model.graph, batch)
             values |= {name: np.load(job.path(name, position)) for name in inputs if name not in values}
-            values |= runner.run({name: values[name] for name in inputs}) if runner else {}
+            values |= run({name: values[name] for name in inputs}) if run else {}
             for site in here:
                 x = torch.from_numpy(values[name_of(site.activation)])
-                observer.observe(site.layer.name, x.T if site.activation_transposed else x)
+                observer.observe(site.name, x.T if site.activation_transposed else x)
             for name in handed_on:
                 job.save(partial(np.save, arr=values[name]), name, position)
             if len(blocks) == 1:
                 job.progress(f"Calibrated on batch {position + 1} of {len(batches)}")
-        del runner, values
+        del run, values
         release_memory()
         yield observer.statistics
         job.finish_blocks(number + 1)
@@ -120,30 +120,20 @@ def _constant_bytes(graph: ir.Graph, constants: set[ir.Value]) -> dict[ir.Value 
 
 
 def _gram_bytes(site: Site) -> int:
-    return 4 * site.layer.weight.shape[0 if site.layer.transposed else 1] ** 2
+    return 4 * site.weight.shape[0 if site.transposed else 1] ** 2
 
 
-class _BlockRunner:
+def _runner(graph: Graph, block: ir.Model) -> Callable[[dict[str, Array]], dict[str, Array]]:
     """Large weights are fed as inputs, which the runtime neither copies nor limits to 2 GB."""
-
-    def __init__(self, graph: Graph, block: ir.Model) -> None:
-        self._weights = {}
-        for name, value in list(block.graph.initializers.items()):
-            if isinstance(tensor := value.const_value, ir.ExternalTensor):
-                dtype = _widened(tensor.dtype)
-                self._weights[name] = graph.array(name, tensor).astype(dtype.numpy(), copy=False)
-                value.type, value.shape = ir.TensorType(dtype), tensor.shape
-                block.graph.inputs.append(block.graph.initializers.pop(name))
-        self._outputs = list(map(name_of, block.graph.outputs))
-        with runtime_errors(
-            UnsupportedError, "ONNX Runtime, on which calibration runs, cannot load the model"
-        ):
-            self._session = open_session(block, torch.get_num_threads())
-
-    def run(self, values: Mapping[str, Array]) -> dict[str, Array]:
-        with runtime_errors(InputError, "The model fails on a calibration batch"):
-            results = self._session.run(self._outputs, {**self._weights, **values})
-        return dict(zip(self._outputs, results, strict=True))
+    weights = {}
+    for name, value in list(block.graph.initializers.items()):
+        if isinstance(tensor := value.const_value, ir.ExternalTensor):
+            dtype = _widened(tensor.dtype)
+            weights[name] = graph.array(name, tensor).astype(dtype.numpy(), copy=False)
+            value.type, value.shape = ir.TensorType(dtype), tensor.shape
+            block.graph.inputs.append(block.graph.initializers.pop(name))
+    session = Session(block, torch.get_num_threads(), UnsupportedError)
+    return lambda values: session.run(weights | values)
 
 
 def _widened(dtype: ir.DataType) -> ir.DataType:

@@ -2,7 +2,6 @@
 
 import os
 import tempfile
-from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -12,7 +11,7 @@ from quantir.errors import UsageError
 from quantir.frontend.huggingface import load_checkpoint
 from quantir.frontend.huggingface.experts import unstack_experts
 from quantir.quantizer.calibration import Batch
-from quantir.quantizer.engine import Calibration, Layer, quantize_layers
+from quantir.quantizer.engine import Encoder, Layer, quantize_layers
 from quantir.quantizer.job import Job
 from quantir.quantizer.pytorch import checkpoint, interchange, module
 from quantir.quantizer.pytorch.layerwise import calibrate_layerwise
@@ -38,8 +37,7 @@ def _to_module(model: nn.Module, request: Request) -> nn.Module:
     layers = find_layers(source, request.recipe, for_checkpoint=False)
     batches = _batches(source, request)
     with request.job((), (), batches) as job:
-        calibration = _calibration(source, layers, batches, request, job)
-        layers = quantize_layers(layers, calibration, request.recipe, module.encode, job)
+        layers = _quantize(source, layers, batches, request, lambda _layer, result: result, job)
         return module.build_module(model, layers, source.tied_embedding(layers), request.recipe, job)
 
 
@@ -64,8 +62,7 @@ def _to_checkpoint(model: nn.Module | str | os.PathLike[str], request: Request, 
     else:
         opened = request.job([source.config, *sorted(source.folder.glob("*.safetensors"))], (), batches)
     with opened as job:
-        calibration = _calibration(source, layers, batches, request, job)
-        layers = quantize_layers(layers, calibration, request.recipe, checkpoint.encode, job)
+        layers = _quantize(source, layers, batches, request, checkpoint.encode, job)
         checkpoint.write_checkpoint(source, layers, request.recipe, job, output)
     return output
 
@@ -77,12 +74,11 @@ def _batches(source: Source, request: Request) -> list[Batch]:
     return request.calibration.batches(source.folder, longest=longest)
 
 
-def _calibration(
-    source: Source, layers: Sequence[Layer], batches: Sequence[Batch], request: Request, job: Job
-) -> Calibration:
-    if not batches:
-        return ()
+def _quantize(
+    source: Source, layers: list[Layer], data: list[Batch], request: Request, encode: Encoder[Layer], job: Job
+) -> list[Layer]:
     # A model that is one layer has no blocks.
     calibrate = calibrate_layerwise if request.layerwise and layers[0].name else calibrate_whole
-    observed = [layer for layer in layers if not layer.is_head]
-    return calibrate(Runner(source), observed, batches, request.recipe.uses_gptq, job)
+    recipe, observed = request.recipe, [layer for layer in layers if not layer.is_head]
+    calibration = calibrate(Runner(source), observed, data, recipe.uses_gptq, job) if data else ()
+    return quantize_layers(layers, calibration, recipe, encode, job)

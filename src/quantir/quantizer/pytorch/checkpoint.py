@@ -1,5 +1,6 @@
 """Write a compressed-tensors checkpoint, the format that transformers reads, one tensor at a time."""
 
+import contextlib
 import json
 import re
 import shutil
@@ -13,33 +14,33 @@ from torch import nn
 from quantir.errors import Error, UsageError
 from quantir.files import atomic_write
 from quantir.frontend.huggingface.checkpoint import COMPANIONS, WEIGHTS, WEIGHTS_INDEX, read_config
-from quantir.frontend.huggingface.layers import InputQuantizer, is_transposed_linear
+from quantir.frontend.huggingface.layers import is_transposed_linear
 from quantir.frontend.huggingface.tensors import LazyTensor, byte_count, write_safetensors
-from quantir.quantizer.engine import Layer
+from quantir.quantizer.engine import Layer, Tensors
 from quantir.quantizer.job import Job, inherit_permissions
 from quantir.quantizer.pytorch.interchange import must_expand, spellings, stored_form
 from quantir.quantizer.pytorch.source import Source, key_of
 from quantir.quantizer.recipe import Recipe
-from quantir.quantizer.rounding import QuantizedWeight, pack_nibbles
+from quantir.quantizer.rounding import pack_nibbles
 
 SHARD_BYTES = 4 << 30
 
 
-def encode(layer: Layer, weight: QuantizedWeight, inputs: InputQuantizer | None) -> dict[str, torch.Tensor]:
-    codes, scale, zero_point = weight.codes, weight.scale, weight.zero_point
+def encode(layer: Layer, result: Tensors) -> Tensors:
+    codes, scale, zero_point = result["codes"], result["scale"], result.get("zero_point")
     if layer.transposed:
         codes, scale, zero_point = codes.T, scale.T, None if zero_point is None else zero_point.T
     tensors = {"weight_scale": scale}
-    if weight.format.storage == "int4":
+    if layer.format.storage == "int4":
         tensors |= {"weight_packed": _pack(codes), "weight_shape": torch.tensor(codes.shape)}
     else:
         tensors["weight"] = codes
     if zero_point is not None:  # The format packs those of groups, down the rows, but not those of blocks.
         tensors["weight_zero_point"] = zero_point if layer.transposed else _pack(zero_point.T).T
-    if inputs is not None:
-        tensors["input_scale"] = torch.tensor([inputs.scale], dtype=scale.dtype)
-        if inputs.storage == "int8":
-            tensors["input_zero_point"] = torch.tensor([inputs.zero_point], dtype=torch.int8)
+    if "input" in result:
+        tensors["input_scale"] = result["input"][:1].to(scale.dtype)
+        if layer.format.storage == "int8":
+            tensors["input_zero_point"] = result["input"][1:].to(torch.int8)
     return tensors
 
 
@@ -52,14 +53,10 @@ def check_replaceable(output: Path) -> None:
     """Overwriting removes a folder, so it is only for one that holds a quantized checkpoint."""
     if not output.exists() or (output.is_dir() and not any(output.iterdir())):
         return
-    try:
-        quantized = "quantization_config" in read_config(output)
-    except Error:
-        quantized = False
-    if not quantized:
-        raise UsageError(
-            f"{output} is not a quantized checkpoint, so it is not overwritten. Remove it yourself."
-        )
+    with contextlib.suppress(Error):
+        if "quantization_config" in read_config(output):
+            return
+    raise UsageError(f"{output} is not a quantized checkpoint, so it is not overwritten. Remove it yourself.")
 
 
 def write_checkpoint(source: Source, layers: Sequence[Layer], recipe: Recipe, job: Job, output: Path) -> None:
@@ -84,7 +81,7 @@ def write_checkpoint(source: Source, layers: Sequence[Layer], recipe: Recipe, jo
         folder = staging / "new"
         folder.mkdir()
         _write_weights(folder, stored_form(source, tensors), job)
-        for path in _companions(source.folder):
+        for path in _companions(source.folder) if source.folder else ():
             with path.open("rb") as original, atomic_write(folder / path.name) as file:
                 shutil.copyfileobj(original, file)
         _write_json(folder / "config.json", config)
@@ -102,10 +99,8 @@ def _untie(config: dict[str, Any]) -> None:
         config["text_config"] = config["text_config"] | {"tie_word_embeddings": False}
 
 
-def _companions(folder: Path | None) -> list[Path]:
-    paths = (
-        {path for pattern in (*COMPANIONS, "LICENSE*") for path in folder.glob(pattern)} if folder else set()
-    )
+def _companions(folder: Path) -> list[Path]:
+    paths = {path for pattern in (*COMPANIONS, "LICENSE*") for path in folder.glob(pattern)}
     return [path for path in paths if path.is_file() and not path.name.endswith(".index.json")]
 
 

@@ -3,7 +3,6 @@
 import copy
 from collections.abc import Sequence
 
-import torch
 from torch import nn
 
 from quantir.frontend.huggingface.layers import (
@@ -18,20 +17,6 @@ from quantir.quantizer.engine import Layer
 from quantir.quantizer.job import Job
 from quantir.quantizer.pytorch.source import CONVOLUTIONS
 from quantir.quantizer.recipe import Recipe
-from quantir.quantizer.rounding import QuantizedWeight
-
-
-def encode(layer: Layer, weight: QuantizedWeight, inputs: InputQuantizer | None) -> dict[str, torch.Tensor]:
-    kernel = layer.weight.shape[2:]
-    tensors = {
-        "codes": weight.codes.unflatten(1, (-1, *kernel)),
-        "scale": weight.scale.unflatten(1, (-1, *[1] * len(kernel))),
-    }
-    if weight.zero_point is not None:
-        tensors["zero_point"] = weight.zero_point
-    if inputs is not None:
-        tensors["input"] = torch.tensor([inputs.scale, inputs.zero_point], dtype=torch.float32)
-    return tensors
 
 
 def build_module(
@@ -42,9 +27,10 @@ def build_module(
     for layer in layers:
         module = original.get_submodule(layer.name)
         tensors = {key: read(tensor) for key, tensor in job.layer(layer.name).items()}
-        weight = NarrowWeight(
-            tensors["codes"], tensors["scale"], tensors.get("zero_point"), layer.format.bits
-        )
+        kernel = layer.weight.shape[2:]
+        codes = tensors["codes"].unflatten(1, (-1, *kernel))
+        scales = tensors["scale"].unflatten(1, (-1, *[1] * len(kernel)))
+        weight = NarrowWeight(codes, scales, tensors.get("zero_point"), layer.format.bits)
         inputs = None
         if "input" in tensors:
             scale, zero_point = tensors["input"].tolist()
