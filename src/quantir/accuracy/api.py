@@ -48,7 +48,6 @@ def _open_onnx(*sources: Any) -> _Models:
 def _open_torch(*sources: Any) -> _Models:
     models: list[Any] = []
     folders: list[Path] = []
-    example = None
     for source in sources:
         if isinstance(source, torch.nn.Module | torch.export.ExportedProgram):
             models.append(source)
@@ -61,17 +60,12 @@ def _open_torch(*sources: Any) -> _Models:
         else:
             models.append(load_checkpoint(source))
             folders.append(locate(source))
-    for model in models:
-        if isinstance(model, torch.export.ExportedProgram) and model.example_inputs:
-            example = Batch(*model.example_inputs)
-    tensors = (
-        [each for each in (*example.args, *example.kwargs.values()) if torch.is_tensor(each)]
-        if example
-        else []
-    )
+    inputs = [each.example_inputs for each in models if isinstance(each, torch.export.ExportedProgram)]
+    example = next((Batch(*each) for each in reversed(inputs) if each), None)
+    first = example and next(filter(torch.is_tensor, (*example.args, *example.kwargs.values())), None)
     return _Models(
         functools.partial(TorchPair, *models),
-        batch_size=len(tensors[0]) if tensors and tensors[0].dim() else 1,
+        batch_size=len(first) if torch.is_tensor(first) and first.dim() else 1,
         example=example,
         checkpoints=tuple(folders),
         longest_text=getattr(getattr(models[0], "config", None), "max_position_embeddings", None),
@@ -125,11 +119,6 @@ def compare(
             "The models need inputs to be compared on: real ones, as made-up values clip differently."
         )
     sources = paths_among(float_model, quantized_model, *models.checkpoints, *reader.paths())
-    report = measure(
-        models.pair(batches[0]),
-        batches,
-        sensitivity=sensitivity,
-        check_compiled=check_compiled,
-        progress=progress or (lambda _: None),
-    )
+    pair = models.pair(batches[0])
+    report = measure(pair, batches, sensitivity, check_compiled, progress or (lambda _: None))
     return replace(report, sources=sources)

@@ -8,7 +8,7 @@ the rest of the float model. What arrives at the outputs is the layer's own cost
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import ml_dtypes
@@ -20,6 +20,7 @@ from quantir.accuracy.report import AccuracyReport
 from quantir.arithmetic import Array
 from quantir.errors import Error, UsageError
 from quantir.quantizer.calibration import Batch
+from quantir.quantizer.job import Progress
 
 # Regrouping a float32 sum, or folding a batch norm, stays above this; 16-bit codes reach about 95 dB.
 UNQUANTIZED_DECIBELS = 110.0
@@ -88,17 +89,12 @@ def _check_compiled(pair: Pair, layer: Layer, call: Call, simulation: Simulation
 
 
 def measure(
-    pair: Pair,
-    batches: Sequence[Batch],
-    *,
-    sensitivity: bool,
-    check_compiled: bool,
-    progress: Callable[[str], None],
+    pair: Pair, batches: Sequence[Batch], sensitivity: bool, check_compiled: bool, progress: Progress
 ) -> AccuracyReport:
     whole = Energy()
     tallies: dict[Layer, _Tally] = {}
     for number, batch in enumerate(batches, 1):
-        exact, quantized = pair.trace_float(batch), pair.trace_quantized(batch)
+        exact, quantized = pair.trace(batch)
         if not exact.outputs or not _same_sizes(exact.outputs, quantized.outputs):
             raise UsageError(
                 "The two models must return float tensors of the same shapes. The float model returns "
@@ -111,17 +107,14 @@ def measure(
             expected, seen = _outputs(calls), _outputs(quantized.calls.get(layer, []))
             simulations = [pair.simulate(layer, call) for call in calls]
             tally = tallies.setdefault(layer, _Tally())
-            tally.local.add(expected, _outputs(simulations))
+            tally.local.add(expected, alone := _outputs(simulations))
             tally.clipped += [max(each.clipped) for each in simulations if each.clipped]
             if _same_sizes(expected, seen):  # A router may send other tokens to an expert.
                 tally.accumulated.add(expected, seen)
             if tally.local.decibels >= UNQUANTIZED_DECIBELS:
                 continue
             if sensitivity:
-                errors = [
-                    got.output.reshape(want.shape) - want
-                    for got, want in zip(simulations, expected, strict=True)
-                ]
+                errors = [got.reshape(want.shape) - want for got, want in zip(alone, expected, strict=True)]
                 tally.at_output.add(exact.outputs, pair.perturb(batch, layer, errors))
             if check_compiled and tally.check is None:
                 tally.check = _check_compiled(pair, layer, calls[0], simulations[0])
@@ -140,10 +133,9 @@ def measure(
         if tally.local.decibels < UNQUANTIZED_DECIBELS
     )
     if not layers:
+        notes = "".join(f"{note} " for note in pair.notes[:3])
         raise UsageError(
-            " ".join(
-                ["No layer of the second model is a quantized form of a layer of the first.", *pair.notes[:3]]
-            )
-            + " Pass the float model first, and the model that was made from it second."
+            "No layer of the second model is a quantized form of a layer of the first. "
+            f"{notes}Pass the float model first, and the model that was made from it second."
         )
     return AccuracyReport(layers, whole.decibels, len(batches), tuple(pair.notes))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from importlib.resources import files
 
@@ -40,7 +40,7 @@ class Axis:
         return round(self.bottom - (self.bottom - TOP) * min(max(fraction, 0), 1), 1)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Column:
     """The strip that a layer has in every plot."""
 
@@ -48,32 +48,10 @@ class Column:
     rank: int
     share: float
     is_offender: bool
-    x: float
 
 
-def render(
-    title: str,
-    findings: Sequence[str],
-    layers: Sequence[LayerAccuracy],
-    ranks: Mapping[str, int],
-    shares: Mapping[str, float],
-    offenders: int,
-) -> str:
-    width = (RIGHT - LEFT) / len(layers)
-    columns = [
-        Column(
-            layer,
-            ranks[layer.name],
-            shares[layer.name],
-            ranks[layer.name] <= offenders,
-            LEFT + (at + 0.5) * width,
-        )
-        for at, layer in enumerate(layers)
-    ]
-
-    def axis(bottom: int, *getters: Callable[[Column], float | None]) -> Axis:
-        return Axis.covering([get(column) for get in getters for column in columns], bottom)
-
+def render(title: str, findings: Sequence[str], columns: Sequence[Column]) -> str:
+    width, layers = (RIGHT - LEFT) / len(columns), [column.layer for column in columns]
     environment = jinja2.Environment(
         autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )
@@ -87,8 +65,9 @@ def render(
         left=LEFT,
         right=RIGHT,
         top=TOP,
-        share_axis=axis(150, lambda each: 100 * each.share),
-        error_axis=axis(220, lambda each: each.layer.local_db, lambda each: each.layer.accumulated_db),
+        x={column: LEFT + (at + 0.5) * width for at, column in enumerate(columns)},
+        share_axis=Axis.covering([100 * column.share for column in columns], 150),
+        error_axis=Axis.covering([db for each in layers for db in (each.local_db, each.accumulated_db)], 220),
         # It reaches 1% at least, so that a few stray values do not look like a fault.
-        clipped_axis=axis(120, lambda each: max(100 * (each.layer.clipped or 0), 1)),
+        clipped_axis=Axis.covering([max(100 * (each.clipped or 0), 1) for each in layers], 120),
     )

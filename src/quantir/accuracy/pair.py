@@ -54,10 +54,8 @@ class Pair(ABC):
     notes: list[str]
 
     @abstractmethod
-    def trace_float(self, batch: Batch) -> Trace: ...
-
-    @abstractmethod
-    def trace_quantized(self, batch: Batch) -> Trace: ...
+    def trace(self, batch: Batch) -> tuple[Trace, Trace]:
+        """Run the float model and the quantized one. Only the first's calls keep their inputs."""
 
     @abstractmethod
     def perturb(self, batch: Batch, layer: Layer, errors: Sequence[Array]) -> list[Array]:

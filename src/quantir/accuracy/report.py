@@ -111,7 +111,11 @@ class AccuracyReport:
         """One page with plots, which loads nothing and runs no script."""
         shares, offenders = self.shares(), len(self.main_offenders())
         ranks = {layer.name: rank for rank, layer in enumerate(self.ranked(), 1)}
-        return page.render(title, self.findings(), self.layers, ranks, shares, offenders)
+        columns = [
+            page.Column(each, ranks[each.name], shares[each.name], ranks[each.name] <= offenders)
+            for each in self.layers
+        ]
+        return page.render(title, self.findings(), columns)
 
     def save_html(self, path: str | os.PathLike[str], title: str = "Accuracy report") -> None:
         check_spares(path, self.sources)

@@ -21,32 +21,34 @@ _QUANTIZERS = ("QuantizeLinear", "DynamicQuantizeLinear")
 
 @dataclass(frozen=True)
 class Contraction:
-    """Where an op has its two operands. With an `output_scale`, each has its scale and zero point next."""
+    """Which inputs of an op are its two operands, their zero points if it has any, and its output's scale.
+
+    With an `output_scale`, every scale follows its operand and precedes its zero point.
+    """
 
     kind: str
     operands: tuple[int, int] = (0, 1)
+    zero_points: tuple[int | None, int | None] = (None, None)
     output_scale: int | None = None
 
 
-FLOAT_OPS = {
-    "Conv": Contraction("conv"),
-    "ConvTranspose": Contraction("conv"),
-    "MatMul": Contraction("matmul"),
-    "Gemm": Contraction("matmul"),
-    "FusedMatMul": Contraction("matmul"),
+_FLOAT_OPS = {
+    **dict.fromkeys(("Conv", "ConvTranspose"), Contraction("conv")),
+    **dict.fromkeys(("FusedMatMul", "Gemm", "MatMul"), Contraction("matmul")),
     "Gather": Contraction("embedding"),
 }
-_OPS = FLOAT_OPS | {
-    "QLinearConv": Contraction("conv", (0, 3), output_scale=6),
-    "QLinearMatMul": Contraction("matmul", (0, 3), output_scale=6),
-    "QGemm": Contraction("matmul", (0, 3), output_scale=7),
-    "ConvInteger": Contraction("conv"),
-    "MatMulInteger": Contraction("matmul"),
-    "MatMulIntegerToFloat": Contraction("matmul"),
-    "DynamicQuantizeMatMul": Contraction("matmul"),
+QUANTIZED_OPS = {
+    "QLinearConv": Contraction("conv", (0, 3), (2, 5), output_scale=6),
+    "QLinearMatMul": Contraction("matmul", (0, 3), (2, 5), output_scale=6),
+    "QGemm": Contraction("matmul", (0, 3), (2, 5), output_scale=7),
+    "ConvInteger": Contraction("conv", zero_points=(2, 3)),
+    "MatMulInteger": Contraction("matmul", zero_points=(2, 3)),
+    "MatMulIntegerToFloat": Contraction("matmul", zero_points=(4, 5)),
+    "DynamicQuantizeMatMul": Contraction("matmul", zero_points=(None, 3)),
     "MatMulNBits": Contraction("matmul"),
     "GatherBlockQuantized": Contraction("embedding"),
 }
+_OPS = _FLOAT_OPS | QUANTIZED_OPS
 
 
 class Graph:
@@ -161,9 +163,7 @@ class Cut:
 
     @property
     def is_quantized(self) -> bool:
-        return any(
-            "uantize" in node.op_type or node.op_type in _OPS.keys() - FLOAT_OPS for node in self.model.graph
-        )
+        return any("uantize" in node.op_type or node.op_type in QUANTIZED_OPS for node in self.model.graph)
 
 
 def _find_input(node: ir.Node, at: int, value: ir.Value) -> tuple[ir.Value, ir.Node | None, int]:

@@ -35,11 +35,8 @@ def _error_input(tensor: str) -> str:
 
 
 def _floats(values: dict[str, Array], names: Sequence[str]) -> list[Array]:
-    return [
-        values[name]
-        for name in names
-        if isinstance(values[name], np.ndarray) and values[name].dtype.kind == "f"
-    ]
+    arrays = (values[name] for name in names)
+    return [each for each in arrays if isinstance(each, np.ndarray) and each.dtype.kind == "f"]
 
 
 def _feeds(graph: Graph, batch: Batch) -> dict[str, Array]:
@@ -85,14 +82,12 @@ class OnnxPair(Pair):
         self.notes = []
         values = self._link_layers(batch)
 
+        links = self._links.values()
         self._no_errors = {
-            _error_input(link.output): np.zeros((), values[link.output].dtype)
-            for link in self._links.values()
+            _error_input(link.output): np.zeros((), values[link.output].dtype) for link in links
         }
         self._float_session = Session(self._with_errors())
-        self._quantized_session = Session(
-            _tapped(self._quantized, [link.cut.output for link in self._links.values()])
-        )
+        self._quantized_session = Session(_tapped(self._quantized, [link.cut.output for link in links]))
 
     def _link_layers(self, batch: Batch) -> dict[str, Array]:
         """Fill `_links`, and return the float values that decided them."""
@@ -146,26 +141,20 @@ class OnnxPair(Pair):
         model.graph.sort()
         return model
 
-    def trace_float(self, batch: Batch) -> Trace:
-        feeds = _feeds(self._exact, batch) | self._no_errors
-        values = self._float_session.run(feeds)
-        calls = {
-            layer: [Call(tuple(values[name] for name in link.inputs), values[link.output])]
-            for layer, link in self._links.items()
-        }
-        return Trace(_floats(values, _outputs(self._exact)), calls)
-
-    def trace_quantized(self, batch: Batch) -> Trace:
-        values = self._quantized_session.run(_feeds(self._quantized, batch))
-        calls = {layer: [Call((), values[link.cut.output])] for layer, link in self._links.items()}
-        return Trace(_floats(values, _outputs(self._quantized)), calls)
+    def trace(self, batch: Batch) -> tuple[Trace, Trace]:
+        values = self._float_session.run(_feeds(self._exact, batch) | self._no_errors)
+        seen = self._quantized_session.run(_feeds(self._quantized, batch))
+        exact = Trace(_floats(values, _outputs(self._exact)), {})
+        quantized = Trace(_floats(seen, _outputs(self._quantized)), {})
+        for layer, link in self._links.items():
+            exact.calls[layer] = [Call(tuple(values[name] for name in link.inputs), values[link.output])]
+            quantized.calls[layer] = [Call((), seen[link.cut.output])]
+        return exact, quantized
 
     def perturb(self, batch: Batch, layer: Layer, errors: Sequence[Array]) -> list[Array]:
-        (error,) = errors
-        feeds = (
-            _feeds(self._exact, batch) | self._no_errors | {_error_input(self._links[layer].output): error}
-        )
-        return _floats(self._float_session.run(feeds, _outputs(self._exact)), _outputs(self._exact))
+        (error,), outputs = errors, _outputs(self._exact)
+        added = self._no_errors | {_error_input(self._links[layer].output): error}
+        return _floats(self._float_session.run(_feeds(self._exact, batch) | added, outputs), outputs)
 
     def simulate(self, layer: Layer, call: Call) -> Simulation:
         cut, session = self._links[layer].cut, self._links[layer].session

@@ -8,31 +8,15 @@ zero point changes no value that they stand for.
 from __future__ import annotations
 
 from functools import partial
-from typing import NamedTuple
 
 import numpy as np
 import onnx_ir as ir
 
+from quantir.accuracy.onnx.layers import QUANTIZED_OPS, Contraction
 from quantir.frontend.onnx.graphs import Builder, literal, name_of, operand
 
-
-class _Codes(NamedTuple):
-    """The inputs that hold each operand's codes and zero point, and the result's zero point."""
-
-    operands: tuple[tuple[int, int], ...]
-    result: int | None = None
-
-
-_OPERATORS = {
-    "ConvInteger": _Codes(((0, 2), (1, 3))),
-    "DynamicQuantizeMatMul": _Codes(((1, 3),)),
-    "MatMulInteger": _Codes(((0, 2), (1, 3))),
-    "MatMulIntegerToFloat": _Codes(((0, 4), (1, 5))),
-    "QAttention": _Codes(((0, 6), (1, 7))),
-    "QGemm": _Codes(((0, 2), (3, 5)), result=8),
-    "QLinearConv": _Codes(((0, 2), (3, 5)), result=7),
-    "QLinearMatMul": _Codes(((0, 2), (3, 5)), result=7),
-}
+_OPERATORS = {name: op for name, op in QUANTIZED_OPS.items() if any(op.zero_points)}
+_OPERATORS["QAttention"] = Contraction("attention", zero_points=(6, 7))
 
 
 def make_codes_unsigned(graph: ir.Graph) -> None:
@@ -50,15 +34,15 @@ def make_codes_unsigned(graph: ir.Graph) -> None:
 
     unsigned, signed = partial(shift, "Add", ir.DataType.UINT8), partial(shift, "Sub", ir.DataType.INT8)
     for node in nodes:
-        codes = _OPERATORS[node.op_type]
-        for position, zero_point in codes.operands:
-            value, given = operand(node, position), operand(node, zero_point)
-            if _is_signed(value) or _is_signed(given):
+        op = _OPERATORS[node.op_type]
+        for position, zero_point in zip(op.operands, op.zero_points, strict=True):
+            value, given = operand(node, position), operand(node, zero_point) if zero_point else None
+            if zero_point and (_is_signed(value) or _is_signed(given)):
                 node.resize_inputs(max(len(node.inputs), zero_point + 1))
                 node.replace_input_with(position, unsigned(value))
                 node.replace_input_with(zero_point, unsigned(given) if given else default_zero_point)
-        if codes.result is not None and _is_signed(given := operand(node, codes.result)):
-            node.replace_input_with(codes.result, unsigned(given))
+        if op.output_scale and _is_signed(given := operand(node, op.output_scale + 1)):
+            node.replace_input_with(op.output_scale + 1, unsigned(given))
             builder.transform(node.outputs[0], signed)
     graph.sort()
 

@@ -20,18 +20,8 @@ from torch import fx
 from quantir.accuracy.pair import Layer
 from quantir.torch_internals import OpOverload
 
-_CONTRACTIONS = {
-    *("linear", "matmul", "mm", "bmm", "addmm", "embedding"),
-    *(
-        "convolution",
-        "conv1d",
-        "conv2d",
-        "conv3d",
-        "conv_transpose1d",
-        "conv_transpose2d",
-        "conv_transpose3d",
-    ),
-}
+_CONTRACTIONS = {"addmm", "bmm", "convolution", "embedding", "linear", "matmul", "mm"}
+_CONTRACTIONS |= {f"{kind}{rank}d" for kind in ("conv", "conv_transpose") for rank in (1, 2, 3)}
 
 
 def _op_name(node: fx.Node) -> str:
@@ -138,10 +128,8 @@ def outline_layers(
             continue
         partner = quantized.contractions[partners[index]]
         end = node if _batch_norm_after(partner) else _batch_norm_after(node) or node
-        (layer, inputs), (partner_layer, partner_inputs) = (
-            exact.cut(node, end),
-            quantized.cut(partner, partner),
-        )
+        layer, inputs = exact.cut(node, end)
+        partner_layer, partner_inputs = quantized.cut(partner, partner)
         if _dtypes(inputs) != _dtypes(partner_inputs):
             notes.append(f"{names[index]} is left out: its quantized form takes other inputs.")
             continue

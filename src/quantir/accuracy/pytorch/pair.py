@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import functools
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from typing import Any
 
@@ -48,7 +48,7 @@ def _call(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> An
     return model(*(value for _, value in named[:positional]), **dict(named[positional:]))
 
 
-def _run(model: nn.Module, batch: Batch, hooks: dict[str, Hook]) -> list[Array]:
+def _run(model: nn.Module, batch: Batch, hooks: Mapping[str, Hook]) -> list[Array]:
     args, kwargs = _tensors(batch)
     with ExitStack() as stack, torch.no_grad():
         for path, hook in hooks.items():
@@ -127,22 +127,16 @@ class TorchPair(Pair):
     def _trace(self, model: nn.Module, batch: Batch, keep_inputs: bool) -> Trace:
         calls: dict[Layer, list[Call]] = {}
 
-        def record(
-            layer: Layer, _: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any
-        ) -> None:
+        def record(layer: Layer, _: nn.Module, args: Any, kwargs: Any, output: torch.Tensor) -> None:
             inputs = pytree.tree_map_only(torch.Tensor, torch.clone, (args, kwargs)) if keep_inputs else ()
             calls.setdefault(layer, []).append(Call(inputs, _to_numpy(output)))
 
-        hooks: dict[str, Hook] = {
-            path: functools.partial(record, layer) for layer, path in self._paths.items()
-        }
+        hooks = {path: functools.partial(record, layer) for layer, path in self._paths.items()}
         return Trace(_run(model, batch, hooks), calls)
 
-    def trace_float(self, batch: Batch) -> Trace:
-        return self._trace(self._float, batch, keep_inputs=True)
-
-    def trace_quantized(self, batch: Batch) -> Trace:
-        return self._trace(self._quantized, batch, keep_inputs=False)
+    def trace(self, batch: Batch) -> tuple[Trace, Trace]:
+        exact = self._trace(self._float, batch, keep_inputs=True)
+        return exact, self._trace(self._quantized, batch, keep_inputs=False)
 
     def perturb(self, batch: Batch, layer: Layer, errors: Sequence[Array]) -> list[Array]:
         remaining = iter(errors)
@@ -165,8 +159,7 @@ class TorchPair(Pair):
 
     def run_compiled(self, layer: Layer, call: Call) -> Array:
         args, kwargs = call.inputs
-        output = compile(self._quantized.get_submodule(self._paths[layer]), args, kwargs, cache=False)(
-            *args, **kwargs
-        )
+        module = self._quantized.get_submodule(self._paths[layer])
+        output = compile(module, args, kwargs, cache=False)(*args, **kwargs)
         # Its own dtype says how closely it can agree with the simulation.
         return _to_numpy(output).astype(numpy_dtype(str(output.dtype).removeprefix("torch.")))
