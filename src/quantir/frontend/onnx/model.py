@@ -110,13 +110,6 @@ def graph_inputs(graph: onnx.GraphProto) -> list[onnx.ValueInfoProto]:
     return [info for info in graph.input if info.name not in initialized]
 
 
-def subgraphs(node: onnx.NodeProto) -> Iterator[onnx.GraphProto]:
-    for attribute in node.attribute:
-        if attribute.HasField("g"):
-            yield attribute.g
-        yield from attribute.graphs
-
-
 def data_locations(proto: onnx.ModelProto) -> dict[str, str]:
     """Each file of external data, relative to the model's folder, and the name of a tensor that it holds."""
     external = (each for each in all_tensors(proto) if each.data_location == each.EXTERNAL)
@@ -133,7 +126,7 @@ def all_tensors(message: Message) -> Iterator[onnx.TensorProto]:
 def names_read(node: onnx.NodeProto) -> set[str]:
     """The node's inputs, and the values that its subgraphs take from outside."""
     names = set(node.input)
-    for graph in subgraphs(node):
+    for graph in (graph for a in node.attribute for graph in ([a.g] if a.HasField("g") else a.graphs)):
         inner = {value.name for value in graph.output}.union(*map(names_read, graph.node))
         inner -= {value.name for value in (*graph.input, *graph.initializer)}
         names |= inner.difference(*(child.output for child in graph.node))

@@ -36,13 +36,8 @@ _ON_SOME_OPS: dict[str, tuple[str | int, ...]] = {
     "fake_quantize_dequantize_moving_average_abs_max": (2, 3, "moving_rate"),  # The running average.
     "gather": ("overwrite",),  # For the gradient.
     "p_norm": ("epsilon",),  # For the gradient.
-    "quantize_linear dequantize_linear": (
-        2,
-        3,
-        4,
-        "moving_rate",
-        "qmin",
-    ),  # Paddle reads no zero point or qmin.
+    # Paddle reads no zero point or qmin.
+    "quantize_linear dequantize_linear": (2, 3, 4, "moving_rate", "qmin"),
     "slice strided_slice": ("infer_flags",),
     "softmax transpose": ("data_format",),
 }

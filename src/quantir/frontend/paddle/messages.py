@@ -8,6 +8,25 @@ from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 
 # Each field is a name, a number, and a type in which "[]" means repeated. Strings are read as bytes,
 # because nothing makes a file's names valid UTF-8.
+ATTRIBUTE_FIELDS = {
+    0: ("int", 3, "int32"),
+    1: ("float", 4, "float"),
+    2: ("string", 5, "bytes"),
+    3: ("ints", 6, "int32[]"),
+    4: ("floats", 7, "float[]"),
+    6: ("bool", 10, "bool"),
+    7: ("bools", 11, "bool[]"),
+    9: ("long", 13, "int64"),
+    11: ("longs", 15, "int64[]"),
+    12: ("doubles", 16, "double[]"),
+    13: ("variable", 17, "bytes"),
+    14: ("variables", 18, "bytes[]"),
+    15: ("double", 19, "double"),
+    16: ("scalar", 20, "Scalar"),
+    17: ("scalars", 21, "Scalar[]"),
+}
+"""The field that holds an attribute's value, by its type code."""
+
 _SCHEMA = {
     "Program": [("blocks", 1, "Block[]"), ("version", 4, "Version")],
     "Version": [("number", 1, "int64")],
@@ -24,45 +43,8 @@ _SCHEMA = {
     ],
     "Slot": [("name", 1, "bytes"), ("variables", 2, "bytes[]")],
     "Scalar": [("bool", 2, "bool"), ("integer", 3, "int64"), ("real", 4, "double")],
-    "Attribute": [
-        ("name", 1, "bytes"),
-        ("type", 2, "int32"),
-        ("int", 3, "int32"),
-        ("float", 4, "float"),
-        ("string", 5, "bytes"),
-        ("ints", 6, "int32[]"),
-        ("floats", 7, "float[]"),
-        ("bool", 10, "bool"),
-        ("bools", 11, "bool[]"),
-        ("long", 13, "int64"),
-        ("longs", 15, "int64[]"),
-        ("doubles", 16, "double[]"),
-        ("variable", 17, "bytes"),
-        ("variables", 18, "bytes[]"),
-        ("double", 19, "double"),
-        ("scalar", 20, "Scalar"),
-        ("scalars", 21, "Scalar[]"),
-    ],
+    "Attribute": [("name", 1, "bytes"), ("type", 2, "int32"), *ATTRIBUTE_FIELDS.values()],
 }
-
-ATTRIBUTE_FIELDS = {
-    0: "int",
-    1: "float",
-    2: "string",
-    3: "ints",
-    4: "floats",
-    6: "bool",
-    7: "bools",
-    9: "long",
-    11: "longs",
-    12: "doubles",
-    13: "variable",
-    14: "variables",
-    15: "double",
-    16: "scalar",
-    17: "scalars",
-}
-"""The field that holds an attribute's value, by its type code."""
 
 DENSE_TENSOR = 7
 

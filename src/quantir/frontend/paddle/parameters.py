@@ -68,12 +68,8 @@ class _Records:
             raise InvalidModelError("its description is corrupt") from error
         dtype, shape = dtype_of(tensor.dtype), tuple(tensor.dims)
         check_size(shape, "it")
-        if (
-            len(declared) > 1
-            and min(declared) >= 0
-            and math.prod(declared) != math.prod(shape)
-            and len(shape) > 1
-        ):
+        is_comparable = min(len(declared), len(shape)) > 1 and min(declared) >= 0
+        if is_comparable and math.prod(declared) != math.prod(shape):
             raise InvalidModelError(
                 f"it has shape {list(shape)}, but the model declares {list(declared)}. "
                 "The file is corrupt, or belongs to another model."

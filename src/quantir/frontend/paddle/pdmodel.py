@@ -12,6 +12,7 @@ import numpy as np
 from google.protobuf.message import DecodeError
 
 from quantir.errors import InvalidModelError
+from quantir.frontend.onnx.model import as_text
 from quantir.frontend.paddle.inert import INERT_SLOTS
 from quantir.frontend.paddle.messages import ATTRIBUTE_FIELDS, DENSE_TENSOR, ProgramMessage
 from quantir.frontend.paddle.program import Input, Op, Operand, Parameter, Program, dtype_of
@@ -42,8 +43,8 @@ def read_pdmodel(data: bytes) -> Program:
         raise InvalidModelError("it is not a Paddle model: it holds no ops")
 
     dense = [variable for variable in blocks[0].variables if variable.type.kind == DENSE_TENSOR]
-    tensors = {_text(variable.name): variable.type.dense.tensor for variable in dense}
-    persistable = {_text(variable.name) for variable in dense if variable.persistable}
+    tensors = {as_text(variable.name): variable.type.dense.tensor for variable in dense}
+    persistable = {as_text(variable.name) for variable in dense if variable.persistable}
     feeds: list[tuple[int, str]] = []
     fetches: list[tuple[int, str]] = []
     ops = []
@@ -68,9 +69,9 @@ def read_pdmodel(data: bytes) -> Program:
 
 class _OpReader:
     def __init__(self, message: Any) -> None:
-        self.type = _text(message.type)
+        self.type = as_text(message.type)
         self.inputs, self.outputs = _slots(message.inputs), _slots(message.outputs)
-        self.attributes = {_text(attribute.name): _attribute(attribute) for attribute in message.attributes}
+        self.attributes = {as_text(attribute.name): _attribute(attribute) for attribute in message.attributes}
 
     def column(self, names: list[str] | None) -> tuple[int, str]:
         """The position and the variable of a feed or a fetch."""
@@ -121,19 +122,19 @@ def _in_slot(slots: Mapping[str, list[str]], slot: str) -> str | list[str] | Non
 
 
 def _slots(messages: Any) -> dict[str, list[str]]:
-    return {_text(slot.name): [_text(name) for name in slot.variables] for slot in messages}
+    return {as_text(slot.name): [as_text(name) for name in slot.variables] for slot in messages}
 
 
 def _attribute(message: Any) -> Any:
-    if (field := ATTRIBUTE_FIELDS.get(message.type)) is None:
+    if message.type not in ATTRIBUTE_FIELDS:
         return _Opaque(message.type)
-    value = getattr(message, field)
+    value = getattr(message, field := ATTRIBUTE_FIELDS[message.type][0])
     if field == "floats":
         return [*map(np.float32, value)]
     if field == "string":
-        return _text(value)
+        return as_text(value)
     if field in ("variable", "variables"):
-        return _Variables([_text(name) for name in ([value] if field == "variable" else value)])
+        return _Variables([as_text(name) for name in ([value] if field == "variable" else value)])
     if field == "scalar":
         return _scalar(value)
     if field == "scalars":
@@ -143,7 +144,3 @@ def _attribute(message: Any) -> Any:
 
 def _scalar(message: Any) -> Any:
     return next((value for _, value in message.ListFields()), 0)
-
-
-def _text(name: bytes) -> str:
-    return name.decode(errors="backslashreplace")

@@ -43,7 +43,7 @@ def read_pir(data: bytes) -> Program:
             elif op.type == "fetch":
                 column = operator.index(op.attributes["col"])
                 fetches.append((column, _string(op.attributes["name"]), _variable(entry["I"][0])))
-            elif op.type != "shadow_output":  # That only gives a value a name.
+            elif op.type.removeprefix("builtin.") != "shadow_output":  # That only gives a value a name.
                 ops.append(op)
     except (ArithmeticError, AttributeError, LookupError, RecursionError, TypeError, ValueError) as error:
         raise InvalidModelError(f"it is corrupt: {place} is malformed ({error!r})") from error
@@ -59,9 +59,7 @@ def _op(entry: Any) -> Op:
     kind = {"0": "builtin.", "1": ""}.get(dialect, f"{dialect}.") + spelling.removesuffix("_")
     scope = _string(attributes.get("struct_name", "")).lstrip("/")
     name = f"{scope}{spelling}{results[0] if results else ''}"
-    return Op(
-        kind.replace("builtin.shadow_output", "shadow_output"), name, spelling, operands, results, attributes
-    )
+    return Op(kind, name, spelling, operands, results, attributes)
 
 
 def _attribute(item: Any) -> Any:

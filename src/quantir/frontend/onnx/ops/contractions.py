@@ -14,11 +14,7 @@ from quantir.graph import DType, Value
 from quantir.graph.casts import cast
 from quantir.graph.contractions import IntConv, IntMatmul, add_bias, convolve, matmul, matrices, outputs_first
 from quantir.graph.movement import along, extend, move_axis, unsqueeze
-from quantir.shape_library import (
-    Window,
-    conv_shape,
-    show,
-)
+from quantir.shape_library import Window, conv_shape, show
 from quantir.shape_library.symbolic import Extent, product
 
 
@@ -68,7 +64,7 @@ def gemm_operands(g: OnnxBuilder, call: Call, a: Value, b: Value) -> tuple[Value
     return (move_axis(g, a, -1, -2) if call.get("transA", 0) and a.rank > 1 else a), b
 
 
-def scaled(g: OnnxBuilder, x: Value, factor: float) -> Value:
+def scaled(x: Value, factor: float) -> Value:
     return x if factor == 1 else x * factor
 
 
@@ -77,7 +73,7 @@ def _gemm(g: OnnxBuilder, call: Call) -> Value:
     result = matmul(g, *gemm_operands(g, call, call[0], call[1]), bool(call.get("transB", 0)))
     if not result.is_float and (alpha % 1 or beta % 1):
         result, bias = cast(g, result, "float64"), bias and cast(g, bias, "float64")
-    result = add_bias(g, scaled(g, result, alpha), scaled(g, bias, beta) if bias and beta else None)
+    result = add_bias(g, scaled(result, alpha), scaled(bias, beta) if bias and beta else None)
     return cast(g, result, call[0].dtype)
 
 

@@ -47,12 +47,9 @@ def _fused_conv(g: OnnxBuilder, call: Call) -> Value:
 
 
 def _fused_gemm(g: OnnxBuilder, call: Call) -> Value:
-    own = {name: call.get(name) for name in call.attributes if not name.startswith("activation")}
-    parameters = {
-        name.removeprefix("activation_"): call.get(name)
-        for name in call.attributes
-        if name.startswith("activation_")
-    }
+    given = {name: call.get(name) for name in call.attributes if name != "activation"}
+    own = {name: given.pop(name) for name in list(given) if not name.startswith("activation_")}
+    parameters = {name.removeprefix("activation_"): value for name, value in given.items()}
     return _activate(g, call, g.op("Gemm", call[0], call[1], call.optional(2), **own), parameters)
 
 
@@ -62,7 +59,7 @@ def _fused_matmul(g: OnnxBuilder, call: Call) -> Value:
         for i, name in enumerate("AB")
     )
     a = move_axis(g, a, -1, -2) if call.get("transA", 0) and a.rank > 1 else a
-    return scaled(g, matmul(g, a, b, bool(call.get("transB", 0)) and b.rank > 1), call.get("alpha", 1))
+    return scaled(matmul(g, a, b, bool(call.get("transB", 0)) and b.rank > 1), call.get("alpha", 1))
 
 
 def _skip_layer_norm(g: OnnxBuilder, call: Call) -> list[Value | None]:
@@ -116,7 +113,7 @@ MICROSOFT_OPERATORS: dict[str, Operator] = {
     "FusedMatMul": _fused_matmul,
     "Gelu": lambda g, call: g.op("Gelu", call[0]),
     "QEmbedLayerNormalization": _quantized_embed_layer_norm,
-    "QuickGelu": lambda g, call: call[0] * g.map("sigmoid", scaled(g, call[0], call.get("alpha", 1.702))),
+    "QuickGelu": lambda g, call: call[0] * g.map("sigmoid", scaled(call[0], call.get("alpha", 1.702))),
     "SkipLayerNormalization": _skip_layer_norm,
     "SkipSimplifiedLayerNormalization": _skip_layer_norm,
 }

@@ -31,7 +31,7 @@ from quantir.shape_library.movement import axes_in, axis_in
 from quantir.shape_library.symbolic import Extent, at_most, maximum, product
 
 
-def flat_index(g: OnnxBuilder, indices: Sequence[Value], sizes: Sequence[Extent]) -> Value:
+def flat_index(indices: Sequence[Value], sizes: Sequence[Extent]) -> Value:
     """The position in row-major order, from the index on each axis."""
     index = indices[0]
     for coordinate, size in zip(indices[1:], sizes[1:], strict=True):
@@ -39,7 +39,7 @@ def flat_index(g: OnnxBuilder, indices: Sequence[Value], sizes: Sequence[Extent]
     return index
 
 
-def coordinates_of(g: OnnxBuilder, flat: Value, sizes: Sequence[Extent]) -> list[Value]:
+def coordinates_of(flat: Value, sizes: Sequence[Extent]) -> list[Value]:
     """The index on each axis, of positions in row-major order."""
     return [flat / product(list(sizes[axis + 1 :])) % size for axis, size in enumerate(sizes)]
 

@@ -13,12 +13,7 @@ from quantir.graph import Value
 from quantir.graph.builder import MAX_ELEMENTS
 from quantir.graph.movement import concatenate, narrow, split, squeeze, tile, transpose, unsqueeze
 from quantir.shape_library import show
-from quantir.shape_library.movement import (
-    axes_in,
-    axis_in,
-    reshape_shape,
-    slice_range,
-)
+from quantir.shape_library.movement import axes_in, axis_in, reshape_shape, slice_range
 from quantir.shape_library.symbolic import Extent, maximum, product
 
 

@@ -63,7 +63,7 @@ def _conv(g: OnnxBuilder, call: Call) -> Value:
 def _gemm(g: OnnxBuilder, call: Call) -> Value:
     a, b = gemm_operands(g, call, call[0], call[3])
     sums = int_matmul(g, a, b, call[2], call[5], transpose_rhs=bool(call.get("transB", 0)))
-    result = rescale(g, sums, scaled(g, call[1], call.get("alpha", 1)), call[4], call.optional(6))
+    result = rescale(g, sums, scaled(call[1], call.get("alpha", 1)), call[4], call.optional(6))
     return result if call.optional(7) is None else _codes(g, result, call, 7, a.dtype)
 
 

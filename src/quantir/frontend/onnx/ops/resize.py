@@ -159,7 +159,7 @@ def _grid_sample(g: OnnxBuilder, call: Call) -> Value | list[Value]:
     flat, terms = g.reshape(x, [batch, channels, product(sizes)]), []
     for corner in itertools.product(*axes):
         positions, weights, exist = zip(*corner, strict=True)
-        index = g.broadcast(flat_index(g, positions, sizes), [batch, channels, points.shape[2]])
+        index = g.broadcast(flat_index(positions, sizes), [batch, channels, points.shape[2]])
         read = take_along(g, flat, index, 2)
         if mode != "nearest":
             read = read * cast(g, functools.reduce(operator.mul, weights), x.dtype)

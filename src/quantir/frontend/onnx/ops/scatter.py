@@ -52,7 +52,7 @@ def _non_zero(g: OnnxBuilder, call: Call) -> Value:
     slots = running_sum(g, chosen, 0) * chosen
     found = put_along(g, g.broadcast(g.constant(0), [x.count + 1]), g.iota(x.count), slots, 0)
     flat = along(g, narrow(g, found, 0, 1, count), 1, 2)
-    return concatenate(g, coordinates_of(g, flat, x.shape) or [narrow(g, flat, 0, 0, 0)], 0)
+    return concatenate(g, coordinates_of(flat, x.shape) or [narrow(g, flat, 0, 0, 0)], 0)
 
 
 OPERATORS: dict[str, Operator] = {

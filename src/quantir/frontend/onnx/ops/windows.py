@@ -89,7 +89,7 @@ def _max_pool(g: OnnxBuilder, call: Call) -> list[Value]:
         return [maxima]
     sizes, first = x.shape[2:], positions_of_maxima(g, x, maxima, axes, last_nan=False)
     if column_major:
-        first = flat_index(g, coordinates_of(g, first, sizes)[::-1], sizes[::-1])
+        first = flat_index(coordinates_of(first, sizes)[::-1], sizes[::-1])
     planes = g.reshape(g.iota(product(x.shape[:2])), [*x.shape[:2], *[1] * len(axes)])
     return [maxima, planes * product(sizes) + first]
 
@@ -109,10 +109,8 @@ def _local_response_norm(g: OnnxBuilder, call: Call) -> Value:
     x, size = widened(g, call[0]), call.need("size")
     squares = g.reshape(x * x, [x.shape[0], 1, x.shape[1], product(x.shape[2:])])
     axes = [Axis(x.shape[1], size, low=(size - 1) // 2, high=size // 2), Axis(squares.shape[3], 1)]
-    base = g.reshape(pool(g, "add", squares, axes) / size, x.shape) * call.get("alpha", 1e-4) + call.get(
-        "bias", 1
-    )
-    return cast(g, x / g.op("Pow", base, call.get("beta", 0.75)), call[0].dtype)
+    base = g.reshape(pool(g, "add", squares, axes) / size, x.shape) * call.get("alpha", 1e-4)
+    return cast(g, x / g.op("Pow", base + call.get("bias", 1), call.get("beta", 0.75)), call[0].dtype)
 
 
 def _short_time_fourier(g: OnnxBuilder, call: Call) -> Value | Sequence[Value]:

@@ -21,23 +21,9 @@ _REAL = ("cos", "erf", "exp", "log", "reciprocal", "sigmoid", "sin", "sqrt", "ta
 _PADDLE_2_EQUAL = 1e-8
 """Paddle 2 takes floats that are this close for equal."""
 
-_BINARY = {
-    "add": "Add",
-    "divide": "Div",
-    "elementwise_pow": "Pow",
-    "greater_equal": "GreaterOrEqual",
-    "greater_than": "Greater",
-    "less_equal": "LessOrEqual",
-    "less_than": "Less",
-    "logical_and": "And",
-    "logical_or": "Or",
-    "logical_xor": "Xor",
-    "maximum": "Max",
-    "minimum": "Min",
-    "multiply": "Mul",
-    "remainder": "Mod",
-    "subtract": "Sub",
-}
+_BINARY = """add greater_equal greater_than less_equal less_than logical_and logical_or logical_xor maximum
+    minimum multiply subtract"""
+_AS_IN_ONNX = {"divide": "Div", "elementwise_pow": "Pow", "remainder": "Mod"}
 
 
 def _aligned(g: OnnxBuilder, call: Call) -> list[Value]:
@@ -60,6 +46,10 @@ def _unary(g: OnnxBuilder, call: Call) -> Value:
     elif call.op in _REAL and not x.is_float:
         x = cast(g, x, "float32")
     return g.op(_UNARY[call.op], x)
+
+
+def _binary(g: OnnxBuilder, call: Call) -> Value:
+    return g.map(call.op.removeprefix("logical_").removesuffix("_than"), *_aligned(g, call))
 
 
 def _equal(g: OnnxBuilder, call: Call) -> Value:
@@ -134,7 +124,8 @@ def _prelu(g: OnnxBuilder, call: Call) -> Value:
 
 OPERATORS: dict[str, Operator] = {
     **dict.fromkeys(_UNARY, _unary),
-    **dict.fromkeys(_BINARY, lambda g, call: g.op(_BINARY[call.op], *_aligned(g, call))),
+    **dict.fromkeys(_BINARY.split(), _binary),
+    **dict.fromkeys(_AS_IN_ONNX, lambda g, call: g.op(_AS_IN_ONNX[call.op], *_aligned(g, call))),
     "add_n": lambda g, call: g.op("Sum", *tensors(call, 0) or [call[0]]),
     "cast": lambda g, call: cast(g, call[0], dtype_of(call.need("dtype"))),
     "clip": _clip,

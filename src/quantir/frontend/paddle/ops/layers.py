@@ -18,15 +18,8 @@ from quantir.graph.normalization import affine, normalize_groups
 from quantir.shape_library.movement import axis_in
 from quantir.shape_library.symbolic import product
 
-_REDUCTIONS = {
-    "all": "Min",
-    "any": "Max",
-    "max": "Max",
-    "mean": "Mean",
-    "min": "Min",
-    "prod": "Prod",
-    "sum": "Sum",
-}
+_REDUCTIONS = {name: name.capitalize() for name in ("max", "mean", "min", "prod", "sum")}
+_REDUCTIONS |= {"all": "Min", "any": "Max"}
 
 
 def _matmul(g: OnnxBuilder, call: Call) -> Value:
@@ -34,7 +27,7 @@ def _matmul(g: OnnxBuilder, call: Call) -> Value:
     x, y = call[0], call[1]
     if call.get("transpose_x") and x.rank > 1:
         x = move_axis(g, x, -1, -2)
-    return scaled(g, matmul(g, x, y, bool(call.get("transpose_y")) and y.rank > 1), call.get("alpha", 1))
+    return scaled(matmul(g, x, y, bool(call.get("transpose_y")) and y.rank > 1), call.get("alpha", 1))
 
 
 def _matmul_with_flatten(g: OnnxBuilder, call: Call) -> Value:

@@ -57,11 +57,8 @@ def _flatten(g: OnnxBuilder, call: Call) -> Value:
 def _squeeze(g: OnnxBuilder, call: Call) -> Value:
     """An axis whose size is not 1 stays. A dynamic one that is named has to be 1."""
     x, named = call[0], integers(g, call, 1, "axes")
-    if not named:
-        return squeeze(g, x, [i for i, size in enumerate(x.shape) if size == 1])
-    return squeeze(
-        g, x, [i for i in axes_in(named, x.rank) if x.shape[i] == 1 or not isinstance(x.shape[i], int)]
-    )
+    dropped = [i for i in axes_in(named, x.rank) if x.shape[i] == 1 or not isinstance(x.shape[i], int)]
+    return squeeze(g, x, dropped if named else [i for i, size in enumerate(x.shape) if size == 1])
 
 
 def _unsqueeze(g: OnnxBuilder, call: Call) -> Value:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from quantir.errors import InvalidModelError, UnsupportedError
+from quantir.errors import InvalidModelError
 from quantir.frontend.calls import Call
 from quantir.frontend.onnx.builder import OnnxBuilder, Operator
 from quantir.frontend.paddle.program import dtype_of
@@ -30,11 +30,7 @@ def sizes(g: OnnxBuilder, call: Call, index: int) -> list[Extent]:
 
 
 def integers(g: OnnxBuilder, call: Call, index: int, what: str) -> list[int]:
-    given = sizes(g, call, index)
-    known = [size for size in given if isinstance(size, int)]
-    if len(known) < len(given):
-        raise UnsupportedError(f"its {what} must not depend on the model's inputs")
-    return known
+    return g.integers(g.holding(sizes(g, call, index)), what)
 
 
 def axis(g: OnnxBuilder, call: Call, index: int) -> int:
