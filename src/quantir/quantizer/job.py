@@ -69,8 +69,13 @@ class Job:
     @contextlib.contextmanager
     def staging(self) -> Iterator[Path]:
         """An empty folder for the output. What is not moved out of it is removed."""
-        with tempfile.TemporaryDirectory(prefix=".", suffix=PARTIAL_SUFFIX, dir=self.folder) as folder:
-            yield Path(folder)
+        folder = self.path("output")
+        shutil.rmtree(folder, ignore_errors=True)
+        folder.mkdir()
+        try:
+            yield folder
+        finally:
+            shutil.rmtree(folder, ignore_errors=True)
 
 
 def fingerprint(*parts: object, tensors: Iterable[LazyTensor] = ()) -> str:

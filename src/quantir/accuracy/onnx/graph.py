@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import copy
+
 import onnx
 import onnx_ir as ir
 from onnx import numpy_helper
@@ -15,9 +17,7 @@ from quantir.quantizer.onnx import session
 
 
 def load_model(source: ModelSource) -> ir.Model:
-    model = read_model(source)
-    proto = onnx.ModelProto()
-    proto.CopyFrom(model.proto)
+    proto, folder = read_model(copy.deepcopy(source) if isinstance(source, onnx.ModelProto) else source)
     external = [each for each in all_tensors(proto) if each.data_location == each.EXTERNAL]
     if (size := sum(map(stored_bytes, external))) >= MAX_FILE_BYTES:
         raise UnsupportedError(
@@ -25,7 +25,7 @@ def load_model(source: ModelSource) -> ir.Model:
             "Compare a part of it, cut out with onnx.utils.extract_model."
         )
     for tensor in external:
-        tensor.CopyFrom(numpy_helper.from_array(open_tensor(tensor, model.folder)(), tensor.name))
+        tensor.CopyFrom(numpy_helper.from_array(open_tensor(tensor, folder)(), tensor.name))
     set_sorted_nodes(proto.graph, proto.graph.node)
     return deserialize(proto)
 

@@ -25,14 +25,14 @@ class OnnxBuilder(Builder):
 
     def __init__(self, translate: Callable[[Call], Sequence[Any]], emitter: Emitter | None) -> None:
         super().__init__(emitter)
-        self._translate = translate
+        self.translate = translate
         self._node = ""
 
     def op(self, name: str, *inputs: Value | float | None, **attributes: Any) -> Value:
         """A standard operator's first result. A number takes the dtype of the last tensor input."""
         dtype = next(value.dtype for value in reversed(inputs) if isinstance(value, Value))
         values = [v if v is None or isinstance(v, Value) else self.constant(v, dtype) for v in inputs]
-        result: Value = self._translate(Call("", name, OPSET, values, attributes))[0]
+        result: Value = self.translate(Call("", name, OPSET, values, attributes))[0]
         return result
 
     @contextmanager

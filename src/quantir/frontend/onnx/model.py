@@ -7,10 +7,9 @@ import heapq
 import os
 from collections.abc import Container, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
 from io import BufferedReader
 from pathlib import Path
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import onnx
 from google.protobuf.message import DecodeError, Message
@@ -25,8 +24,7 @@ OLDEST_OPSET = 7
 MAX_FILE_BYTES = 2**31  # Protobuf's own limit.
 
 
-@dataclass(frozen=True)
-class Model:
+class Model(NamedTuple):
     proto: onnx.ModelProto
     folder: DataFolder | None
 

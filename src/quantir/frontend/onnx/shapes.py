@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import os
 from collections.abc import Mapping, Sequence
 
@@ -36,16 +37,11 @@ def shapes_of(
 ) -> dict[str, TensorSpec]:
     translated = translate_model(model, input_shapes, strict=strict)
     renamed = {str(size): name for name, size in translated.sizes.items() if not isinstance(size, int)}
-    return {
-        as_text(name): TensorSpec(
-            as_text(name),
-            value.dtype.name,
-            tuple(
-                size if isinstance(size, int) else renamed.get(str(size), str(size)) for size in value.shape
-            ),
-        )
-        for name, value in translated.values.items()
-    }
+    specs = {}
+    for name, value in translated.values.items():
+        shape = (size if isinstance(size, int) else renamed.get(str(size), str(size)) for size in value.shape)
+        specs[as_text(name)] = TensorSpec(as_text(name), value.dtype.name, tuple(shape))
+    return specs
 
 
 def value_info(spec: TensorSpec) -> onnx.ValueInfoProto:
@@ -55,8 +51,7 @@ def value_info(spec: TensorSpec) -> onnx.ValueInfoProto:
 
 def annotated(model: onnx.ModelProto, specs: Mapping[str, TensorSpec]) -> onnx.ModelProto:
     """A copy of the model that declares `specs` for its inputs, its outputs and all values between."""
-    result = onnx.ModelProto()
-    result.CopyFrom(model)
+    result = copy.deepcopy(model)
     graph = result.graph
     for info in (*graph.input, *graph.output):
         info.type.CopyFrom(value_info(specs[as_text(info.name)]).type)

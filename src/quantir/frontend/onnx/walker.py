@@ -83,9 +83,9 @@ def translate_model(
     return Translated(inputs, outputs, values, sizes)
 
 
-def new_builder(emitter: Emitter | None) -> OnnxBuilder:
-    """A builder that knows the standard operators, for a frontend that translates into them."""
-    return _Walker(Model(onnx.ModelProto(), None), {}, True, emitter).builder
+def new_builder(operators: Operators, emitter: Emitter | None) -> OnnxBuilder:
+    """A builder for another frontend, whose `operators` may call the standard ones."""
+    return _Walker(Model(onnx.ModelProto(), None), operators, True, emitter).builder
 
 
 def _declared(info: onnx.ValueInfoProto) -> Declared:

@@ -77,7 +77,7 @@ def translate_program(
     shapes: Mapping[str, Sequence[int]],
     emitter: Emitter | None = None,
 ) -> Translated:
-    g, translations = new_builder(emitter), operators()
+    g = new_builder({("paddle", name): each for name, each in operators().items()}, emitter)
     declared = [
         (item.name, item.dtype, [UNKNOWN if n == -1 else n for n in item.shape]) for item in program.inputs
     ]
@@ -95,9 +95,7 @@ def translate_program(
                     f"its input {op.stray_slots[0]!r} is not supported. Export the model without it."
                 )
             acknowledge_inert(call)
-            results = translations[op.type](g, call)
-            call.check_read()
-            scope.write(op, [results] if isinstance(results, Value) else results)
+            scope.write(op, g.translate(call))
 
     outputs = [(name, scope.read(variable)) for name, variable in program.outputs]
     for name, value in outputs:

@@ -1,5 +1,6 @@
 """An ONNX model as its graph and, apart from that, the bytes of its large initializers."""
 
+import copy
 import io
 import math
 from collections.abc import Iterable, Sequence
@@ -26,7 +27,7 @@ from quantir.frontend.huggingface.tensors import (
 )
 from quantir.frontend.onnx.graphs import deserialize, set_sorted_nodes
 from quantir.frontend.onnx.model import all_tensors, as_text, domain_of, graph_inputs, opsets_of, read_model
-from quantir.frontend.onnx.tensors import Array, DataFolder, dtype_of, locate, open_tensor, point_to
+from quantir.frontend.onnx.tensors import DataFolder, dtype_of, locate, open_tensor, point_to
 from quantir.frontend.onnx.wire import LARGE_BYTES, write_with_weights
 from quantir.quantizer.job import Job, inherit_permissions
 
@@ -61,10 +62,6 @@ class Graph:
             return replace(stored, shape=shape, dtype=dtype)
         return read(stored).view(dtype).view(shape) if math.prod(shape) else torch.empty(shape, dtype=dtype)
 
-    def array(self, name: str, tensor: ir.TensorProtocol) -> Array:
-        contents = as_bytes(read(self.data[name]))
-        return np.frombuffer(contents, tensor.dtype.numpy()).reshape(tensor.shape.numpy())
-
     def chunks(self) -> dict[str, Iterable[memoryview]]:
         return {name: map(as_bytes, row_chunks(contents)) for name, contents in self.data.items()}
 
@@ -89,9 +86,8 @@ def _place(tensor: TensorProto, contents: LazyTensor, data: dict[str, LazyTensor
 
 def open_graph(source: onnx.ModelProto | Path, opset: int) -> Graph:
     """Read the model without its weights, and bring it up to at least `opset`."""
-    original, model = read_model(source), onnx.ModelProto()
-    model.CopyFrom(original.proto)
     files = [source] if isinstance(source, Path) else []
+    model, folder = read_model(source if files else copy.deepcopy(source))
     if model.functions:
         model = onnx.inliner.inline_local_functions(model, convert_version=True)
     _lift_constants(model.graph)
@@ -101,7 +97,7 @@ def open_graph(source: onnx.ModelProto | Path, opset: int) -> Graph:
     for position, tensor in enumerate([*model.graph.initializer, *nested]):
         if tensor.data_type == TensorProto.STRING:
             continue
-        contents = _bytes_of(tensor, original.folder)
+        contents = _bytes_of(tensor, folder)
         if isinstance(contents, FileTensor) and contents.path not in (*files, files[0].resolve()):
             files.append(contents.path)
         if position < len(model.graph.initializer):

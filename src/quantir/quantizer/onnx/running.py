@@ -14,6 +14,7 @@ import torch
 
 from quantir.arithmetic import Array
 from quantir.errors import InvalidModelError, UnsupportedError
+from quantir.frontend.huggingface.tensors import as_bytes, read
 from quantir.frontend.onnx.graphs import constant_values, name_of, required_inputs, submodel, values_read
 from quantir.frontend.onnx.shapes import infer_shapes, value_info
 from quantir.quantizer.calibration import Batch
@@ -64,10 +65,8 @@ def calibrate(
         job.progress(f"Calibrating block {number + 1} of {len(blocks)}")
         nodes, here = flow[block.start : block.stop], list(filter(None, layers[block.start : block.stop]))
         made = {name_of(value): value for node in nodes for value in node.outputs}
-        read = {
-            name_of(value): value for node in nodes for value in values_read(node) if value not in constants
-        }
-        inputs = [name for name in read if name not in made]
+        used = {name_of(v): v for node in nodes for v in values_read(node) if v not in constants}
+        inputs = [name for name in used if name not in made]
         handed_on = [name for name, value in made.items() if last_read.get(value, -1) >= block.stop]
         wanted = [name for name in (*handed_on, *(name_of(site.activation) for site in here)) if name in made]
         run = _runner(graph, submodel(model, inputs, wanted)) if wanted else None
@@ -87,7 +86,7 @@ def calibrate(
         release_memory()
         yield observer.statistics
         job.finish_blocks(number + 1)
-        for name in (name for name, value in read.items() if last_read[value] < block.stop):
+        for name in (name for name, value in used.items() if last_read[value] < block.stop):
             for position in range(len(batches)):
                 job.path(name, position).unlink(missing_ok=True)
 
@@ -129,7 +128,8 @@ def _runner(graph: Graph, block: ir.Model) -> Callable[[dict[str, Array]], dict[
     for name, value in list(block.graph.initializers.items()):
         if isinstance(tensor := value.const_value, ir.ExternalTensor):
             dtype = _widened(tensor.dtype)
-            weights[name] = graph.array(name, tensor).astype(dtype.numpy(), copy=False)
+            stored = np.frombuffer(as_bytes(read(graph.data[name])), tensor.dtype.numpy())
+            weights[name] = stored.reshape(tensor.shape.numpy()).astype(dtype.numpy(), copy=False)
             value.type, value.shape = ir.TensorType(dtype), tensor.shape
             block.graph.inputs.append(block.graph.initializers.pop(name))
     session = Session(block, torch.get_num_threads(), UnsupportedError)

@@ -99,14 +99,11 @@ def _intercepting(model: nn.Module, intercept: Interceptor) -> Iterator[None]:
         finally:
             inside = False
 
-    blocks = {block: (name, block.forward) for name, block in _find_blocks(model)}
-    for block, (name, real) in blocks.items():
-        block.forward = functools.partial(forward, name, real)
-    try:
+    with contextlib.ExitStack() as restoring:
+        for block, name in {block: name for name, block in _find_blocks(model)}.items():
+            restoring.callback(setattr, block, "forward", block.forward)
+            block.forward = functools.partial(forward, name, block.forward)
         yield
-    finally:
-        for block, (_, real) in blocks.items():
-            block.forward = real
 
 
 def _trace(runner: Runner, layers: Sequence[Layer], batch: Batch) -> list[Call]:
