@@ -22,7 +22,7 @@ from quantir import extras
 from quantir.arithmetic import numpy_dtype
 from quantir.errors import Error, InvalidModelError, UnsupportedError
 from quantir.frontend.torch.dtypes import name_of as dtype_name
-from quantir.frontend.torch.schemas import split
+from quantir.frontend.torch.schemas import decoded, split
 from quantir.ir import bridge, constants
 from quantir.ir.locations import describe, source_line
 from quantir.ir.traversal import torch_name
@@ -32,14 +32,6 @@ from quantir.torch_internals import has_kernel, register_quantized_decomposed_op
 aten, decomposed = torch.ops.aten, torch.ops.quantized_decomposed
 
 _DTYPES = {text: dtype for dtype, text in fx_importer.TORCH_DTYPE_TO_MLIR_TYPE_ASM.items()}
-_ENUMERATIONS = {
-    name: {number: member for member, number in table.items()}
-    for name, table in [
-        ("ScalarType", fx_importer.TORCH_DTYPE_TO_INT),
-        ("MemoryFormat", fx_importer.TORCH_MEMORY_FORMAT_TO_INT),
-        ("Layout", fx_importer.TORCH_LAYOUT_TO_INT),
-    ]
-}
 _CODES = {12: torch.int8, 13: torch.uint8, 14: torch.int32}
 """The codes of qint8, quint8 and qint32, by their numbers in C++."""
 
@@ -139,7 +131,7 @@ class _Reader:
         parameters = schema(target).arguments
         if len(operands) != len(parameters):
             raise InvalidModelError(f"it has {len(operands)} operands, but takes {len(parameters)}")
-        args, kwargs = split(target, list(map(_member, parameters, operands)))
+        args, kwargs = split(target, list(map(decoded, parameters, operands)))
         return self.call(target, *args, **kwargs)
 
     def _literal(self, op: ir.OpView) -> Any:
@@ -160,12 +152,6 @@ def _overload(name: str) -> Any:
     if not rest or not has_kernel(f"{namespace}::{rest}"):
         return None
     return operator.attrgetter(name if "." in rest else f"{name}.default")(torch.ops)
-
-
-def _member(parameter: Any, operand: Any) -> Any:
-    """The dialect gives dtypes, layouts and memory formats as the numbers of C++ enumerations."""
-    kind = str(parameter.real_type).removeprefix("Optional[").removesuffix("]")
-    return _ENUMERATIONS[kind][operand] if kind in _ENUMERATIONS and operand is not None else operand
 
 
 @dataclass(frozen=True)

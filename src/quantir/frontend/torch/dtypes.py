@@ -1,10 +1,12 @@
-"""PyTorch's dtypes, and NumPy's for them."""
+"""PyTorch's dtypes, NumPy's for them, and the promotions that rules make so that an op sees one dtype."""
 
 from __future__ import annotations
 
 import functools
+from typing import Any
 
 import torch
+from torch import Tensor
 
 from quantir.arithmetic import Array, numpy_dtype
 from quantir.errors import UnsupportedError
@@ -51,7 +53,21 @@ def compute_dtype(dtype: torch.dtype) -> torch.dtype:
     return torch.float32 if dtype in HALF or dtype in FLOAT8 else dtype
 
 
-def to_array(tensor: torch.Tensor) -> Array:
+def as_dtype(operand: Any, dtype: torch.dtype) -> Tensor:
+    """A tensor or number as a tensor of `dtype`, or for a float8 as float32."""
+    if not isinstance(operand, Tensor):
+        operand = torch.scalar_tensor(operand, dtype=dtype)
+    elif operand.dtype != dtype:
+        operand = operand.to(dtype)
+    return operand.float() if dtype in FLOAT8 else operand
+
+
+def as_real(x: Tensor) -> Tensor:
+    """The operand of a function such as `exp`, whose result is a float whatever it is given."""
+    return x if x.is_floating_point() else x.to(torch.get_default_dtype())
+
+
+def to_array(tensor: Tensor) -> Array:
     """The tensor's memory as an array."""
     dtype = to_numpy(tensor.dtype)
     return tensor.view(SIGNED[dtype.itemsize]).numpy().view(dtype)

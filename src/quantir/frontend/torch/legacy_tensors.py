@@ -18,7 +18,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from quantir.errors import UnsupportedError
-from quantir.frontend.torch.rules.quantized_tensors import int_repr
+from quantir.frontend.torch.rules.own_ops import int_repr
 from quantir.torch_internals import is_quantized_op, pytree
 
 _CODES = {torch.quint8: torch.uint8, torch.qint8: torch.int8}

@@ -8,25 +8,32 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch_mlir.extras.fx_importer import TORCH_DTYPE_TO_INT
+from torch_mlir.extras import fx_importer
 
 from quantir.errors import UnsupportedError
 from quantir.torch_internals import OpOverload, schema
 
-_DTYPES = {number: dtype for dtype, number in TORCH_DTYPE_TO_INT.items()}
+_ENUMERATIONS = {
+    "ScalarType": fx_importer.TORCH_DTYPE_TO_INT,
+    "MemoryFormat": fx_importer.TORCH_MEMORY_FORMAT_TO_INT,
+    "Layout": fx_importer.TORCH_LAYOUT_TO_INT,
+}
+
+
+def decoded(parameter: Any, value: Any) -> Any:
+    """Schemas and the torch dialect give dtypes, layouts and memory formats as C++ numbers them."""
+    numbers = _ENUMERATIONS.get(str(parameter.real_type).removeprefix("Optional[").removesuffix("]"))
+    return {n: member for member, n in numbers.items()}[value] if numbers and value is not None else value
 
 
 @functools.cache
 def _parameters(op: OpOverload) -> list[tuple[str, bool, Any]]:
-    return [(p.name, p.kwarg_only, _default(p)) for p in schema(op).arguments]
+    return [(p.name, p.kwarg_only, decoded(p, p.default_value)) for p in schema(op).arguments]
 
 
-def _default(parameter: Any) -> Any:
-    """Schemas give dtypes and memory formats as the numbers of C++ enumerations."""
-    value, kind = parameter.default_value, str(parameter.real_type)
-    if isinstance(value, int) and "ScalarType" in kind:
-        return _DTYPES[value]
-    return torch.contiguous_format if isinstance(value, int) and "MemoryFormat" in kind else value
+def keywords(op: OpOverload) -> list[str]:
+    """The names of the op's arguments. A tensor that comes first is `x`, whatever the schema calls it."""
+    return [p.name if i or str(p.type) != "Tensor" else "x" for i, p in enumerate(schema(op).arguments)]
 
 
 def bind(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:

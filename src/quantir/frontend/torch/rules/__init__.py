@@ -1,54 +1,14 @@
 """A rule for each op that is not left to PyTorch's decompositions, by family."""
 
-from quantir.frontend.torch.rules import (
-    affine,
-    casts,
-    contractions,
-    creation,
-    decomposed,
-    division,
-    elementwise,
-    error_functions,
-    fake_quantize,
-    indexing,
-    interpolation,
-    losses,
-    movement,
-    narrow,
-    normalization,
-    pooling,
-    quantized_matmuls,
-    quantized_tensors,
-    recurrent,
-    reductions,
-    scatters,
-)
+import importlib
 
-FAMILIES = tuple(
-    family.rules
-    for family in (
-        fake_quantize,
-        decomposed,
-        quantized_tensors,
-        affine,
-        narrow,
-        quantized_matmuls,
-        casts,
-        contractions,
-        recurrent,
-        normalization,
-        pooling,
-        interpolation,
-        losses,
-        elementwise,
-        division,
-        error_functions,
-        reductions,
-        movement,
-        indexing,
-        scatters,
-        creation,
-    )
-)
+_MODULES = """
+    fake_quantize decomposed affine own_ops quantized_matmuls casts
+    contractions recurrent normalization pooling interpolation losses
+    elementwise division error_functions reductions movement indexing scatters creation
+"""
+
+FAMILIES = tuple(importlib.import_module(f"{__name__}.{name}").rules for name in _MODULES.split())
+"""In the order of the page of supported ops."""
 
 RULES = {name: rule for family in FAMILIES for name, rule in family.by_name.items()}

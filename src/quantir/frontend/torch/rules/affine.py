@@ -4,17 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from quantir.arithmetic import Scheme
-from quantir.arithmetic.scheme import Precision
 from quantir.errors import ShapeError
 from quantir.frontend.torch.dtypes import FLOAT8, name_of
 from quantir.frontend.torch.rules import quantization
-from quantir.frontend.torch.rules.quantization import Parameters
+from quantir.frontend.torch.rules.quantization import Parameters, precision
 from quantir.frontend.torch.rules.table import Rules
 from quantir.frontend.torch.symbols import Size, same
 from quantir.frontend.torch.tracer import Tracer
@@ -22,10 +21,6 @@ from quantir.frontend.torch.tracer import Tracer
 rules = Rules("torchao", folds=False)
 
 _SUB_BYTE = {getattr(torch, f"uint{bits}"): (0, 2**bits - 1) for bits in range(1, 8)}
-
-
-def precision(dtype: torch.dtype) -> Precision:
-    return cast(Precision, name_of(dtype))
 
 
 def quantize_promoted(
@@ -41,15 +36,7 @@ def quantize_promoted(
     scheme = Scheme(
         storage, low, high, scaling, zero_point_first=first, nan="zero", precision=precision(wide)
     )
-    return quantization.quantize(t, x, parameters, scheme, getattr(torch, storage)).to(dtype)
-
-
-def dequantize_in(
-    t: Tracer, codes: Tensor, parameters: Parameters, wide: torch.dtype, dtype: torch.dtype
-) -> Tensor:
-    """Multiply in `wide`, and round the product to `dtype`."""
-    scheme = Scheme(name_of(codes.dtype), scaling="reciprocal", precision=precision(wide))
-    return quantization.dequantize(t, codes, parameters, scheme, dtype)
+    return quantization.quantize(t, x, parameters, scheme).to(dtype)
 
 
 def _block(x: Tensor, block_size: Sequence[Size]) -> list[int]:
@@ -74,34 +61,24 @@ def quantize_affine(t: Tracer, x: Tensor, block_size: list[Size], scale: Tensor,
 def dequantize_affine(t: Tracer, codes: Tensor, block_size: list[Size], scale: Tensor, *rest: Any) -> Tensor:
     zero_point, *_, dtype = rest
     parameters = Parameters(scale, zero_point, _block(codes, block_size))
-    return dequantize_in(t, codes, parameters, torch.promote_types(dtype, scale.dtype), dtype)
+    return quantization.dequantize(t, codes, parameters, dtype, torch.promote_types(dtype, scale.dtype))
 
 
-@rules("torchao.choose_qparams_affine")
-def choose_qparams_affine(t: Tracer, *arguments: Any) -> Any:
-    return t.decompose(torch.ops.torchao.choose_qparams_affine.default, arguments)
-
-
-@rules("torchao.choose_scale_float8")
-def choose_scale_float8(t: Tracer, *arguments: Any) -> Any:
-    return t.decompose(torch.ops.torchao.choose_scale_float8.default, arguments)
-
-
-def by_shape(x: Tensor, scale: Tensor) -> Parameters:
+def by_shape(x: Tensor, scale: Tensor, zero_point: Tensor | None = None) -> Parameters:
     """Scales that broadcast to `x`, or that each cover an equal part of an axis."""
     counts = [*[1] * (x.ndim - scale.ndim), *scale.shape][max(scale.ndim - x.ndim, 0) :]
     block = [
         0 if same(count, 1) else 1 if same(count, size) else int(size // count)
         for size, count in zip(x.shape, counts, strict=True)
     ]
-    return Parameters(scale, None, block)
+    return Parameters(scale, zero_point, block)
 
 
 @rules("torchao.quantize_affine_float8_non_decomposed")
 def quantize_float8(t: Tracer, x: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
-    return quantization.quantize(t, x, by_shape(x, scale), Scheme(name_of(dtype)), dtype)
+    return quantization.quantize(t, x, by_shape(x, scale), Scheme(name_of(dtype)))
 
 
 @rules("torchao.dequantize_affine_float8_non_decomposed")
 def dequantize_float8(t: Tracer, codes: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
-    return quantization.dequantize(t, codes, by_shape(codes, scale), Scheme(name_of(codes.dtype)), dtype)
+    return quantization.dequantize(t, codes, by_shape(codes, scale), dtype)

@@ -16,8 +16,10 @@ from quantir.graph.elementwise import Bitcast
 rules = Rules("Casts")
 
 
-@rules("aten._to_copy", "aten.to.dtype", "aten.to.dtype_layout", "prims.convert_element_type")
-def cast(t: Tracer, x: Tensor, dtype: torch.dtype | None, *_: Any) -> Tensor:
+@rules.by_keyword("aten._to_copy", "aten.to.dtype", "aten.to.dtype_layout", "aten.to.device")
+@rules.by_keyword("aten.to.other", "aten.type_as", "prims.convert_element_type")
+def cast(t: Tracer, x: Tensor, dtype: torch.dtype | None = None, other: Tensor | None = None) -> Tensor:
+    dtype = dtype if other is None else other.dtype
     if dtype is None or dtype == x.dtype:
         return x
     to_numpy(dtype)  # For its error.
@@ -40,16 +42,6 @@ def _holds_exactly(wide: torch.dtype, narrow: torch.dtype) -> bool:
     if wide.is_floating_point:
         return narrow.is_floating_point or wide.itemsize >= 4
     return not narrow.is_floating_point and wide.is_signed
-
-
-@rules("aten.to.device")
-def to_device(t: Tracer, x: Tensor, _device: Any, dtype: torch.dtype, *_: Any) -> Tensor:
-    return cast(t, x, dtype)
-
-
-@rules("aten.to.other", "aten.type_as")
-def cast_like(t: Tracer, x: Tensor, other: Tensor, *_: Any) -> Tensor:
-    return cast(t, x, other.dtype)
 
 
 @rules("aten.view.dtype")

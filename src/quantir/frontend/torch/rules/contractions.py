@@ -19,20 +19,16 @@ aten = torch.ops.aten
 rules = Rules("Matmul, convolution and attention")
 
 
-def _product(t: Tracer, lhs: Tensor, rhs: Tensor, transposed: bool = False, wide: bool = False) -> Tensor:
+@rules("aten.mm", "aten.bmm", "aten.matmul", "aten.mv", "aten.dot")
+def matmul(t: Tracer, lhs: Tensor, rhs: Tensor, transposed: bool = False, wide: bool = False) -> Tensor:
     shape = t.infer(aten.matmul.default, lhs, t.infer(aten.t.default, rhs) if transposed else rhs).shape
     dtype = to_numpy(compute_dtype(lhs.dtype) if wide else lhs.dtype)
     return t.build(shape, contractions.matmul, lhs, rhs, transposed and rhs.ndim > 1, dtype)
 
 
-@rules("aten.mm", "aten.bmm", "aten.matmul", "aten.mv", "aten.dot")
-def matmul(t: Tracer, lhs: Tensor, rhs: Tensor) -> Tensor:
-    return _product(t, lhs, rhs)
-
-
 @rules("aten.linear")
 def linear(t: Tracer, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    total = _product(t, x, weight, transposed=True, wide=bias is not None)
+    total = matmul(t, x, weight, transposed=True, wide=bias is not None)
     return total if bias is None else (total + bias.to(total.dtype)).to(x.dtype)
 
 
@@ -42,7 +38,7 @@ def addmm(t: Tracer, bias: Tensor, lhs: Tensor, rhs: Tensor, beta: Any, alpha: A
         is_one = isinstance(factor, int | float) and factor == 1
         return x if is_one else x * torch.scalar_tensor(factor, dtype=x.dtype)
 
-    total = scaled(_product(t, lhs, rhs, wide=True), alpha)
+    total = scaled(matmul(t, lhs, rhs, wide=True), alpha)
     if isinstance(beta, int | float) and beta == 0:  # The bias is not read, so its NaNs do not spread.
         return total.to(lhs.dtype)
     return (total + scaled(bias.to(total.dtype), beta)).to(lhs.dtype)

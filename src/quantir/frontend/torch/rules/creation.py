@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,7 +14,7 @@ from quantir.frontend.torch.rules.table import Rules
 from quantir.frontend.torch.symbols import SYMBOLIC, Size
 from quantir.frontend.torch.tracer import Tracer
 from quantir.graph import Builder
-from quantir.torch_internals import OpOverload, type_to_dtype
+from quantir.torch_internals import type_to_dtype
 
 aten = torch.ops.aten
 rules = Rules("Creation and sizes")
@@ -45,47 +46,24 @@ def full(t: Tracer, shape: list[Size], number: Any, dtype: torch.dtype | None, *
     return t.annotated(element.expand(shape), fill=t.fill(element))
 
 
-def _filler(op: OpOverload) -> float:
-    """What an op such as `ones` or `new_zeros` fills its result with. An empty tensor gets zeros."""
-    return float("ones" in op.name())
+@rules.by_keyword("aten.zeros", "aten.zeros_like", "aten.new_zeros", "aten.zero", folds=False)
+@rules.by_keyword("aten.empty.memory_format", "aten.empty_like", "aten.new_empty", folds=False)
+@rules.by_keyword("aten.empty_strided", "aten.empty_permuted", "aten.full_like", "aten.new_full", folds=False)
+def filled(t: Tracer, x: Any = None, size: Any = None, fill_value: Any = 0.0, dtype: Any = None) -> Tensor:
+    """What is not given is as in `x`. An empty tensor gets zeros."""
+    return full(t, list(x.shape) if size is None else size, fill_value, dtype or getattr(x, "dtype", None))
 
 
-@rules.each("zeros ones empty.memory_format", folds=False)
-def filled(op: OpOverload, t: Tracer, shape: list[Size], dtype: torch.dtype | None, *_: Any) -> Tensor:
-    return full(t, shape, _filler(op), dtype)
+rules.by_keyword("aten.ones", "aten.ones_like", "aten.new_ones", folds=False)(partial(filled, fill_value=1.0))
 
 
-@rules("aten.empty_strided", "aten.empty_permuted", folds=False)
-def empty_with_layout(
-    t: Tracer, shape: list[Size], _layout: Any, dtype: torch.dtype | None, *_: Any
-) -> Tensor:
-    return full(t, shape, 0.0, dtype)
+@rules("aten.fill.Scalar", "aten.fill.Tensor", folds=False)
+def fill(t: Tracer, x: Tensor, number: Any) -> Tensor:
+    return filled(t, x, fill_value=number)
 
 
-@rules("aten.full_like", "aten.fill.Scalar", "aten.fill.Tensor", folds=False)
-def full_like(t: Tracer, x: Tensor, number: Any, dtype: torch.dtype | None = None, *_: Any) -> Tensor:
-    return full(t, list(x.shape), number, dtype or x.dtype)
-
-
-@rules.each("zeros_like ones_like empty_like zero", folds=False)
-def filled_like(op: OpOverload, t: Tracer, x: Tensor, *options: Any) -> Tensor:
-    return full_like(t, x, _filler(op), *options)
-
-
-@rules("aten.new_full", folds=False)
-def new_full(
-    t: Tracer, x: Tensor, shape: list[Size], number: Any, dtype: torch.dtype | None, *_: Any
-) -> Tensor:
-    return full(t, shape, number, dtype or x.dtype)
-
-
-@rules.each("new_zeros new_ones new_empty", folds=False)
-def new_filled(op: OpOverload, t: Tracer, x: Tensor, shape: list[Size], *options: Any) -> Tensor:
-    return new_full(t, x, shape, _filler(op), *options)
-
-
-@rules("aten.arange.start_step")
-def arange(t: Tracer, start: Any, end: Any, step: Any, dtype: torch.dtype | None, *_: Any) -> Tensor:
+@rules.by_keyword("aten.arange", "aten.arange.start", "aten.arange.start_step")
+def arange(t: Tracer, end: Any, dtype: torch.dtype | None, start: Any = 0, step: Any = 1) -> Tensor:
     if any(isinstance(number, Tensor) for number in (start, end, step)):
         raise UnsupportedError("the size of its result depends on the values in a tensor")
     example = t.infer(aten.arange.start_step, start, end, step, dtype)
@@ -94,16 +72,6 @@ def arange(t: Tracer, start: Any, end: Any, step: Any, dtype: torch.dtype | None
         result = result.double()
     result = result if isinstance(step, int) and step == 1 else result * step
     return (result if isinstance(start, int) and start == 0 else result + start).to(example.dtype)
-
-
-@rules("aten.arange.start")
-def arange_from(t: Tracer, start: Any, end: Any, *options: Any) -> Tensor:
-    return arange(t, start, end, 1, *options)
-
-
-@rules("aten.arange")
-def arange_to(t: Tracer, end: Any, *options: Any) -> Tensor:
-    return arange(t, 0, end, 1, *options)
 
 
 @rules("aten.linspace", "aten.linspace.Tensor_Tensor")
@@ -118,7 +86,7 @@ def linspace(t: Tracer, start: Any, end: Any, count: Size, dtype: Any, *options:
 
 @rules("prims.iota")
 def iota(t: Tracer, count: Size, start: Size, step: Size, dtype: torch.dtype, *_: Any) -> Tensor:
-    return arange(t, start, start + count * step, step, dtype)
+    return arange(t, start + count * step, dtype, start, step)
 
 
 @rules("aten.sym_size.int", folds=False)

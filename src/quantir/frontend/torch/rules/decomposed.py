@@ -6,7 +6,6 @@ whole op float64, while a Python float only has its reciprocal taken in float64.
 
 from __future__ import annotations
 
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -40,23 +39,21 @@ def _dequantize(t: Tracer, codes: Tensor, parameters: Parameters, dtype: torch.d
     """A code times a float32 number is exact in float64, so rounding that equals multiplying in float32."""
     dtype = dtype or torch.float32
     if codes.dtype.itemsize <= 2 and dtype == torch.float32:
-        parameters = replace(parameters, scale=without_widening(t, parameters.scale))
-    return affine.dequantize_in(t, codes, parameters, parameters.scale.dtype, dtype)
+        parameters = without_widening(t, parameters)
+    return quantization.dequantize(t, codes, parameters, dtype, parameters.scale.dtype)
 
 
 @_named("quantize_per_tensor", "quantize_per_tensor.tensor", "quantize_per_tensor.tensor2")
 def quantize_per_tensor(
     t: Tracer, x: Tensor, scale: Any, zero_point: Any, low: Any, high: Any, dtype: torch.dtype
 ) -> Tensor:
-    parameters = Parameters.per_tensor(t, x, scale, zero_point)
+    parameters = Parameters.per_tensor(x, scale, zero_point)
     low, high = _limit(t, low), _limit(t, high)
     if dtype in FLOAT8:  # Even these are rounded to whole numbers first.
         factor = parameters.scale.reshape(()).double().reciprocal().float()
         return ((x.float() * factor).round() + zero_point).clamp(low, high).to(dtype)
-    parameters = replace(parameters, scale=without_widening(t, parameters.scale))
-    return quantization.quantize(
-        t, x, parameters, Scheme(name_of(dtype), low, high, "reciprocal", nan="zero"), dtype
-    )
+    scheme = Scheme(name_of(dtype), low, high, "reciprocal", nan="zero")
+    return quantization.quantize(t, x, without_widening(t, parameters), scheme)
 
 
 @_named("dequantize_per_tensor", "dequantize_per_tensor.tensor", "dequantize_per_tensor.tensor2")
@@ -64,9 +61,8 @@ def dequantize_per_tensor(t: Tracer, codes: Tensor, scale: Any, zero_point: Any,
     *_, declared, dtype = rest
     _check_codes(codes, declared)
     dtype = dtype or torch.float32
-    parameters = Parameters.per_tensor(t, codes, scale, zero_point)
-    parameters = replace(parameters, scale=without_widening(t, parameters.scale))
-    return affine.dequantize_in(t, codes, parameters, compute_dtype(dtype), dtype)
+    parameters = without_widening(t, Parameters.per_tensor(codes, scale, zero_point))
+    return quantization.dequantize(t, codes, parameters, dtype, compute_dtype(dtype))
 
 
 def _check_codes(codes: Tensor, declared: torch.dtype) -> None:
@@ -98,39 +94,23 @@ def dequantize_per_channel(
     return _dequantize(t, codes, Parameters.per_axis(codes, scales, zero_points, axis), dtype)
 
 
-def _per_token(x: Tensor, scales: Tensor, zero_points: Tensor) -> Parameters:
-    return Parameters(scales, zero_points, [*[1] * (x.ndim - 1), 0])
-
-
-@_named("quantize_per_token")
-def quantize_per_token(
-    t: Tracer, x: Tensor, scales: Tensor, zero_points: Tensor, low: int, high: int, dtype: torch.dtype
-) -> Tensor:
-    return affine.quantize_promoted(t, x, _per_token(x, scales, zero_points), low, high, dtype, first=True)
-
-
-@_named("dequantize_per_token")
-def dequantize_per_token(t: Tracer, codes: Tensor, scales: Tensor, zero_points: Tensor, *rest: Any) -> Tensor:
-    return _dequantize(t, codes, _per_token(codes, scales, zero_points), rest[-1])
-
-
-def _per_group(x: Tensor, scales: Tensor, zero_points: Tensor | None, group: int) -> Parameters:
-    whole_rows = scales.shape[-1] == 1 and group >= x.shape[-1]
+def _per_group(x: Tensor, scales: Tensor, zero_points: Tensor | None, group: int = 0) -> Parameters:
+    """Without a `group`, each token has its own parameters."""
+    whole_rows = not group or (scales.shape[-1] == 1 and group >= x.shape[-1])
     return Parameters(scales, zero_points, [*[1] * (x.ndim - 1), 0 if whole_rows else group])
 
 
-@_named("quantize_per_channel_group")
+@_named("quantize_per_token", "quantize_per_channel_group")
 def quantize_per_group(t: Tracer, x: Tensor, scales: Tensor, zero_points: Tensor, *rest: Any) -> Tensor:
-    low, high, dtype, group = rest
-    return affine.quantize_promoted(
-        t, x, _per_group(x, scales, zero_points, group), low, high, dtype, first=True
-    )
+    low, high, dtype, *group = rest
+    parameters = _per_group(x, scales, zero_points, *group)
+    return affine.quantize_promoted(t, x, parameters, low, high, dtype, first=True)
 
 
-@_named("dequantize_per_channel_group")
+@_named("dequantize_per_token", "dequantize_per_channel_group")
 def dequantize_per_group(t: Tracer, codes: Tensor, scales: Tensor, zero_points: Any, *rest: Any) -> Tensor:
-    *_, group, dtype = rest
-    return _dequantize(t, codes, _per_group(codes, scales, zero_points, group), dtype)
+    _low, _high, _declared, *group, dtype = rest
+    return _dequantize(t, codes, _per_group(codes, scales, zero_points, *group), dtype)
 
 
 @_named("convert_element_type.no_fuse")

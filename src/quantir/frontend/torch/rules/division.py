@@ -8,8 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from quantir.frontend.torch.dtypes import HALF, compute_dtype
-from quantir.frontend.torch.rules.promotion import as_dtype
+from quantir.frontend.torch.dtypes import HALF, as_dtype, compute_dtype
 from quantir.frontend.torch.rules.table import Rules
 from quantir.frontend.torch.tracer import Tracer
 from quantir.graph.numerics import integer_power
@@ -22,8 +21,8 @@ def _divisor(t: Tracer, y: Tensor) -> Tensor:
     return y if t.fill(y) else t.if_taken(y, 1)
 
 
-@rules("aten.div.Tensor_mode", "aten.div.Scalar_mode")
-def divide(t: Tracer, x: Any, y: Any, rounding_mode: str | None) -> Tensor:
+@rules("aten.div.Tensor_mode", "aten.div.Scalar_mode", "aten.floor_divide", "aten.floor_divide.Scalar")
+def divide(t: Tracer, x: Any, y: Any, rounding_mode: str | None = "floor") -> Tensor:
     if rounding_mode is None:
         return x / y
     dtype = common_dtype(x, y)
@@ -37,11 +36,6 @@ def divide(t: Tracer, x: Any, y: Any, rounding_mode: str | None) -> Tensor:
     if not dtype.is_floating_point:
         return x.div(y, rounding_mode="trunc") - below
     return torch.where(y == 0, x / y, ((x - rest) / y - below).round())
-
-
-@rules("aten.floor_divide", "aten.floor_divide.Scalar")
-def floor_divide(t: Tracer, x: Any, y: Any) -> Tensor:
-    return divide(t, x, y, "floor")
 
 
 @rules("aten.fmod.Tensor", "aten.fmod.Scalar")

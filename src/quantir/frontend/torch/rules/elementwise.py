@@ -8,8 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from quantir.frontend.torch.dtypes import HALF, SIGNED, compute_dtype
-from quantir.frontend.torch.rules.promotion import as_dtype, as_real
+from quantir.frontend.torch.dtypes import HALF, SIGNED, as_dtype, as_real, compute_dtype
 from quantir.frontend.torch.rules.table import Rules
 from quantir.frontend.torch.symbols import SYMBOLIC
 from quantir.frontend.torch.tracer import Tracer
@@ -138,32 +137,23 @@ def masked_fill(t: Tracer, x: Tensor, mask: Tensor, value: Any) -> Tensor:
     return where(t, mask, as_dtype(value, x.dtype), as_dtype(x, x.dtype)).to(x.dtype)
 
 
-@rules("aten.clamp", "aten.clamp.Tensor")
-def clamp(t: Tracer, x: Tensor, low: Any, high: Any) -> Tensor:
-    dtype = common_dtype(x, *(bound for bound in (low, high) if bound is not None))
+@rules.by_keyword("aten.clamp", "aten.clamp_min", "aten.clamp_max")
+@rules.by_keyword("aten.clamp.Tensor", "aten.clamp_min.Tensor", "aten.clamp_max.Tensor")
+def clamp(t: Tracer, x: Tensor, min: Any = None, max: Any = None) -> Tensor:
+    dtype = common_dtype(x, *(bound for bound in (min, max) if bound is not None))
     x = as_dtype(x, dtype)
     if not dtype.is_floating_point and dtype != torch.bool:
         limits = torch.iinfo(dtype)
-        low = None if isinstance(low, int) and low <= limits.min else low
-        high = None if isinstance(high, int) and high >= limits.max else high
-    x = x if low is None else torch.maximum(x, as_dtype(low, dtype))
-    return (x if high is None else torch.minimum(x, as_dtype(high, dtype))).to(dtype)
+        min = None if isinstance(min, int) and min <= limits.min else min
+        max = None if isinstance(max, int) and max >= limits.max else max
+    x = x if min is None else torch.maximum(x, as_dtype(min, dtype))
+    return (x if max is None else torch.minimum(x, as_dtype(max, dtype))).to(dtype)
 
 
 @rules("aten.hardtanh")
 def hardtanh(t: Tracer, x: Tensor, *bounds: Any) -> Tensor:
     """Unlike `clamp`, it keeps an integer dtype."""
     return clamp(t, x, *(bounds if x.is_floating_point() else map(int, bounds)))
-
-
-@rules("aten.clamp_min", "aten.clamp_min.Tensor")
-def clamp_min(t: Tracer, x: Tensor, low: Any) -> Tensor:
-    return clamp(t, x, low, None)
-
-
-@rules("aten.clamp_max", "aten.clamp_max.Tensor")
-def clamp_max(t: Tracer, x: Tensor, high: Any) -> Tensor:
-    return clamp(t, x, None, high)
 
 
 @rules.each("fmax fmin")

@@ -7,7 +7,7 @@ from math import pi, sqrt
 import torch
 from torch import Tensor
 
-from quantir.frontend.torch.rules.promotion import as_real
+from quantir.frontend.torch.dtypes import as_real
 from quantir.frontend.torch.rules.table import Rules
 from quantir.frontend.torch.tracer import Tracer
 

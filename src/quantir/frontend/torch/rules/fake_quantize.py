@@ -56,11 +56,12 @@ def _check_zero_point(t: Tracer, zero_point: Any, low: int, high: int) -> None:
         raise InvalidModelError(f"a zero point lies outside the quantized range [{low}, {high}]")
 
 
+@rules("aten.fake_quantize_per_tensor_affine", first=True)
 @rules("aten.fake_quantize_per_tensor_affine_cachemask")
 def per_tensor_cachemask(t: Tracer, x: Tensor, scale: Any, zero_point: Any, low: int, high: int) -> Pair:
     if isinstance(zero_point, int):
         _check_zero_point(t, zero_point, low, high)
-    return _fake_quantize(t, x, Parameters.per_tensor(t, x, scale, zero_point), low, high)
+    return _fake_quantize(t, x, Parameters.per_tensor(x, scale, zero_point), low, high)
 
 
 @rules("aten._fake_quantize_per_tensor_affine_cachemask_tensor_qparams")
@@ -76,6 +77,7 @@ def tensor_parameters_cachemask(
     return (value, mask) if t.fill(on) else (torch.where(on, value, x), mask | ~on)
 
 
+@rules("aten.fake_quantize_per_channel_affine", "quantized_decomposed.fake_quant_per_channel", first=True)
 @rules("aten.fake_quantize_per_channel_affine_cachemask")
 def per_channel_cachemask(
     t: Tracer, x: Tensor, scale: Tensor, zero_point: Tensor, axis: int, low: int, high: int
@@ -86,37 +88,26 @@ def per_channel_cachemask(
     return _fake_quantize(t, x, Parameters.per_axis(x, scale, zero_point, axis), low, high, is_float)
 
 
-@rules("aten.fake_quantize_per_tensor_affine")
-def per_tensor(t: Tracer, x: Tensor, scale: Any, zero_point: Any, low: int, high: int) -> Tensor:
-    return per_tensor_cachemask(t, x, scale, zero_point, low, high)[0]
-
-
 @rules("aten.fake_quantize_per_tensor_affine.tensor_qparams")
 def tensor_parameters(t: Tracer, x: Tensor, scale: Tensor, zero_point: Tensor, low: int, high: int) -> Tensor:
     return tensor_parameters_cachemask(t, x, scale, zero_point, t.constant(1), low, high)[0]
-
-
-@rules("aten.fake_quantize_per_channel_affine", "quantized_decomposed.fake_quant_per_channel")
-def per_channel(
-    t: Tracer, x: Tensor, scale: Tensor, zero_point: Tensor, axis: int, low: int, high: int
-) -> Tensor:
-    return per_channel_cachemask(t, x, scale, zero_point, axis, low, high)[0]
 
 
 @rules("aten._fake_quantize_learnable_per_tensor_affine")
 def learnable_per_tensor(
     t: Tracer, x: Tensor, scale: Tensor, zero_point: Tensor, low: int, high: int, _gradient_factor: float
 ) -> Tensor:
-    return per_tensor(t, x, scale[0], zero_point[0].round().clamp(low, high).int(), low, high)
+    return per_tensor_cachemask(t, x, scale[0], zero_point[0].round().clamp(low, high).int(), low, high)[0]
 
 
 @rules("aten._fake_quantize_learnable_per_channel_affine")
 def learnable_per_channel(
     t: Tracer, x: Tensor, scale: Tensor, zero_point: Tensor, axis: int, low: int, high: int, _factor: float
 ) -> Tensor:
-    return per_channel(t, x, scale, zero_point.round().clamp(low, high).int(), axis, low, high)
+    return per_channel_cachemask(t, x, scale, zero_point.round().clamp(low, high).int(), axis, low, high)[0]
 
 
+@rules("aten.fused_moving_avg_obs_fake_quant", first=True)
 @rules("aten._fused_moving_avg_obs_fq_helper")
 def fused_cachemask(t: Tracer, x: Tensor, observing: Tensor, enabled: Tensor, *rest: Any) -> Pair:
     """Even with its observer off, this op derives its parameters afresh from the recorded range."""
@@ -139,11 +130,6 @@ def fused_cachemask(t: Tracer, x: Tensor, observing: Tensor, enabled: Tensor, *r
     value, mask = per_channel_cachemask(t, x, scale, zero_point, axis, low, high)
     on = enabled.reshape(()) != 0
     return (value, mask) if t.fill(on) else (torch.where(on, value, x), mask | ~on)
-
-
-@rules("aten.fused_moving_avg_obs_fake_quant")
-def fused(t: Tracer, *arguments: Any) -> Tensor:
-    return fused_cachemask(t, *arguments)[0]
 
 
 @rules("aten._fused_moving_avg_obs_fq_helper_functional")

@@ -16,6 +16,7 @@ from quantir.frontend.torch.tracer import Tracer
 from quantir.graph import composites, normalization
 from quantir.torch_internals import OpOverload
 
+aten = torch.ops.aten
 rules = Rules("Normalization")
 
 
@@ -62,7 +63,8 @@ def group_norm(
     return _affine(t, normal, weight, bias, axis=1).to(x.dtype)
 
 
-def _by_statistics(t: Tracer, x: Tensor, axes: Sequence[int], *arguments: Any) -> Tensor:
+@rules.each("batch_norm instance_norm")
+def by_statistics(op: OpOverload, t: Tracer, x: Tensor, *arguments: Any) -> Tensor:
     weight, bias, mean, variance, from_input, _momentum, eps, _cudnn = arguments
     if from_input:
         if mean is not None:
@@ -70,26 +72,17 @@ def _by_statistics(t: Tracer, x: Tensor, axes: Sequence[int], *arguments: Any) -
                 "it updates its running statistics; call `model.eval()`, or for a PT2E model "
                 "`torchao.quantization.pt2e.move_exported_model_to_eval(model)`"
             )
+        axes = [0, *range(2, x.ndim)] if op is aten.batch_norm.default else range(2, x.ndim)
         return _affine(t, _normalize(t, x, axes, eps), weight, bias, axis=1).to(x.dtype)
     factor = _affine(t, 1 / torch.sqrt(_wide(variance) + eps), weight, None)
     offset = _affine(t, -_wide(mean) * factor, None, bias)
     return _affine(t, _wide(x), factor, offset, axis=1).to(x.dtype)
 
 
-@rules("aten.batch_norm")
-def batch_norm(t: Tracer, x: Tensor, *arguments: Any) -> Tensor:
-    return _by_statistics(t, x, [0, *range(2, x.ndim)], *arguments)
-
-
-@rules("aten.instance_norm")
-def instance_norm(t: Tracer, x: Tensor, *arguments: Any) -> Tensor:
-    return _by_statistics(t, x, range(2, x.ndim), *arguments)
-
-
 @rules("aten._native_batch_norm_legit_no_training")
 def inference_batch_norm(t: Tracer, x: Tensor, *arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
     *tensors, momentum, eps = arguments
-    return batch_norm(t, x, *tensors, False, momentum, eps, False), x.new_zeros(0), x.new_zeros(0)
+    return aten.batch_norm.default(x, *tensors, False, momentum, eps, False), x.new_zeros(0), x.new_zeros(0)
 
 
 @rules.each("_softmax _log_softmax")

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from quantir.errors import UnsupportedError
 from quantir.frontend.torch.rules.table import Rules
+from quantir.frontend.torch.schemas import leaves_of
 from quantir.frontend.torch.symbols import Size
 from quantir.frontend.torch.tracer import Tracer
 from quantir.graph import pooling
@@ -27,28 +28,19 @@ def _rank(op: OpOverload) -> int:
     return 3 if "3d" in op.name() else 2
 
 
-def _window(op: OpOverload, kernel: list[int], stride: list[int], *others: list[int]) -> list[list[int]]:
-    """The window's settings with one number for each axis. A missing stride is the kernel's size."""
-    settings = [
-        [values] if isinstance(values, int) else values for values in (kernel, stride or kernel, *others)
-    ]
-    if not all(isinstance(number, int) for values in settings for number in values):
-        raise UnsupportedError("its window has a dynamic size")
-    return [values * _rank(op) if len(values) == 1 else values for values in settings]
-
-
 def _axes(t: Tracer, op: OpOverload, x: Tensor, window: Sequence[Any], ceil_mode: bool) -> list[list[Axis]]:
-    kernel, stride, padding, dilation = _window(op, *window)
-    return pooling.torch_axes(
-        t.for_builder(x.shape[-_rank(op) :]), kernel, stride, padding, dilation, ceil_mode
-    )
+    if not all(isinstance(number, int) for number in leaves_of(window)):
+        raise UnsupportedError("its window has a dynamic size")
+    kernel, stride, padding, dilation = window
+    sizes = t.for_builder(x.shape[-_rank(op) :])
+    return pooling.torch_axes(sizes, kernel, stride, padding, dilation, ceil_mode)
 
 
 @rules.each("max_pool2d max_pool3d")
 def max_pool(op: OpOverload, t: Tracer, x: Tensor, *settings: Any) -> Tensor:
     *window, ceil_mode = settings
-    shape = t.infer(op, x, *_window(op, *window), ceil_mode).shape
-    return t.build(shape, pooling.pool, "maximum", x, _axes(t, op, x, window, ceil_mode)[1])
+    _, axes = _axes(t, op, x, window, ceil_mode)
+    return t.build(t.infer(op, x, *settings).shape, pooling.pool, "maximum", x, axes)
 
 
 @rules("aten.max_pool1d")

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -12,8 +12,9 @@ from torch import Tensor
 
 from quantir import dialects
 from quantir.arithmetic import Scheme, Storage, numpy_dtype
+from quantir.arithmetic.scheme import Precision
 from quantir.errors import ShapeError
-from quantir.frontend.torch.dtypes import to_numpy
+from quantir.frontend.torch.dtypes import name_of, to_numpy
 from quantir.frontend.torch.tracer import Tracer
 from quantir.graph import Value, quantization
 from quantir.graph.views import Alias
@@ -31,7 +32,7 @@ class Parameters:
     block: Sequence[int]
 
     @staticmethod
-    def per_tensor(t: Tracer, x: Tensor, scale: Any, zero_point: Any) -> Parameters:
+    def per_tensor(x: Tensor, scale: Any, zero_point: Any) -> Parameters:
         """Numbers become tensors. A Python float keeps all of its precision."""
         if not isinstance(scale, Tensor):
             scale = torch.scalar_tensor(scale, dtype=torch.float64)
@@ -46,15 +47,24 @@ class Parameters:
         return Parameters(scale, zero_point, [int(i == axis % x.ndim) for i in range(x.ndim)])
 
 
-def quantize(t: Tracer, x: Tensor, parameters: Parameters, scheme: Scheme, dtype: torch.dtype) -> Tensor:
+def precision(dtype: torch.dtype) -> Precision:
+    return cast(Precision, name_of(dtype))
+
+
+def quantize(t: Tracer, x: Tensor, parameters: Parameters, scheme: Scheme) -> Tensor:
     value, scale, zero_point = _operands(t, x, parameters, scheme)
     codes = quantization.quantize(t.g, value, scale, zero_point, scheme, parameters.block)
-    return t.traced(t.g.apply(Alias(codes.shape, to_numpy(dtype)), codes), x.shape)
+    dtype = to_numpy(getattr(torch, scheme.storage.dtype))
+    return t.traced(t.g.apply(Alias(codes.shape, dtype), codes), x.shape)
 
 
 def dequantize(
-    t: Tracer, codes: Tensor, parameters: Parameters, scheme: Scheme, dtype: torch.dtype
+    t: Tracer, codes: Tensor, parameters: Parameters, dtype: torch.dtype, wide: torch.dtype | None = None
 ) -> Tensor:
+    """Round the product to `dtype`. Ops that follow type promotion give the `wide` dtype that it is in."""
+    scheme = Scheme(name_of(codes.dtype))
+    if wide is not None:
+        scheme = replace(scheme, scaling="reciprocal", precision=precision(wide))
     operands = _operands(t, codes, parameters, scheme)
     operands[0] = t.g.apply(Alias(operands[0].shape, numpy_dtype(f"int{8 * codes.itemsize}")), operands[0])
     return t.build(codes.shape, quantization.dequantize, *operands, scheme, parameters.block, to_numpy(dtype))
@@ -68,13 +78,15 @@ def fake_quantize(t: Tracer, x: Tensor, parameters: Parameters, scheme: Scheme) 
     return value, mask
 
 
-def without_widening(t: Tracer, scale: Tensor) -> Tensor:
-    """A float64 scale as float32, if that is known to lose nothing."""
-    array = t.array(scale) if scale.dtype == torch.float64 else None
+def without_widening(t: Tracer, parameters: Parameters) -> Parameters:
+    """With a float64 scale as float32, if that is known to lose nothing."""
+    if (scale := parameters.scale).dtype != torch.float64:
+        return parameters
     with np.errstate(over="ignore"):
-        if array is not None and np.array_equal(array.astype(np.float32), array):
-            return t.constant(array.astype(np.float32))
-    return t.narrowest(scale).float() if t.narrowest(scale).dtype != scale.dtype == torch.float64 else scale
+        if (array := t.array(scale)) is not None and np.array_equal(array.astype(np.float32), array):
+            return replace(parameters, scale=t.constant(array.astype(np.float32)))
+    narrow = t.narrowest(scale)
+    return parameters if narrow.dtype == scale.dtype else replace(parameters, scale=narrow.float())
 
 
 def _operands(t: Tracer, x: Tensor, parameters: Parameters, scheme: Scheme) -> list[Value]:

@@ -9,7 +9,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from quantir.arithmetic import Scheme
 from quantir.errors import UnsupportedError
 from quantir.frontend.torch.dtypes import FLOAT8
 from quantir.frontend.torch.rules import affine, quantization
@@ -47,7 +46,7 @@ def scaled_mm(
 
 @rules("aten._weight_int8pack_mm")
 def int8_weight_mm(t: Tracer, x: Tensor, codes: Tensor, scales: Tensor) -> Tensor:
-    weight = quantization.dequantize(t, codes, Parameters(scales, None, [1, 0]), Scheme("i8"), torch.float32)
+    weight = quantization.dequantize(t, codes, Parameters(scales, None, [1, 0]), torch.float32)
     return F.linear(x.float(), weight).to(x.dtype)
 
 
@@ -61,7 +60,7 @@ def int4_weight_mm(t: Tracer, x: Tensor, packed: Tensor, group: int, scales_and_
     with t.folding():
         scales, offsets = scales_and_offsets.float().permute(2, 1, 0)
     parameters = Parameters(scales, None, [1, group])
-    weight = quantization.dequantize(t, t.state(unpacked), parameters, Scheme("i8"), torch.float32)
+    weight = quantization.dequantize(t, t.state(unpacked), parameters, torch.float32)
     wide = x.float()
     return (F.linear(wide, weight) + F.linear(wide.unflatten(1, (-1, group)).sum(-1), offsets)).to(x.dtype)
 

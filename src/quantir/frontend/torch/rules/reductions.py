@@ -43,58 +43,45 @@ def _reduce(t: Tracer, function: str, x: Tensor, axes: Axes, keep: bool) -> Tens
     return t.build(_reduced_shape(x, axes, keep), reductions.reduce, function, x, axes, keep)
 
 
-@rules("aten.sum.dim_IntList")
-def sum_along(t: Tracer, x: Tensor, axes: Axes, keep: bool, dtype: torch.dtype | None) -> Tensor:
-    return _reduce(t, "add", x.to(_sum_dtype(x, dtype)), axes, keep)
+@rules.by_keyword("aten.sum", "aten.sum.dim_IntList")
+def sum_along(t: Tracer, x: Tensor, dim: Axes = None, keepdim: bool = False, dtype: Any = None) -> Tensor:
+    return _reduce(t, "add", x.to(_sum_dtype(x, dtype)), dim, keepdim)
 
 
-@rules("aten.mean.dim")
-def mean_along(t: Tracer, x: Tensor, axes: Axes, keep: bool, dtype: torch.dtype | None) -> Tensor:
-    dtype, axes = dtype or x.dtype, _axes(x, axes)
+@rules.by_keyword("aten.prod", "aten.prod.dim_int")
+def product_along(t: Tracer, x: Tensor, dim: Axes = None, keepdim: bool = False, dtype: Any = None) -> Tensor:
+    x = x.reshape(-1) if dim is None else x
+    return _reduce(t, "multiply", x.to(_sum_dtype(x, dtype)), dim, keepdim)
+
+
+@rules.by_keyword("aten.mean", "aten.mean.dim")
+def mean_along(t: Tracer, x: Tensor, dim: Axes = None, keepdim: bool = False, dtype: Any = None) -> Tensor:
+    dtype, axes = dtype or x.dtype, _axes(x, dim)
     wide = x.to(compute_dtype(dtype))
-    return t.build(_reduced_shape(x, axes, keep), composites.mean, wide, axes, keep).to(dtype)
+    return t.build(_reduced_shape(x, axes, keepdim), composites.mean, wide, axes, keepdim).to(dtype)
 
 
-@rules("aten.sum")
-def sum_all(t: Tracer, x: Tensor, dtype: torch.dtype | None) -> Tensor:
-    return sum_along(t, x, None, False, dtype)
-
-
-@rules("aten.mean")
-def mean_all(t: Tracer, x: Tensor, dtype: torch.dtype | None) -> Tensor:
-    return mean_along(t, x, None, False, dtype)
-
-
+@rules("aten.var.correction", first=True)
 @rules("aten.var_mean.correction")
 def variance_and_mean(t: Tracer, x: Tensor, axes: Axes, correction: Any, keep: bool) -> tuple[Tensor, Tensor]:
     wide = x.to(compute_dtype(x.dtype))
-    mean = mean_along(t, wide, axes, True, None)
+    mean = mean_along(t, wide, axes, True)
     centred = wide - mean
     freedom = math.prod(x.shape[axis] for axis in _axes(x, axes)) - (1 if correction is None else correction)
-    variance = sum_along(t, centred * centred, axes, keep, None) / torch.sym_max(freedom, 0)
+    variance = sum_along(t, centred * centred, axes, keep) / torch.sym_max(freedom, 0)
     return variance.to(x.dtype), mean.reshape(variance.shape).to(x.dtype)
 
 
-@rules("aten.var.correction")
-def variance(t: Tracer, *arguments: Any) -> Tensor:
-    return variance_and_mean(t, *arguments)[0]
-
-
-@rules.each("amax amin")
-def extreme(op: OpOverload, t: Tracer, x: Tensor, axes: Axes, keep: bool) -> Tensor:
+@rules.each("amax amin max min")
+def extreme(op: OpOverload, t: Tracer, x: Tensor, axes: Axes = None, keep: bool = False) -> Tensor:
     if not x.ndim:
         return x
     count = math.prod(x.shape[axis] for axis in _axes(x, axes))
-    result = _reduce(t, "maximum" if op is aten.amax.default else "minimum", x, axes, keep)
+    result = _reduce(t, "maximum" if "max" in op.name() else "minimum", x, axes, keep)
     if t.taken is None or isinstance(count, int):
         t.symbols.require_elements(count)
         return result
     return result.masked_fill(~asserted(t, torch.scalar_tensor(count, dtype=torch.int64) > 0), 0)
-
-
-@rules.each("max min")
-def extreme_of_all(op: OpOverload, t: Tracer, x: Tensor) -> Tensor:
-    return x.amax() if op is aten.max.default else x.amin()
 
 
 @rules.each("argmax argmin")
@@ -116,16 +103,6 @@ def extreme_and_position(op: OpOverload, t: Tracer, x: Tensor, *along: Any) -> t
 def any_along(t: Tracer, x: Tensor, axes: Axes = None, keep: bool = False) -> Tensor:
     found = x.bool() if axes == [] else sum_along(t, x.bool(), axes, keep, torch.int32) != 0
     return found.to(torch.uint8) if x.dtype == torch.uint8 else found
-
-
-@rules("aten.prod.dim_int")
-def product_along(t: Tracer, x: Tensor, axis: int, keep: bool, dtype: torch.dtype | None) -> Tensor:
-    return _reduce(t, "multiply", x.to(_sum_dtype(x, dtype)), axis, keep)
-
-
-@rules("aten.prod")
-def product_of_all(t: Tracer, x: Tensor, dtype: torch.dtype | None) -> Tensor:
-    return product_along(t, x.reshape(-1), 0, False, dtype)
 
 
 @rules.each("cumsum cumprod")
@@ -167,19 +144,12 @@ def running_logsumexp(t: Tracer, x: Tensor, axis: int) -> Tensor:
     return _scan_by_doubling([wide], axis, lambda *pair: [torch.logaddexp(*pair)])[0].to(x.dtype)
 
 
-@rules("aten.sort")
-def sort(t: Tracer, x: Tensor, axis: int, descending: bool) -> tuple[Tensor, Tensor]:
+@rules.by_keyword("aten.sort", "aten.sort.stable")
+def sort(t: Tracer, x: Tensor, dim: int, descending: bool) -> tuple[Tensor, Tensor]:
     if not x.ndim:
         return x, torch.zeros((), dtype=torch.int64)
-    positions = t.build(x.shape, reductions.argsort, x, axis % x.ndim, descending)
-    return x.gather(axis, positions), positions
-
-
-@rules("aten.sort.stable")
-def stable_sort(
-    t: Tracer, x: Tensor, _stable: bool | None, axis: int, descending: bool
-) -> tuple[Tensor, Tensor]:
-    return sort(t, x, axis, descending)
+    positions = t.build(x.shape, reductions.argsort, x, dim % x.ndim, descending)
+    return x.gather(dim, positions), positions
 
 
 @rules("aten.topk")
@@ -207,11 +177,6 @@ def median_along(t: Tracer, x: Tensor, axis: int, keep: bool) -> tuple[Tensor, .
     return torch.where(largest.isnan(), largest, value), torch.where(largest.isnan(), first, position)
 
 
-@rules("aten.median")
-def median_of_all(t: Tracer, x: Tensor) -> Tensor:
-    return median_along(t, x.reshape(-1), 0, False)[0]
-
-
 def _at_rank(results: Sequence[Tensor], axis: int, rank: Tensor, keep: bool) -> tuple[Tensor, ...]:
     chosen = [result.gather(axis, rank) for result in results]
     return tuple(result if keep else result.squeeze(axis) for result in chosen)
@@ -223,9 +188,9 @@ def median_of_numbers(t: Tracer, x: Tensor, axis: int, keep: bool) -> tuple[Tens
     return _at_rank(sort(t, x, axis, False), axis, (count - 1).clamp(min=0) // 2, keep)
 
 
-@rules("aten.nanmedian")
-def median_of_all_numbers(t: Tracer, x: Tensor) -> Tensor:
-    return median_of_numbers(t, x.reshape(-1), 0, False)[0]
+@rules.each("median nanmedian")
+def median_of_all(op: OpOverload, t: Tracer, x: Tensor) -> Tensor:
+    return op.overloadpacket.dim(x.reshape(-1), 0)[0]
 
 
 @rules("aten.mode")

@@ -13,6 +13,7 @@ A name without an overload means the default one.
 from __future__ import annotations
 
 import functools
+import inspect
 import itertools
 import operator
 from collections.abc import Callable
@@ -20,7 +21,8 @@ from typing import Any, TypeVar
 
 import torch
 
-from quantir.frontend.torch.tracer import Rule
+from quantir.frontend.torch.schemas import keywords
+from quantir.frontend.torch.tracer import Rule, Tracer
 from quantir.torch_internals import OpOverload
 
 Convert = TypeVar("Convert", bound=Callable[..., Any])
@@ -41,14 +43,32 @@ class Rules:
         self.folds = folds
         self.by_name: dict[str, Rule] = {}
 
-    def __call__(self, *names: str, folds: bool = True) -> Callable[[Convert], Convert]:
+    def __call__(self, *names: str, folds: bool = True, first: bool = False) -> Callable[[Convert], Convert]:
+        """With `first`, these ops return only the first of the function's results."""
+
         def register(convert: Convert) -> Convert:
-            self.by_name.update(dict.fromkeys(names, Rule(convert, self.folds and folds)))
+            rule = Rule((lambda *given: convert(*given)[0]) if first else convert, self.folds and folds)
+            self.by_name.update(dict.fromkeys(names, rule))
             return convert
 
         return register
 
-    def each(self, names: str, overloads: str = "", *, folds: bool = True) -> Callable[[Convert], Convert]:
+    def by_keyword(self, *names: str, folds: bool = True) -> Callable[[Convert], Convert]:
+        """Register one function for ops that each take some of its parameters. It names them as they do."""
+
+        def register(convert: Convert) -> Convert:
+            wanted = inspect.signature(convert).parameters
+
+            def call(keys: list[str], t: Tracer, *arguments: Any) -> Any:
+                return convert(t, **{k: v for k, v in zip(keys, arguments, strict=True) if k in wanted})
+
+            for name in names:
+                self(name, folds=folds)(functools.partial(call, keywords(aten_op(name))))
+            return convert
+
+        return register
+
+    def each(self, names: str, overloads: str = "") -> Callable[[Convert], Convert]:
         """Register one function for several ATen ops, and perhaps several overloads of each.
 
         Both are named with spaces between. The function takes the op first.
@@ -57,7 +77,7 @@ class Rules:
         def register(convert: Convert) -> Convert:
             for stem, overload in itertools.product(names.split(), overloads.split() or [""]):
                 name = f"aten.{stem}.{overload}".rstrip(".")
-                self(name, folds=folds)(functools.partial(convert, aten_op(name)))
+                self(name)(functools.partial(convert, aten_op(name)))
             return convert
 
         return register

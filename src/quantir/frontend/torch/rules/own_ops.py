@@ -1,20 +1,40 @@
-"""The codes of a quantized tensor, such as one of `torch.quint8`, as an op that torch.export can trace."""
+"""`torch.ops.quantir`: the ops of the layers that `quantir.quantize` and `quantir.load_checkpoint` make, and
+one that torch.export can trace for the codes of a quantized tensor, such as one of `torch.quint8`.
+"""
 
 from __future__ import annotations
+
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
 from quantir.arithmetic import Scheme
+from quantir.frontend import narrow_ops  # noqa: F401  (registers the ops, which a .pt2 file may name)
 from quantir.frontend.torch.dtypes import name_of
-from quantir.frontend.torch.rules import quantization
+from quantir.frontend.torch.rules import affine, quantization
 from quantir.frontend.torch.rules.quantization import Parameters
 from quantir.frontend.torch.rules.table import Rules
 from quantir.frontend.torch.tracer import Tracer
 
-rules = Rules("Quantized tensors", folds=False)
+rules = Rules("Quantir's own ops", folds=False)
 
 QUANTIZED_DTYPES = {torch.int8: torch.qint8, torch.uint8: torch.quint8, torch.int32: torch.qint32}
+
+
+@rules("quantir.quantize")
+def quantize(
+    t: Tracer, x: Tensor, scale: Tensor, zero_point: Tensor | None, low: int, high: int, dtype: torch.dtype
+) -> Tensor:
+    scheme = Scheme(name_of(dtype), low, high)
+    if not dtype.is_floating_point:
+        scheme = replace(scheme, zero_point_first=True, nan="zero")
+    return quantization.quantize(t, x, affine.by_shape(x, scale, zero_point), scheme)
+
+
+@rules("quantir.dequantize")
+def dequantize(t: Tracer, codes: Tensor, scale: Tensor, zero_point: Tensor | None) -> Tensor:
+    return quantization.dequantize(t, codes, affine.by_shape(codes, scale, zero_point), torch.float32)
 
 
 @torch.library.custom_op("quantir::int_repr", mutates_args=())
@@ -28,13 +48,13 @@ int_repr.register_fake(lambda x, scale, zero_point, axis, dtype: torch.empty_lik
 
 
 @rules("quantir.int_repr")
-def quantize(
+def quantize_as_tensor(
     t: Tracer, x: Tensor, scale: Tensor, zero_point: Tensor, axis: int | None, dtype: torch.dtype
 ) -> Tensor:
     """Eager mode adds the zero point before rounding: per tensor, in a fused multiply-add."""
     scheme = Scheme(name_of(dtype), scaling="reciprocal", zero_point_first=True, fused=axis is None)
     if axis is None:
-        parameters = Parameters.per_tensor(t, x, scale.float(), zero_point)
+        parameters = Parameters.per_tensor(x, scale.float(), zero_point)
     else:
         parameters = Parameters.per_axis(x, scale.float(), zero_point, axis)
-    return quantization.quantize(t, x, parameters, scheme, dtype)
+    return quantization.quantize(t, x, parameters, scheme)
