@@ -52,12 +52,10 @@ def export_model(
     """Export a module. A program, or the path of one, is taken as it is unless it is given new shapes."""
     given = tuple(args), dict(kwargs or {})
     args, kwargs = _examples(given)
-    if isinstance(model, str | os.PathLike):
+    if is_file := isinstance(model, str | os.PathLike):
         model = _load(model)
-        specialize = bool(args or kwargs) and bool(model.range_constraints)
-    else:
-        specialize = False
     if isinstance(model, ExportedProgram):
+        specialize = is_file and (args or kwargs) and model.range_constraints
         if not specialize and dynamic_shapes is None:
             return model
         if not args and not kwargs:

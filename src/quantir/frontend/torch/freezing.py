@@ -16,6 +16,7 @@ from torch import nn
 from quantir.errors import UnsupportedError
 from quantir.frontend.torch import legacy
 from quantir.frontend.torch.rules.fake_quantize import FREEZE_ADVICE
+from quantir.tables import format_names
 from quantir.torch_internals import copy_members, is_initialized, torchao_code_range
 
 aten = torch.ops.aten
@@ -78,11 +79,10 @@ def _refuse_live_observers(model: nn.Module) -> None:
             FREEZE_ADVICE + learnable * " A `_LearnableFakeQuantize` needs `enable_param_learning()`.",
         ),
     ):
-        if live := [f"`{name or type(m).__name__}`" for name, m in found.items() if _is_observing(m)]:
-            listed = ", ".join(live[:5]) + (f" and {len(live) - 5} more" if len(live) > 5 else "")
+        if live := [name or type(m).__name__ for name, m in found.items() if _is_observing(m)]:
             raise UnsupportedError(
-                f"The model has observers that are still collecting statistics: {listed}. A compiled model "
-                f"keeps no state between calls. {advice}"
+                f"The model has observers that are still collecting statistics: {format_names(live, 5)}. "
+                f"A compiled model keeps no state between calls. {advice}"
             )
 
 

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 import operator
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -20,15 +21,15 @@ from quantir.errors import CompilerError, Error, InvalidModelError, UnsupportedE
 from quantir.frontend.imported import Imported
 from quantir.frontend.torch import autocast, storage
 from quantir.frontend.torch.boundary import SCALAR_DTYPES, Leaf, signature_of
-from quantir.frontend.torch.dtypes import to_numpy
+from quantir.frontend.torch.dtypes import as_dtype, to_numpy
 from quantir.frontend.torch.exporting import exclusively, functionalize
 from quantir.frontend.torch.locations import location_of
 from quantir.frontend.torch.regions import REGIONS
 from quantir.frontend.torch.rules import RULES
 from quantir.frontend.torch.saved_guards import saved_guards
-from quantir.frontend.torch.schemas import bind, functional_form, writes_first_argument
+from quantir.frontend.torch.schemas import ImpureError, bind, writes_first_argument
 from quantir.frontend.torch.symbols import Size, Symbols
-from quantir.frontend.torch.tracer import SharedWriteError, Tracer
+from quantir.frontend.torch.tracer import Tracer
 from quantir.graph import Value
 from quantir.ir.locations import describe, node_location
 from quantir.ir.types import tensor_type
@@ -48,16 +49,12 @@ LISTED_PLACES = 3
 """How many nodes an error names for each problem."""
 
 
-class _ImpureError(Exception):
-    """The graph must go through `functionalize`, which most graphs are spared because it is slow."""
-
-
 def import_program(program: ExportedProgram) -> Imported:
     """The calling thread's autocast applies to the program, as it would to a call of it."""
     with exclusively():
         try:
             return _import(program, autocast.current_dtype(), is_functional=False)
-        except _ImpureError:
+        except ImpureError:
             return _import(functionalize(program), None, is_functional=True)
 
 
@@ -93,10 +90,7 @@ class _Importer:
             results = self._walk(graph_module, operands)
             self._check_writes(dict(zip(placeholders, operands, strict=True)), returned, results)
             self._report()
-            kept = [
-                pair for pair, keep in zip(zip(returned, results, strict=True), is_users, strict=True) if keep
-            ]
-            outputs = self._return(kept)
+            outputs = self._return(itertools.compress(zip(returned, results, strict=True), is_users))
         return signature_of(self.program, self.inputs, outputs, self.symbols)
 
     # The function's boundary.
@@ -135,7 +129,7 @@ class _Importer:
         if not node.users or not isinstance(data, Tensor):
             return None
         if is_traceable_wrapper_subclass(data) and not self.is_functional:
-            raise _ImpureError
+            raise ImpureError
         if data.is_meta:
             raise InvalidModelError(
                 f"`{name}` is on the meta device, so it has no values. Load the weights first."
@@ -144,25 +138,19 @@ class _Importer:
             raise UnsupportedError(f"`{name}` is not a plain dense tensor: it is a {data.type()}.")
         return self.tracer.state(data)
 
-    def _return(self, results: Sequence[tuple[Any, Any]]) -> list[Leaf]:
+    def _return(self, results: Iterable[tuple[Any, Any]]) -> list[Leaf]:
         leaves: list[Leaf] = []
         values: list[ir.Value] = []
         for source, result in results:
-            name, example = (
-                f"output_{len(values)}",
-                source.meta.get("val") if isinstance(source, Node) else source,
-            )
-            leaves.append(Leaf(name, result if isinstance(example, Tensor) else example))
+            example = source.meta.get("val") if isinstance(source, Node) else source
+            leaves.append(Leaf(f"output_{len(values)}", result if isinstance(example, Tensor) else example))
             if not leaves[-1].is_constant:
                 with location_of(source), _naming(f"The result `{source.name}`"):
                     if not isinstance(example, Tensor):
-                        result = self._as_tensor(result, SCALAR_DTYPES[type(example)])
+                        result = as_dtype(result, SCALAR_DTYPES[type(example)])
                     values.append(self.g.unwrap(self.tracer.value(result)))
         finish_function(values)
         return leaves
-
-    def _as_tensor(self, number: Any, dtype: torch.dtype) -> Tensor:
-        return number.to(dtype) if isinstance(number, Tensor) else torch.scalar_tensor(number, dtype=dtype)
 
     def _check_writes(
         self, operands: dict[Node, Any], returned: Sequence[Any], results: Sequence[Any]
@@ -213,11 +201,9 @@ class _Importer:
             result = self._call(node, values)
             self.symbols.check_new_guards()
             return result
-        except _ImpureError:
-            raise
         except UnsupportedError as error:
-            if isinstance(error, SharedWriteError) and not self.is_functional:
-                raise _ImpureError from error
+            if isinstance(error, ImpureError) and not self.is_functional:
+                raise
             self._note(node, str(error))
         except Exception as error:
             if not self.problems:  # Otherwise this may only be the echo of a placeholder.
@@ -235,7 +221,7 @@ class _Importer:
             if target.name() not in REGIONS:
                 raise UnsupportedError("Quantir has no rule for it")
             if autocast.is_for_another_device(node) and not self.is_functional:
-                raise _ImpureError
+                raise ImpureError
             return REGIONS[target.name()](self.tracer, self._walk, *args)
         if not isinstance(target, OpOverload):  # Arithmetic on sizes, or the choice of one result.
             assert callable(target)
@@ -246,8 +232,9 @@ class _Importer:
             return result
         if target in storage.OPS:
             args, kwargs = storage.rebased(node, bind(target, args, kwargs), values, self.symbols), {}
-        if schema(target).is_mutable and not self.is_functional and not _is_understood_write(target):
-            raise _ImpureError
+        writes_elsewhere = schema(target).is_mutable and not writes_first_argument(target)
+        if writes_elsewhere and not self.is_functional and self.tracer.rule_for(target) is None:
+            raise ImpureError
         return self.tracer.call(target, args, kwargs)
 
     # Problems.
@@ -288,21 +275,8 @@ def _naming(subject: str) -> Iterator[None]:
 
 
 def _target_name(node: Node) -> str:
-    return (
-        str(node.target)
-        if isinstance(node.target, OpOverload)
-        else getattr(node.target, "__name__", node.name)
-    )
-
-
-def _is_understood_write(op: OpOverload) -> bool:
-    """Whether the tracer can follow a mutating op by itself: it has a rule, or a functional twin."""
-    if str(op).removesuffix(".default") in RULES:
-        return True
-    try:
-        return writes_first_argument(op) and functional_form(op) is not None
-    except UnsupportedError:
-        return False
+    target = node.target
+    return str(target) if isinstance(target, OpOverload) else getattr(target, "__name__", node.name)
 
 
 def _has_effect(node: Node) -> bool:

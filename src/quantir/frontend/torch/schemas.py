@@ -20,6 +20,10 @@ _ENUMERATIONS = {
 }
 
 
+class ImpureError(UnsupportedError):
+    """The program must go through `functionalize`, which most are spared because it is slow."""
+
+
 def decoded(parameter: Any, value: Any) -> Any:
     """Schemas and the torch dialect give dtypes, layouts and memory formats as C++ numbers them."""
     numbers = _ENUMERATIONS.get(str(parameter.real_type).removeprefix("Optional[").removesuffix("]"))
@@ -87,8 +91,8 @@ def functional_form(op: OpOverload) -> OpOverload:
             ):
                 return overload
     if torch.Tag.nondeterministic_seeded in op.tags:
-        raise UnsupportedError("it draws random numbers")
-    raise UnsupportedError(f"{op} works in place, and has no functional form")
+        raise ImpureError("it draws random numbers")
+    raise ImpureError(f"{op} works in place, and has no functional form")
 
 
 def leaves_of(value: Any) -> Iterator[Any]:

@@ -28,6 +28,7 @@ from quantir.errors import Error, InvalidModelError, UnsupportedError
 from quantir.frontend.torch import autocast
 from quantir.frontend.torch.dtypes import to_array, to_numpy, to_torch
 from quantir.frontend.torch.schemas import (
+    ImpureError,
     bind,
     functional_form,
     is_view,
@@ -83,10 +84,6 @@ class _Facts:
     fill: Any = None  # The number that every element equals.
     narrow: Tensor | None = None  # The same numbers in a narrower dtype.
     is_shared: bool = False  # In eager mode, writing to it would show elsewhere.
-
-
-class SharedWriteError(UnsupportedError):
-    """An in-place op writes to memory that is seen elsewhere. The program must be functionalized first."""
 
 
 class Tracer(TorchDispatchMode):
@@ -236,6 +233,9 @@ class Tracer(TorchDispatchMode):
         with self:
             return self.call(op, args, kwargs or {})
 
+    def rule_for(self, op: OpOverload) -> Rule | None:
+        return self._rules.get(str(op).removesuffix(".default"))
+
     def call(self, op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         if (dtype := self.autocast) is not None and autocast.has_kernel(op):
             with self.autocasting(None), autocast.set_to(dtype):
@@ -244,9 +244,7 @@ class Tracer(TorchDispatchMode):
             with self.autocasting(None):
                 return self.call(op, args, kwargs)
         arguments = map_tensors(self._operand, bind(op, args, kwargs))
-        rule = self._rules.get(str(op).removesuffix(".default"))
-        if dtype is not None and op in autocast.CAST_INSIDE:
-            rule = None
+        rule = None if dtype is not None and op in autocast.CAST_INSIDE else self.rule_for(op)
         if rule is None and writes_first_argument(op):
             return self._overwrite(arguments[0], self.call(functional_form(op), arguments, {}))
         folds = (rule is None or rule.folds) and self._can_fold(op, arguments)
@@ -346,7 +344,7 @@ class Tracer(TorchDispatchMode):
 
     def _overwrite(self, target: Tensor, result: Tensor) -> Tensor:
         if self._of(target).is_shared:
-            raise SharedWriteError("it writes to a view, an input or a buffer")
+            raise ImpureError("it writes to a view, an input or a buffer")
         self._facts[id(target)] = (target, replace(self._of(result.to(target.dtype)), is_shared=False))
         return target
 
