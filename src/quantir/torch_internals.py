@@ -203,11 +203,16 @@ def aot_autograd(compiler: Callable[..., Any]) -> Callable[..., Callable[..., An
     return aot_autograd(fw_compiler=compiler)
 
 
-def trace_into(modules: Iterable[str], *, after_graph_breaks: bool) -> None:
-    """Make TorchDynamo trace Python modules that it skips by default, for the whole process."""
+def trace_stock_fake_quantizers() -> None:
+    """TorchDynamo skips most of `torch.ao`, so a model from `prepare_qat` would reach no back end.
+
+    It has no switch for one module, so this edits its lists, for the whole process. A fake quantizer's flags
+    break the graph, and the legacy list is the one that has the code after a break traced too.
+    """
     from torch._dynamo import trace_rules
 
-    listed: Any = trace_rules.LEGACY_MOD_INLINELIST if after_graph_breaks else trace_rules.MOD_INLINELIST
-    listed.update(modules)
+    package = "torch.ao.quantization"
+    trace_rules.LEGACY_MOD_INLINELIST |= {f"{package}.fake_quantize", f"{package}._learnable_fake_quantize"}
+    trace_rules.MOD_INLINELIST.update([f"{package}.quantize"])  # type: ignore[attr-defined]
     trace_rules.get_legacy_mod_inlinelist.cache_clear()
     trace_rules.get_mod_inlinelist.cache_clear()

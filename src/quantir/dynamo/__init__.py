@@ -13,14 +13,15 @@ from typing import Any
 import torch
 from torch.fx import GraphModule
 
-from quantir.dynamo import inference, training, visibility
+from quantir.dynamo import inference, training
 from quantir.dynamo.options import Options
 from quantir.errors import UnsupportedError
+from quantir.torch_internals import trace_stock_fake_quantizers
 
 __all__ = ["backend"]
 
 # torch.compile imports this module to find the back end, and calls the back end only after it has traced.
-visibility.trace_stock_fake_quantizers()
+trace_stock_fake_quantizers()
 
 
 def backend(

@@ -1,6 +1,6 @@
 """Graphs that need gradients: each fake-quantize call becomes an autograd function on Quantir's kernels.
 
-Each replacement takes the arguments of the PyTorch function of its name.
+A replacement takes the input, and then the other arguments under the names that PyTorch's schemas give them.
 """
 
 from __future__ import annotations
@@ -94,7 +94,9 @@ def _own(result: Tensor) -> Tensor:
     return result.detach()
 
 
-def _checked_axis(x: Tensor, axis: int, *parameters: Tensor) -> int:
+def _checked_axis(x: Tensor, axis: int | None, *parameters: Tensor) -> int | None:
+    if axis is None:
+        return None
     if not -x.ndim <= axis < x.ndim or any(p.shape != (x.shape[axis],) for p in parameters):
         raise InputError(
             f"Fake quantization along axis {axis} of the shape {list(x.shape)} got parameters "
@@ -103,74 +105,49 @@ def _checked_axis(x: Tensor, axis: int, *parameters: Tensor) -> int:
     return axis % x.ndim
 
 
-def _per_tensor_with_mask(
-    options: Options, x: Tensor, scale: Any, zero_point: Any, low: int, high: int
-) -> Any:
-    if not isinstance(zero_point, Tensor) and not low <= zero_point <= high:
-        raise InputError(f"The zero point {zero_point} lies outside the quantized range [{low}, {high}].")
-    scale, zero_point = torch.as_tensor(scale, dtype=torch.float32), torch.as_tensor(zero_point).int()
-    return _Masked.apply(options, x, scale.detach(), zero_point, None, low, high)
-
-
-def _per_channel_with_mask(
-    options: Options, x: Tensor, scale: Tensor, zero_point: Tensor, axis: int, low: int, high: int
-) -> Any:
-    axis = _checked_axis(x, axis, scale, zero_point)
+def _with_mask(options: Options, x: Tensor, scale: Any, zero_point: Any, **rest: Any) -> Any:
+    if "fake_quant_enabled" in rest and rest["fake_quant_enabled"].long() < 1:
+        return x.clone(), torch.ones_like(x, dtype=torch.bool)
+    low, high = rest["quant_min"], rest["quant_max"]
+    if (axis := _checked_axis(x, rest.get("axis"), scale, zero_point)) is None:
+        if not isinstance(zero_point, Tensor) and not low <= zero_point <= high:
+            raise InputError(f"The zero point {zero_point} lies outside the quantized range [{low}, {high}].")
+        scale, zero_point = torch.as_tensor(scale, dtype=torch.float32), torch.as_tensor(zero_point).int()
     return _Masked.apply(options, x, scale.detach(), zero_point.detach(), axis, low, high)
 
 
-def _switched_with_mask(
-    options: Options, x: Tensor, scale: Tensor, zero_point: Tensor, enabled: Tensor, low: int, high: int
-) -> Any:
-    if enabled.long() < 1:
-        return x.clone(), torch.ones_like(x, dtype=torch.bool)
-    return _per_tensor_with_mask(options, x, scale, zero_point, low, high)
+def _without_mask(options: Options, x: Tensor, **named: Any) -> Any:
+    return _with_mask(options, x, **named)[0]
 
 
-def _learnable_per_tensor(
-    options: Options, x: Tensor, scale: Tensor, zero_point: Tensor, low: int, high: int, factor: float
-) -> Any:
-    return _Learnable.apply(options, x, scale, zero_point, None, (low, high), factor)
+def _learnable(options: Options, x: Tensor, scale: Tensor, zero_point: Tensor, **rest: Any) -> Any:
+    axis = _checked_axis(x, rest.get("axis"), scale, zero_point)
+    limits = (rest["quant_min"], rest["quant_max"])
+    return _Learnable.apply(options, x, scale, zero_point, axis, limits, rest["grad_factor"])
 
 
-def _learnable_per_channel(
-    options: Options,
-    x: Tensor,
-    scale: Tensor,
-    zero_point: Tensor,
-    axis: int,
-    low: int,
-    high: int,
-    factor: float,
-) -> Any:
-    axis = _checked_axis(x, axis, scale, zero_point)
-    return _Learnable.apply(options, x, scale, zero_point, axis, (low, high), factor)
-
-
-def _fused_with_observer(options: Options, x: Tensor, observing: Tensor, enabled: Tensor, *rest: Any) -> Any:
+def _with_observer(options: Options, x: Tensor, observer_on: Any, fake_quant_on: Any, **rest: Any) -> Any:
     """PyTorch keeps the statistics. It chooses parameters only when it quantizes, so it gets a tiny probe."""
-    _, _, scale, zero_point, _, low, high, axis, per_row, _ = rest
-    off = torch.zeros_like(enabled)
-    if observing:
-        torch.fused_moving_avg_obs_fake_quant(x.detach(), observing, off, *rest)
-    if not enabled:
+    off = torch.zeros_like(fake_quant_on)
+    if observer_on:
+        torch.fused_moving_avg_obs_fake_quant(x.detach(), observer_on, off, **rest)
+    if not fake_quant_on:
         return x.clone()
-    probe = x.new_zeros([size if per_row and i == axis % x.ndim else 1 for i, size in enumerate(x.shape)])
-    torch.fused_moving_avg_obs_fake_quant(probe, off, enabled, *rest)
-    if per_row:
-        return _per_channel_with_mask(options, x, scale, zero_point, axis, low, high)[0]
-    return _per_tensor_with_mask(options, x, scale, zero_point, low, high)[0]
+    axis = rest["ch_axis"] if rest["per_row_fake_quant"] else None
+    probe = x.new_zeros([size if axis in (i, i - x.ndim) else 1 for i, size in enumerate(x.shape)])
+    torch.fused_moving_avg_obs_fake_quant(probe, off, fake_quant_on, **rest)
+    return _without_mask(options, x, axis=axis, **rest)
 
 
 _REPLACEMENTS: dict[str, Callable[..., Any]] = {
-    "fake_quantize_per_tensor_affine": lambda *arguments: _per_tensor_with_mask(*arguments)[0],
-    "fake_quantize_per_tensor_affine_cachemask": _per_tensor_with_mask,
-    "_fake_quantize_per_tensor_affine_cachemask_tensor_qparams": _switched_with_mask,
-    "fake_quantize_per_channel_affine": lambda *arguments: _per_channel_with_mask(*arguments)[0],
-    "fake_quantize_per_channel_affine_cachemask": _per_channel_with_mask,
-    "_fake_quantize_learnable_per_tensor_affine": _learnable_per_tensor,
-    "_fake_quantize_learnable_per_channel_affine": _learnable_per_channel,
-    "fused_moving_avg_obs_fake_quant": _fused_with_observer,
+    "fake_quantize_per_tensor_affine": _without_mask,
+    "fake_quantize_per_tensor_affine_cachemask": _with_mask,
+    "_fake_quantize_per_tensor_affine_cachemask_tensor_qparams": _with_mask,
+    "fake_quantize_per_channel_affine": _without_mask,
+    "fake_quantize_per_channel_affine_cachemask": _with_mask,
+    "_fake_quantize_learnable_per_tensor_affine": _learnable,
+    "_fake_quantize_learnable_per_channel_affine": _learnable,
+    "fused_moving_avg_obs_fake_quant": _with_observer,
 }
 
 
@@ -184,15 +161,14 @@ def _replacement(target: Any, options: Options) -> Callable[..., Any] | None:
     if target is not op and target is not getattr(torch, name, None):
         return None
 
+    defaults = {argument.name: argument.default_value for argument in schema(op.default).arguments}
+
     def call(*args: Any, **kwargs: Any) -> Any:
-        given = {"self" if key == "input" else key: value for key, value in kwargs.items()}
-        arguments = [
-            *args,
-            *(given.get(a.name, a.default_value) for a in schema(op.default).arguments[len(args) :]),
-        ]
-        if not arguments[0].numel():  # There is nothing to compute, and kernels take no empty axes.
-            return op(*arguments)
-        return _REPLACEMENTS[name](options, *arguments)
+        named = defaults | dict(zip(defaults, args, strict=False)) | kwargs
+        x = named.pop("input", named.pop("self"))  # The functions of `torch` have the first name for it.
+        if not x.numel():  # There is nothing to compute, and kernels take no empty axes.
+            return op(x, **named)
+        return _REPLACEMENTS[name](options, x, **named)
 
     call.__name__ = f"quantir_{name}"
     return call
