@@ -30,16 +30,21 @@ CacheSetting = bool | str | os.PathLike[str]
 Progress = Callable[[str], object]
 
 
-def compile_module(model: Any, threads: int | None, cache: CacheSetting, progress: Progress) -> Decoder:
-    store, steps = Cache.open(cache), _export(model, progress)
-    digest = repr(list(map(_step_digest, steps.values()))) if store else ""
-    return _compile(lambda: steps, digest, threads, store, progress)
-
-
-def compile_checkpoint(folder: Path, threads: int | None, cache: CacheSetting, progress: Progress) -> Decoder:
+def compile_decoder(model: Any, threads: int | None, cache: CacheSetting, progress: Progress) -> Decoder:
+    """`model` is a transformers model, or the `Path` of a checkpoint."""
     store = Cache.open(cache)
-    digest = _checkpoint_digest(folder) + importlib.metadata.version("transformers") if store else ""
-    return _compile(lambda: _export(load_checkpoint(folder), progress), digest, threads, store, progress)
+    steps = {} if isinstance(model, Path) else _export(model, progress)
+    codegen = replace(find_backend("cpu").options(None, threads), kernel_cache=store)
+    key = cache_key(_digest(model, steps), codegen, host_architecture()) if store else ""
+    if store and (entry := store.get(key)):
+        progress("found the compiled model in the cache")
+        program = entry.program
+    else:
+        imported = _import(steps or _export(load_checkpoint(model), progress), progress)
+        program = extras.require("quantir.api.lowering").build_entry_points(imported, codegen)
+        if store:
+            store.put(key, program, program.entry_points[0])
+    return Decoder(**{each.name: Compiled(program, each, threads) for each in program.entry_points})
 
 
 def _export(model: Any, progress: Progress) -> dict[str, Source]:
@@ -54,27 +59,6 @@ def _export(model: Any, progress: Progress) -> dict[str, Source]:
     return {name: open_source(program, (), None, None) for name, program in exported.items()}
 
 
-def _compile(
-    export: Callable[[], dict[str, Source]],
-    digest: str,
-    threads: int | None,
-    store: Cache | None,
-    progress: Progress,
-) -> Decoder:
-    codegen = replace(find_backend("cpu").options(None, threads), kernel_cache=store)
-    key = cache_key(digest, codegen, host_architecture()) if store else ""
-    if store and (entry := store.get(key)):
-        progress("found the compiled model in the cache")
-        program = entry.program
-    else:
-        program = extras.require("quantir.api.lowering").build_entry_points(
-            _import(export(), progress), codegen
-        )
-        if store:
-            store.put(key, program, program.entry_points[0])
-    return Decoder(**{each.name: Compiled(program, each, threads) for each in program.entry_points})
-
-
 def _import(steps: dict[str, Source], progress: Progress) -> Iterator[Imported]:
     for name, source in steps.items():
         progress(f"compiling {name}")
@@ -82,13 +66,11 @@ def _import(steps: dict[str, Source], progress: Progress) -> Iterator[Imported]:
         yield replace(imported, signature=replace(with_cache_as_state(imported.signature), name=name))
 
 
-def _step_digest(step: Source) -> str:
-    return step.fingerprint() or digest_imported(step.import_model())
-
-
-def _checkpoint_digest(folder: Path) -> str:
+def _digest(model: Any, steps: dict[str, Source]) -> str:
+    if steps:
+        return repr([step.fingerprint() or digest_imported(step.import_model()) for step in steps.values()])
     digests = []
-    for path in (folder / "config.json", *sorted(folder.glob("*.safetensors*"))):
+    for path in (model / "config.json", *sorted(model.glob("*.safetensors*"))):
         with path.open("rb") as file:
             digests.append((path.name, hashlib.file_digest(file, "sha256").hexdigest()))
-    return repr(digests)
+    return repr(digests) + importlib.metadata.version("transformers")

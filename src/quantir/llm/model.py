@@ -14,7 +14,7 @@ import transformers
 from quantir.errors import InputError, InvalidModelError, UsageError
 from quantir.frontend.huggingface.checkpoint import locate, read_config
 from quantir.llm import text
-from quantir.llm.compiling import CacheSetting, Progress, compile_checkpoint, compile_module
+from quantir.llm.compiling import CacheSetting, Progress, compile_decoder
 from quantir.llm.decoder import KeyValueCache
 from quantir.llm.request import Prompt, Request
 
@@ -40,21 +40,17 @@ class LanguageModel:
         progress: Progress = lambda message: None,
     ) -> None:
         if isinstance(model, str | os.PathLike):
-            folder = locate(model)
-            config, end = _read_settings(folder)
-            self.tokenizer = _load_tokenizer(folder if tokenizer is None else tokenizer)
-            self.decoder = compile_checkpoint(folder, threads, cache, progress)
+            home = model = locate(model)
+            config, end = _read_settings(model)
         elif isinstance(model, transformers.PreTrainedModel):
-            config, end = (
-                model.config,
-                getattr(getattr(model, "generation_config", None), "eos_token_id", None),
-            )
-            self.tokenizer = _load_tokenizer(model.name_or_path if tokenizer is None else tokenizer)
-            self.decoder = compile_module(model, threads, cache, progress)
+            home, config = model.name_or_path, model.config
+            end = getattr(getattr(model, "generation_config", None), "eos_token_id", None)
         else:
             raise UsageError(
                 f"Expected a transformers model, or its name or folder, not {type(model).__name__}."
             )
+        self.tokenizer = _load_tokenizer(home if tokenizer is None else tokenizer)
+        self.decoder = compile_decoder(model, threads, cache, progress)
         config = config.get_text_config()
         self.vocabulary_size: int = config.vocab_size
         self.context_length: int | None = getattr(config, "max_position_embeddings", None)
@@ -81,7 +77,7 @@ class LanguageModel:
         self._spare_caches = [cache]
 
 
-class Generation:
+class Generation(Iterator[str]):
     """An iterator over pieces of text. The work is done as they are taken, and the attributes follow along.
 
     `finish_reason` is None until the text is over: the model wrote its "end" token, a "stop" text came up,
@@ -106,9 +102,6 @@ class Generation:
                 f"{model.vocabulary_size} tokens. Use the model's own tokenizer."
             )
         self._pieces = self._run(model, request)
-
-    def __iter__(self) -> Generation:
-        return self
 
     def __next__(self) -> str:
         return next(self._pieces)

@@ -23,9 +23,7 @@ def encode(tokenizer: Any, request: Request) -> list[int]:
         raise UsageError("This model has no chat template. Give it plain text to continue.")
     try:
         text = tokenizer.apply_chat_template(request.messages, add_generation_prompt=True, tokenize=False)
-    except (
-        Exception
-    ) as error:  # A template is a program, and refuses a conversation by raising what it likes.
+    except Exception as error:  # A template is a program, and raises what it likes to refuse a conversation.
         raise UsageError(f"The model's chat template refuses this conversation: {error}") from error
     return list(tokenizer.encode(text, add_special_tokens=False, verbose=False))
 

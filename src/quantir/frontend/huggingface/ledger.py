@@ -1,6 +1,7 @@
 """A mapping that remembers what was read, since a key or a tensor that is ignored may change the result."""
 
-from collections.abc import Iterator, Mapping
+from collections import UserDict
+from collections.abc import Mapping
 from typing import Self, TypeVar
 
 from quantir.errors import UnsupportedError
@@ -9,25 +10,17 @@ from quantir.tables import format_names
 Value = TypeVar("Value")
 
 
-class Ledger(Mapping[str, Value]):
+class Ledger(UserDict[str, Value]):
     """Within a `with` block each entry must be read or skipped. Testing for a key does not read it."""
 
     def __init__(self, entries: Mapping[str, Value], owner: str, advice: str) -> None:
-        self._entries, self._owner, self._advice = entries, owner, advice
+        super().__init__(entries)
+        self._owner, self._advice = owner, advice
         self._unread = set(entries)
 
     def __getitem__(self, key: str) -> Value:
         self._unread.discard(key)
-        return self._entries[key]
-
-    def __contains__(self, key: object) -> bool:
-        return key in self._entries
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._entries)
-
-    def __len__(self) -> int:
-        return len(self._entries)
+        return self.data[key]
 
     def skip(self, *keys: str) -> None:
         """Account for entries that are known to have no bearing on the result."""
