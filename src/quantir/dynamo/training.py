@@ -28,19 +28,16 @@ def needs_gradients(graph: GraphModule) -> bool:
     return any(isinstance(value, Tensor) and value.grad_fn is not None for value in values)
 
 
+_Settings = tuple[Options, int | None, tuple[int, int]]
+"""The options, the axis of the channels if there is one, and the range of the codes."""
+
+
 class _Masked(torch.autograd.Function):
     """Fake quantization, whose gradient passes straight through wherever the input was in range."""
 
     @staticmethod
-    def forward(
-        context: Any,
-        options: Options,
-        x: Tensor,
-        scale: Tensor,
-        zero_point: Tensor,
-        axis: int | None,
-        *limits: int,
-    ) -> tuple[Tensor, Tensor]:
+    def forward(context: Any, x: Tensor, scale: Tensor, zero_point: Tensor, settings: _Settings) -> Any:
+        options, axis, limits = settings
         value, mask = kernels.run(options, kernels.fake_quantize, [x], [scale, zero_point], axis, limits)
         context.options = options
         context.save_for_backward(mask)
@@ -55,7 +52,7 @@ class _Masked(torch.autograd.Function):
             gradient = gradient * mask
         elif gradient is not None:
             (gradient,) = kernels.run(context.options, kernels.straight_through, [gradient, mask], [])
-        return None, gradient, None, None, None, None, None
+        return gradient, None, None, None
 
 
 class _Learnable(torch.autograd.Function):
@@ -63,15 +60,9 @@ class _Learnable(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        context: Any,
-        options: Options,
-        x: Tensor,
-        scale: Tensor,
-        zero_point: Tensor,
-        axis: int | None,
-        limits: tuple[int, int],
-        factor: float,
+        context: Any, x: Tensor, scale: Tensor, zero_point: Tensor, settings: _Settings, factor: float
     ) -> Tensor:
+        options, axis, limits = settings
         rounded = zero_point.round().clamp(*limits)
         context.settings = options, axis, limits, factor
         context.save_for_backward(x, scale, rounded)
@@ -86,7 +77,7 @@ class _Learnable(torch.autograd.Function):
         to_x, *shares = kernels.run(options, kernels.learnable_gradients, data, parameters, axis, limits)
         others = [i for i in range(x.ndim) if i != axis]
         sums = [(share.sum(others) if others else share).reshape(scale.shape) for share in shares]
-        return None, to_x, *sums, None, None, None
+        return to_x, *sums, None, None
 
 
 def _own(result: Tensor) -> Tensor:
@@ -113,7 +104,7 @@ def _with_mask(options: Options, x: Tensor, scale: Any, zero_point: Any, **rest:
         if not isinstance(zero_point, Tensor) and not low <= zero_point <= high:
             raise InputError(f"The zero point {zero_point} lies outside the quantized range [{low}, {high}].")
         scale, zero_point = torch.as_tensor(scale, dtype=torch.float32), torch.as_tensor(zero_point).int()
-    return _Masked.apply(options, x, scale.detach(), zero_point.detach(), axis, low, high)
+    return _Masked.apply(x, scale.detach(), zero_point.detach(), (options, axis, (low, high)))
 
 
 def _without_mask(options: Options, x: Tensor, **named: Any) -> Any:
@@ -123,7 +114,7 @@ def _without_mask(options: Options, x: Tensor, **named: Any) -> Any:
 def _learnable(options: Options, x: Tensor, scale: Tensor, zero_point: Tensor, **rest: Any) -> Any:
     axis = _checked_axis(x, rest.get("axis"), scale, zero_point)
     limits = (rest["quant_min"], rest["quant_max"])
-    return _Learnable.apply(options, x, scale, zero_point, axis, limits, rest["grad_factor"])
+    return _Learnable.apply(x, scale, zero_point, (options, axis, limits), rest["grad_factor"])
 
 
 def _with_observer(options: Options, x: Tensor, observer_on: Any, fake_quant_on: Any, **rest: Any) -> Any:
