@@ -181,3 +181,28 @@ def test_ops_that_cannot_be_read_are_named_with_their_lines(tmp_path):
         quantir.UnsupportedError, match=r"(?s)onnx.Relu, at \S*in.mlir:3.*aten.save, at \S*in.mlir:4"
     ):
         quantir.compile(path)
+
+
+def test_numbers_come_from_constants_and_from_inputs(tmp_path):
+    (path := tmp_path / "in.mlir").write_text("""!x = !torch.vtensor<[2],f32>
+        !n = !torch.vtensor<[],f32>
+        func.func @main(%n: !n) -> !x {
+          %c = torch.vtensor.literal(dense<[1.0, 2.0]> : tensor<2xf32>) : !x
+          %three = torch.vtensor.literal(dense<3.0> : tensor<f32>) : !n
+          %known = torch.aten.Float.Tensor %three : !n -> !torch.float
+          %given = torch.aten.Float.Tensor %n : !n -> !torch.float
+          %y = torch.aten.mul.Scalar %c, %given : !x, !torch.float -> !x
+          %z = torch.aten.mul.Scalar %y, %known : !x, !torch.float -> !x
+          return %z : !x
+        }""")
+    assert quantir.compile(path)(np.float32(5))[0].tolist() == [15, 30]
+
+
+def test_an_op_that_pytorch_rejects_is_named_with_its_line(tmp_path):
+    (path := tmp_path / "in.mlir").write_text("""!x = !torch.vtensor<[2],f32>
+        func.func @main(%x: !x) -> !x {
+          %y = torch.aten.mm %x, %x : !x, !x -> !x
+          return %y : !x
+        }""")
+    with pytest.raises(quantir.InvalidModelError, match=r"in.mlir:3 \(aten.mm\): .*2D"):
+        quantir.compile(path)

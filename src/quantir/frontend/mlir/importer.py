@@ -14,19 +14,15 @@ from typing import Any
 import numpy as np
 from torch_mlir import ir
 
-from quantir.errors import UnsupportedError
 from quantir.frontend.imported import Imported
-from quantir.frontend.mlir.reading import read_module
+from quantir.frontend.mlir.reading import read_module, refuse_ops
 from quantir.frontend.mlir.signatures import ATTRIBUTE, signature_of
 from quantir.ir.context import entered
-from quantir.ir.locations import describe
 from quantir.ir.traversal import entry_function, name_of, walk
 from quantir.passes.contract import is_allowed_op
 from quantir.runtime.interface import Interface
 from quantir.runtime.nesting import Parameters
 from quantir.runtime.signature import Signature
-
-_LOWERED_LATER = ("quantir.", "torch.", "torch_c.", "tm_tensor.")
 
 
 def import_mlir(
@@ -36,31 +32,21 @@ def import_mlir(
     module = read_module(source)
     with entered(module):
         function = entry_function(module)
-        *body, _ = function.regions[0].blocks[0].operations
-        if (
-            body
-            and ATTRIBUTE not in function.attributes
-            and all(name_of(op).startswith("torch.") for op in body)
-        ):
-            from quantir.frontend.mlir.torch_function import import_function, input_signature
+        block = function.regions[0].blocks[0]
+        *body, terminator = block.operations
+        is_torch = body and all(name_of(op).startswith("torch.") for op in body)
+        if is_torch and ATTRIBUTE not in function.attributes:
+            from quantir.frontend.mlir.torch_function import import_ops, input_signature
 
-            return import_function(function, _with_examples(input_signature(function), args, kwargs))
-        _check_ops(module)
+            shapes = [spec.shape for spec in _with_examples(input_signature(function), args, kwargs).inputs]
+            return import_ops(list(block.arguments), body, list(terminator.operands), shapes)
+        unknown = [op for op in walk(module) if not _is_known(name_of(op))]
+        refuse_ops(unknown, "It takes the torch and quantir dialects, and linalg on tensors.")
         return Imported(module, _with_examples(signature_of(function), args, kwargs))
 
 
-def _check_ops(module: ir.Module) -> None:
-    unknown = {
-        name_of(op): describe(op.location)
-        for op in reversed(walk(module))
-        if not is_allowed_op(name_of(op)) and not name_of(op).startswith(_LOWERED_LATER)
-    }
-    if unknown:
-        listed = "".join(f"\n  {name}, at {place}" for name, place in reversed(unknown.items()))
-        raise UnsupportedError(
-            f"Quantir cannot compile these ops:{listed}\n"
-            "It takes the torch and quantir dialects, and linalg on tensors."
-        )
+def _is_known(name: str) -> bool:
+    return is_allowed_op(name) or name.startswith(("quantir.", "torch.", "torch_c.", "tm_tensor."))
 
 
 def _with_examples(signature: Signature, args: Sequence[Any], kwargs: Mapping[str, Any] | None) -> Signature:

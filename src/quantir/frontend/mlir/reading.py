@@ -5,6 +5,7 @@ from __future__ import annotations
 import codecs
 import io
 import re
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -15,7 +16,7 @@ from quantir.errors import InvalidModelError, UnsupportedError
 from quantir.ir import constants
 from quantir.ir.context import entered, run_upstream
 from quantir.ir.locations import describe
-from quantir.ir.traversal import ENTRY, walk
+from quantir.ir.traversal import ENTRY, name_of, torch_name, walk
 
 DEEPEST = 256
 """How deeply brackets may nest in text. MLIR's parser recurses, and would overflow its stack."""
@@ -42,6 +43,16 @@ def read_module(source: Path | ir.Module) -> ir.Module:
         _keep_only_entry(module, name)
         _check_weights(module)
     return module
+
+
+def refuse_ops(ops: Sequence[ir.OpView], advice: str) -> None:
+    """Unless there are none, name each kind of op among them, with its first place."""
+    places: dict[str, str] = {}
+    for op in ops:
+        name = f"torch.{torch_name(op)}" if name_of(op) == "torch.operator" else name_of(op)
+        places.setdefault(name, f"\n  {name}, at {describe(op.location)}")
+    if places:
+        raise UnsupportedError(f"Quantir cannot compile these ops:{''.join(places.values())}\n{advice}")
 
 
 def bytecode(module: ir.Module) -> bytes:

@@ -12,7 +12,7 @@ from torch_mlir import ir
 
 from quantir.errors import InvalidModelError, UnsupportedError
 from quantir.frontend.imported import Imported
-from quantir.frontend.mlir.torch_graph import graph_module, tensor_of
+from quantir.frontend.mlir.torch_ops import Interpreter, tensor_of
 from quantir.frontend.torch import export_model, import_program
 from quantir.frontend.torch.dtypes import name_of
 from quantir.ir.traversal import users
@@ -35,22 +35,14 @@ def input_signature(function: ir.OpView) -> Signature:
     return Signature(tuple(specs), ())
 
 
-def import_function(function: ir.OpView, signature: Signature) -> Imported:
-    """`signature` may fix sizes that the function's types leave open."""
-    block = function.regions[0].blocks[0]
-    *body, terminator = block.operations
-    shapes = [spec.shape for spec in signature.inputs]
-    return import_ops(list(block.arguments), body, list(terminator.operands), shapes)
-
-
 def import_ops(
     inputs: Sequence[ir.Value],
     ops: Sequence[ir.OpView],
     outputs: Sequence[ir.Value],
     shapes: Sequence[Sequence[Any]] | None = None,
 ) -> Imported:
-    """A model that computes `outputs` from `inputs` with `ops`. It takes flat inputs and returns a tuple."""
-    model, symbols = graph_module(inputs, ops, outputs), _Symbols()
+    """A flat model that computes `outputs` from `inputs`, whose open sizes `shapes` may fix."""
+    model, symbols = Interpreter(inputs, ops, outputs), _Symbols()
     examples, dynamic = [], []
     for value, shape in zip(inputs, shapes or [tensor_of(value.type)[0] for value in inputs], strict=True):
         axes = {axis: symbols.axis(value, axis) for axis, size in enumerate(shape) if size is None}
@@ -58,7 +50,7 @@ def import_ops(
         examples.append(torch.empty(sizes, dtype=tensor_of(value.type)[1]))
         dynamic.append({axis: dim for axis, (dim, _) in axes.items()})
     try:
-        program = export_model(model, examples, dynamic_shapes=tuple(dynamic) if any(dynamic) else None)
+        program = export_model(model, examples, dynamic_shapes=(tuple(dynamic),) if any(dynamic) else None)
     except InvalidModelError as error:
         if not any(dynamic):
             raise

@@ -1,4 +1,4 @@
-"""Ops of the torch dialect as an FX graph: the inverse of torch-mlir's FX importer.
+"""Ops of the torch dialect as calls of PyTorch, for torch.export to trace.
 
 An op of the dialect is named after its PyTorch op, and has that op's arguments in order. So most need no
 rule here. The tables hold those that exist only in TorchScript or in torch-mlir, and the ops of quantized
@@ -9,25 +9,29 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
-from torch import fx
+from torch import Tensor
 from torch_mlir import ir
 from torch_mlir.extras import fx_importer
 
 from quantir import extras
 from quantir.arithmetic import numpy_dtype
-from quantir.errors import Error, InvalidModelError, UnsupportedError
+from quantir.errors import InvalidModelError, UnsupportedError
+from quantir.frontend.mlir.reading import refuse_ops
 from quantir.frontend.torch.dtypes import name_of as dtype_name
+from quantir.frontend.torch.rules.table import aten_op
 from quantir.frontend.torch.schemas import decoded, split
 from quantir.ir import bridge, constants
 from quantir.ir.locations import describe, source_line
-from quantir.ir.traversal import torch_name
+from quantir.ir.traversal import producer, torch_name
 from quantir.runtime.tensors import to_torch
-from quantir.torch_internals import has_kernel, register_quantized_decomposed_ops, schema
+from quantir.torch_internals import has_kernel, schema
 
 aten, decomposed = torch.ops.aten, torch.ops.quantized_decomposed
 
@@ -44,102 +48,91 @@ def tensor_of(type_: ir.Type) -> tuple[tuple[int | None, ...], torch.dtype]:
     return shape, _DTYPES[str(element)]
 
 
-def graph_module(
-    inputs: Sequence[ir.Value], ops: Sequence[ir.OpView], outputs: Sequence[ir.Value]
-) -> fx.GraphModule:
-    """A module that computes `outputs` from `inputs` with `ops`. One error lists all that it cannot read."""
-    reader = _Reader(inputs)
-    unknown = {torch_name(op): describe(op.location) for op in reversed(ops) if reader.find(op) is None}
-    if unknown:
-        listed = "".join(f"\n  torch.{name}, at {place}" for name, place in reversed(unknown.items()))
-        raise UnsupportedError(
-            f"Quantir cannot compile these ops:{listed}\n"
-            "It takes ops of PyTorch on value tensors, as `torch_mlir.fx.export_and_import` writes them."
+class Interpreter(torch.nn.Module):
+    """Computes `outputs` from `inputs` with `ops`. One error lists all those that it cannot call."""
+
+    def __init__(
+        self, inputs: Sequence[ir.Value], ops: Sequence[ir.OpView], outputs: Sequence[ir.Value]
+    ) -> None:
+        super().__init__()
+        literals = [op.result for op in ops if torch_name(op) == "vtensor.literal"]
+        for position, literal in enumerate(literals):
+            self.register_buffer(f"constant_{position}", _literal(literal))
+        self.given, self.outputs = [*inputs, *literals], outputs
+        self.steps = [(op, _function(op)) for op in ops if torch_name(op) != "vtensor.literal"]
+        refuse_ops(
+            [op for op, function in self.steps if function is None],
+            "It takes ops of PyTorch on value tensors, as `torch_mlir.fx.export_and_import` writes them.",
         )
-    for op in ops:
+
+    def forward(self, *input: Tensor) -> tuple[Tensor, ...]:
+        values: dict[ir.Value, Any] = dict(zip(self.given, (*input, *self.buffers()), strict=True))
+        for op, function in self.steps:
+            with _located(op):
+                results = function(*(values[operand] for operand in op.operands))
+                if len(op.results) == 1 and torch_name(op) != "prim.ListUnpack":
+                    results = [results]
+                values |= {result: results[position] for position, result in enumerate(op.results)}
+        if not all(isinstance(values[output], Tensor) for output in self.outputs):
+            raise UnsupportedError("The function must return plain tensors. Dequantize any that are not.")
+        return tuple(values[output] for output in self.outputs)
+
+
+@contextmanager
+def _located(op: ir.OpView) -> Iterator[None]:
+    """Give the op's line to the nodes that are traced inside, and to an error."""
+    file, _, line = source_line(op.location).rpartition(":")
+    with torch.fx.traceback.preserve_node_meta():
+        torch.fx.traceback.set_stack_trace([f'File "{file}", line {line}, in main'])
         try:
-            reader.read(op)
-        except Exception as error:
-            kind = type(error) if isinstance(error, Error) else InvalidModelError
-            raise kind(f"{describe(op.location)} ({torch_name(op)}): {error}.") from error
-    results = [reader.values[value] for value in outputs]
-    if not all(isinstance(result, fx.Proxy) for result in results):
-        raise UnsupportedError("The function must return plain tensors. Dequantize those that are quantized.")
-    reader.graph.output(tuple(result.node for result in results))
-    return fx.GraphModule(reader.root, reader.graph)
+            yield
+        except Exception as error:  # Its type tells `export_model` how to explain it.
+            error.args = (f"{describe(op.location)} ({torch_name(op)}): {error}.",)
+            raise
 
 
-class _Reader:
-    def __init__(self, inputs: Sequence[ir.Value]) -> None:
-        self.root, self.graph = torch.nn.Module(), fx.Graph()
-        self._tracer = fx.proxy.GraphAppendingTracer(self.graph)
-        self._literals: dict[fx.Node, torch.Tensor] = {}
-        self.values: dict[ir.Value, Any] = {
-            value: self._tracer.proxy(self.graph.placeholder(f"input_{position}"))
-            for position, value in enumerate(inputs)
-        }
+def _function(op: ir.OpView) -> Any:
+    """What gives the op's results from its operands, or None."""
+    name = torch_name(op)
+    if name == "constant.none" or name in _DECLARATIONS:
+        return lambda *_: None
+    if name.startswith("constant."):
+        return lambda: torch.device("cpu") if name == "constant.device" else op.attributes["value"].value
+    if name == "runtime.assert":
+        return lambda holds: aten._assert_scalar.default(holds, op.attributes["message"].value)
+    if name in ("aten.item", "aten.Int.Tensor", "aten.Float.Tensor"):
+        # torch.export takes a number as a scale or a size only if it is known now.
+        known = _literal(op.operands[0])
+        number = known.item() if known is not None and known.numel() == 1 else None
+        return aten.item.default if number is None else lambda _: number
+    if name in _SPECIAL:
+        return _SPECIAL[name]
+    stem = name.rpartition(".")[0]
+    if stem in _ARITHMETIC and not any("tensor" in str(value.type) for value in op.operands):
+        return _ARITHMETIC[stem]
+    target = _overload(name.removesuffix("_hacked_twin").removesuffix(".hacked_twin"))
+    return target and partial(_call, target)
 
-    def find(self, op: ir.OpView) -> Callable[..., Any] | None:
-        """What gives the op's results from its operands."""
-        name = torch_name(op)
-        if name == "constant.none" or name in _DECLARATIONS:
-            return lambda *_: None
-        if name.startswith("constant."):
-            value = op.attributes["value"].value
-            return lambda: torch.device("cpu") if name == "constant.device" else value
-        if name == "vtensor.literal":
-            return lambda: self._literal(op)
-        if name == "runtime.assert":
-            return lambda holds: self.call(aten._assert_scalar.default, holds, op.attributes["message"].value)
-        if name in _SPECIAL:
-            return lambda *operands: _SPECIAL[name](self, *operands)
-        stem = name.rpartition(".")[0]
-        if stem in _ARITHMETIC and not any("tensor" in str(value.type) for value in op.operands):
-            return lambda *operands: self._compute(_ARITHMETIC[stem], *operands)
-        target = _overload(name.removesuffix("_hacked_twin").removesuffix(".hacked_twin"))
-        return target and (lambda *operands: self._dispatch(target, operands))
 
-    def read(self, op: ir.OpView) -> None:
-        convert, last = self.find(op), next(reversed(self.graph.nodes), None)
-        assert convert is not None
-        results = convert(*(self.values[operand] for operand in op.operands))
-        if len(op.results) == 1 and torch_name(op) != "prim.ListUnpack":
-            self.values[op.results[0]] = results
-        else:
-            self.values.update({result: results[position] for position, result in enumerate(op.results)})
-        file, _, line = source_line(op.location).rpartition(":")
-        for node in reversed(self.graph.nodes):
-            if node is last:
-                break
-            node.stack_trace = f'File "{file}", line {line}, in main'
+def _literal(value: ir.Value) -> Tensor | None:
+    """The tensor behind a value that is a constant, or only another type for one."""
+    if (cast := producer(value, "torch.tensor_static_info_cast", "torch.derefine")) is not None:
+        return _literal(cast.operands[0])
+    if (op := producer(value, "torch.vtensor.literal")) is None:
+        return None
+    with _located(op):
+        dtype = numpy_dtype(dtype_name(tensor_of(value.type)[1]))
+        return to_torch(constants.array_of(op.attributes["value"], dtype).copy())
 
-    def call(self, target: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        return self._tracer.create_proxy("call_function", target, args, kwargs)
 
-    def number(self, tensor: Any) -> Any:
-        """A constant's one element is known now. torch.export takes no other as a scale or a size."""
-        literal = self._literals.get(tensor.node)
-        return self.call(aten.item.default, tensor) if literal is None else literal.item()
-
-    def _compute(self, function: Callable[..., Any], *operands: Any) -> Any:
-        is_known = not any(isinstance(operand, fx.Proxy) for operand in operands)
-        return function(*operands) if is_known else self.call(function, *operands)
-
-    def _dispatch(self, target: Any, operands: Sequence[Any]) -> Any:
-        if any(isinstance(operand, _Quantized) for operand in operands):
-            raise UnsupportedError("it takes a quantized tensor. Dequantize that first")
-        parameters = schema(target).arguments
-        if len(operands) != len(parameters):
-            raise InvalidModelError(f"it has {len(operands)} operands, but takes {len(parameters)}")
-        args, kwargs = split(target, list(map(decoded, parameters, operands)))
-        return self.call(target, *args, **kwargs)
-
-    def _literal(self, op: ir.OpView) -> Any:
-        dtype, name = numpy_dtype(dtype_name(tensor_of(op.result.type)[1])), f"constant_{len(self._literals)}"
-        tensor = to_torch(constants.array_of(op.attributes["value"], dtype).copy())
-        self.root.register_buffer(name, tensor)
-        self._literals[node := self.graph.get_attr(name)] = tensor
-        return self._tracer.proxy(node)
+def _call(target: Any, *operands: Any) -> Any:
+    if any(isinstance(operand, _Quantized) for operand in operands):
+        raise UnsupportedError("it takes a quantized tensor. Dequantize that first")
+    parameters = schema(target).arguments
+    if len(operands) != len(parameters):
+        raise InvalidModelError(f"it has {len(operands)} operands, but takes {len(parameters)}")
+    args, kwargs = split(target, list(map(decoded, parameters, operands)))
+    return target(*args, **kwargs)
 
 
 def _overload(name: str) -> Any:
@@ -147,11 +140,7 @@ def _overload(name: str) -> Any:
     namespace, _, rest = name.partition(".")
     if namespace == "torchao":
         extras.require("torchao.quantization")
-    elif namespace == "quantized_decomposed":
-        register_quantized_decomposed_ops()
-    if not rest or not has_kernel(f"{namespace}::{rest}"):
-        return None
-    return operator.attrgetter(name if "." in rest else f"{name}.default")(torch.ops)
+    return aten_op(name) if rest and has_kernel(f"{namespace}::{rest}") else None
 
 
 @dataclass(frozen=True)
@@ -163,60 +152,49 @@ class _Quantized:
     zero_point: Any
     axis: int | None = None
 
-    def tensors(self, r: _Reader) -> tuple[Any, Any]:
+    def tensors(self) -> tuple[Tensor, Tensor]:
         """The scale and zero point. Eager mode keeps a tensor's in float32, and its channels' in float64."""
         if self.axis is not None:
             return self.scale.double(), self.zero_point
         make = aten.scalar_tensor.default
-        return r.call(make, self.scale, dtype=torch.float32), r.call(make, self.zero_point, dtype=torch.int64)
+        return make(self.scale, dtype=torch.float32), make(self.zero_point, dtype=torch.int64)
 
 
-def _quantize(r: _Reader, x: Any, scale: Any, zero_point: Any, axis: int | None, dtype: int) -> _Quantized:
+def _quantize(x: Tensor, scale: Any, zero_point: Any, axis: int | None, dtype: int) -> _Quantized:
     if dtype not in _CODES:
         raise UnsupportedError("its dtype must be qint8, quint8 or qint32")
     result = _Quantized(None, scale, zero_point, axis)
-    codes = r.call(torch.ops.quantir.int_repr.default, x, *result.tensors(r), axis, _CODES[dtype])
-    return replace(result, codes=codes)
+    return replace(
+        result, codes=torch.ops.quantir.int_repr.default(x, *result.tensors(), axis, _CODES[dtype])
+    )
 
 
-def _dequantize(r: _Reader, x: Any) -> Any:
+def _dequantize(x: Any) -> Tensor:
     if not isinstance(x, _Quantized):
         return x.float()
     unread = 0, 0, x.codes.dtype  # The range and type of the codes.
     if x.axis is None:
-        return r.call(decomposed.dequantize_per_tensor.tensor, x.codes, *x.tensors(r), *unread)
-    return r.call(decomposed.dequantize_per_channel.default, x.codes, *x.tensors(r), x.axis, *unread)
-
-
-def _same(r: _Reader, value: Any) -> Any:
-    return value
-
-
-def _as_tensor(r: _Reader, number: Any) -> Any:
-    return r.call(aten.full.default, [], number)
+        return decomposed.dequantize_per_tensor.tensor(x.codes, *x.tensors(), *unread)
+    return decomposed.dequantize_per_channel.default(x.codes, *x.tensors(), x.axis, *unread)
 
 
 _DECLARATIONS = ("symbolic_int", "bind_symbolic_shape")
 """These describe sizes, and `torch_function` reads them."""
 
 _SPECIAL: dict[str, Callable[..., Any]] = {
-    "prim.ListConstruct": lambda r, *items: list(items),
-    "prim.ListUnpack": _same,
-    "prim.NumToTensor.Scalar": _as_tensor,
-    "tensor_static_info_cast": _same,
-    "derefine": _same,
-    "aten.__getitem__.t": lambda r, items, position: items[position],
+    "prim.ListConstruct": lambda *items: list(items),
+    **dict.fromkeys(("prim.ListUnpack", "tensor_static_info_cast", "derefine"), lambda value: value),
+    "prim.NumToTensor.Scalar": partial(aten.full.default, []),
+    "aten.__getitem__.t": operator.getitem,
     # A value tensor has no strides that could forbid a view.
-    **dict.fromkeys(("aten.view", "aten._unsafe_view"), lambda r, x, shape: x.reshape(shape)),
-    "aten.size.int": lambda r, x, axis: r.call(aten.sym_size.int, x, axis),
-    "aten.numel": lambda r, x: r.call(aten.sym_numel.default, x),
-    **dict.fromkeys(("aten.item", "aten.Int.Tensor", "aten.Float.Tensor"), _Reader.number),
-    "aten.quantize_per_tensor": lambda r, x, scale, zero, dtype: _quantize(r, x, scale, zero, None, dtype),
+    **dict.fromkeys(("aten.view", "aten._unsafe_view"), Tensor.reshape),
+    "aten.size.int": aten.sym_size.int,
+    "aten.numel": aten.sym_numel.default,
+    "aten.quantize_per_tensor": lambda x, scale, zero, dtype: _quantize(x, scale, zero, None, dtype),
     "aten.quantize_per_channel": _quantize,
-    "aten._make_per_tensor_quantized_tensor": lambda r, *parts: _Quantized(*parts),
-    "aten._make_per_channel_quantized_tensor": lambda r, *parts: _Quantized(*parts),
-    "per_tensor_affine.create": lambda r, *parts: _Quantized(*parts),
-    "aten.int_repr": lambda r, x: x.codes,
+    **{f"aten._make_per_{kind}_quantized_tensor": _Quantized for kind in ("tensor", "channel")},
+    "per_tensor_affine.create": _Quantized,
+    "aten.int_repr": lambda x: x.codes,
     **dict.fromkeys(("aten.dequantize.self", "aten.dequantize.tensor"), _dequantize),
 }
 

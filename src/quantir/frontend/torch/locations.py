@@ -17,7 +17,7 @@ _PACKAGES = os.path.dirname(os.path.dirname(torch.__file__))
 _LIBRARIES = (
     os.path.join(_PACKAGES, "torch", ""),
     os.path.join(_PACKAGES, "torchao", ""),
-    os.path.join(os.path.dirname(__file__), ""),
+    *(os.path.join(os.path.dirname(os.path.dirname(__file__)), name, "") for name in ("torch", "mlir")),
     "<",  # Generated code.
 )
 
