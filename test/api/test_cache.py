@@ -87,7 +87,7 @@ def test_a_file_that_changes_while_it_is_read_is_not_cached(tmp_path, monkeypatc
     path, cache = save_with_external_data(tmp_path, 1), tmp_path / "cache"
     monkeypatch.setattr(Cache, "get", lambda *_: np.full(4, 2, np.float32).tofile(tmp_path / "weights"))
     quantir.compile(path, cache=cache)
-    assert not list(cache.iterdir())
+    assert not list(cache.glob("*.quantir"))
 
 
 def test_a_hit_for_a_file_imports_neither_torch_nor_mlir(tmp_path):

@@ -2,6 +2,7 @@
 
 import json
 import pickle
+import shutil
 
 import numpy as np
 import pytest
@@ -145,6 +146,20 @@ def test_each_way_of_finishing(model, monkeypatch):
     monkeypatch.setattr(model, "end_tokens", {whole.tokens[0]})
     ended = finish()
     assert (ended.finish_reason, ended.text) == ("end", "")
+
+
+def test_a_checkpoint_that_changes_while_it_compiles_is_not_cached(model, checkpoint, tmp_path, monkeypatch):
+    copy = shutil.copytree(checkpoint, tmp_path / "model")
+
+    def build_and_change(*_):
+        with (copy / "config.json").open("a") as config:
+            config.write(" ")
+        return model.decoder.decode.program
+
+    monkeypatch.setattr("quantir.llm.compiling._export", lambda *_: {})
+    monkeypatch.setattr("quantir.api.lowering.build_entry_points", build_and_change)
+    quantir.LanguageModel(copy, cache=tmp_path / "cache")
+    assert not list((tmp_path / "cache").iterdir())
 
 
 def test_the_function_and_the_command_reuse_the_compiled_model(

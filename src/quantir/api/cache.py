@@ -18,7 +18,7 @@ import stat
 import struct
 import sys
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -27,6 +27,7 @@ from quantir.files import PARTIAL_SUFFIX, atomic_write
 from quantir.runtime import archive
 from quantir.runtime.program import Program
 from quantir.runtime.signature import Signature
+from quantir.runtime.targets import host_architecture
 
 logger = logging.getLogger(__name__)
 
@@ -53,8 +54,8 @@ _ABANDONED_AFTER_SECONDS = 3600
 
 def cache_key(model_digest: str, *settings: object) -> str:
     """The key for a model compiled with `settings`, by this very source code and these tools."""
-    parts = (model_digest, settings, _compiler_digest(), _float_environment(), _torch_settings())
-    return hashlib.sha256(repr(parts).encode()).hexdigest()
+    surroundings = _compiler_digest(), host_architecture(), _float_environment(), _torch_settings()
+    return hashlib.sha256(repr((model_digest, settings, surroundings)).encode()).hexdigest()
 
 
 def _float_environment() -> bytes:
@@ -180,6 +181,25 @@ class Cache:
                     path.unlink(missing_ok=True)
             elif _PARTIAL.fullmatch(path.name) and time.time() - status.st_mtime > _ABANDONED_AFTER_SECONDS:
                 path.unlink(missing_ok=True)
+
+
+def find_or_build(
+    store: Cache | None,
+    key: Callable[[], str],
+    build: Callable[[], tuple[Program, Signature]],
+    progress: Callable[[str], object],
+    reads_files: bool,
+) -> tuple[Program, Signature]:
+    """With `reads_files`, the key is taken again at the end, and nothing is kept if a file has changed."""
+    if store is None:
+        return build()
+    if entry := store.get(before := key()):
+        progress("found the model in the cache")
+        return entry.program, entry.signature
+    built = build()
+    if not reads_files or key() == before:
+        store.put(before, *built)
+    return built
 
 
 def _default_folder() -> Path:

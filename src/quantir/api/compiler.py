@@ -10,12 +10,11 @@ from dataclasses import replace
 from typing import Any
 
 from quantir import extras
-from quantir.api.cache import Cache, cache_key
+from quantir.api.cache import Cache, cache_key, find_or_build
 from quantir.api.compiled import Compiled
 from quantir.api.model_files import paths_among
-from quantir.api.sources import digest_imported, open_source
+from quantir.api.sources import open_source
 from quantir.runtime.backends import find_backend
-from quantir.runtime.targets import host_architecture
 
 _OBJECTS_PER_COLLECTION = 200_000
 
@@ -65,26 +64,15 @@ def compile(
     """
     codegen = find_backend(backend).options(target, threads)
     store = Cache.open(cache)
-
     progress("reading the model")
     source = open_source(model, args, kwargs, dynamic_shapes)
-    imported, key = None, ""
-    fingerprint = source.fingerprint() if store else None
-    if store:
-        digest = fingerprint
-        if digest is None:
-            imported = source.import_model()
-            digest = digest_imported(imported)
-        key = cache_key(digest, precompute_scales, codegen, host_architecture())
-        if entry := store.get(key):
-            progress("found it in the cache")
-            return Compiled(entry.program, entry.signature, threads, paths_among(model))
-
-    imported = imported or source.import_model()
-    if fingerprint and source.reads_files and source.fingerprint() != fingerprint:
-        store = None  # A file changed meanwhile, so the key may not stand for what was imported.
-    codegen = replace(codegen, kernel_cache=store)
-    program = extras.require("quantir.api.lowering").build(imported, codegen, precompute_scales, progress)
-    if store:
-        store.put(key, program, imported.signature)
-    return Compiled(program, imported.signature, threads, paths_among(model))
+    built = find_or_build(
+        store,
+        lambda: cache_key(source.digest(), precompute_scales, codegen),
+        lambda: extras.require("quantir.api.lowering").build(
+            source.import_model(), replace(codegen, kernel_cache=store), precompute_scales, progress
+        ),
+        progress,
+        source.reads_files,
+    )
+    return Compiled(*built, threads, paths_among(model))

@@ -19,11 +19,12 @@ from quantir.passes.contract import refuse_branches
 from quantir.passes.options import PipelineOptions
 from quantir.runtime.backends import CodegenOptions, find_backend
 from quantir.runtime.program import Program
+from quantir.runtime.signature import Signature
 
 
 def build(
     imported: Imported, codegen: CodegenOptions, precompute_scales: bool, progress: Callable[[str], object]
-) -> Program:
+) -> tuple[Program, Signature]:
     """Take an imported model through the passes and the back end."""
     progress("optimizing")
     module = pipeline.lower(imported, "linalg", PipelineOptions(precompute_scales=precompute_scales))
@@ -31,14 +32,13 @@ def build(
     progress("generating code")
     name = codegen.backend
     with reproducible(module, f"The {name} back end", f"--backend={name}", f"--target={codegen.target}"):
-        return find_backend(name).compile(module, imported.signature, codegen)
+        return find_backend(name).compile(module, imported.signature, codegen), imported.signature
 
 
 def build_entry_points(entry_points: Iterable[Imported], codegen: CodegenOptions) -> Program:
     """One CPU program, whose entry points have the names in their signatures and share equal weights."""
     cpu = extras.require("quantir.backends.cpu")
-    options = cpu.CpuOptions(codegen.target, codegen.threads, kernel_cache=codegen.kernel_cache)
-    with closing(cpu.ProgramBuilder(options)) as builder:
+    with closing(cpu.ProgramBuilder(cpu.CpuOptions.of(codegen))) as builder:
         for imported in entry_points:
             module = pipeline.lower(imported, "linalg", PipelineOptions())
             with reproducible(module, "The cpu back end", "--backend=cpu", f"--target={codegen.target}"):

@@ -6,7 +6,7 @@ import inspect
 import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -41,7 +41,7 @@ _ACCEPTED = (
 
 @dataclass(frozen=True)
 class Source:
-    """A model with its example inputs. Nothing is imported until `import_model` is called.
+    """A model with its example inputs. Nothing is imported until `import_model` is first called.
 
     `fingerprint` identifies the model without importing it, or gives None. If it `reads_files`, it reads
     them anew in each call, and so tells whether they have changed.
@@ -51,10 +51,11 @@ class Source:
     fingerprint: Callable[[], str | None] = lambda: None
     reads_files: bool = False
 
-
-def digest_imported(imported: Imported) -> str:
-    """What identifies a model whose source has no fingerprint."""
-    return f"{extras.require('quantir.ir.constants').digest(imported.module)}{imported.signature!r}"
+    def digest(self) -> str:
+        if fingerprint := self.fingerprint():
+            return fingerprint
+        imported = self.import_model()
+        return f"{extras.require('quantir.ir.constants').digest(imported.module)}{imported.signature!r}"
 
 
 def open_source(model: Any, args: Any, kwargs: Any, dynamic_shapes: Any) -> Source:
@@ -84,6 +85,7 @@ def open_source(model: Any, args: Any, kwargs: Any, dynamic_shapes: Any) -> Sour
         )
     args, kwargs = tuple(map(_without_torch, args)), {name: _without_torch(v) for name, v in kwargs.items()}
 
+    @cache
     def import_model() -> Imported:
         importer = getattr(extras.require(f"quantir.frontend.{format_}"), f"import_{format_}")
         imported: Imported = importer(model, args, kwargs)
@@ -164,6 +166,7 @@ def _open_torch(
     count = call.in_spec.child(0).num_children if call else 0
     later = _positional_parameters(model)[count:]
 
+    @cache
     def import_model() -> Imported:
         """Export forgets the positions of examples given by name, and a call may still use them."""
         imported = import_program(program)

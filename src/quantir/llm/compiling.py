@@ -15,13 +15,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from quantir import extras
-from quantir.api.cache import Cache, cache_key
+from quantir.api.cache import Cache, cache_key, find_or_build
 from quantir.api.compiled import Compiled
-from quantir.api.sources import Source, digest_imported, open_source
+from quantir.api.sources import Source, open_source
 from quantir.frontend.huggingface import load_checkpoint
 from quantir.llm.decoder import Decoder, with_cache_as_state
 from quantir.runtime.backends import find_backend
-from quantir.runtime.targets import host_architecture
+from quantir.runtime.program import Program
+from quantir.runtime.signature import Signature
 
 if TYPE_CHECKING:
     from quantir.frontend.imported import Imported
@@ -32,18 +33,18 @@ Progress = Callable[[str], object]
 
 def compile_decoder(model: Any, threads: int | None, cache: CacheSetting, progress: Progress) -> Decoder:
     """`model` is a transformers model, or the `Path` of a checkpoint."""
-    store = Cache.open(cache)
-    steps = {} if isinstance(model, Path) else _export(model, progress)
+    store, is_checkpoint = Cache.open(cache), isinstance(model, Path)
+    steps = {} if is_checkpoint else _export(model, progress)
     codegen = replace(find_backend("cpu").options(None, threads), kernel_cache=store)
-    key = cache_key(_digest(model, steps), codegen, host_architecture()) if store else ""
-    if store and (entry := store.get(key)):
-        progress("found the compiled model in the cache")
-        program = entry.program
-    else:
+
+    def build() -> tuple[Program, Signature]:
         imported = _import(steps or _export(load_checkpoint(model), progress), progress)
         program = extras.require("quantir.api.lowering").build_entry_points(imported, codegen)
-        if store:
-            store.put(key, program, program.entry_points[0])
+        return program, program.entry_points[0]
+
+    program, _ = find_or_build(
+        store, lambda: cache_key(_digest(model, steps), codegen), build, progress, is_checkpoint
+    )
     return Decoder(**{each.name: Compiled(program, each, threads) for each in program.entry_points})
 
 
@@ -60,15 +61,15 @@ def _export(model: Any, progress: Progress) -> dict[str, Source]:
 
 
 def _import(steps: dict[str, Source], progress: Progress) -> Iterator[Imported]:
-    for name, source in steps.items():
+    for name in list(steps):
         progress(f"compiling {name}")
-        imported = source.import_model()
+        imported = steps.pop(name).import_model()  # So that each is freed before the next is compiled.
         yield replace(imported, signature=replace(with_cache_as_state(imported.signature), name=name))
 
 
 def _digest(model: Any, steps: dict[str, Source]) -> str:
     if steps:
-        return repr([step.fingerprint() or digest_imported(step.import_model()) for step in steps.values()])
+        return repr([step.digest() for step in steps.values()])
     digests = []
     for path in (model / "config.json", *sorted(model.glob("*.safetensors*"))):
         with path.open("rb") as file:

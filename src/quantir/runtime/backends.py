@@ -90,11 +90,7 @@ class Backend:
 
 def _call_cpu(function: str, module: Any, signature: Signature, options: CodegenOptions) -> Any:
     compiler = extras.require("quantir.backends.cpu")
-    return getattr(compiler, function)(
-        module,
-        signature,
-        compiler.CpuOptions(options.target, options.threads, kernel_cache=options.kernel_cache),
-    )
+    return getattr(compiler, function)(module, signature, compiler.CpuOptions.of(options))
 
 
 def _call_iree(function: str, module: Any, signature: Signature, options: CodegenOptions) -> Any:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from quantir.runtime.backends import KernelCache
+from quantir.runtime.backends import CodegenOptions, KernelCache
 from quantir.runtime.targets import Target, find_target, host_target
 
 
@@ -24,6 +24,10 @@ class CpuOptions:
     isolate_buffers: bool = False
     emulate: bool = False
     kernel_cache: KernelCache | None = None
+
+    @staticmethod
+    def of(options: CodegenOptions) -> CpuOptions:
+        return CpuOptions(options.target, options.threads, kernel_cache=options.kernel_cache)
 
     @property
     def machine(self) -> Target:
