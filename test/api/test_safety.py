@@ -13,10 +13,10 @@ import quantir
 from e2e_tests.builders import I8, U8, Fn, dq, fq, ints, q, randn
 from quantir import pipeline
 from quantir.backends import cpu
-from quantir.frontend.torch import import_torch
 from quantir.passes.options import PipelineOptions
 from quantir.runtime.cpu import CpuExecutable, Guard
 from quantir.runtime.targets import TARGETS, host_target, runs_here
+from test.frontend.torch.eager import import_torch
 from test.processes import in_fork
 
 

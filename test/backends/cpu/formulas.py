@@ -5,9 +5,9 @@ import torch
 
 from quantir import pipeline
 from quantir.backends.cpu import CpuOptions, compile_module
-from quantir.frontend.torch import import_torch
 from quantir.passes.options import PipelineOptions
 from quantir.runtime.cpu import CpuExecutable, Guard
+from test.frontend.torch.eager import import_torch
 
 DYNAMIC = torch.export.Dim.DYNAMIC
 

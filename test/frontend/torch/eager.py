@@ -4,10 +4,16 @@ import torch
 
 import quantir
 from e2e_tests.builders import Fn
+from quantir.frontend.torch import export_model, import_program
 
 
 def module_of(function):
     return function if isinstance(function, torch.nn.Module) else Fn(lambda m, *inputs: function(*inputs))
+
+
+def import_torch(model, args=(), kwargs=None, *, dynamic_shapes=None):
+    """The importer's own result, before any pass."""
+    return import_program(export_model(model, args, kwargs, dynamic_shapes))
 
 
 def compiled_from(function, *inputs, **options):

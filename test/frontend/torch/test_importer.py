@@ -12,12 +12,13 @@ from torch.export import Dim
 import quantir
 from e2e_tests import pytorch_page
 from e2e_tests.builders import I8, Fn, dq, fq, ints, randn
-from quantir.frontend.torch import import_torch, importer
+from quantir.frontend.torch import importer
 from quantir.frontend.torch.rules import FAMILIES, RULES
 from quantir.frontend.torch.rules.table import aten_op
 from quantir.ir.locations import node_name, source_line
 from quantir.ir.traversal import name_of, walk
 from quantir.runtime.signature import TensorSpec
+from test.frontend.torch.eager import import_torch
 
 Pair = collections.namedtuple("Pair", "first second")
 

@@ -11,7 +11,7 @@ from torch.ao.quantization._learnable_fake_quantize import _LearnableFakeQuantiz
 
 import quantir
 from e2e_tests.builders import I8, I32, Fn, dqc, fq, ints, pow2, randn, zeros
-from quantir.frontend.torch import import_torch
+from test.frontend.torch.eager import import_torch
 
 
 class Unsupported(nn.Module):
