@@ -1,5 +1,8 @@
 """Every error that Quantir raises on purpose."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 
 class Error(Exception):
     """The base of all of Quantir's errors."""
@@ -39,3 +42,12 @@ class UnavailableError(Error):
 
 class OutOfMemoryError(Error, MemoryError):
     """A compiled model could not get the memory that a call needs."""
+
+
+@contextmanager
+def naming(subject: str, end: str = "") -> Iterator[None]:
+    """Put `subject` before the message of an error that is raised within the block."""
+    try:
+        yield
+    except Error as error:
+        raise type(error)(f"{subject}: {error}{end}") from error

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch_mlir import ir
 
-from quantir.errors import InvalidModelError, UnsupportedError
+from quantir.errors import InvalidModelError, UnsupportedError, naming
 from quantir.frontend.imported import Imported
 from quantir.frontend.mlir.torch_ops import Interpreter, tensor_of
 from quantir.frontend.torch import export_model, import_program
@@ -27,10 +27,8 @@ _AFFINE = {ir.AffineAddExpr: operator.add, ir.AffineMulExpr: operator.mul}
 def input_signature(function: ir.OpView) -> Signature:
     specs = []
     for position, type_ in enumerate(function.type.inputs):
-        try:
+        with naming(f"The function's input {position}", "."):
             shape, dtype = tensor_of(type_)
-        except UnsupportedError as error:
-            raise UnsupportedError(f"The function's input {position}: {error}.") from error
         specs.append(TensorSpec(f"input_{position}", name_of(dtype), shape))
     return Signature(tuple(specs), ())
 

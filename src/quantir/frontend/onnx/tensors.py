@@ -12,7 +12,7 @@ import onnx
 from onnx import TensorProto, numpy_helper
 
 from quantir.arithmetic import Array, numpy_dtype
-from quantir.errors import InvalidModelError
+from quantir.errors import InvalidModelError, naming
 from quantir.graph import DType
 from quantir.graph.builder import check_size
 
@@ -64,10 +64,8 @@ def dtype_of(code: int) -> DType:
 
 def stored_bytes(tensor: TensorProto) -> int:
     check_size(tuple(tensor.dims), f"tensor {tensor.name!r}")
-    try:
+    with naming(f"tensor {tensor.name!r}"):
         dtype = dtype_of(tensor.data_type)
-    except InvalidModelError as error:
-        raise InvalidModelError(f"tensor {tensor.name!r}: {error}") from None
     return -(-math.prod(tensor.dims) * _PACKED_BITS.get(dtype, 8 * dtype.itemsize) // 8)
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from quantir.arithmetic import Array
-from quantir.errors import Error, InvalidModelError, UnsupportedError
+from quantir.errors import InvalidModelError, UnsupportedError, naming
 from quantir.frontend.calls import Call
 from quantir.frontend.imported import Imported
 from quantir.frontend.onnx.builder import OnnxBuilder
@@ -48,10 +48,8 @@ def read_program(path: Path) -> Program:
     why = f"a Paddle graph: those are under {MAX_GRAPH_BYTES >> 20} MiB"
     with open_graph_file(path, MAX_GRAPH_BYTES, why) as file:
         data = file.read()
-    try:
+    with naming(str(path)):
         program = read_pir(data) if path.suffix.lower() == ".json" else read_pdmodel(data)
-    except Error as error:
-        raise type(error)(f"{path}: {error}") from error
     if not program.outputs:
         raise InvalidModelError(
             f"{path} has no fetch op, so it is not an inference model. Save it with paddle.jit.save."

@@ -15,7 +15,7 @@ import numpy as np
 from google.protobuf.message import DecodeError
 
 from quantir.arithmetic import Array
-from quantir.errors import Error, InvalidModelError
+from quantir.errors import InvalidModelError, naming
 from quantir.frontend.paddle.messages import TensorMessage
 from quantir.frontend.paddle.program import Parameter, dtype_of
 from quantir.graph.builder import check_size
@@ -35,10 +35,8 @@ def read_parameters(path: Path, parameters: Sequence[Parameter]) -> dict[str, Ar
         with path.open("rb") as file:
             records = _Records(file, path.stat().st_size)
             for name in sorted(declared):
-                try:
+                with naming(f"{path}: the parameter {name!r}"):
                     arrays[name] = records.read(declared[name])
-                except Error as error:
-                    raise type(error)(f"{path}: the parameter {name!r}: {error}") from error
     except OSError as error:
         raise InvalidModelError(f"cannot read {path}: {error.strerror}") from error
     if records.left:

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import itertools
 import operator
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -17,7 +16,7 @@ from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from torch_mlir import ir
 
 from quantir.dialects.emitter import IrBuilder, finish_function, new_function
-from quantir.errors import CompilerError, Error, InvalidModelError, UnsupportedError
+from quantir.errors import CompilerError, Error, InvalidModelError, UnsupportedError, naming
 from quantir.frontend.imported import Imported
 from quantir.frontend.torch import autocast, storage
 from quantir.frontend.torch.boundary import SCALAR_DTYPES, Leaf, signature_of
@@ -99,7 +98,7 @@ class _Importer:
         if spec.kind != InputKind.USER_INPUT:
             return self._state(node, spec.target)
         example = getattr(spec.arg, "value", node.meta.get("val"))
-        with node_location(node.name), _naming(f"Input `{node.name}`"):
+        with node_location(node.name), naming(f"Input `{node.name}`", "."):
             if isinstance(example, Tensor):
                 example = self._tensor_input(node.name, example)
             elif isinstance(example, torch.SymInt):
@@ -145,7 +144,7 @@ class _Importer:
             example = source.meta.get("val") if isinstance(source, Node) else source
             leaves.append(Leaf(f"output_{len(values)}", result if isinstance(example, Tensor) else example))
             if not leaves[-1].is_constant:
-                with location_of(source), _naming(f"The result `{source.name}`"):
+                with location_of(source), naming(f"The result `{source.name}`", "."):
                     if not isinstance(example, Tensor):
                         result = as_dtype(result, SCALAR_DTYPES[type(example)])
                     values.append(self.g.unwrap(self.tracer.value(result)))
@@ -264,14 +263,6 @@ class _Importer:
                 "\n".join([f"The model uses {count} that Quantir cannot compile:", *lines])
                 + "\nRewrite these with supported ops (docs/pytorch-ops.md), or move them out of the model."
             )
-
-
-@contextmanager
-def _naming(subject: str) -> Iterator[None]:
-    try:
-        yield
-    except Error as error:
-        raise type(error)(f"{subject}: {error}.") from error
 
 
 def _target_name(node: Node) -> str:
