@@ -26,12 +26,11 @@ def cast(g: Builder, x: Value, dtype: DTypeLike, saturate: bool = True) -> Value
         return x
     if _is_small_float(x.dtype):
         real = dtype if kind_of(dtype) == "f" and not _is_small_float(dtype) else np.dtype(np.float32)
-        unit = g.constant(1, np.float32), g.constant(0, x.dtype)
-        return cast(g, dequantize(g, x, *unit, Scheme(x.dtype.name), dtype=real), dtype, saturate)
+        value = dequantize(g, x, g.constant(1, np.float32), None, Scheme(x.dtype.name), dtype=real)
+        return cast(g, value, dtype, saturate)
     if _is_small_float(dtype):
-        unit = g.constant(1, np.float32), g.constant(0, dtype)
         x = x if x.is_float and x.dtype.itemsize <= 4 else cast(g, x, np.float32)
-        return quantize(g, x, *unit, Scheme(dtype.name, saturate=saturate))
+        return quantize(g, x, g.constant(1, np.float32), None, Scheme(dtype.name, saturate=saturate))
     if dtype.name in _SUB_BYTE_BITS:
         x = _wrapped(g, x, dtype)
     return g.apply(Cast(dtype, x.is_unsigned, is_unsigned(dtype)), x)

@@ -85,6 +85,8 @@ def overwrite(g: Builder, x: Value, part: Value, axis: int, start: Extent, step:
 
 
 def split(g: Builder, x: Value, axis: int, lengths: Sequence[Extent]) -> list[Value]:
+    for length in lengths:
+        g.require_at_most(0, length, "a part has a negative length")
     *starts, total = itertools.accumulate(lengths, initial=0)
     g.same(total, x.shape[axis], "the parts do not add up to the axis")
     return [narrow(g, x, axis, start, length) for start, length in zip(starts, lengths, strict=True)]

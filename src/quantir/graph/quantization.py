@@ -90,21 +90,22 @@ def _checked(g: Builder, op: Quantization, x: Value, *parameters: Value) -> Valu
 
 
 def quantize(
-    g: Builder, x: Value, scale: Value, zero_point: Value, scheme: Scheme, block: Sequence[int] = ()
+    g: Builder, x: Value, scale: Value, zero_point: Value | None, scheme: Scheme, block: Sequence[int] = ()
 ) -> Value:
-    """Parameters have rank 0 or that of `x`, and no `block` means per tensor."""
-    return _checked(g, Quantize(scheme, tuple(block) or (0,) * x.rank), x, scale, zero_point)
+    """Parameters have rank 0 or that of `x`. No `zero_point` means 0, and no `block` means per tensor."""
+    op = Quantize(scheme, tuple(block) or (0,) * x.rank)
+    return _checked(g, op, x, scale, zero_point or g.constant(0, scheme.storage.dtype))
 
 
 def dequantize(
     g: Builder,
     x: Value,
     scale: Value,
-    zero_point: Value,
+    zero_point: Value | None,
     scheme: Scheme,
     block: Sequence[int] = (),
     dtype: DType | None = None,
 ) -> Value:
     """The result has the scale's dtype unless one is given."""
     op = Dequantize(scheme, tuple(block) or (0,) * x.rank, scale.dtype if dtype is None else dtype)
-    return _checked(g, op, x, scale, zero_point)
+    return _checked(g, op, x, scale, zero_point or g.constant(0, x.dtype))

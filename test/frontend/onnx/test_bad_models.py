@@ -247,3 +247,18 @@ def test_what_the_symbols_leave_open_is_checked_at_run_time():
     np.testing.assert_array_equal(compiled(np.zeros(4, f32))[0], randn(4))
     with pytest.raises(quantir.Error, match=r"min\(seq, 4\)\] does not broadcast to \[seq"):
         compiled(randn(5))
+
+
+@pytest.mark.parametrize(
+    "nodes",
+    [
+        [node("Split", ["x", "lengths"], ["y", "rest"], axis=1)],
+        [
+            node("SplitToSequence", ["x", "lengths"], ["parts"], axis=1),
+            node("ConcatFromSequence", ["parts"], ["y"], axis=1),
+        ],
+    ],
+)
+def test_a_part_of_negative_length_is_refused(nodes):
+    with pytest.raises(ShapeError, match="a part has a negative length"):
+        import_onnx(make_model(nodes, X, lengths=i64([5, -1])))

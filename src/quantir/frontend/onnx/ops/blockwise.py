@@ -95,9 +95,7 @@ def _gather_block_quantized(g: OnnxBuilder, call: Call) -> Value:
             else _unpack(g, zero_point, bits, scale.shape[-1])
         )
     block = [size if i == blocked else 1 for i in range(codes.rank)]
-    table = dequantize(
-        g, codes, scale, zero_point or g.constant(0, codes.dtype), Scheme(codes.dtype.name), block
-    )
+    table = dequantize(g, codes, scale, zero_point, Scheme(codes.dtype.name), block)
 
     rows = table.shape[axis]
     inside = g.clip(indices, -rows, rows - 1)

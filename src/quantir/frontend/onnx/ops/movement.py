@@ -76,8 +76,6 @@ def _split(g: OnnxBuilder, call: Call) -> list[Value]:
             g.require_zero(x.shape[axis] % parts, f"{x.shape[axis]} does not divide into {parts} equal parts")
         each = (x.shape[axis] + parts - 1) // parts
         lengths = [*[each] * (parts - 1), x.shape[axis] - each * (parts - 1)]
-    for length in lengths:
-        g.require_at_most(0, length, "a part has a negative length")
     return split(g, x, axis, lengths)
 
 

@@ -78,7 +78,7 @@ def quantize_dynamically(g: OnnxBuilder, x: Value) -> list[Value]:
     low = g.map("minimum", reduce(g, "minimum", x, everything, keep=False), 0)
     high = g.map("maximum", reduce(g, "maximum", x, everything, keep=False), 0)
     scale = g.where(low.equals(high), 1, (high - low) / 255)
-    zero_point = quantize(g, -low, scale, g.constant(0, np.uint8), Scheme("uint8"))
+    zero_point = quantize(g, -low, scale, None, Scheme("uint8"))
     return [quantize(g, x, scale, zero_point, Scheme("uint8")), scale, zero_point]
 
 

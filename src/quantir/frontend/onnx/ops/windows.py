@@ -63,12 +63,9 @@ def check_fits(g: OnnxBuilder, axes: Sequence[Axis]) -> None:
 
 def window_of(axes: Sequence[Axis], groups: int = 1) -> Window:
     """The window, without its padding unless all of that is fixed."""
-    low, high = (
-        [n for n in ns if isinstance(n, int)] for ns in ([a.low for a in axes], [a.high for a in axes])
-    )
-    fixed = len(low) == len(high) == len(axes)
-    strides, dilations = tuple(a.stride for a in axes), tuple(a.dilation for a in axes)
-    return Window(strides, dilations, tuple(low) if fixed else (), tuple(high) if fixed else (), groups)
+    strides, dilations, low, high = zip(*((a.stride, a.dilation, a.low, a.high) for a in axes), strict=True)
+    fixed = all(isinstance(amount, int) for amount in (*low, *high))
+    return Window(strides, dilations, low if fixed else (), high if fixed else (), groups)
 
 
 def pool_axes(g: OnnxBuilder, call: Call) -> tuple[list[Axis], list[Axis]]:

@@ -95,8 +95,6 @@ def _split(g: OnnxBuilder, call: Call) -> list[list[Value]]:
         lengths = [x.shape[position] // parts] * parts
     if -1 in lengths:
         lengths[lengths.index(-1)] = x.shape[position] - sum(lengths) - 1
-    for length in lengths:
-        g.require_at_most(0, length, "a part has a negative length")
     return [split(g, x, position, lengths)]
 
 

@@ -53,12 +53,11 @@ def _codes(g: OnnxBuilder, x: Value, scale: Value, scheme: Scheme, block: list[i
     # Round type 1 clips to the scale first. Clamping the codes does the same, unless the scale is 0.
     if scheme.rounding == "half_away" and (scale.read is None or (scale.read() <= ABS_MAX_FLOOR).any()):
         x = g.clip(x, -scale, scale)
-    return quantize(g, x, scale, g.constant(0, scheme.storage.dtype), scheme, block)
+    return quantize(g, x, scale, None, scheme, block)
 
 
 def _real(g: OnnxBuilder, codes: Value, scale: Value, qmax: int, block: list[int]) -> Value:
-    scheme = Scheme(codes.dtype.name, scaling="abs_max", qmax=qmax)
-    return dequantize(g, codes, scale, g.constant(0, codes.dtype), scheme, block)
+    return dequantize(g, codes, scale, None, Scheme(codes.dtype.name, scaling="abs_max", qmax=qmax), block)
 
 
 def _stored_codes(g: OnnxBuilder, x: Value, scheme: Scheme) -> Value | None:

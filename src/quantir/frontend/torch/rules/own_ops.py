@@ -53,8 +53,4 @@ def quantize_as_tensor(
 ) -> Tensor:
     """Eager mode adds the zero point before rounding: per tensor, in a fused multiply-add."""
     scheme = Scheme(name_of(dtype), scaling="reciprocal", zero_point_first=True, fused=axis is None)
-    if axis is None:
-        parameters = Parameters.per_tensor(x, scale.float(), zero_point)
-    else:
-        parameters = Parameters.per_axis(x, scale.float(), zero_point, axis)
-    return quantization.quantize(t, x, parameters, scheme)
+    return quantization.quantize(t, x, Parameters.per_axis(x, scale.float(), zero_point, axis), scheme)

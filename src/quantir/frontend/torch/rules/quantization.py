@@ -41,10 +41,11 @@ class Parameters:
         return Parameters(scale, zero_point, [0] * x.ndim)
 
     @staticmethod
-    def per_axis(x: Tensor, scale: Tensor, zero_point: Tensor | None, axis: int) -> Parameters:
-        if not -x.ndim <= axis < x.ndim:
+    def per_axis(x: Tensor, scale: Tensor, zero_point: Tensor | None, axis: int | None) -> Parameters:
+        """Without an axis, they are per tensor."""
+        if axis is not None and not -x.ndim <= axis < x.ndim:
             raise ShapeError(f"the channel axis is {axis}, but the input has rank {x.ndim}")
-        return Parameters(scale, zero_point, [int(i == axis % x.ndim) for i in range(x.ndim)])
+        return Parameters(scale, zero_point, [int(axis in (i, i - x.ndim)) for i in range(x.ndim)])
 
 
 def precision(dtype: torch.dtype) -> Precision:
