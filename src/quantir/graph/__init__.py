@@ -4,37 +4,18 @@ An op is a record of its attributes, with its shape rule and its meaning. `quant
 of each record that has a name. The functions beside the records take a builder first, and build with it.
 """
 
-from quantir.graph import (
-    attention,
-    composites,
-    contractions,
-    elementwise,
-    indexing,
-    pooling,
-    quantization,
-    reductions,
-    views,
-)
+import importlib
+
 from quantir.graph.builder import Builder
 from quantir.graph.op import SMALL, DType, Op, Value
 
 __all__ = ["OPS", "SMALL", "Builder", "DType", "Op", "Value"]
 
-_FAMILIES = (
-    quantization,
-    contractions,
-    elementwise,
-    views,
-    indexing,
-    reductions,
-    pooling,
-    composites,
-    attention,
-)
+_FAMILIES = "quantization contractions elementwise views indexing reductions pooling composites attention"
 
 OPS: dict[str, type[Op]] = {
     op.name: op
-    for family in _FAMILIES
-    for op in vars(family).values()
+    for family in _FAMILIES.split()
+    for op in vars(importlib.import_module(f"{__name__}.{family}")).values()
     if isinstance(op, type) and issubclass(op, Op) and hasattr(op, "name")
 }
