@@ -14,9 +14,8 @@ import onnx
 from onnx import AttributeProto, helper
 
 from quantir.errors import Error, InputError, InvalidModelError, UnsupportedError
-from quantir.frontend.calls import Call
+from quantir.frontend.calls import Call, OnnxBuilder, Operator
 from quantir.frontend.onnx import ops, schemas
-from quantir.frontend.onnx.builder import OnnxBuilder, Operator
 from quantir.frontend.onnx.model import (
     Model,
     as_text,

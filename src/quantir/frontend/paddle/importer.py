@@ -10,9 +10,8 @@ from typing import Any
 
 from quantir.arithmetic import Array
 from quantir.errors import InvalidModelError, UnsupportedError, naming
-from quantir.frontend.calls import Call
+from quantir.frontend.calls import Call, OnnxBuilder
 from quantir.frontend.imported import Imported
-from quantir.frontend.onnx.builder import OnnxBuilder
 from quantir.frontend.onnx.importer import example_shapes, import_with
 from quantir.frontend.onnx.model import open_graph_file
 from quantir.frontend.onnx.walker import UNKNOWN, Translated, declare_inputs, new_builder

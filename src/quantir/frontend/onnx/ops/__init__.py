@@ -3,7 +3,7 @@
 import importlib
 import pkgutil
 
-from quantir.frontend.onnx.builder import Operator
+from quantir.frontend.calls import Operator
 
 _MODULES = [importlib.import_module(f"{__name__}.{module.name}") for module in pkgutil.iter_modules(__path__)]
 _TABLES = {"": "OPERATORS", "com.microsoft": "MICROSOFT_OPERATORS"}

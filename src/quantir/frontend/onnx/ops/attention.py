@@ -7,8 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from quantir.errors import ShapeError, UnsupportedError
-from quantir.frontend.calls import Call
-from quantir.frontend.onnx.builder import OnnxBuilder, Operator
+from quantir.frontend.calls import Call, OnnxBuilder, Operator
 from quantir.frontend.onnx.ops.contractions import int_matmul
 from quantir.frontend.onnx.ops.indexing import look_up
 from quantir.frontend.onnx.ops.qoperators import rescale

@@ -6,8 +6,7 @@ import numpy as np
 
 from quantir.arithmetic import Array, Scheme, numpy_dtype
 from quantir.errors import InvalidModelError, ShapeError, UnsupportedError
-from quantir.frontend.calls import Call
-from quantir.frontend.onnx.builder import OnnxBuilder, Operator
+from quantir.frontend.calls import Call, OnnxBuilder, Operator
 from quantir.frontend.onnx.ops.indexing import gather, look_up
 from quantir.graph import Value
 from quantir.graph.casts import cast

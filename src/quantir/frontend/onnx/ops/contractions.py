@@ -7,8 +7,7 @@ import dataclasses
 import numpy as np
 
 from quantir.errors import ShapeError, UnsupportedError
-from quantir.frontend.calls import Call
-from quantir.frontend.onnx.builder import OnnxBuilder, Operator
+from quantir.frontend.calls import Call, OnnxBuilder, Operator
 from quantir.frontend.onnx.ops.windows import check_fits, read_axes, share_padding, window_of
 from quantir.graph import DType, Value
 from quantir.graph.casts import cast

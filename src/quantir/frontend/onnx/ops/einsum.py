@@ -7,8 +7,7 @@ from collections import Counter
 from collections.abc import Collection
 
 from quantir.errors import InvalidModelError, ShapeError
-from quantir.frontend.calls import Call
-from quantir.frontend.onnx.builder import OnnxBuilder, Operator
+from quantir.frontend.calls import Call, OnnxBuilder, Operator
 from quantir.graph import Value
 from quantir.graph.contractions import matmul
 from quantir.graph.movement import along, transpose

@@ -9,8 +9,7 @@ import numpy as np
 
 from quantir.arithmetic.functions import FUNCTIONS
 from quantir.errors import UnsupportedError
-from quantir.frontend.calls import Call
-from quantir.frontend.onnx.builder import OnnxBuilder, Operator
+from quantir.frontend.calls import Call, OnnxBuilder, Operator
 from quantir.frontend.onnx.tensors import dtype_of
 from quantir.graph import SMALL, Value
 from quantir.graph.casts import cast, widened

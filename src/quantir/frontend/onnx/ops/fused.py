@@ -7,8 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from quantir.errors import UnsupportedError
-from quantir.frontend.calls import Call
-from quantir.frontend.onnx.builder import OnnxBuilder, Operator
+from quantir.frontend.calls import Call, OnnxBuilder, Operator
 from quantir.frontend.onnx.ops import contractions
 from quantir.frontend.onnx.ops.contractions import scaled
 from quantir.frontend.onnx.ops.indexing import gather, look_up

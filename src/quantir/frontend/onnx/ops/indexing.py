@@ -8,8 +8,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from quantir.errors import InvalidModelError, ShapeError
-from quantir.frontend.calls import Call
-from quantir.frontend.onnx.builder import OnnxBuilder, Operator
+from quantir.frontend.calls import Call, OnnxBuilder, Operator
 from quantir.frontend.onnx.ops.movement import listed
 from quantir.frontend.onnx.tensors import dtype_of
 from quantir.graph import SMALL, Value

@@ -7,8 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from quantir.errors import InvalidModelError, ShapeError
-from quantir.frontend.calls import Call
-from quantir.frontend.onnx.builder import OnnxBuilder, Operator
+from quantir.frontend.calls import Call, OnnxBuilder, Operator
 from quantir.graph import Value
 from quantir.graph.builder import MAX_ELEMENTS
 from quantir.graph.movement import concatenate, narrow, split, squeeze, tile, transpose, unsqueeze

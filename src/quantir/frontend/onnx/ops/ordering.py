@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 from quantir.errors import ShapeError
-from quantir.frontend.calls import Call
-from quantir.frontend.onnx.builder import OnnxBuilder, Operator
+from quantir.frontend.calls import Call, OnnxBuilder, Operator
 from quantir.graph import Value
 from quantir.graph.casts import cast, widened
 from quantir.graph.movement import along, extend, narrow, reverse, squeeze, take_along

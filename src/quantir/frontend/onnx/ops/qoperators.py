@@ -9,8 +9,7 @@ from __future__ import annotations
 import numpy as np
 
 from quantir.errors import InvalidModelError
-from quantir.frontend.calls import Call
-from quantir.frontend.onnx.builder import OPSET, OnnxBuilder, Operator
+from quantir.frontend.calls import OPSET, Call, OnnxBuilder, Operator
 from quantir.frontend.onnx.ops.contractions import gemm_operands, int_conv, int_matmul, per_row, scaled
 from quantir.frontend.onnx.ops.quantization import quantize_dynamically
 from quantir.frontend.onnx.ops.reductions import softmax_operator

@@ -9,8 +9,7 @@ from numpy.typing import DTypeLike
 
 from quantir.arithmetic import Scheme
 from quantir.errors import ShapeError
-from quantir.frontend.calls import Call
-from quantir.frontend.onnx.builder import OnnxBuilder, Operator
+from quantir.frontend.calls import Call, OnnxBuilder, Operator
 from quantir.frontend.onnx.tensors import dtype_of
 from quantir.graph import DType, Value
 from quantir.graph.casts import cast, widened

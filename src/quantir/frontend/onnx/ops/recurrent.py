@@ -8,8 +8,7 @@ from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 from quantir.errors import InvalidModelError
-from quantir.frontend.calls import Call
-from quantir.frontend.onnx.builder import OnnxBuilder, Operator
+from quantir.frontend.calls import Call, OnnxBuilder, Operator
 from quantir.frontend.onnx.ops.movement import require_shape
 from quantir.frontend.onnx.ops.qoperators import dynamic_matmul
 from quantir.frontend.onnx.ops.unsupported import record_refusal

@@ -5,8 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from quantir.errors import InvalidModelError, UnsupportedError
-from quantir.frontend.calls import Call
-from quantir.frontend.onnx.builder import OnnxBuilder, Operator
+from quantir.frontend.calls import Call, OnnxBuilder, Operator
 from quantir.frontend.onnx.ops.movement import listed
 from quantir.frontend.onnx.tensors import dtype_of
 from quantir.graph import Value

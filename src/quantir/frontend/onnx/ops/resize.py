@@ -10,8 +10,7 @@ from fractions import Fraction
 import numpy as np
 
 from quantir.errors import ShapeError, UnsupportedError
-from quantir.frontend.calls import Call
-from quantir.frontend.onnx.builder import OnnxBuilder, Operator
+from quantir.frontend.calls import Call, OnnxBuilder, Operator
 from quantir.frontend.onnx.ops.indexing import flat_index
 from quantir.frontend.onnx.ops.movement import require_shape
 from quantir.frontend.onnx.ops.unsupported import refuse

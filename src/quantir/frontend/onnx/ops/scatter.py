@@ -5,8 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from quantir.errors import ShapeError
-from quantir.frontend.calls import Call
-from quantir.frontend.onnx.builder import OnnxBuilder, Operator
+from quantir.frontend.calls import Call, OnnxBuilder, Operator
 from quantir.frontend.onnx.ops.indexing import coordinates, coordinates_of, from_front
 from quantir.frontend.onnx.ops.movement import require_shape
 from quantir.frontend.onnx.ops.ordering import running_sum

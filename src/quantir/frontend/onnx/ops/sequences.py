@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 from quantir.errors import ShapeError, UnsupportedError
-from quantir.frontend.calls import Call
-from quantir.frontend.onnx.builder import OnnxBuilder, Operator
+from quantir.frontend.calls import Call, OnnxBuilder, Operator
 from quantir.graph import SMALL, Value
 from quantir.graph.movement import concatenate, split, squeeze, stack
 from quantir.shape_library.movement import axis_in

@@ -9,8 +9,7 @@ import onnx
 from onnx import helper, numpy_helper
 
 from quantir.errors import ShapeError, UnsupportedError
-from quantir.frontend.calls import Call
-from quantir.frontend.onnx.builder import OnnxBuilder
+from quantir.frontend.calls import Call, OnnxBuilder
 from quantir.frontend.onnx.tensors import dtype_of
 from quantir.graph import Value
 from quantir.shape_library.symbolic import Extent, at_most

@@ -9,8 +9,7 @@ import numpy as np
 
 from quantir.arithmetic import Array
 from quantir.errors import InvalidModelError, ShapeError, UnsupportedError
-from quantir.frontend.calls import Call
-from quantir.frontend.onnx.builder import OnnxBuilder, Operator
+from quantir.frontend.calls import Call, OnnxBuilder, Operator
 from quantir.frontend.onnx.ops.indexing import coordinates_of, flat_index
 from quantir.frontend.onnx.ops.unsupported import refuse
 from quantir.graph import SMALL, Value

@@ -1,6 +1,6 @@
 """The translation of each Paddle op, under Paddle 3's name and with its order of operands."""
 
-from quantir.frontend.onnx.builder import Operator
+from quantir.frontend.calls import Operator
 from quantir.frontend.paddle.ops import elementwise, interpolation, layers, movement, windows
 from quantir.frontend.paddle.ops.quantization import Quantization
 

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 from quantir.errors import ShapeError, UnsupportedError
-from quantir.frontend.calls import Call
-from quantir.frontend.onnx.builder import OnnxBuilder, Operator
+from quantir.frontend.calls import Call, OnnxBuilder, Operator
 from quantir.frontend.paddle.ops.operands import channel_axis, number, tensors
 from quantir.frontend.paddle.program import dtype_of
 from quantir.graph import Value

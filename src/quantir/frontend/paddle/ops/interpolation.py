@@ -9,8 +9,7 @@ from fractions import Fraction
 import numpy as np
 
 from quantir.errors import InvalidModelError, ShapeError, UnsupportedError
-from quantir.frontend.calls import Call
-from quantir.frontend.onnx.builder import OnnxBuilder, Operator
+from quantir.frontend.calls import Call, OnnxBuilder, Operator
 from quantir.frontend.onnx.ops.resize import as_float
 from quantir.frontend.paddle.ops.operands import channels_first, sizes
 from quantir.graph import SMALL, Value

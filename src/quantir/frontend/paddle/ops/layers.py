@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 from quantir.errors import UnsupportedError
-from quantir.frontend.calls import Call
-from quantir.frontend.onnx.builder import OnnxBuilder, Operator
+from quantir.frontend.calls import Call, OnnxBuilder, Operator
 from quantir.frontend.onnx.ops.contractions import scaled
 from quantir.frontend.onnx.ops.indexing import look_up
 from quantir.frontend.onnx.ops.ordering import running_sum

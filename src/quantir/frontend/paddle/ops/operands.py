@@ -5,8 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from quantir.errors import InvalidModelError
-from quantir.frontend.calls import Call
-from quantir.frontend.onnx.builder import OnnxBuilder, Operator
+from quantir.frontend.calls import Call, OnnxBuilder, Operator
 from quantir.frontend.paddle.program import dtype_of
 from quantir.graph import DType, Value
 from quantir.graph.casts import cast

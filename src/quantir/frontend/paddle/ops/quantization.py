@@ -7,8 +7,7 @@ import numpy as np
 from quantir.arithmetic import Scheme
 from quantir.arithmetic.quantization import ABS_MAX_FLOOR
 from quantir.errors import InvalidModelError, ShapeError, UnsupportedError
-from quantir.frontend.calls import Call
-from quantir.frontend.onnx.builder import OnnxBuilder, Operator
+from quantir.frontend.calls import Call, OnnxBuilder, Operator
 from quantir.graph import Value
 from quantir.graph.casts import cast
 from quantir.graph.movement import along

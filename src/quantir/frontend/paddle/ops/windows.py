@@ -6,8 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from quantir.errors import InvalidModelError, UnsupportedError
-from quantir.frontend.calls import Call
-from quantir.frontend.onnx.builder import OPSET, OnnxBuilder, Operator
+from quantir.frontend.calls import OPSET, Call, OnnxBuilder, Operator
 from quantir.frontend.onnx.ops.windows import pool_axes
 from quantir.frontend.paddle.ops.operands import channels_first, integers
 from quantir.graph import SMALL, Value
