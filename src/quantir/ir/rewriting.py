@@ -1,11 +1,10 @@
 """Rewrite patterns that decide first, edit second, and say why when they decline.
 
-    @pattern("quantir.quantize")
-    def drop_it(op: ir.OpView, rewriter: PatternRewriter) -> Declined | None:
+    @replacement("quantir.quantize")
+    def drop_it(op: ir.OpView) -> list[ir.Value] | Declined:
         if not valid(op):
             return Declined("why not")
-        rewriter.replace_op(op, [...])
-        return None
+        return [...]
 
 A pattern runs with the insertion point just before its op and with that op's location.
 """
@@ -39,7 +38,7 @@ class Declined:
     reason: str
 
 
-Rewrite = Callable[[Any, PatternRewriter], Declined | None]
+Rewrite = Callable[[Any], Sequence[ir.Value] | Declined]
 
 
 @dataclass(frozen=True)
@@ -50,32 +49,13 @@ class Pattern:
     rewrite: Rewrite
 
 
-def pattern(*roots: str | type) -> Callable[[Rewrite], Pattern]:
-    """Make a function into a pattern for the given op classes or op names."""
-    names = tuple(str(getattr(root, "OPERATION_NAME", root)) for root in roots)
-    return lambda function: Pattern(names, function)
-
-
-def replacement(*roots: str | type) -> Callable[[Callable[[Any], Sequence[ir.Value] | Declined]], Pattern]:
-    """Make a pattern from a function that builds an op's new results, or declines.
+def replacement(*roots: str | type) -> Callable[[Rewrite], Pattern]:
+    """Make a pattern, for these op classes or names, of a function that builds an op's new results.
 
     Builtin tensors are cast to the old results' types, torch tensors included.
     """
-
-    def decorate(build: Callable[[Any], Sequence[ir.Value] | Declined]) -> Pattern:
-        def replace(op: ir.OpView, rewriter: PatternRewriter) -> Declined | None:
-            built = build(op)
-            if isinstance(built, Declined):
-                return built
-            rewriter.replace_op(
-                op, [_cast(new, old.type) for new, old in zip(built, op.results, strict=True)]
-            )
-            return None
-
-        replace.__name__ = build.__name__
-        return pattern(*roots)(replace)
-
-    return decorate
+    names = tuple(str(getattr(root, "OPERATION_NAME", root)) for root in roots)
+    return lambda function: Pattern(names, function)
 
 
 def replace_op(op: ir.OpView, build: Callable[[Any], Sequence[ir.Value] | None]) -> None:
@@ -119,14 +99,17 @@ def apply_patterns(module: ir.Module, patterns: Sequence[Pattern], *, fold: bool
             location = op.location
             try:
                 with rewriter.ip, location:
-                    declined = function(op, rewriter)
+                    if not isinstance(built := function(op), Declined):
+                        pairs = zip(built, op.results.types, strict=True)
+                        rewriter.replace_op(op, [_cast(value, type_) for value, type_ in pairs])
+                        return False
             except BaseException as error:
                 error.add_note(f"while rewriting {describe(location)}")
                 errors.append(error)
                 return True
-            if declined is not None and logger.isEnabledFor(logging.DEBUG):
-                logger.debug("%s declined %s: %s", function.__name__, describe(location), declined.reason)
-            return declined is not None
+            if logger.isEnabledFor(logging.DEBUG):
+                logger.debug("%s declined %s: %s", function.__name__, describe(location), built.reason)
+            return True
 
         return declines
 
