@@ -5,11 +5,11 @@ import numpy as np
 import pytest
 import torch
 
-from quantir import arithmetic, dialects
+from quantir import arithmetic
 from quantir.arithmetic import STORAGES, Scheme
 from quantir.dialects import build
-from quantir.graph.contractions import IntConv, IntMatmul, Matmul
-from quantir.graph.quantization import Dequantize, Quantize
+from quantir.graph.contractions import IntConv, IntMatmul, Matmul, Rescale
+from quantir.graph.quantization import Dequantize, FakeQuantizeCachemask, Quantize
 from quantir.shape_library import Window
 from test.modules import assert_same_bits, run
 
@@ -44,7 +44,7 @@ def test_quantization_ops(scheme):
     def body(x, run_time_scale, run_time_zero):
         codes = build(Quantize(scheme, (1, 0)), x, run_time_scale, run_time_zero)
         real = build(Dequantize(scheme, (1, 0), F32), codes, scale, zero)
-        return codes, real, *dialects.fake_quantize_cachemask(x, scale, zero, scheme, block=(1, 0))
+        return codes, real, *build(FakeQuantizeCachemask(scheme, (1, 0)), x, scale, zero).owner.results
 
     codes, real, fake, mask = run(body, x, scale, zero)
     operands = (x, scale, zero, scheme)
@@ -107,9 +107,7 @@ def test_wide_sum_and_rescale():
 
     def body(a, b):
         total = build(IntMatmul(I64, False, True), a, b, np.uint16(0), np.int16(0))
-        return total, dialects.rescale(
-            total, scale, np.float32(0.5), bias=bias, residual=np.float32(1), low=0
-        )
+        return total, build(Rescale(F32, low=0.0), total, scale, np.float32(0.5), bias, np.float32(1))
 
     total, real = run(body, a, b)
     assert total.tolist() == [[3 * 65535 * -32768] * 2]

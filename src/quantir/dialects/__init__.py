@@ -1,24 +1,22 @@
-"""The quantir dialect: the graph's ops in MLIR, and how to build them and read them back."""
+"""The ops of the quantir dialect. All work on builtin tensors and have no side effects.
+
+Integers in IR have no sign. A quantization op's scheme says how to read its codes, an integer contraction has
+an attribute for each operand, and other ops have `unsigned`. A zero point as wide as the codes it belongs to
+has their sign; any other is signed. A dynamic size never broadcasts.
+
+An attribute of a dynamically defined op cannot be optional, so schemes and windows are dictionaries.
+`op.scheme` and `op.window` give them as dataclasses, and other attributes as plain Python values.
+
+Reshapes, transposes, broadcasts, slices, pads and concatenations are upstream's named ops, in the tensor and
+linalg dialects. A branch is an `scf.if`.
+"""
 
 from torch_mlir import ir
 
 from quantir.dialects.base import Quantir, QuantirOp, build, definition_of, load, made_by
-from quantir.dialects.ops import FakeQuantizeCachemaskOp, fake_quantize, fake_quantize_cachemask, rescale
 from quantir.ir.context import new_context
 
-__all__ = [
-    "FakeQuantizeCachemaskOp",
-    "Quantir",
-    "QuantirOp",
-    "build",
-    "definition_of",
-    "fake_quantize",
-    "fake_quantize_cachemask",
-    "load",
-    "made_by",
-    "parse",
-    "rescale",
-]
+__all__ = ["Quantir", "QuantirOp", "build", "definition_of", "load", "made_by", "parse"]
 
 
 def parse(source: str | bytes) -> ir.Module:

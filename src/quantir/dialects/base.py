@@ -6,29 +6,27 @@ import inspect
 import sys
 import threading
 import types
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import partial
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import Any, TypeAlias, cast
 
 from torch_mlir import ir
 from torch_mlir.dialects import ext
 
 from quantir import graph
-from quantir.arithmetic import Array
+from quantir.arithmetic import Array, numpy_dtype
 from quantir.dialects.attributes import attribute_for, field_of
 from quantir.errors import Error, ShapeError
+from quantir.graph.contractions import Rescale
 from quantir.graph.op import Op, Type, Value
+from quantir.graph.quantization import FakeQuantizeCachemask
 from quantir.ir.constants import constant
 from quantir.ir.traversal import producer
 from quantir.ir.types import dtype_of, element_of, element_type, shape_of, tensor_type
 from quantir.shape_library import compatible, show
 
-if TYPE_CHECKING:
-    Tensor: TypeAlias = Any
-    Result: TypeAlias = Any
-else:
-    Tensor = ext.Operand[ir.RankedTensorType]
-    Result = ext.Result[ir.RankedTensorType]
+Tensor: Any = ext.Operand[ir.RankedTensorType]
+Result: Any = ext.Result[ir.RankedTensorType]
 
 Operand: TypeAlias = ir.Value | Array
 """An array becomes a constant."""
@@ -78,7 +76,7 @@ class QuantirOp(Quantir.Operation, traits=[ext.Pure]):
     def infer(self) -> list[Type]:
         definition = definition_of(self)
         assert definition is not None
-        return [definition.infer(*map(typed, self.operands))]
+        return _result_types(definition, self.operands)
 
     @staticmethod
     def verify_invariants(op: Any) -> bool:
@@ -100,33 +98,40 @@ def _operand_type(parameter: inspect.Parameter) -> Any:
     return Tensor if parameter.default is parameter.empty else Tensor | None
 
 
-def declare(definition: type[Op]) -> None:
+def _declare(definition: type[Op]) -> None:
     """Add an op to the dialect. The parameters of `infer` are its operands, and its fields its attributes.
 
-    The last operand may be optional, or variadic. MLIR then wants all of those to have one type.
+    The last operands may be optional, or the last variadic. MLIR wants variadic ones to have one type.
     """
     _, *parameters = inspect.signature(definition.infer).parameters.values()
     operands = {parameter.name: _operand_type(parameter) for parameter in parameters}
     attributes = {
         f.name: _ATTRIBUTES[str(f.type)] for f in dataclasses.fields(definition) if f.name not in _OF_RESULT
     }
-    members = {"__doc__": definition.__doc__, "__annotations__": {**operands, **attributes, "output": Result}}
+    results = dict.fromkeys(["output", "mask"] if definition is FakeQuantizeCachemask else ["output"], Result)
+    members = {"__doc__": definition.__doc__, "__annotations__": operands | attributes | results}
     name = f"{definition.__name__}Op"
     types.new_class(
         name, (QuantirOp,), {"name": definition.name}, lambda namespace: namespace.update(members)
     )
 
 
-def typed(value: ir.Value) -> Value:
-    """A tensor of IR as shape rules take it, with None for a dynamic size."""
-    shape: Any = shape_of(value)
-    return Value(dtype_of(value), shape)
+for _definition in graph.OPS.values():
+    _declare(_definition)
+
+
+def _result_types(definition: Op, operands: Iterable[ir.Value]) -> list[Type]:
+    """A record's rule takes None for a dynamic size, and knows of the first result only."""
+    shape, dtype = definition.infer(*(Value(dtype_of(x), cast(Any, shape_of(x))) for x in operands))
+    mask = [(shape, numpy_dtype(bool))] if isinstance(definition, FakeQuantizeCachemask) else []
+    return [(shape, dtype), *mask]
 
 
 def definition_of(op: ir.OpView | None) -> Op | None:
-    """The record of a quantir op that has one."""
-    if not isinstance(op, QuantirOp) or (definition := graph.OPS.get(op._op_name)) is None:
+    """The record of a quantir op."""
+    if not isinstance(op, QuantirOp):
         return None
+    definition = graph.OPS[op._op_name]
     names: tuple[str, ...] = definition.__match_args__
     return definition(
         *[_OF_RESULT[name](op.result) if name in _OF_RESULT else field_of(op, name) for name in names]
@@ -139,18 +144,25 @@ def made_by(value: ir.Value | None, *kinds: type[Op]) -> tuple[Any, list[ir.Valu
     return (None, []) if op is None else (definition_of(op), list(op.operands))
 
 
-def create(definition: Op, operands: Sequence[ir.Value], result: ir.Type) -> ir.Value:
+def create(definition: Op, operands: Sequence[ir.Value | None], *results: ir.Type) -> ir.Value:
+    """The first result of a new op. None stands for an optional operand that is left out."""
     load()
-    rank = operands[0].type.rank
+    given = [x for x in operands if x is not None]
+    rank = given[0].type.rank
     attributes = {name: attribute_for(value, rank) for name, value in definition.attributes().items()}
-    return ir.Operation.create(f"quantir.{definition.name}", [result], list(operands), attributes).result
+    if isinstance(definition, Rescale):  # Its bounds are float32, and it says which of five operands it has.
+        attributes = {name: ir.FloatAttr.get_f32(getattr(definition, name)) for name in attributes}
+        present = [x is not None for x in operands] + [False] * (5 - len(operands))
+        attributes["operandSegmentSizes"] = ir.DenseI32ArrayAttr.get(present)
+    return ir.Operation.create(f"quantir.{definition.name}", list(results), given, attributes).results[0]
 
 
 def as_value(operand: Operand) -> ir.Value:
     return operand if isinstance(operand, ir.Value) else constant(operand)
 
 
-def build(definition: Op, *operands: Operand) -> ir.Value:
+def build(definition: Op, *operands: Operand | None) -> ir.Value:
     """An op at the insertion point, with the type that its rule gives. That may raise `ShapeError`."""
-    values = [*map(as_value, operands)]
-    return create(definition, values, tensor_type(*definition.infer(*map(typed, values))))
+    values = [None if x is None else as_value(x) for x in operands]
+    results = _result_types(definition, [x for x in values if x is not None])
+    return create(definition, values, *(tensor_type(*result) for result in results))

@@ -10,12 +10,13 @@ import numpy as np
 
 from quantir.arithmetic import Array, numpy_dtype
 from quantir.arithmetic.storage import dtype_name
+from quantir.errors import ShapeError
 from quantir.graph.builder import Builder
 from quantir.graph.casts import cast
 from quantir.graph.movement import broadcast_onto, move_axis
 from quantir.graph.op import DType, Op, Type, Value
 from quantir.shape_library import Window, shapes
-from quantir.shape_library.dtypes import float_contraction_dtype, int_contraction_dtype
+from quantir.shape_library.dtypes import float_contraction_dtype, int_contraction_dtype, rescale_dtype
 
 
 def _dtype(rule: Callable[..., str], *operands: Value, result: DType) -> DType:
@@ -103,6 +104,36 @@ class IntConv(Op):
         a, b = input_zero_point, weight_zero_point
         shape = shapes.int_conv_shape(input.shape, weight.shape, a.shape, b.shape, self.window)
         return shape, _dtype(int_contraction_dtype, input, weight, a, b, result=self.dtype)
+
+
+@dataclass(frozen=True)
+class Rescale(Op):
+    """The epilogue of an integer contraction.
+
+    It is `clamp(float(accumulator) * scale * second_scale + bias + residual, low, high)`, in float32 from
+    left to right, and then rounded to the result's type. Every other operand is optional, and broadcasts to
+    the accumulator. An infinite bound does nothing, and NaN passes through the clamp.
+    """
+
+    dtype: DType
+    low: float = -np.inf
+    high: float = np.inf
+
+    name = "rescale"
+
+    def infer(
+        self,
+        accumulator: Value,
+        scale: Value | None = None,
+        second_scale: Value | None = None,
+        bias: Value | None = None,
+        residual: Value | None = None,
+    ) -> Type:
+        if not self.low <= self.high:
+            raise ShapeError(f"the clamp [{self.low}, {self.high}] is empty")
+        given = [x for x in (accumulator, scale, second_scale, bias, residual) if x is not None]
+        dtype = rescale_dtype(*(dtype_name(x.dtype) for x in given), output=dtype_name(self.dtype))
+        return shapes.rescale_shape(*(x.shape for x in given)), numpy_dtype(dtype)
 
 
 def matrices(g: Builder, a: Value, b: Value, transpose_rhs: bool) -> list[Value]:

@@ -80,6 +80,15 @@ class FakeQuantize(Quantization):
         return arithmetic.fake_quantize(x, scale, zero_point, self.scheme, self.block)
 
 
+class FakeQuantizeCachemask(FakeQuantize):
+    """`fake_quantize`, with the mask that its gradient needs.
+
+    The mask is true where the rounded code lies in [quant_min, quant_max] before clamping, and false for NaN.
+    """
+
+    name = "fake_quantize_cachemask"
+
+
 def _checked(g: Builder, op: Quantization, x: Value, *parameters: Value) -> Value:
     result = g.apply(op, x, *parameters)
     for parameter in parameters:

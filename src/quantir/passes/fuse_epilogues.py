@@ -14,62 +14,47 @@ bound.
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 from torch_mlir import ir
 
 from quantir import arithmetic, dialects
+from quantir.graph.contractions import Rescale
 from quantir.graph.elementwise import Cast
 from quantir.graph.quantization import Quantize
 from quantir.ir.rewriting import Declined, apply_patterns, replacement
 from quantir.ir.traversal import data_users, producer
 from quantir.ir.types import dtype_of, shape_of
 from quantir.passes.analysis import parameters
-from quantir.passes.analysis.parameters import Parameter
 from quantir.passes.analysis.quantized import Quantized
 from quantir.passes.analysis.ranges import Clamp
 from quantir.passes.clean_up import clean_up
 from quantir.passes.options import PipelineOptions
 
+_FLOAT32, _UNBOUNDED = np.dtype(np.float32), (-math.inf, math.inf)
 _NOT_AN_EPILOGUE = Declined("no operand is a float32 rescale that only this op reads")
 
 
-@dataclass(frozen=True, eq=False)
-class _Epilogue:
-    """The operands of a `rescale`."""
+def _epilogue(value: ir.Value) -> ir.OpView | None:
+    """The `rescale` that produces `value`, if it can be extended without being computed twice."""
+    op = producer(value, "quantir.rescale")
+    return op if op is not None and dtype_of(value) == np.float32 and len(data_users(value)) == 1 else None
 
-    accumulator: ir.Value
-    scales: tuple[Parameter, ...] = ()
-    bias: Parameter | None = None
-    residual: Parameter | None = None
-    low: float = -math.inf
-    high: float = math.inf
 
-    @staticmethod
-    def of(value: ir.Value) -> _Epilogue | None:
-        """The epilogue that produces `value`, if it can be extended without being computed twice."""
-        op = producer(value, "quantir.rescale")
-        if op is None or dtype_of(value) != np.float32 or len(data_users(value)) != 1:
-            return None
-        return _Epilogue(op.accumulator, tuple(op.scales), op.bias, op.residual, op.low, op.high)
-
-    @property
-    def clamps(self) -> bool:
-        return (self.low, self.high) != (-math.inf, math.inf)
-
-    def build(self) -> ir.Value:
-        addends: dict[str, Any] = {"bias": self.bias, "residual": self.residual}
-        return dialects.rescale(self.accumulator, *self.scales, **addends, low=self.low, high=self.high)
+def _changed(op: ir.OpView, **changes: Any) -> ir.Value:
+    """A new `rescale`, with other operands or bounds than `op` has."""
+    names = ("low", "high", "accumulator", "scale", "second_scale", "bias", "residual")
+    low, high, *operands = (changes.get(name, getattr(op, name)) for name in names)
+    return dialects.build(Rescale(_FLOAT32, low, high), *operands)
 
 
 @replacement("quantir.cast")
 def start_epilogue(op: ir.OpView) -> list[ir.Value] | Declined:
     is_sum = producer(op.input, "quantir.int_matmul", "quantir.int_conv") is not None
-    if not is_sum or dialects.definition_of(op) != Cast(np.dtype(np.float32)):
+    if not is_sum or dialects.definition_of(op) != Cast(_FLOAT32):
         return Declined("it does not turn an integer sum into float32")
-    return [_Epilogue(op.input).build()]
+    return [dialects.build(Rescale(_FLOAT32), op.input)]
 
 
 @replacement("quantir.elementwise")
@@ -80,7 +65,8 @@ def fuse_arithmetic(op: ir.OpView) -> list[ir.Value] | Declined:
     choices = [
         (e, other)
         for own, other in ((left, right), (right, left))
-        if own.type == op.result.type and (e := _Epilogue.of(own)) and not e.clamps and e.residual is None
+        if own.type == op.result.type and (e := _epilogue(own)) is not None
+        if (e.low, e.high) == _UNBOUNDED and e.residual is None
     ]
     if not choices:
         return _NOT_AN_EPILOGUE
@@ -88,14 +74,14 @@ def fuse_arithmetic(op: ir.OpView) -> list[ir.Value] | Declined:
         choices.reverse()  # The other sum has to be finished by the time that the kernel adds it.
     epilogue, other = choices[0][0], parameters.parameter(choices[0][1])
     if op.function == "multiply":
-        if epilogue.bias is not None or len(epilogue.scales) == 2:
+        if epilogue.bias is not None or epilogue.second_scale is not None:
             return Declined("the bias is already added, or there are two scales already")
-        epilogue = replace(epilogue, scales=(*epilogue.scales, other))
+        role = "scale" if epilogue.scale is None else "second_scale"
     elif epilogue.bias is None and (isinstance(other, np.ndarray) or shape_of(other) != shape_of(op.result)):
-        epilogue = replace(epilogue, bias=other)
+        role = "bias"
     else:
-        epilogue = replace(epilogue, residual=other)
-    return [epilogue.build()]
+        role = "residual"
+    return [_changed(epilogue, **{role: other})]
 
 
 def _runs_before(first: ir.Value, second: ir.Value) -> bool:
@@ -106,11 +92,11 @@ def _runs_before(first: ir.Value, second: ir.Value) -> bool:
 @replacement("quantir.elementwise")
 def fuse_clamp(op: ir.OpView) -> list[ir.Value] | Declined:
     clamp = Clamp.of(op.result) if op.function in ("maximum", "minimum") else None
-    epilogue = None if clamp is None else _Epilogue.of(clamp.source)
+    epilogue = None if clamp is None else _epilogue(clamp.source)
     if clamp is None or epilogue is None:
         return _NOT_AN_EPILOGUE
     low, high = clamp.limited(epilogue.low, epilogue.high)
-    return [replace(epilogue, low=low, high=high).build()]
+    return [_changed(epilogue, low=low, high=high)]
 
 
 def _bounds_that_matter(op: ir.OpView, low: float, high: float) -> tuple[float, float]:
@@ -131,19 +117,17 @@ def _bounds_that_matter(op: ir.OpView, low: float, high: float) -> tuple[float, 
 @replacement("quantir.quantize")
 def drop_repeated_clamp(op: ir.OpView) -> list[ir.Value] | Declined:
     source = op.input
-    while (clamp := Clamp.of(source)) is not None and _is_repeated(clamp, op):
+    while (clamp := Clamp.of(source)) is not None and _bounds_that_matter(
+        op, clamp.low, clamp.high
+    ) == _UNBOUNDED:
         source = clamp.source
-    if (epilogue := _Epilogue.of(op.input)) is not None and epilogue.clamps:
+    if (epilogue := _epilogue(op.input)) is not None and (epilogue.low, epilogue.high) != _UNBOUNDED:
         low, high = _bounds_that_matter(op, epilogue.low, epilogue.high)
         if (low, high) != (epilogue.low, epilogue.high):
-            source = replace(epilogue, low=low, high=high).build()
+            source = _changed(epilogue, low=low, high=high)
     if source == op.input:
         return Declined("there is no clamp, or it changes some code")
     return [dialects.build(Quantize(op.scheme, op.block), source, op.scale, op.zero_point)]
-
-
-def _is_repeated(clamp: Clamp, op: ir.OpView) -> bool:
-    return _bounds_that_matter(op, clamp.low, clamp.high) == (-math.inf, math.inf)
 
 
 def fuse_epilogues(module: ir.Module, options: PipelineOptions) -> None:

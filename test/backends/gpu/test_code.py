@@ -15,6 +15,7 @@ from quantir.backends.gpu import iree_compiler
 from quantir.backends.gpu.compiler import prepare
 from quantir.backends.gpu.targets import find_target
 from quantir.cli.main import main
+from quantir.graph.contractions import Rescale
 from quantir.graph.quantization import Quantize
 from quantir.runtime.gpu import devices
 from test.backends.gpu import layers
@@ -65,7 +66,7 @@ def test_rocm_uses_matrix_cores(name, instruction, dynamic):
 
 def requantize(storage="i8"):
     def body(x, scale, bias):
-        real = dialects.rescale(x, scale, bias=bias)
+        real = dialects.build(Rescale(np.dtype(np.float32)), x, scale, None, bias)
         return dialects.build(Quantize(Scheme(storage), (0,)), real, scale, np.int32(3))
 
     return lowered(body, np.zeros(100, np.int32), np.zeros((), np.float32), np.zeros(100, np.float32))

@@ -13,6 +13,7 @@ import quantir
 from e2e_tests.builders import Fn
 from quantir import arithmetic, dialects
 from quantir.arithmetic import Scheme
+from quantir.graph.quantization import FakeQuantize
 from quantir.ir import builders, scalars
 from quantir.runtime.gpu.devices import Device, chosen_index, find_devices
 from quantir.runtime.gpu.transfers import Transfers
@@ -49,7 +50,7 @@ def test_quantization_is_exact():
     scale, block = np.full((3, 19), 0.1, np.float32), (1, 32)
 
     def body(x, scale):
-        return [dialects.fake_quantize(x, scale, np.int32(0), scheme, block=block) for scheme in schemes]
+        return [dialects.build(FakeQuantize(scheme, block), x, scale, np.int32(0)) for scheme in schemes]
 
     for actual, scheme in zip(
         layers.compiled(lowered(body, x, scale), "vulkan")(x, scale), schemes, strict=True

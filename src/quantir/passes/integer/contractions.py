@@ -25,7 +25,7 @@ from torch_mlir import ir
 from quantir import dialects
 from quantir.dialects.emitter import decomposed
 from quantir.graph.attention import NOT_QUANTIZED
-from quantir.graph.contractions import IntConv, IntMatmul
+from quantir.graph.contractions import IntConv, IntMatmul, Rescale
 from quantir.graph.reductions import Reduce
 from quantir.ir import builders
 from quantir.ir.constants import is_zero
@@ -53,7 +53,7 @@ def _rescale(total: ir.Value, first: Parameter, second: Parameter, dtype: np.dty
             product = np.asarray(first.astype(np.float64) * second)
             if ((product == 0) | (np.abs(product) >= limits.tiny) & (np.abs(product) <= limits.max)).all():
                 scales = [product.astype(np.float32)]
-    return dialects.rescale(total, *scales, dtype=dtype)
+    return dialects.build(Rescale(dtype), total, *scales)
 
 
 def _summed_axes(lhs: Quantized, rhs: Quantized, transpose_rhs: bool) -> tuple[int, int]:

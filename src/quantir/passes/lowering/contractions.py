@@ -203,7 +203,8 @@ def lower_conv(op: ir.OpView) -> list[ir.Value]:
 
 
 def lower_rescale(op: ir.OpView) -> list[ir.Value]:
-    f32, element, scales = ir.F32Type.get(), element_of(op.output), len(op.scales)
+    f32, element = ir.F32Type.get(), element_of(op.output)
+    scales = (op.scale is not None) + (op.second_scale is not None)
 
     def body(*operands: ir.Value) -> ir.Value:
         value, *terms = (convert(operand, f32) for operand in operands)

@@ -73,8 +73,8 @@ def dequantize(
 
 def fake_quantize(t: Tracer, x: Tensor, parameters: Parameters, scheme: Scheme) -> tuple[Tensor, Tensor]:
     """The value and the mask."""
-    x_value, scale, zero_point = map(t.g.unwrap, _operands(t, x, parameters, scheme))
-    results = dialects.fake_quantize_cachemask(x_value, scale, zero_point, scheme, block=parameters.block)
+    op = quantization.FakeQuantizeCachemask(scheme, tuple(parameters.block))
+    results = dialects.build(op, *map(t.g.unwrap, _operands(t, x, parameters, scheme))).owner.results
     value, mask = (t.traced(t.g.wrap(result), x.shape) for result in results)
     return value, mask
 
