@@ -117,9 +117,7 @@ def _bounds_that_matter(op: ir.OpView, low: float, high: float) -> tuple[float, 
 @replacement("quantir.quantize")
 def drop_repeated_clamp(op: ir.OpView) -> list[ir.Value] | Declined:
     source = op.input
-    while (clamp := Clamp.of(source)) is not None and _bounds_that_matter(
-        op, clamp.low, clamp.high
-    ) == _UNBOUNDED:
+    while (clamp := Clamp.of(source)) and _bounds_that_matter(op, clamp.low, clamp.high) == _UNBOUNDED:
         source = clamp.source
     if (epilogue := _epilogue(op.input)) is not None and (epilogue.low, epilogue.high) != _UNBOUNDED:
         low, high = _bounds_that_matter(op, epilogue.low, epilogue.high)

@@ -32,7 +32,7 @@ from quantir.ir.traversal import data_users, name_of, producer
 from quantir.ir.types import dtype_of, element_of, shape_of, tensor_type
 from quantir.passes.analysis import parameters
 from quantir.passes.analysis.concatenation import concatenated
-from quantir.passes.analysis.movement import MOVEMENTS, REARRANGEMENTS, applied_to, concatenate, unmoved
+from quantir.passes.analysis.movement import MOVEMENTS, REARRANGEMENTS, applied_to, unmoved
 from quantir.passes.analysis.quantized import Quantized
 from quantir.passes.analysis.ranges import Clamp, is_finite
 from quantir.passes.clean_up import clean_up
@@ -197,12 +197,7 @@ def quantize_before_movement(op: ir.OpView) -> list[ir.Value] | Declined:
     codes: dict[ir.Value, ir.Value] = {}
     for value, sources in reversed(tree):
         pieces = [codes[source] for source in sources]
-        if not sources:
-            codes[value] = _quantize_like(op, value)
-        elif (view := producer(value, *REARRANGEMENTS)) is not None:
-            codes[value] = applied_to(view, *pieces)
-        else:
-            codes[value] = concatenate(pieces, value.owner.attributes["dim"].value, shape_of(value))
+        codes[value] = applied_to(value.owner, *pieces) if pieces else _quantize_like(op, value)
     return [codes[op.input]]
 
 

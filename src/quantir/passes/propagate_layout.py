@@ -20,6 +20,7 @@ from typing import TypeVar
 
 import numpy as np
 from torch_mlir import ir
+from torch_mlir.dialects import tensor
 
 from quantir import dialects
 from quantir.graph.indexing import Gather
@@ -30,7 +31,7 @@ from quantir.ir.slices import mixed_sizes, slice_bounds
 from quantir.ir.traversal import name_of, producer, walk
 from quantir.ir.types import element_of, shape_of, tensor_type
 from quantir.passes.analysis import parameters
-from quantir.passes.analysis.movement import concatenate, contents, filler_of, groups_of
+from quantir.passes.analysis.movement import axes_of, contents, filler_of, groups_of
 from quantir.passes.clean_up import clean_up
 from quantir.passes.options import PipelineOptions
 from quantir.shape_library.movement import placed
@@ -122,8 +123,8 @@ class _Propagator:
         """Rebuild `op` on the sources of its operands, if it can be."""
         if name_of(op) == "tensor.concat":
             pieces = [self._in_layout(operand, layout) for operand in op.operands]
-            axis, shape = layout.order[op.attributes["dim"].value], layout.stored(shape_of(op.results[0]))
-            return _Transposed(concatenate(pieces, axis, tuple(shape)), layout.order)
+            type_ = tensor_type(layout.stored(shape_of(op.result)), element_of(op.result))
+            return _Transposed(tensor.concat(type_, layout.order[op.dim.value], pieces), layout.order)
         if (definition := dialects.definition_of(op)) is None:
             cross, first = _CROSS_VIEW.get(name_of(op)), self.pending.get(op.operands[0])
             return cross(op, first) if cross and first else None
@@ -197,8 +198,7 @@ def reshape_for_transpose(op: ir.OpView) -> list[ir.Value] | Declined:
     moved = [axis for axis in order if shape_of(source)[axis] != 1]
     if not moved or moved != sorted(moved):
         return Declined("the elements change places")
-    targets = tuple(order.index(axis) for axis in range(len(order)))
-    return [parameters.arranged(source, targets, len(order))]
+    return [parameters.arranged(source, axes_of(op), len(order))]
 
 
 def propagate_layout(module: ir.Module, options: PipelineOptions) -> None:

@@ -9,9 +9,8 @@ import numpy as np
 from torch_mlir import ir
 
 from quantir.arithmetic import Scheme
-from quantir.ir.types import shape_of
 from quantir.passes.analysis import parameters
-from quantir.passes.analysis.movement import concatenate
+from quantir.passes.analysis.movement import applied_to
 from quantir.passes.analysis.quantized import Quantized
 
 
@@ -32,7 +31,7 @@ def concatenated(op: ir.OpView, pieces: Sequence[Quantized], *, merge_parameters
     joined = first if shared else _merged(pieces, axis) if merge_parameters else None
     if joined is None:
         return None
-    return joined.updated(codes=concatenate([piece.codes for piece in pieces], axis, shape_of(op.result)))
+    return joined.updated(codes=applied_to(op, *(piece.codes for piece in pieces)))
 
 
 def _decoding(scheme: Scheme) -> tuple[object, ...]:

@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from torch_mlir import ir
-from torch_mlir.dialects import tensor
 
 from quantir.arithmetic import Array
 from quantir.dialects import definition_of
@@ -16,7 +14,7 @@ from quantir.graph.op import fold
 from quantir.ir import builders
 from quantir.ir.constants import value_of
 from quantir.ir.traversal import name_of, producer, terminator
-from quantir.ir.types import Shape, dtype_of, element_of, shape_of, tensor_type
+from quantir.ir.types import dtype_of, element_of, shape_of, tensor_type
 
 Axes = tuple[int | None, ...]
 """For each axis of a tensor, the axis of another that it becomes, or None for a unit axis that is dropped."""
@@ -32,16 +30,18 @@ SELECTIONS = (*REARRANGEMENTS, "quantir.gather", "quantir.reverse", "tensor.extr
 MOVEMENTS = (*SELECTIONS, "tensor.pad")
 
 
-def applied_to(op: ir.OpView, source: ir.Value) -> ir.Value:
-    """Build the same movement on a tensor of the same shape and any element type."""
+def applied_to(op: ir.OpView, *xs: ir.Value) -> ir.Value:
+    """Build the same movement or concatenation on tensors of the same shapes and any element type."""
     if name_of(op) == "linalg.transpose":
-        return builders.transpose(source, list(op.permutation))
-    source = builders.cast(source, tensor_type(shape_of(op.operands[0]), element_of(source)))
+        return builders.transpose(xs[0], list(op.permutation))
+    element = element_of(xs[0])
+    operands = [builders.cast(x, tensor_type(shape_of(op.operands[i]), element)) for i, x in enumerate(xs)]
     if name_of(op) == "linalg.broadcast":
-        return builders.repeat(source, builders.sizes(op.init), list(op.dimensions))
+        return builders.repeat(operands[0], builders.sizes(op.init), list(op.dimensions))
     clone = op.operation.clone()
-    clone.operands[0] = source
-    clone.result.set_type(tensor_type(shape_of(clone.result), element_of(source)))
+    for position, operand in enumerate(operands):
+        clone.operands[position] = operand
+    clone.result.set_type(tensor_type(shape_of(clone.result), element))
     return clone.result
 
 
@@ -61,10 +61,6 @@ def groups_of(op: ir.OpView) -> list[list[int]]:
 def filler_of(pad: ir.OpView) -> Array | None:
     """The element of a pad's border, if it is a constant."""
     return uniform_value(terminator(pad).operands[0])
-
-
-def concatenate(pieces: Sequence[ir.Value], axis: int, shape: Shape) -> ir.Value:
-    return tensor.ConcatOp(tensor_type(shape, element_of(pieces[0])), axis, list(pieces)).result
 
 
 def unmoved(value: ir.Value) -> ir.Value:

@@ -62,12 +62,6 @@ def same(first: Parameter, second: Parameter) -> bool:
     return np.array_equal(first, second)
 
 
-def transposed(p: Parameter, order: Sequence[int]) -> Parameter:
-    if not shape(p):
-        return p
-    return builders.transpose(p, order) if isinstance(p, ir.Value) else p.transpose(order)
-
-
 def collapsed(p: Parameter, groups: Sequence[Sequence[int]]) -> Parameter:
     if not shape(p):
         return p

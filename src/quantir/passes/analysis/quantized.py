@@ -108,15 +108,15 @@ class Quantized:
         """Build the codes and parameters of a movement's result, or build nothing and return None."""
         if name_of(op) == "tensor.pad":
             return self._padded(op)
+        if self.is_per_tensor:
+            return self.per_tensor(applied_to(op, self.codes))
         regrid = self._regrid(op)
         return None if regrid is None else self.regridded(applied_to(op, self.codes), regrid)
 
     def per_tensor(self, codes: ir.Value) -> Quantized:
         """Other codes under the same per-tensor parameters."""
-        return self.regridded(codes, self._shared(codes.type.rank))
-
-    def _shared(self, rank: int) -> Regrid:
-        return (0,) * rank, lambda p: parameters.arranged(p, (None,) * self.rank, 0)
+        regrid = (0,) * codes.type.rank, lambda p: parameters.arranged(p, (None,) * self.rank, 0)
+        return self.regridded(codes, regrid)
 
     def regridded(self, codes: ir.Value, regrid: Regrid) -> Quantized:
         block, move = regrid
@@ -125,7 +125,8 @@ class Quantized:
         )
 
     def transposed(self, order: Sequence[int]) -> Quantized:
-        regrid = [self.block[axis] for axis in order], lambda p: parameters.transposed(p, order)
+        axes = tuple(map(order.index, range(self.rank)))
+        regrid = [self.block[axis] for axis in order], lambda p: parameters.arranged(p, axes, self.rank)
         return self.regridded(builders.transpose(self.codes, order), regrid)
 
     def _padded(self, pad: ir.OpView) -> Quantized | None:
@@ -140,8 +141,6 @@ class Quantized:
 
     def _regrid(self, op: ir.OpView) -> Regrid | None:
         rank = op.results[0].type.rank
-        if self.is_per_tensor:
-            return self._shared(rank)
         match name_of(op):
             case "linalg.transpose" | "linalg.broadcast":
                 axes = axes_of(op)

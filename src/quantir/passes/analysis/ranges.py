@@ -102,9 +102,7 @@ def _derive_bound(value: ir.Value, depth: int) -> float:
         )
     if (op := producer(value, "quantir.rescale")) is not None:
         total = 2.0 ** (8 * dtype_of(op.accumulator).itemsize)
-        total *= math.prod(
-            max(_bound(scale, depth), 1) for scale in (op.scale, op.second_scale) if scale is not None
-        )
+        total *= math.prod(max(_bound(x, depth), 1) for x in (op.scale, op.second_scale) if x is not None)
         return total + sum(_bound(addend, depth) for addend in (op.bias, op.residual) if addend is not None)
     contraction, operands = made_by(value, Matmul, Conv)
     if contraction is not None:

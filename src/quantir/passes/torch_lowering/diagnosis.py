@@ -12,6 +12,7 @@ from collections.abc import Callable
 from torch_mlir import ir
 from torch_mlir.dialects import func
 
+from quantir.dialects.emitter import finish_function
 from quantir.errors import UnsupportedError
 from quantir.ir.builders import copy_op
 from quantir.ir.locations import describe
@@ -24,13 +25,10 @@ _MOST_NODES = 3
 def _alone(op: ir.OpView) -> ir.Module:
     """A module that runs `op` with its own constant operands, and takes the others as arguments."""
     module = ir.Module.create()
-    function = func.FuncOp(ENTRY, ([], []), ip=ir.InsertionPoint(module.body))
-    body = function.add_entry_block()
+    body = func.FuncOp(ENTRY, ([], []), ip=ir.InsertionPoint(module.body)).add_entry_block()
 
     def copy(original: ir.OpView) -> ir.Operation:
-        operands = {operand: rebuild(operand) for operand in original.operands}
-        with ir.InsertionPoint(body):
-            return copy_op(original, operands)
+        return copy_op(original, {operand: rebuild(operand) for operand in original.operands})
 
     def rebuild(value: ir.Value) -> ir.Value:
         maker = producer(value)
@@ -38,10 +36,8 @@ def _alone(op: ir.OpView) -> ir.Module:
             return copy(maker).result
         return body.add_argument(value.type, ir.Location.unknown())
 
-    results = list(copy(op).results)
-    func.ReturnOp(results, ip=ir.InsertionPoint(body))
-    signature = ir.FunctionType.get(body.arguments.types, [result.type for result in results])
-    function.attributes["function_type"] = ir.TypeAttr.get(signature)
+    with ir.InsertionPoint(body):
+        finish_function(list(copy(op).results))
     return module
 
 
