@@ -79,7 +79,7 @@ def _flag(nest: Nest, conditions: Sequence[ir.Value]) -> ir.Value:
     def body(*arguments: ir.Value) -> ir.Value:
         values = dict(zip(elements, arguments, strict=False))
         values |= {value: builders.loop_index(used.index(loop)) for value, loop in counters.items()}
-        for op in nest.statements:
+        for op in [op for block in nest.blocks for op in block.operations]:
             if any(result in needed and result not in values for result in op.results):
                 builders.copy_op(op, values)
         holds = reduce(arith.andi, [values.get(condition, condition) for condition in conditions])

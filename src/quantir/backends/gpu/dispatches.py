@@ -104,14 +104,13 @@ def _drop_kept_axes(kernel: Structured) -> None:
             continue
         with ir.InsertionPoint(op), op.location:
             sizes = builders.sizes(op.operands[position])
-            groups, uses = _keep_axes(kernel, position, kept), list(result.uses)
+            groups = _keep_axes(kernel, position, kept)
             result.set_type(op.operands[position].type)
             restored = builders.expand(
                 result, [[sizes[axis] for axis in group] for group in groups] or [sizes]
             )
         restored.owner.move_after(op)
-        for use in uses:
-            use.owner.operands[use.operand_number] = restored
+        result.replace_all_uses_except(restored, restored.owner.operation)
 
 
 def _give_each_result_a_thread(op: ir.OpView) -> None:

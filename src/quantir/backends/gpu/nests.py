@@ -51,11 +51,6 @@ class Nest:
     elements: dict[ir.Value, tuple[Structured, int]] = field(default_factory=dict)
     initial: dict[ir.Value, ir.Value] = field(default_factory=dict)
 
-    @property
-    def statements(self) -> list[ir.OpView]:
-        """The ops that run in every iteration, in order."""
-        return [op for block in self.blocks for op in block.operations]
-
     @staticmethod
     def of(op: ir.OpView) -> Nest | None:
         if (kernel := Structured.of(op)) is not None:

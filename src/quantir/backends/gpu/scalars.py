@@ -114,10 +114,8 @@ def _accumulates(op: ir.OpView, kernel: Structured | None) -> bool:
     """Whether `op` is a step of a reduction, which IREE must recognize in order to run it in parallel."""
     if kernel is None or not kernel.reductions:
         return False
-    positions = [kernel.position(operand) for operand in op.operands]
-    return CONTRACTION in kernel.op.attributes or any(
-        p is not None and p >= len(kernel.inputs) for p in positions
-    )
+    totals = list(kernel.body.arguments)[len(kernel.inputs) :]
+    return CONTRACTION in kernel.op.attributes or any(operand in totals for operand in op.operands)
 
 
 def make_scalars_exact(function: ir.OpView, target: GpuTarget, zero: ir.Value) -> None:

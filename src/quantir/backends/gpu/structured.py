@@ -93,12 +93,6 @@ class Structured:
         loops = [loop for loop in axes if loop is not None]
         return tuple(axes) if len(set(loops)) == len(loops) else None
 
-    def position(self, scalar: ir.Value) -> int | None:
-        """The operand that `scalar` is an element of, if it is an argument of the body."""
-        if isinstance(scalar, ir.BlockArgument) and scalar.owner == self.body:
-            return int(scalar.arg_number)
-        return None
-
 
 def top_level(function: ir.OpView) -> list[ir.OpView]:
     """The ops of `function` that are in no other op."""

@@ -36,7 +36,7 @@ def _term(kernel: Structured) -> ir.Value | None:
     extents = [kernel.extents[loop] for loop in kernel.reductions]
     if math.prod(math.inf if extent is None else extent for extent in extents) <= longest:
         return None
-    terms = [operand for operand in step.operands if kernel.position(operand) != len(kernel.inputs)]
+    terms = [operand for operand in step.operands if operand != kernel.body.arguments[len(kernel.inputs)]]
     return terms[0] if len(terms) == 1 else None
 
 
