@@ -63,8 +63,7 @@ class Job:
         return int(path.read_text()) if path.exists() else 0
 
     def finish_blocks(self, count: int) -> None:
-        with atomic_write(self.path("blocks")) as file:
-            file.write(str(count).encode())
+        self.save(lambda file: file.write(str(count).encode()), "blocks")
 
     @contextlib.contextmanager
     def staging(self) -> Iterator[Path]:

@@ -3,6 +3,7 @@
 import codecs
 import json
 import os
+import re
 import unicodedata
 from pathlib import Path
 
@@ -61,13 +62,9 @@ def _json_documents(path: Path, text: str, whole: bool) -> list[str]:
     text = text if whole else text.rpartition("\n")[0]
     documents: list[str] = []
     decoder, position = json.JSONDecoder(), 0
-    while True:
-        while position < len(text) and text[position].isspace():
-            position += 1
-        if position == len(text):
-            return documents
+    while start := re.compile(r"\S").search(text, position):
         try:
-            value, end = decoder.raw_decode(text, position)
+            value, position = decoder.raw_decode(text, start.start())
         except json.JSONDecodeError as error:
             advice = "" if whole else f" Only {MAX_BYTES >> 20} MiB are read: put one record on each line."
             raise InputError(
@@ -78,10 +75,10 @@ def _json_documents(path: Path, text: str, whole: bool) -> list[str]:
         for record in value if isinstance(value, list) else [value]:
             document = record.get("text") if isinstance(record, dict) else record
             if not isinstance(document, str):
-                line = text.count("\n", 0, position) + 1
+                line = text.count("\n", 0, start.start()) + 1
                 raise InputError(
                     f'{path}, line {line}: expected a string or an object with a string under "text", '
                     f"but found {json.dumps(record)[:60]}"
                 )
             documents.append(document.encode(errors="replace").decode())  # JSON can spell lone surrogates.
-        position = end
+    return documents
