@@ -11,12 +11,24 @@ Reshapes, transposes, broadcasts, slices, pads and concatenations are upstream's
 linalg dialects. A branch is an `scf.if`.
 """
 
+from collections.abc import Sequence
+
 from torch_mlir import ir
 
-from quantir.dialects.base import Quantir, QuantirOp, build, definition_of, load, made_by
+from quantir.arithmetic import Scheme
+from quantir.dialects.base import OP_CLASSES, Operand, Quantir, QuantirOp, build, definition_of, load, made_by
+from quantir.graph.quantization import FakeQuantize, FakeQuantizeCachemask
 from quantir.ir.context import new_context
 
-__all__ = ["Quantir", "QuantirOp", "build", "definition_of", "load", "made_by", "parse"]
+__all__ = ["Quantir", "QuantirOp", "build", "definition_of", "fake_quantize", "load", "made_by", "parse"]
+
+FakeQuantizeCachemaskOp = OP_CLASSES[FakeQuantizeCachemask]
+
+
+def fake_quantize(
+    x: Operand, scale: Operand, zero_point: Operand, scheme: Scheme, *, block: Sequence[int]
+) -> ir.Value:
+    return build(FakeQuantize(scheme, tuple(block)), x, scale, zero_point)
 
 
 def parse(source: str | bytes) -> ir.Module:

@@ -98,7 +98,7 @@ def _operand_type(parameter: inspect.Parameter) -> Any:
     return Tensor if parameter.default is parameter.empty else Tensor | None
 
 
-def _declare(definition: type[Op]) -> None:
+def _declare(definition: type[Op]) -> type:
     """Add an op to the dialect. The parameters of `infer` are its operands, and its fields its attributes.
 
     The last operands may be optional, or the last variadic. MLIR wants variadic ones to have one type.
@@ -111,13 +111,12 @@ def _declare(definition: type[Op]) -> None:
     results = dict.fromkeys(["output", "mask"] if definition is FakeQuantizeCachemask else ["output"], Result)
     members = {"__doc__": definition.__doc__, "__annotations__": operands | attributes | results}
     name = f"{definition.__name__}Op"
-    types.new_class(
+    return types.new_class(
         name, (QuantirOp,), {"name": definition.name}, lambda namespace: namespace.update(members)
     )
 
 
-for _definition in graph.OPS.values():
-    _declare(_definition)
+OP_CLASSES = {definition: _declare(definition) for definition in graph.OPS.values()}
 
 
 def _result_types(definition: Op, operands: Iterable[ir.Value]) -> list[Type]:

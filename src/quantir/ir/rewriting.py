@@ -1,10 +1,11 @@
 """Rewrite patterns that decide first, edit second, and say why when they decline.
 
-    @replacement("quantir.quantize")
-    def drop_it(op: ir.OpView) -> list[ir.Value] | Declined:
+    @pattern("quantir.quantize")
+    def drop_it(op: ir.OpView, rewriter: PatternRewriter) -> Declined | None:
         if not valid(op):
             return Declined("why not")
-        return [...]
+        rewriter.replace_op(op, [...])
+        return None
 
 A pattern runs with the insertion point just before its op and with that op's location.
 """
@@ -38,7 +39,7 @@ class Declined:
     reason: str
 
 
-Rewrite = Callable[[Any], Sequence[ir.Value] | Declined]
+Rewrite = Callable[[Any, PatternRewriter], Declined | None]
 
 
 @dataclass(frozen=True)
@@ -49,13 +50,32 @@ class Pattern:
     rewrite: Rewrite
 
 
-def replacement(*roots: str | type) -> Callable[[Rewrite], Pattern]:
-    """Make a pattern, for these op classes or names, of a function that builds an op's new results.
+def pattern(*roots: str | type) -> Callable[[Rewrite], Pattern]:
+    """Make a function into a pattern for the given op classes or op names."""
+    names = tuple(str(getattr(root, "OPERATION_NAME", root)) for root in roots)
+    return lambda function: Pattern(names, function)
+
+
+def replacement(*roots: str | type) -> Callable[[Callable[[Any], Sequence[ir.Value] | Declined]], Pattern]:
+    """Make a pattern from a function that builds an op's new results, or declines.
 
     Builtin tensors are cast to the old results' types, torch tensors included.
     """
-    names = tuple(str(getattr(root, "OPERATION_NAME", root)) for root in roots)
-    return lambda function: Pattern(names, function)
+
+    def decorate(build: Callable[[Any], Sequence[ir.Value] | Declined]) -> Pattern:
+        def replace(op: ir.OpView, rewriter: PatternRewriter) -> Declined | None:
+            built = build(op)
+            if isinstance(built, Declined):
+                return built
+            rewriter.replace_op(
+                op, [_cast(new, old.type) for new, old in zip(built, op.results, strict=True)]
+            )
+            return None
+
+        replace.__name__ = build.__name__
+        return pattern(*roots)(replace)
+
+    return decorate
 
 
 def replace_op(op: ir.OpView, build: Callable[[Any], Sequence[ir.Value] | None]) -> None:
@@ -99,17 +119,14 @@ def apply_patterns(module: ir.Module, patterns: Sequence[Pattern], *, fold: bool
             location = op.location
             try:
                 with rewriter.ip, location:
-                    if not isinstance(built := function(op), Declined):
-                        pairs = zip(built, op.results.types, strict=True)
-                        rewriter.replace_op(op, [_cast(value, type_) for value, type_ in pairs])
-                        return False
+                    declined = function(op, rewriter)
             except BaseException as error:
                 error.add_note(f"while rewriting {describe(location)}")
                 errors.append(error)
                 return True
-            if logger.isEnabledFor(logging.DEBUG):
-                logger.debug("%s declined %s: %s", function.__name__, describe(location), built.reason)
-            return True
+            if declined is not None and logger.isEnabledFor(logging.DEBUG):
+                logger.debug("%s declined %s: %s", function.__name__, describe(location), declined.reason)
+            return declined is not None
 
         return declines
 
