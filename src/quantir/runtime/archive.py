@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 
 from quantir import __version__
 from quantir.errors import ArchiveError
-from quantir.files import atomic_write
+from quantir.files import StrPath, atomic_write
 from quantir.runtime.program import Contraction, Kernel, Program
 from quantir.runtime.signature import Default, Signature, TensorSpec, Tree, Update
 from quantir.runtime.tensors import numpy_dtype
@@ -32,7 +32,18 @@ _CHECKSUM_BYTES = hashlib.sha256().digest_size
 _WEIGHT_ALIGNMENT = 4096
 _LARGEST_MANIFEST = 256 << 20
 
-StrPath = str | os.PathLike[str]
+_RECORDS = {
+    "arguments": Tree,
+    "children": Tree,
+    "contractions": Contraction,
+    "defaults": Default,
+    "inputs": TensorSpec,
+    "kernels": Kernel,
+    "outputs": TensorSpec,
+    "results": Tree,
+    "updates": Update,
+}
+"""The fields of the manifest that hold a record, or a list of them."""
 
 
 @dataclass(frozen=True)
@@ -110,9 +121,10 @@ def _read(file: BinaryIO, mapped: bool) -> Archive:
             raise ValueError(f"it is over {_LARGEST_MANIFEST >> 20} MiB")
         manifest = json.loads(data[_HEADER.size : code_start].tobytes())
         listed = manifest["entry_points"] if version > 1 else [manifest["signature"]]
-        first, *others = map(_decode_signature, listed)
+        first, *others = (_decode(Signature, each) for each in listed)
         code, weights = data[code_start:code_end].tobytes(), data[weights_start:end]
-        program = _decode_program(manifest["program"], code, weights, (first, *others) if others else ())
+        entry_points = (first, *others) if others else ()
+        program = _decode(Program, manifest["program"], code=code, weights=weights, entry_points=entry_points)
         return Archive(program, first, version, manifest["producer"])
     except (AttributeError, KeyError, RecursionError, TypeError, ValueError) as error:
         raise ArchiveError(f"its manifest is malformed ({type(error).__name__}: {error})") from error
@@ -154,51 +166,18 @@ def _encode(value: Any) -> Any:
     )
 
 
-def _build(cls: Any, fields: dict[str, Any], **decoded: Any) -> Any:
+def _decode(cls: Any, fields: dict[str, Any], **given: Any) -> Any:
     """Unknown fields are skipped, so that a release can add descriptive ones without a new format version."""
-    known = {name: value for name, value in fields.items() if name in cls.__dataclass_fields__}
-    return cls(**{name: tuple(v) if isinstance(v, list) else v for name, v in known.items()} | decoded)
+    if cls is TensorSpec and numpy_dtype(fields["dtype"]).hasobject:
+        raise ValueError(f"{fields['dtype']} is not a numeric dtype")
+    known = {name: _decode_field(name, fields[name]) for name in cls.__dataclass_fields__ if name in fields}
+    return cls(**known | given)
 
 
-def _decode_program(
-    fields: dict[str, Any], code: bytes, weights: NDArray[np.uint8], entry_points: tuple[Signature, ...]
-) -> Program:
-    contractions = tuple(_build(Contraction, item) for item in fields["contractions"])
-    kernels = tuple(_build(Kernel, item) for item in fields["kernels"])
-    program: Program = _build(
-        Program,
-        fields,
-        code=code,
-        weights=weights,
-        contractions=contractions,
-        kernels=kernels,
-        entry_points=entry_points,
-    )
-    return program
-
-
-def _decode_spec(fields: dict[str, Any]) -> TensorSpec:
-    spec: TensorSpec = _build(TensorSpec, fields)
-    if numpy_dtype(spec.dtype).hasobject:
-        raise ValueError(f"{spec.dtype} is not a numeric dtype")
-    return spec
-
-
-def _decode_tree(fields: dict[str, Any]) -> Tree:
-    tree: Tree = _build(Tree, fields, children=tuple(map(_decode_tree, fields["children"])))
-    return tree
-
-
-def _decode_signature(fields: dict[str, Any]) -> Signature:
-    signature: Signature = _build(
-        Signature,
-        fields,
-        inputs=tuple(map(_decode_spec, fields["inputs"])),
-        outputs=tuple(map(_decode_spec, fields["outputs"])),
-        ranges={symbol: (low, high) for symbol, (low, high) in fields["ranges"].items()},
-        arguments=fields["arguments"] and _decode_tree(fields["arguments"]),
-        results=fields["results"] and _decode_tree(fields["results"]),
-        defaults=tuple(_build(Default, item) for item in fields.get("defaults", ())),
-        updates=tuple(_build(Update, item) for item in fields.get("updates", ())),
-    )
-    return signature
+def _decode_field(name: str, value: Any) -> Any:
+    if name == "ranges":
+        return {symbol: (low, high) for symbol, (low, high) in value.items()}
+    if isinstance(value, list):
+        return tuple(_decode_field(name, item) for item in value)
+    is_absent = value is None and name in ("arguments", "results")
+    return _decode(_RECORDS[name], value) if name in _RECORDS and not is_absent else value
