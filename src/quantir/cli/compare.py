@@ -17,7 +17,7 @@ from pathlib import Path
 
 import quantir
 from quantir.cli import paths
-from quantir.cli.output import Progress, add_json_option, print_json
+from quantir.cli.output import Progress, add_json_option, keywords_for, print_json
 from quantir.errors import UsageError
 
 
@@ -59,17 +59,7 @@ def run(arguments: argparse.Namespace) -> int:
         paths.check_file(arguments.html)
         paths.check_not_a_model(arguments.html)
     progress = Progress(arguments.quiet)
-    report = quantir.compare(
-        arguments.float_model,
-        arguments.quantized_model,
-        data=arguments.data,
-        samples=arguments.samples,
-        sequence_length=arguments.sequence_length,
-        tokenizer=arguments.tokenizer,
-        sensitivity=arguments.sensitivity,
-        check_compiled=arguments.check_compiled,
-        progress=progress,
-    )
+    report = quantir.compare(**keywords_for(quantir.compare, arguments), progress=progress)
     if arguments.html:
         names = (Path(name).name for name in (arguments.quantized_model, arguments.float_model))
         report.save_html(arguments.html, title=" against ".join(names))

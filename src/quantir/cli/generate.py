@@ -14,7 +14,7 @@ import re
 import sys
 
 from quantir import extras
-from quantir.cli.output import Progress, add_json_option, print_json
+from quantir.cli.output import Progress, add_json_option, keywords_for, print_json
 from quantir.llm.request import DEFAULT_NEW_TOKENS, Request
 from quantir.llm.sampling import Sampling
 from quantir.tables import printable
@@ -76,28 +76,11 @@ def _for_terminal(text: str) -> str:
 
 def run(arguments: argparse.Namespace) -> None:
     progress = Progress(arguments.quiet)
-    request = Request(
-        sys.stdin.read() if arguments.prompt == "-" else arguments.prompt,
-        Sampling(
-            arguments.temperature,
-            arguments.top_k,
-            arguments.top_p,
-            arguments.repetition_penalty,
-            arguments.seed,
-        ),
-        max_new_tokens=arguments.max_new_tokens,
-        stop=tuple(arguments.stop),
-        chat=arguments.chat,
-        system=arguments.system,
-    )
+    prompt = sys.stdin.read() if arguments.prompt == "-" else arguments.prompt
+    sampling = Sampling(**keywords_for(Sampling, arguments))
+    request = Request(**keywords_for(Request, arguments) | {"prompt": prompt, "sampling": sampling})
     llm = extras.require("quantir.llm.model")  # Slow to import, so the request is checked first.
-    model = llm.LanguageModel(
-        arguments.model,
-        tokenizer=arguments.tokenizer,
-        threads=arguments.threads,
-        cache=arguments.cache,
-        progress=progress,
-    )
+    model = llm.LanguageModel(**keywords_for(llm.LanguageModel, arguments), progress=progress)
     generation = llm.Generation(model, request)
     for piece in generation:
         if not arguments.json:

@@ -1,16 +1,17 @@
-"""What the subcommands print. Reports go to standard output and progress to standard error."""
+"""What the subcommands share. Reports go to standard output and progress to standard error."""
 
 from __future__ import annotations
 
 import argparse
 import functools
+import inspect
 import json
 import os
 import signal
 import sys
 import time
 from collections.abc import Callable, Sequence
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from quantir.tables import printable
 
@@ -36,6 +37,12 @@ def entry_point(main: Main) -> Callable[..., int]:
             return 128 + signal.SIGPIPE
 
     return run
+
+
+def keywords_for(function: Callable[..., object], arguments: argparse.Namespace) -> dict[str, Any]:
+    """The arguments that were given and that are named as parameters of `function`."""
+    wanted = inspect.signature(function).parameters
+    return {name: value for name, value in vars(arguments).items() if name in wanted and value is not None}
 
 
 def add_json_option(parser: argparse.ArgumentParser) -> None:

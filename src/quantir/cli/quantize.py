@@ -15,11 +15,10 @@ examples:
 """
 
 import argparse
-import inspect
 from pathlib import Path
 
 import quantir
-from quantir.cli.output import Progress, add_json_option, print_json
+from quantir.cli.output import Progress, add_json_option, keywords_for, print_json
 from quantir.cli.paths import add_output
 
 
@@ -57,11 +56,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     progress = Progress(arguments.quiet)
-    keywords = inspect.signature(quantir.quantize).parameters
-    options = {
-        name: value for name, value in vars(arguments).items() if name in keywords and value is not None
-    }
-    output: Path = quantir.quantize(**options, progress=progress)
+    output: Path = quantir.quantize(**keywords_for(quantir.quantize, arguments), progress=progress)
 
     files = list(output.iterdir()) if output.is_dir() else [output, output.with_name(f"{output.name}.data")]
     size = sum(file.stat().st_size for file in files if file.exists())
