@@ -27,7 +27,7 @@ def folded_by_mlir(name, operands, result, predicate):
     ]
     names = ", ".join(f"%{i}" for i in range(len(operands)))
     types = ", ".join(type_of(x.dtype) for x in operands)
-    properties = "" if predicate is None else f"<{{predicate = {predicate}}}>"
+    properties = "" if predicate is None else f"<{{predicate = {int(predicate)}}}>"
     lines.append(f'%r = "{name}"({names}) {properties} : ({types}) -> {type_of(result)}')
     body = "\n".join(lines)
     with ir.Context():
@@ -40,7 +40,7 @@ def folded_by_mlir(name, operands, result, predicate):
 
 
 def assert_agrees(name, operands, result, predicate=None):
-    actual = scalar_ops.evaluate(name, operands, result, predicate)
+    actual = scalar_ops.evaluate(name, operands, result, str(predicate))
     assert actual.dtype == result
     np.testing.assert_array_equal(actual, folded_by_mlir(name, operands, result, predicate))
 
@@ -93,16 +93,27 @@ def test_casts_read_the_sign_from_the_op(name, result):
 
 def test_integer_comparisons():
     for predicate in arith.CmpIPredicate:
-        assert_agrees("arith.cmpi", pairs(INTEGERS), bool, int(predicate))
+        assert_agrees("arith.cmpi", pairs(INTEGERS), bool, predicate)
 
 
 @pytest.mark.parametrize("relation", ["eq", "ne", "lt", "le", "gt", "ge"])
 def test_float_comparisons_differ_only_on_nan(relation):
     a, b = pairs(FLOATS)
     for prefix, on_nan in (("O", False), ("U", True)):
-        predicate = int(arith.CmpFPredicate[prefix + relation.upper()])
+        predicate = str(arith.CmpFPredicate[prefix + relation.upper()])
         expected = np.where(np.isnan(a) | np.isnan(b), on_nan, getattr(operator, relation)(a, b))
         np.testing.assert_array_equal(scalar_ops.evaluate("arith.cmpf", [a, b], bool, predicate), expected)
+
+
+@pytest.mark.parametrize(
+    ("predicate", "if_ordered", "on_nan"),
+    [("false", False, False), ("ord", True, False), ("uno", False, True), ("true", True, True)],
+)
+def test_float_comparisons_that_ask_only_about_nan(predicate, if_ordered, on_nan):
+    assert predicate in map(str, arith.CmpFPredicate)
+    a, b = pairs(FLOATS)
+    expected = np.where(np.isnan(a) | np.isnan(b), on_nan, if_ordered)
+    np.testing.assert_array_equal(scalar_ops.evaluate("arith.cmpf", [a, b], bool, predicate), expected)
 
 
 def test_bool_is_one_bit():

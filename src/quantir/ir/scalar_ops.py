@@ -5,6 +5,7 @@ an op that reads them as unsigned views their bits that way. Where MLIR leaves a
 division by zero, the value is unspecified but nothing is raised: the lane may be one that a `select` drops.
 """
 
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -144,27 +145,18 @@ _BY_READING: dict[Callable[[Array], Array], dict[str, Callable[..., Any]]] = {
 }
 _OPS = {name: (read, function) for read, ops in _BY_READING.items() for name, function in ops.items()}
 
-# The order of these tables is that of arith's predicate enums.
-_ORDERINGS = (np.less, np.less_equal, np.greater, np.greater_equal)
-_INTEGER_PREDICATES = (
-    (_same, np.equal),
-    (_same, np.not_equal),
-    *((_signed, compare) for compare in _ORDERINGS),
-    *((_unsigned, compare) for compare in _ORDERINGS),
-)
-_FLOAT_RELATIONS = (np.equal, np.greater, np.greater_equal, np.less, np.less_equal, np.not_equal)
-_ALWAYS_FALSE, _ORDERED, _UNORDERED, _ALWAYS_TRUE = 0, 7, 14, 15
+_RELATIONS = {name: getattr(operator, name) for name in ("eq", "ne", "lt", "le", "gt", "ge")}
 
 
-def _compare_floats(predicate: int, a: Array, b: Array) -> Any:
-    unordered = np.isnan(a) | np.isnan(b)
-    if predicate in (_ALWAYS_FALSE, _ALWAYS_TRUE):
-        return np.full(unordered.shape, predicate == _ALWAYS_TRUE)
-    if predicate in (_ORDERED, _UNORDERED):
-        return unordered if predicate == _UNORDERED else ~unordered
-    if predicate < _ORDERED:
-        return _FLOAT_RELATIONS[predicate - 1](a, b) & ~unordered
-    return _FLOAT_RELATIONS[predicate - _ORDERED - 1](a, b) | unordered
+def _compare_integers(predicate: str, a: Array, b: Array) -> Any:
+    read = _unsigned if predicate.startswith("u") else _signed
+    return _RELATIONS[predicate[-2:]](read(a), read(b))
+
+
+def _compare_floats(predicate: str, a: Array, b: Array) -> Any:
+    a, b, relation = _wide(a), _wide(b), _RELATIONS.get(predicate[1:])
+    if_ordered = relation(a, b) if relation else predicate in ("ord", "true")
+    return np.where(np.isnan(a) | np.isnan(b), predicate.startswith(("u", "true")), if_ordered)
 
 
 def can_evaluate(name: str) -> bool:
@@ -172,8 +164,8 @@ def can_evaluate(name: str) -> bool:
     return name in _OPS or name in ("arith.bitcast", "arith.cmpf", "arith.cmpi")
 
 
-def evaluate(name: str, operands: Sequence[Array], result: DTypeLike, predicate: int | None = None) -> Array:
-    """Apply a scalar op to broadcastable arrays. `predicate` is the attribute of a comparison."""
+def evaluate(name: str, operands: Sequence[Array], result: DTypeLike, predicate: str | None = None) -> Array:
+    """Apply a scalar op to broadcastable arrays. `predicate` is a comparison's, spelled as in IR."""
     arrays = [np.asarray(operand) for operand in operands]
     if name == "arith.bitcast":
         return arrays[0].view(result)
@@ -183,11 +175,9 @@ def evaluate(name: str, operands: Sequence[Array], result: DTypeLike, predicate:
             value = np.asarray(function(*map(read, arrays)))
         elif predicate is None:
             raise ValueError(f"{name} is neither a known scalar op nor a comparison with a predicate")
-        elif name == "arith.cmpi":
-            read, compare = _INTEGER_PREDICATES[predicate]
-            value = np.asarray(compare(*map(read, arrays)))
         else:
-            value = np.asarray(_compare_floats(predicate, *map(_wide, arrays)))
+            compare = _compare_integers if name == "arith.cmpi" else _compare_floats
+            value = np.asarray(compare(predicate, *arrays))
         if np.dtype(result) == bool and value.dtype != bool:
             value = np.asarray(value & 1)
         return value.astype(result, copy=False)

@@ -12,6 +12,8 @@ from quantir.ir.types import is_float
 
 Operand: TypeAlias = ir.Value | float
 
+_FLOAT_PREDICATES = {str(predicate): predicate for predicate in arith.CmpFPredicate}
+
 
 def like(operand: Operand, other: ir.Value) -> ir.Value:
     """A Python number as a constant of `other`'s type. A value passes through."""
@@ -46,7 +48,7 @@ def shift_right(a: ir.Value, count: Operand) -> ir.Value:
 def compare(predicate: str, a: ir.Value, b: Operand) -> ir.Value:
     """`predicate` is spelled as in IR: "olt" or "uno" for floats, "slt" or "eq" for integers."""
     if is_float(a):
-        return arith.cmpf(getattr(arith.CmpFPredicate, predicate.upper()), a, like(b, a))
+        return arith.cmpf(_FLOAT_PREDICATES[predicate], a, like(b, a))
     return arith.cmpi(getattr(arith.CmpIPredicate, predicate), a, like(b, a))
 
 

@@ -16,12 +16,6 @@ DType = np.dtype[Any]
 BOOL, I8, I16, I32, I64 = map(np.dtype, ("bool", "int8", "int16", "int32", "int64"))
 F16, BF16, F32, F64 = map(np.dtype, ("float16", ml_dtypes.bfloat16, "float32", "float64"))
 
-INTEGER_PREDICATES = ("eq", "ne", "slt", "sle", "sgt", "sge", "ult", "ule", "ugt", "uge")
-FLOAT_PREDICATES = (
-    *("false", "oeq", "ogt", "oge", "olt", "ole", "one", "ord"),
-    *("ueq", "ugt", "uge", "ult", "ule", "une", "uno", "true"),
-)
-
 
 def is_float(dtype: DType) -> bool:
     return dtype in (F16, BF16, F32, F64)
@@ -63,12 +57,8 @@ class Expr(Node):
         return apply("arith.shrsi", self, self.like(other))
 
     def compare(self, predicate: str, other: Expr | float) -> Expr:
-        name, predicates = (
-            ("cmpf", FLOAT_PREDICATES) if is_float(self.dtype) else ("cmpi", INTEGER_PREDICATES)
-        )
-        return apply(
-            f"arith.{name}", self, self.like(other), dtype=BOOL, predicate=predicates.index(predicate)
-        )
+        name = "arith.cmpf" if is_float(self.dtype) else "arith.cmpi"
+        return apply(name, self, self.like(other), dtype=BOOL, predicate=predicate)
 
     def cast(self, name: str, dtype: DType) -> Expr:
         return self if dtype == self.dtype else apply(f"arith.{name}", self, dtype=dtype)
@@ -128,7 +118,7 @@ class NonNegative(Expr, metaclass=Interned):
 class Op(Expr, metaclass=Interned):
     """An op of the arith or math dialect. Build one with `apply`."""
 
-    def __init__(self, name: str, operands: tuple[Expr, ...], dtype: DType, predicate: int | None) -> None:
+    def __init__(self, name: str, operands: tuple[Expr, ...], dtype: DType, predicate: str | None) -> None:
         super().__init__(*operands)
         self.name, self.operands, self.dtype, self.predicate = name, operands, dtype, predicate
 
@@ -257,7 +247,7 @@ def select(condition: Expr, then: Expr, otherwise: Expr) -> Expr:
     return apply("arith.select", condition, then, otherwise, dtype=then.dtype)
 
 
-def apply(name: str, *operands: Expr, dtype: DType | None = None, predicate: int | None = None) -> Expr:
+def apply(name: str, *operands: Expr, dtype: DType | None = None, predicate: str | None = None) -> Expr:
     """The op `name` on `operands`, folded if it can be. Its type is the first operand's unless given."""
     dtype = operands[0].dtype if dtype is None else dtype
     values = [np.asarray(operand.value) for operand in operands if type(operand) is Const]

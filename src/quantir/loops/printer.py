@@ -194,6 +194,5 @@ def _type(dtype: exprs.DType) -> str:
 def _op_name(op: exprs.Op) -> str:
     """A comparison shows its predicate, and a cast the type of its result."""
     if op.predicate is not None:
-        predicates = exprs.FLOAT_PREDICATES if op.name == "arith.cmpf" else exprs.INTEGER_PREDICATES
-        return f"{_short(op.name)}.{predicates[op.predicate]}"
+        return f"{_short(op.name)}.{op.predicate}"
     return _short(op.name) + ("" if op.dtype == op.operands[-1].dtype else f".{_type(op.dtype)}")

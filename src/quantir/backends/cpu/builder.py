@@ -10,7 +10,8 @@ import numpy as np
 from torch_mlir import ir
 from torch_mlir.dialects import llvm, scf, vector
 
-from quantir.loops.expr import BOOL, F32, F64, FLOAT_PREDICATES, I8, I64, INTEGER_PREDICATES, DType
+from quantir.ir import scalars
+from quantir.loops.expr import BOOL, F32, F64, I8, I64, DType
 
 _DYNAMIC_INDEX = -(2**31)
 """How `llvm.getelementptr` marks an index that is an operand."""
@@ -80,16 +81,9 @@ class Builder:
         return self.op(name, *self.align(*operands)[0])
 
     def compare(self, predicate: str, left: ir.Value, right: ir.Value | int, dtype: DType = I64) -> ir.Value:
+        """Of integers or of floats. `dtype` is that of a number on the right."""
         right = self.constant(right, dtype) if isinstance(right, int) else right
-        return self.comparison("arith.cmpi", INTEGER_PREDICATES.index(predicate), left, right)
-
-    def compare_floats(self, predicate: str, left: ir.Value, right: ir.Value) -> ir.Value:
-        return self.comparison("arith.cmpf", FLOAT_PREDICATES.index(predicate), left, right)
-
-    def comparison(self, name: str, predicate: int, *sides: ir.Value) -> ir.Value:
-        operands, width = self.align(*sides)
-        code = ir.IntegerAttr.get(self.type(I64), predicate)
-        return self.op(name, *operands, result=self.type(BOOL, width), predicate=code)
+        return scalars.compare(predicate, *self.align(left, right)[0])
 
     def shuffle(self, value: ir.Value, lanes: Iterable[int]) -> ir.Value:
         return vector.shuffle(value, value, list(lanes))
@@ -112,23 +106,15 @@ class Builder:
             "vector.from_elements", *values, result=ir.VectorType.get([len(values)], values[0].type)
         )
 
-    def mask_bits(self, mask: ir.Value) -> ir.Value:
-        """A mask as one integer, with a bit for each lane."""
-        return self.bitcast(mask, ir.IntegerType.get_signless(width_of(mask)))
-
     def any(self, mask: ir.Value) -> ir.Value:
-        return self._compare_bits("ne", mask, 0)
+        return scalars.compare("ne", self._bits(mask), 0)
 
     def all(self, mask: ir.Value) -> ir.Value:
-        return self._compare_bits("eq", mask, -1)
+        return scalars.compare("eq", self._bits(mask), -1)
 
-    def _compare_bits(self, predicate: str, mask: ir.Value, value: int) -> ir.Value:
-        bits = self.mask_bits(mask)
-        return self.compare(
-            predicate,
-            bits,
-            self.op("arith.constant", result=bits.type, value=ir.IntegerAttr.get(bits.type, value)),
-        )
+    def _bits(self, mask: ir.Value) -> ir.Value:
+        """A mask as one integer, with a bit for each lane."""
+        return self.bitcast(mask, ir.IntegerType.get_signless(width_of(mask)))
 
     def intrinsic(self, name: str, result: ir.Type, *operands: ir.Value) -> ir.Value:
         return llvm.CallIntrinsicOp(result, f"llvm.{name}", operands, [], []).result

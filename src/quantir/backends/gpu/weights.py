@@ -6,14 +6,13 @@ import numpy as np
 from numpy.typing import NDArray
 from torch_mlir import ir
 
+from quantir.backends.weights import WeightStore
 from quantir.ir import builders
 from quantir.ir.constants import value_of
 from quantir.ir.rewriting import replace_op, replace_results
 from quantir.ir.traversal import walk
 from quantir.ir.types import element_of
 from quantir.runtime.gpu.code import Weight
-
-_ALIGNMENT = 64
 
 
 def add_argument(function: ir.OpView, type_: ir.Type) -> ir.Value:
@@ -38,18 +37,13 @@ def hoist_weights(function: ir.OpView) -> tuple[list[Weight], NDArray[np.uint8]]
 
     IREE would copy a small one into each thread's private memory, on which Mesa's shader compiler can hang.
     """
-    layout, arrays, end = [], [], 0
+    layout, store = [], WeightStore()
     for op in walk(function, "arith.constant"):
         array = value_of(op.result)
         if array is None or array.size < 2 or not any(array.strides):
             continue
         if isinstance(element_of(op.result), ir.IndexType):
             continue
-        layout.append(Weight(end, array.dtype.name, array.shape))
-        arrays.append(np.ascontiguousarray(array))
-        end += array.nbytes + -array.nbytes % _ALIGNMENT
+        layout.append(Weight(store.add(array), array.dtype.name, array.shape))
         replace_results(op, [add_argument(function, op.result.type)])
-    data = np.zeros(end, np.uint8)
-    for weight, array in zip(layout, arrays, strict=True):
-        data[weight.offset : weight.offset + array.nbytes] = array.reshape(-1).view(np.uint8)
-    return layout, data
+    return layout, store.block()

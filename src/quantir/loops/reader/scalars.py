@@ -6,12 +6,12 @@ import operator
 from collections.abc import Callable, Sequence
 
 from torch_mlir import ir
+from torch_mlir.dialects import arith
 
 from quantir.ir.constants import array_of
 from quantir.loops.expr import (
     FALSE,
     I64,
-    INTEGER_PREDICATES,
     TRUE,
     Const,
     DType,
@@ -35,6 +35,7 @@ INTEGER_DIVISIONS = frozenset(
     f"arith.{name}" for name in ("divsi", "divui", "remsi", "remui", "floordivsi", "ceildivsi", "ceildivui")
 )
 
+_PREDICATES = {"arith.cmpi": arith.CmpIPredicate, "arith.cmpf": arith.CmpFPredicate}
 _COMPARISONS: dict[str, Callable[[Index, Index], Expr]] = {
     "eq": equal,
     "ne": lambda a, b: at_least(a - 1, b) | at_least(b - 1, a),
@@ -80,7 +81,7 @@ def _constant(reader: Reader, op: ir.OpView) -> Expr | Tensor:
 
 def _scalar_op(reader: Reader, op: ir.OpView) -> Expr | Tensor:
     name, dtype, operands = op.operation.name, scalar_type(op.result.type), reader.all(op.operands)
-    predicate = op.attributes["predicate"].value if name in ("arith.cmpi", "arith.cmpf") else None
+    predicate = str(_PREDICATES[name](op.predicate.value)) if name in _PREDICATES else None
     if isinstance(op.result.type, ir.RankedTensorType):
         return reader.define(
             operands[-1].shape,
@@ -91,7 +92,7 @@ def _scalar_op(reader: Reader, op: ir.OpView) -> Expr | Tensor:
     return _build(reader, name, operands, dtype, predicate)
 
 
-def _build(reader: Reader, name: str, operands: list[Expr], dtype: DType, predicate: int | None) -> Expr:
+def _build(reader: Reader, name: str, operands: list[Expr], dtype: DType, predicate: str | None) -> Expr:
     if name in ("arith.index_cast", "arith.index_castui"):
         zero_extend = name.endswith("ui") and dtype.itemsize > operands[0].dtype.itemsize
         return operands[0].cast("extui", dtype) if zero_extend else operands[0].to(dtype)
@@ -115,7 +116,7 @@ def _is_broadcast_position(condition: Expr, then: Expr, otherwise: Expr) -> bool
     return isinstance(var, Var) and is_const(then, 0) and condition is equal(var.size, 1)
 
 
-def _on_indices(name: str, a: Index, b: Index, predicate: int | None) -> Expr | None:
+def _on_indices(name: str, a: Index, b: Index, predicate: str | None) -> Expr | None:
     # Large factors are hashes, not positions, and must wrap as integers do.
     small = all(abs(factor) < 2**31 for _, factor in (*a.terms, *b.terms))
     unsigned = is_nonnegative(a) and is_nonnegative(b)
@@ -138,8 +139,7 @@ def _on_indices(name: str, a: Index, b: Index, predicate: int | None) -> Expr | 
         case "maxsi" | "minsi" if is_nonnegative(a - b) or is_nonnegative(b - a):
             return value_of(a if is_nonnegative(a - b) == (name == "arith.maxsi") else b)
         case "cmpi" if predicate is not None:
-            relation = INTEGER_PREDICATES[predicate]
-            compare = _COMPARISONS.get(relation.replace("u", "s") if unsigned else relation)
+            compare = _COMPARISONS.get(predicate.replace("u", "s") if unsigned else predicate)
             result = compare(a, b) if compare else None
             return result if small or result in (TRUE, FALSE) else None
     return None

@@ -29,15 +29,8 @@ def reduction(
         if isinstance(update, Op) and update.name in COMBINERS and simple:
             results.append(Reduce(update.name, loops, terms[0], initial[position]))
         else:
-            order = sorted(range(len(carried)), key=lambda other: other != position)
-            results.append(
-                Fold(
-                    loops,
-                    [carried[i] for i in order],
-                    [initial[i] for i in order],
-                    [updates[i] for i in order],
-                )
-            )
+            states = list(zip(carried, initial, updates, strict=True))
+            results.append(Fold(loops, *zip(states.pop(position), *states, strict=True)))
     return results
 
 

@@ -65,11 +65,9 @@ def out_of_range(reader: Reader, tensor: Tensor) -> Fault:
 def _extract(reader: Reader, op: ir.OpView) -> Expr:
     tensor, indices = reader.values[op.tensor], reader.indices(op.indices)
     valid = in_bounds(tensor, indices)
-    return (
-        element(reader, tensor, indices)
-        if valid is TRUE
-        else guard(valid, tensor[indices], out_of_range(reader, tensor))
-    )
+    if valid is TRUE:
+        return element(reader, tensor, indices)
+    return guard(valid, tensor[indices], out_of_range(reader, tensor))
 
 
 def _dim(reader: Reader, op: ir.OpView) -> Expr:
@@ -166,10 +164,8 @@ def _reshape(reader: Reader, op: ir.OpView) -> Tensor:
 
 def _window(reader: Reader, op: ir.OpView, whole: Tensor) -> tuple[list[Index], list[Index], list[Index]]:
     """The offsets, sizes and strides of a slice, which is checked to lie within `whole`."""
-    offsets, strides = (
-        reader.mixed(op.static_offsets, op.offsets),
-        reader.mixed(op.static_strides, op.strides),
-    )
+    offsets = reader.mixed(op.static_offsets, op.offsets)
+    strides = reader.mixed(op.static_strides, op.strides)
     sizes = [reader.size(size) for size in reader.mixed(op.static_sizes, op.sizes)]
     for offset, size, stride, limit in zip(offsets, sizes, strides, whole.shape, strict=True):
         last = offset + (size - 1) * stride

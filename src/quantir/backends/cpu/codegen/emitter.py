@@ -19,8 +19,8 @@ from quantir.backends.cpu.codegen.frame import SCRATCH, Frame
 from quantir.backends.cpu.codegen.memory_access import Lanes, load_lanes, store_lanes
 from quantir.backends.cpu.codegen.operations import emit_op
 from quantir.backends.cpu.codegen.summation import add_block, choose_blocks
-from quantir.backends.cpu.schedule.memory import ALIGNMENT
 from quantir.backends.cpu.schedule.vectorization import choose_axis, choose_width, kept_as_loops
+from quantir.backends.weights import ALIGNMENT
 from quantir.loops.combiners import identity
 from quantir.loops.expr import (
     BOOL,

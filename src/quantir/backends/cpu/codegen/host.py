@@ -21,7 +21,8 @@ from quantir.backends.cpu.codegen.loop_kernel import emit_loop_kernel
 from quantir.backends.cpu.codegen.machine_code import UNNAMED, FunctionCompiler
 from quantir.backends.cpu.codegen.tiled_kernel import emit_tiled_kernel
 from quantir.backends.cpu.schedule.kernels import Kernel, LoopKernel
-from quantir.backends.cpu.schedule.memory import MemoryPlan, WeightStore
+from quantir.backends.cpu.schedule.memory import MemoryPlan
+from quantir.backends.weights import WeightStore
 from quantir.loops.expr import I32, I64
 from quantir.loops.graph import Check, Graph, SizeBinding, Statement
 from quantir.loops.index import Index, Indexable, Symbol, Var, index
@@ -126,7 +127,7 @@ class _Main(Frame):
         self.block = self.entry
         self._call, inputs, dims, self._weights = self.entry.arguments
         self._program, self._memory, self._target = program, memory, program.target
-        self._weight_offset = functools.cache(program.weights.add)
+        self._weight_offset = functools.cache(lambda constant: program.weights.add(constant.data))
         self._outputs = {output: number for number, output in enumerate(graph.outputs)}
         with ir.InsertionPoint(self.entry):
             words = build.allocate(most_words, I64)

@@ -18,7 +18,7 @@ def emit_op(frame: Frame, target: Target, op: Op, values: list[ir.Value]) -> ir.
     operands, width = build.align(*values)
     result = build.type(op.dtype, width)
     if op.predicate is not None:
-        return build.comparison(op.name, op.predicate, *operands)
+        return build.compare(op.predicate, *operands)
     if op.name == rounding.PACK:
         return rounding.emit_pack(build, target, operands[0])
     if op.name == "arith.bitcast":
@@ -55,10 +55,10 @@ def _remainder(frame: Frame, dtype: DType, x: ir.Value, y: ir.Value) -> ir.Value
     top, bottom = build.op("math.absf", x), build.op("math.absf", y)
     quotient = build.op("math.trunc", build.op("arith.divf", top, bottom))
     rest = build.op("math.fma", build.op("arith.negf", quotient), bottom, top)
-    is_negative = build.compare_floats("olt", rest, build.constant(0, dtype))
+    is_negative = build.compare("olt", rest, build.constant(0, dtype))
     mended = build.op("arith.select", is_negative, build.op("arith.addf", rest, bottom), rest)
-    is_huge = build.compare_floats("oge", quotient, build.constant(1 / np.finfo(dtype).eps, dtype))
-    is_hard = build.op("arith.ori", is_huge, build.compare_floats("uno", rest, rest))
+    is_huge = build.compare("oge", quotient, build.constant(1 / np.finfo(dtype).eps, dtype))
+    is_hard = build.op("arith.ori", is_huge, build.compare("uno", rest, rest))
     return build.choose(
         build.any(is_hard) if width_of(x) else is_hard,
         x.type,
@@ -75,8 +75,6 @@ def _extremum(build: Builder, op: Op, operands: list[ir.Value]) -> ir.Value:
     is_number = [isinstance(x, Const) and not np.isnan(x.value) for x in op.operands]
     a, b = reversed(operands) if is_number[1] else operands
     chosen = build.op(
-        "arith.select", build.compare_floats("ogt" if op.name == "arith.maximumf" else "olt", a, b), a, b
+        "arith.select", build.compare("ogt" if op.name == "arith.maximumf" else "olt", a, b), a, b
     )
-    return (
-        chosen if any(is_number) else build.op("arith.select", build.compare_floats("uno", a, a), a, chosen)
-    )
+    return chosen if any(is_number) else build.op("arith.select", build.compare("uno", a, a), a, chosen)

@@ -44,5 +44,5 @@ def add_block(
     updated = build.op("arith.addf", total, term)
     lost = build.op("arith.addf", build.op("arith.subf", total, updated), term)
     probe = build.op("arith.subf", lost, lost)
-    finite = build.compare_floats("ord", probe, probe)
+    finite = build.compare("ord", probe, probe)
     return [updated, build.op("arith.select", finite, lost, zero)]

@@ -17,7 +17,7 @@ import numpy as np
 from torch_mlir import ir
 
 from quantir.backends.cpu.builder import Builder, width_of
-from quantir.loops.expr import F32, FLOAT_PREDICATES, I8, I16, I32, Const, Expr, Op, apply, const, select
+from quantir.loops.expr import F32, I8, I16, I32, Const, Expr, Op, apply, const, select
 from quantir.loops.ranges import Range, value_range
 from quantir.runtime.targets import Target
 
@@ -86,11 +86,7 @@ def _bounded(expr: Expr, predicate: str) -> tuple[Expr, int] | None:
     """`x` and `bound`, if `expr` is `x <predicate> bound ? x : bound`."""
     match expr:
         case Op(name="arith.select", operands=(Op(name="arith.cmpf") as test, x, Const() as bound)):
-            if (
-                test.operands == (x, bound)
-                and test.predicate == FLOAT_PREDICATES.index(predicate)
-                and _small_integer(bound)
-            ):
+            if test.operands == (x, bound) and test.predicate == predicate and _small_integer(bound):
                 return x, int(bound.value)
     return None
 

@@ -1,5 +1,4 @@
-"""Where each tensor lives: weights in one block that all entry points share, and buffers in memory that is
-reused once they are dead.
+"""Where each buffer lives, in memory that is reused once the buffer is dead.
 
 Buffers of static size have offsets in slot 0. The others take turns in further slots, which grow as needed.
 
@@ -9,27 +8,16 @@ then writes the lines that its own cache already holds, and not ones that it mus
 
 from __future__ import annotations
 
-import contextlib
-import hashlib
-import mmap
 from collections import defaultdict
 from dataclasses import dataclass, field
 
-import numpy as np
-from numpy.typing import NDArray
-
+from quantir.backends.weights import aligned
 from quantir.loops.graph import Graph
 from quantir.loops.index import Index
-from quantir.loops.tensors import Constant, Tensor
-
-ALIGNMENT = 64
+from quantir.loops.tensors import Tensor
 
 _LARGE = 4 << 20
 """A buffer of this many bytes leaves a core's caches anyway."""
-
-
-def _aligned(size: int) -> int:
-    return -(-size // ALIGNMENT) * ALIGNMENT
 
 
 @dataclass(frozen=True)
@@ -84,31 +72,5 @@ def _add_block(plan: MemoryPlan, size: Index, isolate: bool) -> _Block:
         plan.slot_count += 1
         return _Block(size, plan.slot_count - 1, in_arena=False)
     block = _Block(size, plan.arena_bytes, in_arena=True)
-    plan.arena_bytes += _aligned(max(size.static, 1))
+    plan.arena_bytes += aligned(max(size.static, 1))
     return block
-
-
-class WeightStore:
-    """Weights lie in order of first use, so that a run streams through them. Equal ones are stored once."""
-
-    def __init__(self) -> None:
-        self._distinct: dict[bytes, tuple[int, NDArray[np.uint8]]] = {}
-        self._size = 0
-
-    def add(self, constant: Constant) -> int:
-        """Return its offset in the block."""
-        raw = np.ascontiguousarray(constant.data).reshape(-1).view(np.uint8)
-        digest = hashlib.sha256(raw.data).digest()
-        if digest not in self._distinct:
-            self._distinct[digest] = self._size, raw
-            self._size += _aligned(raw.size)
-        return self._distinct[digest][0]
-
-    def block(self) -> NDArray[np.uint8]:
-        pages = mmap.mmap(-1, max(self._size, 1), access=mmap.ACCESS_COPY)
-        with contextlib.suppress(AttributeError, OSError):  # Not every system has huge pages.
-            pages.madvise(mmap.MADV_HUGEPAGE)
-        block = np.frombuffer(pages, np.uint8)[: self._size]
-        for offset, raw in self._distinct.values():
-            block[offset : offset + raw.size] = raw
-        return block
