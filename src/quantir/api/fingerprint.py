@@ -87,11 +87,7 @@ def _node_parts(module: torch.fx.GraphModule, node: torch.fx.Node) -> Iterator[o
     operands = pytree.tree_leaves((node.args, node.kwargs))
     if any(isinstance(operand, torch.Tensor) for operand in operands):
         raise _OpaqueError
-    yield (
-        node.op,
-        node.name,
-        qualified_name(node.target) if callable(node.target) else node.target,
-    )
+    yield node.op, node.name, qualified_name(node.target) if callable(node.target) else node.target
     yield node.args, node.kwargs, node.meta.get("stack_trace"), node.meta.get("nn_module_stack")
     yield [_type_of(value) for value in pytree.tree_leaves(node.meta.get("val"))]
 

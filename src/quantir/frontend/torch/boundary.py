@@ -33,10 +33,7 @@ class Leaf:
 
 
 def signature_of(
-    program: ExportedProgram,
-    inputs: Sequence[Leaf],
-    outputs: Sequence[Leaf],
-    symbols: Symbols,
+    program: ExportedProgram, inputs: Sequence[Leaf], outputs: Sequence[Leaf], symbols: Symbols
 ) -> Signature:
     call = program.module_call_graph[0].signature
     assert call is not None

@@ -44,10 +44,7 @@ def exclusively() -> Iterator[None]:
 
 @exclusively()
 def export_model(
-    model: Any,
-    args: Sequence[Any] = (),
-    kwargs: Mapping[str, Any] | None = None,
-    dynamic_shapes: Any = None,
+    model: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None, dynamic_shapes: Any = None
 ) -> ExportedProgram:
     """Export a module. A program, or the path of one, is taken as it is unless it is given new shapes."""
     given = tuple(args), dict(kwargs or {})

@@ -12,17 +12,7 @@ from torch_mlir import ir
 from torch_mlir.dialects import arith, math
 
 from quantir.arithmetic import Storage, numpy_dtype
-from quantir.ir.scalars import (
-    add,
-    compare,
-    convert,
-    is_nan,
-    mask,
-    multiply,
-    select,
-    shift_left,
-    shift_right,
-)
+from quantir.ir.scalars import add, compare, convert, is_nan, mask, multiply, select, shift_left, shift_right
 
 _MANTISSA_BITS, _BIAS, _INFINITY, _NAN = 23, 127, 0x7F800000, 0x7FC00000
 
