@@ -76,9 +76,10 @@ def _for_terminal(text: str) -> str:
 
 def run(arguments: argparse.Namespace) -> None:
     progress = Progress(arguments.quiet)
-    prompt = sys.stdin.read() if arguments.prompt == "-" else arguments.prompt
+    if arguments.prompt == "-":
+        arguments.prompt = sys.stdin.read()
     sampling = Sampling(**keywords_for(Sampling, arguments))
-    request = Request(**keywords_for(Request, arguments) | {"prompt": prompt, "sampling": sampling})
+    request = Request(**keywords_for(Request, arguments), sampling=sampling)
     llm = extras.require("quantir.llm.model")  # Slow to import, so the request is checked first.
     model = llm.LanguageModel(**keywords_for(llm.LanguageModel, arguments), progress=progress)
     generation = llm.Generation(model, request)
