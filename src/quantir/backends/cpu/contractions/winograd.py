@@ -16,8 +16,9 @@ from __future__ import annotations
 import functools
 import itertools
 import operator
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -169,19 +170,18 @@ def winograd_stages(plan: Winograd) -> tuple[tuple[Stage, Stage, Stage, Stage], 
         [padded[*plan.images, index(down) * size + i, index(across) * size + j, channel] for j in span]
         for i in span
     ]
-    transformed = _sandwich(transform.b, patch, point)
+    transformed = _element(_sandwich(transform.b, patch), point)
     inputs = UnrolledStage.of([*tile, *point, channel], transformed, node, stored=True, unrolled=point)
 
-    g = np.array(transform.g, np.int16)
-    half = np.einsum("bj,ijcf->ibcf", g, plan.weights.astype(np.int16, order="C"))
-    filters = Constant(np.einsum("ai,ibcf->abcf", g, half, order="C"))
+    filters = Constant(np.array(_sandwich(transform.g, plan.weights.astype(np.int16))))
     term = inputs[inputs.vars].to(I32) * filters[*point, channel, column].to(I32)
     sums = Stage.of(
         [*tile, *point, column], Reduce("arith.addi", (channel,), term, const(0, I32)), node, stored=True
     )
 
     place = Var(size), Var(size)
-    scaled = _sandwich(transform.a, [[sums[*tile, i, j, column] for j in span] for i in span], place)
+    products = [[sums[*tile, i, j, column] for j in span] for i in span]
+    scaled = _element(_sandwich(transform.a, products), place)
     inverse = pow(transform.scale**2 >> transform.shift, -1, 2**32)
     exact = scaled * inverse >> transform.shift
     axes = [*plan.images, down, place[0], across, place[1], column]
@@ -192,11 +192,14 @@ def winograd_stages(plan: Winograd) -> tuple[tuple[Stage, Stage, Stage, Stage], 
     return (padded, inputs, sums, outputs), total
 
 
-def _sandwich(matrix: Matrix, block: Sequence[Sequence[Expr]], at: tuple[Var, Var]) -> Expr:
-    """The element `at` of `matrix @ block @ matrix.T`."""
+def _sandwich(matrix: Matrix, block: Iterable[Sequence[Any]]) -> list[list[Any]]:
+    """`matrix @ block @ matrix.T`, for a block of expressions or of arrays."""
     half = [[_combine(row, line) for row in matrix] for line in block]
-    whole = [[_combine(row, line) for line in zip(*half, strict=True)] for row in matrix]
-    return _pick(at[0], [_pick(at[1], line) for line in whole])
+    return [[_combine(row, line) for line in zip(*half, strict=True)] for row in matrix]
+
+
+def _element(block: Sequence[Sequence[Expr]], at: tuple[Var, Var]) -> Expr:
+    return _pick(at[0], [_pick(at[1], line) for line in block])
 
 
 def _pick(var: Var, cases: Sequence[Expr]) -> Expr:
@@ -206,7 +209,7 @@ def _pick(var: Var, cases: Sequence[Expr]) -> Expr:
     return result
 
 
-def _combine(coefficients: Sequence[int], values: Sequence[Expr]) -> Expr:
+def _combine(coefficients: Sequence[int], values: Sequence[Any]) -> Any:
     """A linear combination, grouped by coefficient so that rows share their sums and differences."""
     terms = sorted(
         ((c, x) for c, x in zip(coefficients, values, strict=True) if c), key=lambda term: abs(term[0])
