@@ -2,6 +2,7 @@
 
 import os
 import random
+import time
 
 import numpy as np
 import onnx
@@ -12,6 +13,8 @@ import quantir
 from e2e_tests.onnx_builders import DQ, Q, f32, i8, i64, ints, make_model, microsoft, node, randn, u8
 from quantir import InputError, InvalidModelError, ShapeError, UnsupportedError
 from quantir.frontend.onnx import import_onnx
+from quantir.frontend.onnx.model import read_model
+from quantir.frontend.onnx.wire import _header
 
 X = {"x": randn(2, 4)}
 
@@ -135,6 +138,31 @@ def test_large_weights_are_read_from_the_models_own_file(tmp_path):
     onnx.save(model, path)
     with pytest.raises(InvalidModelError, match="does not match its size"):
         import_onnx(path)
+
+
+def wide(**names):
+    return make_model([node("MatMul", ["x", "w"], ["y"], **names)], X, w=np.ones((4, 64), np.float32))
+
+
+def test_a_file_of_zeros_is_refused_at_once(tmp_path):
+    (tmp_path / "m.onnx").write_bytes(bytes(16 << 20))
+    start = time.process_time()
+    with pytest.raises(InvalidModelError, match="does not parse"):
+        import_onnx(tmp_path / "m.onnx")
+    assert time.process_time() - start < 2
+
+
+@pytest.mark.parametrize("unknown", [b"\xfb\x07\x08\x01\xfc\x07", b"\xfd\x07four", b"\xf8\x07\x01" * 200])
+def test_unknown_fields_are_skipped_as_protobuf_skips_them(tmp_path, unknown):
+    model, path = wide(), tmp_path / "m.onnx"
+    later = TensorProto(raw_data=randn(4, 64).tobytes()).SerializeToString()
+    data = weight_of(model).SerializeToString() + unknown + later
+    model.graph.ClearField("initializer")
+    graph = _header(onnx.GraphProto.INITIALIZER_FIELD_NUMBER, len(data)) + data + unknown
+    path.write_bytes(
+        model.SerializeToString() + _header(model.GRAPH_FIELD_NUMBER, len(graph)) + graph + unknown
+    )
+    assert read_model(path).proto == onnx.load(path)
 
 
 def test_a_proto_without_its_external_data_asks_for_the_path(tmp_path):

@@ -20,7 +20,7 @@ _GRAPH = onnx.ModelProto.GRAPH_FIELD_NUMBER
 _INITIALIZER = onnx.GraphProto.INITIALIZER_FIELD_NUMBER
 _RAW_DATA = onnx.TensorProto.RAW_DATA_FIELD_NUMBER
 _VARINT, _DELIMITED = 0, 2
-_FIXED_BYTES = {1: 8, 5: 4}
+_MOST_NUMBERS = 100
 
 
 def read_without_weights(file: BinaryIO) -> onnx.ModelProto:
@@ -35,7 +35,8 @@ def read_without_weights(file: BinaryIO) -> onnx.ModelProto:
 def _read_tensor(tensor: onnx.TensorProto, file: BinaryIO, place: range) -> None:
     if len(place) > LARGE_BYTES:
         *_, data = range(0), *_merge_all_but(tensor, _RAW_DATA, file, place)
-        if tensor.data_location != tensor.EXTERNAL and LARGE_BYTES <= len(data) == stored_bytes(tensor):
+        is_elsewhere = tensor.data_location == tensor.EXTERNAL or tensor.HasField("raw_data")
+        if not is_elsewhere and LARGE_BYTES <= len(data) == stored_bytes(tensor):
             point_to(tensor, OWN_FILE, data.start, len(data))
             return
     tensor.ParseFromString(_read(file, place))
@@ -65,32 +66,27 @@ def write_with_weights(
 
 
 def _merge_all_but(message: Message, number: int, file: BinaryIO, place: range) -> Iterator[range]:
-    """Parse the fields at `place` into the message, but yield the place of each payload of one number."""
-    start = end = place.start
-    while (field := file.seek(end)) < place.stop:
-        key, length = _read_key(file)
+    """Parse the fields at `place` into the message, but yield the place of each payload of one number.
+
+    From a rare wire type or a long run of numbers on, protobuf parses all. A file of zeros is such a run.
+    """
+    start, end, numbers = place.start, place.start, 0
+    while numbers < _MOST_NUMBERS and (field := file.seek(end)) < place.stop:
+        if (wire_type := (key := _read_varint(file)) & 7) not in (_VARINT, _DELIMITED):
+            break
+        value = _read_varint(file)
+        length, numbers = (value, numbers) if wire_type == _DELIMITED else (0, numbers + 1)
         if (end := file.tell() + length) > place.stop:
             raise DecodeError("a field runs past the end of its message")
         if key == number << 3 | _DELIMITED:
             message.MergeFromString(_read(file, range(start, field)))
             yield range(end - length, start := end)
-    message.MergeFromString(_read(file, range(start, end)))
+    message.MergeFromString(_read(file, range(start, place.stop)))
 
 
 def _read(file: BinaryIO, place: range) -> bytes:
     file.seek(place.start)
     return file.read(len(place))
-
-
-def _read_key(file: BinaryIO) -> tuple[int, int]:
-    """A field's number and wire type, and how many bytes of it are left."""
-    key = _read_varint(file)
-    if (wire_type := key & 7) in _FIXED_BYTES:
-        return key, _FIXED_BYTES[wire_type]
-    if wire_type not in (_VARINT, _DELIMITED):
-        raise DecodeError(f"unknown wire type {wire_type}")
-    value = _read_varint(file)
-    return key, value if wire_type == _DELIMITED else 0
 
 
 def _read_varint(file: BinaryIO) -> int:
