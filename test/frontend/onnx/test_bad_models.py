@@ -14,6 +14,7 @@ from e2e_tests.onnx_builders import DQ, Q, f32, i8, i64, ints, make_model, micro
 from quantir import InputError, InvalidModelError, ShapeError, UnsupportedError
 from quantir.frontend.onnx import import_onnx
 from quantir.frontend.onnx.model import read_model
+from quantir.frontend.onnx.tensors import open_tensor
 from quantir.frontend.onnx.wire import _header
 
 X = {"x": randn(2, 4)}
@@ -163,6 +164,23 @@ def test_unknown_fields_are_skipped_as_protobuf_skips_them(tmp_path, unknown):
         model.SerializeToString() + _header(model.GRAPH_FIELD_NUMBER, len(graph)) + graph + unknown
     )
     assert read_model(path).proto == onnx.load(path)
+
+
+@pytest.mark.parametrize("change", [lambda path: onnx.save(wide(name="longer"), path), os.remove])
+def test_weights_are_not_read_from_a_file_that_changed_since_it_was_parsed(tmp_path, change):
+    onnx.save(wide(), path := tmp_path / "m.onnx")
+    proto, folder = read_model(path)
+    change(path)
+    with pytest.raises(InvalidModelError, match="changed while it was being read"):
+        open_tensor(weight_of(proto), folder)()
+
+
+@pytest.mark.skipif(not os.path.isdir("/proc/self/fd"), reason="needs /proc")
+def test_weights_are_read_from_a_file_that_has_no_name(tmp_path):
+    onnx.save(wide(), path := tmp_path / "m.onnx")
+    with path.open("rb") as file:
+        path.unlink()
+        assert import_onnx(f"/proc/self/fd/{file.fileno()}").module.operation.verify()
 
 
 def test_a_proto_without_its_external_data_asks_for_the_path(tmp_path):

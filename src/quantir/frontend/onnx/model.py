@@ -15,7 +15,7 @@ import onnx
 from google.protobuf.message import DecodeError, Message
 
 from quantir.errors import InvalidModelError, UnsupportedError
-from quantir.frontend.onnx.tensors import OWN_FILE, DataFolder, external_location
+from quantir.frontend.onnx.tensors import OWN_FILE, DataFolder, external_location, version_of
 from quantir.frontend.onnx.wire import read_without_weights
 
 ModelSource: TypeAlias = onnx.ModelProto | str | os.PathLike[str]
@@ -40,8 +40,9 @@ def read_model(
         proto, file, name, folder = source, None, "the ModelProto", None
     else:
         path = Path(source).absolute()
-        proto, name, file = _parse(path, whole), str(path), path.resolve()
-        folder = DataFolder(path.parent, file.parent, file)
+        proto, version = _parse(path, whole)
+        name, file = str(path), (path, version)
+        folder = DataFolder(path.parent, path.resolve().parent, file)
     if data_folder is not None:
         folder = DataFolder(Path(data_folder).absolute(), Path(data_folder).resolve(), file)
     if not proto.HasField("graph") or not proto.graph.output:
@@ -73,11 +74,12 @@ def open_graph_file(path: Path, limit: int, why: str) -> Iterator[BufferedReader
         raise InvalidModelError(f"cannot read {path}: {error.strerror}") from error
 
 
-def _parse(path: Path, whole: bool) -> onnx.ModelProto:
+def _parse(path: Path, whole: bool) -> tuple[onnx.ModelProto, object]:
     why = "an ONNX model: those are under 2 GiB without external data"
     try:
         with open_graph_file(path, MAX_FILE_BYTES, why) as file:
-            return onnx.ModelProto.FromString(file.read()) if whole else read_without_weights(file)
+            version = version_of(os.fstat(file.fileno()))
+            return onnx.ModelProto.FromString(file.read()) if whole else read_without_weights(file), version
     except DecodeError as error:
         raise InvalidModelError(
             f"{path} is cut off, corrupt or not an ONNX model: it does not parse"

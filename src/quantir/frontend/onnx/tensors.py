@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath, PureWindowsPath
@@ -28,16 +29,20 @@ class DataFolder:
     """Where a model's external data may be.
 
     `real` is the folder of the model file once links are followed. It differs from `path` in a model hub's
-    cache, where the model and its data are both links into one store.
+    cache, where the model and its data are both links into one store. `model` is its file, with the
+    version that was parsed.
     """
 
     path: Path
     real: Path
-    model: Path | None
+    model: tuple[Path, object] | None
 
     def find(self, location: str, tensor: str) -> Path:
         if location == OWN_FILE and self.model:
-            return self.model
+            file, version = self.model
+            if not file.exists() or version_of(file.stat()) != version:
+                raise InvalidModelError(f"{file} changed while it was being read. Try again.")
+            return file
         try:
             file = (self.path / location).resolve()
             inside = file.is_relative_to(self.path.resolve()) or file.is_relative_to(self.real)
@@ -52,6 +57,10 @@ class DataFolder:
                 "Keep a model's external data next to it."
             )
         return file
+
+
+def version_of(status: os.stat_result) -> object:
+    return status.st_ino, status.st_size, status.st_mtime_ns
 
 
 def dtype_of(code: int) -> DType:
@@ -142,6 +151,7 @@ def _read_external(tensor: TensorProto, folder: DataFolder | None) -> Array:
     try:
         file, offset, size = locate(tensor, folder)
         data = np.fromfile(file, np.uint8, count=size, offset=offset)
+        locate(tensor, folder)  # The file may have changed meanwhile.
     except OSError as error:
         raise InvalidModelError(f"tensor {tensor.name!r}: cannot read its data file: {error}") from error
     dtype = dtype_of(tensor.data_type)
