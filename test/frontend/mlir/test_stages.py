@@ -92,6 +92,11 @@ STALE = """attributes {
             quantir.InvalidModelError,
             "no data",
         ),
+        (
+            returning("arith.constant dense<(1.0, 2.0)>", "tensor<2xcomplex<f32>>"),
+            quantir.UnsupportedError,
+            r"a.mlir:2 is complex",
+        ),
         (returning("arith.constant 1", "i32"), quantir.UnsupportedError, "output 0 is i32"),
         (returning("arith.constant dense<1.0>", attributes=STALE), quantir.InvalidModelError, "`y` is int8"),
         (

@@ -99,7 +99,11 @@ def _keep_only_entry(module: ir.Module, name: str) -> None:
 
 def _check_weights(module: ir.Module) -> None:
     for op in walk(module, "arith.constant", "torch.vtensor.literal"):
-        if constants.lacks_data(op.attributes["value"]):
+        try:
+            value = op.attributes["value"]
+        except TypeError as error:  # The bindings cannot read inline complex numbers.
+            raise UnsupportedError(f"{describe(op.location)} is complex. Use two real tensors.") from error
+        if constants.lacks_data(value):
             raise InvalidModelError(
                 f"The constant at {describe(op.location)} has no data, or not as much as its type needs. "
                 "Print the IR without eliding large constants, or write it as bytecode."
