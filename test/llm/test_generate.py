@@ -148,12 +148,12 @@ def test_each_way_of_finishing(model, monkeypatch):
     assert (ended.finish_reason, ended.text) == ("end", "")
 
 
-def test_a_checkpoint_that_changes_while_it_compiles_is_not_cached(model, checkpoint, tmp_path, monkeypatch):
+@pytest.mark.parametrize("change", [lambda folder: (folder / "config.json").write_text("{}"), shutil.rmtree])
+def test_a_checkpoint_that_changes_meanwhile_is_not_cached(change, model, checkpoint, tmp_path, monkeypatch):
     copy = shutil.copytree(checkpoint, tmp_path / "model")
 
     def build_and_change(*_):
-        with (copy / "config.json").open("a") as config:
-            config.write(" ")
+        change(copy)
         return model.decoder.decode.program
 
     monkeypatch.setattr("quantir.llm.compiling._export", lambda *_: {})

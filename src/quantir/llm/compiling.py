@@ -71,7 +71,7 @@ def _digest(model: Any, steps: dict[str, Source]) -> str:
     if steps:
         return repr([step.digest() for step in steps.values()])
     digests = []
-    for path in (model / "config.json", *sorted(model.glob("*.safetensors*"))):
+    for path in (*model.glob("config.json"), *sorted(model.glob("*.safetensors*"))):
         with path.open("rb") as file:
             digests.append((path.name, hashlib.file_digest(file, "sha256").hexdigest()))
     return repr(digests) + importlib.metadata.version("transformers")
