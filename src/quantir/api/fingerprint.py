@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import hashlib
 from collections.abc import Iterator
 from typing import Any
 
 import torch
+from blake3 import blake3
 from torch.export import ExportedProgram
 
 from quantir.frontend.torch.exporting import exclusively
@@ -32,7 +32,7 @@ class _OpaqueError(Exception):
 def fingerprint_program(program: ExportedProgram, context: object = None) -> str | None:
     """Equal only for programs that import alike and have the same `context`. None if that is unsure."""
     kernels = (torch.backends.cpu.get_cpu_capability(), torch.backends.quantized.engine)
-    digest = hashlib.sha256(repr((context, kernels)).encode())
+    digest = blake3(repr((context, kernels)).encode())
     try:
         for part in _program_parts(program):
             data = part if isinstance(part, memoryview) else repr(part).encode()

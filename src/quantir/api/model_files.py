@@ -68,15 +68,16 @@ class ModelFiles:
 
     def digest(self) -> str | None:
         """A hash of `context` and of what the files hold now, or None if one cannot be read."""
-        digest = hashlib.sha256(self.context.encode())
+        blake3 = extras.require("blake3").blake3  # Running a saved model does not need it.
+        digest = blake3(self.context.encode())
         try:
             # A Paddle model without parameters has no file of them.
             for path in filter(Path.is_file, dict.fromkeys(self._paths)):
                 with path.open("rb") as file:
-                    digest.update(hashlib.file_digest(file, "sha256").digest())
+                    digest.update(hashlib.file_digest(file, blake3).digest())
         except (Error, OSError):  # The importer says what is wrong.
             return None
-        return digest.hexdigest()
+        return str(digest.hexdigest())
 
 
 def _external_data(model: Path, checked: bool = False) -> Iterable[Path]:

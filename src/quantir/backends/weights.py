@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import contextlib
-import hashlib
 import mmap
 from typing import Any
 
 import numpy as np
+from blake3 import blake3
 from numpy.typing import NDArray
 
 ALIGNMENT = 64
@@ -27,7 +27,7 @@ class WeightStore:
     def add(self, array: NDArray[Any]) -> int:
         """Return its offset in the block."""
         raw = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
-        digest = hashlib.sha256(raw.data).digest()
+        digest = blake3(raw.data).digest()
         if digest not in self._distinct:
             self._distinct[digest] = self._size, raw
             self._size += aligned(raw.size)

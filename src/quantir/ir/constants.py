@@ -7,12 +7,12 @@ module's text identifies its weights without printing them.
 
 from __future__ import annotations
 
-import hashlib
 import math
 import re
 from typing import Any
 
 import numpy as np
+from blake3 import blake3
 from numpy.typing import ArrayLike
 from torch_mlir import ir
 from torch_mlir.dialects import arith
@@ -55,7 +55,7 @@ def elements(array: ArrayLike, element: ir.Type | None = None) -> ir.Attribute:
     if data.nbytes <= INLINE_BYTES:
         return ir.DenseElementsAttr.get(raw, type=type_)
     resources = _Resources.of(type_.context)
-    name = "w" + hashlib.sha256(raw.data).hexdigest()[:32]
+    name = "w" + blake3(raw.data).hexdigest()[:32]
     key = (name, str(type_))
     if key not in resources.handles:
         raw = resources.data.get(name, raw)
@@ -129,7 +129,7 @@ def digest(module: ir.Module) -> str:
     text = module.operation.get_asm(
         binary=True, enable_debug_info=True, large_resource_limit=0, assume_verified=True
     )
-    hashed = hashlib.sha256(text)
+    hashed = blake3(text)
     if any(
         not re.fullmatch(rb"w[0-9a-f]{32}(_\d+)?", name)
         for name in re.findall(rb"dense_resource<([^>]*)>", text)

@@ -14,6 +14,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from blake3 import blake3
+
 from quantir import extras
 from quantir.api.cache import Cache, cache_key, find_or_build
 from quantir.api.compiled import Compiled
@@ -73,5 +75,5 @@ def _digest(model: Any, steps: dict[str, Source]) -> str:
     digests = []
     for path in (*model.glob("config.json"), *sorted(model.glob("*.safetensors*"))):
         with path.open("rb") as file:
-            digests.append((path.name, hashlib.file_digest(file, "sha256").hexdigest()))
+            digests.append((path.name, hashlib.file_digest(file, blake3).hexdigest()))
     return repr(digests) + importlib.metadata.version("transformers")
