@@ -4,7 +4,7 @@ Each compilation has a new process, and is timed from the call of `quantir.compi
 model's first call. That includes importing the compiler and MLIR. Importing the `onnx` package is timed
 apart, since nearly all of that is `ml_dtypes`, which takes 5 ms in one release and 0.7 s in the next. A cold
 compile is judged by how many calls of the float32 model eager PyTorch makes in the same time, so the verdict
-depends little on the machine.
+depends less on the machine than seconds would.
 """
 
 from __future__ import annotations
