@@ -129,15 +129,16 @@ def test_dynamic_integer_scans_and_sums_of_widened_values_compile(backend):
     assert quantir.compile(Model(), (x,), backend=backend, dynamic_shapes=shapes).program.backend == backend
 
 
-def test_a_constant_of_dynamic_size_compiles_for_spirv():
+@pytest.mark.parametrize("backend", ["cuda", "rocm", "metal"])
+def test_reductions_of_a_constant_of_dynamic_size_compile(backend):
     class Model(torch.nn.Module):
         def forward(self, x):
             state = x.new_zeros(x.shape[0], 8)
-            return state, state.amax()
+            return state, state.amax(), state.sum(0)
 
     shapes = ({0: torch.export.Dim.AUTO},)
-    model = quantir.compile(Model(), (torch.ones(3),), backend="metal", dynamic_shapes=shapes)
-    assert model.program.backend == "metal"
+    model = quantir.compile(Model(), (torch.ones(3),), backend=backend, dynamic_shapes=shapes)
+    assert model.program.backend == backend
 
 
 def test_one_window_that_is_shorter_than_its_axis_compiles():

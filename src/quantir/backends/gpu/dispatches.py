@@ -20,6 +20,7 @@ from quantir.passes.analysis.parameters import runs
 
 _THREADS = 32
 _MOST_SHARED_STEPS = 2048
+_FUSED_SOURCES = ("linalg.generic", "linalg.transpose", "linalg.broadcast", "linalg.fill")
 
 
 def _dispatch(op: ir.OpView) -> None:
@@ -65,7 +66,7 @@ def _dispatch_sources(kernel: Structured) -> None:
     """Keep the ops that compute the inputs of `kernel` out of the kernels that read them."""
     for position in range(len(kernel.inputs)):
         *_, value = view_chain(kernel.op.operands[position])
-        if (source := producer(value, "linalg.generic", "linalg.transpose", "linalg.broadcast")) is not None:
+        if (source := producer(value, *_FUSED_SOURCES)) is not None:
             if name_of(source) == "linalg.generic":
                 _drop_broadcast_axes(Structured(source))
             _dispatch(source)
