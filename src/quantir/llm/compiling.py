@@ -75,5 +75,6 @@ def _digest(model: Any, steps: dict[str, Source]) -> str:
     digests = []
     for path in (*model.glob("config.json"), *sorted(model.glob("*.safetensors*"))):
         with path.open("rb") as file:
-            digests.append((path.name, hashlib.file_digest(file, blake3).hexdigest()))
+            hashed = hashlib.file_digest(file, blake3)  # type: ignore[type-var]  # Its stub is narrower.
+        digests.append((path.name, hashed.hexdigest()))
     return repr(digests) + importlib.metadata.version("transformers")
