@@ -68,16 +68,19 @@ class ModelFiles:
 
     def digest(self) -> str | None:
         """A hash of `context` and of what the files hold now, or None if one cannot be read."""
-        blake3 = extras.require("blake3").blake3  # Running a saved model does not need it.
-        digest = blake3(self.context.encode())
+        digest = hashlib.sha256(self.context.encode())
         try:
             # A Paddle model without parameters has no file of them.
             for path in filter(Path.is_file, dict.fromkeys(self._paths)):
-                with path.open("rb") as file:
-                    digest.update(hashlib.file_digest(file, blake3).digest())
+                digest.update(file_digest(path))
         except (Error, OSError):  # The importer says what is wrong.
             return None
-        return str(digest.hexdigest())
+        return digest.hexdigest()
+
+
+def file_digest(path: Path) -> bytes:
+    with path.open("rb") as file:  # Running a saved model imports this module, and must not need blake3.
+        return bytes(hashlib.file_digest(file, extras.require("blake3").blake3).digest())
 
 
 def _external_data(model: Path, checked: bool = False) -> Iterable[Path]:

@@ -6,7 +6,6 @@ by the contents of its files, before it is even loaded.
 
 from __future__ import annotations
 
-import hashlib
 import importlib.metadata
 import os
 from collections.abc import Callable, Iterator
@@ -14,11 +13,10 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from blake3 import blake3
-
 from quantir import extras
 from quantir.api.cache import Cache, cache_key, find_or_build
 from quantir.api.compiled import Compiled
+from quantir.api.model_files import file_digest
 from quantir.api.sources import Source, open_source
 from quantir.frontend.huggingface import load_checkpoint
 from quantir.llm.decoder import Decoder, with_cache_as_state
@@ -72,9 +70,6 @@ def _import(steps: dict[str, Source], progress: Progress) -> Iterator[Imported]:
 def _digest(model: Any, steps: dict[str, Source]) -> str:
     if steps:
         return repr([step.digest() for step in steps.values()])
-    digests = []
-    for path in (*model.glob("config.json"), *sorted(model.glob("*.safetensors*"))):
-        with path.open("rb") as file:
-            hashed = hashlib.file_digest(file, blake3)  # type: ignore[type-var]  # Its stub is narrower.
-        digests.append((path.name, hashed.hexdigest()))
+    paths = (*model.glob("config.json"), *sorted(model.glob("*.safetensors*")))
+    digests = [(path.name, file_digest(path)) for path in paths]
     return repr(digests) + importlib.metadata.version("transformers")
