@@ -69,16 +69,6 @@ def test_a_sum_that_keeps_its_axes():
     assert_same_bits(*layers.compiled(lowered(body, x), "vulkan")(x), x.sum((1, 2), keepdims=True))
 
 
-def test_reductions_of_a_constant_of_dynamic_size():
-    def reductions(_, x):
-        state = x.new_full((x.shape[0], 8), 2.0)
-        return state.amax(), state.sum(), state.sum(0), state.long().sum(0)
-
-    shapes = (({0: torch.export.Dim.AUTO},),)
-    model = quantir.compile(Fn(reductions), (torch.ones(3),), backend="vulkan", dynamic_shapes=shapes)
-    torch.testing.assert_close(tuple(model(torch.ones(5))), reductions(None, torch.ones(5)), rtol=0, atol=0)
-
-
 class Function(torch.nn.Module):
     def __init__(self, function):
         super().__init__()
@@ -111,6 +101,15 @@ def test_a_serial_loop_does_not_overwrite_what_it_reads(dynamic):
     model, expected = on_vulkan(function, *inputs, dynamic=dynamic), function(*inputs)
     for _ in range(2):  # The second call sees any write to a weight.
         torch.testing.assert_close(model(*inputs), expected, rtol=0, atol=0)
+
+
+def test_reductions_of_a_constant_of_dynamic_size():
+    def function(x):
+        state = x.new_full((x.shape[0], 8), 2.0)
+        return state.amax(), state.sum(), state.sum(0), state.long().sum(0)
+
+    model = on_vulkan(function, torch.ones(3), dynamic=True)
+    torch.testing.assert_close(model(torch.ones(5)), function(torch.ones(5)), rtol=0, atol=0)
 
 
 def test_a_slice_is_computed_before_it_overwrites_its_source():
