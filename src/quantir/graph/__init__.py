@@ -5,17 +5,16 @@ of each record that has a name. The functions beside the records take a builder 
 """
 
 import importlib
+import pkgutil
 
 from quantir.graph.builder import Builder
 from quantir.graph.op import SMALL, DType, Op, Value
 
 __all__ = ["OPS", "SMALL", "Builder", "DType", "Op", "Value"]
 
-_FAMILIES = "quantization contractions elementwise views indexing reductions pooling composites attention"
-
 OPS: dict[str, type[Op]] = {
     op.name: op
-    for family in _FAMILIES.split()
-    for op in vars(importlib.import_module(f"{__name__}.{family}")).values()
+    for family in pkgutil.iter_modules(__path__)
+    for op in vars(importlib.import_module(f"{__name__}.{family.name}")).values()
     if isinstance(op, type) and issubclass(op, Op) and hasattr(op, "name")
 }

@@ -12,6 +12,8 @@ that is the back end's work.
 
 from __future__ import annotations
 
+import importlib
+import pkgutil
 from collections.abc import Callable, Container, Sequence
 from typing import Any
 
@@ -22,12 +24,13 @@ from quantir.dialects.emitter import decomposed
 from quantir.graph.composites import Composite
 from quantir.ir.rewriting import replace_op
 from quantir.ir.traversal import name_of, walk
-from quantir.passes.lowering import elementwise, indexing, reductions
 from quantir.passes.lowering.contractions import CONTRACTION, lower_conv, lower_matmul, lower_rescale
 from quantir.passes.lowering.quantization import lower_dequantize, lower_fake_quantize, lower_quantize
 from quantir.passes.options import PipelineOptions
 
 __all__ = ["CONTRACTION", "lower_quantir"]
+
+_FAMILIES = [importlib.import_module(f"{__name__}.{each.name}") for each in pkgutil.iter_modules(__path__)]
 
 
 def _by_record(lower: Callable[..., ir.Value]) -> Callable[[ir.OpView], list[ir.Value]]:
@@ -44,8 +47,8 @@ _LOWERINGS: dict[str, Callable[[Any], Sequence[ir.Value]]] = {
     "quantir.rescale": lower_rescale,
     **{
         f"quantir.{op.name}": _by_record(lower)
-        for family in (elementwise, indexing, reductions)
-        for op, lower in family.LOWERINGS.items()
+        for family in _FAMILIES
+        for op, lower in getattr(family, "LOWERINGS", {}).items()
     },
 }
 _COMPOSITES = [f"quantir.{name}" for name, op in graph.OPS.items() if issubclass(op, Composite)]

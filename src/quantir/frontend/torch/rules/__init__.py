@@ -1,14 +1,10 @@
-"""A rule for each op that is not left to PyTorch's decompositions, by family."""
+"""A rule for each op that is not left to PyTorch's decompositions, from all modules of this package."""
 
 import importlib
+import pkgutil
 
-_MODULES = """
-    fake_quantize decomposed affine own_ops quantized_matmuls casts
-    contractions recurrent normalization pooling interpolation losses
-    elementwise division error_functions reductions movement indexing scatters creation
-"""
+_MODULES = [importlib.import_module(f"{__name__}.{module.name}") for module in pkgutil.iter_modules(__path__)]
 
-FAMILIES = tuple(importlib.import_module(f"{__name__}.{name}").rules for name in _MODULES.split())
-"""In the order of the page of supported ops."""
+FAMILIES = tuple(module.rules for module in _MODULES if hasattr(module, "rules"))
 
 RULES = {name: rule for family in FAMILIES for name, rule in family.by_name.items()}
