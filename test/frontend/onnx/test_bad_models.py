@@ -238,7 +238,7 @@ def test_an_absurd_size_is_refused_before_anything_is_allocated(dims, cause):
         ([microsoft("Gelu", ["x"], ["y"], approximate="tanh")], UnsupportedError, "attribute 'approximate'"),
         ([microsoft("QuickGelu", ["x", "x"])], UnsupportedError, "its input 1 is not supported"),
         ([node("Det", ["three"], ["y"], "n")], ShapeError, "`n` .Det."),
-        ([node("Unique", ["three"], ["y"], "n")], UnsupportedError, "`n` .Unique."),
+        ([node("Unique", ["three"], ["y"], "n", axis=3)], ShapeError, "`n` .Unique."),
     ],
 )
 def test_a_bad_graph_is_explained(nodes, error, cause):

@@ -1,21 +1,17 @@
-"""Operators that write elements by index, and NonZero, which is made from one."""
+"""Operators that write elements by index."""
 
 from __future__ import annotations
 
-import numpy as np
-
 from quantir.errors import ShapeError
 from quantir.frontend.calls import Call, OnnxBuilder, Operator
-from quantir.frontend.onnx.ops.indexing import coordinates, coordinates_of, from_front
+from quantir.frontend.onnx.ops.indexing import coordinates, from_front
 from quantir.frontend.onnx.ops.movement import require_shape
-from quantir.frontend.onnx.ops.ordering import running_sum
 from quantir.frontend.onnx.ops.unsupported import refuse
 from quantir.graph import Value
 from quantir.graph.casts import cast, widened
-from quantir.graph.movement import along, concatenate, narrow, put_along, scatter, unsqueeze
-from quantir.graph.reductions import reduce
+from quantir.graph.movement import put_along, scatter, unsqueeze
 from quantir.shape_library.movement import axis_in
-from quantir.shape_library.symbolic import maximum, minimum
+from quantir.shape_library.symbolic import minimum
 
 _COMBINE = {"none": "", "add": "add", "mul": "multiply", "max": "maximum", "min": "minimum"}
 
@@ -43,18 +39,4 @@ def _scatter(g: OnnxBuilder, call: Call) -> Value | list[Value]:
     return cast(g, result, call[0].dtype)
 
 
-def _non_zero(g: OnnxBuilder, call: Call) -> Value:
-    """Each element's position goes to the slot that counts the non-zeros up to it. Zeros share slot 0."""
-    x = call[0]
-    chosen = cast(g, cast(g, g.reshape(x, [x.count]), bool), np.int64)
-    count = maximum(g.extents(reduce(g, "add", chosen, [0]))[0], 0)
-    slots = running_sum(g, chosen, 0) * chosen
-    found = put_along(g, g.broadcast(g.constant(0), [x.count + 1]), g.iota(x.count), slots, 0)
-    flat = along(g, narrow(g, found, 0, 1, count), 1, 2)
-    return concatenate(g, coordinates_of(flat, x.shape) or [narrow(g, flat, 0, 0, 0)], 0)
-
-
-OPERATORS: dict[str, Operator] = {
-    "NonZero": _non_zero,
-    **dict.fromkeys(("Scatter", "ScatterElements", "ScatterND"), _scatter),
-}
+OPERATORS: dict[str, Operator] = dict.fromkeys(("Scatter", "ScatterElements", "ScatterND"), _scatter)
