@@ -93,9 +93,10 @@ def test_state_that_cannot_be_updated_in_place_is_refused(model):
     (rows, pair), ids = new_state(), np.array([0])
     with pytest.raises(quantir.InputError, match="takes a GrowingTensor"):
         model(ids, rows.storage, pair)
-    for bad in (np.zeros(4, np.float32)[::2], np.frombuffer(bytes(8), np.float32)):
-        with pytest.raises(quantir.InputError, match="writable, contiguous"):
-            model(ids, rows, bad)
+    with pytest.raises(quantir.InputError, match="must be a writable array"):
+        model(ids, rows, np.frombuffer(bytes(8), np.float32))
+    with pytest.raises(quantir.InputError, match="elements share memory"):
+        model(ids, rows, torch.zeros(1).expand(2))
     for length in (-1, len(rows.storage) + 1):
         rows.length = length
         with pytest.raises(quantir.InputError, match=r"less memory|The size of axis 0 of `rows`"):

@@ -2,28 +2,31 @@
 
 from __future__ import annotations
 
-import functools
+import copy
 import itertools
 import operator
 import os
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
+
+from numpy.typing import NDArray
 
 from quantir.api.model_files import check_spares
 from quantir.api.profile import Profile, measure_profile
 from quantir.api.report import Report
 from quantir.errors import UnsupportedError, UsageError
-from quantir.runtime import archive, nesting, tensors
+from quantir.runtime import archive, nesting, state, tensors
 from quantir.runtime.backends import Executable, find_backend
+from quantir.runtime.buffers import Buffers
 from quantir.runtime.cpu import CpuExecutable
 from quantir.runtime.defaults import with_defaults
 from quantir.runtime.examples import example_inputs
 from quantir.runtime.interface import Interface
 from quantir.runtime.program import Program
+from quantir.runtime.seeds import Seeds
 from quantir.runtime.signature import Signature
-from quantir.runtime.state import check_state, with_fresh_state
 from quantir.runtime.threads import resolve_threads
 
 
@@ -32,6 +35,8 @@ class Compiled:
 
     It is one entry point of `program`, and `entry_point` gives the others. The code is linked at the first
     call, so a model for another machine can be saved and passed around.
+
+    A model that writes to its buffers keeps them here from call to call, and its calls take turns.
     """
 
     def __init__(
@@ -43,9 +48,13 @@ class Compiled:
         self._sources = sources
         self._parameters = nesting.Parameters(signature)
         self._returned = signature.returned
-        self._checks = [tensors.check_input] * len(signature.inputs)
-        for update in signature.updates:
-            self._checks[update.input] = functools.partial(check_state, appends=update.appends)
+        self._checks: list[Callable[..., Any]] = [tensors.check_input] * len(signature.given)
+        updates = [update for update in signature.updates if update.input < len(self._checks)]
+        for update in updates:
+            self._checks[update.input] = state.check_growing if update.appends else state.check_written
+        self._written = [update.input for update in updates if not update.appends]
+        self._buffers = Buffers(signature) if signature.buffers else None
+        self._seeds = Seeds()
         self._interface: Interface | None = None
         self._executable: Executable | None = None
 
@@ -59,15 +68,35 @@ class Compiled:
         self._threads, self._requested_threads = resolve_threads(threads), threads
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        inputs = self._check_inputs(args, kwargs)
-        executable = self._executable or self._link()
-        if self._interface:
-            self._interface.check([tensor.shape for tensor in inputs])
-        outputs = executable.run(inputs, self._threads)
+        values = self._flatten(args, kwargs)
+        inputs = self._check_inputs(values)
+        if self._buffers is None:
+            outputs = self._run(inputs)
+        else:
+            with self._buffers.lock:
+                outputs = self._run([*inputs, *self._buffers.arrays])
+        for at in self._written:
+            state.write(values[at], inputs[at])
         as_torch = self._returns_torch(inputs)
         results = map(tensors.finish_output, outputs, self._returned, itertools.repeat(as_torch))
         tree = self.signature.results
         return tuple(results) if tree is None else nesting.unflatten(tree, results, may_import=as_torch)
+
+    def seed(self, seed: int | None) -> None:
+        """Start the model's random numbers afresh. The same seed gives the same numbers, call for call.
+
+        With None, as at first, they cannot be predicted.
+        """
+        self._seeds = Seeds(seed)
+
+    def buffers(self) -> dict[str, NDArray[Any]]:
+        """A copy of each buffer that the model writes to, by name."""
+        return self._buffers.copies() if self._buffers else {}
+
+    def reset(self) -> None:
+        """Give the buffers the contents that they had when the model was compiled."""
+        if self._buffers:
+            self._buffers.reset()
 
     def entry_point(self, name: str) -> Compiled:
         """Another entry point of the same program, which shares its weights."""
@@ -86,7 +115,9 @@ class Compiled:
             raise UnsupportedError(
                 f"Only CPU models can be profiled. This one is for {self.program.backend}."
             )
-        inputs = self._check_inputs(args, kwargs if args or kwargs else self._made_up_arguments())
+        values = self._flatten(args, kwargs if args or kwargs else self._made_up_arguments())
+        inputs = [*self._check_inputs(values), *self.buffers().values()]
+        inputs += [Seeds().draw()] * self.signature.takes_seed
         executable = self._link()
         assert isinstance(executable, CpuExecutable)
         return measure_profile(executable, self.program, self.signature, inputs, self._threads)
@@ -94,30 +125,44 @@ class Compiled:
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the model as one file, which appears whole or not at all, and never over its source."""
         check_spares(_check_path(path), self._sources)
-        archive.write(path, self.program, self.signature)
+        archive.write(path, self.program, self._with_buffers())
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Compiled, (self.program, self.signature, self._requested_threads)
+        arguments = self.program, self._with_buffers(), self._requested_threads
+        return Compiled, arguments, {"_seeds": copy.copy(self._seeds)}
 
     def __repr__(self) -> str:
-        inputs = ", ".join(f"{spec.name}: {spec}" for spec in self.signature.inputs)
+        inputs = ", ".join(f"{spec.name}: {spec}" for spec in self.signature.given)
         outputs = ", ".join(map(str, self._returned))
         return f"<quantir.Compiled ({inputs}) -> ({outputs}) for {self.program.target}>"
 
+    def _with_buffers(self) -> Signature:
+        return self._buffers.saved_in(self.signature) if self._buffers else self.signature
+
+    def _run(self, inputs: list[tensors.Tensor]) -> Sequence[Any]:
+        executable = self._executable or self._link()
+        if self.signature.takes_seed:
+            inputs = [*inputs, self._seeds.draw()]
+        if self._interface:
+            self._interface.check([tensor.shape for tensor in inputs])
+        return executable.run(inputs, self._threads)
+
     def _link(self) -> Executable:
         backend = find_backend(self.program.backend)
-        if self.signature.updates and not backend.updates_state:
-            raise UnsupportedError(f"The {backend.name} back end cannot update state in place.")
         self._interface = None if backend.checks_sizes else Interface(self.signature)
         # Racing threads each link a copy, and all but one are dropped. A lock would not survive a fork.
-        self._executable = executable = self._executable or backend.link(self.program, self.signature)
+        self._executable = executable = self._executable or backend.executable(self.program, self.signature)
         return executable
 
-    def _check_inputs(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[tensors.Tensor]:
+    def _flatten(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Sequence[Any]:
         values = self._parameters.flatten(args, kwargs)
-        if self.signature.defaults:
-            values = with_defaults(self.signature, values)
-        return list(map(operator.call, self._checks, values, self.signature.inputs))
+        return with_defaults(self.signature, values) if self.signature.defaults else values
+
+    def _check_inputs(self, values: Sequence[Any]) -> list[tensors.Tensor]:
+        inputs = list(map(operator.call, self._checks, values, self.signature.inputs))
+        if self._written:
+            state.check_unshared(values, self.signature.inputs, self._written)
+        return inputs
 
     def _returns_torch(self, inputs: Sequence[tensors.Tensor]) -> bool:
         if inputs:
@@ -125,15 +170,16 @@ class Compiled:
         return self.signature.arguments is not None and "torch" in sys.modules
 
     def _made_up_arguments(self) -> dict[str, Any]:
-        leaves = iter(with_fresh_state(self.signature, example_inputs(self.signature)))
+        leaves = iter(state.with_fresh_state(self.signature, example_inputs(self.signature)))
         trees = zip(self._parameters.names, self._parameters.trees, strict=True)
         return {name: nesting.unflatten(tree, leaves) for name, tree in trees}
 
 
-def load(path: str | os.PathLike[str], *, threads: int | None = None) -> Compiled:
+def load(path: str | os.PathLike[str], *, threads: int | None = None, seed: int | None = None) -> Compiled:
     """Open a saved model. The file holds native code: load only what you would trust as a program."""
     saved = archive.read(_check_path(path))
     compiled = Compiled(saved.program, saved.signature, threads)
+    compiled.seed(seed)
     compiled._link()
     return compiled
 

@@ -15,6 +15,7 @@ from quantir.api.compiled import Compiled
 from quantir.api.model_files import paths_among
 from quantir.api.sources import open_source
 from quantir.runtime.backends import find_backend
+from quantir.runtime.seeds import check_seed
 
 _OBJECTS_PER_COLLECTION = 200_000
 
@@ -44,6 +45,7 @@ def compile(
     threads: int | None = None,
     target: str | None = None,
     precompute_scales: bool = True,
+    seed: int | None = None,
     cache: bool | str | os.PathLike[str] = True,
     progress: Callable[[str], object] = lambda message: None,
 ) -> Compiled:
@@ -59,10 +61,12 @@ def compile(
         threads: The most threads that one call uses. By default, as many as this process may keep busy.
         target: A CPU level such as "x86-64-v3", or a GPU such as "sm_80". By default, the host's.
         precompute_scales: Compute a weight's abs-max, scale and codes once, here, and not on every call.
+        seed: Makes the model's random numbers repeatable, as `Compiled.seed` does.
         cache: Whether to use the disk cache, or a folder to keep it in.
         progress: Called with a short message as each stage begins.
     """
     codegen = find_backend(backend).options(target, threads)
+    check_seed(seed)
     store = Cache.open(cache)
     progress("reading the model")
     source = open_source(model, args, kwargs, dynamic_shapes)
@@ -75,4 +79,6 @@ def compile(
         progress,
         source.reads_files,
     )
-    return Compiled(*built, threads, paths_among(model))
+    compiled = Compiled(*built, threads, paths_among(model))
+    compiled.seed(seed)
+    return compiled

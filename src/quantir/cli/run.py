@@ -24,6 +24,7 @@ from quantir.tables import format_table
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     models.add_model_and_inputs(parser)
     paths.add_output(parser, help="an .npy file for one output, or an .npz for all by name")
+    parser.add_argument("--seed", type=int, metavar="N", help="make the model's random numbers repeatable")
     add_json_option(parser)
     models.add_compile_options(parser)
 
@@ -33,11 +34,12 @@ def run(arguments: argparse.Namespace) -> None:
         paths.check_file(arguments.output)
     inputs = arrays.read_inputs(arguments.inputs + arguments.input)
     compiled = models.open_flat(arguments, inputs)
+    compiled.seed(arguments.seed)
     if arguments.output:
-        arrays.check_output_path(arguments.output, len(compiled.signature.outputs))
+        arrays.check_output_path(arguments.output, len(compiled.signature.returned))
     args, kwargs = arrays.restore_dtypes(inputs, compiled.signature)
     outputs: dict[str, NDArray[Any]] = {}
-    for spec, array in zip(compiled.signature.outputs, compiled(*args, **kwargs), strict=True):
+    for spec, array in zip(compiled.signature.returned, compiled(*args, **kwargs), strict=True):
         outputs[f"{spec.name}.{len(outputs)}" if spec.name in outputs else spec.name] = array
     if arguments.output:
         arrays.write_outputs(arguments.output, outputs)

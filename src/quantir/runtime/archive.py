@@ -20,7 +20,8 @@ from quantir import __version__
 from quantir.errors import ArchiveError
 from quantir.files import StrPath, atomic_write
 from quantir.runtime.program import Contraction, Kernel, Program
-from quantir.runtime.signature import Default, Signature, TensorSpec, Tree, Update
+from quantir.runtime.signature import Buffer, Default, Signature, TensorSpec, Tree, Update
+from quantir.runtime.state import check_state_of
 from quantir.runtime.tensors import numpy_dtype
 
 MAGIC = b"\x89QUANTIR"
@@ -66,10 +67,11 @@ def is_archive(path: StrPath) -> bool:
 
 def write(path: StrPath, program: Program, signature: Signature, *, sync: bool = True) -> None:
     """Save the whole program, with `signature` as the entry point that `quantir.load` gives."""
-    manifest = _encode_manifest(program, signature)
-    header = _HEADER.pack(MAGIC, VERSION, len(manifest), len(program.code), program.weights.size)
+    data: list[bytes | memoryview] = [program.weights.data]
+    manifest = _encode_manifest(program, signature, data)
+    header = _HEADER.pack(MAGIC, VERSION, len(manifest), len(program.code), sum(map(len, data)))
     padding = bytes(-(len(header) + len(manifest) + len(program.code)) % _WEIGHT_ALIGNMENT)
-    parts: list[bytes | memoryview] = [header, manifest, program.code, padding, program.weights.data]
+    parts: list[bytes | memoryview] = [header, manifest, program.code, padding, *data]
     try:
         with atomic_write(path, sync=sync) as file:
             file.writelines([*parts, _checksum(parts)])
@@ -121,8 +123,9 @@ def _read(file: BinaryIO, mapped: bool) -> Archive:
             raise ValueError(f"it is over {_LARGEST_MANIFEST >> 20} MiB")
         manifest = json.loads(data[_HEADER.size : code_start].tobytes())
         listed = manifest["entry_points"] if version > 1 else [manifest["signature"]]
-        first, *others = (_decode(Signature, each) for each in listed)
         code, weights = data[code_start:code_end].tobytes(), data[weights_start:end]
+        first, *others = (_decode_signature(each, weights) for each in listed)
+        weights = weights[: manifest.get("buffers_start")]
         entry_points = (first, *others) if others else ()
         program = _decode(Program, manifest["program"], code=code, weights=weights, entry_points=entry_points)
         return Archive(program, first, version, manifest["producer"])
@@ -147,12 +150,22 @@ def _checksum(parts: Iterable[bytes | memoryview]) -> bytes:
     return checksum.digest()
 
 
-def _encode_manifest(program: Program, signature: Signature) -> bytes:
+def _encode_manifest(program: Program, signature: Signature, data: list[bytes | memoryview]) -> bytes:
+    """The contents of buffers are appended to `data`, and the manifest says where they start and end."""
+
+    def encode(value: Any) -> Any:
+        if not isinstance(value, bytes):
+            return _encode(value)
+        start = sum(map(len, data))
+        data.append(value)
+        return start, start + len(value)
+
     apart = ("code", "weights", "entry_points")
     described = {name: value for name, value in vars(program).items() if name not in apart}
     others = [each for each in program.entry_points if each.name != signature.name]
     manifest = {"producer": __version__, "program": described, "entry_points": [signature, *others]}
-    return json.dumps(manifest, default=_encode, separators=(",", ":")).encode()
+    manifest["buffers_start"] = program.weights.size
+    return json.dumps(manifest, default=encode, separators=(",", ":")).encode()
 
 
 def _encode(value: Any) -> Any:
@@ -164,6 +177,16 @@ def _encode(value: Any) -> Any:
         f"The model takes or returns the constant {value!r}, which cannot be saved. "
         "A constant must be None, a bool, a number or a string."
     )
+
+
+def _decode_signature(fields: dict[str, Any], data: NDArray[np.uint8]) -> Signature:
+    buffers = tuple(
+        Buffer(*(data[slice(*places[key])].tobytes() for key in ("initial", "saved")))
+        for places in fields.get("buffers", ())
+    )
+    signature: Signature = _decode(Signature, fields, buffers=buffers)
+    check_state_of(signature)
+    return signature
 
 
 def _decode(cls: Any, fields: dict[str, Any], **given: Any) -> Any:

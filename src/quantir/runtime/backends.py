@@ -11,11 +11,11 @@ from functools import partial
 from typing import Any, Protocol
 
 from quantir import extras
-from quantir.errors import UsageError
-from quantir.runtime import cpu, gpu, targets
+from quantir.errors import UnsupportedError, UsageError
+from quantir.runtime import cpu, gpu, state, targets
 from quantir.runtime.program import Program
 from quantir.runtime.signature import Signature
-from quantir.runtime.tensors import Tensor
+from quantir.runtime.tensors import Tensor, finish_output
 from quantir.runtime.threads import resolve_threads
 
 
@@ -26,6 +26,21 @@ class Executable(Protocol):
         Each output is fresh: a NumPy array whose elements have the right width, or a device tensor with
         `__dlpack__`. Calls may come from several threads at once.
         """
+
+
+@dataclass(frozen=True)
+class _CopyingUpdates:
+    """Copies outputs into the state that they replace."""
+
+    executable: Executable
+    signature: Signature
+
+    def run(self, inputs: Sequence[Tensor], threads: int, /) -> Sequence[Any]:
+        outputs, signature = dict(enumerate(self.executable.run(inputs, threads))), self.signature
+        for update in signature.updates:
+            output = finish_output(outputs.pop(update.output), signature.outputs[update.output], False)
+            state.write(inputs[update.input], output)
+        return list(outputs.values())
 
 
 class KernelCache(Protocol):
@@ -63,7 +78,7 @@ class Backend:
         uses_threads: Whether the number of threads changes the code.
         times_kernels: Whether its executables can time each kernel, for `Compiled.profile`.
         checks_sizes: Whether its executables check the sizes of their inputs themselves.
-        updates_state: Whether its executables carry out a signature's `updates`.
+        updates_state: Whether its executables carry out a signature's `updates` themselves.
     """
 
     name: str
@@ -77,6 +92,16 @@ class Backend:
     times_kernels: bool = False
     checks_sizes: bool = False
     updates_state: bool = False
+
+    def executable(self, program: Program, signature: Signature) -> Executable:
+        """`link`, with the signature's updates carried out by copying if the back end does not do them."""
+        if self.updates_state or not signature.updates:
+            return self.link(program, signature)
+        for update in signature.updates:
+            if update.appends:
+                name = signature.inputs[update.input].name
+                raise UnsupportedError(f"The {self.name} back end cannot append rows to the state `{name}`.")
+        return _CopyingUpdates(self.link(program, signature), signature)
 
     def options(self, target: str | None, threads: int | None) -> CodegenOptions:
         """Check what the caller asked for, and fill in this machine's defaults."""

@@ -31,7 +31,7 @@ def default_value(default: Default, source: NDArray[Any]) -> NDArray[np.int64]:
 
 def with_defaults(signature: Signature, values: Sequence[Any]) -> list[Any]:
     """The flat inputs, with each None that has a default replaced by it."""
-    specs = {spec.name: spec for spec in signature.inputs}
+    specs = {spec.name: spec for spec in signature.given}
     given = dict(zip(specs, values, strict=True))
 
     def array(name: str) -> NDArray[Any]:

@@ -41,7 +41,7 @@ def example_inputs(signature: Signature, sizes: Mapping[str, int] | None = None)
 
     random = np.random.default_rng(0)
     inputs = []
-    for spec in signature.inputs:
+    for spec in signature.given:
         shape = tuple(map(size, spec.shape))
         data = (
             random.standard_normal(shape) if "float" in spec.dtype else np.full(shape, spec.dtype == "bool")
@@ -49,6 +49,6 @@ def example_inputs(signature: Signature, sizes: Mapping[str, int] | None = None)
         inputs.append(np.asarray(data).astype(numpy_dtype(spec.dtype)))
     shaped = {default.name for default in signature.defaults if default.kind in ("fill", "count")}
     given = [
-        None if spec.name in shaped else each for spec, each in zip(signature.inputs, inputs, strict=True)
+        None if spec.name in shaped else each for spec, each in zip(signature.given, inputs, strict=True)
     ]
     return with_defaults(signature, given) if shaped else inputs

@@ -41,7 +41,7 @@ class Parameters:
     """Binds a call's arguments as the model's own function would."""
 
     def __init__(self, signature: Signature) -> None:
-        flat = tuple(spec.name for spec in signature.inputs)
+        flat = tuple(spec.name for spec in signature.given)
         tree = signature.arguments or Tree("dict", (Tree("tensor"),) * len(flat), flat)
         self.names, self.trees = tuple(map(str, tree.keys)), tree.children
         self._positional = self.names if signature.positional is None else signature.positional

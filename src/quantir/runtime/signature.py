@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -22,6 +23,10 @@ class TensorSpec:
 
     def __str__(self) -> str:
         return f"{self.dtype}[{', '.join('?' if dim is None else str(dim) for dim in self.shape)}]"
+
+
+SEED = TensorSpec("seed", "int64", (2,))
+"""The last input of a model that draws random numbers: the seed, and the number of the call."""
 
 
 @dataclass(frozen=True)
@@ -71,12 +76,28 @@ class Update:
 
 
 @dataclass(frozen=True)
+class Buffer:
+    """The row-major bytes of state that a compiled model keeps itself.
+
+    It had `initial` when it was compiled. `saved` is what it had when it was saved, if that was different.
+    """
+
+    initial: bytes
+    saved: bytes = b""
+
+    def __repr__(self) -> str:
+        return f"Buffer(sha256={hashlib.sha256(self.initial + self.saved).hexdigest()})"
+
+
+@dataclass(frozen=True)
 class Signature:
     """The flat tensors of the entry point called `name`, and how a caller's values map to them.
 
     `arguments` is a "dict" from each parameter's name to its tree. Without it, inputs are given flat.
     `positional` names the parameters in the order that positions bind them; by default all, as they stand.
     Without `results`, outputs are returned as a tuple. `defaults` are applied in order.
+
+    The inputs that a caller gives come first. Then come its `buffers`, and `SEED` if it `takes_seed`.
     """
 
     inputs: tuple[TensorSpec, ...]
@@ -88,6 +109,13 @@ class Signature:
     defaults: tuple[Default, ...] = ()
     updates: tuple[Update, ...] = ()
     name: str = MAIN
+    buffers: tuple[Buffer, ...] = ()
+    takes_seed: bool = False
+
+    @property
+    def given(self) -> tuple[TensorSpec, ...]:
+        """The inputs that a caller gives."""
+        return self.inputs[: len(self.inputs) - len(self.buffers) - self.takes_seed]
 
     @property
     def returned(self) -> tuple[TensorSpec, ...]:

@@ -52,7 +52,8 @@ def _is_known(name: str) -> bool:
 def _with_examples(signature: Signature, args: Sequence[Any], kwargs: Mapping[str, Any] | None) -> Signature:
     if not args and not kwargs:
         return signature
-    shapes = [np.shape(example) for example in Parameters(signature).flatten(args, kwargs or {})]
+    shapes: list[Any] = list(map(np.shape, Parameters(signature).flatten(args, kwargs or {})))
+    shapes += [spec.shape for spec in signature.inputs[len(shapes) :]]
     Interface(signature).check(shapes)
     inputs = tuple(replace(spec, shape=shape) for spec, shape in zip(signature.inputs, shapes, strict=True))
     return replace(signature, inputs=inputs)

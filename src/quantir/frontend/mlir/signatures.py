@@ -18,20 +18,26 @@ from quantir.ir import bridge
 from quantir.ir.traversal import entry_function
 from quantir.ir.types import dtype_of, element_type, shape_of
 from quantir.passes.contract import is_allowed_type
-from quantir.runtime.signature import Signature, TensorSpec
+from quantir.runtime.signature import Buffer, Signature, TensorSpec, Update
+from quantir.runtime.state import check_state_of
 
 ATTRIBUTE = "signature"
 
 
 def record_signature(module: ir.Module, signature: Signature) -> None:
-    """Keep the flat inputs and outputs. How a caller's values nest around them is not part of the IR."""
+    """Keep the flat inputs, outputs and state. How a caller's values nest is not part of the IR."""
     fields = {
         "inputs": [asdict(spec) for spec in signature.inputs],
         "outputs": [asdict(spec) for spec in signature.outputs],
         "ranges": [[name, *bounds] for name, bounds in signature.ranges.items()],
     }
+    state = {
+        "updates": [asdict(update) for update in signature.updates],
+        "buffers": [buffer.initial.hex() for buffer in signature.buffers],
+        "takes_seed": signature.takes_seed,
+    }
     with module.context:
-        entry_function(module).attributes[ATTRIBUTE] = _encode(fields)
+        entry_function(module).attributes[ATTRIBUTE] = _encode(fields | {k: v for k, v in state.items() if v})
 
 
 def signature_of(function: ir.OpView) -> Signature:
@@ -46,11 +52,20 @@ def signature_of(function: ir.OpView) -> Signature:
         for recorded, actual in zip((*inputs, *outputs), (*typed.inputs, *typed.outputs), strict=True):
             if len(inputs) != len(typed.inputs) or not _agree(recorded, actual):
                 raise ValueError(f"`{recorded.name}` is {recorded} there, and {actual} in the type")
+        signature = Signature(
+            inputs,
+            outputs,
+            ranges,
+            updates=tuple(Update(**update) for update in fields.get("updates", ())),
+            buffers=tuple(Buffer(bytes.fromhex(data)) for data in fields.get("buffers", ())),
+            takes_seed=bool(fields.get("takes_seed")),
+        )
+        check_state_of(signature)
     except (AttributeError, KeyError, TypeError, ValueError) as error:
         raise InvalidModelError(
             f"The attribute `{ATTRIBUTE}` does not describe the function: {error}. Correct it, or remove it."
         ) from error
-    return Signature(inputs, outputs, ranges)
+    return signature
 
 
 def _agree(recorded: TensorSpec, actual: TensorSpec) -> bool:

@@ -13,6 +13,7 @@ from quantir.errors import InputError
 from quantir.frontend.imported import Imported
 from quantir.frontend.onnx.model import ModelSource, as_text, graph_inputs, read_model
 from quantir.frontend.onnx.walker import Operators, Translated, translate_model
+from quantir.frontend.seeding import SeedingEmitter
 from quantir.graph import Value
 from quantir.runtime.signature import Signature, TensorSpec
 
@@ -40,12 +41,12 @@ def import_onnx(
 
 def import_with(translate: Callable[[IrEmitter], Translated], name: str = "") -> Imported:
     with new_function(name or "main") as module:
-        emitter = IrEmitter()
+        emitter = SeedingEmitter()
         translated = translate(emitter)
         for key, value in translated.outputs:
             type_of(value, f"the model's value {key!r}")
         finish_function([emitter.value(value) for _, value in translated.outputs])
-    return Imported(module, _signature(translated))
+    return Imported(module, emitter.completed(_signature(translated)))
 
 
 def example_shapes(

@@ -8,7 +8,6 @@ import operator
 import numpy as np
 
 from quantir.arithmetic.functions import FUNCTIONS
-from quantir.errors import UnsupportedError
 from quantir.frontend.calls import Call, OnnxBuilder, Operator
 from quantir.frontend.onnx.tensors import dtype_of
 from quantir.graph import SMALL, Value
@@ -136,15 +135,6 @@ def _is_infinite(g: OnnxBuilder, call: Call) -> Value:
     return high | x.equals(-np.inf if call.get("detect_negative", 1) else np.nan)
 
 
-def _dropout(g: OnnxBuilder, call: Call) -> list[Value]:
-    ratio, training = call.optional(1), call.optional(2)
-    if training is not None and training.scalar() is not False and (ratio is None or ratio.scalar() != 0):
-        raise UnsupportedError("it may run in training mode. Export the model in evaluation mode.")
-    call.ignore("ratio", "seed")  # Nothing is dropped.
-    kept = g.constant(1, bool if call.opset >= 10 else call[0].dtype)
-    return [call[0], g.broadcast(kept, call[0].shape)]
-
-
 OPERATORS: dict[str, Operator] = {
     **dict.fromkeys(_FUNCTIONS, _function),
     **dict.fromkeys(("Max", "Mean", "Min", "Sum"), _variadic),
@@ -153,7 +143,6 @@ OPERATORS: dict[str, Operator] = {
     "CastLike": _cast,
     "Clip": _clip,
     "Div": lambda g, call: _divided(g, "divide", call[0], call[1]),
-    "Dropout": _dropout,
     "Erf": _erf,
     "Gelu": _gelu,
     "HardSigmoid": lambda g, call: _hard_sigmoid(
