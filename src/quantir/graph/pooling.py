@@ -157,9 +157,12 @@ def window_sizes(g: Builder, counted: Sequence[Axis], pooled: Sequence[Axis], wi
             counts.append(g.constant(axis.kernel))
             continue
         low, high = (-axis.low, axis.size + axis.high) if with_padding else (0, axis.size)
-        start = windows.starts(g)
-        end = g.map("minimum", start + axis.kernel, high)
-        count = end - g.map("maximum", start, low)
+        if axis.dilation == 1:
+            start = windows.starts(g)
+            count = g.map("minimum", start + axis.kernel, high) - g.map("maximum", start, low)
+        else:
+            at = windows.taps(g)
+            count = reduce(g, "add", cast(g, (at >= low) & (at < high), np.int64), [1])
         counts.append(along(g, count, i, len(counted)))
     return functools.reduce(operator.mul, counts)
 

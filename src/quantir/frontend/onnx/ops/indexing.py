@@ -9,7 +9,8 @@ import numpy as np
 
 from quantir.errors import InvalidModelError, ShapeError
 from quantir.frontend.calls import Call, OnnxBuilder, Operator
-from quantir.frontend.onnx.ops.movement import listed
+from quantir.frontend.onnx.ops.axes import Axes, as_list, at_run_time, listed
+from quantir.frontend.onnx.ops.movement import require_shape
 from quantir.frontend.onnx.tensors import dtype_of
 from quantir.graph import SMALL, Value
 from quantir.graph.casts import cast, widened
@@ -19,7 +20,9 @@ from quantir.graph.movement import (
     extend,
     extend_by_copies,
     narrow,
+    put_along,
     select,
+    split,
     take,
     take_along,
     unsqueeze,
@@ -150,17 +153,27 @@ def _crop(g: OnnxBuilder, x: Value, low: Sequence[Extent], high: Sequence[Extent
     return x
 
 
+def _pad_amounts(g: OnnxBuilder, call: Call, rank: int) -> list[list[Extent]]:
+    """The amounts before and after, for every axis."""
+    if given := at_run_time(call, 3):
+        named, halves = Axes(g, given, rank), split(g, as_list(g, call[1]), 0, [given.count] * 2)
+        return [g.extents(named.spread(half, 0)) for half in halves]
+    axes = axes_in(listed(g, call, "axes", 3) or range(rank), rank)
+    if not (amounts := call.get("pads")):
+        pads = as_list(g, call[1])
+        amounts = g.extents(pads if isinstance(pads.count, int) else g.reshape(pads, [2 * len(axes)]))
+    if len(amounts) != 2 * len(axes):
+        raise ShapeError(f"it has {len(amounts)} pads for {len(axes)} axes")
+    return [
+        [half[axes.index(i)] if i in axes else 0 for i in range(rank)]
+        for half in (amounts, amounts[len(axes) :])
+    ]
+
+
 def _pad(g: OnnxBuilder, call: Call) -> Value:
     """A negative amount crops. The modes that copy elements copy what is left after that."""
     x, mode = call[0], call.choice("mode", "constant", "edge", "reflect", "wrap")
-    amounts = call.get("pads") or g.extents(call[1])
-    axes = axes_in(listed(g, call, "axes", 3) or range(x.rank), x.rank)
-    if len(amounts) != 2 * len(axes):
-        raise ShapeError(f"it has {len(amounts)} pads for {len(axes)} axes")
-    low, high = (
-        [half[axes.index(i)] if i in axes else 0 for i in range(x.rank)]
-        for half in (amounts, amounts[len(axes) :])
-    )
+    low, high = _pad_amounts(g, call, x.rank)
     before, after = ([maximum(amount, 0) for amount in half] for half in (low, high))
     if mode == "constant":
         given = call.optional(2)
@@ -168,7 +181,7 @@ def _pad(g: OnnxBuilder, call: Call) -> Value:
         return _crop(g, extend(g, x, before, after, filler), low, high)
     call.ignore("value", 2)
     x = _crop(g, x, low, high)
-    for axis in axes:
+    for axis in range(x.rank):
         if before[axis] != 0 or after[axis] != 0:
             x = extend_by_copies(g, x, axis, mode, before[axis], after[axis])
     return x
@@ -182,6 +195,34 @@ def _one_hot(g: OnnxBuilder, call: Call) -> Value:
     return g.where(indices.equals(along(g, g.iota(depth), axis, indices.rank)), on, off)
 
 
+def _reverse_sequence(g: OnnxBuilder, call: Call) -> Value:
+    x, time, batch = call[0], call.choice("time_axis", 0, 1), call.choice("batch_axis", 1, 0)
+    if time == batch or x.rank < 2:
+        raise ShapeError("it needs one axis for time and another for the batch")
+    require_shape(g, call[1], [x.shape[batch]], "its list of lengths")
+    require_all(g, (call[1] >= 0) & (call[1] <= x.shape[time]), "a length is outside the time axis")
+    steps, lengths = along(g, g.iota(x.shape[time]), time, 2), along(g, call[1], batch, 2)
+    source = g.broadcast(g.where(steps < lengths, lengths - 1 - steps, steps), x.shape[:2])
+    return g.apply(Gather(tuple(INDEXED if i == time else i for i in range(x.rank)), 0), x, source)
+
+
+def _tensor_scatter(g: OnnxBuilder, call: Call) -> Value:
+    """Writes a run of positions of a cache, from a start of its own for each sample."""
+    cache, update, starts = call[0], call[1], call.optional(2)
+    if (axis := axis_in(call.get("axis", -2), cache.rank)) == 0 or update.rank != cache.rank:
+        raise ShapeError("its axis must follow the batch, and its update must have the cache's rank")
+    size, length = cache.shape[axis], update.shape[axis]
+    require_shape(g, update, [*cache.shape[:axis], length, *cache.shape[axis + 1 :]], "its update")
+    g.require_at_most(length, size, "its update is longer than the cache")
+    at = along(g, g.iota(length), axis, cache.rank)
+    if starts is not None:
+        require_shape(g, starts, cache.shape[:1], "its list of indices")
+        at = at + along(g, starts, 0, cache.rank)
+    if call.choice("mode", "linear", "circular") == "circular":
+        at = at % maximum(size, 1)
+    return put_along(g, cache, update, g.broadcast(at, update.shape), axis)
+
+
 OPERATORS: dict[str, Operator] = {
     "EyeLike": _eye_like,
     "Gather": lambda g, call: gather(g, call[0], call[1], call.get("axis", 0)),
@@ -190,5 +231,7 @@ OPERATORS: dict[str, Operator] = {
     "OneHot": _one_hot,
     "Pad": _pad,
     "Range": _range,
+    "ReverseSequence": _reverse_sequence,
+    "TensorScatter": _tensor_scatter,
     "Trilu": _triangle,
 }

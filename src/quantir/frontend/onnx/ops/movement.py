@@ -8,19 +8,25 @@ import numpy as np
 
 from quantir.errors import InvalidModelError, ShapeError
 from quantir.frontend.calls import Call, OnnxBuilder, Operator
+from quantir.frontend.onnx.ops.axes import Axes, as_list, at_run_time, count_of, listed
 from quantir.graph import Value
 from quantir.graph.builder import MAX_ELEMENTS
-from quantir.graph.movement import concatenate, narrow, split, squeeze, tile, transpose, unsqueeze
+from quantir.graph.casts import cast
+from quantir.graph.movement import (
+    concatenate,
+    narrow,
+    select,
+    split,
+    squeeze,
+    take,
+    tile,
+    transpose,
+    unsqueeze,
+)
+from quantir.graph.reductions import require_all
 from quantir.shape_library import show
 from quantir.shape_library.movement import axes_in, axis_in, reshape_shape, slice_range
 from quantir.shape_library.symbolic import Extent, maximum, product
-
-
-def listed(g: OnnxBuilder, call: Call, name: str, index: int) -> list[int] | None:
-    """Constant integers that older opsets give as an attribute, and newer ones as an input."""
-    if name in call.attributes:
-        return list(call.get(name))
-    return None if (value := call.optional(index)) is None else g.integers(value, name)
 
 
 def require_shape(g: OnnxBuilder, x: Value, shape: Sequence[Extent], what: str) -> None:
@@ -32,13 +38,24 @@ def require_shape(g: OnnxBuilder, x: Value, shape: Sequence[Extent], what: str) 
 
 
 def _squeeze(g: OnnxBuilder, call: Call) -> Value:
-    x, axes = call[0], listed(g, call, "axes", 1)
-    if axes is None:
+    x = call[0]
+    if given := at_run_time(call, 1):
+        dropped = Axes(g, given, x.rank)
+        dropped.require_unit(x.shape)
+        return g.reshape(x, dropped.dropped_from(x.shape))
+    if (axes := listed(g, call, "axes", 1)) is None:
         axes = [axis for axis, size in enumerate(x.shape) if size == 1]
         for size in x.shape:
             if not isinstance(size, int):  # The result's rank has to be the same in every run.
                 g.require_at_most(2, size, f"it has no axes, so it would also drop {size} when that is 1")
     return squeeze(g, x, axes)
+
+
+def _unsqueeze(g: OnnxBuilder, call: Call) -> Value:
+    x = call[0]
+    if given := at_run_time(call, 1):
+        return g.reshape(x, Axes(g, given, x.rank + count_of(given)).inserted_in(x.shape))
+    return unsqueeze(g, x, listed(g, call, "axes", 1) or [])
 
 
 def _flatten(g: OnnxBuilder, call: Call) -> Value:
@@ -47,8 +64,40 @@ def _flatten(g: OnnxBuilder, call: Call) -> Value:
     return g.reshape(x, [product(x.shape[:axis]), product(x.shape[axis:])])
 
 
+def _gathered_slice(g: OnnxBuilder, call: Call) -> Value:
+    """A Slice whose axes or steps are known only at run time. A view has fixed strides, so it gathers."""
+    x, starts, ends = call[0], as_list(g, call[1]), as_list(g, call[2])
+    steps = as_list(g, call.optional(4) or g.broadcast(g.constant(1), starts.shape))
+    given = at_run_time(call, 3) or (
+        None if isinstance(starts.count, int) else call.optional(3) or g.iota(starts.count)
+    )
+    if given:
+        named, axes = Axes(g, given, x.rank), list(range(x.rank))
+        starts, ends, steps = (
+            named.spread(starts, 0),
+            named.spread(ends, MAX_ELEMENTS),
+            named.spread(steps, 1),
+        )
+    else:
+        axes = axes_in(listed(g, call, "axes", 3) or range(count_of(starts)), x.rank)
+        for value in (starts, ends, steps):
+            g.same(value.count, len(axes), "a list and the axes differ in length")
+    require_all(g, ~steps.equals(0), "a slice's step cannot be 0")
+    sizes = g.holding([x.shape[axis] for axis in axes])
+    steps = g.where(steps.equals(0), 1, g.clip(steps, -MAX_ELEMENTS, MAX_ELEMENTS))
+    shift = cast(g, steps < 0, np.int64)
+    first = g.clip(g.where(starts < 0, starts + sizes, starts), 0, sizes - shift)
+    last = g.clip(g.where(ends < 0, ends + sizes, ends), -shift, sizes - shift)
+    spans = g.map("maximum", g.where(steps < 0, first - last, last - first), 0)
+    for i, length in enumerate(g.extents((spans + abs(steps) - 1) / abs(steps))):
+        x = take(g, x, g.iota(length) * select(g, steps, 0, i) + select(g, first, 0, i), axes[i])
+    return x
+
+
 def _slice(g: OnnxBuilder, call: Call) -> Value:
-    x = call[0]
+    x, bounds = call[0], call.optional(1)
+    if at_run_time(call, 3) or at_run_time(call, 4) or (bounds and not isinstance(bounds.count, int)):
+        return _gathered_slice(g, call)
     starts = call.get("starts") or g.extents(call[1])
     ends = call.get("ends") or g.extents(call[2])
     axes = axes_in(listed(g, call, "axes", 3) or range(len(starts)), x.rank)
@@ -132,5 +181,5 @@ OPERATORS: dict[str, Operator] = {
     "Squeeze": _squeeze,
     "Tile": _tile,
     "Transpose": lambda g, call: transpose(g, call[0], call.get("perm", range(call[0].rank)[::-1])),
-    "Unsqueeze": lambda g, call: unsqueeze(g, call[0], listed(g, call, "axes", 1) or []),
+    "Unsqueeze": _unsqueeze,
 }

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from quantir.errors import InvalidModelError, UnsupportedError
 from quantir.frontend.calls import Call, OnnxBuilder, Operator
-from quantir.frontend.onnx.ops.movement import listed
+from quantir.frontend.onnx.ops.axes import Axes, at_run_time, listed
 from quantir.frontend.onnx.tensors import dtype_of
 from quantir.graph import Value
 from quantir.graph.casts import cast, widened
@@ -18,14 +20,11 @@ from quantir.shape_library.movement import axis_in
 _COMBINERS = {"Max": "maximum", "Min": "minimum", "Prod": "multiply"}
 
 
-def _reduce(g: OnnxBuilder, call: Call) -> Value:
-    kind, keep = call.op.removeprefix("Reduce"), bool(call.get("keepdims", 1))
-    real = kind in ("L2", "LogSum", "LogSumExp") and not call[0].is_float
-    x = cast(g, call[0], np.float64) if real else widened(g, call[0])
+def _reduced(g: OnnxBuilder, kind: str, given: Value, axes: Sequence[int], keep: bool) -> Value:
+    real = kind in ("L2", "LogSum", "LogSumExp") and not given.is_float
+    x = cast(g, given, np.float64) if real else widened(g, given)
     if kind == "Mean" and x.dtype.kind in "iu":  # The mean fits where the sum may not.
         x = cast(g, x, x.dtype.kind + "8")
-    by_default = [] if call.get("noop_with_empty_axes", 0) else list(range(x.rank))
-    axes = listed(g, call, "axes", 1) or by_default
     if kind == "Mean":
         result = mean(g, x, axes, keep)
     elif kind == "LogSumExp":
@@ -38,7 +37,21 @@ def _reduce(g: OnnxBuilder, call: Call) -> Value:
         result = reduce(g, _COMBINERS.get(kind, "add"), terms, axes, keep)
         if kind in ("L2", "LogSum"):
             result = g.op("Sqrt" if kind == "L2" else "Log", result)
-    return cast(g, result, call[0].dtype)
+    return cast(g, result, given.dtype)
+
+
+def _reduce(g: OnnxBuilder, call: Call) -> Value:
+    """With axes that come at run time, each axis splits into a kept and a reduced one. One has size 1."""
+    x, kind, keep = call[0], call.op.removeprefix("Reduce"), bool(call.get("keepdims", 1))
+    all_by_default = not call.get("noop_with_empty_axes", 0)
+    if not (given := at_run_time(call, 1)):
+        return _reduced(g, kind, x, listed(g, call, "axes", 1) or range(x.rank * all_by_default), keep)
+    axes, sizes = Axes(g, given, x.rank), g.holding(x.shape)
+    chosen = axes.chosen | g.holding(given.count).equals(0) if all_by_default else axes.chosen
+    kept, reduced = g.extents(g.where(chosen, 1, sizes)), g.extents(g.where(chosen, sizes, 1))
+    pairs = g.reshape(x, [size for pair in zip(kept, reduced, strict=True) for size in pair])
+    result = _reduced(g, kind, pairs, range(1, pairs.rank, 2), keep=False)
+    return result if keep else g.reshape(result, axes.dropped_from(x.shape))
 
 
 def softmax_operator(g: OnnxBuilder, call: Call) -> Value:

@@ -3,24 +3,23 @@
 from __future__ import annotations
 
 import functools
-import itertools
 import operator
+from dataclasses import dataclass, replace
 from fractions import Fraction
 
 import numpy as np
 
-from quantir.errors import ShapeError, UnsupportedError
+from quantir.errors import ShapeError
 from quantir.frontend.calls import Call, OnnxBuilder, Operator
-from quantir.frontend.onnx.ops.indexing import flat_index
 from quantir.frontend.onnx.ops.movement import require_shape
-from quantir.frontend.onnx.ops.unsupported import refuse
 from quantir.graph import Value
 from quantir.graph.casts import cast, widened
-from quantir.graph.interpolation import CUBIC, interpolate, sample
-from quantir.graph.movement import select, take_along
+from quantir.graph.grids import Sampling, grid_sample
+from quantir.graph.interpolation import CUBIC, Filter, filter_taps, interpolate, resample, sample
+from quantir.graph.movement import along, select
 from quantir.graph.reductions import require_all
 from quantir.shape_library.movement import axes_in
-from quantir.shape_library.symbolic import Extent, maximum, minimum, product
+from quantir.shape_library.symbolic import Extent, maximum, minimum
 
 _LARGEST_DENOMINATOR = 64
 
@@ -30,18 +29,37 @@ _TRANSFORMATIONS = (
     "asymmetric",
     "half_pixel_symmetric",
     "pytorch_half_pixel",
+    "tf_crop_and_resize",
     "tf_half_pixel_for_nn",
 )
+
+
+@dataclass(frozen=True)
+class _Target:
+    """What becomes of one axis. `scale` maps coordinates, and `crop` has the relative start and end."""
+
+    size: Extent
+    scale: Value
+    crop: tuple[Value, Value] | None = None
+
+    def keeps(self, size: Extent) -> bool:
+        whole = self.crop is None or [bound.scalar() for bound in self.crop] == [0, 1]
+        return whole and self.size == size and self.scale.scalar() in (1, None)
 
 
 def as_float(g: OnnxBuilder, size: Extent) -> Value:
     return cast(g, g.holding(size), np.float32)
 
 
-def _coordinates(g: OnnxBuilder, call: Call, size: Extent, resized: Extent, scale: Value) -> Value:
+def _coordinates(g: OnnxBuilder, call: Call, size: Extent, target: _Target) -> Value:
     """Where each output index lies on the input axis."""
     mode = call.get("coordinate_transformation_mode", "half_pixel" if call.opset > 10 else "asymmetric")
+    resized, scale = target.size, target.scale
     index = cast(g, g.iota(resized), np.float32)
+    if target.crop is not None:
+        start, end = target.crop
+        spread = start * (size - 1) + index * (end - start) * (size - 1) / maximum(resized - 1, 1)
+        return g.where(g.holding(resized) > 1, spread, (start + end) * 0.5 * (size - 1))
     if mode == "asymmetric":
         return index / scale
     if mode == "align_corners":
@@ -69,11 +87,18 @@ def _nearest(g: OnnxBuilder, call: Call, source: Value, scale: Value) -> Value:
     return g.map(mode, source)
 
 
-def _resize_axis(g: OnnxBuilder, call: Call, x: Value, axis: int, resized: Extent, scale: Value) -> Value:
-    mode, source = call.get("mode", "nearest"), _coordinates(g, call, x.shape[axis], resized, scale)
+def _resize_axis(g: OnnxBuilder, call: Call, x: Value, axis: int, source: Value, scale: Value) -> Value:
+    mode = call.get("mode", "nearest")
     if mode == "nearest":
         return sample(g, x, _nearest(g, call, source, scale), axis)
-    return interpolate(g, x, source, axis, call.get("cubic_coeff_a", CUBIC) if mode == "cubic" else None)
+    a = call.get("cubic_coeff_a", CUBIC) if mode == "cubic" else None
+    stretch = g.where((scale > 0) & (scale < 1), 1 / scale, 1) if call.get("antialias") else as_float(g, 1)
+    exclude_outside = bool(call.get("exclude_outside"))
+    if stretch.scalar() == 1 and not (exclude_outside and mode == "cubic"):
+        return interpolate(g, x, source, axis, a)
+    return resample(
+        g, x, *filter_taps(g, source, x.shape[axis], Filter.of(a), stretch, exclude_outside), axis
+    )
 
 
 def _scaled_size(g: OnnxBuilder, size: Extent, scale: Value) -> Extent:
@@ -88,82 +113,69 @@ def _scaled_size(g: OnnxBuilder, size: Extent, scale: Value) -> Extent:
     return g.extents(cast(g, scale * size, np.int64))[0]
 
 
-def _targets(g: OnnxBuilder, call: Call, sizes: list[Extent]) -> list[tuple[Extent, Value]]:
-    """The new size of each axis, and the scale that maps coordinates."""
+def _by_sizes(g: OnnxBuilder, call: Call, sizes: list[Extent], wanted: list[Extent]) -> list[_Target]:
+    if len(wanted) != len(sizes):
+        raise ShapeError(f"it has {len(wanted)} sizes for {len(sizes)} axes")
+    scales = [as_float(g, n) / size for n, size in zip(wanted, sizes, strict=True)]
+    if (policy := call.get("keep_aspect_ratio_policy", "stretch")) == "stretch":
+        return list(map(_Target, wanted, scales))
+    for size in sizes:
+        g.require_at_most(1, size, "an empty axis has no aspect ratio to keep")
+    scale = g.op("Min" if policy == "not_larger" else "Max", *scales)
+    rounded = (cast(g, g.map("floor", scale * size + 0.5), np.int64) for size in sizes)
+    return [_Target(g.extents(size)[0], scale) for size in rounded]
+
+
+def _targets(g: OnnxBuilder, call: Call, sizes: list[Extent]) -> list[_Target]:
     if (given := call.optional(3)) is not None and given.count != 0:
         if (scales := call.optional(2)) is not None:
             g.require_zero(scales.count, "it has both scales and sizes")
-        resized = g.extents(given)
-        return [(n, as_float(g, n) / size) for n, size in zip(resized, sizes, strict=True)]
+        return _by_sizes(g, call, sizes, g.extents(given))
     listed = call.get("scales")
     scales = g.constant(listed, np.float32) if listed else call[2 if call.opset > 10 else 1]
-    if scales.shape != (len(sizes),):
-        raise ShapeError(f"it has {scales.count} scales for {len(sizes)} axes")
+    require_shape(g, scales, [len(sizes)], "its list of scales")
     require_all(g, scales > 0, "its scales must be positive")
     factors = [select(g, scales, 0, i) for i in range(len(sizes))]
-    return [(_scaled_size(g, size, scale), scale) for size, scale in zip(sizes, factors, strict=True)]
+    return [_Target(_scaled_size(g, size, scale), scale) for size, scale in zip(sizes, factors, strict=True)]
+
+
+def _cropped(g: OnnxBuilder, roi: Value, targets: list[_Target]) -> list[_Target]:
+    require_shape(g, roi, [2 * len(targets)], "its roi")
+    bounds = [select(g, cast(g, roi, np.float32), 0, i) for i in range(2 * len(targets))]
+    return [replace(each, crop=(bounds[i], bounds[len(targets) + i])) for i, each in enumerate(targets)]
 
 
 def _resize(g: OnnxBuilder, call: Call) -> Value:
     nearest = call.choice("mode", "nearest", "linear", "cubic") == "nearest"
-    call.only("antialias", 0)
-    call.only("keep_aspect_ratio_policy", "stretch")
-    call.only("coordinate_transformation_mode", *_TRANSFORMATIONS)
-    call.ignore("extrapolation_value", 1)  # It and `roi` belong to tf_crop_and_resize.
-    call.ignore("cubic_coeff_a", "nearest_mode")  # Each is read in its own mode, if an axis changes.
-    if call.get("exclude_outside", 0) and call.get("mode") == "cubic":
-        raise UnsupportedError("cubic interpolation with exclude_outside is not supported. Set it to 0.")
+    crops = call.choice("coordinate_transformation_mode", *_TRANSFORMATIONS) == "tf_crop_and_resize"
+    call.choice("keep_aspect_ratio_policy", "stretch", "not_larger", "not_smaller")
+    # Each of these is read in its own mode, if an axis changes.
+    call.ignore("antialias", "cubic_coeff_a", "exclude_outside", "extrapolation_value", "nearest_mode", 1)
     x = call[0] if nearest else widened(g, call[0]) if call[0].is_float else cast(g, call[0], np.float32)
     axes = axes_in(call.get("axes", range(x.rank)), x.rank)
-    for axis, (resized, scale) in zip(axes, _targets(g, call, [x.shape[i] for i in axes]), strict=True):
-        if resized != x.shape[axis] or scale.scalar() not in (1, None):
-            x = _resize_axis(g, call, x, axis, resized, scale)
+    targets, inside = _targets(g, call, [x.shape[i] for i in axes]), []
+    for axis, target in zip(axes, _cropped(g, call[1], targets) if crops else targets, strict=True):
+        if not target.keeps(size := x.shape[axis]):
+            source = _coordinates(g, call, size, target)
+            if crops:
+                inside.append(along(g, (source >= 0) & (source <= size - 1), axis, x.rank))
+            x = _resize_axis(g, call, x, axis, source, target.scale)
+    if inside:
+        x = g.where(functools.reduce(operator.and_, inside), x, call.get("extrapolation_value", 0))
     if not (nearest or call[0].is_float):
         limits = np.iinfo(call[0].dtype)
         x = g.clip(g.map("round", x), limits.min, limits.max)
     return cast(g, x, call[0].dtype)
 
 
-def _taps(g: OnnxBuilder, call: Call, coordinate: Value, size: Extent) -> list[tuple[Value, Value, Value]]:
-    """The index and the weight of each element that a coordinate in [-1, 1] reads, and whether it exists."""
-    corners, last = call.get("align_corners", 0), size - 1
-    source = (coordinate + 1) * (last if corners else size)
-    source = (source if corners else source - 1) * 0.5
-    if call.get("padding_mode") == "border":
-        source = g.clip(source, 0, last)
-    if call.get("mode") == "nearest":
-        taps = [(g.map("round", source), g.constant(1, source.dtype))]
-    else:
-        low = g.map("floor", source)
-        fraction = source - low
-        taps = [(low, 1 - fraction), (low + 1, fraction)]
-    exist = [g.clip(position, 0, last).equals(position) for position, _ in taps]
-    return [
-        (cast(g, g.where(exists, position, 0), np.int64), weight, exists)
-        for exists, (position, weight) in zip(exist, taps, strict=True)
-    ]
-
-
-def _grid_sample(g: OnnxBuilder, call: Call) -> Value | list[Value]:
-    mode = call.choice("mode", "linear", "nearest", "cubic", "bilinear", "bicubic")
-    if "cubic" in mode or call.choice("padding_mode", "zeros", "border", "reflection") == "reflection":
-        remedy = "Use the mode linear or nearest, and pad with zeros or the border."
-        return refuse(g, call, f"cubic interpolation and reflection padding are not supported. {remedy}")
-    x, grid = widened(g, call[0]), widened(g, call[1])
-    x = x if x.is_float or mode == "nearest" else cast(g, x, np.float64)
-    batch, channels, *sizes = x.shape
-    require_shape(g, grid, [batch, *grid.shape[1 : x.rank - 1], len(sizes)], "its grid")
-    points = g.reshape(grid, [batch, 1, product(grid.shape[1:-1]), len(sizes)])
-    axes = [_taps(g, call, select(g, points, -1, len(sizes) - 1 - i), size) for i, size in enumerate(sizes)]
-    flat, terms = g.reshape(x, [batch, channels, product(sizes)]), []
-    for corner in itertools.product(*axes):
-        positions, weights, exist = zip(*corner, strict=True)
-        index = g.broadcast(flat_index(positions, sizes), [batch, channels, points.shape[2]])
-        read = take_along(g, flat, index, 2)
-        if mode != "nearest":
-            read = read * cast(g, functools.reduce(operator.mul, weights), x.dtype)
-        terms.append(g.where(functools.reduce(operator.and_, exist), read, 0))
-    return cast(g, g.reshape(g.op("Sum", *terms), [batch, channels, *grid.shape[1:-1]]), call[0].dtype)
+def _grid_sample(g: OnnxBuilder, call: Call) -> Value:
+    mode = call.choice("mode", "linear", "nearest", "cubic", "bilinear", "bicubic").removeprefix("bi")
+    padding = call.choice("padding_mode", "zeros", "border", "reflection")
+    x, grid = call[0], call[1]
+    require_shape(g, grid, [x.shape[0], *grid.shape[1 : x.rank - 1], x.rank - 2], "its grid")
+    return grid_sample(
+        g, x, grid, Sampling(mode, padding, bool(call.get("align_corners")), rounds_first=True)
+    )
 
 
 OPERATORS: dict[str, Operator] = {"GridSample": _grid_sample, "Resize": _resize, "Upsample": _resize}

@@ -11,11 +11,12 @@ from quantir.arithmetic import Array
 from quantir.errors import InvalidModelError, ShapeError, UnsupportedError
 from quantir.frontend.calls import Call, OnnxBuilder, Operator
 from quantir.frontend.onnx.ops.indexing import coordinates_of, flat_index
+from quantir.frontend.onnx.ops.movement import require_shape
 from quantir.frontend.onnx.ops.unsupported import refuse
 from quantir.graph import SMALL, Value
 from quantir.graph.casts import cast, widened
 from quantir.graph.contractions import matmul
-from quantir.graph.movement import take
+from quantir.graph.movement import along, narrow, put_along, take
 from quantir.graph.pooling import Axis, average_pool, pool, positions_of_maxima, window_sizes
 from quantir.shape_library import Window, show
 from quantir.shape_library.symbolic import Extent, Extents, maximum, product
@@ -93,11 +94,58 @@ def _max_pool(g: OnnxBuilder, call: Call) -> list[Value]:
 def average_pool_operator(g: OnnxBuilder, call: Call, whole_windows: bool = False) -> Value:
     """With `whole_windows`, `count_include_pad` also counts the padding that `ceil_mode` adds."""
     given, padded = pool_axes(g, call)
-    if any(axis.dilation != 1 for axis in given):
-        return refuse(g, call, "dilations are not supported. Write it as a depthwise Conv.")[0]
     with_padding = call.get("count_include_pad", 0)
     given = padded if with_padding and whole_windows else given
     return average_pool(g, call[0], padded, window_sizes(g, given, padded, with_padding))
+
+
+def _lp_pool(g: OnnxBuilder, call: Call) -> Value:
+    if (power := call.get("p", 2)) <= 0:
+        raise InvalidModelError(f"its p is {power}, but must be positive")
+    total = pool(g, "add", g.op("Pow", abs(widened(g, call[0])), power), pool_axes(g, call)[1])
+    return cast(g, g.op("Pow", total, 1 / power), call[0].dtype)
+
+
+def _max_unpool(g: OnnxBuilder, call: Call) -> Value:
+    """The indices count through the whole result, as MaxPool's do through its input."""
+    x, axes = call[0], read_axes(call, call[0].shape[2:], call.need("kernel_shape"))
+    require_shape(g, call[1], x.shape, "its index tensor")
+    shape = [*x.shape[:2], *((a.size - 1) * a.stride + a.kernel - a.low - a.high for a in axes)]
+    if (given := call.optional(2)) is not None:
+        require_shape(g, given, [x.rank], "its output_shape")
+        shape = g.extents(given)
+    zeros = g.broadcast(g.constant(0, x.dtype), shape)
+    flat = (g.reshape(value, [value.count]) for value in (zeros, x, call[1]))
+    return g.reshape(put_along(g, *flat, axis=0), zeros.shape)
+
+
+def _columns_to_image(g: OnnxBuilder, call: Call) -> Value:
+    """Adds each element to its place in a padded image. The block's size may be known only at run time."""
+    x, image, block = widened(g, call[0]), g.extents(call[1]), g.extents(call[2])
+    if x.rank != 3 or len(block) != len(image):
+        raise ShapeError(
+            f"{show(x.shape)} does not hold blocks of {show(block)} of an image of {show(image)}"
+        )
+    axes, places = read_axes(call, tuple(image), [1] * len(image)), []
+    padded = [g.abbreviated(axis.size + axis.low + axis.high) for axis in axes]
+    for i, (axis, taps, size) in enumerate(zip(axes, block, padded, strict=True)):
+        span = axis.dilation * (taps - 1) + 1
+        g.require_at_most(1, taps, "its blocks are empty")
+        g.require_at_most(span, size, "a block does not fit in the padded image")
+        offsets = along(g, g.iota(taps) * axis.dilation, i, 2 * len(axes))
+        starts = g.iota((size - span) // axis.stride + 1) * axis.stride
+        places.append(offsets + along(g, starts, len(axes) + i, 2 * len(axes)))
+    at = flat_index(places, padded)
+    elements, blocks = product(at.shape[: len(axes)]), product(at.shape[len(axes) :])
+    g.require_zero(x.shape[1] % elements, "its input's second axis does not hold whole blocks")
+    g.require_zero(x.shape[2] - blocks, "its input's last axis differs from the number of blocks")
+    x = g.reshape(x, [x.shape[0], x.shape[1] // elements, at.count])
+    zeros = g.broadcast(g.constant(0, x.dtype), [*x.shape[:2], product(padded)])
+    total = put_along(g, zeros, x, g.broadcast(g.reshape(at, x.shape[2:]), x.shape), 2, "add")
+    result = g.reshape(total, [*x.shape[:2], *padded])
+    for i, axis in enumerate(axes, 2):
+        result = narrow(g, result, i, axis.low, g.abbreviated(axis.size))
+    return cast(g, result, call[0].dtype)
 
 
 def _local_response_norm(g: OnnxBuilder, call: Call) -> Value:
@@ -133,6 +181,9 @@ def _short_time_fourier(g: OnnxBuilder, call: Call) -> Value | Sequence[Value]:
 OPERATORS: dict[str, Operator] = {
     "STFT": _short_time_fourier,
     "AveragePool": average_pool_operator,
+    "Col2Im": _columns_to_image,
+    "LpPool": _lp_pool,
     "LRN": _local_response_norm,
     "MaxPool": _max_pool,
+    "MaxUnpool": _max_unpool,
 }
