@@ -6,8 +6,8 @@ becomes
 
     %q = linalg.generic ins(%x, %scale, %zero_point) { divf, roundeven, addf, clamp, fptosi, trunci }
 
-A composite op is first replaced by its definition. No float8 or sub-byte type is made, and nothing is fused:
-that is the back end's work.
+A composite op or a transposed convolution is first replaced by its definition. No float8 or sub-byte type is
+made, and nothing is fused: that is the back end's work.
 """
 
 from __future__ import annotations
@@ -24,7 +24,13 @@ from quantir.dialects.emitter import decomposed
 from quantir.graph.composites import Composite
 from quantir.ir.rewriting import replace_op
 from quantir.ir.traversal import name_of, walk
-from quantir.passes.lowering.contractions import CONTRACTION, lower_conv, lower_matmul, lower_rescale
+from quantir.passes.lowering.contractions import (
+    CONTRACTION,
+    expand_transposed,
+    lower_conv,
+    lower_matmul,
+    lower_rescale,
+)
 from quantir.passes.lowering.quantization import lower_dequantize, lower_fake_quantize, lower_quantize
 from quantir.passes.options import PipelineOptions
 
@@ -63,6 +69,9 @@ def lower_ops(module: ir.Module, kept: Container[ir.Value] = ()) -> None:
     while composites := [op for op in walk(module, *_COMPOSITES) if op.result not in kept]:
         for op in composites:
             replace_op(op, decomposed)
+    for op in walk(module, "quantir.conv", "quantir.int_conv"):
+        if op.result not in kept:
+            replace_op(op, expand_transposed)
     for op in walk(module, *_LOWERINGS):
         if op.results[0] not in kept:
             replace_op(op, _LOWERINGS[name_of(op)])

@@ -10,20 +10,22 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-import numpy as np
 from torch_mlir import ir
 from torch_mlir.dialects import cf
 
+from quantir.dialects import definition_of
 from quantir.dialects.attributes import encode
+from quantir.dialects.emitter import IrBuilder
 from quantir.errors import UnsupportedError
+from quantir.graph.contractions import Conv, IntConv
+from quantir.graph.transposed_convolution import convolve_transposed
 from quantir.ir import builders
 from quantir.ir.builders import Access, Index, Size
-from quantir.ir.constants import constant, is_zero, value_of
+from quantir.ir.constants import is_zero
 from quantir.ir.locations import describe
 from quantir.ir.scalars import add, clamp, compare, convert, multiply, subtract
 from quantir.ir.traversal import name_of
 from quantir.ir.types import element_of, is_float, shape_of
-from quantir.passes.lowering.indexing import reversed_along
 from quantir.shape_library import Window
 
 CONTRACTION = "quantir.contraction"
@@ -105,40 +107,6 @@ def lower_matmul(op: ir.OpView) -> list[ir.Value]:
     return [_contract(op, [(lhs, [*accesses[0], *m, k]), (rhs, [*accesses[1], *rhs_matrix])], shape, 1)]
 
 
-def _flipped(weight: ir.Value, rank: int) -> ir.Value:
-    """A weight, or its zero point, with the kernel axes of a rank-`rank` weight reversed."""
-    shape = shape_of(weight)
-    axes = [axis for axis in range(len(shape) - 1) if axis + rank - len(shape) > 0 and shape[axis] != 1]
-    if not axes:
-        return weight
-    if (array := value_of(weight)) is not None:
-        return constant(np.flip(array, tuple(axes)))
-    return reversed_along(weight, axes)
-
-
-def _as_plain_convolution(
-    x: _Side, weight: _Side, window: Window, kernel: Sequence[int], filler: ir.Value
-) -> tuple[_Side, _Side, Window]:
-    """A transposed convolution is a plain one of the flipped kernel and the input, spread by the strides."""
-    if any(stride > 1 for stride in window.strides):
-        strides = [1, *window.strides, 1]
-        shape = [
-            builders.affine_size(n, s, 1 - s) for n, s in zip(builders.sizes(x.tensor), strides, strict=True)
-        ]
-        spread = builders.insert_slice(x.tensor, builders.filled(shape, filler), [0] * len(shape), strides)
-        x = replace(x, tensor=spread)
-    rank = len(kernel) + 2
-    zero_point = None if weight.zero_point is None else _flipped(weight.zero_point, rank)
-    reach = np.multiply(window.dilations, np.subtract(kernel, 1))
-    plain = Window(
-        dilations=window.dilations,
-        pad_low=tuple((reach - window.pad_low).tolist()),
-        pad_high=tuple((reach - window.pad_high + window.output_padding).tolist()),
-        groups=window.groups,
-    )
-    return x, _Side(_flipped(weight.tensor, rank), zero_point, weight.signed), plain.completed(len(kernel))
-
-
 def _split_outputs(weight: _Side, groups: int) -> _Side:
     """[outputs, ...] as [groups, outputs / groups, ...], in the weight and in its zero point."""
 
@@ -164,11 +132,25 @@ def _output_sizes(x: ir.Value, window: Window, kernel: Sequence[int]) -> list[Si
     return [batch, *result]
 
 
-def lower_conv(op: ir.OpView) -> list[ir.Value]:
-    (x, weight), window = _sides(op), op.window
-    kernel = [taps for taps in shape_of(weight.tensor)[1:-1] if taps is not None]
-    if len(kernel) != len(window.strides):
+def _kernel(op: ir.OpView) -> list[int]:
+    kernel = [taps for taps in shape_of(op.weight)[1:-1] if taps is not None]
+    if len(kernel) != len(op.window.strides):
         raise UnsupportedError(f"{describe(op.location)}: a convolution's kernel size must be fixed.")
+    return kernel
+
+
+def expand_transposed(op: ir.OpView) -> list[ir.Value] | None:
+    """Build a transposed convolution from a plain one."""
+    if not op.window.transposed:
+        return None
+    _output_sizes(op.input, op.window, _kernel(op))  # For its checks.
+    conv, g = definition_of(op), IrBuilder()
+    assert isinstance(conv, Conv | IntConv)
+    return [g.unwrap(convolve_transposed(g, conv, *map(g.wrap, op.operands)))]
+
+
+def lower_conv(op: ir.OpView) -> list[ir.Value]:
+    (x, weight), window, kernel = _sides(op), op.window, _kernel(op)
     rank, groups = len(kernel), window.groups
     outputs, depth = builders.size(weight.tensor, 0), builders.size(weight.tensor, rank + 1)
     channels = builders.size(x.tensor, rank + 1)
@@ -180,8 +162,6 @@ def lower_conv(op: ir.OpView) -> list[ir.Value]:
     element = element_of(x.tensor)
     zero = builders.scalar(0, element) if x.zero_point is None else builders.extract(x.zero_point)
     filler = convert(zero, element)
-    if window.transposed:
-        x, weight, window = _as_plain_convolution(x, weight, window, kernel, filler)
     x = replace(x, tensor=builders.pad(x.tensor, [0, *window.pad_low, 0], [0, *window.pad_high, 0], filler))
 
     depthwise = groups > 1 and (outputs, depth) == (groups, 1)
