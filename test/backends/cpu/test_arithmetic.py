@@ -9,6 +9,7 @@ from quantir.errors import InputError
 from test.backends.cpu.harness import Built, elementwise
 
 SPECIALS = np.float32([0, -0.0, 1, -1, np.inf, -np.inf, np.nan, 1e-45, 3.4e38, -3.4e38])
+WITHIN_ONE_ULP = "sin cos tan sinh cosh asinh acosh atanh exp2 expm1 log1p log2 log10"
 
 
 def spread():
@@ -24,7 +25,9 @@ def spread():
         ("log", np.log, 3),
         ("tanh", np.tanh, 6),
         ("erf", special.erf, 7),
-        ("sin", np.sin, 1),
+        ("erfc", special.erfc, 1),
+        *((name, getattr(np, name), 2) for name in ("asin", "acos", "atan")),
+        *((name, getattr(np, name), 1) for name in WITHIN_ONE_ULP.split()),
     ],
 )
 def test_approximations_are_within_a_few_ulps(target, name, oracle, ulps):
@@ -33,6 +36,34 @@ def test_approximations_are_within_a_few_ulps(target, name, oracle, ulps):
     with np.errstate(all="ignore"):
         expected = oracle(x.astype(np.float64)).astype(np.float32)
     np.testing.assert_allclose(got, expected, rtol=ulps * 2.0**-23, atol=2.0**-126)
+    assert (np.signbit(got) == np.signbit(expected))[expected == 0].all()
+
+
+@pytest.mark.parametrize("name", ["sin", "cos", "tan"])
+def test_angles_next_to_multiples_of_a_right_angle_lose_no_digits(name):
+    x = np.float32(np.arange(0, 2**24, 7) * (np.pi / 2))
+    got = Built(elementwise(f"%y = math.{name} %x0 : f32", "f32", "f32"))(x)
+    np.testing.assert_allclose(got, np.float32(getattr(np, name)(np.float64(x))), rtol=2.0**-23)
+
+
+@pytest.mark.parametrize(("name", "oracle", "ulps"), [("powf", np.power, 1), ("atan2", np.atan2, 2)])
+def test_functions_of_two_numbers_are_within_a_few_ulps(name, oracle, ulps):
+    usual = np.random.default_rng(0).normal(0, 4, 300)
+    values = np.float32([*spread()[::4001], *SPECIALS, *usual, *range(-40, 40), 1 + 2**-23, 2**24 - 1])
+    a, b = (grid.ravel() for grid in np.meshgrid(values, values))
+    got = Built(elementwise(f"%y = math.{name} %x0, %x1 : f32", "f32", "f32", 2))(a, b)
+    with np.errstate(all="ignore"):
+        expected = np.float32(oracle(np.float64(a), np.float64(b)))
+    np.testing.assert_allclose(got, expected, rtol=ulps * 2.0**-23, atol=2.0**-148)
+    assert (np.signbit(got) == np.signbit(expected))[expected == 0].all()
+
+
+def test_whole_powers_and_logarithms_are_exact():
+    n, ten = np.arange(11, dtype=np.float32), np.full(11, 10, np.float32)
+    powers = Built(elementwise("%y = math.powf %x0, %x1 : f32", "f32", "f32", 2))(ten, n)
+    assert powers.tolist() == [10**i for i in range(11)]
+    np.testing.assert_array_equal(Built(elementwise("%y = math.log10 %x0 : f32", "f32", "f32"))(powers), n)
+    np.testing.assert_array_equal(Built(elementwise("%y = math.log2 %x0 : f32", "f32", "f32"))(2**-n), -n)
 
 
 @pytest.mark.parametrize("target", [None, "x86-64-v2"])

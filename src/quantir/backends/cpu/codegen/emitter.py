@@ -21,6 +21,7 @@ from quantir.backends.cpu.codegen.operations import emit_op
 from quantir.backends.cpu.codegen.summation import add_block, choose_blocks
 from quantir.backends.cpu.schedule.vectorization import choose_axis, choose_width, kept_as_loops
 from quantir.backends.weights import ALIGNMENT
+from quantir.ir.scalar_ops import TRANSCENDENTAL
 from quantir.loops.combiners import identity
 from quantir.loops.expr import (
     BOOL,
@@ -68,6 +69,11 @@ class _Vector:
 
 def _as_stored(expr: Expr) -> Expr:
     return expr.cast("extui", I8) if expr.dtype == BOOL else expr
+
+
+def _needs_branch(node: Node) -> bool:
+    """Whether `node` is unsafe or slow to evaluate when no lane wants it."""
+    return isinstance(node, Load | Fault) or (isinstance(node, Op) and node.name in TRANSCENDENTAL)
 
 
 def _lane_offsets(varying: Index, vector: _Vector) -> tuple[int, ...] | None:
@@ -254,7 +260,7 @@ class Emitter:
 
         def masked_side(expr: Expr, mask: ir.Value) -> ir.Value:
             assert self._vector is not None
-            if not any(isinstance(part, Load | Fault) for part in walk(expr)):
+            if not any(map(_needs_branch, walk(expr))):
                 return side(expr)
             if self._vector.mask is not None:
                 mask = build.op("arith.andi", mask, self._vector.mask)

@@ -6,7 +6,7 @@ import functools
 from collections.abc import Callable
 from typing import TypeVar
 
-from quantir.backends.cpu.legalize import approximations, half_precision, rounding
+from quantir.backends.cpu.legalize import approximations, half_precision, rounding, via_double
 from quantir.loops.expr import BF16, F16, F32, Const, Expr, Op, Reduce, apply, const, select
 from quantir.loops.node import Node, rewrite
 from quantir.runtime.targets import Target
@@ -14,6 +14,7 @@ from quantir.runtime.targets import Target
 E = TypeVar("E", bound=Expr)
 
 _HALVES = (F16, BF16)
+_FLOAT32 = approximations.FLOAT32 | via_double.FLOAT32
 _SIGNED_DIVISIONS = ("arith.divsi", "arith.floordivsi", "arith.ceildivsi")
 _OTHER_DIVISIONS = ("arith.divui", "arith.ceildivui", "arith.remsi", "arith.remui")
 
@@ -53,8 +54,8 @@ def _expand(op: Expr) -> Expr:
         return op
     if op.name in _SIGNED_DIVISIONS + _OTHER_DIVISIONS:
         return _divide_without_trapping(op)
-    if op.dtype == F32 and op.name in approximations.FLOAT32:
-        return approximations.FLOAT32[op.name](*op.operands)
+    if op.dtype == F32 and op.name in _FLOAT32:
+        return _FLOAT32[op.name](*op.operands)
     return _EXPANSIONS[op.name](*op.operands) if op.name in _EXPANSIONS else op
 
 
@@ -80,7 +81,7 @@ def _float_power(base: Expr, exponent: Expr) -> Expr:
         return _multiply_out(base, int(exponent.value))
     if isinstance(exponent, Const) and abs(exponent.value) == 0.5:
         return apply("math.sqrt", base) if exponent.value > 0 else base.like(1) / apply("math.sqrt", base)
-    return apply("math.powf", base, exponent)
+    return via_double.power(base, exponent) if base.dtype == F32 else apply("math.powf", base, exponent)
 
 
 def _integer_power(base: Expr, exponent: Expr) -> Expr:

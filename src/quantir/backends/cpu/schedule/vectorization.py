@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from quantir.loops.expr import Expr, Fold, Op, Reduce
+from quantir.loops.expr import F64, Expr, Fold, Op, Reduce
 from quantir.loops.index import ONE, Var, extent
 from quantir.loops.node import Node, find, walk
 from quantir.loops.tensors import Load
@@ -82,7 +82,7 @@ def choose_width(axis: Var, expr: Expr, vector_bytes: int, *, narrow_tail: bool)
         return 1 << max(size - 1, 1).bit_length()
     if _gathers(expr, axis):
         return min(lanes, vector_bytes // 4)
-    for count in (4, 2):
+    for count in (2,) if any(op.dtype == F64 for op in ops) else (4, 2):
         whole, rest = divmod(size, count * lanes)
         fits = rest == 0 or whole > 16 or (narrow_tail and whole and rest.bit_count() == 1)
         if fits and count * len(ops) <= _MOST_OPS:
