@@ -1,13 +1,16 @@
-"""Losses whose decompositions are wrong: in eager mode, a margin that is NaN does not count."""
+"""Losses with no decomposition, or a wrong one: in eager mode, a margin that is NaN does not count."""
 
 from __future__ import annotations
 
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
+from quantir.frontend.torch.dtypes import compute_dtype
 from quantir.frontend.torch.rules.table import Rules
+from quantir.frontend.torch.schemas import map_tensors
 from quantir.frontend.torch.tracer import Tracer
 
 rules = Rules("Losses")
@@ -40,3 +43,26 @@ def multi_margin(t: Tracer, x: Tensor, target: Tensor, power: float, margin: flo
     counted = (targets != torch.arange(scores.shape[-1])) & (margins > 0)
     terms = margins**power * (1 if weight is None else weight.reshape(-1)[targets])
     return _reduced(torch.where(counted, terms, 0).mean(-1), reduction, target.ndim > 0)
+
+
+@rules("torch_nn._linear_cross_entropy_batch_chunked")
+def linear_cross_entropy(
+    t: Tracer, x: Tensor, weight: Tensor, target: Tensor, bias: Any, *rest: Any
+) -> tuple[Any, ...]:
+    """The chunks only save memory, and the other results are gradients."""
+    classes, reduction, ignored, smoothing = rest[:4]
+    dtype = x.dtype
+    x, weight, bias, classes = map_tensors(
+        lambda each: each.to(compute_dtype(dtype)), [x, weight, bias, classes]
+    )
+    logits = F.linear(x, weight, bias)
+    loss = F.cross_entropy(
+        logits, target, classes, ignore_index=ignored, reduction=reduction, label_smoothing=smoothing
+    )
+    return loss.to(dtype), None, None, None
+
+
+@rules("torch_nn._linear_cross_entropy_batch_chunked_no_reduction")
+def linear_cross_entropy_of_each(t: Tracer, *arguments: Any) -> Any:
+    *tensors, ignored = arguments[:6]
+    return linear_cross_entropy(t, *tensors, "none", ignored, 0.0)[0]
