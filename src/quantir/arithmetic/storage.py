@@ -120,6 +120,8 @@ def storage_for_range(low: int, high: int) -> Storage:
 
 def to_container(array: Array) -> Array:
     """Codes of a sub-byte or small float dtype as bytes. Arrays of any other dtype pass through."""
+    if array.dtype == ml_dtypes.float8_e8m0fnu:  # Only scales have this type, so it is no storage.
+        return array.view(np.uint8)
     storage = _BY_NAME.get(dtype_name(array.dtype))
     if storage is None or array.dtype == storage.container:
         return array

@@ -10,6 +10,7 @@ from numpy.typing import DTypeLike
 from quantir.arithmetic import Scheme
 from quantir.errors import ShapeError
 from quantir.frontend.calls import Call, OnnxBuilder, Operator
+from quantir.frontend.onnx.ops.casts import E8M0, from_e8m0
 from quantir.frontend.onnx.tensors import dtype_of
 from quantir.graph import DType, Value
 from quantir.graph.casts import cast, widened
@@ -46,7 +47,9 @@ def _parameters(g: OnnxBuilder, call: Call, scale: Value, storage: DType) -> tup
 
 def _as_number(g: OnnxBuilder, value: Value) -> Value:
     """int32 and the power-of-two scales of MX formats take part as float32."""
-    if value.dtype.name == "float8_e8m0fnu" and value.read is not None:
+    if value.dtype == E8M0:
+        if value.read is None:
+            return from_e8m0(g, value)
         return g.deferred(np.dtype(np.float32), value.shape, lambda: value.contents().astype(np.float32))
     return value if value.is_float else cast(g, value, np.float32)
 
