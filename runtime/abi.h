@@ -1,6 +1,6 @@
 /* The interface between generated code and the runtime.
  *
- * Saved models depend on it: changing anything here needs a new version of the file format. */
+ * Saved models depend on it: any change here needs a new version of the file format. */
 #ifndef QUANTIR_ABI_H
 #define QUANTIR_ABI_H
 
@@ -26,6 +26,10 @@ struct quantir_call {
   /* Row-major storage for a result, aligned for its element type. It overlaps nothing that the code reads.
    * If it is NULL, the code returns QUANTIR_NO_MEMORY. */
   void *(*output)(quantir_call *, int64_t index, const int64_t *dims);
+  /* As `reserve`, but it keeps the slot's contents, and a slot that grows bit by bit is seldom copied. */
+  void *(*grow)(quantir_call *, int64_t slot, int64_t bytes);
+  /* Returns a status, which is not QUANTIR_OK if the call is to stop. A loop asks in every iteration. */
+  int32_t (*poll)(quantir_call *);
 };
 
 /* A program exports its entry point NAME as `quantir_NAME`. `inputs` are row-major, and `dims` holds their

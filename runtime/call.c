@@ -14,8 +14,20 @@ typedef struct {
   int32_t refusal; /* why `output` gave no storage */
   int threads;
   timings timings;
+  interrupter interrupter;
+  int64_t next_poll;
   team team;
 } call;
+
+enum { POLL_NANOSECONDS = 100 * 1000 * 1000 };
+
+static int32_t poll(quantir_call *services) {
+  call *c = (call *)services;
+  if (!c->interrupter.should_stop || coarse_nanoseconds() < c->next_poll) return QUANTIR_OK;
+  if (c->interrupter.should_stop(c->interrupter.context)) return QUANTIR_INTERRUPTED;
+  c->next_poll = coarse_nanoseconds() + POLL_NANOSECONDS;
+  return QUANTIR_OK;
+}
 
 static int32_t launch(quantir_call *services, quantir_kernel kernel, const int64_t *arguments, int64_t tasks,
                       int64_t scratch_bytes, int64_t step) {
@@ -33,7 +45,7 @@ static int32_t launch(quantir_call *services, quantir_kernel kernel, const int64
   int32_t status = team_run(&c->team, threads, kernel, arguments, tasks, c->workspace->scratch);
 
   if (timed) c->timings.nanoseconds[step] += nanoseconds() - start;
-  return status;
+  return status ? status : poll(services);
 }
 
 static void *reserve(quantir_call *services, int64_t slot, int64_t bytes) {
@@ -41,6 +53,13 @@ static void *reserve(quantir_call *services, int64_t slot, int64_t bytes) {
   if (slot < 0 || slot >= c->entry_point->slots) return NULL;
   block *b = &c->workspace->slots[slot];
   return block_reserve(b, bytes, c->entry_point->guard) ? b->data : NULL;
+}
+
+static void *grow(quantir_call *services, int64_t slot, int64_t bytes) {
+  call *c = (call *)services;
+  if (slot < 0 || slot >= c->entry_point->slots) return NULL;
+  block *b = &c->workspace->slots[slot];
+  return block_grow(b, bytes, c->entry_point->guard) ? b->data : NULL;
 }
 
 static void *refuse(call *c, int32_t status) {
@@ -103,7 +122,8 @@ void workspace_free(workspace *w, const entry_point *e) {
   free(w);
 }
 
-int32_t entry_point_call(const entry_point *e, workspace *w, tensor *inputs, int threads, timings timings) {
+int32_t entry_point_call(const entry_point *e, workspace *w, tensor *inputs, int threads, timings timings,
+                         interrupter interrupter) {
   if (broken_rule(&e->interface, inputs, w->sizes) >= 0) return QUANTIR_BAD_SIZE;
   if (!buffers_fit(&e->interface, inputs)) return QUANTIR_BAD_BUFFER;
   for (int64_t number = 0, count = 0; number < e->interface.inputs; number++) {
@@ -112,13 +132,15 @@ int32_t entry_point_call(const entry_point *e, workspace *w, tensor *inputs, int
   }
 
   call c; /* not zeroed: most of its team goes unused */
-  c.services = (quantir_call){launch, reserve, output};
+  c.services = (quantir_call){launch, reserve, output, grow, poll};
   c.entry_point = e;
   c.workspace = w;
   c.inputs = inputs;
   c.refusal = QUANTIR_NO_MEMORY;
   c.threads = threads;
   c.timings = timings;
+  c.interrupter = interrupter;
+  c.next_poll = coarse_nanoseconds() + POLL_NANOSECONDS;
   c.team.size = 0;
 
   /* The caller may be flushing subnormals to zero, which would make a result depend on the thread. */

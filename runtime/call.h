@@ -11,6 +11,7 @@ enum {
   QUANTIR_BAD_BUFFER = -3,    /* an input's memory is missing, misaligned or too short */
   QUANTIR_STATE_FULL = -4,    /* state has no capacity for the rows that the call appends */
   QUANTIR_STATE_MISFIT = -5,  /* an update has another shape than its state */
+  QUANTIR_INTERRUPTED = -6,   /* the caller's `interrupter` stopped the call */
 };
 
 /* What all calls of an entry point share. It does not change after loading. */
@@ -44,6 +45,12 @@ typedef struct {
   int64_t steps;
 } timings;
 
+/* A long call asks `should_stop`, on the calling thread and between kernels, about ten times a second. */
+typedef struct {
+  bool (*should_stop)(void *context); /* may be NULL */
+  void *context;
+} interrupter;
+
 workspace *workspace_new(const entry_point *);
 
 void workspace_free(workspace *, const entry_point *);
@@ -51,6 +58,7 @@ void workspace_free(workspace *, const entry_point *);
 /* Checks the inputs, runs the code, and returns a status. A call that succeeds updates the inputs that are
  * state, and the first size of those that it appends to. One that fails leaves their elements as they were.
  * Either way, the caller takes or frees the storage in the workspace's `results`. */
-int32_t entry_point_call(const entry_point *, workspace *, tensor *inputs, int threads, timings);
+int32_t entry_point_call(const entry_point *, workspace *, tensor *inputs, int threads, timings,
+                         interrupter);
 
 #endif

@@ -80,6 +80,17 @@ bool block_reserve(block *b, int64_t bytes, guard_side side) {
   return block_allocate(b, (int64_t)size, side);
 }
 
+bool block_grow(block *b, int64_t bytes, guard_side side) {
+  if (bytes < 0) return false;
+  if (b->data && b->size >= (size_t)bytes) return true;
+  block larger = {0};
+  if (!block_reserve(&larger, (size_t)bytes > 2 * b->size ? bytes : 2 * (int64_t)b->size, side)) return false;
+  if (b->data) memcpy(larger.data, b->data, b->size);
+  block_free(b);
+  *b = larger;
+  return true;
+}
+
 void block_free(block *b) {
   void *base = b->base;
   for (int i = 0; b->recycled && base && i < SPARES_OF_A_SIZE; i++)

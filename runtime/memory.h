@@ -25,6 +25,9 @@ bool block_allocate(block *, int64_t bytes, guard_side);
 /* Makes sure of `bytes` fully aligned bytes, without keeping the contents. */
 bool block_reserve(block *, int64_t bytes, guard_side);
 
+/* The same, keeping the contents. A block that is too small at least doubles. */
+bool block_grow(block *, int64_t bytes, guard_side);
+
 void block_free(block *);
 
 #endif

@@ -190,18 +190,42 @@ static PyObject *take_results(const interface *i, result *results, const tensor 
   return list;
 }
 
+/* Python runs signal handlers only on its main thread, so calls on other threads never take the GIL back. */
+static unsigned long main_thread;
+
+static bool handler_raised(void *context) {
+  PyThreadState **state = context;
+  PyEval_RestoreThread(*state);
+  bool raised = PyErr_CheckSignals() < 0;
+  *state = PyEval_SaveThread();
+  return raised;
+}
+
+static bool find_main_thread(void) {
+  PyObject *threading = PyImport_ImportModule("threading");
+  PyObject *thread = threading ? PyObject_CallMethod(threading, "main_thread", NULL) : NULL;
+  PyObject *ident = thread ? PyObject_GetAttrString(thread, "ident") : NULL;
+  if (ident) main_thread = PyLong_AsUnsignedLong(ident);
+  Py_XDECREF(ident);
+  Py_XDECREF(thread);
+  Py_XDECREF(threading);
+  return !PyErr_Occurred();
+}
+
 static PyObject *call_without_gil(Runner *self, tensor *inputs, int threads, timings timings) {
   const entry_point *e = &self->entry_point;
   workspace *w = self->idle ? self->idle : workspace_new(e);
   if (!w) return PyErr_NoMemory();
   self->idle = w->next;
 
-  int32_t status;
-  Py_BEGIN_ALLOW_THREADS
-  status = entry_point_call(e, w, inputs, threads, timings);
-  Py_END_ALLOW_THREADS
+  PyThreadState *state = PyEval_SaveThread();
+  interrupter signals = {PyThread_get_thread_ident() == main_thread ? handler_raised : NULL, &state};
+  int32_t status = entry_point_call(e, w, inputs, threads, timings, signals);
+  PyEval_RestoreThread(state);
 
-  PyObject *outcome = status ? PyLong_FromLong(status) : take_results(&e->interface, w->results, inputs);
+  PyObject *outcome = NULL;
+  if (status != QUANTIR_INTERRUPTED)
+    outcome = status ? PyLong_FromLong(status) : take_results(&e->interface, w->results, inputs);
   for (int64_t i = 0; i < e->interface.outputs; i++) block_free(&w->results[i].storage);
   w->next = self->idle;
   self->idle = w;
@@ -243,6 +267,7 @@ static PyModuleDef definition = {
 
 PyMODINIT_FUNC PyInit__native(void) {
   if (pool_initialize() != 0) return PyErr_NoMemory();
+  if (!find_main_thread()) return NULL;
   PyObject *module = PyModule_Create(&definition);
   if (!module) return NULL;
   if (PyModule_AddType(module, &BlockType) == 0 && PyModule_AddType(module, &RunnerType) == 0 &&

@@ -7,7 +7,7 @@ from quantir import graph
 from quantir.arithmetic.functions import FUNCTIONS, kind_of
 from quantir.dialects.emitter import IrBuilder
 from quantir.errors import ShapeError
-from quantir.graph import Builder, Value, attention, composites, movement, pooling, reductions
+from quantir.graph import Builder, Value, attention, composites, control_flow, movement, pooling, reductions
 from quantir.graph.casts import cast
 from test import modules
 
@@ -127,7 +127,9 @@ def test_a_branch_runs_the_arm_that_is_taken(taken):
     x = np.arange(3, dtype=np.float32)
 
     def choose(g, flag, x):
-        return g.branch(flag, lambda: [movement.concatenate(g, [x, x], 0)], lambda: [g.map("add", x, 1)])
+        return control_flow.branch(
+            g, flag, lambda: [movement.concatenate(g, [x, x], 0)], lambda: [g.map("add", x, 1)]
+        )
 
     (result,) = compiled(choose, np.array(taken), x, dynamic=True)
     np.testing.assert_array_equal(result, np.tile(x, 2) if taken else x + 1)

@@ -15,7 +15,6 @@ from quantir.errors import UsageError
 from quantir.frontend.imported import Imported
 from quantir.frontend.mlir.signatures import record_signature
 from quantir.ir.reproducer import reproducible
-from quantir.passes.contract import refuse_branches
 from quantir.passes.options import PipelineOptions
 from quantir.runtime.backends import CodegenOptions, find_backend
 from quantir.runtime.program import Program
@@ -28,7 +27,6 @@ def build(
     """Take an imported model through the passes and the back end."""
     progress("optimizing")
     module = pipeline.lower(imported, "linalg", PipelineOptions(precompute_scales=precompute_scales))
-    refuse_branches(module)
     progress("generating code")
     name = codegen.backend
     with reproducible(module, f"The {name} back end", f"--backend={name}", f"--target={codegen.target}"):
@@ -87,5 +85,4 @@ def emit(
         raise UsageError(f"The {backend} back end prints {', '.join(generator.emitters)}, and not {form}.")
     imported = open_source(model, args, kwargs, None).import_model()
     module = pipeline.lower(imported, "linalg", PipelineOptions(precompute_scales=precompute_scales))
-    refuse_branches(module)
     return generator.emitters[form](module, imported.signature, codegen)

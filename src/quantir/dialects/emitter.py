@@ -17,7 +17,7 @@ from quantir.errors import UnsupportedError
 from quantir.graph import Builder, DType, Op, Value, views
 from quantir.graph.composites import Composite
 from quantir.graph.elementwise import Bitcast, Cast
-from quantir.graph.sizes import Emitter, Origin, Relation
+from quantir.graph.sizes import Body, Emitter, Origin, Relation
 from quantir.ir import builders, scalars
 from quantir.ir.constants import constant
 from quantir.ir.locations import node_location
@@ -85,33 +85,60 @@ class IrEmitter(Emitter):
         cf.AssertOp(scalars.compare(relation, builders.index(self.size(size)), 0), problem)
 
     @contextmanager
-    def region(self) -> Iterator[ir.Block]:
-        """The block waits in an op of its own until `branch` knows the types of its results."""
-        block = ir.Operation.create("scf.execute_region", regions=1, ip=False).regions[0].blocks.append()
-        with self._inside(block):
-            yield block
+    def new_region(self) -> Iterator[ir.Operation]:
+        """The block waits in an op of its own until the types of its results are known."""
+        holder = ir.Operation.create("scf.execute_region", regions=1)
+        holder.regions[0].blocks.append()
+        try:
+            yield holder
+        finally:
+            holder.erase()
 
     @contextmanager
-    def _inside(self, block: ir.Block) -> Iterator[None]:
+    def inside(self, region: ir.Operation) -> Iterator[None]:
         outer, self._made = self._made, self._made.new_child()
         try:
-            with ir.InsertionPoint(block):
+            with ir.InsertionPoint(region.regions[0].blocks[0]):
                 yield
         finally:
             self._made = outer
 
-    def branch(
-        self, condition: Value, arms: Sequence[tuple[Any, Sequence[Value]]], results: Sequence[Value]
-    ) -> None:
-        types = [type_of(result) for result in results]
-        for block, values in arms:
-            with self._inside(block):
-                scf.YieldOp(list(map(builders.cast, map(self.value, values), types)))
-        op = ir.Operation.create("scf.if", types, [builders.extract(self.value(condition))], regions=2)
-        for region, (block, _) in zip(op.regions, arms, strict=True):
-            block.append_to(region)
+    def declare_counter(self, value: Value) -> None:
+        counter = ir.InsertionPoint.current.block.add_argument(element_type(value.dtype), ir.Location.current)
+        self.bind(value, tensor.from_elements(type_of(value), [counter]))
+
+    def branch(self, condition: Value, arms: Sequence[Body], results: Sequence[Value]) -> None:
+        for arm in arms:
+            with self.inside(arm.region):
+                scf.YieldOp(self._as_types_of(results, arm.results))
+        op = _holding("scf.if", list(map(type_of, results)), [builders.extract(self.value(condition))], arms)
         for result, emitted in zip(results, op.results, strict=True):
             self.bind(result, emitted)
+
+    def loop(
+        self, count: Extent | None, initial: Sequence[Value], test: Body, step: Body, results: Sequence[Value]
+    ) -> None:
+        """An `scf.while` whose first variable is the counter, a scalar."""
+        counter, *variables = results
+        integer = element_type(counter.dtype)
+        operands = [builders.scalar(0, integer), *self._as_types_of(variables, initial)]
+        limit = None if count is None else arith.index_cast(integer, builders.index(self.size(count)))
+        with self.inside(test.region):
+            arguments = list(ir.InsertionPoint.current.block.arguments)
+            flags = [] if limit is None else [scalars.compare("slt", arguments[0], limit)]
+            flags += [builders.extract(self.value(flag)) for flag in test.results]
+            scf.ConditionOp(functools.reduce(arith.andi, flags), arguments)
+        with self.inside(step.region):
+            following = scalars.add(ir.InsertionPoint.current.block.arguments[0], 1)
+            scf.YieldOp([following, *self._as_types_of(variables, step.results)])
+        trips, *last = _holding("scf.while", [each.type for each in operands], operands, [test, step]).results
+        for result, emitted in zip(
+            results, [tensor.from_elements(type_of(counter), [trips]), *last], strict=True
+        ):
+            self.bind(result, emitted)
+
+    def _as_types_of(self, variables: Sequence[Value], values: Sequence[Value]) -> list[ir.Value]:
+        return list(map(builders.cast, map(self.value, values), map(type_of, variables)))
 
     # A symbolic size is computed once, from the dimensions of the inputs wherever those decide it.
 
@@ -157,6 +184,15 @@ class IrEmitter(Emitter):
             return builders.index(builders.size(source, origin.position))
         element = builders.extract(source, [origin.position] * origin.value.rank)
         return arith.index_cast(ir.IndexType.get(), element)
+
+
+def _holding(
+    name: str, types: Sequence[ir.Type], operands: Sequence[ir.Value], bodies: Sequence[Body]
+) -> ir.Operation:
+    op = ir.Operation.create(name, types, operands, regions=len(bodies))
+    for region, body in zip(op.regions, bodies, strict=True):
+        body.region.regions[0].blocks[0].append_to(region)
+    return op
 
 
 def _reshape(e: IrEmitter, op: views.Reshape, result: Value, x: Value) -> ir.Value:

@@ -42,8 +42,8 @@ class Call:
         return value
 
     def optional(self, index: int) -> Value | None:
-        value: Value | list[Value] | None = self.operand(index)
-        if isinstance(value, list):
+        value = self.operand(index)
+        if not isinstance(value, Value | None):
             raise ShapeError(f"its input {index} is a sequence, but must be a tensor")
         return value
 

@@ -103,6 +103,10 @@ class Builder(Sizes):
             return sizes
         return [self.new_symbol("", Origin(value, "element", i), signed=True) for i in range(count)]
 
+    def size_in(self, value: Value) -> Extent:
+        """The element of an integer tensor of rank 0, which is known not to be negative."""
+        return self.new_symbol("", Origin(value, "element", 0))
+
     def integers(self, value: Value, what: str) -> list[int]:
         """The elements of an integer tensor that has to be constant."""
         integers = [size for size in self.extents(value) if isinstance(size, int)]
@@ -153,27 +157,6 @@ class Builder(Sizes):
         except UndecidedError:
             return None
         return self.holding(sizes, result.dtype)
-
-    def branch(self, condition: Value, *arms: Callable[[], Sequence[Value]]) -> list[Value]:
-        """The results of the first of two `arms` if `condition` holds, and else of the second.
-
-        They have the sizes on which both agree.
-        """
-        built = []
-        for arm in arms:
-            with self.region() as region:
-                built.append((region, arm()))
-        results = []
-        for a, b in zip(*(values for _, values in built), strict=True):
-            if not isinstance(a, Value) or not isinstance(b, Value) or (a.rank, a.dtype) != (b.rank, b.dtype):
-                raise UnsupportedError(
-                    "its condition depends on the inputs, and its branches differ in rank or dtype"
-                )
-            sizes = [m if m == n else None for m, n in zip(a.shape, b.shape, strict=True)]
-            results.append(self.unknown(a.dtype, sizes))
-        with self.emitting(results):
-            self.emitter.branch(self.reshape(condition, ()), built, results)
-        return results
 
     # Elementwise functions, and the broadcasting that they need
 

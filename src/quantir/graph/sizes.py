@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import itertools
 import keyword
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from quantir.errors import ShapeError
 from quantir.graph.op import Op, Value
@@ -29,6 +30,14 @@ class Origin:
     position: int
 
 
+class Body(NamedTuple):
+    """A region of a branch or a loop, with the values that it is given and those that it gives."""
+
+    region: Any
+    arguments: Sequence[Value]
+    results: Sequence[Value]
+
+
 class Emitter:
     """Receives what a builder builds. This one keeps nothing, which is all that shape inference needs."""
 
@@ -40,20 +49,30 @@ class Emitter:
         return nullcontext()
 
     def declare(self, value: Value, name: str) -> None:
-        """Add an input to the graph."""
+        """Add an input to the graph, or to the region that is being built."""
+
+    def declare_counter(self, value: Value) -> None:
+        """Add the first input of a loop's region: the number of the iteration, of rank 0."""
 
     def emit(self, op: Op, operands: Sequence[Value], result: Value) -> None: ...
 
     def check(self, relation: Relation, size: Extent, problem: str) -> None: ...
 
-    def region(self) -> AbstractContextManager[Any]:
-        """A context whose ops go into a new region, which it gives."""
+    def new_region(self) -> AbstractContextManager[Any]:
+        """A context that gives an empty region. What no branch or loop has taken is dropped at its end."""
         return nullcontext()
 
-    def branch(
-        self, condition: Value, arms: Sequence[tuple[Any, Sequence[Value]]], results: Sequence[Value]
+    def inside(self, region: Any) -> AbstractContextManager[Any]:
+        """A context whose ops go to the end of `region`."""
+        return nullcontext()
+
+    def branch(self, condition: Value, arms: Sequence[Body], results: Sequence[Value]) -> None:
+        """Run the first of two arms if `condition` holds, and else the second."""
+
+    def loop(
+        self, count: Extent | None, initial: Sequence[Value], test: Body, step: Body, results: Sequence[Value]
     ) -> None:
-        """Run the first of two regions if `condition` holds, else the second. Each has its results."""
+        """Run `step` at most `count` times, while what `test` gives holds. The first result is the counter."""
 
 
 class Sizes:
@@ -63,6 +82,9 @@ class Sizes:
         self.emitter, self.checks = emitter, checks
         self._abbreviations: dict[Size, Size] = {}
         self._checked: set[tuple[str, Extent]] = set()
+        self._local: set[str] = set()
+        self.iterations: tuple[Value, ...] = ()
+        """The counters of the loops around what is being built, from the outermost."""
 
     def new_symbol(self, name: str, origin: Origin | Extent, *, signed: bool = False) -> Size:
         """A symbol with an unused name that is an identifier, and as close to `name` as that allows."""
@@ -88,12 +110,29 @@ class Sizes:
         return self._abbreviations[size]
 
     @contextmanager
-    def region(self) -> Iterator[Any]:
-        """Build into a new region. What it checks is not known to hold after it."""
-        abbreviations, checked = dict(self._abbreviations), set(self._checked)
-        with self.emitter.region() as region:
-            yield region
-        self._abbreviations, self._checked = abbreviations, checked
+    def inside(self, region: Any) -> Iterator[None]:
+        """Build into `region`. What it checks is not known to hold after it, and its symbols end with it."""
+        outer = dict(self._abbreviations), set(self._checked)
+        first = len(self.emitter.origins)
+        try:
+            with self.emitter.inside(region):
+                yield
+        finally:
+            self._abbreviations, self._checked = outer
+            origins = self.emitter.origins
+            self._local.update(itertools.islice(reversed(origins), len(origins) - first))
+
+    def in_scope(self, size: Extent) -> bool:
+        """Whether `size` has no symbol of a region that has ended."""
+        return not any(each.name in self._local for each in symbols_in(size))
+
+    @contextmanager
+    def iterating(self, counter: Value) -> Iterator[None]:
+        outer, self.iterations = self.iterations, (*self.iterations, counter)
+        try:
+            yield
+        finally:
+            self.iterations = outer
 
     # What must hold: refused now if provably false, and otherwise checked at run time unless provably true.
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Generic, Self
@@ -101,7 +101,29 @@ class SizeBinding(Scalar):
     symbol: Symbol
 
 
-Statement = Stage | Scalar | Scatter | Nest | TiledNest[Any] | LoopKernel
+@dataclass(frozen=True, eq=False)
+class Compound:
+    """A statement that holds graphs, which may read the tensors and sizes before it. See `loops.regions`."""
+
+    regions: tuple[Graph, ...]
+    variables: tuple[Tensor, ...]
+    symbols: tuple[Symbol, ...]
+
+    @cached_property
+    def reads(self) -> list[Tensor]:
+        inside = [each for region in self.regions for each in region.statements]
+        own = {tensor for each in (self, *inside) for tensor in each.writes}
+        return list(dict.fromkeys(tensor for each in inside for tensor in each.reads if tensor not in own))
+
+    @property
+    def writes(self) -> list[Tensor]:
+        return list(self.variables)
+
+    def map(self, step: Callable[[Graph], Graph]) -> Self:
+        return replace(self, regions=tuple(map(step, self.regions)))
+
+
+Statement = Compound | Stage | Scalar | Scatter | Nest | TiledNest[Any] | LoopKernel
 
 Stages = Mapping[Tensor, Stage]
 """The stage that defines each tensor. Inputs, constants and the results of scatters have none."""
@@ -122,6 +144,22 @@ class Graph:
     def count_readers(self) -> Counter[Tensor]:
         """How many statements read each tensor. The caller counts as a reader of the outputs."""
         return Counter([*self.outputs, *(tensor for each in self.statements for tensor in set(each.reads))])
+
+    def walk(self) -> Iterator[Statement]:
+        """Every statement, those of regions too."""
+        for statement in self.statements:
+            yield statement
+            for region in statement.regions if isinstance(statement, Compound) else ():
+                yield from region.walk()
+
+    def everywhere(self, step: Callable[[Graph], Graph]) -> Graph:
+        """Apply a step to each region, from the innermost, and then to this graph."""
+        return step(
+            self.with_statements(
+                each.map(lambda region: region.everywhere(step)) if isinstance(each, Compound) else each
+                for each in self.statements
+            )
+        )
 
     def with_statements(self, statements: Iterable[Statement]) -> Graph:
         return replace(self, statements=tuple(statements))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import json
 from collections import ChainMap, Counter
 from collections.abc import Iterable, Iterator, Sequence
@@ -12,6 +13,7 @@ from quantir.loops.graph import Check, Graph, SizeBinding, Stage, Statement, Til
 from quantir.loops.index import Index, Quotient, Var
 from quantir.loops.nests import LoopKernel, Nest, Scatter, TiledContraction, TiledNest, VectorNest
 from quantir.loops.node import Node, walk
+from quantir.loops.regions import Branch, Continue, Loop
 from quantir.loops.tensors import Constant, Load, Tensor
 
 _LONGEST = 60
@@ -79,6 +81,16 @@ class _Printer:
                 self.line(f"check {self._value(statement.expr)} else {json.dumps(statement.message)}")
             case SizeBinding():
                 self.line(f"size {statement.symbol} = {self._value(statement.expr)}")
+            case Continue():
+                self.line(f"continue if {self._value(statement.expr)}")
+            case Branch():
+                with self._open("branch", statement):
+                    self._region(f"if {self._value(statement.condition)}", statement.regions[0])
+                    self._region("else", statement.regions[1])
+            case Loop():
+                with self._open("loop", statement):
+                    self._region("first", statement.regions[0])
+                    self._region(f"for each {statement.counter}", statement.regions[1], statement.appends)
             case Stage():
                 self._stage(statement)
             case Nest():
@@ -104,7 +116,17 @@ class _Printer:
 
     def _open(self, keyword: str, statement: Statement) -> AbstractContextManager[None]:
         written = statement.writes
-        return self._block(f"{keyword} {', '.join(map(self.declare, written))}", written[-1].node)
+        header = f"{keyword} {', '.join(map(self.declare, written))}"
+        return self._block(header.strip(), written[-1].node if written else "")
+
+    def _region(self, header: str, region: Graph, appends: Sequence[bool] = ()) -> None:
+        with self._block(header):
+            for statement in region.statements:
+                self.statement(statement)
+            marked = itertools.zip_longest(map(self.tensor, region.outputs), appends)
+            self.line(
+                f"yield {', '.join(f'append({name})' if is_rows else name for name, is_rows in marked)}"
+            )
 
     def _stage(self, stage: Stage) -> None:
         kind = "tiled stage" if isinstance(stage, TiledStage) else "stage"

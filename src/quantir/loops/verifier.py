@@ -6,10 +6,11 @@ from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 
 from quantir.loops.expr import BOOL, Expr, Guard, Op, Reduce
-from quantir.loops.graph import Check, Graph, Scalar, SizeBinding, Stage, Statement, TiledStage
+from quantir.loops.graph import Check, Compound, Graph, Scalar, SizeBinding, Stage, Statement, TiledStage
 from quantir.loops.index import Symbol, Var
 from quantir.loops.nests import LoopKernel, Nest, Scatter, TiledContraction, TiledNest, VectorNest
 from quantir.loops.node import Node, find, walk
+from quantir.loops.regions import Branch, Continue, Loop
 from quantir.loops.tensors import Constant, Load, Tensor
 
 
@@ -22,9 +23,9 @@ class Form:
     flat: bool
 
 
-STAGES = Form("stages", (Scalar, Stage, Scatter), flat=False)
-NESTS = Form("nests", (Scalar, Nest, TiledNest, Scatter), flat=True)
-KERNELS = Form("kernels", (Scalar, LoopKernel, TiledNest), flat=True)
+STAGES = Form("stages", (Scalar, Compound, Stage, Scatter), flat=False)
+NESTS = Form("nests", (Scalar, Compound, Nest, TiledNest, Scatter), flat=True)
+KERNELS = Form("kernels", (Scalar, Compound, LoopKernel, TiledNest), flat=True)
 
 _SAME_TYPES = frozenset(f"arith.{name}{kind}" for name in ("add", "sub", "mul") for kind in "if")
 
@@ -64,9 +65,20 @@ class _Verifier:
         match statement:
             case Scalar():
                 self._expression([statement.expr], ())
-                _require(not isinstance(statement, Check) or statement.expr.dtype == BOOL, "it tests no bool")
+                tests = isinstance(statement, Check | Continue)
+                _require(not tests or statement.expr.dtype == BOOL, "it tests no bool")
                 if isinstance(statement, SizeBinding):
                     self._symbols.add(statement.symbol)
+            case Branch():
+                self._expression([statement.condition], ())
+                for arm in statement.regions:
+                    self._region(arm, statement)
+                self._define(statement)
+            case Loop():
+                self._region(statement.regions[0], statement)
+                self._define(statement)
+                self._symbols.add(statement.counter)
+                self._region(statement.regions[1], statement, exits=1)
             case Stage():
                 self._stage(statement)
             case Nest():
@@ -80,6 +92,24 @@ class _Verifier:
                 for nest in statement.nests:
                     self._nest(nest, [statement.row])
                 self.written -= set(statement.scratch)
+
+    def _region(self, region: Graph, owner: Compound, exits: int = 0) -> None:
+        outer = set(self.written), set(self._symbols)
+        for statement in region.statements:
+            self.statement(statement)
+        _require(
+            sum(isinstance(each, Continue) for each in region.statements) == exits, "a loop needs one exit"
+        )
+        _require((self.written - outer[0]).issuperset(region.outputs), "a region's output is not written")
+        for output, variable in zip(region.outputs, owner.variables, strict=True):
+            sizes = zip(output.shape, variable.shape, strict=True)
+            fits = all(size is wanted or wanted.atom in owner.symbols for size, wanted in sizes)
+            _require(fits and output.dtype == variable.dtype, "a region's output does not fit its variable")
+        self.written, self._symbols = outer
+
+    def _define(self, statement: Compound) -> None:
+        self.written.update(statement.variables)
+        self._symbols.update(statement.symbols)
 
     def _stage(self, stage: Stage) -> None:
         _require(stage.tensor.shape == tuple(var.size for var in stage.vars), "its loops are not its shape")

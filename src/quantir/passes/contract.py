@@ -13,7 +13,7 @@ from collections.abc import Iterator
 from torch_mlir import ir
 from torch_mlir.dialects import func
 
-from quantir.errors import CompilerError, UnsupportedError
+from quantir.errors import CompilerError
 from quantir.ir.locations import describe
 from quantir.ir.traversal import ENTRY, name_of, producer, terminator, walk
 from quantir.ir.types import spelling_of
@@ -73,13 +73,3 @@ def check_contract(module: ir.Module, options: PipelineOptions) -> None:
     """Refuse a module that a back end could not take."""
     if violations := list(_violations(module)):
         raise CompilerError("the back-end contract is broken:\n  " + "\n  ".join(violations[:_MOST_LISTED]))
-
-
-def refuse_branches(module: ir.Module) -> None:
-    """Stock MLIR tools compile an `scf.if` on tensors, and Quantir's own back ends do not."""
-    for op in walk(module, "scf.if"):
-        if any(isinstance(type_, ir.RankedTensorType) for type_ in op.results.types):
-            raise UnsupportedError(
-                f"{describe(op.location)} (If): its condition depends on the inputs. "
-                "If only their sizes decide it, give example inputs."
-            )

@@ -29,5 +29,5 @@ class Runner:
 
         An output that updates state gives only the state's new shape. An input is a contiguous array, or a
         pair of a buffer or an address, and a shape. Each step's time is added to its element of the int64
-        array `nanoseconds`.
+        array `nanoseconds`. An exception from a signal handler, such as KeyboardInterrupt, stops the call.
         """

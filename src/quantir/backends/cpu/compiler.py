@@ -52,7 +52,7 @@ class ProgramBuilder:
         graph = schedule(graph, self._options, contractions.append)
         memory = plan_memory(graph, self._options.isolate_buffers)
         self._emitter.emit(entry_symbol(signature), graph, memory)
-        kernels = [_describe(each) for each in graph.statements if isinstance(each, Kernel)]
+        kernels = [_describe(each) for each in graph.walk() if isinstance(each, Kernel)]
         self._signatures.append(signature)
         self._contractions += [replace(each, entry_point=signature.name) for each in contractions]
         self._kernels += [replace(each, entry_point=signature.name) for each in kernels]
@@ -62,13 +62,13 @@ class ProgramBuilder:
         return program.Program(
             backend="cpu",
             target=self._machine.name,
-            weights=self._emitter.weights.block(),  # First, since LLVM may still be at work.
+            weights=self._emitter.tables.weights.block(),  # First, since LLVM may still be at work.
             code=join_objects(self.compiler.finish()),
             contractions=tuple(self._contractions),
             features=self._machine.features,
             slots=self._slots,
             kernels=tuple(self._kernels),
-            faults=tuple(self._emitter.faults),
+            faults=tuple(self._emitter.tables.faults),
             entry_points=tuple(self._signatures) if len(self._signatures) > 1 else (),
         )
 

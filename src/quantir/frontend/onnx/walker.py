@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
 from collections import ChainMap
 from collections.abc import Mapping, MutableMapping, Sequence
 from contextlib import nullcontext, suppress
@@ -27,6 +26,7 @@ from quantir.frontend.onnx.model import (
     opsets_of,
 )
 from quantir.frontend.onnx.ops.unsupported import node_proto, record_refusal, refuse, value_of_type
+from quantir.frontend.onnx.subgraphs import Subgraph
 from quantir.frontend.onnx.tensors import dtype_of, open_tensor
 from quantir.graph import DType, Value
 from quantir.graph.builder import MAX_OPS
@@ -205,7 +205,7 @@ class _Walker:
             return self.run_function(function, inputs, inner)
         if domain == "" and domain not in frame.opsets:
             raise InvalidModelError("the model does not import the standard operator set")
-        decoded = {name: self.decode(attribute) for name, attribute in given.items()}
+        decoded = {name: self.decode(attribute, scope, frame) for name, attribute in given.items()}
         wanted = [bool(name) for name in node.output]
         call = Call(domain, node.op_type, frame.opsets.get(domain, 1), inputs, decoded, wanted)
         schema = schemas.find_schema(domain, call.op, call.opset)
@@ -213,19 +213,13 @@ class _Walker:
             schemas.check_call(call, given, schema)
         if (domain, call.op) == ("", "Constant"):
             return [self.constant(call)]
-        if (domain, call.op) == ("", "If"):
-            return self.branch(call, scope, dataclasses.replace(frame, depth=frame.depth + 1))
-        has_graphs = any(isinstance(value, onnx.GraphProto) for value in decoded.values())
-        if (domain, call.op) in self.operators or (schema is not None and not has_graphs):
+        if (domain, call.op) in self.operators or schema is not None:
             return self.translate(call)
-        return self.opaque(node, call, frame, has_graphs)
+        return self.opaque(node, call, frame)
 
-    def branch(self, call: Call, scope: Scope, frame: _Frame) -> list[Any]:
-        """The branch that is always taken, or else a choice between both."""
-        graphs = [call.need("then_branch"), call.need("else_branch")]
-        arms = [functools.partial(self.run_graph, graph, ChainMap({}, scope), frame) for graph in graphs]
-        condition = call[0].scalar()
-        return self.builder.branch(call[0], *arms) if condition is None else arms[not condition]()
+    def subgraph(self, graph: onnx.GraphProto, scope: Scope, frame: _Frame) -> Subgraph:
+        inner = dataclasses.replace(frame, depth=frame.depth + 1)
+        return Subgraph(graph, lambda inputs: self.run_graph(graph, ChainMap(inputs, scope), inner))
 
     def translate(self, call: Call) -> Sequence[Any]:
         """Our own translation, which must read all that it is given, or else the standard's function body."""
@@ -251,10 +245,9 @@ class _Walker:
         )
         return [scope.get(name) for name in function.output]
 
-    def opaque(self, node: onnx.NodeProto, call: Call, frame: _Frame, has_graphs: bool) -> list[Value | None]:
+    def opaque(self, node: onnx.NodeProto, call: Call, frame: _Frame) -> list[Value | None]:
         """A node that cannot be compiled. Shape inference goes on if the file declares what it gives."""
-        unknown = f"unknown operator {call.op!r} in version {call.opset} of {call.domain or 'ai.onnx'!r}"
-        reason = "loops and other operators with a subgraph are not supported" if has_graphs else unknown
+        reason = f"unknown operator {call.op!r} in version {call.opset} of {call.domain or 'ai.onnx'!r}"
         known = [value for value in call.inputs if isinstance(value, Value)]
         results = [value_of_type(self.builder, frame.declared.get(name), known) for name in node.output]
         if any(name and result is None for name, result in zip(node.output, results, strict=True)):
@@ -266,10 +259,12 @@ class _Walker:
         read = open_tensor(tensor, self.folder)
         return self.builder.deferred(dtype_of(tensor.data_type), tuple(tensor.dims), read)
 
-    def decode(self, attribute: AttributeProto) -> Any:
+    def decode(self, attribute: AttributeProto, scope: Scope, frame: _Frame) -> Any:
         value = helper.get_attribute_value(attribute)
         if isinstance(value, onnx.TensorProto):
             return self.stored(value)
+        if isinstance(value, onnx.GraphProto):
+            return self.subgraph(value, scope, frame)
         if attribute.type == AttributeProto.STRINGS:
             return [as_text(item) for item in value]
         return as_text(value) if isinstance(value, bytes) else value

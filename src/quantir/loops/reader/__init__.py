@@ -7,14 +7,14 @@ from torch_mlir import ir
 from quantir.ir.context import run_upstream
 from quantir.loops.contractions import Contraction, match_contraction
 from quantir.loops.expr import Expr
-from quantir.loops.graph import Graph, Stage
+from quantir.loops.graph import Graph
 from quantir.loops.index import Symbol, Var, index
-from quantir.loops.reader import control_flow, scalars, structured, views
+from quantir.loops.reader import control_flow, regions, scalars, structured, views
 from quantir.loops.reader.state import Reader, scalar_type
 from quantir.loops.tensors import Tensor
 from quantir.runtime.signature import Signature
 
-_READERS = scalars.READERS | views.READERS | structured.READERS | control_flow.READERS
+_READERS = scalars.READERS | views.READERS | structured.READERS | control_flow.READERS | regions.READERS
 
 
 def read_module(module: ir.Module, signature: Signature, function: str = "main") -> Graph:
@@ -24,10 +24,7 @@ def read_module(module: ir.Module, signature: Signature, function: str = "main")
     reader = Reader(_READERS)
     for argument, spec in zip(body.arguments, signature.inputs, strict=True):
         reader.add_input(argument, spec)
-    outputs = []
-    for result in reader.read_block(body):
-        variables = [Var(size) for size in result.shape]
-        outputs.append(reader.add(Stage.of(variables, result[variables], result.node, stored=True)))
+    outputs = list(map(reader.stored, reader.read_block(body)))
     return Graph(tuple(reader.inputs), tuple(reader.statements), tuple(outputs))
 
 

@@ -2,20 +2,23 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from torch_mlir import ir
 
 from quantir.loops.expr import Carried, Expr, guard, index_of, select, value_of
 from quantir.loops.index import Index, Var
 from quantir.loops.nests import Nest, Scatter
+from quantir.loops.reader.regions import read_branch
 from quantir.loops.reader.state import OpReader, Reader, scalar_type
 from quantir.loops.reader.structured import reduction
 from quantir.loops.reader.views import in_bounds, out_of_range
 from quantir.loops.tensors import Tensor
 
 
-def _if(reader: Reader, op: ir.OpView) -> list[Expr]:
-    if any(isinstance(result.type, ir.ShapedType) for result in op.results):
-        raise reader.unsupported("a branch that chooses between tensors")
+def _if(reader: Reader, op: ir.OpView) -> Sequence[Tensor | Expr]:
+    if not reader.nested:
+        return read_branch(reader, op)
     with reader.inside():
         sides = [reader.read_block(region.blocks[0]) for region in op.regions if len(region.blocks)]
     return [guard(reader.values[op.operands[0]], *pair) for pair in zip(*sides, strict=True)]

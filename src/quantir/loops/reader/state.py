@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -36,9 +37,12 @@ class Reader:
         self.values: dict[ir.Value, Any] = {}
         self.loop_indices: Sequence[Index] = ()
         self.nested = False
+        self.next_number = itertools.count().__next__
+        self.varying_axes: dict[ir.OpView, list[set[int]]] = {}
+        """What is known of each loop's variables, so that reading an outer loop again takes linear time."""
         self._location: ir.Location | None = None
         self._readers = readers
-        self._symbols: dict[str | Index, Index] = {}
+        self._symbols: dict[str | Expr, Index] = {}
         self._checked: set[Expr] = {TRUE}
 
     @property
@@ -80,6 +84,14 @@ class Reader:
         yield
         self.nested, self.loop_indices = outer
 
+    @contextmanager
+    def region(self) -> Iterator[list[Statement]]:
+        """Read a branch or a loop's body into the list that this gives. Its checks and sizes end with it."""
+        outer = self.statements, self._symbols, self._checked, self._location
+        self.statements, self._symbols, self._checked = [], dict(self._symbols), set(self._checked)
+        yield self.statements
+        self.statements, self._symbols, self._checked, self._location = outer
+
     def all(self, values: Iterable[ir.Value]) -> list[Any]:
         return [self.values[value] for value in values]
 
@@ -96,13 +108,18 @@ class Reader:
         if is_nonnegative(value):
             return value
         self.check(at_least(value, 0), "a size is negative for inputs of these shapes.")
-        if not find(Computed, value):
-            return value
+        return self.bound(value_of(value)) if find(Computed, value) else value
+
+    def bound(self, value: Expr) -> Index:
+        """A symbol for an i64 that is not negative."""
         if value not in self._symbols:
-            symbol = Symbol(f"size{len(self._symbols)}")
-            self.statements.append(SizeBinding(value_of(value), symbol))
+            symbol = self.new_symbol()
+            self.statements.append(SizeBinding(value, symbol))
             self._symbols[value] = index(symbol)
         return self._symbols[value]
+
+    def new_symbol(self) -> Symbol:
+        return Symbol(f"size{self.next_number()}")
 
     def check(self, condition: Expr, problem: str) -> None:
         if condition not in self._checked:
@@ -113,6 +130,13 @@ class Reader:
         self.statements.append(stage)
         self.stages[stage.tensor] = stage
         return stage.tensor
+
+    def stored(self, value: Tensor | Expr) -> Tensor:
+        """A row-major copy of `value`, to be an output."""
+        if isinstance(value, Expr):
+            return self.add(Stage.of((), value, self.node, stored=True))
+        variables = [Var(size) for size in value.shape]
+        return self.add(Stage.of(variables, value[variables], value.node, stored=True))
 
     def define(self, shape: Sequence[Indexable], element: Callable[[tuple[Index, ...]], Expr]) -> Tensor:
         variables = [Var(index(size)) for size in shape]

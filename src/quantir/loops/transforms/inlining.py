@@ -13,7 +13,7 @@ from functools import partial
 from typing import NamedTuple
 
 from quantir.loops.expr import Expr
-from quantir.loops.graph import Graph, Stage, Stages, Statement, TiledStage
+from quantir.loops.graph import Compound, Graph, Stage, Stages, Statement, TiledStage
 from quantir.loops.index import Index, Var, extent, substitute
 from quantir.loops.node import Node, rewrite
 from quantir.loops.tensors import Load, Tensor
@@ -44,7 +44,8 @@ def inline_stages(graph: Graph) -> Graph:
             sites[load.tensor][inner] = max(chain, sites[load.tensor].get(inner, 0))
 
     for each in reversed(graph.statements):
-        if each.writes and not any(tensor in needed or sites[tensor] for tensor in each.writes):
+        is_read = any(tensor in needed or sites[tensor] for tensor in each.writes)
+        if each.writes and not is_read and not isinstance(each, Compound):  # Its sizes may be used.
             continue
         if not isinstance(each, Stage):
             needed.update(each.reads)

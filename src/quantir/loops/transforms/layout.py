@@ -7,11 +7,11 @@ that memory.
 
 from __future__ import annotations
 
-from collections.abc import Container, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 from quantir.loops.expr import Expr
-from quantir.loops.graph import Graph, Scalar, Stage, Statement, TiledStage, UnrolledStage
+from quantir.loops.graph import Compound, Graph, Scalar, Stage, Statement, TiledStage, UnrolledStage
 from quantir.loops.index import ONE, ZERO, Index, Var, linearize, substitute
 from quantir.loops.nests import Nest, Scatter, TiledNest
 from quantir.loops.node import N, Node, find, rewrite
@@ -20,18 +20,23 @@ from quantir.loops.tensors import Constant, Load, Tensor
 
 def assign_layouts(graph: Graph) -> Graph:
     """From stages to nests. Afterwards every load has one index, except those of a contraction's sums."""
-    layouts = _Layouts(set(graph.outputs))
-    return graph.with_statements(filter(None, map(layouts.assign, graph.statements)))
+    return _Layouts().assign_all(graph)
 
 
 class _Layouts:
-    def __init__(self, outputs: Container[Tensor]) -> None:
-        self._outputs = outputs
+    def __init__(self) -> None:
+        self._outputs: set[Tensor] = set()
         self._orders: dict[Tensor, Sequence[int]] = {}  # Outermost axis first. The default is row-major.
         self._aliases: dict[Tensor, tuple[Tensor, Index]] = {}
         self._sums: set[Tensor] = set()
 
+    def assign_all(self, graph: Graph) -> Graph:
+        self._outputs.update(graph.outputs)
+        return graph.with_statements(filter(None, map(self.assign, graph.statements)))
+
     def assign(self, statement: Statement) -> Statement | None:
+        if isinstance(statement, Compound):
+            return statement.map(self.assign_all)
         if isinstance(statement, Scalar):
             return replace(statement, expr=self._locate(statement.expr))
         if isinstance(statement, Scatter):

@@ -23,7 +23,7 @@ from quantir.backends.cpu.options import CpuOptions
 from quantir.loops.contractions import Contraction, match_contraction
 from quantir.loops.evaluate import evaluate, is_evaluable
 from quantir.loops.expr import Expr, Op, Reduce, const, is_const, is_float
-from quantir.loops.graph import Graph, Stage, Statement, TiledStage
+from quantir.loops.graph import Compound, Graph, Stage, Stages, Statement, TiledStage
 from quantir.loops.index import ZERO, Index, Var, extent, flatten, index, substitute, unflatten
 from quantir.loops.tensors import Constant, Load, Tensor
 from quantir.runtime import program
@@ -36,9 +36,17 @@ _LOOPS = "vector-loops"
 _FEW_ROWS = 96
 
 
-def plan_contractions(graph: Graph, target: Target, options: CpuOptions, report: Report) -> Graph:
+def plan_contractions(
+    graph: Graph, target: Target, options: CpuOptions, report: Report, outer: Stages | None = None
+) -> Graph:
+    """A region sees through the `outer` stages, such as those that decode its weights."""
     planner = _Planner(target, options)
+    planner.stages.update(outer or {})
     for statement in graph.statements:
+        if isinstance(statement, Compound):
+            statement = statement.map(
+                lambda each: plan_contractions(each, target, options, report, planner.stages)
+            )
         if not isinstance(statement, Stage):
             planner.statements.append(statement)
             continue

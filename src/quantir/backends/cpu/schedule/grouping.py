@@ -17,7 +17,7 @@ from collections.abc import Callable, Mapping
 
 from quantir.backends.cpu.legalize.rewrites import legalize
 from quantir.backends.cpu.schedule import nests
-from quantir.loops.graph import Graph, Scalar, Statement
+from quantir.loops.graph import Compound, Graph, Scalar, Statement
 from quantir.loops.index import ONE, Index, Var, extent, flatten, is_within, unflatten
 from quantir.loops.nests import LoopKernel, Nest, Scatter, TiledNest
 from quantir.loops.node import Node, find, rewrite
@@ -125,6 +125,8 @@ def form_kernels(graph: Graph, target: Target, threads: int) -> Graph:
     kernels: list[Statement] = []
     while pending:
         match statement := pending.popleft():
+            case Compound():
+                kernels.append(statement)
             case Scalar():
                 kernels.append(dataclasses.replace(statement, expr=legalize(statement.expr, target)))
             case Scatter():

@@ -12,12 +12,16 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 
 from quantir.backends.weights import aligned
-from quantir.loops.graph import Graph
-from quantir.loops.index import Index
+from quantir.loops.graph import Compound, Graph
+from quantir.loops.index import Index, Symbol, index
+from quantir.loops.regions import Loop
 from quantir.loops.tensors import Tensor
 
 _LARGE = 4 << 20
 """A buffer of this many bytes leaves a core's caches anyway."""
+
+_ANY = index(Symbol("any"))
+"""The size of a variable's slot, which other variables may take over whatever their sizes."""
 
 
 @dataclass(frozen=True)
@@ -37,23 +41,51 @@ class MemoryPlan:
     arena_offsets: dict[Tensor, int] = field(default_factory=dict)
     slot_count: int = 1
     slots: dict[Tensor, int] = field(default_factory=dict)
+    variables: dict[Tensor, list[int]] = field(default_factory=dict)
+    """The slots of each variable. One that a loop replaces has two: for its value, and for the next."""
 
 
 def plan_memory(graph: Graph, isolate: bool) -> MemoryPlan:
-    last_use = {tensor: number for number, each in enumerate(graph.statements) for tensor in each.reads}
-    plan, outputs = MemoryPlan(), set(graph.outputs)
-    dying: dict[int, list[Tensor]] = defaultdict(list)
-    free: list[_Block] = []
-    held: dict[Tensor, _Block] = {}
-    for number, statement in enumerate(graph.statements):
-        for tensor in statement.writes:
-            if tensor not in outputs:
-                block = held[tensor] = _take(free, tensor.bytes) or _add_block(plan, tensor.bytes, isolate)
-                (plan.arena_offsets if block.in_arena else plan.slots)[tensor] = block.place
-                dying[last_use.get(tensor, number)].append(tensor)
-        if not isolate:
-            free += [held[tensor] for tensor in dying.pop(number, ())]
-    return plan
+    planner = _Planner(isolate)
+    planner.place(graph)
+    return planner.plan
+
+
+class _Planner:
+    def __init__(self, isolate: bool) -> None:
+        self.plan, self._isolate = MemoryPlan(), isolate
+        self._free: list[_Block] = []
+
+    def place(self, graph: Graph) -> None:
+        """A graph's outputs belong to the caller, or to the statement that holds it."""
+        last_use = {tensor: number for number, each in enumerate(graph.statements) for tensor in each.reads}
+        outputs = set(graph.outputs)
+        dying: dict[int, list[_Block]] = defaultdict(list)
+        for number, statement in enumerate(graph.statements):
+            if isinstance(statement, Compound):
+                for tensor, blocks in zip(statement.variables, self._place_compound(statement), strict=True):
+                    dying[last_use.get(tensor, number)] += blocks
+            else:
+                for tensor in statement.writes:
+                    if tensor not in outputs:
+                        dying[last_use.get(tensor, number)].append(self._place_buffer(tensor))
+            if not self._isolate:
+                self._free += dying.pop(number, ())
+
+    def _place_buffer(self, tensor: Tensor) -> _Block:
+        block = _take(self._free, tensor.bytes) or _add_block(self.plan, tensor.bytes, self._isolate)
+        (self.plan.arena_offsets if block.in_arena else self.plan.slots)[tensor] = block.place
+        return block
+
+    def _place_compound(self, statement: Compound) -> list[list[_Block]]:
+        held = []
+        for number, tensor in enumerate(statement.variables):
+            count = 2 if isinstance(statement, Loop) and not statement.appends[number] else 1
+            held.append([_take(self._free, _ANY) or _add_block(self.plan, _ANY, True) for _ in range(count)])
+            self.plan.variables[tensor] = [block.place for block in held[-1]]
+        for region in statement.regions:
+            self.place(region)
+        return held
 
 
 def _take(free: list[_Block], size: Index) -> _Block | None:

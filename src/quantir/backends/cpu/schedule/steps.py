@@ -27,6 +27,11 @@ _STACK_FRAMES = 10_000
 """Expressions are walked recursively. Fusion bounds their depth, but not to Python's 1000 frames."""
 
 
+def _in_each_region(step: Callable[..., Graph], *arguments: object) -> Callable[[Graph], Graph]:
+    """For a step that moves nothing into or out of a branch or a loop."""
+    return lambda graph: graph.everywhere(lambda region: step(region, *arguments))
+
+
 def run_steps(
     graph: Graph, options: CpuOptions, report: Report = lambda _: None
 ) -> Iterator[tuple[str, Graph]]:
@@ -36,12 +41,12 @@ def run_steps(
     steps: list[tuple[str, Callable[[Graph], Graph], Form]] = [
         ("read", lambda graph: graph, STAGES),
         ("plan-contractions", lambda graph: plan_contractions(graph, target, options, report), STAGES),
-        ("split-reductions", split_whole_reductions, STAGES),
-        ("fuse-epilogues", fuse_epilogues, STAGES),
-        ("inline-stages", inline_stages, STAGES),
-        ("merge-contractions", lambda graph: merge_contractions(graph, target, threads), STAGES),
+        ("split-reductions", _in_each_region(split_whole_reductions), STAGES),
+        ("fuse-epilogues", _in_each_region(fuse_epilogues), STAGES),
+        ("inline-stages", _in_each_region(inline_stages), STAGES),
+        ("merge-contractions", _in_each_region(merge_contractions, target, threads), STAGES),
         ("assign-layouts", assign_layouts, NESTS),
-        ("form-kernels", lambda graph: form_kernels(graph, machine, threads), KERNELS),
+        ("form-kernels", _in_each_region(form_kernels, machine, threads), KERNELS),
     ]
     for name, step, form in steps:
         graph = step(graph)

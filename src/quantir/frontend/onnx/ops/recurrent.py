@@ -1,4 +1,4 @@
-"""RNN, GRU, LSTM and ONNX Runtime's DynamicQuantizeLSTM, unrolled over a sequence of fixed length."""
+"""RNN, GRU, LSTM and ONNX Runtime's DynamicQuantizeLSTM."""
 
 from __future__ import annotations
 
@@ -11,16 +11,12 @@ from quantir.errors import InvalidModelError
 from quantir.frontend.calls import Call, OnnxBuilder, Operator
 from quantir.frontend.onnx.ops.movement import require_shape
 from quantir.frontend.onnx.ops.qoperators import dynamic_matmul
-from quantir.frontend.onnx.ops.unsupported import record_refusal
 from quantir.graph import Value
 from quantir.graph.contractions import add_bias, matmul
-from quantir.graph.movement import along, move_axis, select, split, stack
-from quantir.graph.recurrent import Activation, lstm_cell
+from quantir.graph.movement import move_axis, select, split, stack
+from quantir.graph.recurrent import Activation, lstm_cell, sweep
 from quantir.graph.reductions import require_all
 from quantir.shape_library.symbolic import Extent
-
-MAX_LENGTH = 256
-
 
 _DIRECTIONS = {"forward": (False,), "reverse": (True,), "bidirectional": (False, True)}
 _X, _W, _R, _BIAS, _LENGTHS, _HIDDEN, _CELL, _PEEPHOLES = range(8)
@@ -109,21 +105,23 @@ def _rnn(g: OnnxBuilder, d: _Direction, x: Value) -> Cell:
 
 def _gru(g: OnnxBuilder, d: _Direction, x: Value) -> Cell:
     sizes, (input_bias, bias) = [2 * d.size, d.size], d.biases(3)
-    weights = split(g, select(g, d.call[_R], 0, d.index), 0, sizes)
-    biases = split(g, bias, 0, sizes) if bias else [None, None]
+    is_linear = d.call.get("linear_before_reset", 0)
+    weight = select(g, d.call[_R], 0, d.index)
+    weights, biases = split(g, weight, 0, sizes), split(g, bias, 0, sizes) if bias else [None, None]
 
-    def recur(part: int, rows: Value) -> Value:
-        return add_bias(g, matmul(g, rows, weights[part], transpose_rhs=True), biases[part])
+    def recur(rows: Value, weight: Value, bias: Value | None) -> Value:
+        return add_bias(g, matmul(g, rows, weight, transpose_rhs=True), bias)
 
     def step(inputs: Value, hidden: Value) -> list[Value]:
         gates, candidate = split(g, inputs, 1, sizes)
-        keep, reset = split(g, d.gate(0, gates + recur(0, hidden)), 1, [d.size] * 2)
-        if d.call.get("linear_before_reset", 0):
-            recalled = reset * recur(1, hidden)
-        else:
-            recalled = recur(1, reset * hidden)
-        candidate = d.gate(1, candidate + recalled)
-        return [(1 - keep) * candidate + keep * hidden]
+        parts = (
+            split(g, recur(hidden, weight, bias), 1, sizes)
+            if is_linear
+            else [recur(hidden, weights[0], biases[0])]
+        )
+        keep, reset = split(g, d.gate(0, gates + parts[0]), 1, [d.size] * 2)
+        recalled = reset * parts[1] if is_linear else recur(reset * hidden, weights[1], biases[1])
+        return [(1 - keep) * d.gate(1, candidate + recalled) + keep * hidden]
 
     return add_bias(g, d.projection(_W)(x), input_bias), step
 
@@ -156,25 +154,13 @@ _KINDS = {
 }
 
 
-def _unroll(g: OnnxBuilder, kind: _Kind, d: _Direction, x: Value, times: Sequence[int]) -> list[Value]:
-    """All hidden states, and the last of each state, for `x` of [sequence, batch, features].
-
-    Past a sequence's length its outputs are 0, and so are the last states of an empty one.
-    """
-    (inputs, step), lengths = kind.cell(g, d, x), d.call.optional(_LENGTHS)
-    zeros = g.broadcast(g.constant(0, x.dtype), [x.shape[1], d.size])
-    states, outputs = [d.own(position, d.call.get("layout", 0)) or zeros for position in kind.states], {}
-
-    def while_running(time: int, value: Value, otherwise: Value | int) -> Value:
-        if lengths is None:
-            return value
-        return g.where(along(g, time < lengths, 0, 2), value, otherwise)
-
-    for time in times:
-        following = step(select(g, inputs, 0, time), *states)
-        outputs[time] = while_running(time, following[0], 0)
-        states = [while_running(time, new, old) for new, old in zip(following, states, strict=True)]
-    return [stack(g, [outputs[t] for t in sorted(times)], 0), *(while_running(0, s, 0) for s in states)]
+def _sweep(g: OnnxBuilder, kind: _Kind, d: _Direction, x: Value, backwards: bool) -> list[Value]:
+    (inputs, step), shape = kind.cell(g, d, x), [x.shape[1], d.size]
+    given = [d.own(position, d.call.get("layout", 0)) for position in kind.states]
+    states = [
+        g.reshape(each, shape) if each else g.broadcast(g.constant(0, x.dtype), shape) for each in given
+    ]
+    return sweep(g, inputs, states, step, backwards, d.call.optional(_LENGTHS))
 
 
 def _check_inputs(g: OnnxBuilder, call: Call, kind: _Kind, length: Extent, state: Sequence[Extent]) -> None:
@@ -196,17 +182,12 @@ def _recurrent(g: OnnxBuilder, call: Call) -> list[Value]:
     length, batch, _ = x.shape
     size = call.get("hidden_size") or call[_R].shape[2 if call.op in _KINDS else 1]
     state = (len(directions), batch, size)
-    if isinstance(length, int) and 0 < length <= MAX_LENGTH:
-        _check_inputs(g, call, kind, length, state)
-        activations, runs = _activations(g, call, [*kind.activations] * len(directions)), []
-        for index, reverse in enumerate(directions):
-            direction = _Direction(g, call, index, size, [next(activations) for _ in kind.activations])
-            runs.append(_unroll(g, kind, direction, x, range(length)[:: -1 if reverse else 1]))
-        results = [stack(g, each, -3) for each in zip(*runs, strict=True)]
-    else:
-        results = [g.unknown(x.dtype, shape) for shape in ((length, *state), *[state] * len(kind.states))]
-        reason = f"its sequence length is {length}, not a fixed one up to {MAX_LENGTH}. Give example inputs."
-        record_refusal(g, call, results, reason)
+    _check_inputs(g, call, kind, length, state)
+    activations, runs = _activations(g, call, [*kind.activations] * len(directions)), []
+    for index, backwards in enumerate(directions):
+        direction = _Direction(g, call, index, size, [next(activations) for _ in kind.activations])
+        runs.append(_sweep(g, kind, direction, x, backwards))
+    results = [stack(g, each, -3) for each in zip(*runs, strict=True)]
     return [move_axis(g, result, -2, 0) if layout else result for result in results]
 
 

@@ -10,6 +10,7 @@ from onnx import helper, numpy_helper
 
 from quantir.errors import ShapeError, UnsupportedError
 from quantir.frontend.calls import Call, OnnxBuilder
+from quantir.frontend.onnx.subgraphs import Subgraph
 from quantir.frontend.onnx.tensors import dtype_of
 from quantir.graph import Value
 from quantir.shape_library.symbolic import Extent, at_most
@@ -36,6 +37,8 @@ def node_proto(call: Call, schema: Schema) -> onnx.NodeProto:
     for name, value in call.attributes.items():
         if isinstance(value, Value):
             value = numpy_helper.from_array(value.contents())
+        elif isinstance(value, Subgraph):
+            value = value.graph
         node.attribute.append(helper.make_attribute(name, value, attr_type=int(schema.attributes[name].type)))
     return node
 
@@ -60,7 +63,7 @@ def record_refusal(g: OnnxBuilder, call: Call, results: Sequence[Value], reason:
 
 def refuse(g: OnnxBuilder, call: Call, reason: str) -> list[Value]:
     """`record_refusal`, for results of the types that the standard gives them."""
-    if any(isinstance(value, list) for value in call.inputs):
+    if not all(isinstance(value, Value | None) for value in call.inputs):
         raise UnsupportedError(reason)
     schema = onnx.defs.get_schema(call.op, call.opset)
     node = node_proto(call, schema)
