@@ -26,7 +26,7 @@ from quantir.ir.types import dtype_of, element_type, shape_of, tensor_type
 from quantir.shape_library.movement import reshape_groups
 from quantir.shape_library.symbolic import Apply, Atom, Extent, Size, Symbol, at_most, product
 
-_WITHOUT_IR_TYPE = ("object", "complex64", "complex128", "float8_e8m0fnu", "float6_e2m3fn", "float6_e3m2fn")
+_WITHOUT_IR_TYPE = ("object", "complex64", "complex128", "float6_e2m3fn", "float6_e3m2fn")
 
 
 def type_of(value: Value, what: str = "its result") -> ir.RankedTensorType:
