@@ -96,6 +96,24 @@ def finish_output(output: Any, spec: TensorSpec, as_torch: bool) -> Tensor:
     return to_torch(output) if as_torch else output
 
 
+def to_pairs(value: Any, name: str, dtype: str) -> Tensor:
+    """A complex input as the real tensor that the code reads, which has a last axis of 2."""
+    is_tensor = is_torch(value) or isinstance(value, np.ndarray | np.generic)
+    if (found := dtype_name(value) if is_tensor else type(value).__name__) != dtype:
+        raise InputError(f"Input `{name}` is {found}, but the model was compiled for a tensor of {dtype}.")
+    if is_torch(value):
+        return sys.modules["torch"].view_as_real(value.resolve_conj())
+    return np.asarray(value)[..., None].view(value.real.dtype)
+
+
+def from_pairs(pairs: Tensor) -> Tensor:
+    """The inverse of `to_pairs`. NumPy has no complex32, so it gets complex64."""
+    if is_torch(pairs):
+        return sys.modules["torch"].view_as_complex(pairs)
+    pairs = pairs.astype(np.promote_types(pairs.dtype, np.float32), copy=False)
+    return pairs.view(np.promote_types(pairs.dtype, np.complex64))[..., 0]
+
+
 def _check_torch(tensor: Tensor, spec: TensorSpec) -> Tensor:
     if tensor.dtype is not _torch_dtype(spec.dtype):
         raise _wrong_dtype(tensor, spec)

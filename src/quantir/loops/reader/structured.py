@@ -9,7 +9,7 @@ from torch_mlir import ir
 
 from quantir.loops.combiners import COMBINERS
 from quantir.loops.expr import Carried, Const, Expr, Fold, Op, Reduce, at_least, equal, value_of
-from quantir.loops.graph import Origin, Stage
+from quantir.loops.graph import Origin, Stage, UnrolledStage
 from quantir.loops.index import ONE, Index, Var, extent, index
 from quantir.loops.node import find
 from quantir.loops.reader.scalars import read_affine
@@ -81,6 +81,9 @@ def _generic(reader: Reader, op: ir.OpView) -> list[Tensor]:
         hint = op.attributes["quantir.contraction"]
         origin = Origin(hint["op"].value, hint["why"].value if "why" in hint else "")
         stages[0] = dataclasses.replace(stages[0], origin=origin)
+    if "quantir.unrolled" in op.attributes:
+        unrolled = tuple(loops[position] for position in op.attributes["quantir.unrolled"])
+        stages[0] = UnrolledStage.of(axes[0], values[0], reader.node, stored=True, unrolled=unrolled)
     return [reader.add(stage) for stage in stages]
 
 
