@@ -23,7 +23,8 @@ from quantir.torch_internals import OpOverload
 
 aten = torch.ops.aten
 
-OPS = (aten.as_strided.default, aten.as_strided_copy.default, aten.as_strided_scatter.default)
+_RESIZES = (aten.resize.default, aten.resize_as.default)
+OPS = (aten.as_strided.default, aten.as_strided_copy.default, aten.as_strided_scatter.default, *_RESIZES)
 
 
 def rebased(node: Node, arguments: Sequence[Any], values: Mapping[Node, Any], symbols: Symbols) -> list[Any]:
@@ -33,8 +34,11 @@ def rebased(node: Node, arguments: Sequence[Any], values: Mapping[Node, Any], sy
     example, owner = source.meta["val"], _owner(source)
     whole = owner.meta["val"]
     order = sorted(range(whole.ndim), key=lambda axis: -optimization_hint(whole.stride(axis)))
-    if node.target is aten.as_strided_scatter.default and not (owner is source and whole.is_contiguous()):
+    takes_all = node.target in (aten.as_strided_scatter.default, *_RESIZES)
+    if takes_all and not (owner is source and whole.is_contiguous()):
         raise UnsupportedError("its input is a view or is not contiguous; clone that input first")
+    if node.target in _RESIZES:
+        return list(arguments)
     if not _fills_storage(whole, order) or whole.dtype != example.dtype:
         raise UnsupportedError("its input is a part of a larger storage; clone that input first")
     offset = symbols.adopt(example.storage_offset()) if offset is None else offset

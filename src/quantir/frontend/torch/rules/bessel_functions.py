@@ -1,4 +1,4 @@
-"""The modified Bessel functions of the first kind, of which Kaiser windows and von Mises densities are made."""
+"""The modified Bessel functions of the first kind, as in Kaiser windows and von Mises densities."""
 
 from __future__ import annotations
 
