@@ -10,7 +10,7 @@ from collections.abc import Sequence
 
 from quantir.loops.expr import Expr, at_least, const, guard
 from quantir.loops.graph import Stage
-from quantir.loops.index import Index, Var, index, substitute
+from quantir.loops.index import Index, Var, flatten, index, substitute
 from quantir.loops.node import find, rewrite
 from quantir.loops.tensors import Load
 
@@ -34,10 +34,17 @@ def stage_lhs(side: Expr, inner: Var, group: int, node: str) -> tuple[Stage, tup
 def _along_operand(side: Expr, inner: Var) -> tuple[list[Var], list[Index], Expr] | None:
     """Take the axes of the tensor that `side` reads, so that overlapping windows share their elements."""
     main = max(find(Load, side), key=lambda load: len(load.vars), default=None)
-    if main is None or [at.atom for at in main.indices if inner in at.vars] != [inner]:
+    channels = [at for at in main.indices if inner in at.vars] if main else []
+    if main is None or len(channels) != 1:
+        return None
+    group = (channels[0] // inner.size).atom  # In a grouped convolution, the channel is made of two loops.
+    digits = [group, inner] if isinstance(group, Var) else [inner]
+    if channels[0] is not flatten(digits):
         return None
     windows = {at: Var(size) for at, size in zip(main.indices, main.tensor.shape, strict=True) if at.vars}
+    del windows[channels[0]]
     axes = {at: at.atom if isinstance(at.atom, Var) else var for at, var in windows.items()}
+    axes |= {index(var): var for var in digits}
     moved = main.tensor[[axes.get(at, at) for at in main.indices]]
     element = rewrite(side, lambda node: moved if node is main else None)
     if not element.vars <= set(axes.values()):

@@ -83,7 +83,7 @@ def choose_tile(
     def fits(tile: Tile) -> bool:
         if grouped and rows == 1 and not tile.has_room_to_scale(target):
             return False
-        operands = min(tile.rows, tile.vectors) + 1
+        operands = (tile.vectors if tile.rows > 1 else 1) + 1  # Weights stay in registers for all rows.
         return tile.rows * tile.vectors + operands + kernel.spare_registers <= target.vector_registers
 
     def cost(tile: Tile) -> float:
