@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import quantir
-from e2e_tests.onnx_builders import Dynamic, Fixed, i32, randn, reference, runtime, use
-from test.frontend.onnx.oracles import assert_like, assert_rejected, compiled_results
+from e2e_tests.onnx_builders import Dynamic, Fixed, i32, randn, reference, runtime, side_by_side, use
+from test.frontend.onnx.oracles import assert_like, assert_rejected
 
 GATES = {"RNN": 1, "GRU": 3, "LSTM": 4}
 OWN = {"RNN": {}, "GRU": {"linear_before_reset": 1}, "LSTM": {"input_forget": 1}}
@@ -55,8 +55,13 @@ def test_a_sequence_cannot_be_longer_than_the_input():
     assert_rejected(recurrent("GRU", i32([1, 3, 1])), "sequence_lens must be from 0 to 2")
 
 
-def test_a_symbolic_length_is_refused():
-    with pytest.raises(
-        quantir.UnsupportedError, match=r"\(RNN\): its sequence length .* Give example inputs"
-    ):
-        compiled_results(recurrent("RNN", x=Dynamic(randn(2, 3, 5), (0,))))
+@pytest.mark.parametrize("op", GATES)
+def test_the_length_may_be_symbolic(op):
+    x = Dynamic(randn(9, 3, 5), (0, 1))
+    assert_like(runtime, recurrent(op, i32([9, 0, 4]), initial=True, x=x, direction="bidirectional"))
+
+
+def test_the_ir_does_not_grow_with_the_length():
+    models = [side_by_side([recurrent("LSTM", x=randn(steps, 3, 5))], 21)[0] for steps in (2, 5000)]
+    short, long = (str(quantir.lower(model, to="linalg")).count("\n") for model in models)
+    assert short == long

@@ -54,7 +54,6 @@ def _count(m, x):
         (lambda: Fn(lambda m, x: x.mul_(2)), "writes to the input"),
         (lambda: Fn(_count, total=torch.zeros(())), "keeps no state"),
         (lambda: Fn(lambda m, x: x if x.sum() > 0 else -x), r"test_refusals\.py:\d+.*torch\.cond"),
-        (lambda: ao.quantize_dynamic(nn.Sequential(nn.LSTM(4, 4))), "quantized LSTM"),
     ],
 )
 def test_what_is_not_supported_says_what_to_do(make, message):

@@ -52,7 +52,7 @@ def reaching_into_composites(program: ExportedProgram, kept: Container[str]) -> 
 
     `run_decompositions` opens them only later, unless they have an autograd kernel. `kept` ones stay whole.
     """
-    opened_anyway = (*CAST_INSIDE, aten.lstm.input)
+    opened_anyway = (*CAST_INSIDE, aten.lstm.input, aten.gru.input, aten.rnn_tanh.input, aten.rnn_relu.input)
     return torch_internals.decomposing_at_autograd(
         op
         for op in (torch.export.default_decompositions() if _affects(program) else ())

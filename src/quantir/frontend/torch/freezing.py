@@ -14,7 +14,7 @@ import torch
 from torch import nn
 
 from quantir.errors import UnsupportedError
-from quantir.frontend.torch import legacy
+from quantir.frontend.torch import legacy, recurrent
 from quantir.frontend.torch.rules.fake_quantize import FREEZE_ADVICE
 from quantir.tables import format_names
 from quantir.torch_internals import copy_members, is_initialized, torchao_code_range
@@ -107,6 +107,8 @@ def _copy(module: nn.Module, copies: dict[int, nn.Module]) -> nn.Module:
         _freeze(copy)
     elif _derives_from(module, "IntxFakeQuantizer"):
         state["forward"] = types.MethodType(_intx_forward, copy)
+    elif isinstance(module, nn.RNNBase):
+        state["forward"] = recurrent.as_one_op(copy.forward)
     copies[id(module)] = legacy.adapted(copy)
     return copies[id(module)]
 

@@ -20,6 +20,7 @@ from torch.ao.nn import quantized as nnq
 
 from quantir.errors import UnsupportedError
 from quantir.frontend.torch.legacy_tensors import Quantized, quantize_per_tensor, requantize
+from quantir.frontend.torch.recurrent import quantized_by_its_range, recurrent
 from quantir.torch_internals import is_quantized_op
 
 
@@ -32,18 +33,15 @@ class _Quantize(nn.Module):
         return quantize_per_tensor(x, *self.result)
 
 
-class _Layer(nn.Module):
-    """A linear, convolution or embedding layer with its weight unpacked."""
+class _Weight(nn.Module):
+    """A weight that has been unpacked: codes with their parameters, or float16."""
 
     codes: Tensor
     scales: Tensor | None
     zero_points: Tensor
-    bias: Tensor | None
 
-    def __init__(self, module: Any) -> None:
+    def __init__(self, weight: Tensor) -> None:
         super().__init__()
-        weight = module.weight()
-        self.register_buffer("bias", module.bias() if hasattr(module, "bias") else None)
         if not weight.is_quantized:
             codes, scales, zero_points, self.axis = weight.half(), None, None, 0
         elif weight.qscheme() == torch.per_tensor_affine:
@@ -56,11 +54,6 @@ class _Layer(nn.Module):
             scales, zero_points = weight.q_per_channel_scales().float(), weight.q_per_channel_zero_points()
         for name, tensor in (("codes", codes), ("scales", scales), ("zero_points", zero_points)):
             self.register_buffer(name, tensor)
-        self.apply_weight = _float_form(module)
-        self.is_convolution = hasattr(module, "kernel_size")
-        self.is_dynamic = ".dynamic" in type(module).__module__
-        self.has_relu = type(module).__name__.rstrip("123d").endswith("ReLU")
-        self.result: tuple[Any, Any] = getattr(module, "scale", None), getattr(module, "zero_point", None)
 
     def weight(self) -> Tensor:
         if self.scales is None:
@@ -70,10 +63,25 @@ class _Layer(nn.Module):
             self.codes, self.scales, self.zero_points, self.axis, limits.min, limits.max, self.codes.dtype
         )
 
+
+class _Layer(_Weight):
+    """A linear, convolution or embedding layer."""
+
+    bias: Tensor | None
+
+    def __init__(self, module: Any) -> None:
+        super().__init__(module.weight())
+        self.register_buffer("bias", module.bias() if hasattr(module, "bias") else None)
+        self.apply_weight = _float_form(module)
+        self.is_convolution = hasattr(module, "kernel_size")
+        self.is_dynamic = ".dynamic" in type(module).__module__
+        self.has_relu = type(module).__name__.rstrip("123d").endswith("ReLU")
+        self.result: tuple[Any, Any] = getattr(module, "scale", None), getattr(module, "zero_point", None)
+
     def forward(self, x: Any) -> Any:
         value = x.value if isinstance(x, Quantized) else x
         if self.is_dynamic and self.scales is not None:
-            value = _quantized_by_its_range(value)
+            value = quantized_by_its_range(value, _highest_code())
         value = self.apply_weight(value, self.weight(), self.bias)
         value = value.relu() if self.has_relu else value
         if not isinstance(x, Quantized):
@@ -81,11 +89,50 @@ class _Layer(nn.Module):
         return requantize(value, *self.result, x.dtype, channels_last=self.is_convolution)
 
 
-def _quantized_by_its_range(x: Tensor) -> Tensor:
-    """The x86 engines use seven bits, so that their own kernels do not saturate."""
-    ops, high = torch.ops.quantized_decomposed, 255 if torch.backends.quantized.engine == "qnnpack" else 127
-    parameters = (*ops.choose_qparams.tensor(x, 0, high, 6.1e-5, torch.uint8), 0, 255, torch.uint8)
-    return ops.dequantize_per_tensor.tensor(ops.quantize_per_tensor.tensor(x, *parameters), *parameters)
+class _Recurrent(nn.Module):
+    """A dynamically quantized LSTM or GRU, or one of the cells, which takes a single step."""
+
+    def __init__(self, module: Any) -> None:
+        super().__init__()
+        vars(self).update({name: each for name, each in vars(module).items() if not name.startswith("_")})
+        name, weights = type(module).__name__, module.get_weight()
+        self.kind, self.is_cell = name.removesuffix("Cell").lower(), name.endswith("Cell")
+        self.kind += f"_{module.nonlinearity}" if self.kind == "rnn" else ""
+        self.weights = nn.ModuleList(map(_Weight, weights.values()))
+        for number, (weight, bias) in enumerate(
+            zip(weights.values(), module.get_bias().values(), strict=True)
+        ):
+            self.weights[number].register_buffer("bias", torch.zeros(len(weight)) if bias is None else bias)
+        is_quantized = next(iter(weights.values())).is_quantized
+        self.highest_code = (255 if self.is_cell else _highest_code()) if is_quantized else 0
+
+    def forward(self, input: Tensor, hx: Any = None) -> Any:
+        if not isinstance(input, Tensor):
+            raise UnsupportedError(
+                "A quantized recurrent layer takes a tensor. Pad the sequences, and do not pack them."
+            )
+        bidirectional, batch_first = (getattr(self, name, False) for name in ("bidirectional", "batch_first"))
+        x, parts = input[None] if self.is_cell else input, list(self.weights)
+        if hx is None:
+            zeros = x.new_zeros(len(parts) // 2, x.shape[not batch_first], parts[1].codes.shape[1])
+            states = [zeros] * (1 + (self.kind == "lstm"))
+        else:
+            states = [
+                state[None] if self.is_cell else state for state in (hx if self.kind == "lstm" else [hx])
+            ]
+        pairs = zip(parts[::2], parts[1::2], strict=True)
+        weights = [each for a, b in pairs for each in (a.weight(), b.weight(), a.bias, b.bias)]
+        outputs, *last = recurrent(
+            x, states, weights, self.kind, True, bidirectional, batch_first, self.highest_code
+        )
+        last = [state[0] if self.is_cell else state for state in last]
+        state = tuple(last) if self.kind == "lstm" else last[0]
+        return state if self.is_cell else (outputs, state)
+
+
+def _highest_code() -> int:
+    """The x86 engines quantize activations to seven bits, so that their own kernels do not saturate."""
+    return 255 if torch.backends.quantized.engine == "qnnpack" else 127
 
 
 def _float_form(module: Any) -> Callable[..., Tensor]:
@@ -106,6 +153,7 @@ def _float_form(module: Any) -> Callable[..., Tensor]:
 _LAYERS = {
     f"{kind}{rank}" for kind in ("Conv", "ConvReLU", "ConvTranspose") for rank in ("1d", "2d", "3d")
 } | {"Linear", "LinearReLU", "Embedding"}
+_RECURRENT = {"LSTM", "GRU", "LSTMCell", "GRUCell", "RNNCell"}
 
 
 def _is_converted(module: nn.Module) -> bool:
@@ -121,6 +169,8 @@ def replacement(module: nn.Module) -> nn.Module | None:
     cls = type(module)
     if isinstance(module, nnq.Quantize):
         return _Quantize(module)
+    if _is_converted(module) and cls.__name__ in _RECURRENT and ".dynamic" in cls.__module__:
+        return _Recurrent(module)
     if not _is_converted(module) or not any("_packed_params" in n or "_all_weight" in n for n in dir(module)):
         return None
     if cls.__name__ not in _LAYERS or getattr(module, "dtype", None) == torch.quint4x2:

@@ -10,7 +10,8 @@ from __future__ import annotations
 import functools
 import math
 import operator
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -124,6 +125,22 @@ class Symbols:
             if high is not None:
                 self._require(sympy.Le(symbol, high, evaluate=False))
 
+    def unbacked(self, extent: Extent) -> Size:
+        """A size for PyTorch's shape rules, of which they may assume only that it is not negative."""
+        if isinstance(extent, int):
+            return extent
+        with self.environment.ignore_fresh_unbacked_symbols():
+            size = self.environment.create_unbacked_symint()
+        self.environment.var_to_range[size.node.expr] = value_range(
+            0, self.environment.var_to_range[size.node.expr].upper
+        )
+        self._extents[size.node.expr] = extent
+        return size  # type: ignore[return-value]
+
+    def is_known(self, size: Size) -> bool:
+        """Whether `size` is in scope, and not one of a region that has ended."""
+        return isinstance(size, int) or size.node.expr.free_symbols <= self._extents.keys()
+
     def extent(self, size: Size | torch.SymInt) -> Extent:
         return size if isinstance(size, int) else self._extent(size.node.expr)
 
@@ -147,6 +164,15 @@ class Symbols:
                 self._require(
                     condition.xreplace({old: original_expression(own) for old, own in self._sizes.items()})
                 )
+
+    @contextmanager
+    def region(self) -> Iterator[None]:
+        """Sizes that are computed in a region end with it. PyTorch keeps its assumptions, so they are checked again."""
+        outer = dict(self._extents), self._checked
+        try:
+            yield
+        finally:
+            self._extents, self._checked = outer
 
     def check_new_guards(self) -> None:
         """Check what tracing has assumed about sizes since the last call."""

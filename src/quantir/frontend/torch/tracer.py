@@ -97,7 +97,7 @@ class Tracer(TorchDispatchMode):
         self._decomposing: set[OpOverload] = set()
         self._folds_weights = False
         self.autocast: torch.dtype | None = None
-        self.taken: Tensor | None = None  # Inside a branch of `torch.cond`, whether it is taken.
+        self._in_region = False
 
     # Making traced tensors.
 
@@ -161,6 +161,7 @@ class Tracer(TorchDispatchMode):
         """The tensor for the builder, with the sizes that PyTorch has for it by now."""
         facts, shape = self._of(tensor), tuple(map(self.symbols.extent, tensor.shape))
         if facts.value is None:
+            facts = replace(facts) if self._in_region else facts
             facts.value = self.g.broadcast(self._stored(facts), shape)
         if facts.value.shape == shape:
             return facts.value
@@ -187,13 +188,11 @@ class Tracer(TorchDispatchMode):
     def autocasting(self, dtype: torch.dtype | None) -> AbstractContextManager[None]:
         return self._setting("autocast", dtype)
 
-    def branch(self, condition: Tensor) -> AbstractContextManager[None]:
-        """A context whose results matter only if `condition` holds."""
-        return self._setting("taken", condition if self.taken is None else self.taken & condition)
-
-    def if_taken(self, operand: Tensor, harmless: int) -> Tensor:
-        """An operand that can fail its op, such as an index. It is `harmless` in a branch not taken."""
-        return operand if self.taken is None else torch.where(self.taken, operand, harmless)
+    @contextmanager
+    def region(self) -> Iterator[None]:
+        """A context for the body of a branch or a loop. Nothing that is built in it is used again after it."""
+        with self._setting("_in_region", True), self.symbols.region():
+            yield
 
     @contextmanager
     def _setting(self, name: str, value: Any) -> Iterator[None]:
@@ -317,7 +316,7 @@ class Tracer(TorchDispatchMode):
             try:
                 return map_tensors(self.constant, op(*args, **kwargs))
             except (IndexError, RuntimeError) as error:
-                if self.taken is not None or isinstance(error, NotImplementedError):
+                if self._in_region or isinstance(error, NotImplementedError):
                     return NotImplemented
                 raise InvalidModelError(f"eager mode rejects its constant operands: {error}") from error
 

@@ -17,10 +17,6 @@ from quantir.torch_internals import common_dtype
 rules = Rules("Division and powers")
 
 
-def _divisor(t: Tracer, y: Tensor) -> Tensor:
-    return y if t.fill(y) else t.if_taken(y, 1)
-
-
 @rules("aten.div.Tensor_mode", "aten.div.Scalar_mode", "aten.floor_divide", "aten.floor_divide.Scalar")
 def divide(t: Tracer, x: Any, y: Any, rounding_mode: str | None = "floor") -> Tensor:
     if rounding_mode is None:
@@ -30,7 +26,7 @@ def divide(t: Tracer, x: Any, y: Any, rounding_mode: str | None = "floor") -> Te
     if rounding_mode == "trunc":
         if dtype.is_floating_point:
             return (x / y).trunc()
-        return t.map("divide", x, _divisor(t, y))
+        return t.map("divide", x, y)
     rest = x.fmod(y)
     below = ((rest != 0) & ((rest < 0) != (y < 0))).to(dtype)
     if not dtype.is_floating_point:
@@ -42,7 +38,7 @@ def divide(t: Tracer, x: Any, y: Any, rounding_mode: str | None = "floor") -> Te
 def fmod(t: Tracer, x: Any, y: Any) -> Tensor:
     dtype = common_dtype(x, y)
     x, y = as_dtype(x, dtype), as_dtype(y, dtype)
-    return t.map("remainder", x, y if dtype.is_floating_point else _divisor(t, y))
+    return t.map("remainder", x, y)
 
 
 @rules("aten.remainder.Tensor", "aten.remainder.Scalar", "aten.remainder.Scalar_Tensor")

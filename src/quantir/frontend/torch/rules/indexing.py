@@ -34,7 +34,7 @@ def embedding(t: Tracer, table: Tensor, positions: Tensor, *_training_options: A
 def index_select(t: Tracer, x: Tensor, axis: int, positions: Tensor) -> Tensor:
     if not x.ndim:
         return x.reshape(1).index_select(0, positions).reshape(())
-    axis, positions = axis % x.ndim, t.if_taken(positions.reshape(-1).long(), 0)
+    axis, positions = axis % x.ndim, positions.reshape(-1).long()
     result = t.build(
         [*x.shape[:axis], *positions.shape, *x.shape[axis + 1 :]], movement.take, x, positions, axis
     )
@@ -45,7 +45,7 @@ def index_select(t: Tracer, x: Tensor, axis: int, positions: Tensor) -> Tensor:
 def gather(t: Tracer, x: Tensor, axis: int, positions: Tensor, _sparse_gradient: bool) -> Tensor:
     if not x.ndim or not positions.ndim or same(positions.numel(), 0):
         return x.reshape(-1).index_select(0, positions.reshape(-1)).reshape(positions.shape)
-    positions = t.if_taken(positions.long(), 0)
+    positions = positions.long()
     return _checked(
         t, t.build(positions.shape, movement.take_along, x, positions, axis % x.ndim), x, axis, positions
     )

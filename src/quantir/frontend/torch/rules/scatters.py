@@ -29,7 +29,7 @@ def scatter(t: Tracer, x: Tensor, axis: int, positions: Tensor, source: Tensor, 
         return scatter(t, x.reshape(-1), 0, positions.reshape(-1), source.reshape(-1), kind).reshape(x.shape)
     for i, size in enumerate(positions.shape):
         source = source.narrow(i, 0, size)
-    positions = t.if_taken(positions.long(), 0)
+    positions = positions.long()
     return t.build(x.shape, movement.put_along, x, source, positions, axis % x.ndim, _FUNCTIONS[kind])
 
 
