@@ -72,7 +72,7 @@ class Emitter:
     def loop(
         self, count: Extent | None, initial: Sequence[Value], test: Body, step: Body, results: Sequence[Value]
     ) -> None:
-        """Run `step` at most `count` times, while what `test` gives holds. The first result is the counter."""
+        """Run `step` at most `count` times, while `test` gives true. The first result is the counter."""
 
 
 class Sizes:

@@ -1,4 +1,4 @@
-"""If, Loop, Scan and sequences, against ONNX Runtime. Each model is compiled once, and called several times."""
+"""If, Loop, Scan and sequences, against ONNX Runtime. A model is compiled once, and called several times."""
 
 import os
 import signal
@@ -77,12 +77,13 @@ def test_loop_takes_its_trip_count_at_run_time_and_stacks_its_scan_output():
 
 def test_loop_stops_when_its_condition_turns_false_and_may_not_run_at_all():
     model = parse("""
-    g (float[n] x) => (float[n] y, int64 count) <float one = {1}, float half = {0.5}, int64 zero = {0}, int64 up = {1}>
-    {
+    g (float[n] x) => (float[n] y, int64 count)
+    <float one = {1}, float half = {0.5}, int64 zero = {0}, int64 up = {1}> {
         top = ReduceMax <keepdims = 0> (x)
         large = Greater(top, one)
         y, count = Loop("", large, x, zero) <
-            body = halve (int64 i, bool go, float[n] v, int64 k) => (bool more, float[n] smaller, int64 next) {
+            body = halve (int64 i, bool go, float[n] v, int64 k)
+                => (bool more, float[n] smaller, int64 next) {
                 smaller = Mul(v, half)
                 next = Add(k, up)
                 peak = ReduceMax <keepdims = 0> (smaller)
@@ -317,7 +318,10 @@ def test_a_quantized_matmul_in_a_loop_is_integer_and_its_weight_is_packed_ahead(
 _COUNTING = """
 g (int64 trips, float[n] x) => (float[n] y) {
     y = Loop(%s, "", x) <
-        body = b (int64 i, bool go, float[n] h) => (bool more, float[n] next) { more = Identity(go) next = Cos(h) }
+        body = b (int64 i, bool go, float[n] h) => (bool more, float[n] next) {
+            more = Identity(go)
+            next = Cos(h)
+        }
     >
 }"""
 

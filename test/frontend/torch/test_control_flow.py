@@ -97,8 +97,4 @@ def test_a_dynamically_quantized_layer(layer, dtype):
 @slow
 @pytest.mark.parametrize("cell", [nn.LSTMCell, nn.GRUCell, nn.RNNCell])
 def test_a_dynamically_quantized_cell(cell):
-    """Eager mode's kernel may saturate on 8-bit activations, unless the weights leave a bit free."""
-    model = nn.Sequential(seeded(cell(16, 16)))
-    for weight in (model[0].weight_ih, model[0].weight_hh):
-        weight.data[0, :2] = torch.tensor([4 * weight.abs().max().item(), 0])
-    assert_matches_eager(ao.quantize_dynamic(model), [(randn(3, 16),)])
+    assert_matches_eager(ao.quantize_dynamic(nn.Sequential(seeded(cell(16, 16)))), [(randn(3, 16),)])

@@ -104,7 +104,7 @@ class _Recurrent(nn.Module):
         ):
             self.weights[number].register_buffer("bias", torch.zeros(len(weight)) if bias is None else bias)
         is_quantized = next(iter(weights.values())).is_quantized
-        self.highest_code = (255 if self.is_cell else _highest_code()) if is_quantized else 0
+        self.highest_code = _highest_code() if is_quantized else 0
 
     def forward(self, input: Tensor, hx: Any = None) -> Any:
         if not isinstance(input, Tensor):

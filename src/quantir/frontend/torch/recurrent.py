@@ -122,7 +122,7 @@ def _shapes(x: Tensor, states: list[Tensor], _weights: Any, *options: Any) -> li
 
 
 class _AsOneOp(TorchFunctionMode):
-    """It leaves alone packed sequences, dropout, and calls under autocast, whose dtypes are PyTorch's to tell."""
+    """It leaves alone packed sequences, dropout, and autocast, under which only PyTorch knows the dtypes."""
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kind = getattr(function, "__name__", "")

@@ -167,7 +167,7 @@ class Symbols:
 
     @contextmanager
     def region(self) -> Iterator[None]:
-        """Sizes that are computed in a region end with it. PyTorch keeps its assumptions, so they are checked again."""
+        """A region's sizes end with it. PyTorch's assumptions do not, so they are checked again after it."""
         outer = dict(self._extents), self._checked
         try:
             yield

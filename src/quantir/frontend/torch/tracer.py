@@ -190,7 +190,7 @@ class Tracer(TorchDispatchMode):
 
     @contextmanager
     def region(self) -> Iterator[None]:
-        """A context for the body of a branch or a loop. Nothing that is built in it is used again after it."""
+        """A context for the body of a branch or a loop. Nothing that is built in it is used after it."""
         with self._setting("_in_region", True), self.symbols.region():
             yield
 

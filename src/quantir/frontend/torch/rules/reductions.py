@@ -11,7 +11,6 @@ from torch import Tensor
 
 from quantir.errors import UnsupportedError
 from quantir.frontend.torch.dtypes import compute_dtype
-from quantir.frontend.torch.rules.indexing import asserted
 from quantir.frontend.torch.rules.table import Rules
 from quantir.frontend.torch.symbols import Size
 from quantir.frontend.torch.tracer import Tracer
@@ -77,11 +76,8 @@ def extreme(op: OpOverload, t: Tracer, x: Tensor, axes: Axes = None, keep: bool 
     if not x.ndim:
         return x
     count = math.prod(x.shape[axis] for axis in _axes(x, axes))
-    result = _reduce(t, "maximum" if "max" in op.name() else "minimum", x, axes, keep)
-    if t.taken is None or isinstance(count, int):
-        t.symbols.require_elements(count)
-        return result
-    return result.masked_fill(~asserted(t, torch.scalar_tensor(count, dtype=torch.int64) > 0), 0)
+    t.symbols.require_elements(count)
+    return _reduce(t, "maximum" if "max" in op.name() else "minimum", x, axes, keep)
 
 
 @rules.each("argmax argmin")
