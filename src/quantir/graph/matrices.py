@@ -129,7 +129,7 @@ def _reflected(g: Builder, a: Value, column: Value, tau: Value, k: Extent) -> Va
 
 
 def householder(g: Builder, a: Value) -> list[Value]:
-    """The R of a QR factorization, with the vectors of Q's reflections below it, and a column of their tau."""
+    """The R of QR, with the vectors of Q's reflections below it, and a column of their factors tau."""
     rows, columns, count = _numbers(g, a, _ROWS), _numbers(g, a, _COLUMNS), minimum(*a.shape[1:])
 
     def reflect(k: Extent, a: Value, taus: Value) -> list[Value]:

@@ -80,7 +80,7 @@ def log_gamma(t: Tracer, x: Tensor) -> Tensor:
 def digamma(t: Tracer, x: Tensor) -> Tensor:
     x = as_real(x)
     wide = x.double()
-    y, rest = torch.where(wide < 0, 1 - wide, wide), wide - wide.round()
+    y, rest = torch.where(wide < 0, 1 - wide, wide), wide.frac()
     far = y + ASYMPTOTIC
     series = polynomial(1 / (far * far), [0, *(_bernoulli(k) / k for k in range(2, 2 * _TERMS + 1, 2))])
     positive = (
@@ -102,7 +102,9 @@ def _trigamma(x: Tensor) -> Tensor:
 def _zeta(s: Any, q: Tensor) -> Tensor:
     """For a negative q, and so a whole s, the terms below zero are the difference of two sums."""
     rest = q - q.floor()
-    above, below, beyond = _hurwitz(s, torch.stack([torch.where(q > 0, q, rest), 1 - rest, 1 - q])).unbind()
+    above, below, beyond = _hurwitz(
+        s, torch.stack([torch.where(q > 0, q, rest), q.ceil() - q, 1 - q])
+    ).unbind()
     return torch.where(q > 0, above, torch.where(rest == 0, math.inf, above + (-1) ** s * (below - beyond)))
 
 

@@ -135,15 +135,20 @@ def _symmetric(a: Tensor) -> Tensor:
     return a.tril() + a.tril(-1).mT
 
 
-@rules("aten._linalg_eigh")
-def eigenvalues(t: Tracer, a: Tensor, triangle: str, gives_vectors: bool) -> tuple[Tensor, Tensor]:
+@rules("aten.linalg_eigvalsh")
+def eigenvalues(t: Tracer, a: Tensor, triangle: str) -> Tensor:
     """Shifted so that none is negative, they are the singular values."""
-    if gives_vectors:
-        raise UnsupportedError("the signs of its eigenvectors would not be eager mode's")
     whole = _symmetric(a.mT if triangle.upper() == "U" else a).double()
     shift = torch.linalg.vector_norm(whole, dim=(-2, -1))[..., None]
     values = singular_values(t, whole + shift[..., None] * identity(*a.shape[-2:])) - shift
-    return values.flip(-1).to(a.dtype), a.new_zeros(0)
+    return values.flip(-1).to(a.dtype)
+
+
+@rules("aten._linalg_eigh")
+def eigh(t: Tracer, a: Tensor, triangle: str, gives_vectors: bool) -> tuple[Tensor, Tensor]:
+    if gives_vectors:
+        raise UnsupportedError("the signs of its eigenvectors would not be eager mode's")
+    return eigenvalues(t, a, triangle), a.new_zeros(0)
 
 
 @rules("aten.linalg_pinv.atol_rtol_tensor")
