@@ -24,6 +24,9 @@ Step: TypeAlias = Callable[..., Sequence[Value]]
 _Sizes: TypeAlias = "list[Extent | None]"
 """A shape, with None for each size that differs between branches or iterations."""
 
+_DEEPEST_GUESS = 5
+"""A loop inside this many others leaves all sizes open. A wrong guess builds all inner loops again."""
+
 
 class MismatchError(UnsupportedError):
     """A value would have two ranks or two dtypes."""
@@ -90,7 +93,8 @@ def loop(
     if count == 1 and condition is None:
         results = step(0, *initial)
         return [*results[: len(initial)], *(unsqueeze(g, row, [0]) for row in results[len(initial) :])]
-    shapes: list[_Sizes] = [list(x.shape) for x in initial]
+    guesses = len(g.iterations) < _DEEPEST_GUESS
+    shapes: list[_Sizes] = [[size if guesses else None for size in x.shape] for x in initial]
     while True:
         with g.emitter.new_region() as region:
             with g.inside(region):

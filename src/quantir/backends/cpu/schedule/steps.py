@@ -16,6 +16,7 @@ from quantir.loops.graph import Graph
 from quantir.loops.printer import print_graph
 from quantir.loops.reader import read_module
 from quantir.loops.transforms.epilogues import fuse_epilogues
+from quantir.loops.transforms.hoisting import hoist_invariants
 from quantir.loops.transforms.inlining import inline_stages
 from quantir.loops.transforms.layout import assign_layouts
 from quantir.loops.transforms.reductions import split_whole_reductions
@@ -28,7 +29,7 @@ _STACK_FRAMES = 10_000
 
 
 def _in_each_region(step: Callable[..., Graph], *arguments: object) -> Callable[[Graph], Graph]:
-    """For a step that moves nothing into or out of a branch or a loop."""
+    """For a step that needs to know nothing of what is outside a region."""
     return lambda graph: graph.everywhere(lambda region: step(region, *arguments))
 
 
@@ -45,6 +46,7 @@ def run_steps(
         ("fuse-epilogues", _in_each_region(fuse_epilogues), STAGES),
         ("inline-stages", _in_each_region(inline_stages), STAGES),
         ("merge-contractions", _in_each_region(merge_contractions, target, threads), STAGES),
+        ("hoist-invariants", _in_each_region(hoist_invariants), STAGES),
         ("assign-layouts", assign_layouts, NESTS),
         ("form-kernels", _in_each_region(form_kernels, machine, threads), KERNELS),
     ]
