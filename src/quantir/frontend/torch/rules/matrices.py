@@ -188,9 +188,10 @@ def inverse(t: Tracer, a: Tensor, checks: bool) -> tuple[Tensor, Tensor]:
     return lu_solve(t, packed, pivots, identity(*a.shape[-2:]), True, False).to(a.dtype), info
 
 
-@rules.by_keyword("aten.linalg_det")
-def determinant(t: Tracer, x: Tensor) -> Tensor:
-    return t.build(x.shape[:-2], matrices.determinant, x)
+@rules("aten._linalg_det")
+def determinant(t: Tracer, a: Tensor) -> tuple[Tensor, None, None]:
+    """The other results serve only training."""
+    return t.build(a.shape[:-2], matrices.determinant, a), None, None
 
 
 @rules("aten._linalg_slogdet")
