@@ -221,7 +221,7 @@ class _Importer:
                 raise UnsupportedError("Quantir has no rule for it")
             if autocast.is_for_another_device(node) and not self.is_functional:
                 raise ImpureError
-            return REGIONS[target.name()](self.tracer, self._walk, *args)
+            return REGIONS[target.name()](self.tracer, self._walk, *args, **kwargs)
         if not isinstance(target, OpOverload):  # Arithmetic on sizes, or the choice of one result.
             assert callable(target)
             if target is torch.sym_ite and isinstance(args[0], Tensor):

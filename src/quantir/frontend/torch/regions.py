@@ -114,6 +114,12 @@ def _map(t: Tracer, walk: Walk, body: GraphModule, inputs: Any, fixed: Any) -> A
     return _scan(t, walk, body, [], inputs, fixed)
 
 
+def _with_effects(t: Tracer, walk: Walk, _token: Any, op: Any, *arguments: Any, **keywords: Any) -> Any:
+    """A token only keeps an op such as a check in order, as the walk does anyway."""
+    results = t.call(op, arguments, keywords)
+    return [torch.zeros(0), *(results if isinstance(results, tuple) else [results])]
+
+
 REGIONS: dict[str, Callable[..., Any]] = {
     "wrap_with_set_grad_enabled": _gradient_mode,
     "wrap_with_autocast": _autocast,
@@ -121,4 +127,5 @@ REGIONS: dict[str, Callable[..., Any]] = {
     "while_loop": _while_loop,
     "scan": _scan,
     "map_impl": _map,
+    "with_effects": _with_effects,
 }
