@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
 from quantir.errors import Error, InvalidModelError, ShapeError, UnsupportedError
+from quantir.frontend.refusals import Blocker, Refusal, refusals_in, typed
 from quantir.graph import Builder, Value
 from quantir.graph.sizes import Emitter
 
@@ -50,7 +51,7 @@ class Call:
     def operand(self, index: int) -> Any:
         """An input that may be a tensor, a sequence or None."""
         self._read.add(index)
-        return self.inputs[index] if index < len(self.inputs) else None
+        return typed(self.inputs[index]) if index < len(self.inputs) else None
 
     def get(self, name: str, default: Any = None) -> Any:
         self._read.add(name)
@@ -89,13 +90,13 @@ class Call:
 class OnnxBuilder(Builder):
     """The graph's builder, which also knows ONNX's operators and the current node.
 
-    What cannot be compiled is an error only if the model's outputs or its checks need it.
+    What cannot be compiled is an error only if the model's outputs need it.
     """
 
     def __init__(self, translate: Callable[[Call], Sequence[Any]], emitter: Emitter | None) -> None:
         super().__init__(emitter)
         self.translate = translate
-        self._node = ""
+        self._node = self._op = ""
 
     def op(self, name: str, *inputs: Value | float | None, **attributes: Any) -> Value:
         """A standard operator's first result. A number takes the dtype of the last tensor input."""
@@ -109,20 +110,44 @@ class OnnxBuilder(Builder):
         try:
             yield
         except UnsupportedError as error:
-            self.refuse(results, str(error))
+            self.refuse(results, error.args[0])
 
-    def refuse(self, results: Sequence[Value], reason: str) -> None:
+    def refuse(self, results: Sequence[Value], reason: str | Refusal) -> None:
         for result in results:
-            result.refusal = self._blamed(reason)
+            result.refusal = self._refusal(reason)
+
+    def attempt(
+        self, translate: Callable[[], Sequence[Any]], needs: Callable[[], Sequence[Any]]
+    ) -> Sequence[Any] | Refusal:
+        """The results of the current node, or why it has none. `needs` gives the values that it has read.
+
+        A refused result also gets their refusals. A refused input's type may be wrong or unknown,
+        so the node is not blamed for failing on one.
+        """
+        try:
+            results = translate()
+        except UnsupportedError as error:
+            return Refusal(causes=(*refusals_in(needs()), self._refusal(error.args[0])))
+        except (InvalidModelError, *_MALFORMED):
+            if not (causes := tuple(refusals_in(needs()))):
+                raise
+            return Refusal(causes=causes)
+        for result in results:
+            if isinstance(result, Value) and result.refusal is not None:
+                result.refusal = Refusal(causes=tuple(refusals_in([*needs(), result])))
+        return results
+
+    def _refusal(self, reason: str | Refusal) -> Refusal:
+        return reason if isinstance(reason, Refusal) else Refusal(Blocker(self._op, self._node, reason))
 
     def _blamed(self, message: str) -> str:
-        """A node of a function or a branch, or an earlier node, may have been named already."""
-        return message if message.startswith("`") else f"{self._node}: {message}"
+        """A node of a function or a branch may have been named already."""
+        return message if message.startswith("`") else f"`{self._node}` ({self._op}): {message}"
 
     @contextmanager
     def at(self, name: str, op: str) -> Iterator[None]:
         """Give a node's name to the ops that are made, and the errors that are raised, within the block."""
-        outer, self._node = self._node, f"`{name}` ({op})"
+        outer, (self._node, self._op) = (self._node, self._op), (name, op)
         try:
             with self.emitter.at(name):
                 yield
@@ -133,4 +158,4 @@ class OnnxBuilder(Builder):
                 self._blamed(f"its inputs or attributes are malformed ({error})")
             ) from error
         finally:
-            self._node = outer
+            self._node, self._op = outer

@@ -91,7 +91,7 @@ def test_every_unknown_op_is_listed_at_once(pdmodel):
         op.type = {b"relu": b"yolo_box", b"pool2d": b"while"}.get(op.type, op.type)
     pdmodel.write_bytes(program.SerializeToString())
     with pytest.raises(
-        UnsupportedError, match=r"`pool2d_0.tmp_0` \(while\)\n  `relu_0.tmp_0` \(yolo_box\)\n"
+        UnsupportedError, match=r"4 x yolo_box \(`relu_0.tmp_0`.*\n  2 x while \(`pool2d_0.tmp_0`, "
     ):
         import_paddle(pdmodel)
 

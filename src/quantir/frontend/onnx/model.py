@@ -20,7 +20,6 @@ from quantir.frontend.onnx.wire import read_without_weights
 
 ModelSource: TypeAlias = onnx.ModelProto | str | os.PathLike[str]
 
-OLDEST_OPSET = 7
 MAX_FILE_BYTES = 2**31  # Protobuf's own limit.
 
 
@@ -50,11 +49,9 @@ def read_model(
     if not proto.opset_import:
         raise InvalidModelError(f"{name} is cut off or corrupt: it names no operator set")
     newest = onnx.defs.onnx_opset_version()
-    if not OLDEST_OPSET <= (opset := opsets_of(proto).get("", newest)) <= newest:
-        remedy = "Upgrade the onnx package." if opset > newest else "Convert it with onnx.version_converter."
-        raise UnsupportedError(
-            f"{name} has opset {opset}; {OLDEST_OPSET} to {newest} are supported. {remedy}"
-        )
+    if not 1 <= (opset := opsets_of(proto).get("", newest)) <= newest:
+        remedy = " Upgrade the onnx package." if opset > newest else ""
+        raise UnsupportedError(f"{name} has opset {opset}; 1 to {newest} are supported.{remedy}")
     return Model(proto, folder)
 
 

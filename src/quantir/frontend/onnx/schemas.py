@@ -14,12 +14,14 @@ from quantir.frontend.onnx.ops import movement
 from quantir.frontend.onnx.ops.unsupported import Schema, node_proto, type_proto
 from quantir.graph import Value
 
+_DOMAINS = ("", "ai.onnx.preview")
+
 
 @functools.lru_cache(maxsize=1024)
 def find_schema(domain: str, op: str, opset: int) -> Schema | None:
-    if domain != "" or not isinstance(op, str) or not onnx.defs.has(op, opset):
+    if domain not in _DOMAINS or not isinstance(op, str) or not onnx.defs.has(op, opset, domain):
         return None
-    return onnx.defs.get_schema(op, opset)
+    return onnx.defs.get_schema(op, opset, domain)
 
 
 def check_call(call: Call, attributes: Mapping[str, onnx.AttributeProto], schema: Schema) -> None:
@@ -68,7 +70,7 @@ def function_body(call: Call, schema: Schema) -> onnx.FunctionProto | None:
         body = onnx.FunctionProto.FromString(schema.get_function_with_opset_version(versions[0]))
     elif versions := schema.context_dependent_function_opset_versions:
         node = node_proto(call, schema).SerializeToString()
-        types = [type_proto(value).SerializeToString() for value in call.inputs]
+        types = [type_proto(call.operand(i)).SerializeToString() for i in range(len(call.inputs))]
         body = onnx.FunctionProto.FromString(
             schema.get_context_dependent_function_with_opset_version(versions[0], node, types)
         )

@@ -12,9 +12,11 @@ import numpy as np
 import onnx
 from onnx import AttributeProto, helper
 
-from quantir.errors import Error, InputError, InvalidModelError, UnsupportedError
+from quantir.errors import Error, InvalidModelError, UnsupportedError
 from quantir.frontend.calls import Call, OnnxBuilder, Operator
 from quantir.frontend.onnx import ops, schemas
+from quantir.frontend.onnx.inputs import declaration, declare_inputs
+from quantir.frontend.onnx.legacy import MODERN_OPSET, modernized
 from quantir.frontend.onnx.model import (
     Model,
     as_text,
@@ -25,13 +27,13 @@ from quantir.frontend.onnx.model import (
     names_read,
     opsets_of,
 )
-from quantir.frontend.onnx.ops.unsupported import node_proto, record_refusal, refuse, value_of_type
+from quantir.frontend.onnx.ops.unsupported import node_proto, refuse, value_of_type
 from quantir.frontend.onnx.subgraphs import Subgraph
 from quantir.frontend.onnx.tensors import dtype_of, open_tensor
-from quantir.graph import DType, Value
+from quantir.frontend.refusals import Blocker, Refusal, refusals_in, require_supported
+from quantir.graph import Value
 from quantir.graph.builder import MAX_OPS
 from quantir.graph.sizes import Emitter
-from quantir.shape_library import compatible, show
 from quantir.shape_library.symbolic import Extent
 
 MAX_NESTING = 32
@@ -39,12 +41,6 @@ MAX_NESTING = 32
 
 Operators: TypeAlias = Mapping[tuple[str, str], Operator]
 Scope: TypeAlias = MutableMapping[str, Any]
-
-Declared: TypeAlias = tuple[str, DType, Sequence[int | str] | None]
-"""An input's name, its dtype, and if it has a rank, the size or the name of each axis."""
-
-UNKNOWN = "-1"
-_UNNAMED = ("", "?", "None", UNKNOWN)  # What exporters write for a size that is related to no other.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -67,71 +63,32 @@ def translate_model(
 ) -> Translated:
     """Translate the model. `input_shapes` fixes sizes, and `operators` adds translations by domain and name.
 
-    Without `strict`, a node that cannot be translated gives no values, nor do those that depend on it.
+    With an `emitter`, one error names all that blocks the outputs. Without, all that leaves a value's type
+    unknown. Without `strict`, a node that cannot be translated gives no values, nor do its dependents.
     """
     graph, walker = model.proto.graph, _Walker(model, operators or {}, strict, emitter)
-    declared = [_declared(info) for info in graph_inputs(graph)]
-    inputs, sizes = declare_inputs(walker.builder, declared, input_shapes or {})
-    scope: dict[str, Any] = dict(inputs)
+    declared = [(info.name, declaration(info)) for info in graph_inputs(graph)]
+    others = {name: _not_a_tensor("input", name) for name, each in declared if each is None}
+    shapes = {name: shape for name, shape in (input_shapes or {}).items() if name not in others}
+    inputs, sizes = declare_inputs(walker.builder, [each for _, each in declared if each], shapes)
+    scope: dict[str, Any] = {**inputs, **others}
     results = walker.run_graph(graph, scope, _Frame(opsets_of(model.proto)))
     outputs = [(info.name, result) for info, result in zip(graph.output, results, strict=True)]
-    for name, value in outputs:
-        if strict and not isinstance(value, Value):
-            raise UnsupportedError(f"the output {name!r} is a sequence; only tensors are supported")
+    if strict:
+        wrong = [_not_a_tensor("output", name) for name, x in outputs if not isinstance(x, Value | Refusal)]
+        untyped = [value for value in scope.values() if isinstance(value, Refusal)]
+        require_supported([*([*inputs.values(), *others.values(), *results] if emitter else untyped), *wrong])
     values = {name: value for name, value in scope.items() if isinstance(value, Value)}
     return Translated(inputs, outputs, values, sizes)
+
+
+def _not_a_tensor(kind: str, name: str) -> Refusal:
+    return Refusal(Blocker(kind, as_text(name), "it is not a tensor; a model takes and returns only tensors"))
 
 
 def new_builder(operators: Operators, emitter: Emitter | None) -> OnnxBuilder:
     """A builder for another frontend, whose `operators` may call the standard ones."""
     return _Walker(Model(onnx.ModelProto(), None), operators, True, emitter).builder
-
-
-def _declared(info: onnx.ValueInfoProto) -> Declared:
-    if not info.type.HasField("tensor_type"):
-        raise UnsupportedError(f"the input {info.name!r} is not a tensor")
-    tensor = info.type.tensor_type
-    dims = [
-        d.dim_value if d.HasField("dim_value") and d.dim_value >= 0 else as_text(d.dim_param)
-        for d in tensor.shape.dim
-    ]
-    return info.name, dtype_of(tensor.elem_type), dims if tensor.HasField("shape") else None
-
-
-def declare_inputs(
-    g: OnnxBuilder, declared: Sequence[Declared], given: Mapping[str, Sequence[int]]
-) -> tuple[dict[str, Value], dict[str, Extent]]:
-    """A dimension's name is one symbol wherever it appears, so fixing one input's shape may fix another's."""
-    names = [name for name, *_ in declared]
-    if unknown := [name for name in given if name not in names]:
-        raise InputError(
-            f"the model has no input {unknown[0]!r}; its inputs are {', '.join(map(repr, names))}"
-        )
-    if len(set(names)) < len(names):
-        raise InvalidModelError("the model has two inputs of one name")
-    sizes: dict[str, Extent] = {}
-    inputs = {}
-    for name, dtype, dims in sorted(declared, key=lambda each: each[0] not in given):
-        shape: list[Any] = [sizes.get(dim, dim) if isinstance(dim, str) else dim for dim in dims or ()]
-        if name in given:
-            fixed = [int(size) for size in given[name]]
-            if dims is not None and not compatible(shape, fixed):
-                raise InputError(f"the input {name!r} has shape {show(shape)}, but {show(fixed)} was given")
-            shape = fixed
-        elif dims is None:
-            raise UnsupportedError(f"the input {name!r} declares no rank. Give an example input or a shape.")
-        hints = [f"{as_text(name)}_{axis}" if size in _UNNAMED else size for axis, size in enumerate(shape)]
-        with g.at(as_text(name), "input"):
-            value = inputs[name] = g.unknown(dtype, hints)
-        named = zip(dims or shape, value.shape, strict=True)
-        value.shape = tuple(
-            sizes.setdefault(d, n) if isinstance(d, str) and d not in _UNNAMED else n for d, n in named
-        )
-        if name in given and list(value.shape) != shape:
-            raise InputError(f"the input {name!r} has shape {show(dims or ())}, but {show(shape)} was given")
-    for name in names:
-        g.emitter.declare(inputs[name], as_text(name))
-    return {name: inputs[name] for name in names}, sizes
 
 
 @dataclasses.dataclass(frozen=True)
@@ -187,35 +144,68 @@ class _Walker:
             blame = self.builder.at(label(node), as_text(node.op_type)) if frame.named else nullcontext()
             with suppress(Error) if forgiving else nullcontext(), blame:
                 results = self.run_node(node, scope, frame)
-                for index, name in enumerate(node.output):
-                    if name and (index >= len(results) or results[index] is None):
-                        raise UnsupportedError(f"its output {index} is not supported")
                 scope.update((name, value) for name, value in zip(node.output, results, strict=False) if name)
 
     def run_node(self, node: onnx.NodeProto, scope: Scope, frame: _Frame) -> Sequence[Any]:
+        """The node's results. If it is refused, they have the types that the file declares, or none."""
         attributes = {
             a.name: frame.attributes.get(a.ref_attr_name) if a.ref_attr_name else a for a in node.attribute
         }
         given = {name: attribute for name, attribute in attributes.items() if attribute is not None}
-        domain, inputs = domain_of(node.domain), [scope[name] if name else None for name in node.input]
-        function = self.functions.get((domain, node.op_type, node.overload))
-        if function and (domain, node.op_type) not in self.operators:
-            schemas.check_function_call(function, given, inputs)
-            inner = _Frame({**frame.opsets, **opsets_of(function)}, given, depth=frame.depth + 1)
-            return self.run_function(function, inputs, inner)
-        if domain == "" and domain not in frame.opsets:
+        inputs = [scope[name] if name else None for name in node.input]
+        subgraphs = {name: self.subgraph(a.g, scope, frame) for name, a in given.items() if a.HasField("g")}
+        key = domain_of(node.domain), node.op_type
+        function = None if key in self.operators else self.functions.get((*key, node.overload))
+
+        def run() -> Sequence[Any]:
+            if function:
+                schemas.check_function_call(function, given, inputs)
+                inner = _Frame({**frame.opsets, **opsets_of(function)}, given, depth=frame.depth + 1)
+                results: Sequence[Any] = self.run_function(function, inputs, inner)
+            else:
+                decoded = {name: subgraphs.get(name) or self.decode(a) for name, a in given.items()}
+                wanted = [bool(name) for name in node.output]
+                results = self.run_call(
+                    Call(*key, frame.opsets.get(key[0], 1), inputs, decoded, wanted), given, frame
+                )
+            for index, name in enumerate(node.output):
+                if name and (index >= len(results) or results[index] is None):
+                    raise UnsupportedError(f"its output {index} is not supported")
+            return results
+
+        def needs() -> list[Any]:
+            """A function's own nodes tell which of its inputs each result needs."""
+            return [] if function else [*inputs, *(each.outputs for each in subgraphs.values())]
+
+        if not isinstance(refusal := self.builder.attempt(run, needs), Refusal):
+            return refusal
+        is_decided = key == ("", "If") and any(isinstance(x, Value) and x.is_known for x in inputs)
+        unseen = [] if is_decided else [each for each in subgraphs.values() if not each.outputs]
+        refusal = Refusal(causes=(refusal, *refusals_in(each.survey(self.builder) for each in unseen)))
+        return [self.stand_in(frame.declared.get(name), inputs, refusal) for name in node.output]
+
+    def run_call(self, call: Call, given: Mapping[str, AttributeProto], frame: _Frame) -> Sequence[Any]:
+        if call.domain == "" and "" not in frame.opsets:
             raise InvalidModelError("the model does not import the standard operator set")
-        decoded = {name: self.decode(attribute, scope, frame) for name, attribute in given.items()}
-        wanted = [bool(name) for name in node.output]
-        call = Call(domain, node.op_type, frame.opsets.get(domain, 1), inputs, decoded, wanted)
-        schema = schemas.find_schema(domain, call.op, call.opset)
+        schema = schemas.find_schema(call.domain, call.op, call.opset)
         if schema is not None and frame.named:
             schemas.check_call(call, given, schema)
-        if (domain, call.op) == ("", "Constant"):
+        if schema is not None and call.domain == "" and call.opset < MODERN_OPSET:
+            call = modernized(self.builder, call)
+        if (call.domain, call.op) == ("", "Constant"):
             return [self.constant(call)]
-        if (domain, call.op) in self.operators or schema is not None:
-            return self.translate(call)
-        return self.opaque(node, call, frame)
+        if schema is None and (call.domain, call.op) not in self.operators:
+            domain = call.domain or "ai.onnx"
+            raise UnsupportedError(f"unknown operator {call.op!r} in version {call.opset} of {domain!r}")
+        return self.translate(call)
+
+    def stand_in(self, declared: onnx.TypeProto | None, inputs: Sequence[Any], refusal: Refusal) -> Any:
+        """A result of a refused node. With a type, shapes are inferred and attributes checked beyond it."""
+        if any(isinstance(value, Refusal) for value in inputs):
+            return refusal
+        if value := value_of_type(self.builder, declared, [x for x in inputs if isinstance(x, Value)]):
+            value.refusal = refusal
+        return value or refusal
 
     def subgraph(self, graph: onnx.GraphProto, scope: Scope, frame: _Frame) -> Subgraph:
         inner = dataclasses.replace(frame, depth=frame.depth + 1)
@@ -227,7 +217,7 @@ class _Walker:
             results = operator(self.builder, call)
             call.check_read()
             return [results] if isinstance(results, Value) else results
-        schema = onnx.defs.get_schema(call.op, call.opset)
+        schema = onnx.defs.get_schema(call.op, call.opset, call.domain)
         if body := schemas.function_body(call, schema):
             attributes = {attribute.name: attribute for attribute in node_proto(call, schema).attribute}
             return self.run_function(
@@ -245,26 +235,14 @@ class _Walker:
         )
         return [scope.get(name) for name in function.output]
 
-    def opaque(self, node: onnx.NodeProto, call: Call, frame: _Frame) -> list[Value | None]:
-        """A node that cannot be compiled. Shape inference goes on if the file declares what it gives."""
-        reason = f"unknown operator {call.op!r} in version {call.opset} of {call.domain or 'ai.onnx'!r}"
-        known = [value for value in call.inputs if isinstance(value, Value)]
-        results = [value_of_type(self.builder, frame.declared.get(name), known) for name in node.output]
-        if any(name and result is None for name, result in zip(node.output, results, strict=True)):
-            raise UnsupportedError(reason)
-        record_refusal(self.builder, call, [result for result in results if result], reason)
-        return results
-
     def stored(self, tensor: onnx.TensorProto) -> Value:
         read = open_tensor(tensor, self.folder)
         return self.builder.deferred(dtype_of(tensor.data_type), tuple(tensor.dims), read)
 
-    def decode(self, attribute: AttributeProto, scope: Scope, frame: _Frame) -> Any:
+    def decode(self, attribute: AttributeProto) -> Any:
         value = helper.get_attribute_value(attribute)
         if isinstance(value, onnx.TensorProto):
             return self.stored(value)
-        if isinstance(value, onnx.GraphProto):
-            return self.subgraph(value, scope, frame)
         if attribute.type == AttributeProto.STRINGS:
             return [as_text(item) for item in value]
         return as_text(value) if isinstance(value, bytes) else value

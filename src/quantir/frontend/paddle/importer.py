@@ -13,19 +13,23 @@ from quantir.errors import InvalidModelError, UnsupportedError, naming
 from quantir.frontend.calls import Call, OnnxBuilder
 from quantir.frontend.imported import Imported
 from quantir.frontend.onnx.importer import example_shapes, import_with
+from quantir.frontend.onnx.inputs import UNKNOWN, declare_inputs
 from quantir.frontend.onnx.model import open_graph_file
-from quantir.frontend.onnx.walker import UNKNOWN, Translated, declare_inputs, new_builder
+from quantir.frontend.onnx.walker import Translated, new_builder
 from quantir.frontend.paddle.inert import acknowledge_inert
 from quantir.frontend.paddle.ops import operators
 from quantir.frontend.paddle.parameters import read_parameters
 from quantir.frontend.paddle.pdmodel import read_pdmodel
 from quantir.frontend.paddle.pir import read_pir
 from quantir.frontend.paddle.program import Op, Operand, Program
+from quantir.frontend.refusals import Blocker, Refusal, refusals_in, require_supported
 from quantir.graph import Value
 from quantir.graph.sizes import Emitter
 
 MAX_GRAPH_BYTES = 2**29
-_MOST_LISTED = 20
+_UNKNOWN_OP = (
+    "unknown op. docs/paddle.md lists the known ones, and Paddle2ONNX may convert the model instead."
+)
 
 
 def import_paddle(
@@ -37,7 +41,6 @@ def import_paddle(
     """
     path = Path(path)
     program = read_program(path)
-    _refuse_unknown_ops(program)
     shapes = example_shapes([item.name for item in program.inputs], args, kwargs or {})
     arrays = read_parameters(path.with_suffix(".pdiparams"), program.parameters)
     return import_with(functools.partial(translate_program, program, arrays, shapes))
@@ -56,25 +59,14 @@ def read_program(path: Path) -> Program:
     return program
 
 
-def _refuse_unknown_ops(program: Program) -> None:
-    known = operators()
-    unknown = {op.spelling: op.name for op in reversed(program.ops) if op.type not in known}
-    if unknown:
-        lines = [f"\n  `{name}` ({spelling})" for spelling, name in sorted(unknown.items())]
-        more = f"\n  and {len(lines) - _MOST_LISTED} more" if len(lines) > _MOST_LISTED else ""
-        raise UnsupportedError(
-            f"the model has Paddle ops that are not supported:{''.join(lines[:_MOST_LISTED])}{more}\n"
-            "docs/paddle.md lists the supported ones. Paddle2ONNX may convert the model to ONNX instead."
-        )
-
-
 def translate_program(
     program: Program,
     arrays: Mapping[str, Array],
     shapes: Mapping[str, Sequence[int]],
     emitter: Emitter | None = None,
 ) -> Translated:
-    g = new_builder({("paddle", name): each for name, each in operators().items()}, emitter)
+    known = operators()
+    g = new_builder({("paddle", name): each for name, each in known.items()}, emitter)
     declared = [
         (item.name, item.dtype, [UNKNOWN if n == -1 else n for n in item.shape]) for item in program.inputs
     ]
@@ -83,43 +75,71 @@ def translate_program(
     scope.values |= {item.variable: g.constant(arrays[item.name]) for item in program.parameters}
     scope.values |= {item.variable: inputs[item.name] for item in program.inputs}
 
+    refused = []
     for op in program.ops:
         with g.at(op.name, op.spelling):
-            operands = [scope.read(operand) for operand in op.operands]
-            call = Call("paddle", op.type, program.version, operands, op.attributes)
-            if op.stray_slots:
-                raise UnsupportedError(
-                    f"its input {op.stray_slots[0]!r} is not supported. Export the model without it."
-                )
-            acknowledge_inert(call)
-            scope.write(op, g.translate(call))
+            if op.type not in known:
+                scope.unknown.append(Refusal(Blocker(op.spelling, op.name, _UNKNOWN_OP)))
+                results: Sequence[Any] | Refusal = scope.unknown[-1]
+            else:
+                results = _translate_op(g, op, scope)
+            scope.write(op, results)
+            refused += [results] if isinstance(results, Refusal) else []
 
+    require_supported([] if emitter else refused)
     outputs = [(name, scope.read(variable)) for name, variable in program.outputs]
+    require_supported([*scope.unknown, *(value for _, value in outputs if emitter)])
     for name, value in outputs:
         if not isinstance(value, Value):
             raise UnsupportedError(f"the output {name!r} is a list; only tensors are supported")
     return Translated(inputs, outputs, values={}, sizes={})
 
 
+def _translate_op(g: OnnxBuilder, op: Op, scope: _Scope) -> Sequence[Any] | Refusal:
+    operands: list[Any] = []
+
+    def translate() -> Sequence[Any]:
+        operands.extend(map(scope.read, op.operands))
+        call = Call("paddle", op.type, scope.program.version, operands, op.attributes)
+        if op.stray_slots:
+            raise UnsupportedError(
+                f"its input {op.stray_slots[0]!r} is not supported. Export the model without it."
+            )
+        acknowledge_inert(call)
+        return g.translate(call)
+
+    return g.attempt(translate, lambda: [*operands, *scope.unknown[-1:]])
+
+
 class _Scope:
-    """What each variable holds: a value, a list of values, or None for a result that is not computed."""
+    """What each variable holds: a value, a list of values, a refusal, or None for a result not computed.
+
+    An `unknown` op may write to any variable, so it blocks the model whether or not its results are needed.
+    """
 
     def __init__(self, g: OnnxBuilder, program: Program) -> None:
         self.g, self.program = g, program
         self.values: dict[str, Any] = {}
+        self.unknown: list[Refusal] = []
 
     def read(self, operand: Operand) -> Any:
         if isinstance(operand, list):
-            return [self.read(name) for name in operand]
+            values = [self.read(name) for name in operand]
+            is_typed = not any(isinstance(value, Refusal) for value in values)
+            return values if is_typed else Refusal(causes=tuple(refusals_in(values)))
         if not isinstance(operand, str):
             return operand if operand is None else self.g.constant(operand)
+        if operand not in self.values and self.unknown:
+            return self.unknown[-1]
         if operand not in self.values:
             raise InvalidModelError(self._why_undefined(operand))
         if self.values[operand] is None:
             raise UnsupportedError(f"{operand!r} is a secondary result of its op, and is not computed")
         return self.values[operand]
 
-    def write(self, op: Op, results: Sequence[Any]) -> None:
+    def write(self, op: Op, results: Sequence[Any] | Refusal) -> None:
+        if isinstance(results, Refusal):
+            results = [[results] * len(each) if isinstance(each, list) else results for each in op.results]
         for index, names in enumerate(op.results):
             result = results[index] if index < len(results) else None
             if isinstance(names, list):

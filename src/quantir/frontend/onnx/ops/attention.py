@@ -73,12 +73,15 @@ def _attend(
     return _merged(g, attend(g, qkv, masks, call.get("scale") or None))
 
 
-def _self_attention(
-    g: OnnxBuilder, call: Call, projected: Value, mask: Value | None, past: Value | None, bias: Value | None
-) -> list[Value]:
+def _refuse_fused_extras(call: Call) -> None:
     call.only("do_rotary", 0)
     call.only("past_present_share_buffer", 0)
     call.ignore("rotary_embedding_dim")  # It needs do_rotary.
+
+
+def _self_attention(
+    g: OnnxBuilder, call: Call, projected: Value, mask: Value | None, past: Value | None, bias: Value | None
+) -> list[Value]:
     widths = call.get("qkv_hidden_sizes") or [projected.shape[2] // 3] * 3
     query, key, value = (_heads(g, part, call.need("num_heads")) for part in split(g, projected, 2, widths))
     if past is not None:
@@ -89,11 +92,13 @@ def _self_attention(
 
 
 def _attention(g: OnnxBuilder, call: Call) -> list[Value]:
+    _refuse_fused_extras(call)
     projected = add_bias(g, matmul(g, call[0], call[1]), call.optional(2))
     return _self_attention(g, call, projected, call.optional(3), call.optional(4), call.optional(5))
 
 
 def _quantized_attention(g: OnnxBuilder, call: Call) -> list[Value]:
+    _refuse_fused_extras(call)
     sums = int_matmul(g, call[0], call[1], call.optional(6), call.optional(7))
     projected = cast(g, rescale(g, sums, call[3], call[4], call[2]), call[2].dtype)
     return _self_attention(g, call, projected, call.optional(5), call.optional(8), None)

@@ -9,7 +9,6 @@ import numpy as np
 
 from quantir.arithmetic.functions import FUNCTIONS
 from quantir.frontend.calls import Call, OnnxBuilder, Operator
-from quantir.frontend.onnx.tensors import dtype_of
 from quantir.graph import SMALL, Value
 from quantir.graph.casts import cast, widened
 from quantir.graph.numerics import integer_power, is_nan
@@ -41,12 +40,6 @@ def _divided(g: OnnxBuilder, function: str, a: Value, b: Value) -> Value:
     if b.dtype.kind in "iu" and b.read is not None and at_most(b.count, SMALL) and not b.read().all():
         g.require_zero(result.count, "an integer is divided by zero")
     return result
-
-
-def _cast(g: OnnxBuilder, call: Call) -> Value:
-    call.ignore("round_mode")  # It applies only to float8e8m0, which is refused as a storage type.
-    dtype = dtype_of(call.need("to")) if call.op == "Cast" else call[1].dtype
-    return cast(g, call[0], dtype, bool(call.get("saturate", 1)))
 
 
 def _variadic(g: OnnxBuilder, call: Call) -> Value:
@@ -139,8 +132,6 @@ OPERATORS: dict[str, Operator] = {
     **dict.fromkeys(_FUNCTIONS, _function),
     **dict.fromkeys(("Max", "Mean", "Min", "Sum"), _variadic),
     "BitShift": _shift,
-    "Cast": _cast,
-    "CastLike": _cast,
     "Clip": _clip,
     "Div": lambda g, call: _divided(g, "divide", call[0], call[1]),
     "Erf": _erf,

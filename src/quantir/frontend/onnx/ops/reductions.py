@@ -13,6 +13,8 @@ from quantir.frontend.onnx.tensors import dtype_of
 from quantir.graph import Value
 from quantir.graph.casts import cast, widened
 from quantir.graph.composites import mean, normalize, softmax, statistics
+from quantir.graph.control_flow import branch
+from quantir.graph.movement import select, squeeze
 from quantir.graph.normalization import affine
 from quantir.graph.reductions import reduce
 from quantir.shape_library.movement import axis_in
@@ -41,16 +43,27 @@ def _reduced(g: OnnxBuilder, kind: str, given: Value, axes: Sequence[int], keep:
 
 
 def _reduce(g: OnnxBuilder, call: Call) -> Value:
-    """With axes that come at run time, each axis splits into a kept and a reduced one. One has size 1."""
+    """With axes that come at run time, each axis splits into a kept and a reduced one. One has size 1.
+
+    The last axis stays whole, and a branch decides about it, since the best order of loops depends on that.
+    """
     x, kind, keep = call[0], call.op.removeprefix("Reduce"), bool(call.get("keepdims", 1))
     all_by_default = not call.get("noop_with_empty_axes", 0)
     if not (given := at_run_time(call, 1)):
         return _reduced(g, kind, x, listed(g, call, "axes", 1) or range(x.rank * all_by_default), keep)
     axes, sizes = Axes(g, given, x.rank), g.holding(x.shape)
+    if not x.rank:
+        return _reduced(g, kind, x, [], keep)
     chosen = axes.chosen | g.holding(given.count).equals(0) if all_by_default else axes.chosen
     kept, reduced = g.extents(g.where(chosen, 1, sizes)), g.extents(g.where(chosen, sizes, 1))
-    pairs = g.reshape(x, [size for pair in zip(kept, reduced, strict=True) for size in pair])
-    result = _reduced(g, kind, pairs, range(1, pairs.rank, 2), keep=False)
+    pairs = [size for pair in zip(kept[:-1], reduced[:-1], strict=True) for size in pair]
+    leading = range(1, len(pairs), 2)
+
+    def arm(*last: int) -> list[Value]:
+        result = _reduced(g, kind, g.reshape(x, [*pairs, x.shape[-1]]), [*leading, *last], keep=True)
+        return [squeeze(g, result, leading)]
+
+    (result,) = branch(g, select(g, chosen, 0, x.rank - 1), lambda: arm(-1), arm)
     return result if keep else g.reshape(result, axes.dropped_from(x.shape))
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import Any, TypeAlias
 
 import onnx
@@ -31,9 +31,8 @@ def type_proto(value: Value | None) -> onnx.TypeProto:
 def node_proto(call: Call, schema: Schema) -> onnx.NodeProto:
     """The call as a node whose values are named by position."""
     inputs = ["" if value is None else f"input{i}" for i, value in enumerate(call.inputs)]
-    node = helper.make_node(
-        call.op, inputs, [f"output{i}" if wanted else "" for i, wanted in enumerate(call.outputs)]
-    )
+    outputs = [f"output{i}" if wanted else "" for i, wanted in enumerate(call.outputs)]
+    node = helper.make_node(call.op, inputs, outputs, domain=call.domain)
     for name, value in call.attributes.items():
         if isinstance(value, Value):
             value = numpy_helper.from_array(value.contents())
@@ -55,17 +54,11 @@ def value_of_type(g: OnnxBuilder, declared: onnx.TypeProto | None, known: Iterab
     return g.unknown(dtype_of(declared.tensor_type.elem_type), shape)
 
 
-def record_refusal(g: OnnxBuilder, call: Call, results: Sequence[Value], reason: str) -> None:
-    """Make it an error to compile a model whose outputs need any of `results`."""
-    call.ignore(*call.attributes, *range(len(call.inputs)))
-    g.refuse(results, reason)
-
-
 def refuse(g: OnnxBuilder, call: Call, reason: str) -> list[Value]:
-    """`record_refusal`, for results of the types that the standard gives them."""
+    """Results of the types that the standard gives them, which a model cannot be compiled to need."""
     if not all(isinstance(value, Value | None) for value in call.inputs):
         raise UnsupportedError(reason)
-    schema = onnx.defs.get_schema(call.op, call.opset)
+    schema = onnx.defs.get_schema(call.op, call.opset, call.domain)
     node = node_proto(call, schema)
     operands = [call.optional(i) for i in range(len(call.inputs))]
     given = {name: value for name, value in zip(node.input, operands, strict=True) if value is not None}
@@ -79,7 +72,7 @@ def refuse(g: OnnxBuilder, call: Call, reason: str) -> list[Value]:
         node.output[index] = name or f"unused{index}"
     try:
         inferred = onnx.shape_inference.infer_node_outputs(
-            schema, node, types, data, opset_imports=[helper.make_opsetid("", call.opset)]
+            schema, node, types, data, opset_imports=[helper.make_opsetid(call.domain, call.opset)]
         )
     except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError) as error:
         raise ShapeError(str(error)) from error
@@ -88,5 +81,6 @@ def refuse(g: OnnxBuilder, call: Call, reason: str) -> list[Value]:
         if (result := value_of_type(g, inferred.get(name), given.values())) is None:
             raise UnsupportedError(reason)
         results.append(result)
-    record_refusal(g, call, results, reason)
+    call.ignore(*call.attributes)
+    g.refuse(results, reason)
     return results

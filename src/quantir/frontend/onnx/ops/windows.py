@@ -5,18 +5,13 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Sequence
 
-import numpy as np
-
-from quantir.arithmetic import Array
 from quantir.errors import InvalidModelError, ShapeError, UnsupportedError
 from quantir.frontend.calls import Call, OnnxBuilder, Operator
 from quantir.frontend.onnx.ops.indexing import coordinates_of, flat_index
 from quantir.frontend.onnx.ops.movement import require_shape
-from quantir.frontend.onnx.ops.unsupported import refuse
-from quantir.graph import SMALL, Value
+from quantir.graph import Value
 from quantir.graph.casts import cast, widened
-from quantir.graph.contractions import matmul
-from quantir.graph.movement import along, narrow, put_along, take
+from quantir.graph.movement import along, narrow, put_along
 from quantir.graph.pooling import Axis, average_pool, pool, positions_of_maxima, window_sizes
 from quantir.shape_library import Window, show
 from quantir.shape_library.symbolic import Extent, Extents, maximum, product
@@ -157,29 +152,7 @@ def _local_response_norm(g: OnnxBuilder, call: Call) -> Value:
     return cast(g, x / g.op("Pow", base + call.get("bias", 1), call.get("beta", 0.75)), call[0].dtype)
 
 
-def _short_time_fourier(g: OnnxBuilder, call: Call) -> Value | Sequence[Value]:
-    """The frames of a real signal, times the DFT matrix. Exporters often leave out the signal's last axis."""
-    x, window, given = call[0], call.optional(2), call.optional(3)
-    length = g.extents(given)[0] if given else call[2].count
-    if x.shape[2:] not in ((), (1,)) or not isinstance(length, int) or not 0 < length <= SMALL:
-        return refuse(g, call, f"it needs a real signal, and a constant frame length of at most {SMALL}")
-    axis = Axis(x.shape[1], length, g.integers(call[1], "frame step")[0])
-    check_fits(g, [axis])
-    frames = take(g, g.reshape(x, x.shape[:2]), axis.taps(g), 1)
-    bins = length // 2 + 1 if call.get("onesided", 1) else length
-
-    def matrix() -> Array:
-        angles = np.outer(np.arange(length), np.arange(bins)) % length * (-2 * np.pi / length)
-        return np.stack([np.cos(angles), np.sin(angles)], -1).reshape(length, -1).astype(x.dtype)
-
-    spectrum = matmul(
-        g, frames * window if window else frames, g.deferred(x.dtype, (length, 2 * bins), matrix)
-    )
-    return g.reshape(spectrum, [*spectrum.shape[:2], bins, 2])
-
-
 OPERATORS: dict[str, Operator] = {
-    "STFT": _short_time_fourier,
     "AveragePool": average_pool_operator,
     "Col2Im": _columns_to_image,
     "LpPool": _lp_pool,
