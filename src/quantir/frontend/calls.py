@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
 from quantir.errors import Error, InvalidModelError, ShapeError, UnsupportedError
-from quantir.frontend.refusals import Blocker, Refusal, refusals_in, typed
+from quantir.frontend.refusals import Blocker, LimitError, Refusal, refusals_in, typed
 from quantir.graph import Builder, Value
 from quantir.graph.sizes import Emitter
 
@@ -126,6 +126,8 @@ class OnnxBuilder(Builder):
         """
         try:
             results = translate()
+        except LimitError:
+            raise
         except UnsupportedError as error:
             return Refusal(causes=(*refusals_in(needs()), self._refusal(error.args[0])))
         except (InvalidModelError, *_MALFORMED):

@@ -14,6 +14,10 @@ from quantir.graph.sequences import Packed
 _MOST_NAMED = 3
 
 
+class LimitError(UnsupportedError):
+    """The model is too large to walk on."""
+
+
 class Blocker(NamedTuple):
     """A node that is not supported."""
 

@@ -26,7 +26,7 @@ from e2e_tests.onnx_builders import (
 )
 from e2e_tests.outside.onnx_node import attributes, opsets
 from e2e_tests.outside.onnx_node.node_tests import load, node_tests
-from e2e_tests.outside.onnx_node.xfails import NEED_CONSTANTS, XFAILS
+from e2e_tests.outside.onnx_node.xfails import XFAILS
 from quantir.cli.main import main
 
 RUNTIME_SCHEMAS = {(schema.domain, schema.name): schema for schema in get_all_operator_schema()}
@@ -65,10 +65,11 @@ def test_every_value_has_the_type_that_onnx_runtime_gives_it(case):
 
 
 def _defaults(node, opset):
-    if node.domain or not onnx.defs.has(node.op_type, opset):
+    if not onnx.defs.has(node.op_type, opset, node.domain):
         definitions = RUNTIME_SCHEMAS[node.domain, node.op_type].attributes.values()
         return [onnx.AttributeProto.FromString(each._default_value) for each in definitions]
-    return [each.default_value for each in onnx.defs.get_schema(node.op_type, opset).attributes.values()]
+    schema = onnx.defs.get_schema(node.op_type, opset, node.domain)
+    return [each.default_value for each in schema.attributes.values()]
 
 
 def _state_defaults(model):
@@ -90,7 +91,7 @@ def test_contrib_operators_and_old_opsets_take_every_default_stated():
 
 
 def test_the_node_tests_have_their_shapes_with_every_default_stated():
-    names = [name for name in node_tests() if name not in XFAILS or name in NEED_CONSTANTS]
+    names = [name for name in node_tests() if name not in XFAILS]
     assert len(names) > 1800
     for name in (name for name in names if "expanded" not in name):
         model, _, results = load(name, constant_parameters=True)
@@ -107,8 +108,9 @@ def test_the_node_tests_have_their_shapes_with_every_default_stated():
 
 
 def test_an_operator_that_is_refused_has_a_shape_all_the_same():
-    model = make_model([node("Det", ["x"], ["y"])], {"x": randn(2, 3, 3)}, shapes={"x": ["n", 3, 3]})
-    assert quantir.infer_shapes(model)["y"].shape == ("n",)
+    decode = node("ImageDecoder", ["x"], ["y"], pixel_format="Grayscale")
+    spec = quantir.infer_shapes(make_model([decode], {"x": np.zeros(9, np.uint8)}))["y"]
+    assert (spec.dtype, len(spec.shape)) == ("uint8", 3)
 
 
 @pytest.fixture

@@ -76,7 +76,9 @@ def function_body(call: Call, schema: Schema) -> onnx.FunctionProto | None:
         )
     else:
         return None
-    if not body.opset_import:
-        body.opset_import.add(domain="", version=versions[0])
+    if all(entry.domain for entry in body.opset_import):  # A preview does not say which operators it uses.
+        body.opset_import.add(
+            domain="", version=onnx.defs.onnx_opset_version() if call.domain else versions[0]
+        )
     body.attribute_proto.extend(a.default_value for a in schema.attributes.values() if a.default_value.name)
     return body if body.node else None

@@ -30,7 +30,7 @@ from quantir.frontend.onnx.model import (
 from quantir.frontend.onnx.ops.unsupported import node_proto, refuse, value_of_type
 from quantir.frontend.onnx.subgraphs import Subgraph
 from quantir.frontend.onnx.tensors import dtype_of, open_tensor
-from quantir.frontend.refusals import Blocker, Refusal, refusals_in, require_supported
+from quantir.frontend.refusals import Blocker, LimitError, Refusal, refusals_in, require_supported
 from quantir.graph import Value
 from quantir.graph.builder import MAX_OPS
 from quantir.graph.sizes import Emitter
@@ -130,13 +130,9 @@ class _Walker:
         self.visited += len(nodes)
         forgiving = not self.strict and frame.depth == 0
         if frame.depth > MAX_NESTING:
-            raise UnsupportedError(
-                f"functions and branches nest more than {MAX_NESTING} deep, or call themselves"
-            )
+            raise LimitError(f"functions and branches nest more than {MAX_NESTING} deep, or call themselves")
         if self.visited > MAX_OPS // 4:
-            raise UnsupportedError(
-                f"the model has more than {MAX_OPS // 4:,} nodes once its functions are inlined"
-            )
+            raise LimitError(f"the model has more than {MAX_OPS // 4:,} nodes once its functions are inlined")
         for node in in_order(nodes, scope):
             scope.update(dict.fromkeys(filter(None, node.output)))
             if forgiving and any(scope[name] is None for name in names_read(node)):

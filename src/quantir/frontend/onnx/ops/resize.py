@@ -1,4 +1,4 @@
-"""Resize and GridSample, as gathers. Indices and weights fold where sizes are fixed."""
+"""Resize and GridSample, as gathers, and AffineGrid. Indices and weights fold where sizes are fixed."""
 
 from __future__ import annotations
 
@@ -178,4 +178,22 @@ def _grid_sample(g: OnnxBuilder, call: Call) -> Value:
     )
 
 
-OPERATORS: dict[str, Operator] = {"GridSample": _grid_sample, "Resize": _resize, "Upsample": _resize}
+def _affine_grid(g: OnnxBuilder, call: Call) -> Value:
+    """The standard's function body has branches that differ in rank, so it needs the sizes to be constant."""
+    theta, (batch, _, *sizes) = widened(g, call[0]), g.extents(call[1])
+    require_shape(g, theta, [batch, len(sizes), len(sizes) + 1], "its theta")
+    matrices = g.reshape(theta, [theta.shape[0], *[1] * len(sizes), *theta.shape[1:]])
+    terms, corners = [], call.get("align_corners")
+    for axis, size in reversed(list(enumerate(sizes, 1))):
+        step = 2 / cast(g, g.holding(maximum(size - 1 if corners else size, 1)), theta.dtype)
+        points = cast(g, g.iota(size), theta.dtype) * step + (-1 if corners else step / 2 - 1)
+        terms.append(select(g, matrices, -1, len(sizes) - axis) * along(g, points, axis, len(sizes) + 2))
+    return cast(g, g.op("Sum", *terms, select(g, matrices, -1, len(sizes))), call[0].dtype)
+
+
+OPERATORS: dict[str, Operator] = {
+    "AffineGrid": _affine_grid,
+    "GridSample": _grid_sample,
+    "Resize": _resize,
+    "Upsample": _resize,
+}
