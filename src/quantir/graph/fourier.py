@@ -22,14 +22,18 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from quantir.arithmetic import Array
-from quantir.errors import ShapeError, UnsupportedError
+from quantir.errors import ShapeError
 from quantir.graph.builder import Builder
+from quantir.graph.casts import cast
 from quantir.graph.contractions import matmul
+from quantir.graph.control_flow import repeat
 from quantir.graph.elementwise import common_dtype
 from quantir.graph.movement import along, concatenate, extend, move_axis, narrow, reverse, select, stack, take
 from quantir.graph.op import SMALL, DType, Op, Type, Value
+from quantir.graph.reductions import reduce
 from quantir.shape_library import compatible, show
-from quantir.shape_library.symbolic import Extent, minimum, product
+from quantir.shape_library.dims import affine
+from quantir.shape_library.symbolic import Extent, maximum, minimum, product
 
 _RADICES = (8, 4, 13, 11, 7, 5, 3, 2)
 """In the order of the passes. After a wide first pass, whole vectors share each twiddle factor."""
@@ -53,6 +57,9 @@ class Complex(NamedTuple):
 
     def map(self, function: Callable[[Value], Value]) -> Complex:
         return Complex(function(self.real), function(self.imag))
+
+    def plus(self, other: Complex) -> Complex:
+        return Complex(self.real + other.real, self.imag + other.imag)
 
     def times(self, other: Complex) -> Complex:
         (a, b), (c, d) = self, other
@@ -97,6 +104,26 @@ class Butterflies(Op):
         return np.stack([sums.real, sums.imag], 1).swapaxes(2, 3)
 
 
+@dataclass(frozen=True)
+class Frames(Op):
+    """Windows of the input's last axis, `step` apart. That axis becomes two: [count, `length`]."""
+
+    length: int
+    step: int
+
+    name = "frames"
+    fold_limit = SMALL
+
+    def infer(self, input: Value) -> Type:
+        if not input.rank or min(self.length, self.step) < 1:
+            raise ShapeError("its input needs an axis, and its length and step must be positive")
+        *batch, size = input.shape
+        return (*batch, affine(size, 1, self.step - self.length, self.step), self.length), input.dtype
+
+    def evaluate(self, x: Array) -> Array:
+        return np.lib.stride_tricks.sliding_window_view(x, self.length, -1)[..., :: self.step, :]
+
+
 def roots_of_unity(powers: Any, n: int) -> Array:
     """`exp(-2 pi i powers / n)`, exact at each quarter turn."""
     powers = np.asarray(powers) % n
@@ -121,7 +148,7 @@ def rfft(g: Builder, x: Value, axis: int) -> Complex:
 def irfft(g: Builder, z: Complex, axis: int, n: Extent) -> Value:
     """The real signal of length `n` with these first bins. It ignores imaginary parts that must be 0."""
     bins = z.map(lambda x: _as_columns(g, resized(g, x, axis, n // 2 + 1), axis))
-    return _restorer(g, z.real, axis)(_inverse_real_transform(g, _with_real_ends(g, bins, n), n))
+    return _restorer(g, z.real, axis)(_inverse_real_transform(g, bins, n))
 
 
 def resized(g: Builder, x: Value, axis: int, n: Extent) -> Value:
@@ -135,6 +162,8 @@ def frames(g: Builder, x: Value, length: Extent, step: Extent) -> Value:
     """Windows of the last axis, which becomes two: [count, length]."""
     g.require_at_most(1, step, "the step between frames must be positive")
     g.require_at_most(length, x.shape[-1], f"a frame of {length} does not fit in a signal of {x.shape[-1]}")
+    if isinstance(length, int) and isinstance(step, int):
+        return g.apply(Frames(length, step), x)
     starts = g.iota((x.shape[-1] - length) // step + 1) * step
     return take(g, x, along(g, starts, 0, 2) + g.iota(length), x.rank - 1)
 
@@ -154,7 +183,7 @@ def _restorer(g: Builder, original: Value, axis: int) -> Callable[[Value], Value
 def _transform(g: Builder, z: Complex) -> Complex:
     n = z.real.shape[1]
     if not isinstance(n, int) or n > _LONGEST_TABULATED:
-        raise UnsupportedError(f"the length of its Fourier transform, {n}, must be fixed")
+        return _bluestein_at_run_time(g, z)
     if n == 1:
         return z
     radices = _factorize(n)
@@ -252,6 +281,42 @@ def _bluestein(g: Builder, z: Complex, n: int) -> Complex:
     return _convolve(g, z, _column(g, dtype, n, chirp), _column(g, dtype, longer, response), _transform)
 
 
+def _bluestein_at_run_time(g: Builder, z: Complex) -> Complex:
+    n, dtype = z.real.shape[1], z.real.dtype
+
+    def roots(powers: Value, order: Extent) -> Complex:
+        angles = cast(g, powers % order, np.float64) * (-2 * np.pi) / order
+        return Complex(g.map("cos", angles), g.map("sin", angles)).map(lambda x: cast(g, x, dtype))
+
+    # The circle has `2 * half` points, where `half` is the least power of two that is at least n.
+    powers_of_two = g.constant(2 ** np.arange(41))
+    passes = g.reshape(reduce(g, "add", cast(g, powers_of_two < n, np.int64), [0]), []) + 1
+    half = g.abbreviated(maximum(g.extents(g.map("shift_left", g.constant(1), passes - 1))[0], 1))
+    twiddles = roots(g.iota(half), 2 * half)
+    transform = functools.partial(_pease, half=half, passes=g.extents(passes)[0], twiddles=twiddles)
+
+    at = g.reshape(g.iota(2 * half), [1, 2 * half, 1])
+    distance, steps = g.map("minimum", at, g.holding(2 * half) - at), along(g, g.iota(n), 0, 2)
+    circle = roots(-distance * distance, 2 * n).map(lambda x: g.where(distance < n, x / (2 * half), 0))
+    return _convolve(g, z, roots(steps * steps, 2 * n), transform(g, circle), transform)
+
+
+def _pease(g: Builder, z: Complex, half: Extent, passes: Extent, twiddles: Complex) -> Complex:
+    """A transform of `2 * half` points, by passes that all have one shape. They reverse each bin's bits."""
+    at, groups = g.iota(2 * half), g.iota(half)
+
+    def step(number: Extent, real: Value, imag: Value, reversed_bits: Value) -> list[Value]:
+        powers = g.map("shift_left", g.map("shift_right", groups, number), number)
+        factors = g.broadcast(
+            g.reshape(take(g, stack(g, twiddles, 0), powers, 1), [2, 1, half]), [2, 2, half]
+        )
+        result = _pass(g, Complex(real, imag), 2, half, real.shape[2], factors)
+        return [*result, reversed_bits * 2 + (g.map("shift_right", at, number) & 1)]
+
+    *parts, order = repeat(g, passes, [*z, at * 0], step)
+    return Complex(*parts).map(lambda x: take(g, x, order, 1))
+
+
 # Real signals.
 
 
@@ -259,23 +324,26 @@ def _is_halved(n: Extent) -> bool:
     return isinstance(n, int) and n % 2 == 0 and n <= _LONGEST_TABULATED
 
 
-def _untangle(g: Builder, z: Complex, n: int, sign: int, scale: float) -> Complex:
-    """Between the bins of a real signal, and those of its even samples plus i times its odd ones.
+def _untangle(g: Builder, z: Complex, n: int, inverse: bool) -> Complex:
+    """From the bins of a real signal's even samples plus i times its odd ones to its own, or the inverse.
 
     `z` has `n // 2 + 1` bins, and each result mixes one with the conjugate of its mirror image.
     """
-    bins, dtype = n // 2 + 1, z.real.dtype
+    bins, sign, scale = n // 2 + 1, -1 if inverse else 1, 1 if inverse else 0.5
 
-    def factors(side: int) -> Complex:
-        return _column(
-            g, dtype, bins, lambda: scale * (1 + side * sign * 1j * roots_of_unity(sign * np.arange(bins), n))
-        )
+    def term(x: Value, side: int, unit: complex) -> Complex:
+        def factors() -> Array:
+            mix = scale * unit * (1 + side * sign * 1j * roots_of_unity(sign * np.arange(bins), n))
+            if inverse and unit != 1:  # The first and the last bin count as real.
+                mix[0] = 0
+            return mix
 
-    (a, b), (c, d) = z, z.map(lambda x: reverse(g, x, [1]))
-    own, other = factors(-1), factors(1)
-    # In this order the terms cancel exactly in the first and the last bin.
-    real = (a * own.real + c * other.real) - (b * own.imag - d * other.imag)
-    return Complex(real, (a * own.imag + c * other.imag) + (b * own.real - d * other.real))
+        return _column(g, x.dtype, bins, factors).map(lambda factor: x * factor)
+
+    mirrored = z.map(lambda x: reverse(g, x, [1]))
+    # In this order, the imaginary terms cancel exactly in the first and the last bin.
+    reals = term(z.real, -1, 1).plus(term(mirrored.real, 1, 1))
+    return reals.plus(term(z.imag, -1, 1j).plus(term(mirrored.imag, 1, -1j)))
 
 
 def _with_real_ends(g: Builder, z: Complex, n: Extent) -> Complex:
@@ -291,14 +359,17 @@ def _real_transform(g: Builder, x: Value) -> Complex:
         whole = _transform(g, Complex.of(g, x))
         return _with_real_ends(g, whole.map(lambda part: narrow(g, part, 1, 0, n // 2 + 1)), n)
     half = _transform(g, _parts(g, g.reshape(x, [batch, n // 2, 2, stride]), 2))
-    return _untangle(g, half.map(lambda part: concatenate(g, [part, narrow(g, part, 1, 0, 1)], 1)), n, 1, 0.5)
+    circle = half.map(lambda part: concatenate(g, [part, narrow(g, part, 1, 0, 1)], 1))
+    return _untangle(g, circle, n, inverse=False)
 
 
 def _inverse_real_transform(g: Builder, z: Complex, n: Extent) -> Value:
     batch, bins, stride = z.real.shape
     if not isinstance(n, int) or not _is_halved(n):
         at = g.iota(n)
-        real, imag = z.map(lambda x: take(g, x, g.map("minimum", at, n - at), 1))
+        real, imag = _with_real_ends(g, z, n).map(
+            lambda x: take(g, x, g.map("minimum", at, g.holding(n) - at), 1)
+        )
         return _transform(g, Complex(g.where(along(g, at, 0, 2) < bins, imag, -imag), real)).imag
-    half = _untangle(g, z, n, -1, 1).map(lambda x: narrow(g, x, 1, 0, n // 2))
+    half = _untangle(g, z, n, inverse=True).map(lambda x: narrow(g, x, 1, 0, n // 2))
     return g.reshape(stack(g, _transform(g, half.swapped()).swapped(), 2), [batch, n, stride])

@@ -1,6 +1,6 @@
-"""A pass of a fast Fourier transform as one `linalg.generic`.
+"""Framing a signal, and a pass of a fast Fourier transform, each as one `linalg.generic`.
 
-Its body computes a whole butterfly, and selects one result by the loops over the parts and the radix. Those
+A pass computes a whole butterfly, and selects one result by the loops over the parts and the radix. Those
 loops are marked `quantir.unrolled`: a back end that writes them out computes each butterfly only once.
 """
 
@@ -11,9 +11,10 @@ from collections.abc import Sequence
 from typing import TypeAlias
 
 from torch_mlir import ir
+from torch_mlir.dialects import arith
 
 from quantir.dialects.attributes import encode
-from quantir.graph.fourier import Butterflies, roots_of_unity
+from quantir.graph.fourier import Butterflies, Frames, roots_of_unity
 from quantir.ir import builders
 from quantir.ir.scalars import Operand, add, compare, multiply, select, subtract
 from quantir.ir.types import element_of
@@ -103,4 +104,14 @@ def lower_butterflies(
     return builders.cast(value, result.type)
 
 
-LOWERINGS = {Butterflies: lower_butterflies}
+def lower_frames(op: Frames, result: ir.Value, x: ir.Value) -> ir.Value:
+    *batch, size = builders.sizes(x)
+    *outer, frame, sample = builders.loops(result.type.rank)
+    span = builders.affine_size(size, offset=op.step - op.length)
+    count = span // op.step if isinstance(span, int) else arith.floordivsi(span, builders.index(op.step))
+    shape = [*batch, count, op.length]
+    value = builders.mapped([(x, [*outer, frame * op.step + sample])], shape, element_of(x), lambda y: y)
+    return builders.cast(value, result.type)
+
+
+LOWERINGS = {Butterflies: lower_butterflies, Frames: lower_frames}

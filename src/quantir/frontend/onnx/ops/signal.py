@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
+
 import numpy as np
 
 from quantir.errors import InvalidModelError, ShapeError
@@ -9,11 +11,12 @@ from quantir.frontend.calls import Call, OnnxBuilder, Operator
 from quantir.frontend.onnx.tensors import dtype_of
 from quantir.graph import Value
 from quantir.graph.casts import cast, widened
+from quantir.graph.control_flow import branch, require
 from quantir.graph.fourier import Complex, fft, frames, irfft, resized, rfft
 from quantir.graph.movement import along, narrow, select, stack
 from quantir.shape_library import show
 from quantir.shape_library.movement import axis_in
-from quantir.shape_library.symbolic import Extent
+from quantir.shape_library.symbolic import Extent, at_most
 
 
 def _size(g: OnnxBuilder, value: Value, what: str) -> Extent:
@@ -57,8 +60,25 @@ def _dft(g: OnnxBuilder, call: Call) -> Value:
             return stack(g, fft(g, _as_complex(g, signal), axis, inverse=True).map(lambda y: y / n), -1)
         return stack(g, _spectrum(g, signal, axis, onesided), -1)
 
-    axis = call.get("axis", 1 if call.opset < 20 else -2) if given is None else g.integers(given, "axis")[0]
-    return cast(g, transform(axis), x.dtype)
+    if given is None or given.read is not None:
+        axis = call.get("axis", 1 if call.opset < 20 else -2) if given is None else given.scalar()
+        return cast(g, transform(axis), x.dtype)
+    shortest = 0 if length else 2 if inverse and onesided else 1
+    axes = [axis for axis in range(x.rank - 1) if not at_most(x.shape[axis], shortest - 1)]
+    return cast(g, _for_axis(g, g.reshape(given, []), x.rank, axes, transform), x.dtype)
+
+
+def _for_axis(
+    g: OnnxBuilder, axis: Value, rank: int, candidates: Sequence[int], transform: Callable[[int], Value]
+) -> Value:
+    """`transform` along an axis that is known only at run time."""
+    first, *others = candidates
+    is_first = axis.equals(first) | axis.equals(first - rank)
+    if not others:
+        require(g, is_first, "its axis is out of range, or its signal is too short")
+        return transform(first)
+    arms = lambda: [transform(first)], lambda: [_for_axis(g, axis, rank, others, transform)]
+    return branch(g, is_first, *arms)[0]
 
 
 def _stft(g: OnnxBuilder, call: Call) -> Value:

@@ -79,6 +79,13 @@ def _centred(window: Tensor | None, length: int | None, n: int, dtype: torch.dty
     return functional.pad(window, [before, n - window.shape[0] - before])
 
 
+def _frames(t: Tracer, x: Tensor, n: int, hop: int) -> Tensor:
+    if x.is_complex():
+        return t.complex(*(_frames(t, part, n, hop) for part in t.parts(x)))
+    t.symbols.require(x.shape[-1] >= n)
+    return t.build([*x.shape[:-1], (x.shape[-1] - n) // hop + 1, n], fourier.frames, x, n, hop)
+
+
 @on_complex("stft")
 @rules.each("stft", "default center")
 def stft(op: OpOverload, t: Tracer, x: Tensor, n: int, hop: int | None, *rest: Any) -> Tensor:
@@ -87,7 +94,7 @@ def stft(op: OpOverload, t: Tracer, x: Tensor, n: int, hop: int | None, *rest: A
     if centred or aligned:
         margin = n // 2 if centred else (n - (window_length or n)) // 2
         x = functional.pad(x.unsqueeze(0), [margin, margin], mode).squeeze(0)
-    frames = x.unfold(-1, n, hop or n // 4) * _centred(window, window_length, n, x.dtype)
+    frames = _frames(t, x, n, hop or n // 4) * _centred(window, window_length, n, x.dtype)
     transform = torch.fft.fft if onesided is False or frames.is_complex() else torch.fft.rfft
     spectrum: Tensor = transform(frames, norm="ortho" if normalized else None).mT
     as_complex = frames.is_complex() if return_complex is None else return_complex
