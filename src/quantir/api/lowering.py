@@ -12,6 +12,7 @@ from quantir import extras, pipeline
 from quantir.api.choices import STAGES, check_choice
 from quantir.api.sources import open_source
 from quantir.errors import UsageError
+from quantir.frontend.dimensions import Dims
 from quantir.frontend.imported import Imported
 from quantir.frontend.mlir.signatures import record_signature
 from quantir.ir.reproducer import reproducible
@@ -52,6 +53,7 @@ def lower(
     *,
     to: str = "linalg",
     dynamic_shapes: Any = None,
+    dims: Dims | None = None,
     precompute_scales: bool = True,
 ) -> ir.Module:
     """The model as an MLIR module, which `str()` prints and `compile` takes. The rest is as for `compile`.
@@ -61,7 +63,7 @@ def lower(
             "linalg" is what the back ends get, in upstream dialects only.
     """
     check_choice("to", to, STAGES)
-    imported = open_source(model, args, kwargs, dynamic_shapes).import_model()
+    imported = open_source(model, args, kwargs, dynamic_shapes, dims).import_model()
     module = pipeline.lower(imported, to, PipelineOptions(precompute_scales=precompute_scales))
     record_signature(module, imported.signature)
     return module
@@ -73,6 +75,7 @@ def emit(
     kwargs: Mapping[str, Any] | None = None,
     *,
     form: str = "assembly",
+    dims: Dims | None = None,
     backend: str = "cpu",
     threads: int | None = None,
     target: str | None = None,
@@ -83,6 +86,6 @@ def emit(
     codegen = generator.options(target, threads)
     if form not in generator.emitters:
         raise UsageError(f"The {backend} back end prints {', '.join(generator.emitters)}, and not {form}.")
-    imported = open_source(model, args, kwargs, None).import_model()
+    imported = open_source(model, args, kwargs, None, dims).import_model()
     module = pipeline.lower(imported, "linalg", PipelineOptions(precompute_scales=precompute_scales))
     return generator.emitters[form](module, imported.signature, codegen)

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import inspect
+import json
 import os
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import cache, partial
@@ -16,6 +18,7 @@ from quantir import extras
 from quantir.api.model_files import ModelFiles
 from quantir.errors import UsageError
 from quantir.extras import is_instance
+from quantir.frontend.dimensions import check_dims, with_fixed_sizes
 from quantir.runtime import archive, tensors
 from quantir.runtime.nesting import Parameters
 from quantir.runtime.signature import Default
@@ -33,9 +36,11 @@ _FORMAT_OF_SUFFIX = {
     ".mlirbc": "mlir",
 }
 _CHECKPOINT_WEIGHTS = ("model.safetensors", "model.safetensors.index.json")
+_HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 _ACCEPTED = (
     "Quantir takes an nn.Module, a GraphModule, an ExportedProgram, an onnx.ModelProto, an MLIR module, or "
-    "the path of a .pt2, an .onnx, an .mlir, a Paddle .pdmodel or .json, or a folder that holds one model."
+    "the path of a .pt2, an .onnx, an .mlir, a Paddle .pdmodel or .json, a folder that holds one model, "
+    "or the name of a Hugging Face checkpoint."
 )
 
 
@@ -58,20 +63,55 @@ class Source:
         return f"{extras.require('quantir.ir.constants').digest(imported.module)}{imported.signature!r}"
 
 
-def open_source(model: Any, args: Any, kwargs: Any, dynamic_shapes: Any) -> Source:
+def open_source(model: Any, args: Any, kwargs: Any, dynamic_shapes: Any, dims: Any = None) -> Source:
     """Find the model's format. A PyTorch model is exported here, and nothing is imported yet."""
     args, kwargs = _check_examples(args, kwargs)
-    if isinstance(model, str | os.PathLike):
-        format_, model = find_model(Path(model))
-    elif is_instance(model, "onnx", "ModelProto"):
-        format_ = "onnx"
-    elif is_instance(model, "torch_mlir.ir", "Module"):
-        format_ = "mlir"
-    elif is_instance(model, "torch.nn", "Module") or is_instance(model, "torch.export", "ExportedProgram"):
-        format_ = "torch"
-    else:
-        raise UsageError(f"Cannot compile an object of type {type(model).__name__}. {_ACCEPTED}")
+    format_, model = _format_of(model)
+    if dims is None or not (dims := check_dims(dims)):
+        return _open(format_, model, args, kwargs, dynamic_shapes)
+    if args or kwargs:
+        raise UsageError(
+            "Example inputs fix every dimension, so they cannot be combined with `dims`. "
+            "For a PyTorch module, use `dynamic_shapes`."
+        )
+    source = _open(format_, model, (), {}, dynamic_shapes)
 
+    @cache
+    def import_model() -> Imported:
+        if format_ == "onnx":
+            changed: Imported = extras.require("quantir.frontend.onnx.dimensions").import_with_dims(
+                model, dims
+            )
+            return changed
+        imported = source.import_model()
+        return replace(imported, signature=with_fixed_sizes(imported.signature, dims))
+
+    def fingerprint() -> str | None:
+        return (digest := source.fingerprint()) and f"{digest}{sorted(dims.items())}"
+
+    return Source(import_model, fingerprint, source.reads_files)
+
+
+def _format_of(model: Any) -> tuple[str, Any]:
+    if isinstance(model, str | os.PathLike):
+        return find_model(Path(model))
+    if is_instance(model, "onnx", "ModelProto"):
+        return "onnx", model
+    if is_instance(model, "torch_mlir.ir", "Module"):
+        return "mlir", model
+    if is_instance(model, "torch.nn", "Module") or is_instance(model, "torch.export", "ExportedProgram"):
+        return "torch", model
+    raise UsageError(f"Cannot compile an object of type {type(model).__name__}. {_ACCEPTED}")
+
+
+def _open(
+    format_: str, model: Any, args: tuple[Any, ...], kwargs: dict[str, Any], dynamic_shapes: Any
+) -> Source:
+    if format_ == "timm":
+        timm = extras.require("quantir.frontend.timm")
+        format_, model = "torch", timm.load_timm_model(model)
+        if not args and not kwargs:
+            args, dynamic_shapes = timm.default_call(model, dynamic_shapes)
     if format_ == "checkpoint":
         checkpoints = extras.require("quantir.frontend.huggingface.inputs")
         call = checkpoints.prepare_call(model, args, kwargs, dynamic_shapes)
@@ -81,7 +121,7 @@ def open_source(model: Any, args: Any, kwargs: Any, dynamic_shapes: Any) -> Sour
     if dynamic_shapes is not None:
         raise UsageError(
             "`dynamic_shapes` is for PyTorch models. An ONNX, Paddle or MLIR model keeps its symbolic "
-            "dimensions when it is compiled without example inputs."
+            "dimensions when it is compiled without example inputs, and `dims` changes them."
         )
     args, kwargs = tuple(map(_without_torch, args)), {name: _without_torch(v) for name, v in kwargs.items()}
 
@@ -102,9 +142,13 @@ def open_source(model: Any, args: Any, kwargs: Any, dynamic_shapes: Any) -> Sour
 
 def find_model(path: Path) -> tuple[str, Path]:
     """The format of the model at `path`, and its file if `path` is the folder around it."""
+    if _is_hub_name(path):
+        path = extras.require("quantir.frontend.huggingface.checkpoint").locate(str(path))
     if not os.path.exists(path):
         raise UsageError(f"There is no file or folder {path}.")
     if path.is_dir():
+        if _describes_timm_model(path / "config.json"):
+            return "timm", path
         if (path / "config.json").is_file() and any((path / name).is_file() for name in _CHECKPOINT_WEIGHTS):
             return "checkpoint", path
         path = _only_model_in(path)
@@ -115,6 +159,27 @@ def find_model(path: Path) -> tuple[str, Path]:
     if path.suffix.lower() not in _FORMAT_OF_SUFFIX:
         raise UsageError(f"Cannot tell the format of {path} from its name. {_ACCEPTED}")
     return _FORMAT_OF_SUFFIX[path.suffix.lower()], path
+
+
+def _is_hub_name(path: Path) -> bool:
+    """Such as "timm/resnet18.a1_in1k". What looks like a mistyped path is not looked up."""
+    if not _HUB_NAME.fullmatch(str(path)) or os.path.exists(path):
+        return False
+    is_file_name = path.suffix.lower() in (*_FORMAT_OF_SUFFIX, ".quantir")
+    return not is_file_name and (path.parts[0] == "timm" or not os.path.exists(path.parent))
+
+
+def _describes_timm_model(config: Path) -> bool:
+    try:
+        keys = json.loads(config.read_bytes()).keys() if config.is_file() else ()
+    except (
+        AttributeError,
+        OSError,
+        RecursionError,
+        ValueError,
+    ):  # The checkpoint's reader says what is wrong.
+        return False
+    return "architecture" in keys and ("pretrained_cfg" in keys or "input_size" in keys)
 
 
 def _only_model_in(folder: Path) -> Path:
