@@ -10,6 +10,7 @@ import pytest
 
 import quantir
 from e2e_tests.onnx_builders import runtime
+from quantir.runtime.cpu import CpuExecutable, Guard
 
 slow = pytest.mark.slow
 
@@ -32,9 +33,12 @@ def parse(text, **weights):
 
 def assert_matches_onnx_runtime(model, calls, atol=1e-5):
     compiled, oracle = quantir.compile(model, cache=False), runtime(model)
+    guarded = CpuExecutable(compiled.program, compiled.signature, Guard.AFTER)
     for feeds in calls:
-        for ours, theirs in zip(compiled(**feeds), oracle(*feeds.values()), strict=True):
-            np.testing.assert_allclose(ours, theirs, 1e-4, atol, strict=True)
+        expected = oracle(*feeds.values())
+        for results in (compiled(**feeds), guarded.run(list(feeds.values()), 2)):
+            for ours, theirs in zip(results, expected, strict=True):
+                np.testing.assert_allclose(ours, theirs, 1e-4, atol, strict=True)
     return compiled
 
 
@@ -52,6 +56,18 @@ def test_if_takes_the_branch_that_the_values_choose_though_their_shapes_differ()
     assert_matches_onnx_runtime(
         model, [{"x": normal(n, 4) + shift} for n, shift in [(3, 2), (3, -2), (7, 2)]]
     )
+
+
+def test_if_may_only_choose_between_tensors_of_other_sizes():
+    model = parse("""
+    g (bool which, float[n] x, float[m] y) => (float[?] z) {
+        z = If(which) <
+            then_branch = t () => (float[?] a) { a = Identity(x) },
+            else_branch = e () => (float[?] b) { b = Identity(y) }
+        >
+    }""")
+    calls = [{"which": np.array(which), "x": normal(2), "y": normal(70, seed=1)} for which in (True, False)]
+    assert_matches_onnx_runtime(model, calls)
 
 
 def test_loop_takes_its_trip_count_at_run_time_and_stacks_its_scan_output():

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 from torch_mlir import ir
@@ -11,18 +12,33 @@ from quantir.ir.traversal import producer
 from quantir.loops.expr import I64, Expr, is_const, value_of
 from quantir.loops.graph import Graph, Stage
 from quantir.loops.index import Index, Symbol, Var, index
+from quantir.loops.reader.scalars import READERS as SCALAR_READERS
 from quantir.loops.reader.state import OpReader, Reader
 from quantir.loops.regions import Branch, Continue, Loop
 from quantir.loops.tensors import Tensor
 
 
 def read_branch(reader: Reader, op: ir.OpView) -> list[Tensor | Expr]:
+    arms = (
+        partial(reader.read_block, region.blocks[0]) if len(region.blocks) else list for region in op.regions
+    )
+    return _branch(reader, op, *arms)
+
+
+def _select(reader: Reader, op: ir.OpView) -> Any:
+    """Canonicalization makes this of a branch that only chooses between tensors, which may differ in size."""
+    condition, a, b = reader.all(op.operands)
+    if isinstance(condition, Expr) and isinstance(a, Tensor) and a.shape != b.shape:
+        return _branch(reader, op, lambda: [a], lambda: [b])
+    return SCALAR_READERS["arith"](reader, op)
+
+
+def _branch(reader: Reader, op: ir.OpView, *readers: Callable[[], list[Any]]) -> list[Tensor | Expr]:
     condition, node = reader.bound(reader.values[op.operands[0]].cast("extui", I64)), reader.node
     arms = []
-    for region in op.regions:
+    for read in readers:
         with reader.region() as statements:
-            results = reader.read_block(region.blocks[0]) if len(region.blocks) else []
-            outputs = tuple(map(reader.stored, results))
+            outputs = tuple(map(reader.stored, read()))
         arms.append(Graph((), tuple(statements), outputs))
     symbols: list[Symbol] = []
     variables = []
@@ -143,4 +159,4 @@ def _while(reader: Reader, op: ir.OpView) -> list[Tensor | Expr]:
     return _While(reader, op).read()
 
 
-READERS: dict[str, OpReader] = {"scf.while": _while}
+READERS: dict[str, OpReader] = {"arith.select": _select, "scf.while": _while}
