@@ -19,6 +19,9 @@ from quantir.loops.node import Interned, N, Node, find, rewrite
 LARGEST_SIZE = 2**48
 """No dimension reaches this: it is more than a process can address."""
 
+_LONG = 2**16
+"""What cost models take a run-time size to be, if their usual guess is too short for even one window."""
+
 
 class Atom(Node):
     """A factor of a term."""
@@ -210,6 +213,8 @@ class Index(Node, metaclass=Interned):
         if self.static is not None:
             return self.static
         guess = rewrite(self, lambda node: index(unknown) if isinstance(node, Symbol) else None)
+        if (guess.static or 0) < 0 and 1 < unknown < _LONG:
+            return self.estimate(_LONG)
         return max(guess.static or unknown, 1)
 
     def text(self, name: Callable[[Any], str] = repr) -> str:
