@@ -12,16 +12,12 @@ def _refused(match: str, why: str, names: str) -> dict[str, XFail]:
 
 
 # Each of these passes as `NAME_constant`, with its small inputs as initializers.
-NEED_CONSTANTS = {
-    **_refused("length of its Fourier transform", "the frame length is an input", "stft"),
-    **_refused("its axis must be constant", "the axis is an input", "dft dft_axis dft_irfft dft_rfft"),
-    **_failing(
-        "run",
-        "^InputError: .*only its then_branch is compiled",
-        "the branches of an If differ in rank",
-        "affine_grid_3d_align_corners_expanded",
-    ),
-}
+NEED_CONSTANTS = _failing(
+    "run",
+    "^InputError: .*only its then_branch is compiled",
+    "the branches of an If differ in rank",
+    "affine_grid_3d_align_corners_expanded",
+)
 
 XFAILS: dict[str, XFail] = {
     **NEED_CONSTANTS,
@@ -43,6 +39,12 @@ XFAILS: dict[str, XFail] = {
         bernoulli_seed_expanded training_dropout training_dropout_default training_dropout_default_mask
         training_dropout_mask
         """,
+    ),
+    **_failing(
+        "compare",
+        r"is 0.0, expected 1.9\d*e-07",
+        "the stored result has rounding noise where the exact one is 0",
+        "dft_inverse dft_inverse_opset19",
     ),
     **_refused(
         "it is not a tensor|only tensors and sequences can leave",

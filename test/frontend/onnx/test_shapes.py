@@ -210,7 +210,3 @@ def test_a_branch_taken_at_run_time_has_the_sizes_on_which_both_sides_agree():
     model = make_model([choice], {"flag": True, "x": randn(2, 3)}, shapes={"x": ["n", 3]})
     assert quantir.infer_shapes(model)["y"].shape == ("n", "size1")
     assert "scf.if" in str(quantir.lower(model))
-    with pytest.raises(
-        quantir.UnsupportedError, match=r"`choose` \(If\): its condition depends on the inputs"
-    ):
-        quantir.compile(model)

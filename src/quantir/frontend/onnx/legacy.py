@@ -18,7 +18,10 @@ MODERN_OPSET = 7
 
 _FIRST_CLEAR_VERSIONS = {"Pad": 2, "Split": 2, "Tile": 6, "Upsample": 7}
 """The first opset in which each of these has a clear definition."""
-_FIRST_DEFAULTS = {"Concat": (4, {"axis": 1}), "Selu": (6, {"alpha": 1.6732, "gamma": 1.0507})}
+_FIRST_DEFAULTS: dict[str, tuple[int, dict[str, float]]] = {
+    "Concat": (4, {"axis": 1}),
+    "Selu": (6, {"alpha": 1.6732, "gamma": 1.0507}),
+}
 """Defaults that held until an opset."""
 _WITHOUT_EFFECT = ("consumed_inputs", "output_sequence")
 

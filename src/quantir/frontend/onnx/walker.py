@@ -113,8 +113,8 @@ class _Walker:
         self.visited = 0
 
     def run_graph(self, graph: onnx.GraphProto, scope: Scope, frame: _Frame) -> list[Any]:
-        if graph.sparse_initializer:
-            raise UnsupportedError("the model has sparse initializers")
+        for name in (sparse.values.name for sparse in graph.sparse_initializer):
+            scope[name] = Refusal(Blocker("initializer", as_text(name), "it is sparse. Store it dense."))
         for tensor in graph.initializer:
             scope[tensor.name] = self.stored(tensor)
         declared = {info.name: info.type for info in (*graph.value_info, *graph.output)}
@@ -161,9 +161,8 @@ class _Walker:
             else:
                 decoded = {name: subgraphs.get(name) or self.decode(a) for name, a in given.items()}
                 wanted = [bool(name) for name in node.output]
-                results = self.run_call(
-                    Call(*key, frame.opsets.get(key[0], 1), inputs, decoded, wanted), given, frame
-                )
+                call = Call(*key, frame.opsets.get(key[0], 1), inputs, decoded, wanted)
+                results = self.run_call(call, given, frame)
             for index, name in enumerate(node.output):
                 if name and (index >= len(results) or results[index] is None):
                     raise UnsupportedError(f"its output {index} is not supported")
@@ -173,11 +172,11 @@ class _Walker:
             """A function's own nodes tell which of its inputs each result needs."""
             return [] if function else [*inputs, *(each.outputs for each in subgraphs.values())]
 
-        if not isinstance(refusal := self.builder.attempt(run, needs), Refusal):
-            return refusal
+        if not isinstance(outcome := self.builder.attempt(run, needs), Refusal):
+            return outcome
         is_decided = key == ("", "If") and any(isinstance(x, Value) and x.is_known for x in inputs)
         unseen = [] if is_decided else [each for each in subgraphs.values() if not each.outputs]
-        refusal = Refusal(causes=(refusal, *refusals_in(each.survey(self.builder) for each in unseen)))
+        refusal = Refusal(causes=(outcome, *refusals_in(each.survey(self.builder) for each in unseen)))
         return [self.stand_in(frame.declared.get(name), inputs, refusal) for name in node.output]
 
     def run_call(self, call: Call, given: Mapping[str, AttributeProto], frame: _Frame) -> Sequence[Any]:

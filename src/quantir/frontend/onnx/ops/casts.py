@@ -57,13 +57,9 @@ def _cast(g: OnnxBuilder, call: Call) -> Value:
 
 
 def _width(dtype: DType) -> int:
-    kind = kind_of(dtype) if dtype.itemsize == 1 else ""
-    bits: int = (
-        {"f": ml_dtypes.finfo, "i": ml_dtypes.iinfo}[kind](dtype).bits
-        if kind in ("f", "i")
-        else 8 * dtype.itemsize
-    )
-    return bits
+    if dtype.itemsize > 1 or dtype.kind == "b":
+        return 8 * dtype.itemsize
+    return int(ml_dtypes.finfo(dtype).bits if kind_of(dtype) == "f" else ml_dtypes.iinfo(dtype).bits)
 
 
 def _bit_cast(g: OnnxBuilder, call: Call) -> Value:

@@ -110,8 +110,8 @@ def _max_unpool(g: OnnxBuilder, call: Call) -> Value:
         require_shape(g, given, [x.rank], "its output_shape")
         shape = g.extents(given)
     zeros = g.broadcast(g.constant(0, x.dtype), shape)
-    flat = (g.reshape(value, [value.count]) for value in (zeros, x, call[1]))
-    return g.reshape(put_along(g, *flat, axis=0), zeros.shape)
+    target, updates, indices = (g.reshape(value, [value.count]) for value in (zeros, x, call[1]))
+    return g.reshape(put_along(g, target, updates, indices, 0), zeros.shape)
 
 
 def _columns_to_image(g: OnnxBuilder, call: Call) -> Value:
