@@ -70,6 +70,20 @@ def test_if_may_only_choose_between_tensors_of_other_sizes():
     assert_matches_onnx_runtime(model, calls)
 
 
+def test_a_branch_may_name_its_outputs_as_its_node_does():
+    """Optimum's merged decoders do."""
+    model = parse("""
+    g (bool which, float[n] x) => (float[n] y) {
+        y = If(which) <
+            then_branch = t () => (float[n] y) { y = Neg(x) },
+            else_branch = e () => (float[n] y) { y = Abs(x) }
+        >
+    }""")
+    assert_matches_onnx_runtime(
+        model, [{"which": np.array(which), "x": normal(3)} for which in (True, False)]
+    )
+
+
 def test_loop_takes_its_trip_count_at_run_time_and_stacks_its_scan_output():
     model = parse(
         """

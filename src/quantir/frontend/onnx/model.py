@@ -122,12 +122,15 @@ def all_tensors(message: Message) -> Iterator[onnx.TensorProto]:
 
 def names_read(node: onnx.NodeProto) -> set[str]:
     """The node's inputs, and the values that its subgraphs take from outside."""
-    names = set(node.input)
-    for graph in (graph for a in node.attribute for graph in ([a.g] if a.HasField("g") else a.graphs)):
-        inner = {value.name for value in graph.output}.union(*map(names_read, graph.node))
-        inner -= {value.name for value in (*graph.input, *graph.initializer)}
-        names |= inner.difference(*(child.output for child in graph.node))
-    return names - {""}
+    graphs = (graph for a in node.attribute for graph in ([a.g] if a.HasField("g") else a.graphs))
+    return set(node.input).union(*map(free_names, graphs)) - {""}
+
+
+def free_names(graph: onnx.GraphProto) -> set[str]:
+    """The values that a subgraph takes from outside. Its own hide any of the same name there."""
+    names = {value.name for value in graph.output}.union(*map(names_read, graph.node))
+    names -= {value.name for value in (*graph.input, *graph.initializer)}
+    return names.difference(*(node.output for node in graph.node))
 
 
 def in_order(nodes: Sequence[onnx.NodeProto], defined: Container[str]) -> list[onnx.NodeProto]:

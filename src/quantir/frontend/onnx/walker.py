@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-from collections import ChainMap
 from collections.abc import Mapping, MutableMapping, Sequence
 from contextlib import nullcontext, suppress
 from typing import Any, TypeAlias
@@ -21,6 +20,7 @@ from quantir.frontend.onnx.model import (
     Model,
     as_text,
     domain_of,
+    free_names,
     graph_inputs,
     in_order,
     label,
@@ -204,7 +204,8 @@ class _Walker:
 
     def subgraph(self, graph: onnx.GraphProto, scope: Scope, frame: _Frame) -> Subgraph:
         inner = dataclasses.replace(frame, depth=frame.depth + 1)
-        return Subgraph(graph, lambda inputs: self.run_graph(graph, ChainMap(inputs, scope), inner))
+        outer = {name: scope[name] for name in free_names(graph) if name in scope}
+        return Subgraph(graph, lambda inputs: self.run_graph(graph, outer | inputs, inner))
 
     def translate(self, call: Call) -> Sequence[Any]:
         """Our own translation, which must read all that it is given, or else the standard's function body."""
