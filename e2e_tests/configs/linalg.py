@@ -21,7 +21,12 @@ import quantir
 from e2e_tests.compare import Array, is_tensor, leaves, to_numpy
 from e2e_tests.configs import Executable
 from e2e_tests.framework import Example
+from quantir.frontend.mlir.signatures import signature_of
+from quantir.ir.traversal import entry_function
+from quantir.runtime.buffers import Buffers
 from quantir.runtime.program import Contraction
+from quantir.runtime.seeds import Seeds
+from quantir.runtime.state import write
 
 _BUFFERIZE = (
     "convert-elementwise-to-linalg",
@@ -53,7 +58,9 @@ def compile_with_upstream(example: Example) -> Executable:
     with ir.Context(), ir.Location.unknown():
         module = ir.Module.parse(bytecode.getvalue())
         contractions = list(_contractions(module))
+        signature = signature_of(entry_function(module))
         main = Main(module)
+    buffers, seeds = Buffers(signature).arrays, Seeds(0)
 
     names = (
         [value.name for value in example.model.graph.input] if hasattr(example.model, "ir_version") else []
@@ -61,7 +68,11 @@ def compile_with_upstream(example: Example) -> Executable:
 
     def call(*args: Any, **kwargs: Any) -> list[Array]:
         named = [kwargs[name] for name in names if name in kwargs] or kwargs
-        return main([to_numpy(value) for _, value in leaves([args, named]) if is_tensor(value)])
+        inputs = [*(value for _, value in leaves([args, named]) if is_tensor(value)), *buffers]
+        outputs = dict(enumerate(main([*map(to_numpy, inputs), *[seeds.draw()] * signature.takes_seed])))
+        for update in signature.updates:
+            write(inputs[update.input], outputs.pop(update.output).view(to_numpy(inputs[update.input]).dtype))
+        return list(outputs.values())
 
     return Executable(call, contractions, flat=True, signless=True)
 

@@ -69,6 +69,8 @@ class _Graph:
 
     def __call__(self, inputs: list[Any]) -> list[Any]:
         build = self._current_build(inputs)
+        if build.compiled.signature.takes_seed:  # So that `torch.manual_seed` repeats the numbers.
+            build.compiled.seed(int(torch.empty((), dtype=torch.int64, device="cpu").random_()))
         results = build.compiled(*[inputs[position] for position in build.positions])
         return list(map(layout.laid_out, results, self._orders))
 

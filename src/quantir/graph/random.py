@@ -93,9 +93,7 @@ class Stream:
         given = g.apply(Seed())
         first = select(g, given, 0, 0) if seed is None else g.constant(seed, _INT64)
         number = g.apply(StreamNumber()) if seed is None else g.constant(-1, _INT64)
-        self._key = functools.reduce(
-            self._mix, [select(g, given, 0, 1), number, *getattr(g, "iterations", ())], first
-        )
+        self._key = functools.reduce(self._mix, [select(g, given, 0, 1), number, *g.iterations], first)
 
     def _mix(self, key: Value, counter: Value) -> Value:
         return self.g.apply(Threefry(), key, counter)

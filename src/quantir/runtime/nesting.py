@@ -11,6 +11,7 @@ from typing import Any
 
 from quantir.errors import InputError
 from quantir.runtime.signature import Signature, Tree
+from quantir.runtime.tensors import from_pairs, to_pairs
 
 _LEAVES = ("tensor", "scalar")
 _CLASSES: weakref.WeakValueDictionary[str, type] = weakref.WeakValueDictionary()
@@ -83,6 +84,8 @@ def unflatten(tree: Tree, leaves: Iterator[Any], may_import: bool = False) -> An
         return next(leaves)
     if tree.kind == "scalar":
         return next(leaves).item()
+    if tree.kind == "complex":
+        return from_pairs(next(leaves))
     if tree.kind == "constant":
         return tree.value
     children = [unflatten(child, leaves, may_import) for child in tree.children]
@@ -95,6 +98,8 @@ def unflatten(tree: Tree, leaves: Iterator[Any], may_import: bool = False) -> An
 def _flatten(tree: Tree, value: Any, path: str, leaves: list[Any]) -> None:
     if tree.kind in _LEAVES:
         leaves.append(value)
+    elif tree.kind == "complex":
+        leaves.append(to_pairs(value, path, tree.value))
     elif tree.kind == "constant":
         if not _is_constant(value, tree.value):
             found = repr(value) if isinstance(value, int | float | str | None) else type(value).__name__

@@ -35,10 +35,11 @@ class Tree:
 
     A "tensor" stands for the next flat tensor. A "scalar" does too, but is a Python number that travels as a
     0-d tensor. A "constant" is a `value` fixed at compile time. A "dict" or an "object" has one of `keys` for
-    each child, and an object's `value` is its class, as "module:qualname".
+    each child, and an object's `value` is its class, as "module:qualname". A "complex" is a tensor of the
+    dtype `value`, which travels as a real one with a last axis of 2.
     """
 
-    kind: Literal["tensor", "scalar", "constant", "tuple", "list", "dict", "object"]
+    kind: Literal["tensor", "scalar", "complex", "constant", "tuple", "list", "dict", "object"]
     children: tuple[Tree, ...] = ()
     keys: tuple[str | int, ...] = ()
     value: Any = None

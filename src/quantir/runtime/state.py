@@ -86,11 +86,15 @@ def check_unshared(values: Sequence[Any], specs: Sequence[TensorSpec], written: 
         at: _addresses(x) for at, x in enumerate(values) if isinstance(x, np.ndarray) or tensors.is_torch(x)
     }
     for at, other in itertools.product(written, places):
-        if at != other and np.shares_memory(places[at], places[other]):
+        if at != other and share_memory(places[at], places[other]):
             raise InputError(
                 f"A call updates `{specs[at].name}` in place, but it shares memory with "
                 f"`{specs[other].name}`. Pass a copy of one."
             )
+
+
+def share_memory(first: tensors.Tensor, second: tensors.Tensor) -> bool:
+    return np.shares_memory(_addresses(first), _addresses(second))
 
 
 def write(target: tensors.Tensor, source: tensors.Tensor) -> None:

@@ -14,31 +14,43 @@ from e2e_tests.builders import I8, I32, Fn, dqc, fq, ints, pow2, randn, zeros
 from test.frontend.torch.eager import import_torch
 
 
+def _custom_op(name):
+    def copy(x: torch.Tensor) -> torch.Tensor:
+        return x.clone()
+
+    op = torch.library.custom_op(f"refusals::{name}", copy, mutates_args=())
+    op.register_fake(copy)
+    return op
+
+
+fold, spindle = map(_custom_op, ("fold", "spindle"))
+
+
 class Unsupported(nn.Module):
     def forward(self, x):
-        y = x.lgamma() + 1
-        z = torch.fft.rfft(y).abs()
-        return z.nonzero().sum(), y[y > 0].sum(), torch.rand(3)
+        y = fold(x) + 1
+        z = spindle(y[y > 0]).abs()
+        return [fold(z).sum(), fold(y), fold(x), fold(-x)], torch.poisson(z)
 
 
-def test_every_unsupported_op_is_listed_at_once_with_its_line():
+def test_every_unsupported_op_is_listed_at_once_with_its_count_and_line():
     with pytest.raises(quantir.UnsupportedError) as caught:
         import_torch(Unsupported(), (randn(4),))
     lines, first = str(caught.value).splitlines(), inspect.getsourcelines(Unsupported.forward)[1]
-    for op, offset in (("lgamma", 1), ("fft_rfft", 2), ("nonzero", 3), ("index", 3), ("rand", 3)):
-        (at,) = (i for i, line in enumerate(lines) if line.startswith(f"  aten.{op}."))
+    assert "3 ops" in lines[0] and "      and 2 more" in lines
+    for op, count, offset in (
+        ("refusals.fold", "5 nodes", 1),
+        ("refusals.spindle", "1 node", 2),
+        ("aten.poisson", "1 node", 3),
+    ):
+        (at,) = (i for i, line in enumerate(lines) if line.startswith(f"  {op}.default ({count}): "))
         assert lines[at + 1].endswith(f"{__file__}:{first + offset}")
     assert "aten.add" not in str(caught.value)
 
 
 def test_an_unsupported_op_that_no_result_needs_is_ignored():
-    model = Fn(lambda m, x: (x.lgamma(), x + 1)[1])
-    assert "lgamma" not in str(import_torch(model, (randn(4),)).module)
-
-
-def _count(m, x):
-    m.total.add_(x.sum())
-    return x * m.total
+    model = Fn(lambda m, x: (fold(x), x + 1)[1])
+    assert "fold" not in str(import_torch(model, (randn(4),)).module)
 
 
 @pytest.mark.parametrize(
@@ -49,10 +61,6 @@ def _count(m, x):
         (lambda: _LearnableFakeQuantize(ao.MinMaxObserver), "enable_param_learning"),
         (lambda: nn.Sequential(ao.HistogramObserver()), "convert"),
         (lambda: torch.export.export(ao.FusedMovingAvgObsFakeQuantize(), (randn(2, 4),)), "disable_observer"),
-        (lambda: nn.BatchNorm1d(4), r"model\.eval\(\)"),
-        (lambda: nn.Dropout(), r"model\.eval\(\)"),
-        (lambda: Fn(lambda m, x: x.mul_(2)), "writes to the input"),
-        (lambda: Fn(_count, total=torch.zeros(())), "keeps no state"),
         (lambda: Fn(lambda m, x: x if x.sum() > 0 else -x), r"test_refusals\.py:\d+.*torch\.cond"),
     ],
 )

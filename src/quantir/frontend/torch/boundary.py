@@ -53,7 +53,8 @@ def signature_of(
     def spec(leaf: Leaf) -> TensorSpec:
         if isinstance(leaf.example, SYMBOLIC):
             return TensorSpec(leaf.name, name_of(SCALAR_DTYPES[type(leaf.example)]), ())
-        return TensorSpec(leaf.name, name_of(leaf.example.dtype), tuple(map(dim, leaf.example.shape)))
+        shape = (*map(dim, leaf.example.shape), *[2] * leaf.example.is_complex())
+        return TensorSpec(leaf.name, name_of(leaf.example.dtype.to_real()), shape)
 
     return Signature(
         inputs=tuple(spec(leaf) for leaf in inputs if not leaf.is_constant),
@@ -115,6 +116,8 @@ def _keys(cls: type, context: Any) -> Sequence[Any] | None:
 
 
 def _leaf(leaf: Leaf) -> Tree:
+    if isinstance(leaf.example, torch.Tensor) and leaf.example.is_complex():
+        return Tree("complex", value=name_of(leaf.example.dtype))
     if not leaf.is_constant:
         return Tree("tensor" if isinstance(leaf.example, torch.Tensor) else "scalar")
     if not isinstance(leaf.example, int | float | str | None):

@@ -14,11 +14,13 @@ from torch.export import Dim, ExportedProgram
 
 from quantir import extras
 from quantir.errors import Error, InvalidModelError, UnsupportedError, UsageError
-from quantir.frontend.torch import autocast, storage
+from quantir.frontend.torch import attributes, autocast, storage
 from quantir.frontend.torch.freezing import frozen_copy
 from quantir.frontend.torch.locations import raised_at
 from quantir.frontend.torch.meta_kernels import register_missing_shape_functions
+from quantir.frontend.torch.respelling import Respelling
 from quantir.frontend.torch.rules import RULES
+from quantir.frontend.torch.schemas import updates_statistics
 from quantir.torch_internals import (
     compile_lock,
     pytree,
@@ -38,7 +40,6 @@ def exclusively() -> Iterator[None]:
     """
     with compile_lock(), warnings.catch_warnings():
         warnings.filterwarnings("ignore", category=FutureWarning, message=".*LeafSpec")
-        warnings.filterwarnings("ignore", message="The tensor attribute.* assigned during export")
         yield
 
 
@@ -68,7 +69,7 @@ def export_model(
     stand_in = frozen_copy(model)
     register_missing_shape_functions()
     try:
-        program = _export(stand_in, args, kwargs, dynamic_shapes)
+        program = _export_with_state(stand_in, args, kwargs, dynamic_shapes)
     except Error:
         raise
     except Exception as error:
@@ -79,9 +80,13 @@ def export_model(
 
 def functionalize(program: ExportedProgram) -> ExportedProgram:
     """The program with no in-place ops, tensor subclasses or autocast regions. This traces it again."""
+    norm = torch.ops.aten.instance_norm.default  # Kept whole, it would hide its writes.
+    nodes = program.graph.find_nodes(op="call_function", target=norm)
+    writes = any(updates_statistics(norm, node.args, node.kwargs) for node in nodes)
+    table: Any = {norm: torch.export.default_decompositions()[norm]} if writes else {}
     try:
         with autocast.reaching_into_composites(program, kept=RULES):
-            return program.run_decompositions({})
+            return program.run_decompositions(table)
     except Exception as error:
         raise UnsupportedError(f"PyTorch cannot turn the model into a pure function: {error}") from error
 
@@ -97,10 +102,18 @@ def _examples(values: Any) -> Any:
     return pytree.tree_map_only(torch.Tensor, copy, values)
 
 
+def _export_with_state(model: torch.nn.Module, *call: Any) -> ExportedProgram:
+    """A model that turns out to update plain attributes is traced again, with buffers for them."""
+    assigned: set[str] = set()
+    with attributes.noting_assignments(assigned):
+        program = _export(model, *call)
+        return _export(model, *call) if attributes.register_updated(model, program, assigned) else program
+
+
 def _export(
     model: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], dynamic_shapes: Any
 ) -> ExportedProgram:
-    with torch.no_grad():
+    with torch.no_grad(), Respelling():
         if isinstance(dynamic_shapes, dict | tuple | list):
             args, kwargs = _at_least_two(model, args, kwargs, dynamic_shapes)
         return torch.export.export(model, args, kwargs, dynamic_shapes=dynamic_shapes, strict=False)

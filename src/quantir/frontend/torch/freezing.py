@@ -82,7 +82,7 @@ def _refuse_live_observers(model: nn.Module) -> None:
         if live := [name or type(m).__name__ for name, m in found.items() if _is_observing(m)]:
             raise UnsupportedError(
                 f"The model has observers that are still collecting statistics: {format_names(live, 5)}. "
-                f"A compiled model keeps no state between calls. {advice}"
+                f"Quantir compiles fixed quantization parameters. {advice}"
             )
 
 

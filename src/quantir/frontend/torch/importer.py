@@ -12,22 +12,33 @@ from torch import Tensor
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
 from torch.fx import GraphModule, Node
-from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
+from torch.fx.experimental.symbolic_shapes import (
+    GuardOnDataDependentSymNode,
+    free_unbacked_symbols,
+    statically_known_true,
+)
 from torch_mlir import ir
 
+from quantir.arithmetic import Array
 from quantir.dialects.emitter import IrBuilder, finish_function, new_function
 from quantir.errors import CompilerError, Error, InvalidModelError, UnsupportedError, naming
 from quantir.frontend.imported import Imported
-from quantir.frontend.torch import autocast, storage
+from quantir.frontend.seeding import SeedingEmitter
+from quantir.frontend.torch import autocast, state, storage
 from quantir.frontend.torch.boundary import SCALAR_DTYPES, Leaf, signature_of
-from quantir.frontend.torch.dtypes import as_dtype, to_numpy
+from quantir.frontend.torch.dtypes import as_dtype, to_array, to_numpy
 from quantir.frontend.torch.exporting import exclusively, functionalize
+from quantir.frontend.torch.liveness import live_nodes
 from quantir.frontend.torch.locations import location_of
+from quantir.frontend.torch.problems import Problems, target_name
 from quantir.frontend.torch.regions import REGIONS
 from quantir.frontend.torch.rules import RULES
+from quantir.frontend.torch.rules.complex import complex_rule
 from quantir.frontend.torch.saved_guards import saved_guards
-from quantir.frontend.torch.schemas import ImpureError, bind, writes_first_argument
-from quantir.frontend.torch.symbols import Size, Symbols
+from quantir.frontend.torch.scalars import Numbers
+from quantir.frontend.torch.schemas import ImpureError, bind, has_generator, leaves_of, writes_first_argument
+from quantir.frontend.torch.state import Write
+from quantir.frontend.torch.symbols import SYMBOLIC, Size, Symbols
 from quantir.frontend.torch.tracer import Tracer
 from quantir.graph import Value
 from quantir.ir.locations import describe, node_location
@@ -41,11 +52,6 @@ from quantir.torch_internals import (
     schema,
     size_oblivious,
 )
-
-aten = torch.ops.aten
-
-LISTED_PLACES = 3
-"""How many nodes an error names for each problem."""
 
 
 def import_program(program: ExportedProgram) -> Imported:
@@ -70,33 +76,45 @@ class _Importer:
     def __init__(self, program: ExportedProgram, is_functional: bool) -> None:
         self.program = program
         self.is_functional = is_functional
-        self.g = IrBuilder()
+        self.emitter = SeedingEmitter()
+        self.g = IrBuilder(self.emitter)
         self.symbols = Symbols(program, self.g)
-        self.tracer = Tracer(self.g, self.symbols, RULES)
+        self.tracer = Tracer(self.g, self.symbols, RULES, complex_rule)
         self.inputs: list[Leaf] = []
-        self.problems: dict[tuple[str, str], list[str]] = {}
+        self.buffers: dict[str, Array] = {}
+        self.numbers = Numbers(self.tracer)
+        self.problems = Problems()
 
     def run(self) -> Signature:
-        graph_module, signature = self.program.graph_module, self.program.graph_signature
-        placeholders = graph_module.graph.find_nodes(op="placeholder")
-        returned = graph_module.graph.output_node().args[0]
-        assert isinstance(returned, Sequence)
-        is_users = [spec.kind == OutputKind.USER_OUTPUT for spec in signature.output_specs]
+        graph, specs = self.program.graph, self.program.graph_signature
+        placeholders = dict(zip(graph.find_nodes(op="placeholder"), specs.input_specs, strict=True))
+        writes = state.find_writes(self.program)
         with self.tracer:
-            operands = [self._input(*pair) for pair in zip(placeholders, signature.input_specs, strict=True)]
+            given = {
+                n: self._input(n, spec)
+                for n, spec in placeholders.items()
+                if spec.kind == InputKind.USER_INPUT
+            }
+            operands = given | self._stored(
+                {n: s.target for n, s in placeholders.items() if n not in given}, writes
+            )
             with node_location("forward"):
                 self.symbols.check_exported_guards(saved_guards(self.program, self.inputs))
-            results = self._walk(graph_module, operands)
-            self._check_writes(dict(zip(placeholders, operands, strict=True)), returned, results)
-            self._report()
-            outputs = self._return(itertools.compress(zip(returned, results, strict=True), is_users))
-        return signature_of(self.program, self.inputs, outputs, self.symbols)
+            results = self._walk(self.program.graph_module, [operands[node] for node in placeholders])
+            self.problems.report()
+            is_users = [spec.kind == OutputKind.USER_OUTPUT for spec in specs.output_specs]
+            sources: Any = graph.output_node().args[0]
+            outputs, values = self._results(itertools.compress(zip(sources, results, strict=True), is_users))
+            values += [
+                self._update(write, operands[write.target], results[write.position]) for write in writes
+            ]
+            finish_function(values)
+        signature = signature_of(self.program, self.inputs, outputs, self.symbols)
+        return self.emitter.completed(state.with_state(signature, writes, self.buffers))
 
     # The function's boundary.
 
     def _input(self, node: Node, spec: Any) -> Any:
-        if spec.kind != InputKind.USER_INPUT:
-            return self._state(node, spec.target)
         example = getattr(spec.arg, "value", node.meta.get("val"))
         with node_location(node.name), naming(f"Input `{node.name}`", "."):
             if isinstance(example, Tensor):
@@ -113,19 +131,37 @@ class _Importer:
             raise UnsupportedError("it is not a plain dense tensor")
         shape = [self.symbols.adopt(size, f"{name}_{axis}") for axis, size in enumerate(example.shape)]
         argument = self._argument(name, shape, example.dtype)
-        for size, actual in zip(shape, argument.shape, strict=True):
+        for size, actual in zip(shape, argument.shape, strict=False):
             if isinstance(size, torch.SymInt):
                 self.symbols.bind(size, actual)
         return self.tracer.traced(argument, shape, shared=True)
 
     def _argument(self, name: str, shape: Sequence[Size], dtype: torch.dtype) -> Value:
+        shape, dtype = [*shape, 2] if dtype.is_complex else shape, dtype.to_real()
         value = self.g.unknown(to_numpy(dtype), [size if isinstance(size, int) else None for size in shape])
         self.g.emitter.declare(value, name)
         return value
 
-    def _state(self, node: Node, name: str | None) -> Any:
+    def _stored(self, names: dict[Node, Any], writes: Sequence[Write]) -> dict[Node, Any]:
+        """The model's own tensors. Those that it writes to become inputs, and the others constants."""
+        written = {write.target: write.name for write in writes if not write.is_input}
+        data = {node: self._data(name) for node, name in names.items() if node.users or node in written}
+        used = {names[node]: tensor for node, tensor in data.items() if tensor is not None}
+        operands = dict.fromkeys(names)
+        for node, tensor in data.items():
+            if tensor is not None and node not in written:
+                operands[node] = self.tracer.state(tensor)
+        for node, name in written.items():
+            with self.tracer.eagerly():
+                state.check_unshared(name, used)
+                self.buffers[name] = to_array(used[name].detach().cpu().contiguous())
+            with node_location(node.name):
+                operands[node] = self._tensor_input(name, used[name])
+        return operands
+
+    def _data(self, name: str | None) -> Tensor | None:
         data = self.program.state_dict.get(name or "", self.program.constants.get(name or ""))
-        if not node.users or not isinstance(data, Tensor):
+        if not isinstance(data, Tensor):
             return None
         if is_traceable_wrapper_subclass(data) and not self.is_functional:
             raise ImpureError
@@ -135,9 +171,9 @@ class _Importer:
             )
         if data.layout != torch.strided or data.is_quantized or is_traceable_wrapper_subclass(data):
             raise UnsupportedError(f"`{name}` is not a plain dense tensor: it is a {data.type()}.")
-        return self.tracer.state(data)
+        return data
 
-    def _return(self, results: Iterable[tuple[Any, Any]]) -> list[Leaf]:
+    def _results(self, results: Iterable[tuple[Any, Any]]) -> tuple[list[Leaf], list[ir.Value]]:
         leaves: list[Leaf] = []
         values: list[ir.Value] = []
         for source, result in results:
@@ -148,37 +184,26 @@ class _Importer:
                     if not isinstance(example, Tensor):
                         result = as_dtype(result, SCALAR_DTYPES[type(example)])
                     values.append(self.g.unwrap(self.tracer.value(result)))
-        finish_function(values)
-        return leaves
+        return leaves, values
 
-    def _check_writes(
-        self, operands: dict[Node, Any], returned: Sequence[Any], results: Sequence[Any]
-    ) -> None:
-        """A write to a buffer can be dropped if it changes nothing, or if no result reads that buffer."""
-        signature = self.program.graph_signature
-        named = {
-            spec.target or spec.arg.name: n for spec, n in zip(signature.input_specs, operands, strict=True)
-        }
-        triples = list(zip(signature.output_specs, returned, results, strict=True))
-        read = _ancestors([node for spec, node, _ in triples if spec.kind == OutputKind.USER_OUTPUT])
-        for spec, node, result in triples:
-            if spec.kind == OutputKind.USER_INPUT_MUTATION:
-                self._note(node, f"it writes to the input `{spec.target}`; work on a clone of it")
-            elif spec.kind in (OutputKind.BUFFER_MUTATION, OutputKind.PARAMETER_MUTATION):
-                old = named[spec.target or ""]
-                if old in read and self.tracer.data(result) is not self.tracer.data(operands[old]):
-                    self._note(
-                        node,
-                        "it updates a buffer, but a compiled model keeps no state; call `model.eval()`, or "
-                        "pass the state in and return it",
-                    )
+    def _update(self, write: Write, old: Tensor, new: Tensor) -> ir.Value:
+        with node_location(write.name), naming(f"The write to `{write.name}`", "."):
+            if new.ndim > old.ndim or any(
+                statically_known_true((a != b) & (a != 1))
+                for a, b in zip(new.shape[::-1], old.shape[::-1], strict=False)
+            ):
+                raise UnsupportedError(
+                    "it changes the tensor's shape; pass the tensor in, and return the new one"
+                )
+            return self.g.unwrap(self.tracer.value(new.to(old.dtype).expand(old.shape)))
 
     # The graph.
 
     def _walk(self, graph_module: GraphModule, operands: Sequence[Any]) -> Any:
         graph = graph_module.graph
         values = dict(zip(graph.find_nodes(op="placeholder"), operands, strict=True))
-        needed = self._needed(graph)
+        buffers = self.program.graph_signature.inputs_to_buffers if graph is self.program.graph else {}
+        needed = live_nodes(graph, buffers)
         for node in graph.nodes:
             if node.op == "get_attr":
                 values[node] = operator.attrgetter(str(node.target))(graph_module)
@@ -186,14 +211,6 @@ class _Importer:
                 with location_of(node):
                     values[node] = self._node(node, values)
         return torch.fx.map_arg(graph.output_node().args[0], values.get)
-
-    def _needed(self, graph: torch.fx.Graph) -> set[Node]:
-        """The nodes that matter. Updating a buffer that no result reads, like a batch counter, does not."""
-        effects = [node for node in graph.nodes if _has_effect(node)]
-        buffers = self.program.graph_signature.inputs_to_buffers if graph is self.program.graph else {}
-        updates = {node for node in effects if node.args and getattr(node.args[0], "name", None) in buffers}
-        needed = _ancestors([graph.output_node(), *(node for node in effects if node not in updates)])
-        return needed | _ancestors([node for node in updates if node.args[0] in needed])
 
     def _node(self, node: Node, values: dict[Node, Any]) -> Any:
         try:
@@ -203,10 +220,13 @@ class _Importer:
         except UnsupportedError as error:
             if isinstance(error, ImpureError) and not self.is_functional:
                 raise
-            self._note(node, str(error))
+            self.problems.note(node, str(error))
+        except GuardOnDataDependentSymNode as error:
+            question = f"it must know whether {self.symbols.show(error.cond)}"
+            self.problems.note(node, f"{question}, which depends on values; state it with `torch._check`")
         except Exception as error:
             if not self.problems:  # Otherwise this may only be the echo of a placeholder.
-                where = f"{describe(ir.Location.current)} ({_target_name(node)})"
+                where = f"{describe(ir.Location.current)} ({target_name(node)})"
                 if isinstance(error, Error):
                     raise type(error)(f"{where}: {error}.") from error
                 raise CompilerError(f"{where} could not be imported: {error!r}") from error
@@ -224,11 +244,20 @@ class _Importer:
             return REGIONS[target.name()](self.tracer, self._walk, *args, **kwargs)
         if not isinstance(target, OpOverload):  # Arithmetic on sizes, or the choice of one result.
             assert callable(target)
-            if target is torch.sym_ite and isinstance(args[0], Tensor):
-                return torch.where(*args)
+            if target is not operator.getitem and any(isinstance(x, Tensor) for x in leaves_of(args)):
+                return self.numbers.compute(target, args, node.meta.get("val"))
             if (result := target(*args, **kwargs)) is None and isinstance(node.meta.get("val"), Tensor):
                 raise UnsupportedError(f"result {args[1]} of `{node.args[0]}` serves only training")
             return result
+        if any(
+            isinstance(x.meta.get("val"), SYMBOLIC) and isinstance(values[x], Tensor)
+            for x in node.all_input_nodes
+        ):
+            args, kwargs = self.numbers.with_sizes(target, bind(target, args, kwargs)), {}
+        if has_generator(target, node.args, node.kwargs):
+            raise UnsupportedError(
+                "it has a generator of its own; leave that out, and pass `seed` to `compile`"
+            )
         if target in storage.OPS:
             args, kwargs = storage.rebased(node, bind(target, args, kwargs), values, self.symbols), {}
         writes_elsewhere = schema(target).is_mutable and not writes_first_argument(target)
@@ -238,52 +267,11 @@ class _Importer:
 
     # Problems.
 
-    def _note(self, node: Node, reason: str) -> None:
-        self.problems.setdefault((_target_name(node), reason), []).append(describe(location_of(node)))
-
     def _placeholder(self, example: Any) -> Any:
         """Stands for the result of an op that failed, so that the ops after it can be checked too."""
         if not isinstance(example, Tensor):
             return self.symbols.adopt(example) if not free_unbacked_symbols(example) else 2
         shape = [2 if free_unbacked_symbols(size) else self.symbols.adopt(size) for size in example.shape]
-        dtype = torch.float32 if example.is_complex() else example.dtype
-        value = ir.Operation.create(
-            "builtin.unrealized_conversion_cast", [tensor_type(shape, to_numpy(dtype))]
-        )
-        return self.tracer.traced(self.g.wrap(value.result, to_numpy(dtype)), shape)
-
-    def _report(self) -> None:
-        lines = []
-        for (op, reason), places in self.problems.items():
-            more = f"\n      and {len(places) - LISTED_PLACES} more" if len(places) > LISTED_PLACES else ""
-            lines.append(f"  {op}: {reason}" + "".join(f"\n      {p}" for p in places[:LISTED_PLACES]) + more)
-        if lines:
-            count = "an op" if len(lines) == 1 else f"{len(lines)} ops"
-            raise UnsupportedError(
-                "\n".join([f"The model uses {count} that Quantir cannot compile:", *lines])
-                + "\nRewrite these with supported ops (docs/pytorch-ops.md), or move them out of the model."
-            )
-
-
-def _target_name(node: Node) -> str:
-    target = node.target
-    return str(target) if isinstance(target, OpOverload) else getattr(target, "__name__", node.name)
-
-
-def _has_effect(node: Node) -> bool:
-    """Assertions about values are dropped. Those about the inputs' sizes are kept."""
-    if node.target is aten._assert_scalar.default:
-        return not any(free_unbacked_symbols(operand.meta.get("val")) for operand in node.all_input_nodes)
-    if isinstance(node.target, HigherOrderOperator):
-        return node.target.name().startswith("wrap_with")  # Its body may write to an operand.
-    return isinstance(node.target, OpOverload) and schema(node.target).is_mutable
-
-
-def _ancestors(roots: Sequence[Any]) -> set[Node]:
-    pending = [root for root in roots if isinstance(root, Node)]
-    found = set(pending)
-    while pending:
-        new = [operand for operand in pending.pop().all_input_nodes if operand not in found]
-        found.update(new)
-        pending += new
-    return found
+        sizes, dtype = [*shape, 2] if example.is_complex() else shape, to_numpy(example.dtype.to_real())
+        value = ir.Operation.create("builtin.unrealized_conversion_cast", [tensor_type(sizes, dtype)])
+        return self.tracer.traced(self.g.wrap(value.result, dtype), shape)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import keyword
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -36,8 +37,19 @@ def _parameters(op: OpOverload) -> list[tuple[str, bool, Any]]:
 
 
 def keywords(op: OpOverload) -> list[str]:
-    """The names of the op's arguments. A tensor that comes first is `x`, whatever the schema calls it."""
-    return [p.name if i or str(p.type) != "Tensor" else "x" for i, p in enumerate(schema(op).arguments)]
+    """The names of the op's arguments. A tensor that comes first is `x`, and `from` is `from_`."""
+    names = [p.name if i or str(p.type) != "Tensor" else "x" for i, p in enumerate(schema(op).arguments)]
+    return [f"{name}_" if keyword.iskeyword(name) else name for name in names]
+
+
+@functools.cache
+def size_positions(op: OpOverload) -> frozenset[int]:
+    """The arguments that are sizes, or decide them. The index of `select` and the shifts of `roll` do not."""
+    aten, parameters = torch.ops.aten, enumerate(schema(op).arguments)
+    if op.overloadpacket in (aten.select, aten.roll):
+        return frozenset()
+    kinds = ("int", "number") if op.overloadpacket is aten.arange else ("int",)
+    return frozenset(at for at, p in parameters if any(kind in str(p.type) for kind in kinds))
 
 
 def bind(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
@@ -76,12 +88,29 @@ def writes_first_argument(op: OpOverload) -> bool:
     return any(p.alias_info and p.alias_info.is_write for p in schema(op).arguments[:1])
 
 
+def has_generator(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
+    """Whether a random op is given a `torch.Generator`."""
+    if torch.Tag.nondeterministic_seeded not in op.tags:
+        return False
+    return dict(zip(keywords(op), bind(op, args, kwargs), strict=True)).get("generator") is not None
+
+
+def updates_statistics(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
+    """Whether it is a normalization that writes to its running statistics, which its schema does not say."""
+    aten = torch.ops.aten
+    if op.overloadpacket not in (aten.batch_norm, aten.native_batch_norm, aten.instance_norm):
+        return False
+    mean, _variance, from_input = bind(op, args, kwargs)[3:6]
+    return bool(from_input) and mean is not None
+
+
 @functools.cache
 def functional_form(op: OpOverload) -> OpOverload:
     """The op that returns what the in-place `op` writes."""
     name = op.overloadpacket.__name__
     name = f"__{name[3:]}" if name.startswith("__i") else name.removesuffix("_")
-    packet = getattr(getattr(torch.ops, op.namespace), name, None)
+    namespace = getattr(torch.ops, op.namespace)
+    packet = getattr(namespace, f"{name}_functional" if name == "normal" else name, None)
     wanted = [str(p.type) for p in schema(op).arguments]
     if packet is not None and torch.Tag.inplace_view not in op.tags:
         for overload in (getattr(packet, each) for each in packet.overloads()):
@@ -90,8 +119,6 @@ def functional_form(op: OpOverload) -> OpOverload:
                 and [str(p.type) for p in schema(overload).arguments] == wanted
             ):
                 return overload
-    if torch.Tag.nondeterministic_seeded in op.tags:
-        raise ImpureError("it draws random numbers")
     raise ImpureError(f"{op} works in place, and has no functional form")
 
 
@@ -101,6 +128,12 @@ def leaves_of(value: Any) -> Iterator[Any]:
             yield from leaves_of(item)
     else:
         yield value
+
+
+def is_complex_call(arguments: Sequence[Any]) -> bool:
+    """Whether one of an op's arguments is a complex tensor, number or dtype."""
+    kinds = (leaf.dtype if isinstance(leaf, Tensor) else leaf for leaf in leaves_of(arguments))
+    return any(kind.is_complex if isinstance(kind, torch.dtype) else type(kind) is complex for kind in kinds)
 
 
 def map_tensors(function: Callable[[Tensor], Any], value: Any) -> Any:

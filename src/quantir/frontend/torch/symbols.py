@@ -3,11 +3,14 @@
 torch.export reasons as if no dynamic size could be 0 or 1, which is harmless only while eager kernels run the
 graph. So the importer traces with symbols of its own that have their full range. Whatever a shape rule then
 has to assume about them becomes a check at run time.
+
+A size that depends on a tensor's values is an *unbacked* symbol, about which nothing may be assumed.
 """
 
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -18,14 +21,25 @@ import numpy as np
 import sympy
 import torch
 from torch.export import ExportedProgram
-from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv, statically_known_true
+from torch.fx.experimental.symbolic_shapes import (
+    DimDynamic,
+    ShapeEnv,
+    free_unbacked_symbols,
+    statically_known_true,
+)
 
 from quantir.errors import ShapeError, UnsupportedError
 from quantir.graph import Builder, Value
 from quantir.graph.casts import cast
 from quantir.graph.sizes import Relation
 from quantir.shape_library.symbolic import Extent, at_most, maximum, minimum, product
-from quantir.torch_internals import constant_source, evaluate_expression, original_expression, value_range
+from quantir.torch_internals import (
+    assume,
+    constant_source,
+    evaluate_expression,
+    original_expression,
+    value_range,
+)
 
 Size = int
 """Or a `SymInt`, which stands in for an `int` here as it does in PyTorch's own annotations."""
@@ -66,6 +80,8 @@ class Symbols:
         self._names: dict[sympy.Symbol, sympy.Symbol] = {}
         self._extents: dict[sympy.Basic, Extent] = {}
         self._checked = 0
+        self._asserted: set[int] = set()
+        self._outer: set[sympy.Basic] = set()  # What was known before the current region.
 
     def adopt(self, size: Any, name: str = "size") -> Any:
         """A size of the exported graph, in this import's symbols. `name` is for a symbol that has none."""
@@ -125,17 +141,19 @@ class Symbols:
             if high is not None:
                 self._require(sympy.Le(symbol, high, evaluate=False))
 
-    def unbacked(self, extent: Extent) -> Size:
-        """A size for PyTorch's shape rules, of which they may assume only that it is not negative."""
+    def unbacked(self, extent: Extent, name: str = "size") -> Size:
+        """A symbol for a number that the values of a tensor decide. `name` is for messages."""
         if isinstance(extent, int):
             return extent
-        with self.environment.ignore_fresh_unbacked_symbols():
-            size = self.environment.create_unbacked_symint()
-        self.environment.var_to_range[size.node.expr] = value_range(
-            0, self.environment.var_to_range[size.node.expr].upper
-        )
-        self._extents[size.node.expr] = extent
-        return size  # type: ignore[return-value]
+        size: Any = self.environment.create_unbacked_symint()
+        symbol, taken = size.node.expr, {each.name for each in self._names.values()}
+        name = next(each for i in itertools.count() if (each := f"{name}{i or ''}") not in taken)
+        self._extents[symbol], self._names[symbol] = extent, sympy.Symbol(name, integer=True)
+        if at_most(0, extent):
+            self.environment.var_to_range[symbol] = value_range(
+                0, self.environment.var_to_range[symbol].upper
+            )
+        return size  # type: ignore[no-any-return]
 
     def is_known(self, size: Size) -> bool:
         """Whether `size` is in scope, and not one of a region that has ended."""
@@ -168,11 +186,12 @@ class Symbols:
     @contextmanager
     def region(self) -> Iterator[None]:
         """A region's sizes end with it. PyTorch's assumptions do not, so they are checked again after it."""
-        outer = dict(self._extents), self._checked
+        outer = dict(self._extents), self._checked, set(self._asserted), self._outer
+        self._outer = set(self._extents)
         try:
             yield
         finally:
-            self._extents, self._checked = outer
+            self._extents, self._checked, self._asserted, self._outer = outer
 
     def check_new_guards(self) -> None:
         """Check what tracing has assumed about sizes since the last call."""
@@ -184,6 +203,12 @@ class Symbols:
                 )
             if not _only_excludes_one(guard.expr):
                 self._require(guard.expr)
+        if self.environment.num_deferred_runtime_asserts > len(self._asserted):
+            for assertion in itertools.chain(*self.environment.deferred_runtime_asserts.values()):
+                if id(assertion) not in self._asserted:
+                    self._asserted.add(id(assertion))
+                    if assertion.expr.free_symbols <= self._extents.keys():
+                        self._require(assertion.expr)
 
     def require(self, condition: bool | torch.SymBool) -> None:
         """Check a condition on sizes: now if it can be decided, and else in every call."""
@@ -191,6 +216,10 @@ class Symbols:
             raise ShapeError("its operands have sizes that it cannot take")
         if isinstance(condition, torch.SymBool) and not statically_known_true(condition):
             self._require(condition.node.expr)
+            # Later shape rules may need to know it. For an outer symbol, it would outlast the region.
+            is_local = set(free_unbacked_symbols(condition)) - self._outer
+            if is_local and not statically_known_true(torch.sym_not(condition)):
+                assume(condition)
 
     def require_elements(self, size: Size) -> None:
         """`size > 0` would not do, since PyTorch's symbols claim to be positive whatever their range."""
@@ -207,7 +236,8 @@ class Symbols:
         if condition is not sympy.true and not (
             at_most(0, size) if relation == "sge" else size == 0 and relation == "eq"
         ):
-            self.g.check(relation, size, f"the input sizes must satisfy {self.show(condition)}")
+            subject = "sizes that its values decide" if depends_on_values(condition) else "input sizes"
+            self.g.check(relation, size, f"the {subject} must satisfy {self.show(condition)}")
 
     def show(self, expression: sympy.Basic) -> str:
         """An expression in the names that the user knows."""
@@ -282,6 +312,18 @@ def _only_excludes_one(condition: sympy.Basic) -> bool:
         return False
     sides = condition.args  # `a * n != n` asks it of `a`.
     return 0 in sides or any(sympy.denom(sympy.cancel(a / b)) == 1 for a, b in (sides, sides[::-1]))
+
+
+def depends_on_values(*sizes: Any) -> bool:
+    """Whether any of these numbers or expressions has an unbacked symbol."""
+    return any(not isinstance(size, int | None) and free_unbacked_symbols(size) for size in sizes)
+
+
+def is_negative(number: Size) -> Size:
+    """1 or 0. It is a formula if the sign depends on values, and else the sign is assumed to stay."""
+    if depends_on_values(number) and not any(map(statically_known_true, (number < 0, number >= 0))):
+        return torch.sym_min(torch.sym_max(-number, 0), 1)  # type: ignore[no-any-return]
+    return 1 if number < 0 else 0
 
 
 def same(first: Size, second: Size) -> bool:

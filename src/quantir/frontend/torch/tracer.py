@@ -7,7 +7,8 @@ PyTorch code whose every op comes back here. An op is taken by the first of thes
 2. Its rule builds it, or spells it with other ops.
 3. PyTorch's decomposition spells it with other ops.
 
-Traced tensors are values: all are contiguous, and none shares memory with another.
+Traced tensors are values: all are contiguous, and none shares memory with another. A complex one is held as
+its two parts, and has rules of its own. To the builder it is real, with a last axis of 2.
 """
 
 from __future__ import annotations
@@ -21,6 +22,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from quantir.arithmetic import Array
 from quantir.dialects.emitter import IrBuilder
@@ -31,15 +33,18 @@ from quantir.frontend.torch.schemas import (
     ImpureError,
     bind,
     functional_form,
+    is_complex_call,
     is_view,
     leaves_of,
     map_tensors,
     split,
+    updates_statistics,
     writes_first_argument,
 )
-from quantir.frontend.torch.symbols import SYMBOLIC, Size, Symbols
+from quantir.frontend.torch.symbols import SYMBOLIC, Size, Symbols, depends_on_values
 from quantir.graph import Value
 from quantir.graph.views import Alias
+from quantir.shape_library.symbolic import maximum
 from quantir.torch_internals import (
     FakeTensor,
     FakeTensorMode,
@@ -83,12 +88,20 @@ class _Facts:
     is_weight: bool = False
     fill: Any = None  # The number that every element equals.
     narrow: Tensor | None = None  # The same numbers in a narrower dtype.
+    parts: tuple[Tensor, Tensor] | None = None  # Of a complex tensor.
     is_shared: bool = False  # In eager mode, writing to it would show elsewhere.
 
 
 class Tracer(TorchDispatchMode):
-    def __init__(self, g: IrBuilder, symbols: Symbols, rules: Mapping[str, Rule]) -> None:
+    def __init__(
+        self,
+        g: IrBuilder,
+        symbols: Symbols,
+        rules: Mapping[str, Rule],
+        complex_rule: Callable[[OpOverload], Rule | None],
+    ) -> None:
         super().__init__()
+        self._complex_rule = complex_rule
         self.symbols = symbols
         self.g = g
         self._rules = rules
@@ -103,26 +116,36 @@ class Tracer(TorchDispatchMode):
 
     def traced(self, value: Value, shape: Sequence[Size], *, shared: bool = False) -> Tensor:
         """The tensor for a value of the graph. `shape` gives its sizes as PyTorch has them."""
+        if value.rank == len(shape) + 1:
+            return torch.view_as_complex(self.traced(value, [*shape, 2], shared=shared))
         return self._new(shape, to_torch(value.dtype), _Facts(value, is_shared=shared))
 
     def constant(self, data: Any, dtype: torch.dtype | None = None) -> Tensor:
         """The tensor for a real tensor, an array or a number."""
         with self.eagerly():
-            data = torch.as_tensor(data, dtype=dtype)
+            data = torch.as_tensor(data, dtype=dtype).resolve_conj().resolve_neg()
         return self._new(data.shape, data.dtype, _Facts(constant=data))
 
     def state(self, data: Tensor) -> Tensor:
         """The tensor for a parameter or buffer. A matrix of floats or of codes is a weight."""
         is_weight = data.ndim > 1 and data.dtype not in (torch.bool, torch.int64)
         with self.eagerly():
-            data = data.detach().cpu()
+            data = data.detach().cpu().resolve_conj().resolve_neg()
         return self._new(data.shape, data.dtype, _Facts(constant=data, is_weight=is_weight, is_shared=True))
 
     def annotated(self, tensor: Tensor, *, fill: Any = None, narrow: Tensor | None = None) -> Tensor:
         """`tensor`, with the knowledge that `fill` and `narrowest` give back."""
         if narrow is not None:  # As it is now, whatever is written to it later.
-            narrow = self._new(narrow.shape, narrow.dtype, replace(self._of(narrow)))
+            narrow = self._copy(narrow)
         return self._new(tensor.shape, tensor.dtype, replace(self._of(tensor), fill=fill, narrow=narrow))
+
+    def complex(self, real: Tensor, imag: Tensor) -> Tensor:
+        """The tensor with these parts, which have one shape and dtype."""
+        parts = self._copy(real), self._copy(imag)
+        return self._new(real.shape, real.dtype.to_complex(), _Facts(parts=parts))
+
+    def _copy(self, tensor: Tensor) -> Tensor:
+        return self._new(tensor.shape, tensor.dtype, replace(self._of(tensor)))
 
     def _new(self, shape: Sequence[Size], dtype: torch.dtype, facts: _Facts) -> Tensor:
         with without_dispatch():  # Several times quicker than asking the fake mode for one.
@@ -157,8 +180,21 @@ class Tracer(TorchDispatchMode):
         narrow = self._of(tensor).narrow
         return tensor if narrow is None else self.narrowest(narrow)
 
+    def parts(self, tensor: Tensor) -> tuple[Tensor, Tensor]:
+        """The real and the imaginary part of a complex tensor."""
+        facts = self._of(tensor)
+        if facts.parts is None:
+            assert facts.constant is not None
+            with self.eagerly():
+                halves = facts.constant.real, facts.constant.imag
+            real, imag = (self._new(x.shape, x.dtype, replace(facts, constant=x, fill=None)) for x in halves)
+            facts.parts = real, imag
+        return self._copy(facts.parts[0]), self._copy(facts.parts[1])
+
     def value(self, tensor: Tensor) -> Value:
         """The tensor for the builder, with the sizes that PyTorch has for it by now."""
+        if tensor.is_complex():
+            return self.value(torch.stack(self.parts(tensor), -1))
         facts, shape = self._of(tensor), tuple(map(self.symbols.extent, tensor.shape))
         if facts.value is None:
             facts = replace(facts) if self._in_region else facts
@@ -205,6 +241,9 @@ class Tracer(TorchDispatchMode):
 
     def build(self, shape: Sequence[Size], function: Callable[..., Value], *arguments: Any) -> Tensor:
         """The tensor of `shape` that `function(builder, *arguments)` gives, with arguments `for_builder`."""
+        for size in filter(depends_on_values, shape):
+            self.symbols.require(size >= 0)
+        self.symbols.check_new_guards()  # The op may rely on them.
         return self.traced(function(self.g, *map(self.for_builder, arguments)), shape)
 
     def for_builder(self, argument: Any) -> Any:
@@ -219,6 +258,19 @@ class Tracer(TorchDispatchMode):
         shapes = [operand.shape for operand in operands]
         shape = torch.broadcast_shapes(*shapes) if len(shapes) > 1 else shapes[0]
         return self.build(shape, IrBuilder.map, function, *operands)
+
+    def size(self, number: Tensor, name: str = "item", *, signed: bool = True) -> Size:
+        """The symbol for the one integer in a tensor. Unless `signed`, it is known not to be negative."""
+        if (known := self.fill(number)) is not None:
+            return int(known)
+        (extent,) = self.g.extents(self.value(number.reshape(()).long()))
+        return self.symbols.unbacked(extent if signed else self.g.abbreviated(maximum(extent, 0)), name)
+
+    def require(self, condition: Tensor, problem: str) -> None:
+        """Check in every call that a boolean tensor is true throughout."""
+        if self.fill(condition) is not True:
+            failures = (~condition).sum()
+            self.g.check("eq", self.g.extents(self.value(failures))[0], problem)
 
     def infer(self, op: OpOverload, *arguments: Any) -> Any:
         """Tensors with the shapes and dtypes of the op's results. They cannot be traced further."""
@@ -243,7 +295,11 @@ class Tracer(TorchDispatchMode):
             with self.autocasting(None):
                 return self.call(op, args, kwargs)
         arguments = map_tensors(self._operand, bind(op, args, kwargs))
+        if updates_statistics(op, arguments, {}):
+            raise ImpureError("it updates its running statistics")
         rule = None if dtype is not None and op in autocast.CAST_INSIDE else self.rule_for(op)
+        if is_complex_call(arguments):
+            rule = self._complex_rule(op)
         if rule is None and writes_first_argument(op):
             return self._overwrite(arguments[0], self.call(functional_form(op), arguments, {}))
         folds = (rule is None or rule.folds) and self._can_fold(op, arguments)
@@ -261,7 +317,7 @@ class Tracer(TorchDispatchMode):
             try:
                 if (results := spelling(*args, **kwargs)) is not NotImplemented:
                     return results
-            except Error:
+            except (Error, GuardOnDataDependentSymNode):
                 raise
             except Exception as error:
                 if "Cannot cast FakeTensor" in str(error):
@@ -269,16 +325,12 @@ class Tracer(TorchDispatchMode):
                 raise UnsupportedError(f"PyTorch cannot decompose {op} here: {error}") from error
             finally:
                 self._decomposing.remove(op)
-        if any(tag in op.tags for tag in _DATA_DEPENDENT):
-            raise UnsupportedError("the size of its result depends on the values in a tensor")
-        if torch.Tag.nondeterministic_seeded in op.tags:
-            raise UnsupportedError("it draws random numbers")
         inner = f"{op}, which it decomposes into" if self._decomposing - {op} else "it"
         raise UnsupportedError(f"Quantir has no rule for {inner}")
 
     def _operand(self, operand: Tensor) -> Tensor:
         """A decomposition may bring a real tensor of its own."""
-        to_numpy(operand.dtype)
+        to_numpy(operand.dtype.to_real())
         return operand if isinstance(operand, FakeTensor) else self.constant(operand)
 
     def _can_fold(self, op: OpOverload, arguments: Sequence[Any]) -> bool:
@@ -330,7 +382,9 @@ class Tracer(TorchDispatchMode):
                 return result
             result = self._operand(result)
             facts = replace(self._of(result), is_shared=False)
-            if viewed is not None and (result.dtype == viewed.dtype or op is torch.ops.aten.view.dtype):
+            if viewed is not None and (
+                result.dtype.to_real() == viewed.dtype.to_real() or op is torch.ops.aten.view.dtype
+            ):
                 source = self._of(viewed)
                 source.is_shared = facts.is_shared = True
                 facts.fill = source.fill if result.dtype == viewed.dtype else None

@@ -2,22 +2,24 @@
 
 from __future__ import annotations
 
+import re
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from quantir.errors import UnsupportedError
-from quantir.frontend.torch.dtypes import compute_dtype
+from quantir.frontend.torch.dtypes import as_dtype, compute_dtype
 from quantir.frontend.torch.rules.table import Rules
-from quantir.frontend.torch.symbols import SYMBOLIC, Size
+from quantir.frontend.torch.symbols import SYMBOLIC, Size, depends_on_values
 from quantir.frontend.torch.tracer import Tracer
 from quantir.graph import Builder
 from quantir.torch_internals import type_to_dtype
 
 aten = torch.ops.aten
 rules = Rules("Creation and sizes")
+
+_EXPORTS_WORDS = "Runtime assertion failed for expression (.*) on node .*"
 
 
 def _natural_dtype(number: Any) -> torch.dtype:
@@ -40,8 +42,6 @@ def scalar(t: Tracer, number: Any, dtype: torch.dtype | None, *_: Any) -> Tensor
 
 @rules("aten.full", folds=False)
 def full(t: Tracer, shape: list[Size], number: Any, dtype: torch.dtype | None, *_: Any) -> Tensor:
-    if any(isinstance(size, Tensor) for size in shape):
-        raise UnsupportedError("the size of its result depends on the values in a tensor")
     element = scalar(t, number, dtype or _natural_dtype(number))
     return t.annotated(element.expand(shape), fill=t.fill(element))
 
@@ -64,14 +64,33 @@ def fill(t: Tracer, x: Tensor, number: Any) -> Tensor:
 
 @rules.by_keyword("aten.arange", "aten.arange.start", "aten.arange.start_step")
 def arange(t: Tracer, end: Any, dtype: torch.dtype | None, start: Any = 0, step: Any = 1) -> Tensor:
-    if any(isinstance(number, Tensor) for number in (start, end, step)):
-        raise UnsupportedError("the size of its result depends on the values in a tensor")
-    example = t.infer(aten.arange.start_step, start, end, step, dtype)
-    result = t.build(example.shape, Builder.iota, example.shape[0])
+    numbers = (start, end, step)
+    if any(isinstance(number, Tensor) or depends_on_values(number) for number in numbers):
+        is_real = any(_natural_dtype(number).is_floating_point for number in numbers)
+        dtype, count = dtype or (torch.get_default_dtype() if is_real else torch.int64), _count(t, *numbers)
+    else:
+        example = t.infer(aten.arange.start_step, *numbers, dtype)
+        dtype, count = example.dtype, example.shape[0]
+    result = t.build([count], Builder.iota, count)
     if not all(isinstance(number, int | torch.SymInt) for number in (start, step)):
         result = result.double()
     result = result if isinstance(step, int) and step == 1 else result * step
-    return (result if isinstance(start, int) and start == 0 else result + start).to(example.dtype)
+    return (result if isinstance(start, int) and start == 0 else result + start).to(dtype)
+
+
+def _count(t: Tracer, start: Any, end: Any, step: Any) -> Size:
+    """The length of a range that depends on the values in a tensor."""
+    if isinstance(step, int) and all(isinstance(number, int | torch.SymInt) for number in (start, end)):
+        span = end - start if step > 0 else start - end
+        t.symbols.require(span >= 0)
+        return (span + abs(step) - 1) // abs(step)
+    start, end, step = (as_dtype(number, torch.float64) for number in (start, end, step))
+    count = ((end - start) / step).ceil()
+    t.require(
+        ((end - start) * step >= 0) & (count.abs() < 2**62),
+        "its step does not lead from its start to its end",
+    )
+    return t.size(count, "length", signed=False)
 
 
 @rules("aten.linspace", "aten.linspace.Tensor_Tensor")
@@ -100,5 +119,17 @@ def element_count(t: Tracer, x: Tensor) -> Size:
 
 
 @rules("aten._assert_scalar", folds=False)
-def assert_about_sizes(t: Tracer, condition: Any, _message: str) -> None:
-    t.symbols.require(condition)
+def assert_about_numbers(t: Tracer, condition: Any, message: str) -> None:
+    if isinstance(condition, Tensor):
+        assert_about_values(
+            t, condition, re.sub(_EXPORTS_WORDS, r"a number read from a tensor must satisfy \1", message)
+        )
+    else:
+        t.symbols.require(condition)
+
+
+@rules("aten._assert_async", "aten._assert_async.msg", folds=False)
+def assert_about_values(
+    t: Tracer, condition: Tensor, message: str = "an assertion of the model failed"
+) -> None:
+    t.require(condition.bool(), message)

@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from quantir.errors import UnsupportedError
 from quantir.frontend.torch.dtypes import compute_dtype
 from quantir.frontend.torch.rules.creation import full
+from quantir.frontend.torch.rules.selection import flat_nonzero
 from quantir.frontend.torch.rules.table import Rules
-from quantir.frontend.torch.symbols import same
+from quantir.frontend.torch.symbols import Size, same
 from quantir.frontend.torch.tracer import Tracer
 from quantir.graph import movement
 from quantir.torch_internals import OpOverload
@@ -80,13 +80,13 @@ def index_fill(t: Tracer, x: Tensor, axis: int, positions: Tensor, value: Any) -
 
 
 def _positions(t: Tracer, indices: Sequence[Tensor | None]) -> list[Tensor | None]:
-    """The indices with each constant mask replaced by the positions that it selects."""
+    """The indices with each mask replaced by the positions that it selects."""
     result: list[Tensor | None] = []
     for index in indices:
         if index is None or index.dtype not in _MASKS:
             result.append(index if index is None else index.long())
         elif t.data(index) is None:
-            raise UnsupportedError("a boolean mask decides the size of its result; use `torch.where`")
+            result += index.nonzero().unbind(1)
         else:
             with t.folding():
                 result += index.nonzero().unbind(1)
@@ -99,6 +99,14 @@ def _flat_index(t: Tracer, x: Tensor, indices: Sequence[Tensor | None]) -> tuple
     Also gives those axes, and where NumPy's rule puts the index's axes in the result. A position that is
     out of bounds on any axis comes out negative, so that it stays out of bounds.
     """
+    *skipped, mask = indices
+    if (
+        all(index is None for index in skipped)
+        and mask is not None
+        and mask.dtype in _MASKS
+        and t.data(mask) is None
+    ):
+        return flat_nonzero(t, mask), [len(skipped) + axis for axis in range(mask.ndim)], len(skipped)
     present = {axis: index for axis, index in enumerate(_positions(t, indices)) if index is not None}
     flat, inside = torch.zeros((), dtype=torch.int64), torch.ones((), dtype=torch.bool)
     for axis, index in present.items():
@@ -153,10 +161,8 @@ def index_put(t: Tracer, x: Tensor, indices: list[Tensor | None], values: Tensor
 
 
 @rules("aten.one_hot")
-def one_hot(t: Tracer, positions: Tensor, count: int) -> Tensor:
-    if count == -1:
-        raise UnsupportedError("the size of its result depends on the values in a tensor; give `num_classes`")
-    classes = torch.arange(count)
+def one_hot(t: Tracer, positions: Tensor, count: Size) -> Tensor:
+    classes = torch.arange(t.size(positions.max() + 1, "classes") if same(count, -1) else count)
     checked = classes.index_select(0, positions.reshape(-1)).reshape(positions.shape)
     return (checked[..., None] == classes).long()
 
@@ -164,10 +170,8 @@ def one_hot(t: Tracer, positions: Tensor, count: int) -> Tensor:
 @rules("aten.masked_scatter")
 def masked_scatter(t: Tracer, x: Tensor, mask: Tensor, source: Tensor) -> Tensor:
     x, mask = torch.broadcast_tensors(x, mask)
-    if same(source.numel(), 0):
-        return x
-    positions = (mask.reshape(-1).cumsum(0) - 1).clamp(min=0)
-    return torch.where(mask, source.reshape(-1).index_select(0, positions).reshape(x.shape), x)
+    padded = torch.cat([source.new_zeros(1), source.reshape(-1)])
+    return torch.where(mask, padded.index_select(0, mask.reshape(-1).cumsum(0)).reshape(x.shape), x)
 
 
 @rules("aten.embedding_bag", "aten.embedding_bag.padding_idx")

@@ -12,10 +12,12 @@ from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from quantir.errors import UnsupportedError
+from quantir.frontend.torch.dtypes import as_dtype
 from quantir.frontend.torch.rules.table import Rules
-from quantir.frontend.torch.symbols import Size, same, same_shape
+from quantir.frontend.torch.symbols import Size, depends_on_values, is_negative, same, same_shape
 from quantir.frontend.torch.tracer import Tracer
 from quantir.graph import Builder, movement
+from quantir.shape_library.symbolic import maximum
 
 aten = torch.ops.aten
 rules = Rules("Data movement")
@@ -123,23 +125,38 @@ def repeat(t: Tracer, x: Tensor, counts: list[Size]) -> Tensor:
     return spaced.expand([n for pair in pairs for n in pair]).reshape([count * size for count, size in pairs])
 
 
+def _from_start(size: Size, index: Size) -> Size:
+    """An index that counts from the end if it is negative."""
+    return index + size * is_negative(index)
+
+
 def first_index(size: Size, start: Size | None) -> Size:
     """A slice's start as Python clamps it to an axis of `size`."""
-    if isinstance(start, Tensor):
-        raise UnsupportedError("a bound of the slice depends on the values in a tensor")
     if start is None or statically_known_true(start == 0):
         return 0
-    if start < 0:
-        return start + size if statically_known_true(start + size >= 0) else torch.sym_max(start + size, 0)
-    return start if statically_known_true(start <= size) else torch.sym_min(start, size)
+    negative, start = is_negative(start), _from_start(size, start)
+    if not (same(negative, 0) or statically_known_true(start >= 0)):
+        start = torch.sym_max(start, 0)
+    return start if same(negative, 1) or statically_known_true(start <= size) else torch.sym_min(start, size)
+
+
+def _length(t: Tracer, size: Size, start: Size | None, end: Size | None, step: int) -> Size:
+    """Of a slice, for which PyTorch's shape rule would make up a symbol."""
+    last = size if end is None or statically_known_true(end >= 2**62) else first_index(size, end)
+    span = last - first_index(size, start)
+    if statically_known_true(span >= 0):
+        return (span + step - 1) // step
+    return t.symbols.unbacked((maximum(t.symbols.extent(span), 0) + step - 1) // step, "length")
 
 
 @rules("aten.slice.Tensor")
 def slice_(t: Tracer, x: Tensor, axis: int, start: Size | None, end: Size | None, step: int) -> Tensor:
     """PyTorch's shape rule gives the size, so that it agrees with the sizes in the rest of the graph."""
-    if any(isinstance(bound, Tensor) for bound in (start, end)):
-        raise UnsupportedError("a bound of the slice depends on the values in a tensor")
-    shape = t.infer(aten.slice.Tensor, x, axis, start, end, step).shape
+    if depends_on_values(start, end, *x.shape):
+        shape = list(x.shape)
+        shape[axis] = _length(t, shape[axis], start, end, step)
+    else:
+        shape = list(t.infer(aten.slice.Tensor, x, axis, start, end, step).shape)
     if same_shape(shape, x.shape) and step == 1:
         return x
     if same(shape[axis], 0):
@@ -150,20 +167,17 @@ def slice_(t: Tracer, x: Tensor, axis: int, start: Size | None, end: Size | None
 @rules("aten.select.int")
 def select(t: Tracer, x: Tensor, axis: int, index: Size | Tensor) -> Tensor:
     size, axis = x.shape[axis], axis % x.ndim
-    if isinstance(index, Tensor):
-        return aten.index.Tensor(x, [*[None] * axis, index])
+    if isinstance(index, Tensor) or depends_on_values(index):
+        return aten.index.Tensor(x, [*[None] * axis, as_dtype(index, torch.int64)])
     t.symbols.require(index + size >= 0 if index < 0 else index < size)
     index = index + size if index < 0 else index
     return x.narrow(axis, index, 1).reshape((*x.shape[:axis], *x.shape[axis + 1 :]))
 
 
-@rules("aten.narrow")
+@rules("aten.narrow", "aten.narrow.Tensor")
 def narrow(t: Tracer, x: Tensor, axis: int, start: Size | Tensor, length: Size) -> Tensor:
-    if isinstance(start, Tensor):
-        return x.index_select(
-            axis, torch.where(start < 0, start + x.shape[axis], start) + torch.arange(length)
-        )
-    start = start + x.shape[axis] if start < 0 else start
+    start = _from_start(x.shape[axis], t.size(start, "start") if isinstance(start, Tensor) else start)
+    t.symbols.require(start >= 0)
     t.symbols.require(start + length <= x.shape[axis])
     shape = [length if i == axis % x.ndim else size for i, size in enumerate(x.shape)]
     if same_shape(shape, x.shape):
@@ -194,11 +208,14 @@ def cat(t: Tracer, parts: list[Tensor], axis: int) -> Tensor:
 
 @rules("aten.constant_pad_nd")
 def pad(t: Tracer, x: Tensor, amounts: list[Size], value: Any) -> Tensor:
-    for index, amount in enumerate(amounts):
-        if amount < 0:
+    cuts = [-amount * is_negative(amount) for amount in amounts]
+    for index, cut in enumerate(cuts):
+        if not same(cut, 0):
             axis = -1 - index // 2
-            x = x.narrow(axis, 0 if index % 2 else -amount, x.shape[axis] + amount)
-    amounts = [0 if amount < 0 else amount for amount in amounts] + [0] * (2 * x.ndim - len(amounts))
+            x = x.narrow(axis, 0 if index % 2 else cut, x.shape[axis] - cut)
+    amounts = [amount + cut for amount, cut in zip(amounts, cuts, strict=True)] + [0] * (
+        2 * x.ndim - len(cuts)
+    )
     low, high = amounts[-2::-2], amounts[::-2]
     shape = [size + before + after for size, before, after in zip(x.shape, low, high, strict=True)]
     return t.build(shape, movement.extend, x, low, high, torch.scalar_tensor(value, dtype=x.dtype))
@@ -227,7 +244,10 @@ def roll(t: Tracer, x: Tensor, shifts: list[Size], axes: list[int]) -> Tensor:
         return roll(t, x.reshape(-1), shifts, [0]).reshape(x.shape)
     for shift, axis in zip(shifts, axes, strict=True):
         size = x.shape[axis]
-        if not same(size, 0):
+        if isinstance(size, int) and isinstance(shift, int):
+            kept = size - shift % max(size, 1)
+            x = torch.cat([x.narrow(axis, kept, size - kept), x.narrow(axis, 0, kept)], axis)
+        elif not same(size, 0):
             x = x.index_select(axis, (torch.arange(size) - shift) % size)
     return x
 
@@ -243,8 +263,9 @@ def slice_scatter(t: Tracer, x: Tensor, source: Tensor, axis: int, *window: Any)
 
 @rules("aten.select_scatter")
 def select_scatter(t: Tracer, x: Tensor, source: Tensor, axis: int, index: Size) -> Tensor:
-    t.symbols.require(index + x.shape[axis] >= 0 if index < 0 else index < x.shape[axis])
-    index = index + x.shape[axis] if index < 0 else index
+    index = _from_start(x.shape[axis], index)
+    t.symbols.require(index >= 0)
+    t.symbols.require(index < x.shape[axis])
     return x.slice_scatter(source.unsqueeze(axis % x.ndim), axis, index, index + 1)
 
 

@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from quantir.errors import UnsupportedError
 from quantir.frontend.torch.dtypes import compute_dtype
 from quantir.frontend.torch.rules.table import Rules
 from quantir.frontend.torch.symbols import Size
@@ -65,13 +64,9 @@ def group_norm(
 
 @rules.each("batch_norm instance_norm")
 def by_statistics(op: OpOverload, t: Tracer, x: Tensor, *arguments: Any) -> Tensor:
+    """One that updates its running statistics is functionalized into another op."""
     weight, bias, mean, variance, from_input, _momentum, eps, _cudnn = arguments
     if from_input:
-        if mean is not None:
-            raise UnsupportedError(
-                "it updates its running statistics; call `model.eval()`, or for a PT2E model "
-                "`torchao.quantization.pt2e.move_exported_model_to_eval(model)`"
-            )
         axes = [0, *range(2, x.ndim)] if op is aten.batch_norm.default else range(2, x.ndim)
         return _affine(t, _normalize(t, x, axes, eps), weight, bias, axis=1).to(x.dtype)
     factor = _affine(t, 1 / torch.sqrt(_wide(variance) + eps), weight, None)
@@ -89,10 +84,3 @@ def inference_batch_norm(t: Tracer, x: Tensor, *arguments: Any) -> tuple[Tensor,
 def softmax(op: OpOverload, t: Tracer, x: Tensor, axis: int, to_float: bool) -> Tensor:
     x = _wide(x) if to_float else x
     return t.build(x.shape, composites.softmax, x, [axis] if x.ndim else [], "log" in op.name())
-
-
-@rules("aten.dropout")
-def dropout(t: Tracer, x: Tensor, probability: float, training: bool) -> Tensor:
-    if training and probability:
-        raise UnsupportedError("it drops values at random; call `model.eval()`")
-    return x
