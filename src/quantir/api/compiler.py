@@ -42,6 +42,7 @@ def compile(
     *,
     backend: str = "cpu",
     dynamic_shapes: Any = None,
+    dims: Mapping[str, int | str] | None = None,
     threads: int | None = None,
     target: str | None = None,
     precompute_scales: bool = True,
@@ -53,11 +54,13 @@ def compile(
 
     Args:
         model: An `nn.Module`, `GraphModule`, `ExportedProgram`, `onnx.ModelProto` or MLIR module; or the path
-            of a `.pt2`, an `.onnx`, an `.mlir`, a Paddle `.pdmodel` or `.json`, or a folder with one model.
+            of a `.pt2`, an `.onnx`, an `.mlir`, a Paddle `.pdmodel` or `.json`, or a folder with one model;
+            or the name of a Hugging Face checkpoint, such as one of timm's.
         args: Example inputs by position. For a file they are optional, and fix its symbolic dimensions.
         kwargs: Example inputs by name.
         backend: "cpu", "vulkan", "cuda", "rocm" or "metal".
         dynamic_shapes: The dimensions of a PyTorch model's inputs that may vary, as for `torch.export`.
+        dims: Makes dimensions of a file's inputs symbolic or fixed: `{"input:0": "batch", "sequence": 128}`.
         threads: The most threads that one call uses. By default, as many as this process may keep busy.
         target: A CPU level such as "x86-64-v3", or a GPU such as "sm_80". By default, the host's.
         precompute_scales: Compute a weight's abs-max, scale and codes once, here, and not on every call.
@@ -69,7 +72,7 @@ def compile(
     check_seed(seed)
     store = Cache.open(cache)
     progress("reading the model")
-    source = open_source(model, args, kwargs, dynamic_shapes)
+    source = open_source(model, args, kwargs, dynamic_shapes, dims)
     built = find_or_build(
         store,
         lambda: cache_key(source.digest(), precompute_scales, codegen),

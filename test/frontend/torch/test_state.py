@@ -150,6 +150,17 @@ class Stream(nn.Module):
         return self.keys[: self.length.item()], before, self.assigned + self.written
 
 
+def delay(m, x):
+    oldest, m.second, m.first = m.second[1:], m.first.view(3), x.clone()
+    return oldest
+
+
+@pytest.mark.slow
+def test_assigning_to_a_buffer_leaves_its_old_tensor_as_it_was():
+    model = Fn(delay, first=torch.zeros(3), second=torch.ones(3))
+    assert_like_eager_over_calls(model, [(randn(3) + step,) for step in range(4)])
+
+
 def test_each_way_of_keeping_state():
     calls = [(torch.arange(4.0 * rows).view(rows, 4) + rows,) for rows in (3, 1, 5)]
     eager, compiled = Stream(), quantir.compile(Stream(), calls[0], dynamic_shapes=({0: Dim("n", min=1)},))

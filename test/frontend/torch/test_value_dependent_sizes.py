@@ -37,9 +37,9 @@ def by_numbers(x, i):
     return x[:n] * n, x[n:m], x[n - 3 :: 2], x[n], torch.zeros(n + 1), torch.arange(n), n * m
 
 
-def largest_if_any(x, i):
+def mask_in_a_branch(x, i):
     rows = x[x[:, 0] > 0]
-    return torch.cond((x[:, 0] > 0).any(), lambda rows: rows.amax(0), lambda rows: rows.sum(0), (rows,))
+    return torch.cond((x[:, 0] > 0).any(), lambda y: y[y > 1], lambda y: y.sum(0), (rows,)).sin()
 
 
 QUICK = {
@@ -72,7 +72,7 @@ SLOW = {
     "products": on_rows(lambda y, x: (y @ y.t(), y.t() @ y, F.conv1d(y[:, None], W[:, None]))),
     "padding": on_rows(lambda y, x: F.pad(y, (0, 0, 1, 3 - y.shape[0]))),
     "twice": on_rows(lambda y, x: (y[y[:, 1] > 0], y + x[x[:, 0] > 0], y[y > 0].unique())),
-    "branch": largest_if_any,
+    "branch": mask_in_a_branch,
 }
 
 

@@ -1,23 +1,28 @@
-"""Tensors that a module keeps in plain attributes, and updates.
+"""Where `torch.export` loses what eager mode does when `forward` updates an attribute of its module.
 
-`torch.export` takes them for constants and forgets the update, so the stand-in gets buffers in their place.
+It takes a tensor in a plain attribute for a constant, and forgets the update. And it records an assignment to
+a buffer as a copy into the old tensor, which other names may still refer to.
 """
 
 from __future__ import annotations
 
+import itertools
 import re
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.export import ExportedProgram
-from torch.export.graph_signature import InputKind
+from torch.export.graph_signature import InputKind, TensorArgument
+from torch.fx import Node
 
 from quantir.frontend.torch.schemas import writes_first_argument
-from quantir.frontend.torch.storage import owner_of
 from quantir.torch_internals import OpOverload
+
+aten = torch.ops.aten
 
 _ASSIGNED = "The tensor attributes? (.*) (was|were) assigned during export"
 
@@ -49,15 +54,52 @@ def register_updated(model: nn.Module, program: ExportedProgram, assigned: set[s
         if spec.kind == InputKind.CONSTANT_TENSOR and node.users
     }
     written = {
-        owner_of(operand)
+        _storage(operand)
         for node in (graph.nodes if read else ())
         if isinstance(node.target, OpOverload) and writes_first_argument(node.target)
         for operand in node.all_input_nodes[:1]
     }
-    updated = [name for node, name in read.items() if name in assigned or node in written]
+    updated = [
+        name for node, name in read.items() if name in assigned or (_storage(node) in written - {None})
+    ]
     modules, found = dict(model.named_modules(remove_duplicate=False)), False
     for path, _, name in (each.rpartition(".") for each in updated):
         if path in modules and isinstance(vars(modules[path]).get(name), Tensor):
             modules[path].register_buffer(name, vars(modules[path]).pop(name), persistent=False)
             found = True
     return found
+
+
+def _storage(node: Any) -> Any:
+    value = node.meta.get("val") if isinstance(node, Node) else None
+    return value.untyped_storage() if isinstance(value, Tensor) and value.layout == torch.strided else None
+
+
+def keep_old_tensors(program: ExportedProgram) -> None:
+    """Export ends the graph with a copy for each assignment. Clone what those would overwrite too early."""
+    graph, signature = program.graph, program.graph_signature
+    output, copies = graph.output_node(), []
+    for node in itertools.islice(reversed(graph.nodes), 1, None):
+        if node.target is not aten.copy_.default or not node.name.startswith("copy__default"):
+            break
+        copies.append(node)
+    storages = {_storage(copy.args[0]) for copy in copies} - {None}
+
+    def kept(node: Any) -> Any:
+        if _storage(node) not in storages:
+            return node
+        with graph.inserting_before(copies[-1]):
+            clone = graph.call_function(aten.clone.default, (node,))
+        clone.meta.update(copies[-1].meta, val=node.meta["val"])
+        return clone
+
+    if not copies:
+        return
+    for copy in copies:
+        copy.update_arg(1, kept(copy.args[1]))
+    old: Any = output.args[0]
+    output.update_arg(0, new := tuple(map(kept, old)))
+    for spec, before, after in zip(signature.output_specs, old, new, strict=True):
+        if after is not before:
+            spec.arg = TensorArgument(after.name)
+    program.graph_module.recompile()

@@ -107,7 +107,10 @@ def _export_with_state(model: torch.nn.Module, *call: Any) -> ExportedProgram:
     assigned: set[str] = set()
     with attributes.noting_assignments(assigned):
         program = _export(model, *call)
-        return _export(model, *call) if attributes.register_updated(model, program, assigned) else program
+        if attributes.register_updated(model, program, assigned):
+            program = _export(model, *call)
+    attributes.keep_old_tensors(program)
+    return program
 
 
 def _export(

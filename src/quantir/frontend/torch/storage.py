@@ -31,7 +31,7 @@ def rebased(node: Node, arguments: Sequence[Any], values: Mapping[Node, Any], sy
     """The arguments of one of `OPS`, with the whole storage as the tensor and an offset into that."""
     _, *window, offset = arguments
     source = node.all_input_nodes[0]
-    example, owner = source.meta["val"], owner_of(source)
+    example, owner = source.meta["val"], _owner(source)
     whole = owner.meta["val"]
     order = sorted(range(whole.ndim), key=lambda axis: -optimization_hint(whole.stride(axis)))
     takes_all = node.target in (aten.as_strided_scatter.default, *_RESIZES)
@@ -45,7 +45,7 @@ def rebased(node: Node, arguments: Sequence[Any], values: Mapping[Node, Any], sy
     return [values[owner].permute(order), *window, offset]
 
 
-def owner_of(node: Node) -> Node:
+def _owner(node: Node) -> Node:
     """The node that made the storage of `node`'s tensor."""
     while True:
         view: Any = node.args[0] if node.target is operator.getitem else node
@@ -70,7 +70,7 @@ def check_examples(program: ExportedProgram, examples: Sequence[Any]) -> None:
     given = dict(zip(program.graph_signature.user_inputs, examples, strict=False))
     for op in OPS:
         for node in program.graph.find_nodes(op="call_function", target=op):
-            name = owner_of(node.all_input_nodes[0]).name
+            name = _owner(node.all_input_nodes[0]).name
             example, offset = given.get(name), bind(op, node.args, node.kwargs)[-1]
             if isinstance(example, Tensor) and (
                 not example.is_contiguous() or (example.storage_offset() and offset is not None)
