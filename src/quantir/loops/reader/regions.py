@@ -77,7 +77,8 @@ class _While:
         self._appends = tuple(map(self._is_appended, self._kept))
 
     def _is_variable(self, value: ir.Value, number: int) -> bool:
-        return bool(self._source.get(_uncast(value)) == self._test.arguments[number])
+        source = self._source.get(_uncast(value))
+        return source is not None and source == self._test.arguments[number]
 
     def _counts(self, number: int) -> bool:
         start, sum_ = (
