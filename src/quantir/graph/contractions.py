@@ -148,12 +148,16 @@ def sum_dtype(x: Value) -> DType:
     return np.dtype(np.float32) if x.is_float and x.dtype.itemsize < 4 else x.dtype
 
 
-def matmul(g: Builder, a: Value, b: Value, transpose_rhs: bool = False, dtype: DType | None = None) -> Value:
+def _wrapping_dtype(x: Value) -> DType:
     """Integers are multiplied in their own dtype. That sum wraps, so their sign makes no difference."""
+    return np.dtype(np.int64 if x.dtype.itemsize == 8 else np.int32)
+
+
+def matmul(g: Builder, a: Value, b: Value, transpose_rhs: bool = False, dtype: DType | None = None) -> Value:
     a, b = matrices(g, a, b, transpose_rhs)
     if a.is_float:
         return g.apply(Matmul(a.dtype if dtype is None else dtype, transpose_rhs), a, b)
-    op = IntMatmul(np.dtype(np.int64 if a.dtype.itemsize == 8 else np.int32), True, True, transpose_rhs)
+    op = IntMatmul(_wrapping_dtype(a), True, True, transpose_rhs)
     return cast(g, g.apply(op, a, b, g.constant(0, a.dtype), g.constant(0, b.dtype)), a.dtype)
 
 
@@ -164,7 +168,11 @@ def add_bias(g: Builder, x: Value, bias: Value | None) -> Value:
 
 def convolve(g: Builder, x: Value, weight: Value, bias: Value | None, window: Window) -> Value:
     """A channels-first result from a channels-last input. Neighbouring layers' transposes cancel later."""
-    total = g.apply(Conv(x.dtype if bias is None else sum_dtype(x), window), x, weight)
+    if x.is_float:
+        total = g.apply(Conv(x.dtype if bias is None else sum_dtype(x), window), x, weight)
+    else:
+        op = IntConv(_wrapping_dtype(x), True, True, window)
+        total = g.apply(op, x, weight, g.constant(0, x.dtype), g.constant(0, weight.dtype))
     biased = add_bias(g, total, bias and (bias if bias.dtype != x.dtype else cast(g, bias, total.dtype)))
     return move_axis(g, cast(g, biased, x.dtype), -1, 1)
 

@@ -70,10 +70,6 @@ def distances_between_rows(t: Tracer, x: Tensor, order: float) -> Tensor:
 @rules("aten.convolution", "aten._convolution")
 def convolution(t: Tracer, x: Tensor, weight: Tensor, bias: Tensor | None, *settings: Any) -> Tensor:
     stride, padding, dilation, transposed, output_padding, groups = settings[:6]
-    if not x.is_floating_point():
-        raise UnsupportedError(
-            "it convolves integer tensors; dequantize them, and Quantir forms the integer op"
-        )
     if not all(isinstance(size, int) for size in weight.shape):
         raise UnsupportedError("its weight has a dynamic shape")
     stride, padding, dilation, output_padding = (
