@@ -9,10 +9,16 @@
 #include "abi.h"
 
 /* Faulting in fresh pages takes longer than an elementwise kernel takes to fill them, and malloc hands
- * large blocks back to the system. So blocks of 256 KiB to 64 MiB are mapped in powers of two, and two of
- * each size are kept when freed. Two, because in `y = model(x)` the last result outlives the next call. */
-enum { SMALLEST_SPARE = 18, LARGEST_SPARE = 26, SPARES_OF_A_SIZE = 2 };
-static _Atomic(void *) spares[LARGEST_SPARE + 1][SPARES_OF_A_SIZE];
+ * large blocks back to the system. So blocks of 256 KiB to 64 MiB are mapped in powers of two, and some of
+ * each size are kept when freed. At least two, because in `y = model(x)` the last result outlives the next
+ * call, and up to 16 MiB of the smaller ones, for a model with several results. */
+enum { SMALLEST_SPARE = 18, LARGEST_SPARE = 26, MOST_SPARES = 16, BYTES_IN_SPARES = 16 << 20 };
+static _Atomic(void *) spares[LARGEST_SPARE + 1][MOST_SPARES];
+
+static int spares_of(int order) {
+  int count = BYTES_IN_SPARES >> order;
+  return count < 2 ? 2 : count > MOST_SPARES ? MOST_SPARES : count;
+}
 
 enum { HUGE_PAGE = 2 << 20, POISON = 0xFF /* NaN as any float */ };
 
@@ -45,7 +51,7 @@ static bool allocate_large(block *b, size_t size) {
   bool recycled = order <= LARGEST_SPARE;
   size_t length = recycled ? (size_t)1 << order : size;
   void *base = NULL;
-  for (int i = 0; recycled && !base && i < SPARES_OF_A_SIZE; i++)
+  for (int i = 0; recycled && !base && i < spares_of(order); i++)
     base = atomic_exchange(&spares[order][i], NULL);
   if (!base) {
     base = map(length, PROT_READ | PROT_WRITE);
@@ -93,7 +99,7 @@ bool block_grow(block *b, int64_t bytes, guard_side side) {
 
 void block_free(block *b) {
   void *base = b->base;
-  for (int i = 0; b->recycled && base && i < SPARES_OF_A_SIZE; i++)
+  for (int i = 0; b->recycled && base && i < spares_of(ceil_log2(b->mapped)); i++)
     base = atomic_exchange(&spares[ceil_log2(b->mapped)][i], base);
   if (!b->mapped)
     free(base);
