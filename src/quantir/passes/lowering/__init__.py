@@ -6,8 +6,8 @@ becomes
 
     %q = linalg.generic ins(%x, %scale, %zero_point) { divf, roundeven, addf, clamp, fptosi, trunci }
 
-A composite op or a transposed convolution is first replaced by its definition. No float8 or sub-byte type is
-made, and nothing is fused: that is the back end's work.
+A composite op, a transposed convolution or a wide pool is first replaced by simpler ops. No float8 or
+sub-byte type is made, and nothing is fused: that is the back end's work.
 """
 
 from __future__ import annotations
@@ -32,6 +32,7 @@ from quantir.passes.lowering.contractions import (
     lower_rescale,
 )
 from quantir.passes.lowering.quantization import lower_dequantize, lower_fake_quantize, lower_quantize
+from quantir.passes.lowering.wide_pools import separate_axes
 from quantir.passes.options import PipelineOptions
 
 __all__ = ["CONTRACTION", "lower_quantir"]
@@ -57,6 +58,11 @@ _LOWERINGS: dict[str, Callable[[Any], Sequence[ir.Value]]] = {
         for op, lower in getattr(family, "LOWERINGS", {}).items()
     },
 }
+_EXPANSIONS = {
+    **dict.fromkeys(("quantir.conv", "quantir.int_conv"), expand_transposed),
+    "quantir.pool": separate_axes,
+}
+"""These replace some forms of an op by simpler ones."""
 _COMPOSITES = [f"quantir.{name}" for name, op in graph.OPS.items() if issubclass(op, Composite)]
 
 
@@ -69,9 +75,9 @@ def lower_ops(module: ir.Module, kept: Container[ir.Value] = ()) -> None:
     while composites := [op for op in walk(module, *_COMPOSITES) if op.result not in kept]:
         for op in composites:
             replace_op(op, decomposed)
-    for op in walk(module, "quantir.conv", "quantir.int_conv"):
+    for op in walk(module, *_EXPANSIONS):
         if op.result not in kept:
-            replace_op(op, expand_transposed)
+            replace_op(op, _EXPANSIONS[name_of(op)])
     for op in walk(module, *_LOWERINGS):
         if op.results[0] not in kept:
             replace_op(op, _LOWERINGS[name_of(op)])
