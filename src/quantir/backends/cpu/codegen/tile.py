@@ -24,13 +24,22 @@ _AHEAD = 4096
 
 
 class TileEmitter:
-    """Emits the tile at `first_row`, which is the `number`th of its task to read the panel `rhs`."""
+    """Emits the tile at `first_row`, which is the `number`th of its task to read the panel `rhs`.
+
+    With `rows`, it computes only that many of the tile's rows.
+    """
 
     def __init__(
-        self, emit: Emitter, packed: PackedContraction, rhs: Panels, first_row: Index, number: Index
+        self,
+        emit: Emitter,
+        packed: PackedContraction,
+        rhs: Panels,
+        first_row: Index,
+        number: Index,
+        rows: int = 0,
     ) -> None:
         self._emit, self._packed, self._rhs, self._number = emit, packed, rhs, number
-        self._rows = [Var(packed.row.size) for _ in range(packed.tile.rows)]
+        self._rows = [Var(packed.row.size) for _ in range(rows or packed.tile.rows)]
         for offset, row in enumerate(self._rows):
             emit.bind(row, emit.value(least(first_row + offset, packed.row.size - 1)))
         *self._outer, self._inner = packed.k
@@ -66,12 +75,14 @@ class TileEmitter:
 
     def _places(self, result: Load) -> list[ir.Value]:
         emit, tile = self._emit, self._packed.tile
-        starts = range(0, tile.rows * tile.columns, self._packed.kernel.lanes)
+        starts = range(0, len(self._rows) * tile.columns, self._packed.kernel.lanes)
         return [emit.build.offset(emit.address(result), start, result.dtype) for start in starts]
 
     def _zeros(self) -> list[ir.Value]:
         build, kernel, tile = self._emit.build, self._packed.kernel, self._packed.tile
-        return [build.splat(build.constant(0, kernel.accumulator), kernel.lanes)] * (tile.rows * tile.vectors)
+        return [build.splat(build.constant(0, kernel.accumulator), kernel.lanes)] * (
+            len(self._rows) * tile.vectors
+        )
 
     def _steps(self, sums: list[ir.Value]) -> None:
         """Add one unrolled run of steps to `sums`."""

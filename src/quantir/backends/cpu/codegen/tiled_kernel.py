@@ -27,7 +27,7 @@ from quantir.backends.cpu.codegen.tile import CACHE_LINE, TileEmitter
 from quantir.backends.cpu.contractions.packed import PackedContraction, Panels
 from quantir.backends.cpu.schedule.kernels import TiledKernel
 from quantir.loops.expr import Computed, at_least, least
-from quantir.loops.index import ZERO, Index, Var, delinearize, extent, flatten, index, substitute
+from quantir.loops.index import ZERO, Index, Symbol, Var, delinearize, extent, flatten, index, substitute
 from quantir.loops.nests import VectorNest
 from quantir.loops.node import Node, find, rewrite
 from quantir.loops.tensors import Load, Tensor
@@ -59,6 +59,13 @@ def emit_tiled_kernel(emit: Emitter, kernel: TiledKernel, task: Var) -> None:
     def compute_tile(packed: PackedContraction, rhs: Panels) -> None:
         number = index(tile) - first_tile
         start = held[packed.sums][(flatten(batches) * (lead.tile.rows * lead.tile.columns),)]
+        if _may_have_one_row(packed):
+            alone = dataclasses.replace(packed, blocking=dataclasses.replace(blocking, tiles=1))
+            with emit.when(at_least(1, packed.row.size)):
+                TileEmitter(emit, alone, packed.rhs, ZERO, ZERO, rows=1).compute(start)
+            with emit.when(at_least(packed.row.size, 2)):
+                TileEmitter(emit, packed, rhs, first_row, number).compute(start)
+            return
         if packed.sums not in lists:
             TileEmitter(emit, packed, rhs, first_row, number).compute(start)
             return
@@ -77,6 +84,11 @@ def emit_tiled_kernel(emit: Emitter, kernel: TiledKernel, task: Var) -> None:
             _epilogue(emit, kernel, held, first_row)
 
 
+def _may_have_one_row(packed: PackedContraction) -> bool:
+    """Rows that are just a batch size often are 1, as in a recurrent layer's step. That gets its own tile."""
+    return isinstance(packed.row.size.atom, Symbol) and not packed.kernel.lhs.guarded
+
+
 def _widen_panel(emit: Emitter, packed: PackedContraction) -> Panels:
     rhs = packed.rhs
     if isinstance(rhs.expr, Load) or packed.all_batches or packed.blocking.tiles < _TILES_TO_WIDEN_FOR:
@@ -85,7 +97,8 @@ def _widen_panel(emit: Emitter, packed: PackedContraction) -> Panels:
     place, run = scratch[(flatten([rhs.step, rhs.lane]),)], Var(rhs.step.size // rhs.unroll)
     lanes = rhs.lane.size.estimate()
     contiguous = math.gcd(lanes, rhs.strip_lanes)
-    with emit.loop(run), emit.lanes(contiguous) as lane:
+    runs = least(run.size, run.size * (packed.row.size - 1)) if _may_have_one_row(packed) else run.size
+    with emit.loop(run, stop=runs), emit.lanes(contiguous) as lane:
         for member, first in itertools.product(range(rhs.unroll), range(0, lanes, contiguous)):
             values = {rhs.step: index(run) * rhs.unroll + member, rhs.lane: index(lane) + first}
             emit.store(substitute(place, values), substitute(rhs.expr, values))

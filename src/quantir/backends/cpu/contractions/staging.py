@@ -44,7 +44,7 @@ def _along_operand(side: Expr, inner: Var) -> tuple[list[Var], list[Index], Expr
     windows = {at: Var(size) for at, size in zip(main.indices, main.tensor.shape, strict=True) if at.vars}
     del windows[channels[0]]
     axes = {at: at.atom if isinstance(at.atom, Var) else var for at, var in windows.items()}
-    axes |= {index(var): var for var in digits}
+    axes = {index(var): var for var in digits} | axes  # Each group is a tensor of its own.
     moved = main.tensor[[axes.get(at, at) for at in main.indices]]
     element = rewrite(side, lambda node: moved if node is main else None)
     if not element.vars <= set(axes.values()):
