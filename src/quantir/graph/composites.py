@@ -76,11 +76,11 @@ class LogSoftmax(_AlongAxes):
     name = "log_softmax"
 
     def decompose(self, g: Builder, x: Value) -> Value:
-        shifted = x - reduce(g, "maximum", x, self.axes)
-        is_top = shifted.equals(0)
-        ties = reduce(g, "add", cast(g, is_top, x.dtype), self.axes) - 1
-        others = reduce(g, "add", g.where(is_top, 0, g.map("exp", shifted)), self.axes)
-        return shifted - g.map("log1p", others + ties)
+        top = reduce(g, "maximum", x, self.axes)
+        gap = top - x  # Each pass starts from `x`, so that no tensor is stored between them.
+        others = reduce(g, "add", g.where(gap.equals(0), 0, g.map("exp", -gap)), self.axes)
+        ties = reduce(g, "add", cast(g, x.equals(top), x.dtype), self.axes) - 1
+        return x - top - g.map("log1p", others + ties)
 
 
 @dataclass(frozen=True)

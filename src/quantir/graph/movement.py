@@ -14,7 +14,7 @@ from quantir.graph.op import Value
 from quantir.graph.views import Concat, Insert, Pad, Reverse, Slice, Transpose
 from quantir.shape_library import show
 from quantir.shape_library.movement import axes_in, axis_in
-from quantir.shape_library.symbolic import Extent, maximum
+from quantir.shape_library.symbolic import Extent, at_most, maximum
 
 
 def along(g: Builder, x: Value, axis: int, rank: int) -> Value:
@@ -134,15 +134,21 @@ def extend_by_copies(g: Builder, x: Value, axis: int, mode: str, before: Extent,
     """Pad one axis in NumPy's mode "edge", "reflect" or "wrap". A negative amount crops."""
     size = x.shape[axis]
     g.require_at_most(1, size, f"axis {axis} is empty, so it has no elements to pad with")
-    at, last = g.iota(size + before + after) - before, g.holding(size - 1)
-    if mode == "edge":
-        at = g.clip(at, 0, last)
-    elif mode == "reflect":
-        at = last - abs(at % maximum(2 * size - 2, 1) - last)
-    else:  # The circle closes over what negative amounts leave.
-        first, cut = maximum(-before, 0), maximum(-after, 0)
-        at = (at - first) % (size - first - cut) + first
-    return take(g, x, at, axis)
+
+    def copies(start: Extent, length: Extent) -> Value:
+        at, last = g.iota(length) + start, g.holding(size - 1)
+        if mode == "edge":
+            at = g.clip(at, 0, last)
+        elif mode == "reflect":
+            at = last - abs(at % maximum(2 * size - 2, 1) - last)
+        else:  # The circle closes over what negative amounts leave.
+            first, cut = maximum(-before, 0), maximum(-after, 0)
+            at = (at - first) % (size - first - cut) + first
+        return take(g, x, at, axis)
+
+    if axis == x.rank - 1 and at_most(0, before) and at_most(0, after):  # Spare the interior its look-ups.
+        return concatenate(g, [copies(-before, before), x, copies(size, after)], axis)
+    return copies(-before, size + before + after)
 
 
 def take(g: Builder, x: Value, indices: Value, axis: int) -> Value:

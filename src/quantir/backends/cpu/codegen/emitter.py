@@ -390,6 +390,11 @@ class Emitter:
         """Vectors that fill a run of memory lane by lane in turn are shuffled and stored as one."""
         (first, _), count, vector = stores[0], len(stores), self._vector
         start = first.indices[0]
+        run = stride.static if vector and (stride := start.stride(vector.lane)) else None
+        if run and 1 < run < count and count % run == 0:
+            for offset in range(0, count, run):
+                self.store_all(stores[offset : offset + run])
+            return
         adjacent = all(place.indices[0] is start + number for number, (place, _) in enumerate(stores))
         if count == 1 or not vector or not adjacent or start.stride(vector.lane) is not index(count):
             for place, expr in stores:

@@ -5,10 +5,12 @@ No access touches an element that no active lane asked for, unless it lies betwe
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from torch_mlir import ir
-from torch_mlir.dialects import llvm
+from torch_mlir.dialects import llvm, vector
 
 from quantir.backends.cpu.builder import Builder, width_of
 from quantir.loops.expr import BOOL, DType
@@ -54,14 +56,15 @@ def load_lanes(build: Builder, target: Target, at: Lanes, invariant: bool) -> ir
         if at.is_contiguous:
             return build.load(at.pointer, type_, invariant=invariant)
         if span <= _WIDEST_SPAN * at.width:
-            whole = build.load(
-                build.offset(at.pointer, first, at.dtype), build.type(at.dtype, span), invariant=invariant
-            )
-            return build.shuffle(whole, (offset - first for offset in at.offsets))
+            return _load_span(build, at, range(first, first + span), invariant)
         places = (build.offset(at.pointer, offset, at.dtype) for offset in at.offsets)
         return build.gather_lanes(
             [build.load(place, build.type(at.dtype), invariant=invariant) for place in places]
         )
+    if not at.is_contiguous and _has_masked_moves(target, at.dtype) and (run := _masked_run(build, at)):
+        assert at.offsets is not None
+        whole = load_lanes(build, target, run, invariant)
+        return build.shuffle(whole, (offset - min(at.offsets) for offset in at.offsets))
     zeros = build.splat(build.constant(0, at.dtype), at.width)
     if not at.is_contiguous:
         return llvm.masked_gather(type_, at.pointers(build), at.active(build), [zeros], alignment).result
@@ -72,6 +75,40 @@ def load_lanes(build: Builder, target: Target, at: Lanes, invariant: bool) -> ir
     if _has_masked_moves(target, at.dtype):
         return masked()
     return build.choose(build.all(at.mask), type_, lambda: build.load(at.pointer, type_), masked)
+
+
+def _joined(parts: Sequence[ir.Value]) -> ir.Value:
+    return functools.reduce(
+        lambda a, b: vector.shuffle(a, b, [*range(a.type.shape[0] + b.type.shape[0])]), parts
+    )
+
+
+def _load_span(build: Builder, at: Lanes, span: range, invariant: bool) -> ir.Value:
+    """Whole vectors cover the span, the last overlapping the one before, and a shuffle picks the lanes."""
+    assert at.offsets is not None
+    width = min(at.width, len(span))
+    starts = [min(start, span.stop - width) for start in span[::width]]
+    parts = [
+        build.load(
+            build.offset(at.pointer, start, at.dtype), build.type(at.dtype, width), invariant=invariant
+        )
+        for start in starts
+    ]
+    loaded = [start + lane for start in starts for lane in range(width)]
+    return build.shuffle(_joined(parts), map(loaded.index, at.offsets))
+
+
+def _masked_run(build: Builder, at: Lanes) -> Lanes | None:
+    """A short contiguous run in which just the active lanes' elements are active."""
+    if not at.offsets or at.mask is None or len(set(at.offsets)) < at.width:
+        return None
+    first, span = min(at.offsets), max(at.offsets) - min(at.offsets) + 1
+    if span > _WIDEST_SPAN * at.width:
+        return None
+    run = range(1 << (span - 1).bit_length())
+    lanes = [at.offsets.index(first + i) if first + i in at.offsets else at.width for i in run]
+    mask = vector.shuffle(at.mask, build.integers([0] * at.width, BOOL), lanes)
+    return Lanes(build.offset(at.pointer, first, at.dtype), at.dtype, tuple(run), mask)
 
 
 def store_lanes(build: Builder, at: Lanes, value: ir.Value) -> None:

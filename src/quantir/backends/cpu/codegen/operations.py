@@ -70,11 +70,15 @@ def _remainder(frame: Frame, dtype: DType, x: ir.Value, y: ir.Value) -> ir.Value
 def _extremum(build: Builder, op: Op, operands: list[ir.Value]) -> ir.Value:
     """A maximum or minimum that keeps NaNs but, like the frameworks' own, does not order the two zeros.
 
-    Against a constant that is one instruction, where LLVM's full IEEE version takes six.
+    Against a constant that is one instruction, where LLVM's full IEEE version takes six. Otherwise a NaN
+    sets every bit of the result, which takes two more and no blend or branch.
     """
     is_number = [isinstance(x, Const) and not np.isnan(x.value) for x in op.operands]
     a, b = reversed(operands) if is_number[1] else operands
     chosen = build.op(
         "arith.select", build.compare("ogt" if op.name == "arith.maximumf" else "olt", a, b), a, b
     )
-    return chosen if any(is_number) else build.op("arith.select", build.compare("uno", a, a), a, chosen)
+    if any(is_number):
+        return chosen
+    all_ones = build.constant(np.array(-1, f"i{op.dtype.itemsize}").view(op.dtype), op.dtype)
+    return build.elementwise("arith.select", build.compare("uno", a, a), all_ones, chosen)

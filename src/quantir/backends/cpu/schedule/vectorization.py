@@ -17,12 +17,19 @@ _HORIZONTAL_COST = 12
 """Combining the lanes of a vector into one number."""
 
 
-def choose_axis(loops: Sequence[Var], roots: Sequence[Expr], lanes: int) -> tuple[Var | None, float]:
-    """The best of `loops` to vectorize `roots` along, if any is, and the cost of one iteration then."""
+def choose_axis(
+    loops: Sequence[Var], roots: Sequence[Expr], lanes: int, place: Load | None = None
+) -> tuple[Var | None, float]:
+    """The best of `loops` to vectorize `roots` along, if any is, and the cost of one iteration then.
+
+    A strided store to `place` costs more than a strided load.
+    """
+    roots = [place, *roots] if place else roots
     costs: dict[Var | None, float] = {None: _cost(roots, None, lanes)}
     for var in reversed(loops):
         size = max(var.size.estimate(), 1)
-        costs[var] = _cost(roots, var, lanes) * math.ceil(size / lanes) / size
+        scatters = place is not None and place.indices[0].stride(var) is not ONE
+        costs[var] = (_cost(roots, var, lanes) + scatters * lanes / 2) * math.ceil(size / lanes) / size
     best = min(costs, key=costs.__getitem__)
     return best, costs[best]
 
