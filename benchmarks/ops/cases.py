@@ -13,7 +13,7 @@ from onnx import TensorProto, helper
 from torch import Tensor, rand, randint, randn, tensor
 from torch.nn import functional as F
 
-from benchmarks.ops.peers import Case, onnx_op, torch_op, value_info
+from benchmarks.ops.peers import CONTRIB, Case, onnx_op, torch_op, value_info
 
 Rows = dict[str, Callable[[int], Case]]
 
@@ -73,9 +73,20 @@ def _quantized_conv(n: int) -> Case:
     return replace(onnx_op("QLinearConv", codes(1, 64, 56 * n, 56), weights=weights, pads=[1] * 4), steps=1)
 
 
-def _recurrent(op: str, gates: int, n: int, **attributes: Any) -> Case:
-    weights = [randn(1, gates * 256, 256) / 16, randn(1, gates * 256, 256) / 16, randn(1, gates * 512) / 16]
-    return onnx_op(op, randn(50 * n, 1, 256), weights=weights, hidden_size=256, **attributes)
+def _recurrent(op: str, gates: int, batch: int, n: int, **attributes: Any) -> Case:
+    weights = [*randn(2, 1, gates * 256, 256) / 16, randn(1, gates * 512) / 16]
+    x = randn(50 * n, batch, 256)
+    return onnx_op(op, x, weights=weights, symbolic=[0, 1], hidden_size=256, **attributes)
+
+
+def _quantized_lstm(batch: int, n: int) -> Case:
+    """Each step quantizes the state, so a last bit may grow to a step."""
+    parameters = [[1 / 1024], tensor([0], dtype=torch.int8)] * 2
+    weights = [*codes(2, 1, 256, 1024, low=-64), randn(1, 2048) / 16, *[None] * 4, *parameters]
+    x, options = randn(50 * n, batch, 256), {"domain": CONTRIB, "hidden_size": 256}
+    return replace(
+        onnx_op("DynamicQuantizeLSTM", x, weights=weights, symbolic=[0, 1], **options), tolerance=0.05
+    )
 
 
 def _loop(n: int) -> Case:
@@ -138,11 +149,13 @@ ELEMENTWISE: Rows = {
 REDUCTIONS: Rows = {
     **{f"sum_axis_{axis}": _onnx("ReduceSum", image, [axis]) for axis in (1, 2, 3)},
     **{f"max_axis_{axis}": _onnx("ReduceMax", image, [axis]) for axis in (1, 3)},
+    "sum_symbolic": _onnx("ReduceSum", audio, [2], symbolic=[2]),
     "sum_all": _torch(torch.sum, _fractions),
     "variance": _torch(partial(torch.var, dim=-1), tokens),
     "argmax_last": _onnx("ArgMax", lambda n: randn(4 * n, 50_000), axis=1),
     "argmax_channels": _onnx("ArgMax", image, axis=1),
     "softmax": _onnx("Softmax", lambda n: randn(12, 128 * n, 128)),
+    "softmax_symbolic": _onnx("Softmax", lambda n: randn(12, 100 * n, 100), symbolic=[1, 2]),
     "softmax_long": _onnx("Softmax", lambda n: randn(1, 150_000 * n)),
     "softmax_channels": _onnx("Softmax", image, axis=1),
     "log_softmax": _onnx("LogSoftmax", lambda n: randn(8 * n, 32_000)),
@@ -163,11 +176,13 @@ REDUCTIONS: Rows = {
 MOVEMENT: Rows = {
     "transpose": _onnx("Transpose", lambda n: randn(512 * n, 512)),
     "transpose_heads": _onnx("Transpose", lambda n: randn(1, 256 * n, 12, 64), perm=[0, 2, 1, 3]),
+    "transpose_symbolic": _onnx("Transpose", audio, perm=[0, 2, 1], symbolic=[0, 2]),
     "to_channels_last": _onnx("Transpose", image, perm=[0, 2, 3, 1]),
     "depth_to_space": _onnx("DepthToSpace", image, blocksize=2, mode="CRD"),
     "concat_many": lambda n: onnx_op("Concat", *randn(64, 1, 32, 28 * n, 28), axis=1),
     "concat_last": lambda n: onnx_op("Concat", *(randn(2000 * n, size) for size in (4, 1, 80)), axis=1),
     "concat_flat": lambda n: onnx_op("Concat", *(randn(size * n) for size in range(3001, 6000, 70)), axis=0),
+    "concat_symbolic": lambda n: onnx_op("Concat", *randn(2, 64 * n, 1000), axis=1, symbolic=[1]),
     "split": _onnx("Split", tokens, axis=2, num_outputs=3, outputs=3),
     "slice_strided": _onnx("Slice", image, [1, 1], [2**31] * 2, [2, 3], [2, 2]),
     "pad": _onnx("Pad", image, [0, 0, 1, 1] * 2),
@@ -204,11 +219,15 @@ MOVEMENT: Rows = {
 CONTRACTIONS: Rows = {
     "matmul": lambda n: onnx_op("MatMul", tokens(n), weights=[randn(768, 768)]),
     "matmul_vector": lambda n: onnx_op("MatMul", randn(1, 1024), weights=[randn(1024, 1024 * n)]),
+    "matmul_symbolic_row": lambda n: onnx_op(
+        "MatMul", randn(1, 512), weights=[randn(512, 256 * n)], symbolic=[0]
+    ),
     "matmul_batched": lambda n: onnx_op("MatMul", randn(12 * n, 128, 64), randn(12 * n, 64, 128)),
     "matmul_integer": lambda n: onnx_op(
         "MatMulInteger", codes(256 * n, 768), weights=[codes(768, 768, low=-64)]
     ),
     "conv1d": lambda n: _conv((1, 128, 2000 * n), (128, 128, 3), pads=[1, 1]),
+    "conv1d_symbolic": lambda n: _conv((1, 192, 200 * n), (192, 192, 1), symbolic=[0, 2]),
     "conv1d_dilated": lambda n: _conv((1, 32, 8000 * n), (32, 32, 7), dilations=[12], pads=[36, 36]),
     "conv1d_one_output": lambda n: _conv((1, 32, 8000 * n), (1, 32, 7), pads=[3, 3]),
     "conv1d_filter_bank": lambda n: _conv((1, 1, 16_000 * n), (258, 1, 256), strides=[128]),
@@ -221,6 +240,9 @@ CONTRACTIONS: Rows = {
     "conv3d": lambda n: _conv((1, 32, 8 * n, 24, 24), (32, 32, 3, 3, 3), pads=[1] * 6),
     "depthwise_conv1d": lambda n: _conv((1, 512, 1000 * n), (512, 1, 31), group=512, pads=[15, 15]),
     "depthwise_conv1d_3": lambda n: _conv((1, 192, 1024 * n), (192, 1, 3), group=192, pads=[1, 1]),
+    "depthwise_conv1d_symbolic": lambda n: _conv(
+        (1, 256, 250 * n), (256, 1, 15), group=256, pads=[7, 7], symbolic=[0, 2]
+    ),
     "depthwise_conv2d": lambda n: _conv((1, 144, 56 * n, 56), (144, 1, 3, 3), group=144, pads=[1] * 4),
     "conv_transpose_vocoder": lambda n: _transposed(
         (1, 256, 400 * n), (256, 128, 16), strides=[8], pads=[4, 4]
@@ -252,8 +274,11 @@ SEQUENTIAL: Rows = {
     "nonzero": _onnx("NonZero", lambda n: rand(256 * n, 768) > 0.9),
     "unique": _onnx("Unique", lambda n: randint(5000 * n, (20_000 * n,)), outputs=4),
     "non_max_suppression": _suppression,
-    "lstm": partial(_recurrent, "LSTM", 4),
-    "gru": partial(_recurrent, "GRU", 3, linear_before_reset=1),
+    **{f"lstm_batch_{batch}": partial(_recurrent, "LSTM", 4, batch) for batch in (1, 16)},
+    **{
+        f"gru_batch_{batch}": partial(_recurrent, "GRU", 3, batch, linear_before_reset=1) for batch in (1, 16)
+    },
+    **{f"quantized_lstm_batch_{batch}": partial(_quantized_lstm, batch) for batch in (1, 16)},
     "loop": _loop,
     "dft": _onnx("DFT", lambda n: randn(100 * n, 1024, 2)),
     "stft": lambda n: onnx_op("STFT", randn(1, 16_000 * n, 1), weights=[160, torch.hann_window(400)]),

@@ -13,6 +13,7 @@ from onnx import helper, numpy_helper
 from torch import Tensor
 
 _OPSET = 21
+CONTRIB = "com.microsoft"
 
 
 @dataclass(frozen=True)
@@ -37,9 +38,17 @@ def value_info(name: str, like: Tensor) -> onnx.ValueInfoProto:
 
 
 def onnx_op(
-    op: str, *inputs: Tensor, weights: Sequence[Any] = (), outputs: int = 1, **attributes: Any
+    op: str,
+    *inputs: Tensor,
+    weights: Sequence[Any] = (),
+    outputs: int = 1,
+    symbolic: Sequence[int] = (),
+    **attributes: Any,
 ) -> Case:
-    """One node. It takes `inputs` with each call, and after them the constant `weights`. None skips one."""
+    """One node. It takes `inputs` with each call, and after them the constant `weights`. None skips one.
+
+    The `symbolic` axes of the first input have no fixed size in the model.
+    """
     arrays = {f"x{i}": x.numpy() for i, x in enumerate(inputs)}
     names = ["" if weight is None else f"w{i}" for i, weight in enumerate(weights)]
     constants = [
@@ -50,7 +59,10 @@ def onnx_op(
     node = helper.make_node(op, [*arrays, *names], [f"y{i}" for i in range(outputs)], **attributes)
     results = [onnx.ValueInfoProto(name=name) for name in node.output]
     graph = helper.make_graph([node], op, list(map(value_info, arrays, inputs)), results, constants)
-    model = helper.make_model(graph, ir_version=10, opset_imports=[helper.make_opsetid("", _OPSET)])
+    for axis in symbolic:
+        graph.input[0].type.tensor_type.shape.dim[axis].dim_param = f"size{axis}"
+    opsets = [helper.make_opsetid("", _OPSET), helper.make_opsetid(CONTRIB, 1)]
+    model = helper.make_model(graph, ir_version=10, opset_imports=opsets)
     model = onnx.shape_inference.infer_shapes(model, strict_mode=True)
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = torch.get_num_threads(), 3
