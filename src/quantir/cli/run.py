@@ -5,7 +5,7 @@ Nested inputs and outputs are flat here, under the names that `quantir inspect` 
 examples:
   quantir run model.quantir x.npy -o y.npy
   quantir run model.quantir input_ids=ids.npy attention_mask=mask.npy -o outputs.npz
-  quantir run model.onnx inputs.npz --json
+  quantir run model.onnx inputs.npz --seed 0 --json
 """
 
 from __future__ import annotations

@@ -100,7 +100,12 @@ def test_buffers_survive_saving_and_pickling_and_can_be_reset(compile_counter, t
     compiled = compile_counter()
     compiled(STEP)
     compiled.save(tmp_path / "model.quantir")
-    for each in (quantir.load(tmp_path / "model.quantir"), pickle.loads(pickle.dumps(compiled)), compiled):
+    for each in (
+        quantir.load(tmp_path / "model.quantir"),
+        pickle.loads(pickle.dumps(compiled)),
+        copy.copy(compiled),
+        compiled,
+    ):
         assert each(STEP).tolist() == [3, 5]
         each.reset()
         assert each(STEP).tolist() == [2, 3]
@@ -172,10 +177,11 @@ def test_each_way_of_keeping_state():
 
 
 @pytest.mark.slow
-def test_norms_in_training_mode_update_their_running_statistics():
+def test_norms_in_training_mode_update_their_running_statistics(caplog):
     model = nn.Sequential(nn.BatchNorm1d(4), nn.Tanh(), nn.InstanceNorm1d(4, track_running_stats=True))
     calls = [(randn(rows, 4, 5) + rows,) for rows in (3, 2, 6)]
     compiled = assert_like_eager_over_calls(model, calls, dynamic_shapes=({0: Dim.DYNAMIC},))
+    assert "`0` is in training mode" in caplog.text
     assert compiled.buffers()["0.num_batches_tracked"] == 3 and "2.running_var" in compiled.buffers()
 
 

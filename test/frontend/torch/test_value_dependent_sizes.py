@@ -44,7 +44,7 @@ def mask_in_a_branch(x, i):
 
 QUICK = {
     "linear": on_rows(lambda y, x: (F.linear(y, W).relu(), y.shape[0])),
-    "nonzero": lambda x, i: ((x > 0).nonzero(), x.masked_select(x[0] > 0)),
+    "nonzero": lambda x, i: ((x > 0).nonzero(), x[0].masked_select(x > 0)),
     "numbers": by_numbers,
 }
 SLOW = {

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import os
 import warnings
 import zipfile
@@ -28,6 +29,8 @@ from quantir.torch_internals import (
     unwrap_compiled,
     visit_dynamic_shapes,
 )
+
+logger = logging.getLogger(__name__)
 
 register_quantized_decomposed_ops()
 
@@ -67,6 +70,7 @@ def export_model(
         )
     model = unwrap_compiled(model)
     stand_in = frozen_copy(model)
+    _warn_of_training_mode(model)
     register_missing_shape_functions()
     try:
         program = _export_with_state(stand_in, args, kwargs, dynamic_shapes)
@@ -76,6 +80,20 @@ def export_model(
         raise _explain(error, model, has_examples=bool(args or kwargs)) from error
     storage.check_examples(program, pytree.tree_leaves(given))
     return program
+
+
+def _warn_of_training_mode(model: torch.nn.Module) -> None:
+    """It compiles, but is seldom meant."""
+    kinds = (torch.nn.Dropout, torch.nn.BatchNorm1d, torch.nn.BatchNorm2d, torch.nn.BatchNorm3d)
+    active = (
+        name or type(module).__name__
+        for name, module in model.named_modules()
+        if isinstance(module, kinds) and module.training and getattr(module, "p", True)
+    )
+    if name := next(active, None):
+        logger.warning(
+            "`%s` is in training mode, and is compiled so. For inference, call `model.eval()`.", name
+        )
 
 
 def functionalize(program: ExportedProgram) -> ExportedProgram:

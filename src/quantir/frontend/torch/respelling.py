@@ -1,4 +1,4 @@
-"""Other spellings of the functions that `torch.export` cannot trace because they read a tensor's values."""
+"""Other spellings of the functions that `torch.export` cannot trace, as they read a tensor's values."""
 
 from __future__ import annotations
 
@@ -44,17 +44,24 @@ def _combinations(input: Tensor, r: int = 2, with_replacement: bool = False) -> 
     return input[ascends.nonzero()]
 
 
+def _masked_select(input: Tensor, mask: Tensor) -> Tensor:
+    """Export asserts that the result is no longer than `input`, which is false if that broadcasts."""
+    return torch.masked_select(*torch.broadcast_tensors(input, mask))
+
+
 _SPELLINGS: dict[Any, Callable[..., Any]] = {
     torch.nn.functional.one_hot: _one_hot,
     torch.combinations: _combinations,
     **dict.fromkeys((torch.equal, Tensor.equal), _equal),
     **dict.fromkeys((torch.allclose, Tensor.allclose), _allclose),
+    **dict.fromkeys((torch.masked_select, Tensor.masked_select), _masked_select),
     **dict.fromkeys((torch.narrow, Tensor.narrow), _narrow),
 }
 
 
 class Respelling(TorchFunctionMode):
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if torch.compiler.is_dynamo_compiling():  # As it is for the branches of `torch.cond`.
-            return function(*args, **(kwargs or {}))
-        return _SPELLINGS.get(function, function)(*args, **(kwargs or {}))
+        kwargs = kwargs or {}
+        if torch.compiler.is_dynamo_compiling() or "out" in kwargs:  # Dynamo traces the arms of `torch.cond`.
+            return function(*args, **kwargs)
+        return _SPELLINGS.get(function, function)(*args, **kwargs)

@@ -11,13 +11,12 @@ from torch import Tensor
 
 from quantir.errors import InvalidModelError
 from quantir.frontend.torch.dtypes import as_dtype, compute_dtype, to_numpy
-from quantir.frontend.torch.rules.table import Rules
+from quantir.frontend.torch.rules.table import Rules, aten_op
 from quantir.frontend.torch.symbols import Size
 from quantir.frontend.torch.tracer import Tracer
 from quantir.graph import Value
 from quantir.graph.random import Stream
 
-aten = torch.ops.aten
 rules = Rules("Random numbers", folds=False)
 
 
@@ -166,6 +165,18 @@ def native_dropout(t: Tracer, x: Tensor, p: float, training: bool | None) -> tup
 @rules("aten.dropout")
 def dropout(t: Tracer, x: Tensor, p: float, training: bool) -> Tensor:
     return native_dropout(t, x, p, training)[0] if training and p else x
+
+
+def attention_with_dropout(
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, *options: Any
+) -> Tensor:
+    """PyTorch's own spelling, which takes only a mask that is added."""
+    p, is_causal, scale, grouped = options
+    if mask is not None and mask.dtype == torch.bool:
+        mask = torch.where(mask, 0, -math.inf).to(query.dtype)
+    attend = aten_op("aten._scaled_dot_product_attention_math")
+    result: Tensor = attend(query, key, value, mask, p, is_causal, scale=scale, enable_gqa=grouped)[0]
+    return result
 
 
 @rules("aten.rrelu_with_noise_functional")
