@@ -25,6 +25,7 @@ from quantir.passes.join_composites import join_composites
 from quantir.passes.lowering import lower_quantir
 from quantir.passes.move_quantization import move_quantization
 from quantir.passes.options import Pass, PipelineOptions, pass_name
+from quantir.passes.outline_serial_ops import outline_serial_ops
 from quantir.passes.propagate_layout import propagate_layout
 from quantir.passes.raise_linalg_matmuls import raise_linalg_matmuls
 from quantir.passes.raise_torch_ops import raise_contractions, raise_torch_ops
@@ -58,7 +59,7 @@ STAGES: dict[str, tuple[Pass, ...]] = {
         fuse_epilogues,
         fold_constants,  # It rearranges the weights that the others have moved.
     ),
-    "linalg": (lower_quantir, clean_up, check_contract),
+    "linalg": (outline_serial_ops, lower_quantir, clean_up, check_contract),
 }
 """The passes that lead to each stage from the one before it."""
 

@@ -7,7 +7,17 @@ from quantir import graph
 from quantir.arithmetic.functions import FUNCTIONS, kind_of
 from quantir.dialects.emitter import IrBuilder
 from quantir.errors import ShapeError
-from quantir.graph import Builder, Value, attention, composites, control_flow, movement, pooling, reductions
+from quantir.graph import (
+    Builder,
+    Value,
+    attention,
+    composites,
+    control_flow,
+    movement,
+    ordering,
+    pooling,
+    reductions,
+)
 from quantir.graph.casts import cast
 from test import modules
 
@@ -86,6 +96,16 @@ def test_movement_reductions_and_pools_equal_numpy(dynamic):
             windows.max(3),
         ),
         "scan": (lambda g, x, at: reductions.scan(g, "add", x, 1), x.cumsum(1, dtype=np.uint8)),
+        "running_maximum": (
+            lambda g, x, at: reductions.scan(g, "maximum", x, 1),
+            np.maximum.accumulate(x, 1),
+        ),
+        "top_k": (lambda g, x, at: ordering.top_k(g, x, 1, 2, False), x.argsort(1, stable=True)[:, :2]),
+        "rank": (lambda g, x, at: ordering.position_at_rank(g, x, 1, 3), x.argsort(1, stable=True)[:, 3:4]),
+        "search": (
+            lambda g, x, at: ordering.search_sorted(g, g.constant(np.arange(0, 250, 9), np.uint8), x, True),
+            np.arange(0, 250, 9).searchsorted(x, "right"),
+        ),
         "argsort": (lambda g, x, at: reductions.argsort(g, x, 2, False), x.argsort(2, stable=True)),
     }
 

@@ -5,10 +5,11 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from quantir.loops.expr import F32, I32, Guard, Reduce, apply, const, value_of
+from quantir.loops.expr import F32, I32, I64, Guard, Reduce, apply, const, index_of, value_of
 from quantir.loops.graph import Check, Graph, SizeBinding, Stage
 from quantir.loops.index import Symbol, Var, index
 from quantir.loops.nests import LoopKernel, Nest
+from quantir.loops.routines import For, If, Routine, Variable, While
 from quantir.loops.tensors import Constant, Tensor
 from quantir.loops.verifier import KERNELS, NESTS, STAGES, VerificationError, verify
 
@@ -21,8 +22,14 @@ NEST = Nest((i, j), Y[position], X[position])
 TEMPORARY = Stage.of([i, j], x + 1, "temporary")
 SIZED = Stage.of([i], value_of(n), "sized")
 KERNEL = LoopKernel(
-    "y", i, 1, (Nest((j,), ROW[(j,)], X[position]), Nest((j,), Y[position], ROW[(j,)])), (ROW,)
+    "y", i, (Nest((j,), ROW[(j,)], X[position]), Nest((j,), Y[position], ROW[(j,)])), (ROW,), 1
 )
+COUNT = Variable(I64)
+RESET = Nest((), COUNT[(0,)], value_of(0))
+
+
+def running(*body):
+    return STAGES, Routine("y", i, (*body, Nest((j,), Y[i, j], x)), (COUNT,), index(1))
 
 
 def check(form, *statements):
@@ -37,9 +44,11 @@ BROKEN = {
     "reads a tensor that no earlier statement writes": [
         (STAGES, replace(COPY, expr=TEMPORARY[i, j]), TEMPORARY),
         storing(Y[i, j]),
-        (KERNELS, replace(KERNEL, nests=KERNEL.nests[::-1])),
+        running(While((RESET,), COUNT[(0,)].compare("eq", 0))),
+        (KERNELS, replace(KERNEL, body=KERNEL.body[::-1])),
         (KERNELS, KERNEL, Check(ROW[(0,)].compare("ogt", 0), "scratch ends with its kernel")),
     ],
+    "a loop changes its own size": [running(RESET, For((RESET,), Var(index_of(COUNT[(0,)]))))],
     "already written": [(STAGES, COPY, COPY), (STAGES, Stage(X, (i, j), const(0, F32)), COPY)],
     "writes a constant": [(STAGES, Stage(Constant(np.zeros((4, 6), F32)), (i, j), x), COPY)],
     "variable outside its loop": [storing(X[Var(4), j]), (NESTS, replace(NEST, loops=(i,)))],
@@ -50,7 +59,11 @@ BROKEN = {
     "operands of an op differ": [storing(apply("arith.addf", x, zero))],
     "reduction starts from another type": [storing(Reduce("arith.addf", (Var(2),), x, zero))],
     "sides of a guard differ": [storing(Guard(x.compare("ogt", 0), x, zero))],
-    "tests no bool": [storing(Guard(x, x, x + 1)), (STAGES, Check(zero, "a number"), COPY)],
+    "tests no bool": [
+        running(If((), zero)),
+        storing(Guard(x, x, x + 1)),
+        (STAGES, Check(zero, "a number"), COPY),
+    ],
     "graph of nests holds no Stage": [(NESTS, COPY)],
     "graph of kernels holds no Nest": [(KERNELS, NEST)],
     "output is not written": [(STAGES, TEMPORARY)],

@@ -45,7 +45,7 @@ class Value:
     sizes: Array | None = None
     depth: int = 0
     """How many folds lie between a constant and stored data."""
-    refusal: str | None = None
+    refusal: object = None
     """Why it cannot be computed. That is an error only if the model's results need it."""
     builder: Any = None
     """The builder that made it. The reference is weak, so that the IR is freed as soon as that builder is."""
@@ -120,6 +120,8 @@ class Op:
     """The most elements that a builder folds it to. `fold-constants` decides about the rest."""
     moves_elements: ClassVar[bool] = False
     """Whether each element of the result is an element of an operand."""
+    outlined: ClassVar[bool] = False
+    """Whether it keeps its name in linalg, so that a back end can use an algorithm of its own."""
     axis_fields: ClassVar[tuple[str, ...] | None] = None
     """The fields that name axes, for an op that works alike in any layout."""
 

@@ -68,23 +68,28 @@ class Reduce(Op):
 
 @dataclass(frozen=True)
 class Scan(Op):
-    """The running `add` or `multiply` along `axis`, in order. Float32 carries twice its precision."""
+    """The running `add`, `multiply`, `maximum`, `minimum` or `log_add_exp` along `axis`, in order.
+
+    Integers are signed. A float32 sum or product carries twice its precision.
+    """
 
     function: str
     axis: int
 
     name = "scan"
+    outlined = True
     axis_fields = ("axis",)
 
     def infer(self, input: Value) -> Type:
-        if self.function not in COMBINERS[:2]:
-            raise ShapeError(f"its function is {self.function!r}, but must be add or multiply")
-        check_combiner(self.function, input)
+        if self.function != "log_add_exp":
+            check_combiner(self.function, input)
+        elif not input.is_float:
+            raise ShapeError(f"it is not defined on {input.dtype.name}")
         check_axes([self.axis], input)
         return input.shape, input.dtype
 
     def evaluate(self, x: Array) -> Any:
-        combine: Any = FUNCTIONS[self.function].evaluate
+        combine: Any = np.logaddexp if self.function == "log_add_exp" else FUNCTIONS[self.function].evaluate
         return combine.accumulate(x, self.axis, np.float64 if kind_of(x.dtype) == "f" else x.dtype)
 
 
@@ -97,6 +102,7 @@ class Argsort(Op):
     unsigned: bool = False
 
     name = "argsort"
+    outlined = True
     axis_fields = ("axis",)
 
     def infer(self, input: Value) -> Type:
@@ -124,6 +130,9 @@ def reduce(g: Builder, function: str, x: Value, axes: Sequence[int], keep: bool 
 
 
 def scan(g: Builder, function: str, x: Value, axis: int) -> Value:
+    if x.is_unsigned and function in COMBINERS[2:]:
+        sign = np.iinfo(np.int64).min
+        return cast(g, scan(g, function, cast(g, x, np.int64) + sign, axis) + sign, x.dtype)
     return cast(g, g.apply(Scan(function, axis), widened(g, x)), x.dtype)
 
 

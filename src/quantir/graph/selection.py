@@ -2,15 +2,21 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from quantir.arithmetic import Array
+from quantir.errors import ShapeError
 from quantir.graph.builder import Builder
 from quantir.graph.casts import cast, widened
-from quantir.graph.movement import concatenate, extend, move_axis, narrow, put_along, select, take
+from quantir.graph.composites import Composite
+from quantir.graph.control_flow import repeat
+from quantir.graph.movement import concatenate, extend, move_axis, narrow, put_along, take
 from quantir.graph.numerics import is_nan
-from quantir.graph.op import Value
+from quantir.graph.op import SMALL, Type, Value
+from quantir.graph.ordering import check_count, counted
 from quantir.graph.reductions import argsort, reduce, scan
 from quantir.shape_library.movement import axis_in
 from quantir.shape_library.symbolic import Extent, maximum, minimum, product
@@ -28,13 +34,42 @@ class Unique(NamedTuple):
     counts: Value
 
 
+@dataclass(frozen=True)
+class NonZero(Composite):
+    """The int64 positions at which a boolean vector is true. The int64 `count` says how many they are."""
+
+    shape: tuple[Any, ...]
+
+    name = "nonzero"
+    outlined = True
+    fold_limit = SMALL
+
+    def infer(self, mask: Value, count: Value) -> Type:
+        check_count(count)
+        if (mask.rank, mask.dtype.kind, len(self.shape)) != (1, "b", 1):
+            raise ShapeError("it takes a vector of booleans, and gives a vector")
+        return self.shape, count.dtype
+
+    def evaluate(self, *arrays: Array) -> Array:
+        return np.flatnonzero(arrays[0])
+
+    def fails(self, *operands: Value) -> bool:
+        return bool(np.count_nonzero(operands[0].contents()) != self.shape[0])
+
+    def expand(self, g: Builder, *operands: Value) -> Value:
+        """Each position goes to the slot that counts the true elements up to it. The others share slot 0."""
+        mask, count = operands
+        chosen = cast(g, mask, np.int64)
+        slots = scan(g, "add", chosen, 0) * chosen
+        found = put_along(g, g.broadcast(g.constant(0), [mask.count + 1]), g.iota(mask.count), slots, 0)
+        return narrow(g, found, 0, 1, counted(g, self.shape[0], count))
+
+
 def flat_nonzero(g: Builder, x: Value) -> Value:
     """The int64 positions, in row-major order, of the elements that are not zero."""
-    chosen = cast(g, cast(g, g.reshape(x, [x.count]), bool), np.int64)
-    count = g.abbreviated(maximum(g.extents(reduce(g, "add", chosen, [0]))[0], 0))
-    slots = scan(g, "add", chosen, 0) * chosen
-    found = put_along(g, g.broadcast(g.constant(0), [x.count + 1]), g.iota(x.count), slots, 0)
-    return narrow(g, found, 0, 1, count)
+    mask = cast(g, g.reshape(x, [x.count]), bool)
+    count = counted(g, None, reduce(g, "add", cast(g, mask, np.int64), [0], keep=False))
+    return g.apply(NonZero((count,)), mask, g.holding(count))
 
 
 def nonzero(g: Builder, x: Value) -> Value:
@@ -92,13 +127,16 @@ def _placed(g: Builder, values: Value, permutation: Value) -> Value:
 
 
 def _order_of_rows(g: Builder, rows: Value) -> Value:
-    """The stable, lexicographic order."""
+    """The stable, lexicographic order: by each column in turn, from the last."""
     size, width = rows.shape
-    order = g.iota(size)
-    for column in reversed(range(g.integers(g.holding(width), "other sizes")[0])):
-        keys = take(g, select(g, rows, 1, column), order, 0)
-        order = take(g, order, argsort(g, keys, 0, False), 0)
-    return order
+
+    def refine(step: Extent, order: Value) -> list[Value]:
+        column = g.reshape(narrow(g, rows, 1, width - 1 - step, 1), [size])
+        return [take(g, order, argsort(g, take(g, column, order, 0), 0, False), 0)]
+
+    if width == 1:
+        return argsort(g, g.reshape(rows, [size]), 0, False)
+    return repeat(g, width, [g.iota(size)], refine)[0]
 
 
 def _opens_run(g: Builder, rows: Value, equal_nan: bool) -> Value:

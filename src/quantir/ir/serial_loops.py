@@ -9,6 +9,9 @@ from torch_mlir.dialects import scf, tensor
 
 from quantir.ir.builders import Size, index
 
+MOST_TRIPS = "quantir.most_trips"
+"""On an `scf.for` whose bounds depend on data, a bound on its trip count."""
+
 Update = Callable[[ir.Value, list[ir.Value]], tuple[ir.Value, list[ir.Value]]]
 """From the tensor so far and the loop indices, to a scalar and the position at which to store it."""
 

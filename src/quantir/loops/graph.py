@@ -10,7 +10,8 @@ from typing import Any, Generic, Self
 
 from quantir.loops.expr import Expr
 from quantir.loops.index import Index, Indexable, Symbol, Var, substitute
-from quantir.loops.nests import C, LoopKernel, Nest, Scatter, TiledNest
+from quantir.loops.nests import C, LoopKernel, Nest, TiledNest
+from quantir.loops.routines import Routine
 from quantir.loops.tensors import Load, Tensor, tensors_read
 
 
@@ -123,10 +124,10 @@ class Compound:
         return replace(self, regions=tuple(map(step, self.regions)))
 
 
-Statement = Compound | Stage | Scalar | Scatter | Nest | TiledNest[Any] | LoopKernel
+Statement = Compound | Stage | Scalar | Routine | Nest | TiledNest[Any] | LoopKernel
 
 Stages = Mapping[Tensor, Stage]
-"""The stage that defines each tensor. Inputs, constants and the results of scatters have none."""
+"""The stage that defines each tensor. Inputs, constants and the results of routines have none."""
 
 
 @dataclass(frozen=True, eq=False)

@@ -10,6 +10,7 @@ from typing import Generic, Self, TypeVar
 
 from quantir.loops.expr import Expr
 from quantir.loops.index import Index, Indexable, Var, substitute
+from quantir.loops.node import Node
 from quantir.loops.tensors import Load, Tensor, tensors_read
 
 
@@ -22,9 +23,14 @@ class Nest:
     expr: Expr
     unrolled: tuple[Var, ...] = ()
 
+    @property
+    def expressions(self) -> list[Node]:
+        """All that it evaluates."""
+        return [self.expr, *self.place.indices]
+
     @cached_property
     def reads(self) -> list[Tensor]:
-        return tensors_read(self.expr, *self.place.indices)
+        return tensors_read(*self.expressions)
 
     @property
     def writes(self) -> list[Tensor]:
@@ -48,44 +54,58 @@ class VectorNest(Nest):
 
 
 @dataclass(frozen=True)
-class Scatter:
-    """`copy` fills a tensor, and `updates` then overwrites elements in order, seeing its earlier writes."""
+class Block:
+    """An instruction that decides how often those of its `body` run. See `loops.routines`."""
 
-    copy: Nest
-    updates: Nest
+    body: tuple[Instruction, ...]
 
     @property
-    def reads(self) -> list[Tensor]:
-        return [tensor for tensor in (*self.copy.reads, *self.updates.reads) if tensor not in self.writes]
+    def expressions(self) -> list[Node]:
+        return [root for each in self.body for root in each.expressions]
 
     @property
     def writes(self) -> list[Tensor]:
-        return self.copy.writes
+        return [tensor for each in self.body for tensor in each.writes]
+
+
+Instruction = Nest | Block
 
 
 @dataclass(frozen=True)
-class LoopKernel:
-    """Runs all `nests` for each `row`. Each thread has its own copy of the `scratch` tensors."""
+class Rows:
+    """Runs `body` for each `row`, in any order. No row reads or writes an element that another writes.
+
+    Each thread has its own copy of the `scratch` tensors.
+    """
 
     node: str
     row: Var
+    body: tuple[Instruction, ...]
+    scratch: tuple[Tensor, ...]
+
+    @property
+    def expressions(self) -> list[Node]:
+        return Block(self.body).expressions
+
+    @cached_property
+    def reads(self) -> list[Tensor]:
+        own = {*self.scratch, *self.writes}
+        return [tensor for tensor in tensors_read(*self.expressions) if tensor not in own]
+
+    @property
+    def writes(self) -> list[Tensor]:
+        return [tensor for tensor in dict.fromkeys(Block(self.body).writes) if tensor not in self.scratch]
+
+
+@dataclass(frozen=True)
+class LoopKernel(Rows):
+    """Rows, cut into tasks."""
+
     rows_per_task: int
-    nests: tuple[Nest, ...]
-    scratch: tuple[Tensor, ...] = ()
 
     @property
     def tasks(self) -> Index:
         return self.row.size.ceil_div(self.rows_per_task)
-
-    @property
-    def reads(self) -> list[Tensor]:
-        read = dict.fromkeys(tensor for nest in self.nests for tensor in nest.reads)
-        return [tensor for tensor in read if tensor not in self.scratch]
-
-    @property
-    def writes(self) -> list[Tensor]:
-        written = dict.fromkeys(nest.place.tensor for nest in self.nests)
-        return [tensor for tensor in written if tensor not in self.scratch]
 
 
 @dataclass(frozen=True)
@@ -136,6 +156,10 @@ class TiledNest(Generic[C]):
     @property
     def node(self) -> str:
         return " + ".join(contraction.sums.node for contraction in self.contractions)
+
+    @property
+    def expressions(self) -> list[Node]:
+        return self.epilogue.expressions
 
     @property
     def reads(self) -> list[Tensor]:

@@ -11,9 +11,10 @@ from contextlib import AbstractContextManager, contextmanager
 from quantir.loops import expr as exprs
 from quantir.loops.graph import Check, Graph, SizeBinding, Stage, Statement, TiledStage, UnrolledStage
 from quantir.loops.index import Index, Quotient, Var
-from quantir.loops.nests import LoopKernel, Nest, Scatter, TiledContraction, TiledNest, VectorNest
+from quantir.loops.nests import Instruction, LoopKernel, Nest, Rows, TiledContraction, TiledNest, VectorNest
 from quantir.loops.node import Node, walk
 from quantir.loops.regions import Branch, Continue, Loop
+from quantir.loops.routines import Conditional, For, Routine, Variable
 from quantir.loops.tensors import Constant, Load, Tensor
 
 _LONGEST = 60
@@ -96,23 +97,46 @@ class _Printer:
             case Nest():
                 with self._open("nest", statement):
                     self._nest(statement)
-            case Scatter():
-                with self._open("scatter", statement):
-                    self._nest(statement.copy)
-                    self._nest(statement.updates)
+            case Routine():
+                self._rows("routine", statement, "")
             case TiledNest():
                 with self._open("tiled kernel", statement):
                     self._contractions(statement.contractions)
                     self._nest(statement.epilogue)
             case LoopKernel():
-                with self._open("kernel", statement):
-                    for tensor in statement.scratch:
-                        self.line(f"scratch {self.declare(tensor)}")
-                    with self._block(
-                        f"{self._for([statement.row], 'parallel')} by {statement.rows_per_task}"
-                    ):
-                        for nest in statement.nests:
-                            self._nest(nest)
+                self._rows("kernel", statement, f" by {statement.rows_per_task}")
+
+    def _rows(self, keyword: str, rows: Rows, tasks: str) -> None:
+        del self._counts["v"]
+        with self._open(keyword, rows):
+            for tensor in rows.scratch:
+                if isinstance(tensor, Variable):
+                    self._tensors[tensor] = self._fresh("v")
+                else:
+                    self.line(f"scratch {self.declare(tensor)}")
+            with self._block(self._for([rows.row], "parallel") + tasks):
+                self._instructions(rows.body)
+
+    def _instructions(self, body: Iterable[Instruction]) -> None:
+        """A name that an instruction gives to an expression ends with it, since memory may then change."""
+        for each in body:
+            with self._own_names():
+                if isinstance(each, Nest):
+                    self._nest(each)
+                elif isinstance(each, For):
+                    with self._block(self._for([each.var], "serial")):
+                        self._instructions(each.body)
+                elif isinstance(each, Conditional):
+                    with self._own_names():
+                        header = f"{type(each).__name__.lower()} {self._value(each.condition)}"
+                    with self._block(header):
+                        self._instructions(each.body)
+
+    @contextmanager
+    def _own_names(self) -> Iterator[None]:
+        outer, self._names = self._names, self._names.new_child()
+        yield
+        self._names = outer
 
     def _open(self, keyword: str, statement: Statement) -> AbstractContextManager[None]:
         written = statement.writes
@@ -175,6 +199,8 @@ class _Printer:
         match node:
             case Index() | Quotient():
                 return node.text(self._text)
+            case Load(tensor=Variable()):
+                return self.tensor(node.tensor)
             case Load():
                 return f"{self.tensor(node.tensor)}[{self._list(node.indices)}]"
             case exprs.Const():

@@ -8,10 +8,11 @@ from dataclasses import dataclass
 from quantir.loops.expr import BOOL, Expr, Guard, Op, Reduce
 from quantir.loops.graph import Check, Compound, Graph, Scalar, SizeBinding, Stage, Statement, TiledStage
 from quantir.loops.index import Symbol, Var
-from quantir.loops.nests import LoopKernel, Nest, Scatter, TiledContraction, TiledNest, VectorNest
+from quantir.loops.nests import Instruction, LoopKernel, Nest, Rows, TiledContraction, TiledNest, VectorNest
 from quantir.loops.node import Node, find, walk
 from quantir.loops.regions import Branch, Continue, Loop
-from quantir.loops.tensors import Constant, Load, Tensor
+from quantir.loops.routines import Conditional, For, If, Routine
+from quantir.loops.tensors import Constant, Load, Tensor, tensors_read
 
 
 @dataclass(frozen=True)
@@ -23,8 +24,8 @@ class Form:
     flat: bool
 
 
-STAGES = Form("stages", (Scalar, Compound, Stage, Scatter), flat=False)
-NESTS = Form("nests", (Scalar, Compound, Nest, TiledNest, Scatter), flat=True)
+STAGES = Form("stages", (Scalar, Compound, Stage, Routine), flat=False)
+NESTS = Form("nests", (Scalar, Compound, Nest, TiledNest, Routine), flat=True)
 KERNELS = Form("kernels", (Scalar, Compound, LoopKernel, TiledNest), flat=True)
 
 _SAME_TYPES = frozenset(f"arith.{name}{kind}" for name in ("add", "sub", "mul") for kind in "if")
@@ -83,15 +84,30 @@ class _Verifier:
                 self._stage(statement)
             case Nest():
                 self._nest(statement)
-            case Scatter():
-                self._nest(statement.copy)
-                self._nest(statement.updates)
             case TiledNest():
                 self._nest(statement.epilogue, sums=self._contractions(statement.contractions))
-            case LoopKernel():
-                for nest in statement.nests:
-                    self._nest(nest, [statement.row])
+            case Rows():
+                for tensor in statement.scratch:
+                    self._expression(tensor.shape, ())
+                self._instructions(statement.body, [statement.row])
                 self.written -= set(statement.scratch)
+
+    def _instructions(self, body: Iterable[Instruction], loops: list[Var]) -> None:
+        for each in body:
+            if isinstance(each, Nest):
+                self._nest(each, loops)
+                continue
+            if isinstance(each, Conditional):
+                self._expression([each.condition], loops)
+                _require(each.condition.dtype == BOOL, "it tests no bool")
+            if isinstance(each, For):
+                self._expression([each.var.size], ())
+                _require(
+                    set(tensors_read(each.var.size)).isdisjoint(each.writes), "a loop changes its own size"
+                )
+            if not isinstance(each, If):  # An iteration may read what an earlier one wrote.
+                self.written.update(each.writes)
+            self._instructions(each.body, [*loops, each.var] if isinstance(each, For) else loops)
 
     def _region(self, region: Graph, owner: Compound, exits: int = 0) -> None:
         outer = set(self.written), set(self._symbols)

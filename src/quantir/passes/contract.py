@@ -1,6 +1,6 @@
 """Check what the back ends may assume of a lowered module.
 
-- It has one function, `@main`, from ranked tensors to ranked tensors.
+- It has one function, `@main`, from ranked tensors to ranked tensors, and besides only outlined ops to call.
 - Its ops come from func, arith, math, tensor, linalg and scf, with `cf.assert` and `affine.apply`.
 - Its values are scalars and ranked tensors of `i1`, `i8` to `i64`, `index`, `f16`, `bf16`, `f32` and `f64`.
 - A generic marked `quantir.contraction` reduces into a `linalg.fill`, and its body ends in `acc + a * b`.
@@ -13,6 +13,7 @@ from collections.abc import Iterator
 from torch_mlir import ir
 from torch_mlir.dialects import func
 
+from quantir.dialects.outlined import is_outlined
 from quantir.errors import CompilerError
 from quantir.ir.locations import describe
 from quantir.ir.traversal import ENTRY, name_of, producer, terminator, walk
@@ -21,7 +22,7 @@ from quantir.passes.lowering import CONTRACTION
 from quantir.passes.options import PipelineOptions
 
 _DIALECTS = frozenset({"arith", "math", "tensor", "linalg", "scf"})
-_OPS = frozenset({"builtin.module", "func.func", "func.return", "cf.assert", "affine.apply"})
+_OPS = frozenset({"builtin.module", "func.func", "func.call", "func.return", "cf.assert", "affine.apply"})
 _ELEMENTS = frozenset({"i1", "i8", "i16", "i32", "i64", "index", "f16", "bf16", "f32", "f64"})
 _MOST_LISTED = 10
 
@@ -53,7 +54,7 @@ def _is_contraction(op: ir.OpView) -> bool:
 def _violations(module: ir.Module) -> Iterator[str]:
     ops = walk(module)
     functions = [op for op in ops if isinstance(op, func.FuncOp)]
-    if [function.sym_name.value for function in functions] != [ENTRY]:
+    if [function.sym_name.value for function in functions if not is_outlined(function)] != [ENTRY]:
         yield f"the module must hold one function, @{ENTRY}"
     for function in functions:
         for type_ in (*function.type.inputs, *function.type.results):

@@ -48,7 +48,7 @@ UNPACKING = 8
 MAX_EXTRA_ELEMENTS = 1 << 24
 """How many elements an op may work on beyond those of its operands. This bounds the memory of folding."""
 
-_WEIGHT_OPERANDS = {"quantir.gather": 1} | {
+_WEIGHT_OPERANDS = {"quantir.gather": 1, "quantir.embedding_bag": 1} | {
     f"quantir.{name}": 2 for name in ("matmul", "conv", "int_matmul", "int_conv")
 }
 """How many of an op's first operands a back end can widen as it reads them."""

@@ -64,14 +64,16 @@ func.func @main(%x: tensor<9xf32>, %start: tensor<f32>) -> (tensor<f32>, tensor<
 
 // -----
 
-// A loop that inserts into the tensor that it carries is a scatter. A size that comes from data gets a name.
+// A loop that inserts into the tensor that it carries is a routine. A size that comes from data gets a name.
 // CHECK-LABEL: input x0 = f32[11]
 // CHECK:       size size0 = x1[]
-// CHECK-NEXT:  scatter t0 = f32[11]:
-// CHECK-NEXT:    for i0 < 11:
-// CHECK-NEXT:      t0[i0] = x0[i0]
-// CHECK-NEXT:    for i1 < size0:
-// CHECK:           t0[{{.*}}] = guard({{.*}}, 1.0, fault(
+// CHECK-NEXT:  check {{.*}}an index is out of range
+// CHECK-NEXT:  routine t0 = f32[11]:
+// CHECK-NEXT:    parallel i0 < 1:
+// CHECK-NEXT:      for i1 < 11:
+// CHECK-NEXT:        t0[i1] = x0[i1]
+// CHECK-NEXT:      for i2 < size0:
+// CHECK-NEXT:        t0[i2] = 1.0
 func.func @main(%x: tensor<11xf32>, %count: tensor<i64>) -> tensor<11xf32> {
   %zero = arith.constant 0 : index
   %one = arith.constant 1 : index

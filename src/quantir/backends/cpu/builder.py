@@ -165,6 +165,15 @@ class Builder:
         state[:] = loop.results
 
     @contextmanager
+    def while_(self, condition: Callable[[], ir.Value]) -> Iterator[None]:
+        test, body = (region.blocks.append() for region in scf.WhileOp([], []).regions)
+        with ir.InsertionPoint(test):
+            scf.ConditionOp(condition(), [])
+        with ir.InsertionPoint(body):
+            yield
+            scf.YieldOp([])
+
+    @contextmanager
     def when(self, condition: ir.Value) -> Iterator[None]:
         with ir.InsertionPoint(scf.IfOp(condition).then_block):
             yield

@@ -92,8 +92,7 @@ def emit_assembly(module: ir.Module, signature: Signature, options: CpuOptions) 
 
 def _describe(kernel: Kernel) -> program.Kernel:
     # A table that is read at computed positions, such as an embedding, is not read whole.
-    roots = [nest.expr for nest in (kernel.nests if isinstance(kernel, LoopKernel) else [kernel.epilogue])]
-    tables = {load.tensor for load in find(Load, *roots) if find(Computed, load)}
+    tables = {load.tensor for load in find(Load, *kernel.expressions) if find(Computed, load)}
     traffic = total(tensor.bytes for tensor in {*kernel.reads, *kernel.writes} - tables).static or 0
     if isinstance(kernel, LoopKernel):
         sizes = " ".join("x".join(map(str, tensor.shape)) for tensor in kernel.writes)

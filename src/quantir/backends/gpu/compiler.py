@@ -25,6 +25,7 @@ from quantir.backends.gpu.sums import compensate_sums
 from quantir.backends.gpu.targets import SERIAL_REDUCTIONS, GpuTarget, find_target
 from quantir.backends.gpu.weights import add_argument, fill_splats, hoist_weights
 from quantir.dialects.emitter import finish_function
+from quantir.dialects.outlined import inline_calls
 from quantir.ir.context import entered, run_upstream
 from quantir.ir.locations import node_name
 from quantir.ir.traversal import entry_function, terminator, walk
@@ -68,6 +69,8 @@ def prepare(module: ir.Module, target: GpuTarget) -> Prepared:
     """Rewrite `module`, which meets the back ends' contract, into what IREE is given."""
     module.context.allow_unregistered_dialects = True  # For the few ops of IREE's own that are used.
     with entered(module):
+        if inline_calls(module):
+            run_upstream(module, "canonicalize,cse")
         function = entry_function(module)
         contractions = _lower_contractions(function, target)
         alarms, faults = guard_indices(function)

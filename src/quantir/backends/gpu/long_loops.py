@@ -33,11 +33,9 @@ from quantir.ir.builders import Size
 from quantir.ir.locations import describe
 from quantir.ir.rewriting import replace_results
 from quantir.ir.scalars import compare, convert
+from quantir.ir.serial_loops import MOST_TRIPS
 from quantir.ir.traversal import name_of, walk
 from quantir.runtime.gpu.executable import LIMIT_PREFIX
-
-MOST_TRIPS = "quantir.most_trips"
-"""On an `scf.for` whose bounds depend on data, a bound on its trip count."""
 
 _MOST_PIECES = 1024
 """Each takes time to compile. A longer loop stays whole, as a dynamic one does."""

@@ -6,7 +6,6 @@ import numpy as np
 from torch_mlir import ir
 from torch_mlir.dialects import arith, scf
 
-from quantir.backends.gpu.long_loops import MOST_TRIPS
 from quantir.ir.scalars import (
     compare,
     convert,
@@ -18,6 +17,7 @@ from quantir.ir.scalars import (
     shift_right,
     subtract,
 )
+from quantir.ir.serial_loops import MOST_TRIPS
 from quantir.ir.types import dtype_of
 
 

@@ -1,17 +1,18 @@
-"""From MLIR text or bytecode to a module with one function, `@main`, that holds all of its weights."""
+"""From MLIR text or bytecode to a module whose function `@main` holds all of its weights."""
 
 from __future__ import annotations
 
 import codecs
 import io
 import re
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from pathlib import Path
 
 import numpy as np
 from torch_mlir import ir
 
 from quantir import dialects
+from quantir.dialects.outlined import is_outlined
 from quantir.errors import InvalidModelError, UnsupportedError
 from quantir.ir import constants
 from quantir.ir.context import entered, run_upstream
@@ -26,7 +27,10 @@ _NO_BRACKETS = re.compile(rb'"[^"\\\n]*(?:\\.[^"\\\n]*)*"|//[^\n]*|->|>=')
 
 
 def read_module(source: Path | ir.Module) -> ir.Module:
-    """A module in a context of its own. Calls are inlined, and the only public function becomes `@main`."""
+    """A module in a context of its own. Its only public function becomes `@main`.
+
+    Calls are inlined, but for those of outlined ops.
+    """
     name = str(source) if isinstance(source, Path) else "The module"
     data = source.read_bytes().removeprefix(codecs.BOM_UTF8) if isinstance(source, Path) else bytecode(source)
     if not data.startswith(_BYTECODE) and _depth(data) > DEEPEST:
@@ -86,15 +90,31 @@ def _keep_only_entry(module: ir.Module, name: str) -> None:
             f"{name} has {len(public)} public functions. Name the one to compile @{ENTRY}."
         )
     entry = functions[ENTRY if ENTRY in functions else public[0]]
+    outlined = {
+        key
+        for key, op in functions.items()
+        if is_outlined(op) and op is not entry and not walk(op, "func.call")
+    }
     if len(module.body.operations) > 1:
         for function in functions.values():
             function.sym_visibility = ir.StringAttr.get("public" if function is entry else "private")
-        run_upstream(module, "inline{default-pipeline=''},symbol-dce")
-    if calls := walk(module, "func.call"):
+        _inline(module, outlined)
+    if calls := [call for call in walk(module, "func.call") if call.callee.value not in outlined]:
         raise UnsupportedError(
             f"{describe(calls[0].location)} calls {calls[0].callee}, which is recursive or has no body."
         )
     ir.SymbolTable.set_symbol_name(entry, ENTRY)
+
+
+def _inline(module: ir.Module, kept: Container[str]) -> None:
+    def kept_functions() -> list[ir.OpView]:
+        return [op for op in walk(module, "func.func") if op.sym_name.value in kept]
+
+    for function in kept_functions():
+        function.attributes["no_inline"] = ir.UnitAttr.get()
+    run_upstream(module, "inline{default-pipeline=''},symbol-dce")
+    for function in kept_functions():
+        del function.attributes["no_inline"]
 
 
 def _check_weights(module: ir.Module) -> None:

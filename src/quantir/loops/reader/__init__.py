@@ -9,12 +9,19 @@ from quantir.loops.contractions import Contraction, match_contraction
 from quantir.loops.expr import Expr
 from quantir.loops.graph import Graph
 from quantir.loops.index import Symbol, Var, index
-from quantir.loops.reader import control_flow, regions, scalars, structured, views
+from quantir.loops.reader import control_flow, regions, routines, scalars, structured, views
 from quantir.loops.reader.state import Reader, scalar_type
 from quantir.loops.tensors import Tensor
 from quantir.runtime.signature import Signature
 
-_READERS = scalars.READERS | views.READERS | structured.READERS | control_flow.READERS | regions.READERS
+_READERS = (
+    scalars.READERS
+    | views.READERS
+    | structured.READERS
+    | control_flow.READERS
+    | regions.READERS
+    | routines.READERS
+)
 
 
 def read_module(module: ir.Module, signature: Signature, function: str = "main") -> Graph:

@@ -6,13 +6,12 @@ from collections.abc import Sequence
 
 from torch_mlir import ir
 
-from quantir.loops.expr import Carried, Expr, guard, index_of, select, value_of
+from quantir.loops.expr import Carried, Expr, guard, value_of
 from quantir.loops.index import Index, Var
-from quantir.loops.nests import Nest, Scatter
 from quantir.loops.reader.regions import read_branch
+from quantir.loops.reader.routines.scatters import scatter
 from quantir.loops.reader.state import OpReader, Reader, scalar_type
 from quantir.loops.reader.structured import reduction
-from quantir.loops.reader.views import in_bounds, out_of_range
 from quantir.loops.tensors import Tensor
 
 
@@ -47,7 +46,7 @@ def _for(reader: Reader, op: ir.OpView) -> list[Expr] | Tensor:
 
 def _scatter(reader: Reader, op: ir.OpView, initial: Tensor) -> Tensor:
     """Read a nest of loops that ends in one `tensor.insert` into the tensor that it carries."""
-    result, axes = Tensor(initial.shape, initial.dtype, reader.node), tuple(map(Var, initial.shape))
+    result = Tensor(initial.shape, initial.dtype, reader.node)
     loops = []
     with reader.inside():
         while op.operation.name == "scf.for" and len(op.results) == 1:
@@ -62,13 +61,7 @@ def _scatter(reader: Reader, op: ir.OpView, initial: Tensor) -> Tensor:
                 reader.read_op(scalar_op)
     if op.operation.name != "tensor.insert" or reader.values[op.dest] is not result:
         raise reader.unsupported("a loop over whole tensors")
-    indices = reader.indices(op.indices)
-    valid = in_bounds(result, indices)
-    # A bad index writes the first element instead. That is harmless, since the call fails.
-    place = result[[index_of(select(valid, value_of(at), value_of(0))) for at in indices]]
-    value = guard(valid, reader.values[op.scalar], out_of_range(reader, result))
-    copy = Nest(axes, result[axes], initial[axes])
-    reader.statements.append(Scatter(copy, Nest(tuple(loops), place, value)))
+    scatter(reader, initial, loops, result[reader.indices(op.indices)], reader.values[op.scalar])
     return result
 
 

@@ -2,7 +2,7 @@
 
 A stage is inlined if it is cheap, or if it is read in one place and no element of it would be computed twice.
 Stages are visited from last to first, so that each decision knows where the stage's readers ended up. Stages
-that nothing reads are dropped.
+that nothing reads are dropped. A routine takes only cheap stages, since the others are better vectorized.
 """
 
 from __future__ import annotations
@@ -15,7 +15,8 @@ from typing import NamedTuple
 from quantir.loops.expr import Expr
 from quantir.loops.graph import Compound, Graph, Stage, Stages, Statement, TiledStage
 from quantir.loops.index import Index, Var, extent, substitute
-from quantir.loops.node import Node, rewrite
+from quantir.loops.node import Node, find, rewrite
+from quantir.loops.routines import Routine
 from quantir.loops.tensors import Load, Tensor
 from quantir.loops.transforms.accesses import accesses, is_cheap
 
@@ -24,9 +25,9 @@ _LONGEST_CHAIN = 48
 
 
 class _Site(NamedTuple):
-    """A place where a stage is read: in the stored stage `root`, inside `loops`."""
+    """A place where a stage is read: in the stored stage or the routine `root`, inside `loops`."""
 
-    root: Stage
+    root: Stage | Routine
     loops: tuple[Var, ...]
     indices: tuple[Index, ...]
 
@@ -47,7 +48,10 @@ def inline_stages(graph: Graph) -> Graph:
         is_read = any(tensor in needed or sites[tensor] for tensor in each.writes)
         if each.writes and not is_read and not isinstance(each, Compound):  # Its sizes may be used.
             continue
-        if not isinstance(each, Stage):
+        if isinstance(each, Routine):
+            for load in find(Load, *each.expressions):
+                sites[load.tensor][_Site(each, (), load.indices)] = 0
+        elif not isinstance(each, Stage):
             needed.update(each.reads)
         elif each.tensor not in needed and _should_inline(each, sites[each.tensor]):
             inlined[each.tensor] = each
@@ -60,9 +64,16 @@ def inline_stages(graph: Graph) -> Graph:
             needed.update(tensor for contraction in each.contractions for tensor in contraction.reads)
         kept.append(each)
 
-    return graph.with_statements(
-        replace(each, expr=expand(each.expr, inlined)) if isinstance(each, Stage) else each
-        for each in reversed(kept)
+    return graph.with_statements(_expanded(each, inlined) for each in reversed(kept))
+
+
+def _expanded(statement: Statement, inlined: Stages) -> Statement:
+    if isinstance(statement, Routine):
+        return statement.map(partial(expand, inlined=inlined))
+    return (
+        replace(statement, expr=expand(statement.expr, inlined))
+        if isinstance(statement, Stage)
+        else statement
     )
 
 
@@ -72,6 +83,8 @@ def _should_inline(stage: Stage, sites: dict[_Site, int]) -> bool:
     if is_cheap(stage):
         return True
     site, *others = sites
+    if isinstance(site.root, Routine):
+        return False
     used = frozenset[Var]().union(*(position.vars for position in site.indices))
     broadcast = extent(var for var in site.loops if var not in used).estimate() > 1
     return (

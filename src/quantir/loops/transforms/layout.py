@@ -13,8 +13,9 @@ from dataclasses import replace
 from quantir.loops.expr import Expr
 from quantir.loops.graph import Compound, Graph, Scalar, Stage, Statement, TiledStage, UnrolledStage
 from quantir.loops.index import ONE, ZERO, Index, Var, linearize, substitute
-from quantir.loops.nests import Nest, Scatter, TiledNest
+from quantir.loops.nests import Nest, TiledNest
 from quantir.loops.node import N, Node, find, rewrite
+from quantir.loops.routines import Routine
 from quantir.loops.tensors import Constant, Load, Tensor
 
 
@@ -39,9 +40,8 @@ class _Layouts:
             return statement.map(self.assign_all)
         if isinstance(statement, Scalar):
             return replace(statement, expr=self._locate(statement.expr))
-        if isinstance(statement, Scatter):
-            nests = (statement.copy, statement.updates)
-            return Scatter(*(Nest(x.loops, self._locate(x.place), self._locate(x.expr)) for x in nests))
+        if isinstance(statement, Routine):
+            return statement.map(self._locate)
         assert isinstance(statement, Stage)
         if isinstance(statement, TiledStage):
             self._sums.update(each.sums for each in statement.contractions)

@@ -1,25 +1,21 @@
-"""Reductions and pools as generics, and scans as nests of `scf.for` that update one element at a time.
-
-A sort counts how many elements precede each one, in parallel, and scatters its position to that rank. That is
-stable and has no data-dependent control flow, and it takes time quadratic in the length of the sorted axis.
-"""
+"""Reductions and pools as generics, and scans as nests of `scf.for` that update one element at a time."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 
 from torch_mlir import ir
-from torch_mlir.dialects import arith
+from torch_mlir.dialects import arith, math
 
 from quantir.arithmetic.functions import identity_of, with_sign
 from quantir.graph.pooling import Pool
-from quantir.graph.reductions import Argsort, Reduce, Scan
+from quantir.graph.reductions import Reduce, Scan
 from quantir.ir import builders
 from quantir.ir.builders import extract, index
 from quantir.ir.error_free import add_to_pair, multiply_pair
-from quantir.ir.scalars import add, compare, convert, is_nan, select, subtract
+from quantir.ir.scalars import add, compare, select, subtract
 from quantir.ir.serial_loops import update_in_order
-from quantir.ir.types import dtype_of, element_of, is_float
+from quantir.ir.types import dtype_of, element_of
 from quantir.passes.analysis.parameters import runs
 from quantir.passes.lowering.elementwise import scalar_function
 from quantir.shape_library.movement import placed
@@ -81,10 +77,16 @@ def _scan_in_pairs(op: Scan, source: ir.Value) -> ir.Value:
     return builders.tabulate(sizes, element_of(source), lambda *at: extract(pairs, [*at, 0]))
 
 
+def _log_add_exp(a: ir.Value, b: ir.Value) -> ir.Value:
+    low, high = arith.minimumf(a, b), arith.maximumf(a, b)
+    distance = select(compare("oeq", low, high), 0, subtract(low, high))  # Equal infinities are 0 apart.
+    return add(high, math.log1p(math.exp(distance)))
+
+
 def lower_scan(op: Scan, result: ir.Value, source: ir.Value) -> ir.Value:
-    if isinstance(element_of(source), ir.F32Type):
+    if isinstance(element_of(source), ir.F32Type) and op.function in ("add", "multiply"):
         return _scan_in_pairs(op, source)
-    combine = scalar_function(op.function, False, source)
+    combine = _log_add_exp if op.function == "log_add_exp" else scalar_function(op.function, False, source)
 
     def update(carried: ir.Value, position: list[ir.Value]) -> tuple[ir.Value, list[ir.Value]]:
         own, before = extract(source, position), extract(carried, _previous(position, op.axis))
@@ -93,30 +95,4 @@ def lower_scan(op: Scan, result: ir.Value, source: ir.Value) -> ir.Value:
     return update_in_order(source, builders.sizes(source), update)
 
 
-def lower_argsort(op: Argsort, result: ir.Value, keys: ir.Value) -> ir.Value:
-    sizes, i32 = builders.sizes(keys), ir.IntegerType.get_signless(32)
-    *outer, other = builders.loops(len(sizes) + 1)
-    less = scalar_function("less", op.unsigned, keys)
-
-    def precedes(a: ir.Value, b: ir.Value) -> ir.Value:
-        a, b = (b, a) if op.descending else (a, b)
-        if not is_float(a):
-            return less(a, b)
-        return select(is_nan(b), compare("ord", a, a), less(a, b))
-
-    def count(key: ir.Value, other_key: ir.Value, total: ir.Value) -> ir.Value:
-        earlier = compare("slt", builders.loop_index(len(sizes)), builders.loop_index(op.axis))
-        ahead, behind = precedes(other_key, key), precedes(key, other_key)
-        return add(total, convert(select(compare("eq", ahead, behind), earlier, ahead), i32))
-
-    pairs = [(keys, outer), (keys, _with(outer, op.axis, other))]
-    ranks = builders.reduced(pairs, sizes, builders.scalar(0, i32), count, 1)
-
-    def update(_: ir.Value, position: list[ir.Value]) -> tuple[ir.Value, list[ir.Value]]:
-        rank = convert(extract(ranks, position), ir.IndexType.get())
-        return convert(position[op.axis], element_of(result)), _with(position, op.axis, rank)
-
-    return update_in_order(builders.filled(sizes, builders.scalar(0, element_of(result))), sizes, update)
-
-
-LOWERINGS = {Argsort: lower_argsort, Pool: lower_pool, Reduce: lower_reduce, Scan: lower_scan}
+LOWERINGS = {Pool: lower_pool, Reduce: lower_reduce, Scan: lower_scan}

@@ -1,21 +1,52 @@
-"""The body of a kernel of loop nests."""
+"""The body of a kernel of loop nests, and of the blocks around them."""
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+from functools import partial
+
+from torch_mlir import ir
+
 from quantir.backends.cpu.codegen.emitter import Emitter
 from quantir.backends.cpu.schedule.vectorization import choose_width
-from quantir.loops.expr import least
-from quantir.loops.index import Index, Var, each_value, index, substitute
-from quantir.loops.nests import LoopKernel, Nest, VectorNest
+from quantir.loops.expr import BOOL, I8, least
+from quantir.loops.index import ZERO, Index, Var, each_value, index, substitute
+from quantir.loops.nests import Instruction, LoopKernel, Nest, VectorNest
+from quantir.loops.node import Node
+from quantir.loops.routines import For, If, Variable, While
 
 
 def emit_loop_kernel(emit: Emitter, kernel: LoopKernel, task: Var) -> None:
     for tensor in kernel.scratch:
-        emit.provide(tensor)
+        if isinstance(tensor, Variable):
+            emit.frame.values[tensor] = emit.build.allocate(1, I8 if tensor.dtype == BOOL else tensor.dtype)
+        else:
+            emit.provide(tensor)
     first = index(task) * kernel.rows_per_task
     with emit.loop(kernel.row, start=first, stop=least(first + kernel.rows_per_task, kernel.row.size)):
-        for nest in kernel.nests:
-            emit_nest(emit, nest)
+        _emit_instructions(emit, kernel.body)
+
+
+def _emit_instructions(emit: Emitter, body: Iterable[Instruction]) -> None:
+    def now(node: Node) -> ir.Value:
+        """The emitter must forget the loads in `node`, since stores follow."""
+        with emit.scope():
+            return emit.value(node)
+
+    for each in body:
+        match each:
+            case Nest():
+                emit_nest(emit, each)
+            case For():
+                with emit.build.loop(now(ZERO), now(each.var.size), []) as counter, emit.scope():
+                    emit.bind(each.var, counter)
+                    _emit_instructions(emit, each.body)
+            case While():
+                with emit.build.while_(partial(now, each.condition)):
+                    _emit_instructions(emit, each.body)
+            case If():
+                with emit.build.when(now(each.condition)):
+                    _emit_instructions(emit, each.body)
 
 
 def emit_nest(emit: Emitter, nest: Nest) -> None:

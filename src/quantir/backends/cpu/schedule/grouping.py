@@ -17,10 +17,12 @@ from collections.abc import Callable, Mapping
 
 from quantir.backends.cpu.legalize.rewrites import legalize
 from quantir.backends.cpu.schedule import nests
+from quantir.backends.cpu.schedule.routines import routine_kernel
 from quantir.loops.graph import Compound, Graph, Scalar, Statement
 from quantir.loops.index import ONE, Index, Var, extent, flatten, is_within, unflatten
-from quantir.loops.nests import LoopKernel, Nest, Scatter, TiledNest
+from quantir.loops.nests import LoopKernel, Nest, TiledNest
 from quantir.loops.node import Node, find, rewrite
+from quantir.loops.routines import Routine
 from quantir.loops.tensors import Load, Tensor
 from quantir.runtime.targets import Target
 
@@ -112,9 +114,9 @@ class _Group:
         return LoopKernel(
             max(members, key=_Member.cost).tensor.node,
             row,
-            nests.rows_per_task(row, sum(member.cost() for member in members), self._threads),
             tuple(nests.vectorize(cut, target)[0] for cut in cuts),
             tuple(scratch.values()),
+            nests.rows_per_task(row, sum(member.cost() for member in members), self._threads),
         )
 
 
@@ -129,8 +131,8 @@ def form_kernels(graph: Graph, target: Target, threads: int) -> Graph:
                 kernels.append(statement)
             case Scalar():
                 kernels.append(dataclasses.replace(statement, expr=legalize(statement.expr, target)))
-            case Scatter():
-                kernels.append(nests.scatter_kernel(statement, target))
+            case Routine():
+                kernels.append(routine_kernel(statement, target, threads))
             case TiledNest():
                 kernels.append(nests.tiled_kernel(statement, target))
             case Nest():

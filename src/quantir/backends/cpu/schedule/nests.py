@@ -11,7 +11,7 @@ from quantir.backends.cpu.schedule.kernels import TiledKernel
 from quantir.backends.cpu.schedule.vectorization import choose_axis
 from quantir.loops.expr import Expr, Reduce, least
 from quantir.loops.index import Var, each_value, extent, index, substitute, unflatten
-from quantir.loops.nests import LoopKernel, Nest, Scatter, TiledNest, VectorNest
+from quantir.loops.nests import LoopKernel, Nest, TiledNest, VectorNest
 from quantir.loops.node import Node, rewrite
 from quantir.loops.reindex import merge_loops, split_loops
 from quantir.runtime.targets import Target
@@ -93,14 +93,7 @@ def single_kernel(nest: Nest, target: Target, threads: int) -> LoopKernel:
     )
     row = Var(extent(nest.loops[:depth]))
     nest = nest.over(nest.loops[depth:], unflatten(row, nest.loops[:depth]))
-    return LoopKernel(nest.place.tensor.node, row, rows_per_task(row, cost, threads), (nest,))
-
-
-def scatter_kernel(scatter: Scatter, target: Target) -> LoopKernel:
-    """One task: the order of the writes matters."""
-    copy, updates = vectorize(scatter.copy, target)[0], scatter.updates
-    updates = Nest(updates.loops, legalize(updates.place, target), legalize(updates.expr, target))
-    return LoopKernel(copy.place.tensor.node, Var(1), 1, (copy, updates))
+    return LoopKernel(nest.place.tensor.node, row, (nest,), (), rows_per_task(row, cost, threads))
 
 
 def tiled_kernel(tiled: TiledNest[PackedContraction], target: Target) -> TiledKernel:

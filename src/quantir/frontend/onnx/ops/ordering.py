@@ -7,7 +7,8 @@ from quantir.frontend.calls import Call, OnnxBuilder, Operator
 from quantir.graph import Value
 from quantir.graph.casts import cast, widened
 from quantir.graph.movement import along, extend, narrow, reverse, squeeze, take_along
-from quantir.graph.reductions import argsort, position_of, reduce, scan
+from quantir.graph.ordering import top_k
+from quantir.graph.reductions import position_of, reduce, scan
 from quantir.shape_library.movement import axis_in
 from quantir.shape_library.symbolic import Extent
 
@@ -19,20 +20,25 @@ def _one_integer(g: OnnxBuilder, value: Value, what: str) -> Extent:
 
 
 def running_sum(
-    g: OnnxBuilder, x: Value, axis: int, exclusive: bool = False, backwards: bool = False
+    g: OnnxBuilder,
+    x: Value,
+    axis: int,
+    exclusive: bool = False,
+    backwards: bool = False,
+    function: str = "add",
 ) -> Value:
-    size = x.shape[axis]
-
+    size, start = x.shape[axis], g.constant(function == "multiply", x.dtype)
     terms = reverse(g, x, [axis] if backwards else [])
     if exclusive:  # Shifted, because subtracting an element again would keep its rounding error, or its NaN.
         before = [int(i == axis) for i in range(x.rank)]
-        terms = narrow(g, extend(g, terms, before, [0] * x.rank, g.constant(0, terms.dtype)), axis, 0, size)
-    return reverse(g, scan(g, "add", terms, axis), [axis] if backwards else [])
+        terms = narrow(g, extend(g, terms, before, [0] * x.rank, start), axis, 0, size)
+    return reverse(g, scan(g, function, terms, axis), [axis] if backwards else [])
 
 
-def _cumulative_sum(g: OnnxBuilder, call: Call) -> Value:
+def _cumulative(g: OnnxBuilder, call: Call) -> Value:
     x, axis = call[0], _one_integer(g, call[1], "axis")
-    options = bool(call.get("exclusive", 0)), bool(call.get("reverse", 0))
+    function = "add" if call.op == "CumSum" else "multiply"
+    options = bool(call.get("exclusive", 0)), bool(call.get("reverse", 0)), function
     if isinstance(axis, int):
         return running_sum(g, x, axis_in(axis, x.rank), *options)
     for low, high in ((-x.rank, axis), (axis, x.rank - 1)):
@@ -50,7 +56,7 @@ def _top_k(g: OnnxBuilder, call: Call) -> list[Value]:
     count = call.need("k") if call.opset < 10 else _one_integer(g, call[1], "k")
     for low, high in ((0, count), (count, x.shape[axis])):
         g.require_at_most(low, high, f"k must be from 0 to the axis's size of {x.shape[axis]}")
-    indices = narrow(g, argsort(g, x, axis, bool(call.get("largest", 1))), axis, 0, count)
+    indices = top_k(g, x, axis, count, bool(call.get("largest", 1)))
     return [take_along(g, x, indices, axis), indices]
 
 
@@ -76,7 +82,8 @@ def _arg_extremum(g: OnnxBuilder, call: Call) -> Value:
 OPERATORS: dict[str, Operator] = {
     "ArgMax": _arg_extremum,
     "ArgMin": _arg_extremum,
-    "CumSum": _cumulative_sum,
+    "CumProd": _cumulative,
+    "CumSum": _cumulative,
     "Hardmax": _hardmax,
     "TopK": _top_k,
 }

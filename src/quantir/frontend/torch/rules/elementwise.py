@@ -161,11 +161,6 @@ def extreme_without_nan(op: OpOverload, t: Tracer, x: Tensor, y: Tensor) -> Tens
     return torch.where(y.isnan() | (x >= y if op is aten.fmax.default else x <= y), x, y)
 
 
-@rules("aten.isin.Tensor_Tensor")
-def isin(t: Tracer, x: Tensor, members: Tensor, _unique: bool, invert: bool) -> Tensor:
-    return (x[..., None] == members.reshape(-1)).any(-1) != invert
-
-
 @rules("aten.hypot")
 def hypot(t: Tracer, x: Tensor, y: Tensor) -> Tensor:
     dtype = common_dtype(x, y)

@@ -3,18 +3,17 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from quantir.errors import UnsupportedError
 from quantir.frontend.torch.dtypes import compute_dtype
 from quantir.frontend.torch.rules.table import Rules
 from quantir.frontend.torch.symbols import Size
 from quantir.frontend.torch.tracer import Tracer
-from quantir.graph import composites, reductions
+from quantir.graph import composites, ordering, reductions
 from quantir.torch_internals import OpOverload
 
 aten = torch.ops.aten
@@ -108,36 +107,25 @@ def scan(op: OpOverload, t: Tracer, x: Tensor, axis: int, dtype: torch.dtype | N
     return t.build(x.shape, reductions.scan, function, wide, axis % x.ndim).to(x.dtype) if x.ndim else x
 
 
-def _scan_by_doubling(parts: Sequence[Tensor], axis: int, combine: Callable[..., Any]) -> Sequence[Tensor]:
-    """Each step does `combine(*earlier, *later)` at twice the distance of the step before."""
-    size = parts[0].shape[axis] if parts[0].ndim else 1
-    if not isinstance(size, int):
-        raise UnsupportedError("the axis that it scans has a dynamic size")
-    for distance in (1 << step for step in range(max(size - 1, 0).bit_length())):
-        ends = [part.narrow(axis, start, size - distance) for start in (0, distance) for part in parts]
-        pairs = zip(parts, combine(*ends), strict=True)
-        parts = [torch.cat([part.narrow(axis, 0, distance), rest], axis) for part, rest in pairs]
-    return parts
+def _latest_position(t: Tracer, marks: Tensor, axis: int) -> Tensor:
+    """At each position along `axis`, the last one so far that is marked, or 0."""
+    positions = torch.arange(marks.shape[axis]).reshape(marks.shape[axis], *[1] * (marks.ndim - 1 - axis))
+    return t.build(marks.shape, reductions.scan, "maximum", torch.where(marks, positions, 0), axis)
 
 
 @rules.each("cummax cummin")
 def running_extreme(op: OpOverload, t: Tracer, x: Tensor, axis: int) -> tuple[Tensor, ...]:
     """With the last position that holds it, or the last NaN."""
-
-    def combine(best: Tensor, best_at: Tensor, other: Tensor, other_at: Tensor) -> tuple[Tensor, Tensor]:
-        wins = other.isnan() | (other >= best if op is aten.cummax.default else other <= best)
-        return torch.where(wins, other, best), torch.where(wins, other_at, best_at)
-
     if not x.ndim:
         return x, torch.zeros((), dtype=torch.int64)
-    positions = torch.arange(x.shape[axis]).reshape(x.shape[axis], *[1] * (x.ndim - 1 - axis % x.ndim))
-    return tuple(_scan_by_doubling([x, positions.expand(x.shape)], axis, combine))
+    function, axis = "maximum" if op is aten.cummax.default else "minimum", axis % x.ndim
+    best = t.build(x.shape, reductions.scan, function, x, axis)
+    return best, _latest_position(t, (x == best) | x.isnan(), axis)
 
 
 @rules("aten.logcumsumexp")
 def running_logsumexp(t: Tracer, x: Tensor, axis: int) -> Tensor:
-    wide = x.to(compute_dtype(x.dtype))
-    return _scan_by_doubling([wide], axis, lambda *pair: [torch.logaddexp(*pair)])[0].to(x.dtype)
+    return t.build(x.shape, reductions.scan, "log_add_exp", x, axis % x.ndim) if x.ndim else x
 
 
 @rules.by_keyword("aten.sort", "aten.sort.stable")
@@ -153,16 +141,27 @@ def topk(t: Tracer, x: Tensor, count: int, axis: int, largest: bool, _sorted: bo
     if not x.ndim:
         return sort(t, x, axis, largest)
     t.symbols.require(count <= x.shape[axis])
-    positions = t.build(x.shape, reductions.argsort, x, axis % x.ndim, largest).narrow(axis, 0, count)
+    axis %= x.ndim
+    shape = [*x.shape[:axis], count, *x.shape[axis + 1 :]]
+    positions = t.build(shape, ordering.top_k, x, axis, count, largest)
     return x.gather(axis, positions), positions
+
+
+def _at_rank(t: Tracer, x: Tensor, axis: int, rank: Tensor | Size, keep: bool) -> tuple[Tensor, ...]:
+    if not x.ndim:
+        return sort(t, x, axis, False)
+    axis %= x.ndim
+    position = t.build(_reduced_shape(x, [axis], True), ordering.position_at_rank, x, axis, rank)
+    return _without([x.gather(axis, position), position], axis, keep)
+
+
+def _without(results: Sequence[Tensor], axis: int, keep: bool) -> tuple[Tensor, ...]:
+    return tuple(result if keep else result.squeeze(axis) for result in results)
 
 
 @rules("aten.kthvalue")
 def kth_value(t: Tracer, x: Tensor, rank: Size, axis: int, keep: bool) -> tuple[Tensor, ...]:
-    if not x.ndim:
-        return sort(t, x, axis, False)
-    chosen = [result.narrow(axis, rank - 1, 1) for result in sort(t, x, axis, False)]
-    return tuple(result if keep else result.squeeze(axis) for result in chosen)
+    return _at_rank(t, x, axis, rank - 1, keep)
 
 
 @rules("aten.median.dim")
@@ -173,15 +172,10 @@ def median_along(t: Tracer, x: Tensor, axis: int, keep: bool) -> tuple[Tensor, .
     return torch.where(largest.isnan(), largest, value), torch.where(largest.isnan(), first, position)
 
 
-def _at_rank(results: Sequence[Tensor], axis: int, rank: Tensor, keep: bool) -> tuple[Tensor, ...]:
-    chosen = [result.gather(axis, rank) for result in results]
-    return tuple(result if keep else result.squeeze(axis) for result in chosen)
-
-
 @rules("aten.nanmedian.dim")
 def median_of_numbers(t: Tracer, x: Tensor, axis: int, keep: bool) -> tuple[Tensor, ...]:
     count = (~x.isnan()).sum(axis, keepdim=True)
-    return _at_rank(sort(t, x, axis, False), axis, (count - 1).clamp(min=0) // 2, keep)
+    return _at_rank(t, x, axis, (count - 1).clamp(min=0) // 2, keep)
 
 
 @rules.each("median nanmedian")
@@ -195,6 +189,8 @@ def mode(t: Tracer, x: Tensor, axis: int, keep: bool) -> tuple[Tensor, ...]:
     values, positions = sort(t, x, axis, False)
     if not x.ndim:
         return values, positions
-    row = values.movedim(axis, -1)
-    so_far = (row[..., None] == row[..., None, :]).tril().sum(-1).movedim(-1, axis)
-    return _at_rank([values, positions], axis, so_far.argmax(axis, keepdim=True), keep)
+    axis %= x.ndim
+    places = torch.arange(x.shape[axis]).reshape(x.shape[axis], *[1] * (x.ndim - 1 - axis))
+    previous = torch.cat([values.narrow(axis, 0, 1), values.narrow(axis, 0, x.shape[axis] - 1)], axis)
+    last = (places - _latest_position(t, values != previous, axis)).argmax(axis, keepdim=True)
+    return _without([values.gather(axis, last), positions.gather(axis, last)], axis, keep)

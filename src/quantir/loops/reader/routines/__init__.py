@@ -1,0 +1,31 @@
+"""Reading a call of an outlined op as a routine with a good algorithm, in place of the function's body."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from torch_mlir import ir
+
+from quantir.dialects.outlined import outlined_definition
+from quantir.graph import Op
+from quantir.loops.reader.routines import bags, detection, scans, sorting
+from quantir.loops.reader.state import OpReader, Reader
+from quantir.loops.tensors import Tensor
+
+_ROUTINES: dict[type[Op], Callable[..., Tensor]] = {
+    **bags.ROUTINES,
+    **detection.ROUTINES,
+    **scans.ROUTINES,
+    **sorting.ROUTINES,
+}
+"""Each takes the reader, the op's record and its operands, and gives the result."""
+
+
+def _call(reader: Reader, op: ir.OpView) -> Tensor:
+    if reader.nested:
+        raise reader.unsupported("a call for each element")
+    definition = outlined_definition(op)
+    return _ROUTINES[type(definition)](reader, definition, *reader.all(op.operands))
+
+
+READERS: dict[str, OpReader] = {"func.call": _call}
