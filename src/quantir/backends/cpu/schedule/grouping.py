@@ -31,6 +31,9 @@ _LARGEST_GROUP = 12
 _FEWEST_ROWS = 8
 """To share out. Fixed, since a cut decides the order of a float sum, which no thread count may change."""
 
+_LONGEST_UNROLLED_ROW = 2**14
+"""The passes of a short Fourier transform gain from staying in the cache. Winograd's images would not fit."""
+
 _LOOKAHEAD = 4
 """How many statements a nest may move up to join a group."""
 
@@ -40,12 +43,22 @@ class _Member:
 
     def __init__(self, nest: Nest, target: Target) -> None:
         self.tensor, self.reads, self.nest = nest.place.tensor, set(nest.reads), nests.prepare(nest, target)
-        self.depths = {extent(self.nest.loops[:depth]): depth for depth in range(len(self.nest.loops) + 1)}
+        depths = filter(self._has_rows, range(len(self.nest.loops) + 1))
+        self.depths = {extent(self.nest.loops[:depth]): depth for depth in depths}
         self._target = target
         self._costs: dict[Index, float] = {}
 
+    def _has_rows(self, depth: int) -> bool:
+        """Whether the outer loops cut memory into runs. An unrolled loop may lie outside them there."""
+        nest = self.nest
+        if not nest.unrolled or not depth:
+            return True
+        size = extent(nest.loops[depth:] + nest.unrolled)
+        offset = nest.place.indices[0] - flatten(nest.loops[:depth]) * size
+        return size.estimate() <= _LONGEST_UNROLLED_ROW and is_within(offset, size)
+
     def row_size(self, rows: Index) -> Index:
-        return extent(self.nest.loops[self.depths[rows] :])
+        return extent(self.nest.loops[self.depths[rows] :] + self.nest.unrolled)
 
     def cut(self, row: Var) -> Nest:
         """The work in one row."""
@@ -110,7 +123,7 @@ class _Group:
             return None
 
         cuts = [member.cut(row) for member in members]
-        cuts = [Nest(cut.loops, rewrite(cut.place, shrink), rewrite(cut.expr, shrink)) for cut in cuts]
+        cuts = [Nest(x.loops, rewrite(x.place, shrink), rewrite(x.expr, shrink), x.unrolled) for x in cuts]
         return LoopKernel(
             max(members, key=_Member.cost).tensor.node,
             row,
@@ -137,8 +150,7 @@ def form_kernels(graph: Graph, target: Target, threads: int) -> Graph:
                 kernels.append(nests.tiled_kernel(statement, target))
             case Nest():
                 group = _Group(member_for(statement), threads)
-                if not statement.unrolled:
-                    _gather(group, pending, member_for)
+                _gather(group, pending, member_for)
                 kernels.append(group.kernel(readers, target))
     return graph.with_statements(kernels)
 
@@ -151,7 +163,7 @@ def _gather(group: _Group, pending: deque[Statement], member_for: Callable[[Stat
             break
         pending.popleft()
         unwritten = {tensor for each in overtaken for tensor in each.writes}
-        is_stuck = isinstance(nest, TiledNest) or nest.unrolled or not unwritten.isdisjoint(nest.reads)
+        is_stuck = isinstance(nest, TiledNest) or not unwritten.isdisjoint(nest.reads)
         if is_stuck or not group.admit(member_for(nest)):
             overtaken.append(nest)
     pending.extendleft(reversed(overtaken))
