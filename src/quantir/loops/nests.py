@@ -68,7 +68,22 @@ class Block:
         return [tensor for each in self.body for tensor in each.writes]
 
 
-Instruction = Nest | Block
+@dataclass(frozen=True)
+class Prefetch:
+    """A hint that what `expr` reads will be needed soon."""
+
+    expr: Expr
+
+    @property
+    def expressions(self) -> list[Node]:
+        return [self.expr]
+
+    @property
+    def writes(self) -> list[Tensor]:
+        return []
+
+
+Instruction = Nest | Prefetch | Block
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,16 @@ from contextlib import AbstractContextManager, contextmanager
 from quantir.loops import expr as exprs
 from quantir.loops.graph import Check, Graph, SizeBinding, Stage, Statement, TiledStage, UnrolledStage
 from quantir.loops.index import Index, Quotient, Var
-from quantir.loops.nests import Instruction, LoopKernel, Nest, Rows, TiledContraction, TiledNest, VectorNest
+from quantir.loops.nests import (
+    Instruction,
+    LoopKernel,
+    Nest,
+    Prefetch,
+    Rows,
+    TiledContraction,
+    TiledNest,
+    VectorNest,
+)
 from quantir.loops.node import Node, walk
 from quantir.loops.regions import Branch, Continue, Loop
 from quantir.loops.routines import Conditional, For, Routine, Variable
@@ -123,6 +132,8 @@ class _Printer:
             with self._own_names():
                 if isinstance(each, Nest):
                     self._nest(each)
+                elif isinstance(each, Prefetch):
+                    self.line(f"prefetch {self._value(each.expr)}")
                 elif isinstance(each, For):
                     with self._block(self._for([each.var], "serial")):
                         self._instructions(each.body)

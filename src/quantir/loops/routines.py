@@ -1,8 +1,8 @@
 """Imperative code, for what no formula computes well: a sort, a scan, a scatter.
 
-A routine runs its instructions once for each row. An instruction is a nest of stores, or a block of further
-instructions under `for`, `while` or `if`. Unlike a stage's tensor, what a routine writes changes as it runs,
-so each load gives what memory holds when its instruction is reached.
+A routine runs its instructions once for each row. An instruction is a nest of stores, a prefetch, or a block
+of further instructions under `for`, `while` or `if`. Unlike a stage's tensor, what a routine writes changes
+as it runs, so each load gives what memory holds when its instruction is reached.
 """
 
 from __future__ import annotations
@@ -13,7 +13,7 @@ from typing import cast
 
 from quantir.loops.expr import DType, Expr
 from quantir.loops.index import ONE, Index, Var
-from quantir.loops.nests import Block, Instruction, Nest, Rows
+from quantir.loops.nests import Block, Instruction, Nest, Prefetch, Rows
 from quantir.loops.node import Node
 from quantir.loops.tensors import Load, Tensor
 
@@ -68,14 +68,16 @@ class Routine(Rows):
 
 
 def map_instructions(
-    body: Iterable[Instruction], nest: Callable[[Nest], Nest], condition: Callable[[Expr], Expr]
+    body: Iterable[Instruction], nest: Callable[[Nest], Nest], other: Callable[[Expr], Expr]
 ) -> tuple[Instruction, ...]:
-    """`body` with each nest and each condition changed, however deep they lie."""
+    """`body` with each nest and each other expression changed, however deep they lie."""
 
     def change(each: Instruction) -> Instruction:
         if isinstance(each, Nest):
             return nest(each)
-        each = replace(each, body=map_instructions(each.body, nest, condition))
-        return replace(each, condition=condition(each.condition)) if isinstance(each, Conditional) else each
+        if isinstance(each, Prefetch):
+            return Prefetch(other(each.expr))
+        each = replace(each, body=map_instructions(each.body, nest, other))
+        return replace(each, condition=other(each.condition)) if isinstance(each, Conditional) else each
 
     return tuple(map(change, body))

@@ -8,7 +8,17 @@ from dataclasses import dataclass
 from quantir.loops.expr import BOOL, Expr, Guard, Op, Reduce
 from quantir.loops.graph import Check, Compound, Graph, Scalar, SizeBinding, Stage, Statement, TiledStage
 from quantir.loops.index import Symbol, Var
-from quantir.loops.nests import Instruction, LoopKernel, Nest, Rows, TiledContraction, TiledNest, VectorNest
+from quantir.loops.nests import (
+    Block,
+    Instruction,
+    LoopKernel,
+    Nest,
+    Prefetch,
+    Rows,
+    TiledContraction,
+    TiledNest,
+    VectorNest,
+)
 from quantir.loops.node import Node, find, walk
 from quantir.loops.regions import Branch, Continue, Loop
 from quantir.loops.routines import Conditional, For, If, Routine
@@ -96,18 +106,24 @@ class _Verifier:
         for each in body:
             if isinstance(each, Nest):
                 self._nest(each, loops)
-                continue
-            if isinstance(each, Conditional):
-                self._expression([each.condition], loops)
-                _require(each.condition.dtype == BOOL, "it tests no bool")
-            if isinstance(each, For):
-                self._expression([each.var.size], ())
-                _require(
-                    set(tensors_read(each.var.size)).isdisjoint(each.writes), "a loop changes its own size"
-                )
-            if not isinstance(each, If):  # An iteration may read what an earlier one wrote.
-                self.written.update(each.writes)
-            self._instructions(each.body, [*loops, each.var] if isinstance(each, For) else loops)
+            elif isinstance(each, Prefetch):
+                self._expression([each.expr], loops)
+            else:
+                self._block(each, loops)
+
+    def _block(self, block: Block, loops: list[Var]) -> None:
+        if isinstance(block, Conditional):
+            self._expression([block.condition], loops)
+            _require(block.condition.dtype == BOOL, "it tests no bool")
+        if isinstance(block, For):
+            self._expression([block.var.size], ())
+            _require(
+                set(tensors_read(block.var.size)).isdisjoint(block.writes), "a loop changes its own size"
+            )
+            loops = [*loops, block.var]
+        if not isinstance(block, If):  # An iteration may read what an earlier one wrote.
+            self.written.update(block.writes)
+        self._instructions(block.body, loops)
 
     def _region(self, region: Graph, owner: Compound, exits: int = 0) -> None:
         outer = set(self.written), set(self._symbols)

@@ -2,7 +2,7 @@
 
 A contraction writes its columns innermost. Any other stage follows the largest tensor that it reads, so a
 layout carries on through elementwise ops and pooling. A stage that would only copy a run of memory becomes
-that memory.
+that memory, and a routine whose result would only be copied to an output writes that output.
 """
 
 from __future__ import annotations
@@ -12,9 +12,10 @@ from dataclasses import replace
 
 from quantir.loops.expr import Expr
 from quantir.loops.graph import Compound, Graph, Scalar, Stage, Statement, TiledStage, UnrolledStage
-from quantir.loops.index import ONE, ZERO, Index, Var, linearize, substitute
+from quantir.loops.index import ONE, ZERO, Index, Symbol, Var, flatten, linearize, substitute
 from quantir.loops.nests import Nest, TiledNest
 from quantir.loops.node import N, Node, find, rewrite
+from quantir.loops.regions import Continue
 from quantir.loops.routines import Routine
 from quantir.loops.tensors import Constant, Load, Tensor
 
@@ -33,7 +34,12 @@ class _Layouts:
 
     def assign_all(self, graph: Graph) -> Graph:
         self._outputs.update(graph.outputs)
-        return graph.with_statements(filter(None, map(self.assign, graph.statements)))
+        copies = _copied_results(graph)
+        self._aliases.update({result: (stage.tensor, ZERO) for result, stage in copies.items()})
+        kept = (
+            each for each in graph.statements if not isinstance(each, Stage) or each not in copies.values()
+        )
+        return graph.with_statements(filter(None, map(self.assign, kept)))
 
     def assign(self, statement: Statement) -> Statement | None:
         if isinstance(statement, Compound):
@@ -78,6 +84,23 @@ class _Layouts:
         position = linearize([indices[axis] for axis in order], [tensor.shape[axis] for axis in order])
         memory, offset = self._aliases.get(tensor, (tensor, ZERO))
         return memory[(position + offset,)]
+
+
+def _copied_results(graph: Graph) -> dict[Tensor, Stage]:
+    """The results of routines that an output holds in the same order, and the stage of each such output."""
+    results: set[Tensor] = set()
+    for statement in graph.statements:
+        if isinstance(statement, Continue):  # A loop may end here, and then has no outputs.
+            results.clear()
+        results.update(statement.writes if isinstance(statement, Routine) else ())
+    copies = {}
+    for stage in filter(None, map(graph.stages.get, graph.outputs)):
+        if isinstance(load := stage.expr, Load) and (result := load.tensor) in results:
+            in_order = linearize(load.indices, result.shape) is flatten(stage.vars)
+            is_known = set(find(Symbol, *stage.tensor.shape)) <= set(find(Symbol, *result.shape))
+            if in_order and is_known and result.size is stage.tensor.size:
+                copies[result] = stage
+    return copies
 
 
 def _choose_order(stage: Stage, expr: Expr) -> Sequence[int]:

@@ -11,9 +11,10 @@ from quantir.backends.cpu.codegen.emitter import Emitter
 from quantir.backends.cpu.schedule.vectorization import choose_width
 from quantir.loops.expr import BOOL, I8, least
 from quantir.loops.index import ZERO, Index, Var, each_value, index, substitute
-from quantir.loops.nests import Instruction, LoopKernel, Nest, VectorNest
+from quantir.loops.nests import Instruction, LoopKernel, Nest, Prefetch, VectorNest
 from quantir.loops.node import Node
 from quantir.loops.routines import For, If, Variable, While
+from quantir.loops.transforms.accesses import accesses
 
 
 def emit_loop_kernel(emit: Emitter, kernel: LoopKernel, task: Var) -> None:
@@ -37,6 +38,10 @@ def _emit_instructions(emit: Emitter, body: Iterable[Instruction]) -> None:
         match each:
             case Nest():
                 emit_nest(emit, each)
+            case Prefetch():
+                with emit.scope():
+                    for load in (access.load for access in accesses(each.expr) if access.plain):
+                        emit.build.prefetch(emit.address(load), level=1)
             case For():
                 with emit.build.loop(now(ZERO), now(each.var.size), []) as counter, emit.scope():
                     emit.bind(each.var, counter)

@@ -13,6 +13,7 @@ from quantir.loops.expr import (
     const,
     equal,
     guard,
+    least,
     select,
     value_of,
     within,
@@ -23,6 +24,10 @@ from quantir.loops.reader.state import Reader
 from quantir.loops.tensors import Tensor
 
 _USUAL_BAG = 8
+_CACHE_LINE = 64
+
+_AHEAD = 16
+"""How many entries ahead a row is fetched. No hardware can guess where the next one lies."""
 
 
 def _embedding_bag(
@@ -36,7 +41,10 @@ def _embedding_bag(
 ) -> Tensor:
     check_sizes(reader, [ends.size, (weights or indices).size], [starts.size, indices.size])
     (height, width), dtype = table.shape, table.dtype if table.dtype.itemsize >= 4 else F32
-    result = Tensor((starts.size, width), table.dtype, reader.node)
+    result, per_line = (
+        Tensor((starts.size, width), table.dtype, reader.node),
+        _CACHE_LINE // table.dtype.itemsize,
+    )
     with routine(reader, starts.size, width * _USUAL_BAG) as r:
         start, end = (r.counter(as_index(bounds[(r.row,)])) for bounds in (starts, ends))
         previous = as_index(guard(at_least(r.row, 1), ends[(r.row - 1,)], value_of(0)))
@@ -45,6 +53,9 @@ def _embedding_bag(
         r.fill(width, lambda j: (totals[(j,)], const(0, dtype)))
         with r.checked(fits & at_least(end, start), "an offset is out of range."), r.loop(end - start) as i:
             entry = r.counter(as_index(indices[(start + i,)]))
+            later = r.counter(as_index(indices[(least(start + i + _AHEAD, indices.size - 1),)]))
+            with r.when(within(later, height)), r.loop(width.ceil_div(per_line)) as line:
+                r.prefetch(table[later, line * per_line])
 
             def combined(j: Index) -> Expr:
                 term, total = table[entry, j].to(dtype), totals[(j,)]

@@ -28,8 +28,8 @@ from quantir.loops.reader.routines.writer import as_index, below, counted, routi
 from quantir.loops.reader.state import Reader
 from quantir.loops.tensors import Load, Tensor
 
-_COLUMNS = 512
-"""How many scans along an outer axis go side by side."""
+_FEWEST_COLUMNS, _COLUMNS = 8, 1024
+"""How many scans along an outer axis go side by side, in vectors."""
 
 _BLOCK = 2048
 """How many elements of a mask make one row."""
@@ -63,6 +63,7 @@ def _scan(reader: Reader, op: Scan, x: Tensor) -> Tensor:
     result, (start, combine) = Tensor(x.shape, x.dtype, reader.node), _step(op.function, x.dtype)
     columns = product(after)
     room = index(min(columns.static or _COLUMNS, _COLUMNS))
+    room = room if room.estimate() >= _FEWEST_COLUMNS else ONE
     rows = [*before, columns.ceil_div(room)]
     with routine(reader, product(rows), size * (4 + room.estimate() // 2)) as r:
         *outer, block = delinearize(r.row, rows)

@@ -12,9 +12,9 @@ from itertools import takewhile
 from quantir.loops.expr import I64, Expr, Fault, at_least, guard, index_of, value_of, within
 from quantir.loops.index import ONE, Index, Var, extent, product, unflatten
 from quantir.loops.nests import Instruction, Nest
-from quantir.loops.node import find
+from quantir.loops.node import find, rewrite
 from quantir.loops.reader.state import Reader
-from quantir.loops.reader.views import out_of_range
+from quantir.loops.reader.views import in_bounds, out_of_range
 from quantir.loops.routines import For, Routine
 from quantir.loops.tensors import Load, Tensor
 
@@ -40,8 +40,10 @@ def scatter(reader: Reader, initial: Tensor, loops: Sequence[Var], place: Load, 
     inner = [*takewhile(lambda var: var.size is ONE or var in owned.values(), loops[rows:][::-1])][::-1]
     row, axes = Var(extent(loops[:rows])), [Var(size) for size in result.shape[rows:]]
     values, everywhere = unflatten(row, loops[:rows]), [*loops[:rows], *axes]
-    place = _checked(reader, place, owned, extent(loops))
-    updates: Instruction = Nest((), place, value).over(inner, values)
+    checked = _checked(reader, place, owned, extent(loops))
+    unchecked = guard(in_bounds(result, place.indices), place, out_of_range(reader, result))
+    value = rewrite(value, lambda node: checked if node is unchecked else None)
+    updates: Instruction = Nest((), checked, value).over(inner, values)
     for var in reversed(loops[rows : len(loops) - len(inner)]):
         updates = For((updates,), var)
     copy = Nest((), result[everywhere], initial[everywhere]).over(axes, values)

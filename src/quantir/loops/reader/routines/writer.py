@@ -26,7 +26,7 @@ from quantir.loops.expr import (
     value_of,
 )
 from quantir.loops.index import ONE, Index, Indexable, Var, index
-from quantir.loops.nests import Block, Instruction, Nest
+from quantir.loops.nests import Block, Instruction, Nest, Prefetch
 from quantir.loops.node import find
 from quantir.loops.reader.state import Reader
 from quantir.loops.reader.views import element
@@ -110,6 +110,9 @@ class Writer:
         var = self._var(count)
         body = term(index(var))
         return self.let(Reduce(combiner, (var,), body, identity(combiner, body.dtype)))
+
+    def prefetch(self, value: Expr) -> None:
+        self.body.append(Prefetch(value))
 
     # Control flow
 
