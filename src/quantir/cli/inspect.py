@@ -44,6 +44,6 @@ def run(arguments: argparse.Namespace) -> None:
         lines[f"size {symbol}"] = f"at least {low}" if high is None else f"from {low} to {high}"
     for label, text in lines.items():
         print(printable(f"{label + ':':9} {text}"))
-    groups = {"input": signature.inputs, "output": signature.outputs}
+    groups = {"input": signature.given, "buffer": signature.kept, "output": signature.returned}
     tensors = [(role, spec.name, spec) for role, specs in groups.items() for spec in specs]
     print("", format_table(("tensor", "name", "type"), tensors), "", Report(program.contractions), sep="\n")

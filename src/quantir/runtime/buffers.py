@@ -22,7 +22,7 @@ class Buffers:
 
     def __init__(self, signature: Signature) -> None:
         self._signature = signature
-        self._specs = signature.inputs[len(signature.given) :][: len(signature.buffers)]
+        self._specs = signature.kept
         self.lock = threading.Lock()
         self.arrays = self._read([buffer.saved or buffer.initial for buffer in signature.buffers])
         _ALL.add(self)

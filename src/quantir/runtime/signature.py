@@ -119,6 +119,11 @@ class Signature:
         return self.inputs[: len(self.inputs) - len(self.buffers) - self.takes_seed]
 
     @property
+    def kept(self) -> tuple[TensorSpec, ...]:
+        """The inputs that hold the `buffers`."""
+        return self.inputs[len(self.given) :][: len(self.buffers)]
+
+    @property
     def returned(self) -> tuple[TensorSpec, ...]:
         """The outputs that update no state."""
         kept = {update.output for update in self.updates}

@@ -51,7 +51,7 @@ def check_state_of(signature: Signature) -> None:
     for update in signature.updates:
         if not (0 <= update.input < len(signature.inputs) and 0 <= update.output < len(signature.outputs)):
             raise ValueError("an update names a tensor that it does not have")
-    for spec, buffer in zip(signature.inputs[len(signature.given) :], signature.buffers, strict=False):
+    for spec, buffer in zip(signature.kept, signature.buffers, strict=True):
         size = math.prod(map(operator.index, spec.shape)) * tensors.numpy_dtype(spec.dtype).itemsize  # type: ignore[arg-type]
         if len(buffer.initial) != size or len(buffer.saved) not in (0, size):
             raise ValueError(f"the contents of the buffer `{spec.name}` do not fill {spec}")

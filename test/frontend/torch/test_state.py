@@ -14,6 +14,7 @@ from torch.export import Dim
 import quantir
 from e2e_tests.builders import Fn, randn
 from quantir.api.profile import Machine
+from quantir.cli.main import main
 from test.frontend.torch.eager import compiled_from
 
 
@@ -197,6 +198,25 @@ def test_buffers_that_share_memory_are_refused():
     model = Fn(lambda m, x: m.head.add_(1) + x + m.whole[:2], whole=whole, head=whole[:2])
     with pytest.raises(quantir.UnsupportedError, match=r"shares memory|pure function"):
         quantir.compile(model, (randn(2),))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("start", [torch.tensor(0), torch.zeros(2)])
+def test_an_assignment_of_another_dtype_or_shape_is_refused(start):
+    model = Fn(lambda m, x: setattr(m, "total", m.total.sum() + x.mean()) or m.total * x, total=start)
+    with pytest.raises(quantir.UnsupportedError, match=r"`total` is .* keeps its dtype and shape"):
+        quantir.compile(model, (randn(2),))
+
+
+def test_the_command_line_runs_a_model_with_buffers(compile_counter, tmp_path, capsys):
+    compile_counter().save(model := str(tmp_path / "model.quantir"))
+    np.save(tmp_path / "index.npy", STEP)
+    assert (
+        main(["run", model, str(tmp_path / "index.npy"), "--seed", "1", "-o", str(tmp_path / "y.npy")]) == 0
+    )
+    assert np.load(tmp_path / "y.npy").tolist() == [2, 3]
+    assert main(["inspect", model]) == 0
+    assert ["buffer", "total", "int64[2]"] in map(str.split, capsys.readouterr().out.splitlines())
 
 
 def test_a_buffer_that_no_result_reads_makes_no_state():

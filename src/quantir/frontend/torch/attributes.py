@@ -19,7 +19,9 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, TensorArgument
 from torch.fx import Node
 
+from quantir.errors import UnsupportedError
 from quantir.frontend.torch.schemas import writes_first_argument
+from quantir.frontend.torch.symbols import same_shape
 from quantir.torch_internals import OpOverload
 
 aten = torch.ops.aten
@@ -96,6 +98,7 @@ def keep_old_tensors(program: ExportedProgram) -> None:
     if not copies:
         return
     for copy in copies:
+        _check_assignment(program, *copy.args[:2])
         copy.update_arg(1, kept(copy.args[1]))
     old: Any = output.args[0]
     output.update_arg(0, new := tuple(map(kept, old)))
@@ -103,3 +106,14 @@ def keep_old_tensors(program: ExportedProgram) -> None:
         if after is not before:
             spec.arg = TensorArgument(after.name)
     program.graph_module.recompile()
+
+
+def _check_assignment(program: ExportedProgram, buffer: Any, source: Any) -> None:
+    """A copy would convert and broadcast. That matters only if the model reads the buffer."""
+    old, new = buffer.meta["val"], source.meta["val"]
+    if len(buffer.users) > 1 and not (old.dtype == new.dtype and same_shape(old.shape, new.shape)):
+        name = program.graph_signature.inputs_to_buffers.get(buffer.name, buffer.name)
+        raise UnsupportedError(
+            f"`{name}` is {old.dtype} {list(old.shape)}, but is assigned {new.dtype} {list(new.shape)}. "
+            "State keeps its dtype and shape. Start it with those, or pass it in and return it."
+        )

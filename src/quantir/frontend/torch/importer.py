@@ -88,16 +88,12 @@ class _Importer:
     def run(self) -> Signature:
         graph, specs = self.program.graph, self.program.graph_signature
         placeholders = dict(zip(graph.find_nodes(op="placeholder"), specs.input_specs, strict=True))
+        given = {node for node, spec in placeholders.items() if spec.kind == InputKind.USER_INPUT}
+        stored = {node: spec.target for node, spec in placeholders.items() if node not in given}
         writes = state.find_writes(self.program)
         with self.tracer:
-            given = {
-                n: self._input(n, spec)
-                for n, spec in placeholders.items()
-                if spec.kind == InputKind.USER_INPUT
-            }
-            operands = given | self._stored(
-                {n: s.target for n, s in placeholders.items() if n not in given}, writes
-            )
+            operands = {node: self._input(node, spec) for node, spec in placeholders.items() if node in given}
+            operands |= self._stored(stored, writes)
             with node_location("forward"):
                 self.symbols.check_exported_guards(saved_guards(self.program, self.inputs))
             results = self._walk(self.program.graph_module, [operands[node] for node in placeholders])
@@ -105,9 +101,7 @@ class _Importer:
             is_users = [spec.kind == OutputKind.USER_OUTPUT for spec in specs.output_specs]
             sources: Any = graph.output_node().args[0]
             outputs, values = self._results(itertools.compress(zip(sources, results, strict=True), is_users))
-            values += [
-                self._update(write, operands[write.target], results[write.position]) for write in writes
-            ]
+            values += [self._update(each, operands[each.target], results[each.position]) for each in writes]
             finish_function(values)
         signature = signature_of(self.program, self.inputs, outputs, self.symbols)
         return self.emitter.completed(state.with_state(signature, writes, self.buffers))
@@ -187,14 +181,10 @@ class _Importer:
         return leaves, values
 
     def _update(self, write: Write, old: Tensor, new: Tensor) -> ir.Value:
+        sizes = zip(new.shape[::-1], old.shape[::-1], strict=False)
         with node_location(write.name), naming(f"The write to `{write.name}`", "."):
-            if new.ndim > old.ndim or any(
-                statically_known_true((a != b) & (a != 1))
-                for a, b in zip(new.shape[::-1], old.shape[::-1], strict=False)
-            ):
-                raise UnsupportedError(
-                    "it changes the tensor's shape; pass the tensor in, and return the new one"
-                )
+            if new.ndim > old.ndim or any(statically_known_true((a != b) & (a != 1)) for a, b in sizes):
+                raise UnsupportedError("it changes the shape; pass the tensor in, and return the new one")
             return self.g.unwrap(self.tracer.value(new.to(old.dtype).expand(old.shape)))
 
     # The graph.
