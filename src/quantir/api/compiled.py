@@ -51,7 +51,8 @@ class Compiled:
         self._checks: list[Callable[..., Any]] = [tensors.check_input] * len(signature.given)
         updates = [update for update in signature.updates if update.input < len(self._checks)]
         for update in updates:
-            self._checks[update.input] = state.check_growing if update.appends else state.check_written
+            check: Callable[..., Any] = state.check_growing if update.appends else state.check_written
+            self._checks[update.input] = check
         self._written = [update.input for update in updates if not update.appends]
         self._buffers = Buffers(signature) if signature.buffers else None
         self._seeds = Seeds()

@@ -21,9 +21,10 @@ from quantir.arithmetic.functions import FUNCTIONS
 from quantir.errors import ShapeError
 from quantir.graph.builder import Builder
 from quantir.graph.casts import cast, widened
-from quantir.graph.movement import narrow, select, unsqueeze
+from quantir.graph.movement import narrow, select
 from quantir.graph.op import DType, Op, Operand, Type, Value
-from quantir.graph.reductions import reduce, scan
+from quantir.graph.ordering import search_sorted
+from quantir.graph.reductions import scan
 from quantir.shape_library.symbolic import Extent, product
 
 _INT64 = np.dtype(np.int64)
@@ -64,7 +65,9 @@ class Threefry(Op):
 
     def evaluate(self, key: Array, counter: Array) -> Any:
         words = [(x.astype(np.uint32), (x >> 32).astype(np.uint32)) for x in (key, counter)]
-        low, high = threefry(*words, lambda function, a, b: FUNCTIONS[function].evaluate(a, np.uint32(b)))
+        low, high = threefry(
+            words[0], words[1], lambda function, a, b: FUNCTIONS[function].evaluate(a, np.uint32(b))
+        )
         return high.astype(np.int64) << 32 | low
 
 
@@ -102,7 +105,7 @@ class Stream:
         """Uniform uint64."""
         g, self._draws = self.g, self._draws + 1
         key = self._mix(self._key, g.constant(self._draws, _INT64))
-        return cast(g, g.reshape(self._mix(key, g.iota(product(shape))), shape), np.uint64)
+        return cast(g, g.reshape(self._mix(key, g.iota(product(list(shape)))), shape), np.uint64)
 
     def integers(self, shape: Sequence[Extent], low: Value, high: Value) -> Value:
         """int64 from `low` up to and including `high`, each within 2^-64 of its probability."""
@@ -155,8 +158,7 @@ class Stream:
         g.require_at_most(1, columns, "it has no classes to draw from")
         sums = scan(g, "add", widened(g, weights), 1)
         targets = self.unit((rows, count), sums.dtype) * narrow(g, sums, 1, columns - 1, 1)
-        passed = cast(g, unsqueeze(g, sums, [1]) <= unsqueeze(g, targets, [2]), _INT64)
-        return g.map("minimum", reduce(g, "add", passed, [2], keep=False), columns - 1)
+        return g.map("minimum", search_sorted(g, sums, targets, right=True), columns - 1)
 
     def _field(self, bits: Value, start: int, width: int, dtype: DType) -> Value:
         """`width` of the bits, as a float. CPUs convert signed 32-bit integers fastest."""

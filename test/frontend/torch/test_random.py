@@ -72,6 +72,7 @@ def test_each_op_has_the_distribution_of_eager_mode(ops):
     torch.testing.assert_close(compiled(x), first, rtol=0, atol=0)
 
 
+@pytest.mark.slow
 def test_equal_ops_and_the_iterations_of_a_loop_draw_different_numbers():
     def step(count, rows):
         return count + 1, torch.cat([rows[1:], torch.rand(1, 8)])

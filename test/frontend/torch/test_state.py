@@ -13,6 +13,8 @@ from torch.export import Dim
 
 import quantir
 from e2e_tests.builders import Fn, randn
+from e2e_tests.configs.linalg import compile_with_upstream
+from e2e_tests.framework import Example
 from quantir.api.profile import Machine
 from quantir.cli.main import main
 from test.frontend.torch.eager import compiled_from
@@ -128,6 +130,7 @@ def test_a_failed_call_and_a_profile_leave_the_buffers_alone(compile_counter, mo
     assert compiled.buffers()["total"].tolist() == [1, 1]
 
 
+@pytest.mark.slow
 def test_buffers_survive_lowering_to_text(tmp_path):
     (tmp_path / "model.mlir").write_text(str(quantir.lower(Counter(), (STEP,))))
     compiled = quantir.compile(tmp_path / "model.mlir", (STEP,))
@@ -167,6 +170,7 @@ def test_assigning_to_a_buffer_leaves_its_old_tensor_as_it_was():
     assert_like_eager_over_calls(model, [(randn(3) + step,) for step in range(4)])
 
 
+@pytest.mark.slow
 def test_each_way_of_keeping_state():
     calls = [(torch.arange(4.0 * rows).view(rows, 4) + rows,) for rows in (3, 1, 5)]
     eager, compiled = Stream(), quantir.compile(Stream(), calls[0], dynamic_shapes=({0: Dim("n", min=1)},))
@@ -208,6 +212,15 @@ def test_an_assignment_of_another_dtype_or_shape_is_refused(start):
         quantir.compile(model, (randn(2),))
 
 
+@pytest.mark.slow
+def test_state_and_a_seed_run_under_upstream_passes():
+    model, x = Fn(lambda m, x: m.total.add_(x.mul_(2)) + torch.rand(3), total=torch.zeros(3)), torch.ones(3)
+    call, compiled = compile_with_upstream(Example(model, (x,))).call, quantir.compile(model, (x,), seed=0)
+    ours, upstreams = x.clone(), x.clone()
+    for _ in range(2):
+        np.testing.assert_array_equal([*call(upstreams), upstreams], [compiled(ours), ours])
+
+
 def test_the_command_line_runs_a_model_with_buffers(compile_counter, tmp_path, capsys):
     compile_counter().save(model := str(tmp_path / "model.quantir"))
     np.save(tmp_path / "index.npy", STEP)
@@ -219,6 +232,7 @@ def test_the_command_line_runs_a_model_with_buffers(compile_counter, tmp_path, c
     assert ["buffer", "total", "int64[2]"] in map(str.split, capsys.readouterr().out.splitlines())
 
 
+@pytest.mark.slow
 def test_a_buffer_that_no_result_reads_makes_no_state():
     model = Fn(lambda m, x: (m.calls.add_(1), F.relu(x))[1], calls=torch.zeros(()))
     assert not quantir.compile(model, (randn(2),)).signature.updates

@@ -45,9 +45,9 @@ def mask_in_a_branch(x, i):
 QUICK = {
     "linear": on_rows(lambda y, x: (F.linear(y, W).relu(), y.shape[0])),
     "nonzero": lambda x, i: ((x > 0).nonzero(), x[0].masked_select(x > 0)),
-    "numbers": by_numbers,
 }
 SLOW = {
+    "numbers": by_numbers,
     "where": lambda x, i: (torch.where(x > 0), x.argwhere(), i[0].nonzero(), x[i > 1, 1]),
     "writes": write_through_masks,
     "unique": lambda x, i: (i.unique(True, True, True), (x > 0).unique(dim=0, return_inverse=True)),

@@ -59,12 +59,11 @@ def find_writes(program: ExportedProgram) -> list[Write]:
     return writes
 
 
-def _leaves_unchanged(node: Node, target: Node) -> bool:
+def _leaves_unchanged(node: Any, target: Node) -> bool:
     """A fused observer counts as writing to its statistics, but only a frozen one is imported."""
-    while (
-        node.target is operator.getitem and (observer := node.all_input_nodes[0]).target is _FROZEN_OBSERVER
-    ):
-        node = observer.args[node.args[1] + 1]  # type: ignore[assignment, operator]
+    while node.target is operator.getitem and node.args[0].target is _FROZEN_OBSERVER:
+        observer, result = node.args
+        node = observer.args[result + 1]
     return node is target
 
 

@@ -153,7 +153,7 @@ class Symbols:
             self.environment.var_to_range[symbol] = value_range(
                 0, self.environment.var_to_range[symbol].upper
             )
-        return size  # type: ignore[no-any-return]
+        return size
 
     def is_known(self, size: Size) -> bool:
         """Whether `size` is in scope, and not one of a region that has ended."""
@@ -322,7 +322,7 @@ def depends_on_values(*sizes: Any) -> bool:
 def is_negative(number: Size) -> Size:
     """1 or 0. It is a formula if the sign depends on values, and else the sign is assumed to stay."""
     if depends_on_values(number) and not any(map(statically_known_true, (number < 0, number >= 0))):
-        return torch.sym_min(torch.sym_max(-number, 0), 1)  # type: ignore[no-any-return]
+        return torch.sym_min(torch.sym_max(-number, 0), 1)
     return 1 if number < 0 else 0
 
 

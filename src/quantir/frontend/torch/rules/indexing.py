@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from quantir.frontend.torch.dtypes import compute_dtype
 from quantir.frontend.torch.rules.creation import full
 from quantir.frontend.torch.rules.selection import flat_nonzero
 from quantir.frontend.torch.rules.table import Rules
@@ -22,7 +21,6 @@ rules = Rules("Indexing")
 
 _MASKS = (torch.bool, torch.uint8)
 _OUT_OF_BOUNDS = -(2**62)
-_SUM, _MAX = 0, 2
 
 
 @rules("aten.embedding")
@@ -172,55 +170,6 @@ def masked_scatter(t: Tracer, x: Tensor, mask: Tensor, source: Tensor) -> Tensor
     x, mask = torch.broadcast_tensors(x, mask)
     padded = torch.cat([source.new_zeros(1), source.reshape(-1)])
     return torch.where(mask, padded.index_select(0, mask.reshape(-1).cumsum(0)).reshape(x.shape), x)
-
-
-@rules("aten.embedding_bag", "aten.embedding_bag.padding_idx")
-def embedding_bag(
-    t: Tracer, table: Tensor, positions: Tensor, offsets: Tensor, *options: Any
-) -> tuple[Any, ...]:
-    """Rows are combined into their bags in order. Where eager mode's other results vary by kernel, None."""
-    _, mode, _, weights, has_end, padding = (*options, None)[:6]
-    bags = (torch.arange(positions.shape[0])[:, None] >= offsets[1:]).sum(-1)
-    ends = torch.cat([offsets[1:], offsets.new_full([1], positions.shape[0])])
-    bags = torch.where((offsets[:1] == 0).all() & (offsets <= ends).all(), bags, _OUT_OF_BOUNDS)
-    counted = (
-        torch.ones_like(positions, dtype=torch.bool)
-        if padding is None
-        else positions != padding % table.shape[0]
-    )
-    rows = table.index_select(0, positions) * (1 if weights is None else weights[:, None])
-    rows = rows.masked_fill(~counted[:, None], 0).to(compute_dtype(table.dtype))
-    count = offsets.shape[0] - bool(has_end)
-    zeros = rows.new_zeros(offsets.shape[0] + 1, rows.shape[1])
-    if mode == _MAX:  # Padding goes to the spare last bag.
-        targets = torch.where(counted, bags, offsets.shape[0])[:, None].expand(rows.shape)
-        largest = zeros.scatter_reduce(0, targets, rows, "amax", include_self=False)
-        return largest[:count].to(table.dtype), None, None, None
-    totals = zeros.index_put([bags], rows, accumulate=True)[:count]
-    if mode == _SUM:
-        return totals.to(table.dtype), None, None, None
-    dtype = torch.promote_types(positions.dtype, offsets.dtype)
-    sizes = offsets.new_zeros(offsets.shape, dtype=dtype).scatter_add(0, bags, counted.to(dtype))[:count]
-    means = totals / sizes[:, None].clamp(min=1)
-    return means.to(table.dtype), *((None, None) if has_end else (bags.to(dtype), sizes)), None
-
-
-@rules("aten.bucketize.Tensor")
-def bucketize(t: Tracer, x: Tensor, *options: Any) -> Tensor:
-    """Its decomposition needs an axis."""
-    return t.decompose(aten.bucketize.Tensor, [torch.atleast_1d(x), *options]).reshape(x.shape)
-
-
-@rules("aten.searchsorted.Tensor", "aten.searchsorted.Scalar")
-def searchsorted(
-    t: Tracer, sequence: Tensor, x: Any, as_int32: bool, right: bool, side: str | None, sorter: Any
-) -> Tensor:
-    """Counting the elements that come earlier needs no order among them."""
-    sequence = sequence if sorter is None else sequence.gather(-1, sorter)
-    sequence = sequence if sequence.ndim == 1 else sequence.unsqueeze(-2)
-    x = x[..., None] if isinstance(x, Tensor) else x
-    later = sequence > x if right or side == "right" else sequence >= x
-    return (~later).sum(-1, dtype=torch.int32 if as_int32 else torch.int64)
 
 
 @rules("aten.take")
