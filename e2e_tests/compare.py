@@ -21,10 +21,10 @@ class Mismatch(Exception):
 
 
 def to_numpy(value: Any) -> Array:
-    """A tensor as an array, bfloat16 and fp8 included."""
+    """A tensor as an array, bfloat16 and fp8 included. A complex one gets a last axis for its two parts."""
     if not isinstance(value, torch.Tensor):
         return np.asarray(value)
-    value = value.detach()
+    value = (torch.view_as_real(value.resolve_conj()) if value.is_complex() else value).detach()
     extended = getattr(ml_dtypes, str(value.dtype).removeprefix("torch."), None)
     if extended is None:
         return value.numpy()

@@ -5,6 +5,8 @@ Without example inputs, symbolic dimensions stay dynamic. With them, the model i
 examples:
   quantir compile model.onnx -o model.quantir --report
   quantir compile model.pt2 --input x.npy --target x86-64-v3
+  quantir compile model.onnx --set-dim input:0=batch --set-dim sequence=128
+  quantir compile timm/resnet18.a1_in1k
   quantir compile model.onnx --emit optimized
 """
 
@@ -85,7 +87,11 @@ def _emit(arguments: argparse.Namespace, examples: Arrays) -> None:
         text = emit(arguments.model, *examples, form=arguments.emit, **models.compile_options(arguments))
     else:
         module = quantir.lower(
-            arguments.model, *examples, to=arguments.emit, precompute_scales=arguments.precompute_scales
+            arguments.model,
+            *examples,
+            to=arguments.emit,
+            dims=dict(arguments.dims),
+            precompute_scales=arguments.precompute_scales,
         )
         text = str(module) if arguments.output else module.operation.get_asm(large_resource_limit=0)
     if arguments.output:

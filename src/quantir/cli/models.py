@@ -19,7 +19,17 @@ from quantir.runtime.program import Program
 from quantir.runtime.signature import Signature, TensorSpec
 from quantir.runtime.targets import TARGETS
 
-SOURCE_HELP = "a .pt2, an .onnx, an .mlir, a Paddle .pdmodel or .json, or a folder that holds one model"
+SOURCE_HELP = (
+    "a .pt2, an .onnx, an .mlir, a Paddle .pdmodel or .json, a folder that holds one model, "
+    "or the name of a Hugging Face checkpoint"
+)
+
+
+def _dimension(text: str) -> tuple[str, int | str]:
+    key, _, value = text.rpartition("=")
+    if not key or not value:
+        raise argparse.ArgumentTypeError(f"{text!r} is not of the form input:0=batch or sequence=128")
+    return key, int(value) if value.isdecimal() else value
 
 
 def add_compile_options(parser: argparse.ArgumentParser) -> None:
@@ -32,6 +42,15 @@ def add_compile_options(parser: argparse.ArgumentParser) -> None:
         type=str,
         help=f"a CPU level ({', '.join(TARGETS)}, portable) or a GPU architecture such as sm_80 "
         "(default: this machine's)",
+    )
+    group.add_argument(
+        "--set-dim",
+        dest="dims",
+        type=_dimension,
+        action="append",
+        default=[],
+        metavar="DIM=VALUE",
+        help="make a dimension symbolic (input:0=batch) or fixed (sequence=128); may be repeated",
     )
     group.add_argument(
         "--no-precompute-scales",
@@ -53,6 +72,7 @@ def compile_options(arguments: argparse.Namespace) -> dict[str, Any]:
     """The keywords that decide what code is generated."""
     return {
         "backend": arguments.backend or "cpu",
+        "dims": dict(arguments.dims),
         "target": arguments.target,
         "threads": arguments.threads,
         "precompute_scales": arguments.precompute_scales,
@@ -67,8 +87,9 @@ def compile_model(arguments: argparse.Namespace, examples: Arrays, progress: Pro
 def open_flat(arguments: argparse.Namespace, examples: Arrays) -> Compiled:
     """Load or compile `arguments.model`, so that it takes flat inputs and returns a tuple."""
     if not archive.is_archive(arguments.model):
+        examples = ([], {}) if arguments.dims else examples
         compiled = compile_model(arguments, examples, Progress(arguments.quiet))
-    elif arguments.backend or arguments.target or not arguments.precompute_scales:
+    elif arguments.backend or arguments.target or arguments.dims or not arguments.precompute_scales:
         raise UsageError(f"{arguments.model} is compiled already, so options for compiling cannot change it.")
     else:
         compiled = quantir.load(arguments.model)
@@ -90,8 +111,8 @@ def describe(path: Path, program: Program, signature: Signature) -> dict[str, An
         "code_bytes": len(program.code),
         "weight_bytes": program.weights.size,
         "kernels": len(program.kernels),
-        "inputs": tensors(signature.inputs),
-        "outputs": tensors(signature.outputs),
+        "inputs": tensors(signature.given),
+        "outputs": tensors(signature.returned),
         "ranges": signature.ranges,
         "contractions": [dataclasses.asdict(contraction) for contraction in program.contractions],
     }

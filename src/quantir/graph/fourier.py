@@ -285,8 +285,9 @@ def _bluestein_at_run_time(g: Builder, z: Complex) -> Complex:
     n, dtype = z.real.shape[1], z.real.dtype
 
     def roots(powers: Value, order: Extent) -> Complex:
-        angles = cast(g, powers % order, np.float64) * (-2 * np.pi) / order
-        return Complex(g.map("cos", angles), g.map("sin", angles)).map(lambda x: cast(g, x, dtype))
+        nearest = (powers + order // 2) % order - order // 2  # A small angle is rounded less.
+        angles = cast(g, nearest, dtype) / order * (-2 * np.pi)
+        return Complex(g.map("cos", angles), g.map("sin", angles))
 
     # The circle has `2 * half` points, where `half` is the least power of two that is at least n.
     powers_of_two = g.constant(2 ** np.arange(41))

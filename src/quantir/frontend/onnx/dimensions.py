@@ -24,8 +24,9 @@ from quantir.frontend.dimensions import Dims, resolve, with_fixed_sizes
 from quantir.frontend.imported import Imported
 from quantir.frontend.onnx import ops
 from quantir.frontend.onnx.importer import import_with
+from quantir.frontend.onnx.inputs import UNKNOWN
 from quantir.frontend.onnx.model import ModelSource, as_text, graph_inputs, read_model
-from quantir.frontend.onnx.walker import UNKNOWN, translate_model
+from quantir.frontend.onnx.walker import translate_model
 from quantir.graph.sizes import Emitter, Origin, Relation
 from quantir.runtime.signature import Dim
 from quantir.shape_library import show

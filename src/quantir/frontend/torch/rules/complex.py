@@ -137,14 +137,12 @@ _DATA = ("self", "a", "other", "tensors", "weight", "src", "source", "values", "
 """The names of the arguments that hold elements, as opposed to positions, masks and sizes."""
 
 
-@on_complex(
-    "view reshape _unsafe_view _reshape_alias flatten unflatten unsqueeze squeeze permute transpose t"
-)
+@on_complex("reshape _unsafe_view _reshape_alias flatten unflatten unsqueeze squeeze permute transpose t")
 @on_complex(
     "expand repeat slice select narrow split_with_sizes unsafe_split_with_sizes unbind cat stack copy"
 )
 @on_complex("constant_pad_nd pad flip roll slice_scatter select_scatter diagonal diagonal_scatter tril triu")
-@on_complex("as_strided as_strided_copy as_strided_scatter unfold unfold_backward repeat_interleave")
+@on_complex("as_strided as_strided_copy as_strided_scatter unfold repeat_interleave")
 @on_complex(
     "embedding index_select gather index _unsafe_index index_put _unsafe_index_put index_copy index_fill"
 )
@@ -178,6 +176,17 @@ def each_part(op: OpOverload, t: Tracer, *arguments: Any) -> Any:
         return call(0) | call(1) if dtype == torch.bool else call(0)
     real, imag = call(0), call(1)
     return t.complex(real, imag) if isinstance(real, Tensor) else list(map(t.complex, real, imag))
+
+
+@on_complex("view")
+def view(op: OpOverload, t: Tracer, x: Tensor, target: Any) -> Any:
+    """As another dtype, a complex tensor shows its parts in turn along the last axis."""
+    if not isinstance(target, torch.dtype):
+        return each_part(op, t, x, target)
+    if target == x.dtype:
+        return x
+    flat = (torch.view_as_real(x).flatten(-2) if x.is_complex() else x).view(target.to_real())
+    return torch.view_as_complex(flat.unflatten(-1, (-1, 2))) if target.is_complex else flat
 
 
 @on_complex("ones ones_like new_ones eye")
