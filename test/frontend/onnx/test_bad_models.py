@@ -261,7 +261,7 @@ def test_sizes_that_square_themselves_do_not_explode():
     assert quantir.infer_shapes(model)["s200"].shape == (1,)
 
 
-@pytest.mark.parametrize("opset", [6, 1000])
+@pytest.mark.parametrize("opset", [0, 1000])
 def test_an_opset_out_of_range_is_refused(opset):
     with pytest.raises(UnsupportedError, match=f"opset {opset}"):
         import_onnx(make_model([node("Relu", ["x"], ["y"])], X, opset=opset))

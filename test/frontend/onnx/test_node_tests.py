@@ -1,11 +1,14 @@
 """A sample of the onnx package's own tests. `python -m e2e_tests -c onnx-node` runs them all."""
 
 import re
+from pathlib import Path
 
+import onnx
 import pytest
 
 from e2e_tests.configs import CONFIGS
 from e2e_tests.execute import execute
+from e2e_tests.outside.onnx_node.coverage import is_counted
 from e2e_tests.outside.onnx_node.node_tests import node_case, node_tests
 
 CONFIG = CONFIGS["onnx-node"]
@@ -73,3 +76,13 @@ def test_sizes_that_arrive_as_inputs(name):
 
 def test_expected_failures_name_real_tests():
     assert set(CONFIG.xfails()) <= set(node_tests())
+
+
+def test_the_published_figure_is_current():
+    counted = list(filter(is_counted, node_tests()))
+    passing = set(counted) - set(CONFIG.xfails())
+    page = " ".join((Path(__file__).parents[3] / "docs" / "onnx.md").read_text().split())
+    if f"onnx {onnx.__version__.rpartition('.')[0]}," not in page:
+        pytest.skip("the figure is for another version of onnx")
+    assert f"Of the {len(counted):,} whose" in page
+    assert f"{len(passing):,} pass ({len(passing) / len(counted):.1%})" in page

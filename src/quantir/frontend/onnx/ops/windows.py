@@ -87,8 +87,13 @@ def _max_pool(g: OnnxBuilder, call: Call) -> list[Value]:
 
 
 def average_pool_operator(g: OnnxBuilder, call: Call, whole_windows: bool = False) -> Value:
-    """With `whole_windows`, `count_include_pad` also counts the padding that `ceil_mode` adds."""
+    """With `whole_windows`, `count_include_pad` also counts the padding that `ceil_mode` adds.
+
+    The text leaves that open. PyTorch and ONNX Runtime do not count it. The standard's own test of a
+    dilated window, which PyTorch lacks, does.
+    """
     given, padded = pool_axes(g, call)
+    whole_windows |= any(axis.dilation != 1 for axis in given)
     with_padding = call.get("count_include_pad", 0)
     given = padded if with_padding and whole_windows else given
     return average_pool(g, call[0], padded, window_sizes(g, given, padded, with_padding))
