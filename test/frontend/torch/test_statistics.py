@@ -1,9 +1,10 @@
-"""Histograms, quantiles, segments and fractional pooling, in the cases that OpInfo's samples leave out."""
+"""Histograms, quantiles, segments and losses, in the cases that OpInfo's samples leave out."""
 
 import math
 
 import pytest
 import torch
+import torch.nn.functional as F
 from torch.export import Dim
 
 import quantir
@@ -64,3 +65,19 @@ def test_fractional_pooling_of_volumes_with_ties_and_nan():
     x = randn(2, 2, 7, 5, 9).round()
     x[0, 0, :2, -2] = math.nan
     assert_like_eager(function, x, randn(2, 2, 3).sigmoid())
+
+
+@pytest.mark.slow
+def test_ctc_loss_with_repeated_empty_and_impossible_targets():
+    def function(x, targets, joined, frames, lengths):
+        return {
+            "padded": F.ctc_loss(x, targets, frames, lengths, reduction="none"),
+            "joined": F.ctc_loss(x, joined - 1, frames, lengths, blank=4, zero_infinity=True),
+            "single": F.ctc_loss(x[:, 0], targets[0], frames[0], lengths[0], reduction="none"),
+            "numbers": F.ctc_loss(x, targets, (9, 8, 7, 9), (1, 2, 0, 3), reduction="sum"),
+        }
+
+    targets = torch.tensor([[1, 1, 3, 2], [4, 2, -1, -1], [0, 0, 0, 0], [2, 2, 2, 0]])
+    frames, lengths = torch.tensor([[9, 6, 4, 3], [4, 2, 0, 3]])
+    inputs = randn(9, 4, 5).log_softmax(-1), targets, targets[targets > 0], frames, lengths
+    assert_like_eager(function, *inputs, rtol=1e-5)

@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from quantir.errors import UnsupportedError
-from quantir.frontend.torch.rules.checks import require
 from quantir.frontend.torch.rules.table import Rules
 from quantir.frontend.torch.tracer import Tracer
 from quantir.graph import Builder, Value
@@ -45,5 +44,5 @@ def grouped_matmul(
     if ends is None:
         return x @ weights
     counts = ends.long().diff(prepend=torch.zeros(1, dtype=torch.int64))
-    require(t, (counts >= 0) & (ends <= x.shape[0]), "its offsets must ascend, and lie within the rows")
+    t.require((counts >= 0) & (ends <= x.shape[0]), "its offsets must ascend, and lie within the rows")
     return t.build((x.shape[0], weights.shape[2]), _by_groups, x, weights, ends - counts, counts)

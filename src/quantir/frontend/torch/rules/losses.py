@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
+import torch.nn.modules.linear_cross_entropy  # It registers its ops.
 from torch import Tensor
 
 from quantir.frontend.torch.dtypes import compute_dtype

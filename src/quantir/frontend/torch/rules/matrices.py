@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 from quantir.errors import UnsupportedError
-from quantir.frontend.torch.rules.checks import require
 from quantir.frontend.torch.rules.table import Rules
 from quantir.frontend.torch.symbols import Size, same_shape
 from quantir.frontend.torch.tracer import Tracer
@@ -117,7 +116,7 @@ def cholesky_solve(t: Tracer, b: Tensor, factor: Tensor, upper: bool) -> Tensor:
 
 @rules("aten.cholesky_inverse")
 def cholesky_inverse(t: Tracer, factor: Tensor, upper: bool) -> Tensor:
-    require(t, _diagonal(factor) != 0, "cholesky_inverse: the matrix is singular")
+    t.require(_diagonal(factor) != 0, "cholesky_inverse: the matrix is singular")
     return cholesky_solve(t, identity(*factor.shape[-2:]), factor, upper)
 
 

@@ -12,7 +12,6 @@ import torch
 from torch import Tensor
 
 from quantir.errors import UnsupportedError
-from quantir.frontend.torch.rules.checks import require
 from quantir.frontend.torch.rules.matrices import identity
 from quantir.frontend.torch.rules.table import Rules
 from quantir.frontend.torch.symbols import same
@@ -98,7 +97,7 @@ def _rotated(t: Tracer, a: Tensor, gives_rotation: bool) -> tuple[Tensor, Tensor
 
     There may be more of them than `a` has, and the others are 0.
     """
-    require(t, a.isfinite(), "the matrix holds a value that is not finite")
+    t.require(a.isfinite(), "the matrix holds a value that is not finite")
     count, length = a.shape[-2:]
     scale = a.double().abs().amax((-2, -1), keepdim=True).clamp(min=torch.finfo(torch.float64).tiny)
     parts = [a / scale, *([identity(count, count).expand(*a.shape[:-1], -1)] if gives_rotation else [])]

@@ -10,7 +10,6 @@ import torch
 from torch import Tensor
 
 from quantir.frontend.torch.dtypes import compute_dtype
-from quantir.frontend.torch.rules.checks import require
 from quantir.frontend.torch.rules.table import Rules
 from quantir.frontend.torch.symbols import Size, same
 from quantir.frontend.torch.tracer import Tracer
@@ -27,7 +26,7 @@ def _outer_edges(t: Tracer, x: Tensor, given: Sequence[Any] | None, margin: floa
         low, high = (torch.scalar_tensor(end, dtype=torch.float64) for end in given or (0, 1))
     else:
         low, high = x.amin().double(), x.amax().double()
-    require(t, low.isfinite() & high.isfinite() & (low <= high), "the histogram's range is not finite")
+    t.require(low.isfinite() & high.isfinite() & (low <= high), "the histogram's range is not finite")
     extra = (low == high).double() * margin
     return (low - extra).to(x.dtype), (high + extra).to(x.dtype)
 
@@ -97,7 +96,7 @@ def quantile(
 ) -> Tensor:
     """NaN sorts last. It is the result if there is any, or for `nanquantile` if there is nothing else."""
     q = q if isinstance(q, Tensor) else torch.scalar_tensor(q, dtype=x.dtype)
-    require(t, (q >= 0) & (q <= 1), "a quantile is outside [0, 1]")
+    t.require((q >= 0) & (q <= 1), "a quantile is outside [0, 1]")
     axes = range(x.ndim) if axis is None or not x.ndim else [axis % x.ndim]
     shape = [1 if i in axes else size for i, size in enumerate(x.shape) if keep or i not in axes]
     rows = (x.reshape(-1) if axis is None or not x.ndim else x.movedim(axis, -1)).sort().values
@@ -126,9 +125,9 @@ def segment_reduce(
     if offsets is None:
         offsets = torch.nn.functional.pad(lengths.cumsum(-1), (1, 0))
         if not is_unchecked:
-            require(t, offsets[..., -1] == x.shape[axis], "the lengths do not add up to the axis")
+            t.require(offsets[..., -1] == x.shape[axis], "the lengths do not add up to the axis")
     lengths, trailing = offsets.diff(), [1] * (x.ndim - 1 - axis)
-    require(t, lengths >= 0, "a segment has a negative length")
+    t.require(lengths >= 0, "a segment has a negative length")
     count, positions = lengths.shape[-1], torch.arange(x.shape[axis]).expand(x.shape[: axis + 1])
     segments = torch.searchsorted(offsets.long(), positions, right=True)
     segments = segments.reshape((*segments.shape, *trailing)).expand(x.shape)
