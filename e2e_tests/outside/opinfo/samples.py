@@ -2,27 +2,39 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import random
 import warnings
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.testing._internal.common_utils import set_rng_seed
 from torch.utils import _pytree as pytree
-from torch.utils._python_dispatch import TorchDispatchMode
 
 import quantir
-from e2e_tests.compare import compare
+from e2e_tests.compare import compare, to_numpy
 from e2e_tests.configs import Executable
 from e2e_tests.configs.native import compile_for_cpu
 from e2e_tests.framework import Allowance, Example, SuiteError
+from e2e_tests.outside.opinfo.draws import DRAWS, Draws, Reseeding, compare_distributions
 
-_ROUND_EVERY_STEP = ("grid_sampler_2d", "nn.functional.grid_sample", "nn.functional.nll_loss")
+_ROUND_EVERY_STEP = (
+    "grid_sampler_2d",
+    "grid_sampler_3d",
+    "matrix_exp",
+    "nn.functional.grid_sample",
+    "nn.functional.nll_loss",
+)
 """Their half-precision kernels lose most of their bits on the way, so float32 is the reference."""
+
+_RANDOM_SAMPLES = 3
+"""The most samples of a case whose results are random, in addition to its others."""
+
+Results = list[list[Tensor]]
 
 
 @dataclass(frozen=True)
@@ -32,10 +44,14 @@ class Sample:
     op: Any
     arguments: tuple[Any, Any]
     compared: slice
+    is_random: bool = False
+    writes_inputs: bool = False
 
     @property
     def tensors(self) -> list[Tensor]:
-        return [leaf.to_dense() for leaf in pytree.tree_leaves(self.arguments) if isinstance(leaf, Tensor)]
+        """Copies, since samples share tensors that some write to. A view with an offset stays one."""
+        dense = [leaf.to_dense() for leaf in pytree.tree_leaves(self.arguments) if isinstance(leaf, Tensor)]
+        return [x.clone() if x.is_contiguous() and not x.storage_offset() else x for x in dense]
 
     def __call__(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         given = iter(tensors)
@@ -57,35 +73,48 @@ class Sample:
 
 
 class Samples(torch.nn.Module):
+    """What is compared is each sample's results, and then its inputs if it writes to them.
+
+    Those of a random sample are compared by distribution, and count as zeros after that.
+    """
+
     def __init__(self, samples: Sequence[Sample], allowance: Allowance) -> None:
         super().__init__()
         self.samples, self.allowance = samples, allowance
 
-    def forward(self, *inputs: Sequence[Tensor]) -> list[list[Tensor]]:
+    def forward(self, *inputs: Sequence[Tensor]) -> Results:
         return [sample(tensors) for sample, tensors in zip(self.samples, inputs, strict=True)]
 
     def example(self) -> Example:
         inputs = tuple(sample.tensors for sample in self.samples)
-        return Example(self, inputs, reference=self.reference)
+        return Example(self, inputs, reference=self.reference, options={"seed": 0})
 
-    def reference(self, *inputs: Sequence[Tensor]) -> list[list[Tensor]]:
+    def reference(self, *inputs: Sequence[Tensor]) -> Results:
         dtype = inputs[0][0].dtype if self.samples[0].op.name in _ROUND_EVERY_STEP else None
         if dtype not in (torch.float16, torch.bfloat16):
-            return self(*inputs)
+            return self._without_draws(self._observe(self, inputs))
         wide = pytree.tree_map(lambda x: x.float() if x.dtype == dtype else x, inputs)
         return pytree.tree_map(lambda x: x.to(dtype), self(*wide))
 
+    def results_of(self, compiled: Callable[..., Results], *inputs: Sequence[Tensor]) -> Results:
+        drawing = [index for index, sample in enumerate(self.samples) if sample.is_random]
+        ours = [self._observe(compiled, inputs) for _ in range(DRAWS if drawing else 1)]
+        for index in drawing:
+            alone = Samples([self.samples[index]], self.allowance)
+            with Reseeding():
+                theirs = [alone._observe(alone, [inputs[index]])[0] for _ in range(DRAWS)]
+            compare_distributions([each[index] for each in ours], theirs, self.allowance)
+        return self._without_draws(ours[0])
 
-class _Draws(TorchDispatchMode):
-    """Notices an op that draws random numbers, even if its caller restores the generator afterwards."""
+    def _observe(self, call: Callable[..., Results], inputs: Sequence[Sequence[Tensor]]) -> Results:
+        pairs = zip(self.samples, inputs, strict=True)
+        copies = [[x.clone() for x in tensors] if sample.writes_inputs else [] for sample, tensors in pairs]
+        results = call(*(copy or tensors for copy, tensors in zip(copies, inputs, strict=True)))
+        return [[*each, *copy] for each, copy in zip(results, copies, strict=True)]
 
-    seen = False
-
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        before = torch.get_rng_state()
-        result = op(*args, **(kwargs or {}))
-        self.seen |= not torch.equal(before, torch.get_rng_state())
-        return result
+    def _without_draws(self, results: Results) -> Results:
+        pairs = zip(self.samples, results, strict=True)
+        return [list(map(torch.zeros_like, each)) if sample.is_random else each for sample, each in pairs]
 
 
 def _specified_results(op: Any, sample: Any) -> slice:
@@ -97,47 +126,56 @@ def _specified_results(op: Any, sample: Any) -> slice:
     return slice(1 if is_open else None)
 
 
-def _is_random(sample: Sample) -> bool | None:
-    """None if eager mode rejects the sample."""
+def _tried(sample: Sample) -> Sample | None:
+    """The sample with what a call in eager mode shows about it, or None if that rejects it."""
+    copies = [tensor.clone() for tensor in sample.tensors]
     try:
-        with _Draws() as draws:
-            sample([tensor.clone() for tensor in sample.tensors])
+        with Draws() as draws:
+            sample(copies)
     except Exception:
         return None
-    return draws.seen
+    pairs = zip(copies, sample.tensors, strict=True)
+    writes = any(to_numpy(after).tobytes() != to_numpy(before).tobytes() for after, before in pairs)
+    return replace(sample, is_random=draws.seen, writes_inputs=writes)
+
+
+def _spread(listed: list[Sample], count: int, chance: random.Random, is_random: bool) -> Iterator[Sample]:
+    """A sample from each of `count` stretches of the list."""
+    for stretch in range(count):
+        among = listed[stretch * len(listed) // count : (stretch + 1) * len(listed) // count]
+        chance.shuffle(among)
+        yield from itertools.islice((s for s in map(_tried, among) if s and s.is_random == is_random), 1)
 
 
 def draw_samples(op: Any, dtype: torch.dtype, count: int) -> list[Sample]:
-    """`count` of the op's samples, one from each of as many stretches of its list.
-
-    A sample is passed over if eager mode rejects it. So is a random one, unless the op has no others.
-    """
+    """Up to `count` of the op's samples that eager mode accepts, and a few more whose results are random."""
     set_rng_seed(0)
     with warnings.catch_warnings(action="ignore"):
         listed = [
             Sample(op, ((each.input, *each.args), each.kwargs), _specified_results(op, each))
             for each in op.sample_inputs_func(op, "cpu", dtype, requires_grad=False)
         ]
-        chance, drawn = random.Random(f"{op.full_name} {dtype}"), []
-        for stretch in range(count):
-            among = listed[stretch * len(listed) // count : (stretch + 1) * len(listed) // count]
-            chance.shuffle(among)
-            drawn += itertools.islice((sample for sample in among if _is_random(sample) is False), 1)
-        drawn = drawn or list(itertools.islice(filter(_is_random, listed), 1))
+        chance = random.Random(f"{op.full_name} {dtype}")
+        drawn = [*_spread(listed, count, chance, False), *_spread(listed, _RANDOM_SAMPLES, chance, True)]
     if not drawn:
         raise SuiteError(f"eager mode rejects every sample of {op.full_name} in {dtype}")
     return drawn
 
 
+def _compile(example: Example) -> Executable:
+    executable = compile_for_cpu(example)
+    return replace(executable, call=functools.partial(example.model.results_of, executable.call))
+
+
 def compile_samples(example: Example) -> Executable:
     """If the model is refused, each sample is tried alone, and must be refused too or be right."""
     try:
-        return compile_for_cpu(example)
+        return _compile(example)
     except quantir.UnsupportedError:
         for sample in example.model.samples:
             alone = Samples([sample], example.model.allowance).example()
             try:
-                call = compile_for_cpu(alone).call
+                call = _compile(alone).call
             except quantir.UnsupportedError:
                 continue
             assert call is not None
