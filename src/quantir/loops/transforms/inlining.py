@@ -2,7 +2,7 @@
 
 A stage is inlined if it is cheap, or if it is read in one place and no element of it would be computed twice.
 Stages are visited from last to first, so that each decision knows where the stage's readers ended up. Stages
-that nothing reads are dropped. A routine takes only cheap stages, since the others are better vectorized.
+that nothing reads are dropped. A routine may be scalar code, so it takes only a few light stages.
 """
 
 from __future__ import annotations
@@ -12,16 +12,23 @@ from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
-from quantir.loops.expr import Expr
+from quantir.loops.expr import Computed, Expr, Fold, Op, Reduce
 from quantir.loops.graph import Compound, Graph, Stage, Stages, Statement, TiledStage
 from quantir.loops.index import Index, Var, extent, substitute
-from quantir.loops.node import Node, find, rewrite
+from quantir.loops.node import Node, find, rewrite, walk
 from quantir.loops.routines import Routine
 from quantir.loops.tensors import Load, Tensor
 from quantir.loops.transforms.accesses import accesses, is_cheap
 
 _LONGEST_CHAIN = 48
 """How many stages deep a fused expression may get. This keeps compile time linear."""
+
+_ROUTINE_CHAIN = 3
+"""The same in a routine, for stages that are not cheap."""
+
+_LIGHT_OPS = tuple(
+    f"arith.{stem}" for stem in ("add", "sub", "mul", "cmp", "select", "and", "or", "xor", "ext")
+)
 
 
 class _Site(NamedTuple):
@@ -84,12 +91,19 @@ def _should_inline(stage: Stage, sites: dict[_Site, int]) -> bool:
         return True
     site, *others = sites
     if isinstance(site.root, Routine):
-        return False
+        return not others and sites[site] < _ROUTINE_CHAIN and _is_light(stage)
     used = frozenset[Var]().union(*(position.vars for position in site.indices))
     broadcast = extent(var for var in site.loops if var not in used).estimate() > 1
     return (
         not others and not broadcast and extent(site.loops).estimate() <= 1.25 * stage.tensor.size.estimate()
     )
+
+
+def _is_light(stage: Stage) -> bool:
+    """Whether even scalar code computes an element of `stage` in about the time of storing and loading it."""
+    ops = [op.name for op in find(Op, stage.expr)]
+    is_indirect = any(isinstance(node, Reduce | Fold | Computed) for node in walk(stage.expr))
+    return not is_indirect and len(ops) <= 2 and all(name.startswith(_LIGHT_OPS) for name in ops)
 
 
 def expand(expr: Expr, inlined: Stages) -> Expr:
