@@ -100,6 +100,10 @@ def test_movement_reductions_and_pools_equal_numpy(dynamic):
             lambda g, x, at: reductions.scan(g, "maximum", x, 1),
             np.maximum.accumulate(x, 1),
         ),
+        "arg_scan": (
+            lambda g, x, at: movement.take_along(g, x, ordering.arg_scan(g, "minimum", x, 1), 1),
+            np.minimum.accumulate(x, 1),
+        ),
         "top_k": (lambda g, x, at: ordering.top_k(g, x, 1, 2, False), x.argsort(1, stable=True)[:, :2]),
         "rank": (lambda g, x, at: ordering.position_at_rank(g, x, 1, 3), x.argsort(1, stable=True)[:, 3:4]),
         "search": (

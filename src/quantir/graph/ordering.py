@@ -1,4 +1,4 @@
-"""Ops that need only a part of an order, or that look values up in one."""
+"""Ops that need only a part of an order, such as the largest elements, or that look values up in one."""
 
 from __future__ import annotations
 
@@ -8,15 +8,16 @@ from typing import Any
 import numpy as np
 
 from quantir.arithmetic import Array
+from quantir.arithmetic.functions import with_sign
 from quantir.errors import ShapeError
 from quantir.graph.builder import Builder
-from quantir.graph.casts import widened
+from quantir.graph.casts import cast, widened
 from quantir.graph.composites import Composite
 from quantir.graph.elementwise import common_dtype, operand_of
 from quantir.graph.movement import along, extend, narrow, take, take_along
 from quantir.graph.numerics import is_nan
 from quantir.graph.op import Op, Type, Value
-from quantir.graph.reductions import Argsort, argsort
+from quantir.graph.reductions import Argsort, argsort, scan
 from quantir.graph.views import check_axes
 from quantir.shape_library import compatible, show
 from quantir.shape_library.symbolic import Extent, maximum
@@ -75,6 +76,31 @@ class PartialArgsort(Composite):
 
 
 @dataclass(frozen=True)
+class ArgScan(Composite):
+    """The int64 position of the running `maximum` or `minimum` along `axis`: its last, or the last NaN's."""
+
+    function: str
+    axis: int
+    unsigned: bool = False
+
+    name = "arg_scan"
+    outlined = True
+    axis_fields = ("axis",)
+
+    def infer(self, input: Value) -> Type:
+        if self.function not in ("maximum", "minimum"):
+            raise ShapeError(f"its function is {self.function!r}, but must be maximum or minimum")
+        check_axes([self.axis], input)
+        return input.shape, np.dtype(np.int64)
+
+    def expand(self, g: Builder, *operands: Value) -> Value:
+        x = widened(g, operands[0])
+        x = cast(g, x, with_sign(x.dtype, self.unsigned))
+        is_best = x.equals(scan(g, self.function, x, self.axis))
+        return latest_marked(g, is_best | is_nan(g, x) if x.is_float else is_best, self.axis)
+
+
+@dataclass(frozen=True)
 class SearchSorted(Op):
     """For each of `values`, the int64 place at which bisection would insert it in its row of `sequence`.
 
@@ -122,6 +148,16 @@ def _partial_argsort(
     shape = tuple(count if i == axis else size for i, size in enumerate(x.shape))
     op = PartialArgsort(shape, axis, descending, x.is_unsigned)
     return g.apply(op, widened(g, x), g.holding(count), *first)
+
+
+def arg_scan(g: Builder, function: str, x: Value, axis: int) -> Value:
+    return g.apply(ArgScan(function, axis, x.is_unsigned), widened(g, x))
+
+
+def latest_marked(g: Builder, marks: Value, axis: int) -> Value:
+    """At each position along `axis`, the last one so far that is true, or 0."""
+    positions = along(g, g.iota(marks.shape[axis]), axis, marks.rank)
+    return scan(g, "maximum", g.where(marks, positions, 0), axis)
 
 
 def search_sorted(g: Builder, sequence: Value, values: Value, right: bool) -> Value:

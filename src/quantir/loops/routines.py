@@ -54,9 +54,13 @@ class If(Conditional):
 
 @dataclass(frozen=True)
 class Routine(Rows):
-    """`cost` is about how many machine instructions one row takes."""
+    """`cost` is about how many machine instructions one row takes.
+
+    `column` is a loop of every nest, along which the work could be shared out as it is by rows.
+    """
 
     cost: Index
+    column: Var | None = None
 
     def map(self, change: Callable[[Expr], Expr]) -> Routine:
         """This routine with each of its expressions changed."""

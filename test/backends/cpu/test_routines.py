@@ -7,6 +7,7 @@ from torch.export import Dim
 from torch.nn import functional as F
 
 import quantir
+from quantir.api.lowering import emit
 from test.frontend.torch.eager import assert_like_eager, compiled_from, module_of
 
 LENGTHS = (2, 16, 17, 33, 64, 65, 140, 141, 513, 2049, 5000)
@@ -43,7 +44,7 @@ def slow(*values):
 
 
 @pytest.mark.parametrize(
-    "dtype", [torch.float32, torch.int64, *slow(torch.float64, torch.bfloat16, torch.uint8, torch.int16)]
+    "dtype", [torch.float32, *slow(torch.int64, torch.float64, torch.bfloat16, torch.uint8, torch.int16)]
 )
 def test_every_rank_is_that_of_a_stable_sort(dtype):
     def ranks(x):
@@ -80,7 +81,7 @@ def test_order_statistics_and_searches():
     assert_like_eager(statistics, rows_of(300, torch.float32), rows_of(300, torch.int64))
 
 
-@pytest.mark.parametrize("axis", [0, 1])
+@pytest.mark.parametrize("axis", [1, *slow(0)])
 def test_scans_of_any_size(axis):
     def scans(x, ids):
         small = x.clamp(-9, 9)
@@ -116,6 +117,15 @@ def test_scatters_keep_the_order_of_updates_that_meet():
     assert_like_eager(scatters, x, at, rows, updates)
 
 
+def test_threads_share_the_columns_of_a_scatter_along_the_first_axis():
+    generator = torch.Generator().manual_seed(0)
+    x, updates = torch.randn(2, 200, 96, generator=generator)
+    inputs = x, torch.randint(9, (200, 96), generator=generator), updates
+    module = module_of(lambda x, at, updates: x.scatter_add(0, at, updates))
+    assert "parallel i0 < 3 by 1" in emit(module, inputs, form="loops", threads=4)
+    assert_same(compiled_from(module, *inputs, threads=4)(*inputs), module(*inputs))
+
+
 def bags(ids, table, offsets):
     weights, options = table[ids.clamp(0, 5), 0], [{"mode": mode} for mode in ("sum", "mean", "max")]
     options += [{"mode": "sum", "per_sample_weights": weights}, {"mode": "mean", "padding_idx": 3}]
@@ -137,5 +147,5 @@ def test_linalg_keeps_the_name_of_a_sort_and_compiles_to_its_routine():
     x = rows_of(100, torch.float32)
     module = quantir.lower(module_of(lambda x: x.argsort(stable=True)), (x,))
     assert 'name = "argsort"' in str(module)
-    assert "while" in quantir.api.lowering.emit(module, form="loops")
+    assert "while" in emit(module, form="loops")
     np.testing.assert_array_equal(quantir.compile(module, cache=False)(x.numpy())[0], x.argsort(stable=True))

@@ -107,20 +107,13 @@ def scan(op: OpOverload, t: Tracer, x: Tensor, axis: int, dtype: torch.dtype | N
     return t.build(x.shape, reductions.scan, function, wide, axis % x.ndim).to(x.dtype) if x.ndim else x
 
 
-def _latest_position(t: Tracer, marks: Tensor, axis: int) -> Tensor:
-    """At each position along `axis`, the last one so far that is marked, or 0."""
-    positions = torch.arange(marks.shape[axis]).reshape(marks.shape[axis], *[1] * (marks.ndim - 1 - axis))
-    return t.build(marks.shape, reductions.scan, "maximum", torch.where(marks, positions, 0), axis)
-
-
 @rules.each("cummax cummin")
 def running_extreme(op: OpOverload, t: Tracer, x: Tensor, axis: int) -> tuple[Tensor, ...]:
     """With the last position that holds it, or the last NaN."""
     if not x.ndim:
         return x, torch.zeros((), dtype=torch.int64)
     function, axis = "maximum" if op is aten.cummax.default else "minimum", axis % x.ndim
-    best = t.build(x.shape, reductions.scan, function, x, axis)
-    return best, _latest_position(t, (x == best) | x.isnan(), axis)
+    return tuple(t.build(x.shape, each, function, x, axis) for each in (reductions.scan, ordering.arg_scan))
 
 
 @rules("aten.logcumsumexp")
@@ -192,5 +185,7 @@ def mode(t: Tracer, x: Tensor, axis: int, keep: bool) -> tuple[Tensor, ...]:
     axis %= x.ndim
     places = torch.arange(x.shape[axis]).reshape(x.shape[axis], *[1] * (x.ndim - 1 - axis))
     previous = torch.cat([values.narrow(axis, 0, 1), values.narrow(axis, 0, x.shape[axis] - 1)], axis)
-    last = (places - _latest_position(t, values != previous, axis)).argmax(axis, keepdim=True)
+    last = (places - t.build(x.shape, ordering.latest_marked, values != previous, axis)).argmax(
+        axis, keepdim=True
+    )
     return _without([values.gather(axis, last), positions.gather(axis, last)], axis, keep)

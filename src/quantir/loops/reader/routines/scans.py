@@ -6,6 +6,7 @@ import math
 from collections.abc import Callable
 from functools import partial
 
+from quantir.graph.ordering import ArgScan
 from quantir.graph.reductions import Scan
 from quantir.graph.selection import NonZero
 from quantir.loops.combiners import identity
@@ -23,7 +24,7 @@ from quantir.loops.expr import (
     least,
     select,
 )
-from quantir.loops.index import ONE, Index, delinearize, index, product
+from quantir.loops.index import ONE, ZERO, Index, delinearize, index, product
 from quantir.loops.reader.routines.writer import as_index, below, counted, routine
 from quantir.loops.reader.state import Reader
 from quantir.loops.tensors import Load, Tensor
@@ -79,6 +80,31 @@ def _scan(reader: Reader, op: Scan, x: Tensor) -> Tensor:
     return result
 
 
+def _arg_scan(reader: Reader, op: ArgScan, x: Tensor) -> Tensor:
+    result, others = Tensor(x.shape, I64, reader.node), [*x.shape[: op.axis], *x.shape[op.axis + 1 :]]
+    kind = "o" if is_float(x.dtype) else "u" if op.unsigned or x.dtype == BOOL else "s"
+    relation = "ge" if op.function == "maximum" else "le"
+    with routine(reader, product(others), x.shape[op.axis] * 8) as r:
+        row = delinearize(r.row, others)
+        best, position = r.let(const(0, x.dtype)), r.counter(0)
+
+        def at(tensor: Tensor, i: Index) -> Load:
+            return tensor[[*row[: op.axis], i, *row[op.axis :]]]
+
+        with r.when(below(0, x.shape[op.axis])):
+            r.store(best, at(x, ZERO))
+        with r.loop(x.shape[op.axis]) as i:
+            value = r.let(at(x, i))
+            wins = may_win = value.compare(kind + relation, best)
+            if is_float(x.dtype):  # The second test is seldom reached.
+                may_win, wins = value.compare("u" + relation, best), wins | value.compare("uno", value)
+            with r.when(may_win), r.when(wins):
+                r.store(best, value)
+                r.store(position, i)
+            r.store(at(result, i), position)
+    return result
+
+
 def _nonzero(reader: Reader, op: NonZero, mask: Tensor, count: Tensor) -> Tensor:
     """Count each block of the mask. The running total then tells each block where to write."""
     size, blocks = mask.size, mask.size.ceil_div(_BLOCK)
@@ -102,4 +128,4 @@ def _nonzero(reader: Reader, op: NonZero, mask: Tensor, count: Tensor) -> Tensor
     return result
 
 
-ROUTINES = {NonZero: _nonzero, Scan: _scan}
+ROUTINES = {ArgScan: _arg_scan, NonZero: _nonzero, Scan: _scan}

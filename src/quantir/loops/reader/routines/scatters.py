@@ -39,6 +39,9 @@ def scatter(reader: Reader, initial: Tensor, loops: Sequence[Var], place: Load, 
     rows = len([*takewhile(is_row, range(min(len(loops), len(result.shape))))])
     inner = [*takewhile(lambda var: var.size is ONE or var in owned.values(), loops[rows:][::-1])][::-1]
     row, axes = Var(extent(loops[:rows])), [Var(size) for size in result.shape[rows:]]
+    column = owned.get(len(result.shape) - 1)
+    if column is not None and column in inner and axes and column.size is axes[-1].size:
+        axes[-1] = column
     values, everywhere = unflatten(row, loops[:rows]), [*loops[:rows], *axes]
     checked = _checked(reader, place, owned, extent(loops))
     unchecked = guard(in_bounds(result, place.indices), place, out_of_range(reader, result))
@@ -48,7 +51,9 @@ def scatter(reader: Reader, initial: Tensor, loops: Sequence[Var], place: Load, 
         updates = For((updates,), var)
     copy = Nest((), result[everywhere], initial[everywhere]).over(axes, values)
     cost = extent(loops[rows:]) * _UPDATE_COST + product(result.shape[rows:]) // 4
-    reader.statements.append(Routine(reader.node, row, (copy, updates), (), cost))
+    reader.statements.append(
+        Routine(reader.node, row, (copy, updates), (), cost, column if column in axes else None)
+    )
 
 
 def _checked(reader: Reader, place: Load, owned: dict[int, Var], count: Index) -> Load:
