@@ -7,7 +7,7 @@ from torch.nn import functional as F
 
 import quantir
 from e2e_tests.onnx_builders import f32, i64, runtime
-from test.backends.gpu.test_vulkan import assert_like_eager
+from test.backends.gpu.test_vulkan import assert_like_eager, on_vulkan
 from test.frontend.onnx.test_selection import detections, suppression
 
 pytestmark = [pytest.mark.usefixtures("vulkan"), pytest.mark.slow]
@@ -18,7 +18,7 @@ pytestmark = [pytest.mark.usefixtures("vulkan"), pytest.mark.slow]
     "function",
     [
         lambda x: (*x.topk(3), *x.median(1)),
-        lambda x: (*x.cummax(1), x.logcumsumexp(0)),
+        lambda x: (*x.cummax(1), *x.cummin(0)),
         lambda x: (torch.searchsorted(x.abs().cumsum(1), x * 9), torch.isin(x, x[0])),
     ],
 )
@@ -26,6 +26,11 @@ def test_ranks_scans_and_searches(function, dynamic):
     assert_like_eager(
         function, torch.randn(5, 40, generator=torch.Generator().manual_seed(0)), dynamic=dynamic
     )
+
+
+def test_a_running_log_sum_exp():
+    x = torch.randn(5, 40, generator=torch.Generator().manual_seed(0))
+    torch.testing.assert_close(on_vulkan(lambda x: x.logcumsumexp(1), x)(x), x.logcumsumexp(1))
 
 
 def test_embedding_bags():

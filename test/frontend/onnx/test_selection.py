@@ -24,7 +24,7 @@ def suppression(feeds, shapes=None, **attributes):
     return make_model(nodes, feeds, shapes=shapes)
 
 
-@pytest.mark.parametrize(("center", "floor"), [(0, {"floor": f32([0.2])}), (1, {})])
+@pytest.mark.parametrize(("center", "floor"), [(0, {"floor": f32([0.2])}), pytest.param(1, {}, marks=pytest.mark.slow)])
 def test_suppression_of_any_number_of_boxes_with_limits_given_at_run_time(center, floor):
     def feeds(sizes, most, overlap):
         return detections(*sizes) | {"most": i64([most]), "overlap": f32([overlap])} | floor
@@ -67,7 +67,7 @@ def test_compress_takes_a_short_condition():
     assert_like(runtime, use("Compress", Dynamic(x), Dynamic(mask), axis=-1), use("Compress", x, mask))
 
 
-@pytest.mark.parametrize("ordered", [0, 1])
+@pytest.mark.parametrize("ordered", [0, pytest.param(1, marks=pytest.mark.slow)])
 def test_unique_elements_and_rows(ordered):
     x = (randn(40, 9) > 1.3).astype(i64) - 1
     assert_like(
