@@ -9,6 +9,7 @@ from torch import Tensor
 
 from quantir.errors import UnsupportedError
 from quantir.frontend.torch.dtypes import compute_dtype, to_numpy
+from quantir.frontend.torch.rules.random import attention_with_dropout
 from quantir.frontend.torch.rules.table import Rules
 from quantir.frontend.torch.tracer import Tracer
 from quantir.graph import contractions
@@ -95,7 +96,7 @@ def attention(
     """A row with no key to attend to gives zeros, which is read from the mask and not from the scores."""
     dropout, is_causal, scale, grouped = options
     if dropout:
-        raise UnsupportedError("it applies dropout; call `model.eval()`")
+        return attention_with_dropout(query, key, value, mask, *options)
     if mask is not None and t.fill(mask) == (mask.dtype == torch.bool):
         mask = None
     if not isinstance(scale, int | float | None):
