@@ -35,6 +35,9 @@ from quantir.loops.tensors import Load, Tensor
 _TILES_TO_WIDEN_FOR = 4
 """With fewer tiles than this to read a panel, each widens it for itself."""
 
+_FAR_APART = 256
+"""In elements."""
+
 
 def emit_tiled_kernel(emit: Emitter, kernel: TiledKernel, task: Var) -> None:
     lead, blocks = kernel.contractions[0], kernel.blocks
@@ -127,6 +130,13 @@ def _epilogue(emit: Emitter, kernel: TiledKernel, held: dict[Tensor, Tensor], fi
     first_column, row = index(panel) * tile.columns, Var(tile.rows)
     rest = packed.column.size % tile.columns
 
+    place, rows = kernel.epilogue.place, least(packed.row.size - first_row, tile.rows)
+    results = (
+        emit.provide(Tensor((index(tile.rows * tile.columns),), place.dtype))
+        if _is_transposed(kernel)
+        else None
+    )
+
     def run(count: Index) -> None:
         column = Var(count.static or tile.columns)
 
@@ -137,10 +147,11 @@ def _epilogue(emit: Emitter, kernel: TiledKernel, held: dict[Tensor, Tensor], fi
             return None
 
         value = rewrite(kernel.epilogue.expr, from_tile)
-        nest = VectorNest((), kernel.epilogue.place, value, axis=column, count=count)
+        target = results[(index(row) * tile.columns + column,)] if results else place
+        nest = VectorNest((), target, value, axis=column, count=count)
         emit_nest(emit, nest.over([], {packed.row: first_row + row, packed.column: first_column + column}))
 
-    with emit.loop(row, stop=least(packed.row.size - first_row, tile.rows)):
+    with emit.loop(row, stop=rows):
         if rest is ZERO or panel.size.static == 1:
             run(index(tile.columns) if rest is ZERO else rest)
         elif rest.static is None:
@@ -150,3 +161,27 @@ def _epilogue(emit: Emitter, kernel: TiledKernel, held: dict[Tensor, Tensor], fi
                 run(index(tile.columns))
             with emit.when(at_least(panel, panel.size - 1)):
                 run(rest)
+    if results:
+        _store_by_columns(emit, kernel, results, first_row)
+
+
+def _is_transposed(kernel: TiledKernel) -> bool:
+    """Whether the result's columns lie far apart, as a convolution's do in a channels-first output."""
+    lead, (position,) = kernel.contractions[0], kernel.epilogue.place.indices
+    first, second = (substitute(position, {lead.column: column}) for column in (0, 1))
+    pitch = (second - first).estimate(unknown=_FAR_APART)
+    return not (second - first).vars and pitch >= _FAR_APART and lead.row.size.static != 1
+
+
+def _store_by_columns(emit: Emitter, kernel: TiledKernel, results: Tensor, first_row: Index) -> None:
+    """Row by row, each store would go to another cache line, and such lines tend to evict each other."""
+    lead, place = kernel.contractions[0], kernel.epilogue.place
+    width = lead.tile.columns
+    first_column, column = index(lead.rhs.panel) * width, Var(width)
+    rows = [least(lead.row.size - 1 - first_row, row) for row in range(lead.tile.rows)]
+    with emit.loop(column, stop=least(lead.column.size - first_column, width)):
+        ahead = {lead.row: first_row + CACHE_LINE // place.dtype.itemsize, lead.column: first_column + column}
+        emit.build.prefetch(emit.address(substitute(place, ahead)), level=1, write=True)
+        for row in rows:
+            at = {lead.row: first_row + row, lead.column: first_column + column}
+            emit.store(substitute(place, at), results[(row * width + column,)])

@@ -25,6 +25,7 @@ from quantir.loops.evaluate import evaluate, is_evaluable
 from quantir.loops.expr import Expr, Op, Reduce, const, is_const, is_float
 from quantir.loops.graph import Compound, Graph, Stage, Stages, Statement, TiledStage
 from quantir.loops.index import ZERO, Index, Var, extent, flatten, index, substitute, unflatten
+from quantir.loops.node import find
 from quantir.loops.tensors import Constant, Load, Tensor
 from quantir.runtime import program
 from quantir.runtime.targets import Target
@@ -33,7 +34,7 @@ Report = Callable[[program.Contraction], None]
 """Is told how each of the model's own matmuls and convolutions will run."""
 
 _LOOPS = "vector-loops"
-_FEW_ROWS = 96
+_FEW_ROWS, _FEW_COLUMNS = 96, 16
 
 
 def plan_contractions(
@@ -65,11 +66,18 @@ def _sizes(contraction: Contraction) -> list[Index]:
     return [extent(loops) for loops in groups[not contraction.batch :]]
 
 
+def _sums_only_windows(contraction: Contraction) -> bool:
+    positions = [position for load in find(Load, contraction.lhs) for position in load.indices]
+    return all(at.vars & set(contraction.rows) for at in positions if at.vars & set(contraction.k))
+
+
 def _suits_tiles(contraction: Contraction) -> bool:
     """A tile pays only if it can fill its vectors with columns, and reuse what was packed for it."""
     rows, columns = extent(contraction.rows).estimate(), extent(contraction.columns).estimate()
     if 0 in (size.static for size in _sizes(contraction)):
         return False
+    if contraction.batch and columns <= _FEW_COLUMNS and _sums_only_windows(contraction):
+        return False  # A depthwise convolution with several filters for each channel.
     return columns >= (4 if contraction.batch else 2) and (rows >= 4 or is_evaluable(contraction.rhs))
 
 

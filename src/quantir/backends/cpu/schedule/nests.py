@@ -7,10 +7,11 @@ import math
 
 from quantir.backends.cpu.contractions.packed import PackedContraction
 from quantir.backends.cpu.legalize.rewrites import legalize
+from quantir.backends.cpu.schedule.blocking import ENOUGH_ROWS, block_vector_loop
 from quantir.backends.cpu.schedule.kernels import TiledKernel
 from quantir.backends.cpu.schedule.vectorization import choose_axis
-from quantir.loops.expr import Expr, Reduce, least
-from quantir.loops.index import Var, each_value, extent, index, substitute, unflatten
+from quantir.loops.expr import Expr, Reduce
+from quantir.loops.index import Var, each_value, extent, substitute, unflatten
 from quantir.loops.nests import LoopKernel, Nest, TiledNest, VectorNest
 from quantir.loops.node import Node, rewrite
 from quantir.loops.reindex import merge_loops, split_loops
@@ -20,10 +21,7 @@ TASK_COST = 4000
 """The least work worth a task of its own, in the cost model's units: about a microsecond."""
 
 _TASKS_PER_THREAD = 8
-_ENOUGH_ROWS = 48
 _FEW = 4
-_BLOCK = 2048
-"""A long vectorized loop is shared out in blocks of this many elements."""
 
 
 def _tidy_reduction_loops(node: Node) -> Expr | None:
@@ -51,7 +49,7 @@ def vectorize(nest: Nest, target: Target) -> tuple[Nest, float]:
 
 
 def _choose_axis(nest: Nest, target: Target) -> tuple[Nest, float]:
-    axis, cost = choose_axis(nest.loops, [nest.place, nest.expr], target.vector_bytes // 4)
+    axis, cost = choose_axis(nest.loops, [nest.expr], target.vector_bytes // 4, nest.place)
     outer = tuple(var for var in nest.loops if var is not axis)
     if axis is None:
         return nest, cost * extent(nest.loops).estimate()
@@ -81,15 +79,10 @@ def rows_per_task(row: Var, cost: float, threads: int) -> int:
 def single_kernel(nest: Nest, target: Target, threads: int) -> LoopKernel:
     """A kernel of one nest, whose rows are just enough of its outer loops to share out."""
     nest, cost = vectorize(nest, target)
-    few_rows = extent(nest.loops).estimate() < _ENOUGH_ROWS
-    if isinstance(nest, VectorNest) and few_rows and (nest.count.static or math.inf) > _BLOCK:
-        block, within = Var(nest.count.ceil_div(_BLOCK)), Var(_BLOCK)
-        count = least(nest.count - index(block) * _BLOCK, _BLOCK)
-        nest = nest.over([*nest.loops, block], {nest.axis: index(block) * _BLOCK + within})
-        nest = dataclasses.replace(nest, axis=within, count=count)
+    nest = block_vector_loop(nest) if isinstance(nest, VectorNest) else nest
     counts = range(len(nest.loops))
     depth = next(
-        (n for n in counts if extent(nest.loops[:n]).estimate(unknown=1) >= _ENOUGH_ROWS), len(nest.loops)
+        (n for n in counts if extent(nest.loops[:n]).estimate(unknown=1) >= ENOUGH_ROWS), len(nest.loops)
     )
     row = Var(extent(nest.loops[:depth]))
     nest = nest.over(nest.loops[depth:], unflatten(row, nest.loops[:depth]))
