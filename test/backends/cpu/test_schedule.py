@@ -118,3 +118,43 @@ def test_a_sum_over_batches_joins_the_product(dynamic):
         function, whole(50, 80), *[whole(3, 80)] * len(dynamic), dynamic=dynamic, isolate_buffers=True
     )
     assert not program.kernels[-1].description.startswith("loops")
+
+
+SEGMENTED = {
+    "concatenation": lambda x: torch.cat([x[:, :3], x.relu(), x[:, 1:2], -x], 1),
+    "padding": lambda x: F.pad(x, (5, 40), value=7.0),
+    "reflection": lambda x: F.pad(x, (2, 3), mode="reflect"),
+    "window": lambda x: F.avg_pool1d(x, 32, 1, 16),
+    "strided_window": lambda x: F.max_pool2d(x[None], (1, 5), (1, 2), (0, 2), dilation=2),
+    "triangle": lambda x: x.tril(1) + F.pad(x, (2, -2)),
+}
+
+
+@pytest.mark.parametrize("name", SEGMENTED)
+def test_a_loop_is_cut_where_its_guards_change(name):
+    check(SEGMENTED[name], whole(3, 2100))
+    check(SEGMENTED[name], *(whole(3, length) for length in (77, 5, 16, 4100)), dynamic=[1])
+
+
+def test_a_concatenation_is_copied_without_masks():
+    function = lambda x: torch.cat([x[:, :4], x, x[:, :16]], 1)  # noqa: E731
+    assert "maskmov" not in emit_assembly(*lowered(function, whole(50, 64)), CpuOptions("x86-64-v3"))
+
+
+def test_a_transposition_in_blocks_reaches_the_ragged_end():
+    check(lambda x: x.mT + 1, whole(2, 101, 37))
+    check(lambda x: x.mT + 1, whole(2, 101, 37), whole(2, 3, 37), dynamic=[1])
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.int8])
+def test_a_symbolic_batch_may_be_one_row(dtype):
+    weight = whole(48, 70, seed=1).to(dtype)
+    check(lambda x: x @ weight.float(), *(whole(rows, 48) for rows in (50, 1, 2, 7)), dynamic=[0])
+
+
+def test_a_wide_pool_takes_its_axes_in_turn():
+    def function(x):
+        return F.max_pool2d(x, (9, 13), (1, 2), (4, 6), ceil_mode=True)
+
+    assert "31x31" not in str(lowered(lambda x: F.avg_pool2d(x, 31, 1, 15), whole(1, 2, 40, 40))[0])
+    check(function, whole(1, 2, 20, 41) * whole(1, 2, 20, 41, seed=1) * whole(1, 2, 20, 41, seed=2) - 70)

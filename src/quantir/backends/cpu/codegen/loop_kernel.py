@@ -8,6 +8,7 @@ from functools import partial
 from torch_mlir import ir
 
 from quantir.backends.cpu.codegen.emitter import Emitter
+from quantir.backends.cpu.schedule.segments import segments
 from quantir.backends.cpu.schedule.vectorization import choose_width
 from quantir.loops.expr import BOOL, I8, least
 from quantir.loops.index import ZERO, Index, Var, each_value, index, substitute
@@ -55,7 +56,7 @@ def _emit_instructions(emit: Emitter, body: Iterable[Instruction]) -> None:
 
 
 def emit_nest(emit: Emitter, nest: Nest) -> None:
-    def store(at: dict[Var, Index]) -> None:
+    def store(nest: Nest, at: dict[Var, Index]) -> None:
         place, expr = substitute(nest.place, at), substitute(nest.expr, at)
         emit.store_all(
             [(substitute(place, each), substitute(expr, each)) for each in each_value(nest.unrolled)]
@@ -63,8 +64,9 @@ def emit_nest(emit: Emitter, nest: Nest) -> None:
 
     with emit.loops(nest.loops):
         if not isinstance(nest, VectorNest):
-            store({})
+            store(nest, {})
             return
-        width = choose_width(nest.axis, nest.expr, emit.target.vector_bytes, narrow_tail=True)
-        for position in emit.vector_loop(nest.count, width):
-            store({nest.axis: position})
+        for part in segments(nest):
+            width = choose_width(part.axis, part.expr, emit.target.vector_bytes, narrow_tail=True)
+            for position in emit.vector_loop(part.count, width):
+                store(part, {part.axis: position})
