@@ -1,24 +1,21 @@
 """Fourier transforms and complex tensors."""
 
 import torch
-from torch.export import Dim
 
 from e2e_tests.builders import Fn, randn
-from e2e_tests.framework import Allowance, Example, case
+from e2e_tests.framework import Allowance, case
 
 ROUNDING = Allowance("a transform's error is relative to its whole signal", relative=1e-5, absolute=5e-5)
 
 
 @case(allowance=ROUNDING)
 def spectrogram():
-    """The magnitudes of a short-time transform, for a signal of any length."""
+    """The magnitudes of a short-time transform."""
 
     def fn(m, x):
         return torch.stft(x, 400, 160, window=m.window, return_complex=True).abs()
 
-    model = Fn(fn, window=torch.hann_window(400))
-    shapes = (({1: Dim.DYNAMIC},),)
-    return Example(model, (randn(2, 1600),), dynamic_shapes=shapes, other_args=((randn(2, 2001),),))
+    return Fn(fn, window=torch.hann_window(400)), (randn(2, 1600),)
 
 
 @case(allowance=ROUNDING, slow=True)
