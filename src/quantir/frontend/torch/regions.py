@@ -46,9 +46,8 @@ def _like(t: Tracer, value: Value, *examples: Any) -> Any:
     if not isinstance(examples[0], Tensor):
         return t.call(torch.ops.aten.item.default, [t.traced(value, ())], {})
     shape: list[Size] = []
-    for extent, (size, *others) in zip(
-        value.shape, zip(*(x.shape for x in examples), strict=True), strict=True
-    ):
+    for axis, extent in enumerate(value.shape[: examples[0].ndim]):  # A complex value has one axis more.
+        size, *others = (x.shape[axis] for x in examples)
         is_known = all(same(size, other) for other in others) and t.symbols.is_known(size)
         shape.append(size if is_known else t.symbols.unbacked(extent))
     return t.traced(value, shape)
