@@ -10,6 +10,8 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from quantir.frontend.torch import respelled_statistics
+
 
 def _one_hot(tensor: Tensor, num_classes: Any = -1) -> Tensor:
     if isinstance(num_classes, int) and num_classes != -1:
@@ -50,6 +52,7 @@ def _masked_select(input: Tensor, mask: Tensor) -> Tensor:
 
 
 _SPELLINGS: dict[Any, Callable[..., Any]] = {
+    **respelled_statistics.SPELLINGS,
     torch.nn.functional.one_hot: _one_hot,
     torch.combinations: _combinations,
     **dict.fromkeys((torch.equal, Tensor.equal), _equal),
