@@ -137,3 +137,9 @@ def test_windows():
             pads=[1, 0],
         ),
     )
+
+
+def test_a_nan_stays_in_its_channel_when_the_scales_are_an_input():
+    x = np.ones((1, 2, 3, 3), np.float32)
+    x[0, 1] = np.nan
+    assert_like(runtime, use("Resize", x, None, f32([1, 1, 2, 2]), mode="linear"))

@@ -41,6 +41,7 @@ class _Target:
     size: Extent
     scale: Value
     crop: tuple[Value, Value] | None = None
+    may_be_unscaled: bool = False
 
     def keeps(self, size: Extent) -> bool:
         whole = self.crop is None or [bound.scalar() for bound in self.crop] == [0, 1]
@@ -136,7 +137,10 @@ def _targets(g: OnnxBuilder, call: Call, sizes: list[Extent]) -> list[_Target]:
     require_shape(g, scales, [len(sizes)], "its list of scales")
     require_all(g, scales > 0, "its scales must be positive")
     factors = [select(g, scales, 0, i) for i in range(len(sizes))]
-    return [_Target(_scaled_size(g, size, scale), scale) for size, scale in zip(sizes, factors, strict=True)]
+    return [
+        _Target(_scaled_size(g, size, scale), scale, may_be_unscaled=not scales.is_known)
+        for size, scale in zip(sizes, factors, strict=True)
+    ]
 
 
 def _cropped(g: OnnxBuilder, roi: Value, targets: list[_Target]) -> list[_Target]:
@@ -159,7 +163,10 @@ def _resize(g: OnnxBuilder, call: Call) -> Value:
             source = _coordinates(g, call, size, target)
             if crops:
                 inside.append(along(g, (source >= 0) & (source <= size - 1), axis, x.rank))
-            x = _resize_axis(g, call, x, axis, source, target.scale)
+            resized = _resize_axis(g, call, x, axis, source, target.scale)
+            if target.may_be_unscaled and not nearest and not crops:  # A weight of 0 would spread a NaN.
+                resized = g.where(target.scale.equals(1), sample(g, x, g.iota(target.size), axis), resized)
+            x = resized
     if inside:
         x = g.where(functools.reduce(operator.and_, inside), x, call.get("extrapolation_value", 0))
     if not (nearest or call[0].is_float):
