@@ -48,11 +48,12 @@ class Compiled:
         self._sources = sources
         self._parameters = nesting.Parameters(signature)
         self._returned = signature.returned
-        self._checks: list[Callable[..., Any]] = [tensors.check_input] * len(signature.given)
-        updates = [update for update in signature.updates if update.input < len(self._checks)]
-        for update in updates:
-            check: Callable[..., Any] = state.check_growing if update.appends else state.check_written
-            self._checks[update.input] = check
+        given = range(len(signature.given))
+        updates = [update for update in signature.updates if update.input in given]
+        checks = {
+            each.input: state.check_growing if each.appends else state.check_written for each in updates
+        }
+        self._checks: list[Callable[..., Any]] = [checks.get(at, tensors.check_input) for at in given]
         self._written = [update.input for update in updates if not update.appends]
         self._buffers = Buffers(signature) if signature.buffers else None
         self._seeds = Seeds()
