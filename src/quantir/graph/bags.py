@@ -40,7 +40,7 @@ class EmbeddingBag(Composite):
             raise ShapeError(f"its function is {self.function!r}, but must be add or maximum")
         if table.rank != 2 or not table.is_float:
             raise ShapeError("its table must be a matrix of floats")
-        if any((x.rank, x.dtype) != (1, np.int64) for x in (indices, starts, ends)):
+        if any(x.rank != 1 or x.dtype != np.int64 for x in (indices, starts, ends)):
             raise ShapeError("its indices, starts and ends must be int64 vectors")
         if not compatible(starts.shape, ends.shape):
             raise ShapeError("it needs an end for each start")

@@ -23,9 +23,9 @@ from quantir.shape_library.symbolic import Extent, maximum, minimum, product
 
 
 class Unique(NamedTuple):
-    """`first` and `counts` say where each of `values` first occurs, and how often. All three are vectors.
+    """`first` and `counts` say where each of `values` first occurs, and how often.
 
-    `inverse` has the position in `values` of each entry of the input.
+    `inverse` has the position in `values` of each entry of the input. All three are int64 vectors.
     """
 
     values: Value

@@ -16,7 +16,6 @@ from quantir.loops.nests import (
     LoopKernel,
     Nest,
     Prefetch,
-    Rows,
     TiledContraction,
     TiledNest,
     VectorNest,
@@ -115,7 +114,7 @@ class _Printer:
             case LoopKernel():
                 self._rows("kernel", statement, f" by {statement.rows_per_task}")
 
-    def _rows(self, keyword: str, rows: Rows, tasks: str) -> None:
+    def _rows(self, keyword: str, rows: Routine | LoopKernel, tasks: str) -> None:
         del self._counts["v"]
         with self._open(keyword, rows):
             for tensor in rows.scratch:

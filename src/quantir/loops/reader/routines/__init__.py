@@ -8,15 +8,23 @@ from torch_mlir import ir
 
 from quantir.dialects.outlined import outlined_definition
 from quantir.graph import Op
+from quantir.graph.bags import EmbeddingBag
+from quantir.graph.detection import NonMaxSuppression
+from quantir.graph.ordering import ArgScan, PartialArgsort
+from quantir.graph.reductions import Argsort, Scan
+from quantir.graph.selection import NonZero
 from quantir.loops.reader.routines import bags, detection, scans, sorting
 from quantir.loops.reader.state import OpReader, Reader
 from quantir.loops.tensors import Tensor
 
 _ROUTINES: dict[type[Op], Callable[..., Tensor]] = {
-    **bags.ROUTINES,
-    **detection.ROUTINES,
-    **scans.ROUTINES,
-    **sorting.ROUTINES,
+    ArgScan: scans.arg_scan,
+    Argsort: sorting.argsort,
+    EmbeddingBag: bags.embedding_bag,
+    NonMaxSuppression: detection.non_max_suppression,
+    NonZero: scans.nonzero,
+    PartialArgsort: sorting.partial_argsort,
+    Scan: scans.scan,
 }
 """Each takes the reader, the op's record and its operands, and gives the result."""
 

@@ -46,7 +46,7 @@ def _prefetch(r: Writer, table: Tensor, indices: Tensor, at: Index, count: int) 
                 r.prefetch(table[entry, line * (_CACHE_LINE // itemsize)])
 
 
-def _embedding_bag(
+def embedding_bag(
     reader: Reader,
     op: EmbeddingBag,
     table: Tensor,
@@ -94,6 +94,3 @@ def _embedding_bag(
             lambda j: (result[r.row, j], select(has_rows, totals[(j,)], const(0, dtype)).to(table.dtype)),
         )
     return result
-
-
-ROUTINES = {EmbeddingBag: _embedding_bag}

@@ -54,7 +54,7 @@ def _candidates(
     return entries.positions, count
 
 
-def _non_max_suppression(
+def non_max_suppression(
     reader: Reader,
     op: NonMaxSuppression,
     boxes: Tensor,
@@ -92,6 +92,3 @@ def _non_max_suppression(
             r.store(rank, rank + 1)
         r.fill(most - chosen, lambda i: (result[image, kind, chosen + i], -1))
     return result
-
-
-ROUTINES = {NonMaxSuppression: _non_max_suppression}

@@ -59,7 +59,7 @@ def _step(function: str, dtype: DType) -> tuple[Expr, Callable[[Expr, Expr], Exp
     return identity(name, F64 if is_float(dtype) and rounds else dtype), partial(apply, name)
 
 
-def _scan(reader: Reader, op: Scan, x: Tensor) -> Tensor:
+def scan(reader: Reader, op: Scan, x: Tensor) -> Tensor:
     before, size, after = x.shape[: op.axis], x.shape[op.axis], x.shape[op.axis + 1 :]
     result, (start, combine) = Tensor(x.shape, x.dtype, reader.node), _step(op.function, x.dtype)
     columns = product(after)
@@ -80,7 +80,7 @@ def _scan(reader: Reader, op: Scan, x: Tensor) -> Tensor:
     return result
 
 
-def _arg_scan(reader: Reader, op: ArgScan, x: Tensor) -> Tensor:
+def arg_scan(reader: Reader, op: ArgScan, x: Tensor) -> Tensor:
     result, others = Tensor(x.shape, I64, reader.node), [*x.shape[: op.axis], *x.shape[op.axis + 1 :]]
     kind = "o" if is_float(x.dtype) else "u" if op.unsigned or x.dtype == BOOL else "s"
     relation = "ge" if op.function == "maximum" else "le"
@@ -105,7 +105,7 @@ def _arg_scan(reader: Reader, op: ArgScan, x: Tensor) -> Tensor:
     return result
 
 
-def _nonzero(reader: Reader, op: NonZero, mask: Tensor, count: Tensor) -> Tensor:
+def nonzero(reader: Reader, op: NonZero, mask: Tensor, count: Tensor) -> Tensor:
     """Count each block of the mask. The running total then tells each block where to write."""
     size, blocks = mask.size, mask.size.ceil_div(_BLOCK)
     counts = Tensor((blocks,), I64, reader.node)
@@ -115,7 +115,7 @@ def _nonzero(reader: Reader, op: NonZero, mask: Tensor, count: Tensor) -> Tensor
             "arith.addi", least(size - first, _BLOCK), lambda i: mask[(first + i,)].cast("extui", I32)
         )
         r.store(counts[(r.row,)], as_index(found))
-    ends = counts if blocks is ONE else _scan(reader, Scan("add", 0), counts)
+    ends = counts if blocks is ONE else scan(reader, Scan("add", 0), counts)
     result = Tensor((counted(reader, op.shape[0], count),), I64, reader.node)
     with routine(reader, blocks, _BLOCK * 4) as r:
         end = r.counter(as_index(ends[(r.row,)]))
@@ -126,6 +126,3 @@ def _nonzero(reader: Reader, op: NonZero, mask: Tensor, count: Tensor) -> Tensor
             r.store(slot, slot + as_index(mask[(at,)]))
             r.store(at, at + 1)
     return result
-
-
-ROUTINES = {ArgScan: _arg_scan, NonZero: _nonzero, Scan: _scan}

@@ -94,16 +94,13 @@ def _rank(
     return result
 
 
-def _argsort(reader: Reader, op: Argsort, x: Tensor) -> Tensor:
+def argsort(reader: Reader, op: Argsort, x: Tensor) -> Tensor:
     return _rank(reader, op, x, x.shape[op.axis], None)
 
 
-def _partial_argsort(
+def partial_argsort(
     reader: Reader, op: PartialArgsort, x: Tensor, count: Tensor, first: Tensor | None = None
 ) -> Tensor:
     if first is not None and first.shape:
         check_sizes(reader, first.shape, [ONE if axis == op.axis else n for axis, n in enumerate(x.shape)])
     return _rank(reader, op, x, counted(reader, op.shape[op.axis], count), first)
-
-
-ROUTINES = {Argsort: _argsort, PartialArgsort: _partial_argsort}
