@@ -112,6 +112,12 @@ def _random(case: Case) -> Case:
     return replace(case, tolerance=0.02, summary=lambda x: torch.stack([x.mean(), x.std()]))
 
 
+def _stft(n: int) -> Case:
+    """ONNX Runtime's own error is over 1e-4 at a length that is no power of two."""
+    case = onnx_op("STFT", randn(1, 16_000 * n, 1), weights=[160, torch.hann_window(400)])
+    return replace(case, tolerance=1e-3)
+
+
 def _bags(n: int) -> Case:
     offsets = F.pad(randint(40, (1024 * n - 1,)), (1, 0)).cumsum(0)
     ids, table = randint(100_000, (40_960 * n,)), randn(100_000, 64)
@@ -253,6 +259,7 @@ CONTRACTIONS: Rows = {
     "conv_transpose_3x3": lambda n: _transposed(
         (1, 64, 32 * n, 32), (64, 32, 3, 3), strides=[2, 2], pads=[1] * 4
     ),
+    "conv_transpose_2x2": lambda n: _transposed((1, 64, 64 * n, 64), (64, 32, 2, 2), strides=[2, 2]),
     "conv_transpose_istft": lambda n: _transposed((1, 1026, 200 * n), (1026, 1, 1024), strides=[256]),
     "conv_transpose_thin": lambda n: _transposed((1, 22, 8000 * n), (22, 1, 20), strides=[5]),
     "conv_transpose_depthwise": lambda n: _transposed((1, 512, 200 * n), (512, 1, 3), strides=[2], group=512),
@@ -281,7 +288,7 @@ SEQUENTIAL: Rows = {
     **{f"quantized_lstm_batch_{batch}": partial(_quantized_lstm, batch) for batch in (1, 16)},
     "loop": _loop,
     "dft": _onnx("DFT", lambda n: randn(100 * n, 1024, 2)),
-    "stft": lambda n: onnx_op("STFT", randn(1, 16_000 * n, 1), weights=[160, torch.hann_window(400)]),
+    "stft": _stft,
     "torch_rfft": _torch(lambda x: torch.view_as_real(torch.fft.rfft(x)), lambda n: randn(100 * n, 512)),
 }
 

@@ -65,7 +65,7 @@ def _measure(name: str, scale: int, settings: Settings) -> Outcome:
         case = CASES[name](scale)
         expected = case.peer()
         failure = "refused"
-        compiled = quantir.compile(case.model, case.inputs, threads=settings.threads)
+        compiled = quantir.compile(case.model, case.inputs, threads=settings.threads, cache=False)
         failure = "wrong"
         _check(case, compiled(*case.inputs), expected)
     except Exception as error:

@@ -44,7 +44,8 @@ class _Phases:
     excess: int
 
     @staticmethod
-    def of(window: Window, axis: int, size: Extent, kernel: int) -> _Phases:
+    def of(window: Window, axis: int, size: Extent, kernel: Extent) -> _Phases:
+        assert isinstance(kernel, int)
         stride, excess, _ = window.extent(axis, kernel)
         return _Phases(size, kernel, stride, window.dilations[axis], window.pad_low[axis], excess)
 
