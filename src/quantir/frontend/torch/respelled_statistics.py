@@ -1,4 +1,4 @@
-"""The statistics and losses that `respelling` replaces. Eager mode's read values only to check or to count."""
+"""The statistics and losses that `respelling` replaces. Eager mode's read values only to check them."""
 
 from __future__ import annotations
 
@@ -13,7 +13,9 @@ from quantir.frontend.torch.rules.ctc import ctc_losses
 
 
 def _reduced(losses: Tensor, reduction: str) -> Tensor:
-    return {"none": Tensor.clone, "mean": Tensor.mean, "sum": Tensor.sum}[reduction](losses)
+    if reduction not in ("none", "mean", "sum"):
+        raise ValueError(f"{reduction!r} is not a reduction")
+    return losses if reduction == "none" else losses.mean() if reduction == "mean" else losses.sum()
 
 
 def _covariance(input: Tensor, *, correction: int = 1, fweights: Any = None, aweights: Any = None) -> Tensor:

@@ -62,8 +62,8 @@ def _first(failed: Tensor) -> Tensor:
 
 @rules("aten._linalg_check_errors", folds=False)
 def check_errors(t: Tracer, info: Tensor, name: str, _is_matrix: bool = False) -> None:
-    require(
-        t, info == 0, f"{name}: the matrix is {'not positive definite' if 'cholesky' in name else 'singular'}"
+    t.require(
+        info == 0, f"{name}: the matrix is {'not positive definite' if 'cholesky' in name else 'singular'}"
     )
 
 
