@@ -16,13 +16,6 @@ LINALG_XFAILS: dict[str, XFail] = {}
 ONNX_NODE_XFAILS = onnx_node.XFAILS
 OPINFO_XFAILS = opinfo.XFAILS
 
-# test/backends/gpu/test_vulkan.py reproduces each of these with IREE alone.
-VULKAN_XFAILS: dict[str, XFail] = {
-    "onnx_group_query_attention": XFail(
-        "run", "empty buffer range", "IREE's Vulkan driver cannot bind a tensor whose dynamic size is 0"
-    ),
-}
-
 METAL_XFAILS = METAL_COMPILE_XFAILS = dict.fromkeys(
     [
         "conditions_and_numbers",

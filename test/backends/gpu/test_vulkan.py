@@ -312,7 +312,7 @@ func.func @main(%a: tensor<?xf32>, %b: tensor<?xf32>) -> tensor<?xf32> {
 
 
 def test_iree_cannot_bind_a_tensor_that_is_empty_at_run_time():
-    """The fault behind `VULKAN_XFAILS`, with IREE alone."""
+    """The fault that `empty_bindings` works around, with IREE alone."""
     import iree.compiler
     import iree.runtime
 

@@ -2,6 +2,7 @@
 
 A kernel cannot stop on a GPU. So every index that depends on data is clamped, and a small extra kernel works
 out whether any was out of range, or any `cf.assert` in the kernel failed. The function returns that flag.
+In a branch or a loop the host reads the flag at the end of the block instead, so a fault ends the loop.
 """
 
 from __future__ import annotations
@@ -13,7 +14,7 @@ from torch_mlir import ir
 from torch_mlir.dialects import arith, cf
 
 from quantir.backends.gpu.nests import Nest
-from quantir.backends.gpu.structured import top_level
+from quantir.backends.gpu.structured import host_ops, is_control_flow
 from quantir.ir import builders
 from quantir.ir.locations import describe
 from quantir.ir.scalars import compare, like, select
@@ -22,6 +23,7 @@ from quantir.runtime.gpu.executable import CHECK_PREFIX
 
 _ACCESSES = ("tensor.extract", "tensor.insert")
 _LARGEST_INDEX = (1 << 31) - 1
+_OUT_OF_RANGE = "an index or a value is out of range."
 
 
 def _origins(values: Sequence[ir.Value], nest: Nest) -> set[ir.Value]:
@@ -114,22 +116,28 @@ def _assert_indices(op: ir.OpView) -> None:
         cf.AssertOp(compare("ult", index, builders.index(size)), "an index is out of range.")
 
 
+def _for_runtime(where: str, problem: str) -> str:
+    return f"{CHECK_PREFIX}{where}: {problem}".replace(";", ",")
+
+
 def guard_indices(function: ir.OpView) -> tuple[list[ir.Value], list[str]]:
     """Returns the flags, and the complaint for each. Checks of sizes stay as they are: the host runs them."""
     flags, faults = [], []
-    for op in top_level(function):
+    for op in host_ops(function):
         if name_of(op) in _ACCESSES:
             with ir.InsertionPoint(op), op.location:
                 _assert_indices(op)
-    for op in top_level(function):
+    for op in host_ops(function):
         where = describe(op.location)
         if name_of(op) == "cf.assert":
-            message = f"{CHECK_PREFIX}{where}: {op.attributes['msg'].value}".replace(";", ",")
-            op.attributes["msg"] = ir.StringAttr.get(message)
-        elif len(op.regions):
+            op.attributes["msg"] = ir.StringAttr.get(_for_runtime(where, op.attributes["msg"].value))
+        elif len(op.regions) and not is_control_flow(op):
             with ir.InsertionPoint(op), op.location:
                 flag = _guard(op)
-            if flag is not None:
+            if flag is not None and op.operation.parent == function.operation:
                 flags.append(flag)
-                faults.append(f"{where}: an index or a value is out of range.")
+                faults.append(f"{where}: {_OUT_OF_RANGE}")
+            elif flag is not None:
+                with ir.InsertionPoint.at_block_terminator(op.operation.block), op.location:
+                    cf.AssertOp(compare("eq", builders.extract(flag), 0), _for_runtime(where, _OUT_OF_RANGE))
     return flags, faults

@@ -19,7 +19,9 @@ from quantir.backends.gpu.dispatches import (
 from quantir.backends.gpu.gathers import gather_blocks, gather_bools_as_bytes, gather_inserts
 from quantir.backends.gpu.long_loops import LoopLimit
 from quantir.backends.gpu.matmuls import pack_contraction
+from quantir.backends.gpu.regions import outline_regions
 from quantir.backends.gpu.scalars import make_scalars_exact, refuse_float64
+from quantir.backends.gpu.stacks import reserve_stacks
 from quantir.backends.gpu.structured import Structured
 from quantir.backends.gpu.sums import compensate_sums
 from quantir.backends.gpu.targets import SERIAL_REDUCTIONS, GpuTarget, find_target
@@ -97,6 +99,8 @@ def prepare(module: ir.Module, target: GpuTarget) -> Prepared:
             isolate_reduced_operands(function)
         is_wide = map(is_wide_reduction, map(Structured, walk(function, "linalg.generic")))
         flags = [SERIAL_REDUCTIONS] if target.backend == "cuda" and any(is_wide) else []
+        reserve_stacks(function)
+        outline_regions(function, zero)
         module.operation.verify()
         source = module.operation.get_asm(binary=True, enable_debug_info=True)
     return Prepared(source, flags, layout, weights, contractions, faults)

@@ -10,7 +10,7 @@ from torch_mlir import ir
 from quantir.backends.gpu.long_loops import LoopLimit
 from quantir.backends.gpu.nests import is_tensor_loop, view_chain
 from quantir.backends.gpu.serial_kernels import carry_bools_as_bytes, dispatch_serial_loop, start_from_copies
-from quantir.backends.gpu.structured import Structured, kernels, top_level
+from quantir.backends.gpu.structured import Structured, host_ops, kernels
 from quantir.ir import builders
 from quantir.ir.rewriting import replace_op
 from quantir.ir.scalars import multiply
@@ -75,7 +75,7 @@ def _dispatch_sources(kernel: Structured) -> None:
 def dispatch_serial_loops(function: ir.OpView, limit: LoopLimit | None, zero: ir.Value) -> None:
     """Run each scan or scatter on one thread of the device."""
     zeros = (multiply(zero, odd) for odd in count(3, 2))
-    for op in filter(is_tensor_loop, top_level(function)):
+    for op in filter(is_tensor_loop, host_ops(function)):
         carry_bools_as_bytes(op)
         start_from_copies(op, zeros)
         dispatch_serial_loop(op, limit.serial_pieces(op) if limit else [], function.operation.block)

@@ -8,7 +8,7 @@ from torch_mlir import ir
 from torch_mlir.dialects import affine, arith, scf, tensor
 
 from quantir.backends.gpu.nests import view_chain
-from quantir.backends.gpu.structured import Structured
+from quantir.backends.gpu.structured import Structured, host_ops
 from quantir.ir import builders
 from quantir.ir.rewriting import replace_op
 from quantir.ir.scalars import compare, convert, multiply, select, subtract
@@ -115,11 +115,11 @@ def gather_inserts(function: ir.OpView) -> None:
     It miscompiles one with strides, as in a transposed convolution. It computes a slice straight into its
     destination, even from the elements that this overwrites. And outside a loop it cannot insert a bool.
     """
-    for op in walk(function, "tensor.insert_slice", "tensor.insert"):
+    for op in host_ops(function):
         if name_of(op) == "tensor.insert":
-            if op.operation.parent == function.operation:
-                replace_op(op, _stored)
-        elif any(stride != 1 for stride in op.static_strides) or _is_read_elsewhere(op.dest):
+            replace_op(op, _stored)
+    for op in walk(function, "tensor.insert_slice"):
+        if any(stride != 1 for stride in op.static_strides) or _is_read_elsewhere(op.dest):
             replace_op(op, _inserted)
 
 

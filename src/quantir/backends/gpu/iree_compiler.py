@@ -9,6 +9,7 @@ from importlib import metadata
 from pathlib import Path
 
 from quantir import extras
+from quantir.backends.gpu.empty_bindings import replace_empty_bindings
 from quantir.backends.gpu.targets import GpuTarget
 from quantir.errors import CompilerError
 
@@ -22,6 +23,7 @@ _FLAGS = (
 )
 
 _LONGEST_COMPLAINT = 1000
+_DYNAMIC_SIZE = b"?x"
 
 
 def version() -> str:
@@ -29,14 +31,21 @@ def version() -> str:
     return metadata.version("iree-base-compiler")
 
 
-def compile_source(source: bytes, target: GpuTarget, *flags: str) -> bytes:
-    """An IREE module, from MLIR text."""
+def _run(source: bytes, target: GpuTarget, *flags: str) -> bytes:
     tool = extras.require("iree.compiler.tools.binaries").find_tool("iree-compile")
     result = subprocess.run([tool, "-", *_FLAGS, *target.flags, *flags], input=source, capture_output=True)
     if result.returncode:
         complaint = textwrap.shorten(result.stderr.decode(errors="replace"), _LONGEST_COMPLAINT)
         raise CompilerError(f"iree-compile ended with status {result.returncode}: {complaint}")
     return result.stdout
+
+
+def compile_source(source: bytes, target: GpuTarget, *flags: str) -> bytes:
+    """An IREE module, from MLIR text."""
+    if target.binds_empty or _DYNAMIC_SIZE not in source:
+        return _run(source, target, *flags)
+    hal = _run(source, target, *flags, "--compile-to=hal", "--mlir-print-op-generic")
+    return _run(replace_empty_bindings(hal), target, "--compile-from=hal")
 
 
 def device_code(source: bytes, target: GpuTarget, *flags: str) -> dict[str, str]:

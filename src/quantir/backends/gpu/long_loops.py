@@ -11,8 +11,8 @@ becomes
     kernel { for i in 8192..16384 { r = step(r, i) } }
     kernel { for i in 16384..20000 { r = step(r, i) } }
 
-A loop of dynamic length stays whole, because IREE loses the offsets of buffers that a loop on the host
-carries. The host counts its iterations, and fails the call on a device that would not finish them.
+A loop of dynamic length stays whole. The host counts its iterations, and fails the call on a device that
+would not finish them.
 """
 
 from __future__ import annotations

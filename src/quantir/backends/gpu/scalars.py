@@ -14,7 +14,7 @@ from torch_mlir.dialects import arith, linalg
 from quantir.backends.gpu import exact
 from quantir.backends.gpu.erfc import erfc
 from quantir.backends.gpu.remainder import remainder
-from quantir.backends.gpu.structured import Structured, scalar_constant, top_level
+from quantir.backends.gpu.structured import Structured, host_ops, is_control_flow, scalar_constant
 from quantir.backends.gpu.targets import GpuTarget
 from quantir.errors import UnsupportedError
 from quantir.ir import builders, scalars
@@ -121,9 +121,10 @@ def _accumulates(op: ir.OpView, kernel: Structured | None) -> bool:
 def make_scalars_exact(function: ir.OpView, target: GpuTarget, zero: ir.Value) -> None:
     """`zero` is the argument that fences need."""
     rewriter = _Rewriter(target, zero)
-    for outer in top_level(function):
+    for outer in host_ops(function):
         kernel, packed = Structured.of(outer), KEEP_SIGN_EXTENSION in outer.attributes
-        if name_of(outer) == "linalg.fill" or (not len(outer.regions) and name_of(outer) != "arith.truncf"):
+        is_kernel = len(outer.regions) and not is_control_flow(outer)
+        if name_of(outer) == "linalg.fill" or not (is_kernel or name_of(outer) == "arith.truncf"):
             continue
         if kernel and name_of(outer) != "linalg.generic" and linalg.isa_contraction_op(outer.operation):
             continue  # The body of a named matmul is fixed.

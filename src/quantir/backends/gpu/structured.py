@@ -94,13 +94,22 @@ class Structured:
         return tuple(axes) if len(set(loops)) == len(loops) else None
 
 
-def top_level(function: ir.OpView) -> list[ir.OpView]:
-    """The ops of `function` that are in no other op."""
-    return list(function.regions[0].blocks[0].operations)
+def blocks_of(op: ir.OpView) -> list[ir.Block]:
+    return [block for region in op.regions for block in region]
+
+
+def is_control_flow(op: ir.OpView) -> bool:
+    return name_of(op) in ("scf.if", "scf.while")
+
+
+def host_ops(parent: ir.OpView) -> list[ir.OpView]:
+    """The ops of a function that are in no kernel. Those in a branch or a loop come before it."""
+    ops = (op for block in blocks_of(parent) for op in block.operations)
+    return [each for op in ops for each in ([*host_ops(op), op] if is_control_flow(op) else [op])]
 
 
 def kernels(function: ir.OpView) -> Iterator[Structured]:
-    return filter(None, map(Structured.of, top_level(function)))
+    return filter(None, map(Structured.of, host_ops(function)))
 
 
 def loops_in(index: ir.AffineExpr) -> set[int]:

@@ -13,7 +13,7 @@ import math
 from torch_mlir import ir
 
 from quantir.backends.gpu.exact import fence, is_finite
-from quantir.backends.gpu.structured import Structured, top_level
+from quantir.backends.gpu.structured import Structured, host_ops
 from quantir.ir import builders
 from quantir.ir.rewriting import replace_op
 from quantir.ir.scalars import add, select, subtract
@@ -68,5 +68,5 @@ def _compensated(op: ir.OpView, zero: ir.Value) -> list[ir.Value] | None:
 
 def compensate_sums(function: ir.OpView, zero: ir.Value) -> None:
     """`zero` is the argument that fences need."""
-    for op in top_level(function):
+    for op in host_ops(function):
         replace_op(op, lambda op: _compensated(op, zero))

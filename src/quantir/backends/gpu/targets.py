@@ -19,6 +19,7 @@ class GpuTarget:
 
     `spirv` targets go through IREE's SPIR-V code generator, and need not divide with correct rounding.
     `loop_limit` is how many loop iterations some device of the target allows a thread.
+    `binds_empty` says that the driver lets a kernel have an empty tensor.
     """
 
     backend: str
@@ -30,6 +31,7 @@ class GpuTarget:
     spirv: bool = False
     float64: bool = True
     loop_limit: int | None = None
+    binds_empty: bool = True
 
 
 def _spirv_device(backend: str, executable: str, version: str, compute: str, dot: str, threads: int) -> str:
@@ -49,10 +51,14 @@ def _spirv_device(backend: str, executable: str, version: str, compute: str, dot
 VULKAN = GpuTarget(
     "vulkan",
     "portable",
-    (_spirv_device("vulkan", "vulkan-spirv-fb", "v1.6", "fp64|", "dp4xi8toi32", 128),),
+    (
+        _spirv_device("vulkan", "vulkan-spirv-fb", "v1.6", "fp64|", "dp4xi8toi32", 128),
+        "--iree-hal-indirect-command-buffers=false",  # Run again on other buffers, one can copy stale data.
+    ),
     ".spirv.mlir",
     spirv=True,
     loop_limit=MESA_LOOP_LIMIT,
+    binds_empty=False,
 )
 METAL = GpuTarget(
     "metal",

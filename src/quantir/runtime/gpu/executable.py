@@ -14,6 +14,7 @@ from quantir.errors import InputError, UnavailableError, UnsupportedError
 from quantir.runtime import tensors
 from quantir.runtime.gpu.code import GpuCode
 from quantir.runtime.gpu.devices import DRIVERS, check_same_process, chosen_index, find_devices, open_device
+from quantir.runtime.gpu.interrupts import polling_module
 from quantir.runtime.gpu.transfers import Transfers
 from quantir.runtime.program import Program
 from quantir.runtime.signature import Signature
@@ -33,10 +34,12 @@ class GpuExecutable:
         device, code = open_device(program.backend, self._index), GpuCode.from_bytes(program.code)
         self._transfers, self._device = Transfers(device), find_devices(program.backend)[self._index]
         self._scalars = [self._device.loop_limit, 0] if code.takes_loop_limit else [0]
+        self._interrupts: list[BaseException] = []
         try:
             instance = iree.VmInstance()
             module = iree.VmModule.copy_buffer(instance, code.module)
-            self._context = iree.VmContext(instance, [iree.create_hal_module(instance, device), module])
+            imports = [iree.create_hal_module(instance, device), polling_module(iree, self._interrupts)]
+            self._context = iree.VmContext(instance, [*imports, module])
             self._main = module.lookup_function("main")
             self._weights = [
                 self._transfers.upload(
@@ -83,6 +86,8 @@ class GpuExecutable:
         try:
             self._context.invoke(self._main, arguments, results)
         except (RuntimeError, ValueError, IndexError) as error:
+            if self._interrupts:
+                raise self._interrupts.pop() from None
             _, failed, message = str(error).partition(CHECK_PREFIX)
             if failed:
                 raise InputError(message.partition(";")[0].strip()) from error
