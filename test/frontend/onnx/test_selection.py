@@ -62,6 +62,24 @@ def test_compaction_across_blocks():
         np.testing.assert_array_equal(compiled(mask)[0], np.flatnonzero(mask)[None])
 
 
+def test_routines_take_sizes_that_are_zero_at_run_time():
+    nodes = [
+        node("TopK", ["x", "k"], ["top", "at"]),
+        node("CumSum", ["x", "zero"], ["down"]),
+        node("CumSum", ["x", "one"], ["across"]),
+        node("Unique", ["x"], ["distinct"]),
+    ]
+    outputs, feeds = ["top", "at", "down", "across", "distinct"], {"x": randn(2, 3), "k": i64([1])}
+    model = make_model(nodes, feeds, outputs, {"x": ["m", "n"]}, zero=i64(0), one=i64(1))
+    compiled = quantir.compile(model, cache=False)
+    for rows, size, k in [(0, 5, 2), (3, 0, 0), (3, 5, 0), (1, 1, 1)]:
+        x = randn(rows, size)
+        order = (-x).argsort(stable=True)[:, :k]
+        expected = np.take_along_axis(x, order, 1), order, x.cumsum(0), x.cumsum(1), np.unique(x)
+        for ours, theirs in zip(compiled(x, i64([k])), expected, strict=True):
+            np.testing.assert_allclose(ours, theirs, 1e-5, strict=True)
+
+
 def test_compress_takes_a_short_condition():
     x, mask = randn(3, 4), np.array([False, True, True])
     assert_like(runtime, use("Compress", Dynamic(x), Dynamic(mask), axis=-1), use("Compress", x, mask))

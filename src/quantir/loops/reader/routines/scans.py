@@ -24,13 +24,16 @@ from quantir.loops.expr import (
     least,
     select,
 )
-from quantir.loops.index import ONE, ZERO, Index, delinearize, index, product
+from quantir.loops.index import ONE, ZERO, Index, Indexable, delinearize, index, product
 from quantir.loops.reader.routines.writer import as_index, below, counted, routine
 from quantir.loops.reader.state import Reader
 from quantir.loops.tensors import Load, Tensor
 
-_FEWEST_COLUMNS, _COLUMNS = 8, 1024
+_FEWEST_COLUMNS, _COLUMNS = 8, 4096
 """How many scans along an outer axis go side by side, in vectors."""
+
+_RUN = 32
+"""Reading and writing take turns after this many columns, so that memory does both at once."""
 
 _BLOCK = 2048
 """How many elements of a mask make one row."""
@@ -68,15 +71,28 @@ def scan(reader: Reader, op: Scan, x: Tensor) -> Tensor:
     rows = [*before, columns.ceil_div(room)]
     with routine(reader, product(rows), size * (4 + room.estimate() // 2)) as r:
         *outer, block = delinearize(r.row, rows)
-        totals, width = r.array(room, start.dtype), least(room, columns - block * room)
+        totals, width = (
+            r.array(room, start.dtype),
+            room if room is ONE else least(room, columns - block * room),
+        )
         r.fill(width, lambda j: (totals[(j,)], start))
-        with r.loop(size) as i:
 
+        def step(i: Index, first: Index, count: Indexable) -> None:
             def at(tensor: Tensor, j: Index) -> Load:
-                return tensor[[*outer, i, *delinearize(block * room + j, after)]]
+                return tensor[[*outer, i, *delinearize(block * room + first + j, after)]]
 
-            r.fill(width, lambda j: (totals[(j,)], combine(at(x, j).to(start.dtype), totals[(j,)])))
-            r.fill(width, lambda j: (at(result, j), totals[(j,)].to(x.dtype)))
+            def total(j: Index) -> Load:
+                return totals[(first + j,)]
+
+            r.fill(count, lambda j: (total(j), combine(at(x, j).to(start.dtype), total(j))))
+            r.fill(count, lambda j: (at(result, j), total(j).to(x.dtype)))
+
+        with r.loop(size) as i:
+            if room.estimate() >= _RUN:
+                with r.loop(width // _RUN) as run:
+                    step(i, run * _RUN, _RUN)
+            if width % _RUN is not ZERO:
+                step(i, width - width % _RUN, width % _RUN)
     return result
 
 
