@@ -24,7 +24,9 @@ def suppression(feeds, shapes=None, **attributes):
     return make_model(nodes, feeds, shapes=shapes)
 
 
-@pytest.mark.parametrize(("center", "floor"), [(0, {"floor": f32([0.2])}), pytest.param(1, {}, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    ("center", "floor"), [(0, {"floor": f32([0.2])}), pytest.param(1, {}, marks=pytest.mark.slow)]
+)
 def test_suppression_of_any_number_of_boxes_with_limits_given_at_run_time(center, floor):
     def feeds(sizes, most, overlap):
         return detections(*sizes) | {"most": i64([most]), "overlap": f32([overlap])} | floor
