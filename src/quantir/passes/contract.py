@@ -4,6 +4,7 @@
 - Its ops come from func, arith, math, tensor, linalg and scf, with `cf.assert` and `affine.apply`.
 - Its values are scalars and ranked tensors of `i1`, `i8` to `i64`, `index`, `f16`, `bf16`, `f32` and `f64`.
 - A generic marked `quantir.contraction` reduces into a `linalg.fill`, and its body ends in `acc + a * b`.
+- `quantir.unrolled` on a generic lists loops whose iterations share work. A back end may ignore it.
 """
 
 from __future__ import annotations

@@ -40,7 +40,9 @@ def source(tmp_path):
 
 def test_no_step_changes_the_graph_that_it_is_given():
     printed = [(graph, print_graph(graph)) for _, graph in run_steps()]
-    assert len({text for _, text in printed}) == len(printed) - 1  # There is no reduction to split.
+    assert (
+        len({text for _, text in printed}) == len(printed) - 2
+    )  # It has no reduction to split, and no loop.
     assert [print_graph(graph) for graph, _ in printed] == [text for _, text in printed]
 
 

@@ -18,7 +18,10 @@ def test_writes_reach_inputs_and_buffers():
 
 
 def test_a_seed_gives_the_numbers_that_it_gives_on_the_cpu():
-    model, x = Fn(lambda m, x: (torch.rand_like(x), torch.randint(9, (70,)), torch.randn(70))), torch.ones(5, 7)
+    model, x = (
+        Fn(lambda m, x: (torch.rand_like(x), torch.randint(9, (70,)), torch.randn(70))),
+        torch.ones(5, 7),
+    )
     cpu, gpu = (quantir.compile(model, (x,), backend=name, seed=3) for name in ("cpu", "vulkan"))
     for _ in range(2):
         (*exact, normal), (*expected, expected_normal) = gpu(x), cpu(x)

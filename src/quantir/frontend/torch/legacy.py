@@ -39,9 +39,11 @@ class _Weight(nn.Module):
     codes: Tensor
     scales: Tensor | None
     zero_points: Tensor
+    bias: Tensor | None
 
-    def __init__(self, weight: Tensor) -> None:
+    def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
         super().__init__()
+        self.register_buffer("bias", bias)
         if not weight.is_quantized:
             codes, scales, zero_points, self.axis = weight.half(), None, None, 0
         elif weight.qscheme() == torch.per_tensor_affine:
@@ -67,11 +69,8 @@ class _Weight(nn.Module):
 class _Layer(_Weight):
     """A linear, convolution or embedding layer."""
 
-    bias: Tensor | None
-
     def __init__(self, module: Any) -> None:
-        super().__init__(module.weight())
-        self.register_buffer("bias", module.bias() if hasattr(module, "bias") else None)
+        super().__init__(module.weight(), module.bias() if hasattr(module, "bias") else None)
         self.apply_weight = _float_form(module)
         self.is_convolution = hasattr(module, "kernel_size")
         self.is_dynamic = ".dynamic" in type(module).__module__
@@ -98,11 +97,8 @@ class _Recurrent(nn.Module):
         name, weights = type(module).__name__, module.get_weight()
         self.kind, self.is_cell = name.removesuffix("Cell").lower(), name.endswith("Cell")
         self.kind += f"_{module.nonlinearity}" if self.kind == "rnn" else ""
-        self.weights = nn.ModuleList(map(_Weight, weights.values()))
-        for number, (weight, bias) in enumerate(
-            zip(weights.values(), module.get_bias().values(), strict=True)
-        ):
-            self.weights[number].register_buffer("bias", torch.zeros(len(weight)) if bias is None else bias)
+        biases = module.get_bias().values()
+        self.weights = nn.ModuleList(map(_Weight, weights.values(), biases))
         is_quantized = next(iter(weights.values())).is_quantized
         self.highest_code = _highest_code() if is_quantized else 0
 
@@ -112,7 +108,8 @@ class _Recurrent(nn.Module):
                 "A quantized recurrent layer takes a tensor. Pad the sequences, and do not pack them."
             )
         bidirectional, batch_first = (getattr(self, name, False) for name in ("bidirectional", "batch_first"))
-        x, parts = input[None] if self.is_cell else input, list(self.weights)
+        x = input[None] if self.is_cell else input
+        parts: list[Any] = list(self.weights)
         if hx is None:
             zeros = x.new_zeros(len(parts) // 2, x.shape[not batch_first], parts[1].codes.shape[1])
             states = [zeros] * (1 + (self.kind == "lstm"))
@@ -121,9 +118,18 @@ class _Recurrent(nn.Module):
                 state[None] if self.is_cell else state for state in (hx if self.kind == "lstm" else [hx])
             ]
         pairs = zip(parts[::2], parts[1::2], strict=True)
-        weights = [each for a, b in pairs for each in (a.weight(), b.weight(), a.bias, b.bias)]
+        weights = [
+            each for a, b in pairs for each in (a.weight(), b.weight(), a.bias, b.bias) if each is not None
+        ]
         outputs, *last = recurrent(
-            x, states, weights, self.kind, True, bidirectional, batch_first, self.highest_code
+            x,
+            states,
+            weights,
+            self.kind,
+            parts[0].bias is not None,
+            bidirectional,
+            batch_first,
+            self.highest_code,
         )
         last = [state[0] if self.is_cell else state for state in last]
         state = tuple(last) if self.kind == "lstm" else last[0]

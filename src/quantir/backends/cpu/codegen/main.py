@@ -199,7 +199,9 @@ class Main(Frame):
         with ir.InsertionPoint(self.block):
             function = llvm.AddressOfOp(self.build.pointer, launch.function).result
             arguments = self._array([self.value(argument) for argument in launch.arguments])
-            counts = map(self._word, (launch.kernel.tasks, launch.scratch_bytes, self._tables.launches))
+            counts = map(
+                self._word, (launch.kernel.tasks, launch.scratch_bytes, index(self._tables.launches))
+            )
             status = self._ask(_LAUNCH, self.build.type(I32), function, arguments, *counts)
         self._tables.launches += 1
         self._return_unless_zero(status)
