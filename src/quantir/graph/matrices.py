@@ -83,7 +83,7 @@ def permuted(g: Builder, a: Value, pivots: Value, inverse: bool = False) -> Valu
 
 def determinant_factors(g: Builder, a: Value) -> Value:
     """A column of numbers whose product is the determinant."""
-    g.same(*a.shape[1:], "the matrix is not square")
+    g.same(a.shape[_ROWS], a.shape[_COLUMNS], "the matrix is not square")
     packed, pivots = lu(g, a)
     diagonal = _diagonal(g, packed)
     return g.where(pivots.equals(_numbers(g, pivots, _ROWS)), diagonal, -diagonal)

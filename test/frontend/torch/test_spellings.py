@@ -43,3 +43,8 @@ def test_grouped_matmul_with_empty_groups():
         torch.testing.assert_close(compiled(*operands, ends), function(*operands, ends))
     with pytest.raises(quantir.Error, match="offsets must ascend"):
         compiled(*operands, torch.tensor([3, 2, 5, 10]))
+
+
+def test_growing_a_tensor_that_is_stored_in_another_order_is_refused():
+    with pytest.raises(quantir.UnsupportedError, match="not contiguous"):
+        compiled_from(lambda x: x.t().clone().resize_(5, 2), randn(3, 2))
