@@ -26,7 +26,7 @@ from dataclasses import dataclass
 from torch_mlir import ir
 from torch_mlir.dialects import arith, cf
 
-from quantir.backends.gpu.nests import FOR_BOUNDS, Nest
+from quantir.backends.gpu.nests import FOR_BOUNDS, Nest, captured
 from quantir.backends.gpu.structured import Structured, loops_in, scalar_constant
 from quantir.ir import builders
 from quantir.ir.builders import Size
@@ -62,6 +62,7 @@ def _folding(
 
 
 _add, _multiply = _folding(operator.add, arith.addi), _folding(operator.mul, arith.muli)
+_minimum = _folding(min, arith.minsi)
 
 
 def _known(size: Size) -> Size:
@@ -76,8 +77,10 @@ def _iterations(sizes: Sequence[Size], inner: Size = 0) -> Size:
     return inner
 
 
-def _pieces(sizes: Sequence[Size], inner: int, budget: int) -> list[Piece]:
+def _pieces(sizes: Sequence[Size], inner: Size, budget: int) -> list[Piece]:
     """Pieces in the order of the iterations, of the static loops. Inner loops stay whole while they fit."""
+    if not isinstance(inner, int):
+        return [[None] * len(sizes)]
     parts: list[list[range | None]] = []
     for size in reversed(sizes):
         if not isinstance(size, int):
@@ -117,19 +120,28 @@ class LoopLimit:
             fits = compare("sle", convert(builders.index(_add(count, _SPARE)), self.actual.type), self.actual)
             cf.AssertOp(fits, LIMIT_PREFIX + describe(op.location).replace(";", ","))
 
-    def _inner_iterations(self, op: ir.OpView, own: Sequence[ir.Block]) -> int:
+    def _most_trips(self, loop: ir.OpView, op: ir.OpView) -> Size:
+        """A bound for a loop in `op`, which the host can compute. With no other, the limit itself."""
+        if MOST_TRIPS in loop.attributes:
+            return int(loop.attributes[MOST_TRIPS].value)
+        match [*map(_known, list(loop.operands)[:FOR_BOUNDS])] if name_of(loop) == "scf.for" else []:
+            case [int(start), int(stop), int(step)]:
+                return len(range(start, stop, step))
+            case [0, stop, 1] if isinstance(stop.type, ir.IndexType) and stop in captured(op):
+                return stop
+        return self.lowest
+
+    def _inner_iterations(self, op: ir.OpView, own: Sequence[ir.Block]) -> Size:
         """A bound on what the loops in `op` count for, other than those whose bodies are `own`."""
-        count = 0
+        count: Size = 0
         for inner in walk(op):
             if name_of(inner) == "scf.if" or not inner.regions or inner.regions[0].blocks[0] in own:
                 continue
-            bounds = [*map(_known, list(inner.operands)[:FOR_BOUNDS])] if name_of(inner) == "scf.for" else []
-            known = [bound for bound in bounds if isinstance(bound, int)]
-            trips = len(range(*known)) if len(known) == FOR_BOUNDS else self.lowest
-            if MOST_TRIPS in inner.attributes:
-                trips = inner.attributes[MOST_TRIPS].value
+            trips = self._most_trips(inner, op)
             is_innermost = all(name_of(each) == "scf.if" or not each.regions for each in walk(inner)[:-1])
-            count = min(count + trips + 1 if is_innermost else trips * (count + 1) + 1, self.lowest)
+            with ir.InsertionPoint(op), op.location:
+                total = _add(count, _iterations([trips])) if is_innermost else _iterations([trips], count)
+                count = _minimum(total, self.lowest)
         return count
 
     def serial_pieces(self, op: ir.OpView) -> list[Piece]:
@@ -153,7 +165,8 @@ class LoopLimit:
         kernel = Structured(op)
         inner = self._inner_iterations(op, [kernel.body])
         if not kernel.reductions:
-            self._check(op, inner * _THREAD_TILE)
+            with ir.InsertionPoint(op), op.location:
+                self._check(op, _multiply(inner, _THREAD_TILE))
             return [op]
         with ir.InsertionPoint(op), op.location:
             sizes = kernel.sizes()
