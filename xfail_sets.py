@@ -22,6 +22,7 @@ METAL_XFAILS = METAL_COMPILE_XFAILS = dict.fromkeys(
         "decomposed_quantizers_bit_for_bit",
         "decomposed_tokens_and_groups",
         "dynamic_per_token",
+        "factorizations",
         "fq_other_float_types",
         "paddle_variants_json",
     ],
@@ -38,6 +39,9 @@ TORCH_MLIR_XFAILS: dict[str, XFail] = {
         "export", "Heterogeneous lists", "it cannot mix constant and computed indices"
     ),
     "conditions_and_numbers": XFail("export", "'cond' not implemented", "the importer has no torch.cond"),
+    "factorizations": XFail("export", "'with_effects' not implemented", "it has no ops that check a result"),
+    "gru_of_any_length": XFail("export", "Heterogeneous lists", "it cannot put a layer's weights in a list"),
+    "while_loop": XFail("compile", "torch.prim.Loop", "Quantir refuses the torch dialect's loops"),
     "gpt2": XFail("export", "Cannot view a tensor", "its decomposition of attention changes the strides"),
     **dict.fromkeys(
         ["float_bert_by_keywords", "llama_int4_weights", "llama_int8_dynamic_with_eager_attention"],
@@ -58,6 +62,9 @@ TORCH_MLIR_XFAILS: dict[str, XFail] = {
 # The ops for which PyTorch's ONNX exporter has no translation, with the cases that use them.
 _NOT_EXPORTED = {
     "aten.adaptive_max_pool2d": ["pooling_with_indices"],
+    "aten.linalg_cholesky_ex": ["factorizations"],
+    "aten.searchsorted": ["searches_and_running_extremes"],
+    "aten.select": ["spectra"],  # Of a complex tensor.
     "prims.fmax": ["nan_and_infinity"],
     "aten._fake_quantize_learnable_per_tensor_affine": ["fq_learnable"],
     "aten._fake_quantize_per_tensor_affine_cachemask_tensor_qparams": ["fq_enable_flag"],
@@ -136,10 +143,6 @@ ONNX_XFAILS: dict[str, XFail] = {
         "export", "expected compiled_fn to be GraphModule", "torch.export fails on live observers"
     ),
     "qdq_tensor_qparams": XFail("export", "not 'SymbolicTensor'", "the exporter needs constant parameters"),
-    "embedding_bags": XFail("compile", "loops .* are not supported", "Quantir does not compile Loop"),
-    "conditions_and_numbers": XFail(
-        "compile", "its condition depends", "Quantir does not compile a run-time If"
-    ),
     # The exported model is invalid, or means something else than the PyTorch one.
     "integer_arithmetic": XFail("compile", "X cannot be int8", "the exporter gives Pow an int8 input"),
     "lstm_layers": XFail("compile", "cannot join", "the exporter mistranslates an LSTM with a projection"),
