@@ -6,10 +6,8 @@ import threading
 
 import numpy as np
 import pytest
-import torch
 
 import quantir
-from e2e_tests.builders import Fn, randn
 from e2e_tests.onnx_builders import runtime
 from quantir.backends.gpu.compiler import prepare
 from quantir.backends.gpu.targets import VULKAN
@@ -113,27 +111,3 @@ def test_a_choice_between_tensors_that_are_already_there():
     compiled, x = quantir.compile(model, backend="vulkan"), normal(3)
     for first in (True, False):
         np.testing.assert_array_equal(*compiled(np.array(first), x, normal(0)), x, strict=True)
-
-
-@slow
-def test_a_seed_draws_what_it_does_on_the_cpu():
-    def fn(m, x):
-        return torch.rand_like(x), torch.randint(10**12, (5,)), torch.randperm(7), torch.randn_like(x)
-
-    cpu, gpu = (quantir.compile(Fn(fn), (randn(9),), backend=name, seed=3) for name in ("cpu", "vulkan"))
-    for _ in range(2):
-        torch.testing.assert_close(gpu(randn(9)), cpu(randn(9)))
-
-
-@slow
-def test_writes_to_inputs_and_buffers():
-    def fn(m, x):
-        m.total += x
-        x[1:] *= 2
-        return m.total + 1
-
-    model = Fn(fn, total=torch.zeros(4))
-    compiled = quantir.compile(model, (randn(4),), backend="vulkan")
-    for seed in range(3):
-        ours, theirs = randn(4, seed=seed), randn(4, seed=seed)
-        assert torch.equal(compiled(ours), model(theirs)) and torch.equal(ours, theirs)

@@ -8,6 +8,8 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 import torch
+from torch_mlir import ir
+from torch_mlir.dialects import tensor as tensor_ops
 
 import quantir
 from e2e_tests.builders import Fn
@@ -15,6 +17,7 @@ from quantir import arithmetic, dialects
 from quantir.arithmetic import Scheme
 from quantir.graph.quantization import FakeQuantize
 from quantir.ir import builders, scalars
+from quantir.ir.types import tensor_type
 from quantir.runtime.gpu.devices import Device, chosen_index, find_devices
 from quantir.runtime.gpu.transfers import Transfers
 from test.backends.gpu import layers
@@ -300,6 +303,20 @@ def test_a_condition_on_a_dynamic_size_reaches_a_kernel():
     compiled = quantir.compile(Fn(fn), (torch.ones(5),), dynamic_shapes=sizes, backend="vulkan")
     for x in (torch.arange(3.0), torch.arange(4.0)):
         assert torch.equal(compiled(x), fn(None, x))
+
+
+@pytest.mark.parametrize("count", [2, 19])
+def test_a_tensor_of_run_time_sizes(count):
+    def body(x):
+        i64 = ir.IntegerType.get_signless(64)
+        sizes = [builders.affine_size(builders.size(x, i % 2), offset=i) for i in range(count)]
+        return tensor_ops.from_elements(
+            tensor_type([1, count], i64), [scalars.convert(size, i64) for size in sizes]
+        )
+
+    x = np.zeros((3, 50), np.float32)
+    (sizes,) = layers.compiled(lowered(body, x, dynamic=True), "vulkan")(x)
+    assert sizes.tolist() == [[x.shape[i % 2] + i for i in range(count)]]
 
 
 JOIN = """

@@ -16,7 +16,7 @@ from quantir.backends.gpu.dispatches import (
     isolate_reduced_operands,
     isolate_reductions,
 )
-from quantir.backends.gpu.gathers import gather_blocks, gather_bools_as_bytes, gather_inserts
+from quantir.backends.gpu.gathers import gather_blocks, gather_elements, gather_inserts
 from quantir.backends.gpu.long_loops import LoopLimit
 from quantir.backends.gpu.matmuls import pack_contraction
 from quantir.backends.gpu.regions import outline_regions
@@ -78,7 +78,7 @@ def prepare(module: ir.Module, target: GpuTarget) -> Prepared:
         alarms, faults = guard_indices(function)
         gather_blocks(function)
         gather_inserts(function)
-        gather_bools_as_bytes(function)
+        gather_elements(function)
         fill_splats(function)
         _update_signature(function, alarms)
         run_upstream(module, "canonicalize,cse")

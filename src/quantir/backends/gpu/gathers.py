@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from functools import partial, reduce
 
 from torch_mlir import ir
@@ -15,6 +16,9 @@ from quantir.ir.scalars import compare, convert, multiply, select, subtract
 from quantir.ir.slices import kept_axes, slice_bounds
 from quantir.ir.traversal import data_users, name_of, producer, walk
 from quantir.ir.types import element_of, shape_of, tensor_type
+
+_MOST_SCALARS = 8
+"""For one kernel to take as arguments. Vulkan promises it only 128 bytes of them."""
 
 
 def _is_rising_sum(index: ir.AffineExpr) -> bool:
@@ -129,8 +133,32 @@ def _through_bytes(op: ir.OpView) -> list[ir.Value]:
     return [builders.elementwise([wide], element_of(op.result), lambda each: compare("ne", each, 0))]
 
 
-def gather_bools_as_bytes(function: ir.OpView) -> None:
-    """IREE stores booleans as bytes, but leaves the operands of a `tensor.from_elements` as they are."""
+def _listed(scalars: Sequence[ir.Value]) -> ir.Value:
+    def element(at: ir.Value) -> ir.Value:
+        value = scalars[0]
+        for position, scalar in enumerate(scalars[1:], 1):
+            value = select(compare("eq", at, position), scalar, value)
+        return value
+
+    return builders.tabulate([len(scalars)], scalars[0].type, element)
+
+
+def _selected(op: ir.OpView) -> list[ir.Value]:
+    scalars = list(op.operands)
+    parts = [_listed(scalars[i : i + _MOST_SCALARS]) for i in range(0, len(scalars), _MOST_SCALARS)]
+    flat = tensor.concat(tensor_type([len(scalars)], element_of(op.result)), 0, parts)
+    return [builders.expand(flat, [op.result.type.shape])]
+
+
+def gather_elements(function: ir.OpView) -> None:
+    """Replace each `tensor.from_elements` that IREE gets wrong.
+
+    It stores booleans as bytes, but leaves the operands as they are. And with two or more axes, which a
+    reshape may give the op later, its store of one element overwrites those that follow.
+    """
     for op in walk(function, "tensor.from_elements"):
         if element_of(op.result) == ir.IntegerType.get_signless(1):
             replace_op(op, _through_bytes)
+    for op in walk(function, "tensor.from_elements"):
+        if len(op.operands) > 1 and not all(producer(scalar, "arith.constant") for scalar in op.operands):
+            replace_op(op, _selected)
