@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import quantir
-from e2e_tests.onnx_builders import runtime
+from e2e_tests.onnx_builders import runtime, side_by_side, use
 from quantir.backends.gpu.compiler import prepare
 from quantir.backends.gpu.targets import VULKAN
 from test.frontend.onnx.test_control_flow import int64, normal, parse
@@ -111,3 +111,11 @@ def test_a_choice_between_tensors_that_are_already_there():
     compiled, x = quantir.compile(model, backend="vulkan"), normal(3)
     for first in (True, False):
         np.testing.assert_array_equal(*compiled(np.array(first), x, normal(0)), x, strict=True)
+
+
+@slow
+def test_sizes_from_values_that_turn_out_to_be_a_static_zero():
+    uses = [use("Unique", normal(0), outputs=4), use("NonMaxSuppression", normal(1, 5, 4), normal(1, 2, 5))]
+    model, args = side_by_side(uses)
+    shapes = [result.shape for result in quantir.compile(model, backend="vulkan")(*args)]
+    assert shapes == [(0,)] * 4 + [(0, 3)]

@@ -16,6 +16,7 @@ from quantir.backends.gpu.dispatches import (
     isolate_reduced_operands,
     isolate_reductions,
 )
+from quantir.backends.gpu.empty_kernels import drop_empty_kernels
 from quantir.backends.gpu.gathers import gather_blocks, gather_elements, gather_inserts
 from quantir.backends.gpu.long_loops import LoopLimit
 from quantir.backends.gpu.matmuls import pack_contraction
@@ -82,6 +83,8 @@ def prepare(module: ir.Module, target: GpuTarget) -> Prepared:
         fill_splats(function)
         _update_signature(function, alarms)
         run_upstream(module, "canonicalize,cse")
+        while drop_empty_kernels(function):
+            run_upstream(module, "canonicalize,cse")
         layout, weights = hoist_weights(function)
         actual = add_argument(function, ir.IntegerType.get_signless(64)) if target.loop_limit else None
         zero = add_argument(function, ir.IntegerType.get_signless(32))

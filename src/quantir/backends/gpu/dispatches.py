@@ -12,7 +12,6 @@ from quantir.backends.gpu.nests import is_tensor_loop, view_chain
 from quantir.backends.gpu.serial_kernels import carry_bools_as_bytes, dispatch_serial_loop, start_from_copies
 from quantir.backends.gpu.structured import Structured, host_ops, kernels
 from quantir.ir import builders
-from quantir.ir.rewriting import replace_op
 from quantir.ir.scalars import multiply
 from quantir.ir.traversal import name_of, producer
 from quantir.ir.types import element_of, shape_of
@@ -140,9 +139,6 @@ def isolate_reductions(function: ir.OpView, limit: LoopLimit | None) -> None:
     """
     for kernel in kernels(function):
         op = kernel.op
-        if any(kernel.extents[loop] == 0 for loop in kernel.reductions):  # It does not compile.
-            replace_op(op, lambda op: Structured(op).inits)
-            continue
         if kernel.reductions:
             if name_of(op) == "linalg.generic":
                 _drop_kept_axes(kernel)

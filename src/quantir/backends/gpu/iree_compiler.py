@@ -18,6 +18,7 @@ _FLAGS = (
     "--iree-input-demote-f64-to-f32=false",
     "--iree-opt-const-eval=false",
     "--iree-opt-const-expr-hoisting=false",  # It would keep small weights in float32.
+    "--iree-global-opt-enable-warn-on-uninitialized-values=false",  # It takes empty tensors for those.
     "--iree-opt-strip-assertions=false",
     "--mlir-print-op-on-diagnostic=false",
 )
