@@ -17,6 +17,7 @@ from quantir import arithmetic, dialects
 from quantir.arithmetic import Scheme
 from quantir.graph.quantization import FakeQuantize
 from quantir.ir import builders, scalars
+from quantir.ir.constants import constant
 from quantir.ir.types import tensor_type
 from quantir.runtime.gpu.devices import Device, chosen_index, find_devices
 from quantir.runtime.gpu.transfers import Transfers
@@ -317,6 +318,23 @@ def test_a_tensor_of_run_time_sizes(count):
     x = np.zeros((3, 50), np.float32)
     (sizes,) = layers.compiled(lowered(body, x, dynamic=True), "vulkan")(x)
     assert sizes.tolist() == [[x.shape[i % 2] + i for i in range(count)]]
+
+
+def test_a_running_sum_keeps_an_infinity():
+    x = torch.tensor([1, 1e9, torch.inf, 2])
+    compiled = quantir.compile(Fn(lambda m, x: x.cumsum(0)), (x,), backend="vulkan")
+    assert torch.equal(compiled(x), x.cumsum(0))
+
+
+def test_a_reduction_of_a_choice_that_a_constant_settles():
+    def body(x, y):
+        always = constant(np.broadcast_to(True, (2, 3)))
+        chosen = builders.elementwise([always, x, y], x.type.element_type, scalars.select)
+        zero = builders.scalar(0, x.type.element_type)
+        return builders.reduced([(chosen, builders.loops(2))], [2], zero, scalars.add, 1)
+
+    x = np.arange(6).reshape(2, 3)
+    assert list(*layers.compiled(lowered(body, x, x), "vulkan")(x, -x)) == [3, 12]
 
 
 JOIN = """

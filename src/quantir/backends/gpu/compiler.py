@@ -12,6 +12,7 @@ from quantir.backends.gpu import iree_compiler
 from quantir.backends.gpu.checks import guard_indices
 from quantir.backends.gpu.dispatches import (
     dispatch_serial_loops,
+    drop_settled_choices,
     is_wide_reduction,
     isolate_reduced_operands,
     isolate_reductions,
@@ -85,6 +86,7 @@ def prepare(module: ir.Module, target: GpuTarget) -> Prepared:
         run_upstream(module, "canonicalize,cse")
         while drop_empty_kernels(function):
             run_upstream(module, "canonicalize,cse")
+        drop_settled_choices(function)
         layout, weights = hoist_weights(function)
         actual = add_argument(function, ir.IntegerType.get_signless(64)) if target.loop_limit else None
         zero = add_argument(function, ir.IntegerType.get_signless(32))

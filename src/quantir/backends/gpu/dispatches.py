@@ -12,9 +12,11 @@ from quantir.backends.gpu.nests import is_tensor_loop, view_chain
 from quantir.backends.gpu.serial_kernels import carry_bools_as_bytes, dispatch_serial_loop, start_from_copies
 from quantir.backends.gpu.structured import Structured, host_ops, kernels
 from quantir.ir import builders
+from quantir.ir.rewriting import replace_op
 from quantir.ir.scalars import multiply
-from quantir.ir.traversal import name_of, producer
+from quantir.ir.traversal import name_of, producer, terminator, walk
 from quantir.ir.types import element_of, shape_of
+from quantir.passes.analysis.movement import uniform_value
 from quantir.passes.analysis.parameters import runs
 
 _THREADS = 32
@@ -59,6 +61,26 @@ def _drop_broadcast_axes(kernel: Structured) -> None:
         if len(kept) < len(indices):
             with ir.InsertionPoint(kernel.op), kernel.op.location:
                 _keep_axes(kernel, position, kept)
+
+
+def _settled_choice(op: ir.OpView) -> list[ir.Value] | None:
+    """The input that a generic only copies, because it selects by a condition that is one constant."""
+    kernel = Structured(op)
+    select = producer(terminator(op).operands[0], "arith.select")
+    inputs = list(kernel.body.arguments)[: len(kernel.inputs)]
+    if select is None or len(op.results) != 1 or any(x not in inputs for x in select.operands):
+        return None
+    condition, *choices = map(inputs.index, select.operands)
+    if (holds := uniform_value(kernel.inputs[condition])) is None:
+        return None
+    chosen = choices[not holds]
+    return [kernel.inputs[chosen]] if kernel.indices[chosen] == kernel.indices[-1] else None
+
+
+def drop_settled_choices(function: ir.OpView) -> None:
+    """IREE folds one away inside a kernel that is formed here, and cannot compile what is left."""
+    for op in walk(function, "linalg.generic"):
+        replace_op(op, _settled_choice)
 
 
 def _dispatch_sources(kernel: Structured) -> None:

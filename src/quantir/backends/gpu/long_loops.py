@@ -127,7 +127,7 @@ class LoopLimit:
         match [*map(_known, list(loop.operands)[:FOR_BOUNDS])] if name_of(loop) == "scf.for" else []:
             case [int(start), int(stop), int(step)]:
                 return len(range(start, stop, step))
-            case [0, stop, 1] if isinstance(stop.type, ir.IndexType) and stop in captured(op):
+            case [0, ir.Value() as stop, 1] if isinstance(stop.type, ir.IndexType) and stop in captured(op):
                 return stop
         return self.lowest
 

@@ -152,7 +152,7 @@ def _pass_buffers(op: ir.OpView, zero: ir.Value, module: ir.Block) -> None:
 
 
 def _poll_in(loops: Sequence[ir.OpView], module: ir.Block) -> None:
-    type_ = [], [ir.IntegerType.get_signless(32)]
+    type_ = ir.FunctionType.get([], [ir.IntegerType.get_signless(32)])
     poll = func.FuncOp(POLL, type_, visibility="private", ip=ir.InsertionPoint(module))
     for loop in loops:
         with ir.InsertionPoint.at_block_begin(loop.regions[1].blocks[0]), loop.location:

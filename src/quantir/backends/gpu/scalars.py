@@ -90,6 +90,8 @@ class _Rewriter:
             return arith.ori(*map(exact.is_nan, operands))
         if name not in _ARITHMETIC or in_sum:
             return None
+        if name == "arith.subf" and operands[0] == operands[1]:  # Mesa makes it 0, even for an infinity.
+            return exact.fence(arith.subf(operands[0], exact.fence(operands[1], self.zero)), self.zero)
         corrected = self.target.spirv and single and name == "arith.divf"
         return exact.fence(exact.divide(*operands) if corrected else _like(op, operands, type_), self.zero)
 
