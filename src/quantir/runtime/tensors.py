@@ -61,11 +61,16 @@ def to_torch(array: NDArray[Any]) -> Tensor:
     torch = sys.modules["torch"]
     if array.dtype.isbuiltin == 1:
         return torch.from_numpy(array)
-    name = array.dtype.name
+    name, unsigned = _name_and_bits(array.dtype)
     if name in _WIDENED:  # torch names these types, but has no operations on them.
         return torch.from_numpy(array.astype(_WIDENED[name]))
-    bits = torch.from_numpy(array.view(f"uint{8 * array.itemsize}"))
+    bits = torch.from_numpy(array.view(unsigned))
     return bits.view(_torch_dtype(name) or bits.dtype)
+
+
+@functools.cache  # NumPy takes microseconds to spell a name.
+def _name_and_bits(dtype: np.dtype[Any]) -> tuple[str, np.dtype[Any]]:
+    return dtype.name, np.dtype(f"uint{8 * dtype.itemsize}")
 
 
 def check_input(value: object, spec: TensorSpec) -> Tensor:

@@ -75,8 +75,8 @@ class Rules:
         """
 
         def register(convert: Convert) -> Convert:
-            for stem, overload in itertools.product(names.split(), overloads.split() or [""]):
-                name = f"aten.{stem}.{overload}".rstrip(".")
+            for stem, overload in itertools.product(names.split(), overloads.split() or ["default"]):
+                name = f"aten.{stem}.{overload}".removesuffix(".default")
                 self(name)(functools.partial(convert, aten_op(name)))
             return convert
 
