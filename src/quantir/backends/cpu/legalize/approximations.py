@@ -39,7 +39,10 @@ def exp(x: Expr) -> Expr:
     shifted = multiply_add(x, math.log2(math.e), magic)
     n = shifted - magic
     r = multiply_add(n, -_LN2_LOW, multiply_add(n, -_LN2_HIGH, x))
-    mantissa = polynomial(r, (1.0, 1.0, 0.49999994, 0.16666521, 0.04166839, 0.00836871, 0.0013814613))
+    square = r * r  # In powers of it, fewer steps wait for one another.
+    high = multiply_add(square, 0.0013814613, polynomial(r, (0.04166839, 0.00836871)))
+    low = multiply_add(square, high, polynomial(r, (0.49999994, 0.16666521)))
+    mantissa = multiply_add(square, low, r) + 1
     scaled = (mantissa.cast("bitcast", I32) + (shifted.cast("bitcast", I32) << 23)).cast("bitcast", F32)
     return select(
         x.compare("olt", -87.33654), x.like(0), select(x.compare("ole", 88.72283), scaled, x + math.inf)
