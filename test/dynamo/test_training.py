@@ -98,8 +98,9 @@ def test_any_size_runs_on_one_pair_of_kernels(compile, builds):
     assert_close(*(torch.autograd.grad(gradient.sum(), x) for gradient in first), **EXACT)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore:Please use quant_min")
-@pytest.mark.parametrize("fused", [True, pytest.param(False, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("fused", [True, False])
 def test_training_with_live_observers_follows_eager_mode(fused, compile, ran, builds):
     model = nn.Sequential(quantization.QuantStub(), nn.Linear(6, 5), nn.ReLU(), nn.Linear(5, 2))
     model.qconfig = quantization.get_default_qat_qconfig("x86", version=int(fused))

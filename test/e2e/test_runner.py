@@ -235,6 +235,7 @@ def write_package(folder, monkeypatch, name, **modules):
     monkeypatch.syspath_prepend(folder)
 
 
+@pytest.mark.slow
 def test_a_crash_or_a_hang_costs_one_case(tmp_path, monkeypatch):
     write_package(tmp_path, monkeypatch, "mishaps", cases=MISHAPS)
     config = Config("eager", "mishaps.cases:compile", package="mishaps")

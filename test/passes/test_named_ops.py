@@ -34,6 +34,7 @@ def as_onnx(model, example, opset):
     return onnx.load_from_string(file.getvalue())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("attention", "opset"), [("sdpa", None), ("eager", None), ("sdpa", 17), ("eager", 14)]
 )

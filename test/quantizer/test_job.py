@@ -68,6 +68,7 @@ def run(request, tmp_path):
     return Run(request.param, tmp_path)
 
 
+@pytest.mark.slow
 def test_a_killed_process_resumes_where_it_was(tmp_path):
     run = Run("onnx", tmp_path)
     script = f"""

@@ -29,6 +29,7 @@ def build(entry_points, **options):
         return builder.finish()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", WEIGHTS)
 @pytest.mark.parametrize("target", ["x86-64-v2", "x86-64-v3", "x86-64-v4-vnni", "armv8-dotprod"])
 def test_a_packed_weight_is_the_same_for_any_rows_and_threads(target, kind):

@@ -56,7 +56,8 @@ def test_cuda_uses_tensor_cores_or_dp4a(dynamic, tmp_path):
             subprocess.run([ptxas, "-arch=sm_90", source, "-o", tmp_path / "kernel.cubin"], check=True)
 
 
-@pytest.mark.parametrize("dynamic", [False, pytest.param(True, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("dynamic", [False, True])
 @pytest.mark.parametrize(
     ("name", "instruction"), [("gfx942", r"v_mfma_i32_\w+_i8"), ("gfx1100", r"v_wmma_i32_\w+_iu8")]
 )
@@ -118,7 +119,8 @@ def test_a_cache_hit_imports_no_mlir(tmp_path):
     assert in_new_python(code, path, tmp_path / "cache") == "False"
 
 
-@pytest.mark.parametrize("backend", ["cuda", "rocm", pytest.param("metal", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("backend", ["cuda", "rocm", "metal"])
 def test_dynamic_integer_scans_and_sums_of_widened_values_compile(backend):
     class Model(torch.nn.Module):
         def forward(self, x):

@@ -90,6 +90,7 @@ def test_contrib_operators_and_old_opsets_take_every_default_stated():
         assert quantir.infer_shapes(model) == before, case.name
 
 
+@pytest.mark.slow
 def test_the_node_tests_have_their_shapes_with_every_default_stated():
     names = [name for name in node_tests() if name not in XFAILS]
     assert len(names) > 1800

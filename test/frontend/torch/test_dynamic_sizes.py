@@ -18,6 +18,7 @@ FUNCTIONS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", FUNCTIONS)
 def test_one_compilation_serves_every_image_size(name):
     class Model(torch.nn.Module):
