@@ -7,6 +7,10 @@ import torch.nn.functional as F
 
 import quantir
 from quantir.backends.cpu import CpuOptions, emit_assembly
+from quantir.backends.cpu.schedule.memory import plan_memory
+from quantir.backends.cpu.schedule.steps import schedule
+from quantir.ir.context import entered
+from quantir.loops.reader import read_module
 from test.backends.cpu.formulas import Formula, check, lowered, whole
 
 
@@ -158,3 +162,51 @@ def test_a_wide_pool_takes_its_axes_in_turn():
 
     assert "31x31" not in str(lowered(lambda x: F.avg_pool2d(x, 31, 1, 15), whole(1, 2, 40, 40))[0])
     check(function, whole(1, 2, 20, 41) * whole(1, 2, 20, 41, seed=1) * whole(1, 2, 20, 41, seed=2) - 70)
+
+
+def test_a_row_that_is_concatenated_stays_in_its_kernel():
+    def function(x):
+        centred = x - x.amax(1, keepdim=True)
+        circle = torch.cat([centred, centred[:, :1]], 1)
+        return circle * circle.flip(1) + circle.sum(1, keepdim=True)
+
+    assert len(check(function, whole(400, 256)).kernels) == 1
+    assert (
+        len(
+            check(lambda x: torch.view_as_real(torch.fft.rfft(x)) / 512, whole(100, 512), exact=False).kernels
+        )
+        == 1
+    )
+
+
+def test_rows_that_are_shifted_by_a_concatenation_start_a_new_kernel():
+    def function(x):
+        centred = x - x.amax(1, keepdim=True)
+        return centred * torch.cat([centred[-1:], centred[:-1]])
+
+    assert len(check(function, whole(400, 256)).kernels) > 1
+
+
+def centred_again_and_again(x):
+    for _ in range(3):
+        x = (x - x.amax()).abs()
+    return x
+
+
+@pytest.mark.parametrize(
+    ("function", "overwritten"),
+    [
+        (centred_again_and_again, 2),
+        (lambda x: (y := x - x.amax()) * y.flip(0) - y.amin(), 0),
+        (lambda x: (y := x - x.amax()) * y[7] - y.amin(), 0),
+    ],
+    ids=["in_place", "mirrored", "one_element"],
+)
+def test_a_kernel_writes_over_only_what_it_reads_in_place(function, overwritten):
+    x = whole(100_003)
+    check(function, x)
+    check(function, x, x[:77], dynamic=[0])
+    module, signature = lowered(function, x)
+    with entered(module):
+        graph = schedule(read_module(module, signature), CpuOptions())
+    assert len(plan_memory(graph, isolate=False).homes) == overwritten

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from quantir.loops.expr import Computed, Expr, Fold, Guard, Op, Reduce
+from quantir.loops.expr import Computed, Expr, Fold, Guard, NonNegative, Op, Reduce
 from quantir.loops.graph import Stage
-from quantir.loops.index import Var
+from quantir.loops.index import Index, Var, index
 from quantir.loops.node import Node, find, walk
 from quantir.loops.tensors import Constant, Load
 
@@ -37,6 +37,31 @@ def accesses(expr: Expr) -> Iterator[Access]:
             loops += node.over
         plain = plain and not isinstance(node, Reduce | Fold | Guard | Computed)
         pending.extend((part, loops, plain) for part in node.parts)
+
+
+def guarded_loads(expr: Expr) -> Iterator[tuple[Load, dict[Var, Index]]]:
+    """Each load, with the values that its innermost guard leaves to a loop, as a concatenation's does."""
+    seen = set()
+    pending: list[tuple[Node, tuple[tuple[Var, Index], ...]]] = [(expr, ())]
+    while pending:
+        if (entry := pending.pop()) in seen:
+            continue
+        seen.add(entry)
+        node, values = entry
+        if isinstance(node, Load):
+            yield node, dict(values)
+        if isinstance(node, Guard) and (sides := _sides(node.condition)):
+            pending += [(node.then, sides[:1]), (node.otherwise, sides[1:])]
+        else:
+            pending.extend((part, values) for part in node.parts)
+
+
+def _sides(test: Expr) -> tuple[tuple[Var, Index], ...]:
+    """If `test` is `i >= cut`, the values of `i` for which it holds, and the others."""
+    if not isinstance(test, NonNegative) or not isinstance(var := (test.index - test.index.offset).atom, Var):
+        return ()
+    cut = -test.index.offset
+    return (var, index(Var(var.size - cut)) + cut), (var, index(Var(cut)))
 
 
 def is_cheap(stage: Stage) -> bool:

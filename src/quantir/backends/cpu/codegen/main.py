@@ -96,6 +96,8 @@ class Main(Frame):
             return build.constant(faults.setdefault(argument, len(faults) + 1))
         if isinstance(argument, Constant):
             return build.offset(self._weights, self._weight_offset(argument))
+        if argument in self._memory.homes:
+            return self.value(self._memory.homes[argument])
         if argument in self._memory.arena_offsets:
             return build.offset(self._arena, self._memory.arena_offsets[argument])
         if argument in self._cells:
@@ -191,7 +193,9 @@ class Main(Frame):
     # Calls of the runtime.
 
     def _launch(self, launch: Launch) -> None:
-        for tensor in launch.kernel.writes:
+        for tensor in (self._memory.homes.get(each, each) for each in launch.kernel.writes):
+            if tensor in self.values:
+                continue
             if tensor in self._providers:
                 self.values[tensor] = self._providers[tensor]()
             elif tensor in self._memory.slots:

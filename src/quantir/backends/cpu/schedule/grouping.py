@@ -19,11 +19,12 @@ from quantir.backends.cpu.legalize.rewrites import legalize
 from quantir.backends.cpu.schedule import nests
 from quantir.backends.cpu.schedule.routines import routine_kernel
 from quantir.loops.graph import Compound, Graph, Scalar, Statement
-from quantir.loops.index import ONE, Index, Var, extent, flatten, is_within, unflatten
+from quantir.loops.index import ONE, Index, Var, extent, flatten, is_within, substitute, unflatten
 from quantir.loops.nests import LoopKernel, Nest, TiledNest
-from quantir.loops.node import Node, find, rewrite
+from quantir.loops.node import Node, rewrite
 from quantir.loops.routines import Routine
 from quantir.loops.tensors import Load, Tensor
+from quantir.loops.transforms.accesses import guarded_loads
 from quantir.runtime.targets import Target
 
 _LARGEST_GROUP = 12
@@ -45,7 +46,7 @@ class _Member:
         self.tensor, self.reads, self.nest = nest.place.tensor, set(nest.reads), nests.prepare(nest, target)
         depths = filter(self._has_rows, range(len(self.nest.loops) + 1))
         self.depths = {extent(self.nest.loops[:depth]): depth for depth in depths}
-        self._target = target
+        self.loads, self._target = list(guarded_loads(self.nest.expr)), target
         self._costs: dict[Index, float] = {}
 
     def _has_rows(self, depth: int) -> bool:
@@ -89,11 +90,13 @@ class _Group:
 
     def _is_valid(self, member: _Member, rows: Index) -> bool:
         row = flatten(member.nest.loops[: member.depths[rows]])
-        loads = [load for load in find(Load, member.nest.expr) if load.tensor in self.members]
-        sizes = [self.members[load.tensor].row_size(rows) for load in loads]
-        return rows is ONE or all(
-            is_within(x.indices[0] - row * n, n) for x, n in zip(loads, sizes, strict=True)
-        )
+
+        def stays_in_row(load: Load, ranges: Mapping[Var, Index]) -> bool:
+            size = self.members[load.tensor].row_size(rows)
+            return is_within(substitute(load.indices[0] - row * size, ranges), size)
+
+        loads = member.loads
+        return rows is ONE or all(stays_in_row(*each) for each in loads if each[0].tensor in self.members)
 
     def _is_worthwhile(self, member: _Member, rows: Index) -> bool:
         everyone = [*self.members.values(), member]

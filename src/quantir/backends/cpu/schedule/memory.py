@@ -4,6 +4,8 @@ Buffers of static size have offsets in slot 0. The others take turns in further 
 
 Unless it is large, a buffer reuses only memory of its own size. Threads divide equal buffers alike, so each
 then writes the lines that its own cache already holds, and not ones that it must take from another core.
+
+An elementwise kernel that is the last to read a buffer writes over it.
 """
 
 from __future__ import annotations
@@ -12,10 +14,12 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 
 from quantir.backends.weights import aligned
-from quantir.loops.graph import Compound, Graph
+from quantir.loops.graph import Compound, Graph, Statement
 from quantir.loops.index import Index, Symbol, index
+from quantir.loops.nests import LoopKernel, Nest
+from quantir.loops.node import find
 from quantir.loops.regions import Loop
-from quantir.loops.tensors import Tensor
+from quantir.loops.tensors import Load, Tensor
 
 _LARGE = 4 << 20
 """A buffer of this many bytes leaves a core's caches anyway."""
@@ -43,6 +47,8 @@ class MemoryPlan:
     slots: dict[Tensor, int] = field(default_factory=dict)
     variables: dict[Tensor, list[int]] = field(default_factory=dict)
     """The slots of each variable. One that a loop replaces has two: for its value, and for the next."""
+    homes: dict[Tensor, Tensor] = field(default_factory=dict)
+    """For each buffer that is written over, the last one to take its place. Only that one has memory."""
 
 
 def plan_memory(graph: Graph, isolate: bool) -> MemoryPlan:
@@ -59,15 +65,18 @@ class _Planner:
     def place(self, graph: Graph) -> None:
         """A graph's outputs belong to the caller, or to the statement that holds it."""
         last_use = {tensor: number for number, each in enumerate(graph.statements) for tensor in each.reads}
-        outputs = set(graph.outputs)
+        if not self._isolate:
+            self.plan.homes |= _find_homes(graph, last_use)
+        placed = set(graph.outputs)
         dying: dict[int, list[_Block]] = defaultdict(list)
         for number, statement in enumerate(graph.statements):
             if isinstance(statement, Compound):
                 for tensor, blocks in zip(statement.variables, self._place_compound(statement), strict=True):
                     dying[last_use.get(tensor, number)] += blocks
             else:
-                for tensor in statement.writes:
-                    if tensor not in outputs:
+                for tensor in (self.plan.homes.get(each, each) for each in statement.writes):
+                    if tensor not in placed:
+                        placed.add(tensor)
                         dying[last_use.get(tensor, number)].append(self._place_buffer(tensor))
             if not self._isolate:
                 self._free += dying.pop(number, ())
@@ -86,6 +95,27 @@ class _Planner:
         for region in statement.regions:
             self.place(region)
         return held
+
+
+def _find_homes(graph: Graph, last_use: dict[Tensor, int]) -> dict[Tensor, Tensor]:
+    kernels = [each for each in graph.statements if not isinstance(each, Compound)]
+    outputs, homes = set(graph.outputs), dict[Tensor, Tensor]()
+    temporaries = {tensor for each in kernels for tensor in each.writes} - outputs
+    for number, statement in reversed(list(enumerate(graph.statements))):
+        dying = [x for x in _read_in_place(statement) if x in temporaries and last_use[x] == number]
+        if dying and ((result := statement.writes[0]) in last_use or result in outputs):
+            homes[dying[0]] = homes.get(result, result)
+    return homes
+
+
+def _read_in_place(statement: Statement) -> list[Tensor]:
+    """The tensors like its result of which a kernel reads only the element that it is about to write."""
+    match statement:
+        case LoopKernel(body=(Nest(place=place, expr=expr, unrolled=()),)):
+            elsewhere = {load.tensor for load in find(Load, expr) if load.indices != place.indices}
+            like = place.tensor.shape, place.dtype
+            return [x for x in statement.reads if (x.shape, x.dtype) == like and x not in elsewhere]
+    return []
 
 
 def _take(free: list[_Block], size: Index) -> _Block | None:
