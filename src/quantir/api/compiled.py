@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import copy
-import itertools
-import operator
 import os
 import sys
 from collections.abc import Callable, Mapping, Sequence
@@ -80,9 +78,11 @@ class Compiled:
         for at in self._written:
             state.write(values[at], inputs[at])
         as_torch = self._returns_torch(inputs)
-        results = map(tensors.finish_output, outputs, self._returned, itertools.repeat(as_torch))
+        results = []
+        for at, output in enumerate(outputs):
+            results.append(tensors.finish_output(output, self._returned[at], as_torch))
         tree = self.signature.results
-        return tuple(results) if tree is None else nesting.unflatten(tree, results, may_import=as_torch)
+        return tuple(results) if tree is None else nesting.unflatten(tree, iter(results), as_torch)
 
     def seed(self, seed: int | None) -> None:
         """Start the model's random numbers afresh. The same seed gives the same numbers, call for call.
@@ -161,7 +161,9 @@ class Compiled:
         return with_defaults(self.signature, values) if self.signature.defaults else values
 
     def _check_inputs(self, values: Sequence[Any]) -> list[tensors.Tensor]:
-        inputs = list(map(operator.call, self._checks, values, self.signature.inputs))
+        inputs = []
+        for at, value in enumerate(values):
+            inputs.append(self._checks[at](value, self.signature.inputs[at]))
         if self._written:
             state.check_unshared(values, self.signature.inputs, self._written)
         return inputs

@@ -76,7 +76,9 @@ class CpuExecutable:
         if self._guard:
             state = {update.input for update in self._updates}
             inputs = [x if at in state else _guarded_copy(x, self._guard) for at, x in enumerate(inputs)]
-        sources = [tensor if type(tensor) is np.ndarray else _memory_and_shape(tensor) for tensor in inputs]
+        sources = []  # For a few tensors, a plain loop is quicker than a comprehension or `map`.
+        for tensor in inputs:
+            sources.append(tensor if type(tensor) is np.ndarray else _memory_and_shape(tensor))
         outcome = self._runner.run(sources, threads, *timings)
         if isinstance(outcome, int):
             if outcome == _native.QUANTIR_NO_MEMORY:
@@ -92,7 +94,9 @@ class CpuExecutable:
                     inputs[update.input].length = outcome[update.output][0]
                 outcome[update.output] = None
             outcome = list(filter(None, outcome))
-        return list(map(_as_array, outcome, self._dtypes))
+        for at, (shape, block) in enumerate(outcome):
+            outcome[at] = np.ndarray(shape, self._dtypes[at], block)
+        return outcome
 
     def _link(self, code: bytes, symbol: str) -> int:
         """The address of `symbol`. Each model has its own JIT: a shared one grows with every library."""
@@ -132,11 +136,6 @@ def _container(name: str) -> np.dtype[Any]:
     """The dtype to wrap an output in: its own if NumPy has it, else unsigned bits."""
     dtype = numpy_dtype(name)
     return dtype if dtype.isbuiltin == 1 else np.dtype(f"uint{8 * dtype.itemsize}")
-
-
-def _as_array(result: tuple[tuple[int, ...], Any], dtype: np.dtype[Any]) -> NDArray[Any]:
-    shape, block = result
-    return np.ndarray(shape, dtype, block)
 
 
 def _memory_and_shape(tensor: Tensor) -> tuple[Any, tuple[int, ...]]:
