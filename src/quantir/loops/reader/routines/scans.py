@@ -29,10 +29,10 @@ from quantir.loops.reader.routines.writer import as_index, below, counted, routi
 from quantir.loops.reader.state import Reader
 from quantir.loops.tensors import Load, Tensor
 
-_FEWEST_COLUMNS, _COLUMNS = 8, 4096
+_FEWEST_COLUMNS, _COLUMNS = 8, 8192
 """How many scans along an outer axis go side by side, in vectors."""
 
-_RUN = 32
+_RUN = 16
 """Reading and writing take turns after this many columns, so that memory does both at once."""
 
 _BLOCK = 2048
