@@ -94,7 +94,7 @@ def test_scans_of_any_size(axis):
         )
 
     compiled = of_any_size(scans, rows_of(9, torch.float32), rows_of(9, torch.uint8))
-    for length in (2, 17, 4170):
+    for length in (2, 17, 8266):
         inputs = rows_of(length, torch.float32), rows_of(length, torch.uint8)
         assert_same(compiled(*inputs), scans(*inputs), rtol=1e-6, atol=1e-6)
 
