@@ -40,7 +40,7 @@ TORCH_MLIR_XFAILS: dict[str, XFail] = {
     ),
     "conditions_and_numbers": XFail("export", "'cond' not implemented", "the importer has no torch.cond"),
     "factorizations": XFail("export", "'with_effects' not implemented", "it has no ops that check a result"),
-    "gru_of_any_length": XFail("export", "Heterogeneous lists", "it cannot put a layer's weights in a list"),
+    "gru_of_any_length": XFail("export", "Constraints violated", "torch.export fixes the number of steps"),
     "while_loop": XFail("compile", "torch.prim.Loop", "Quantir refuses the torch dialect's loops"),
     "gpt2": XFail("export", "Cannot view a tensor", "its decomposition of attention changes the strides"),
     **dict.fromkeys(

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import torch
+from torch import nn
 from torch_mlir import fx, ir
 from torch_mlir.dialects import func
 
@@ -10,7 +12,14 @@ from quantir.frontend.torch import export_model
 
 
 def export(example: Example) -> Example:
-    program = export_model(example.model, example.args, example.kwargs, example.dynamic_shapes)
+    model = example.model
+    # Quantir's export makes a recurrent layer an op of its own, which torch-mlir does not know.
+    if isinstance(model, nn.Module) and any(isinstance(each, nn.RNNBase) for each in model.modules()):
+        program = torch.export.export(
+            model, example.args, example.kwargs, dynamic_shapes=example.dynamic_shapes
+        )
+    else:
+        program = export_model(model, example.args, example.kwargs, example.dynamic_shapes)
     module = fx.export_and_import(program)
     _keep_last_results(module.body.operations[0], len(program.graph_signature.user_outputs))
     return Example(module, specialize=False)
