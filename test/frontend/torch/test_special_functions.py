@@ -62,3 +62,12 @@ def test_common_divisors_and_multiples(dtype):
     numbers = torch.tensor([0, 1, -1, 12, -18, 55, 89, limits.min, limits.max]).to(dtype)
     assert_like_eager(torch.gcd, numbers[:, None], numbers)
     assert_like_eager(torch.lcm, numbers[:7, None], numbers[:7])
+
+
+@pytest.mark.parametrize(
+    ("dtype", "least", "most"), [(torch.float32, -149, 127), (torch.float64, -1074, 1023)]
+)
+def test_hypot_neither_overflows_nor_vanishes(dtype, least, most):
+    x, limits = torch.linspace(least, most, 5000, dtype=dtype).exp2(), torch.finfo(dtype)
+    y = x * torch.linspace(0, 100, 5000, dtype=dtype).sin()
+    assert_like_eager(torch.hypot, x, y, rtol=2 * limits.eps, atol=limits.tiny * limits.eps)

@@ -163,13 +163,13 @@ def extreme_without_nan(op: OpOverload, t: Tracer, x: Tensor, y: Tensor) -> Tens
 
 @rules("aten.hypot")
 def hypot(t: Tracer, x: Tensor, y: Tensor) -> Tensor:
+    """Where the squares could overflow or vanish, both are first scaled by a power of two."""
     dtype = common_dtype(x, y)
-    x, y = x.double().abs(), y.double().abs()
-    if dtype == torch.float64:  # The squares could overflow or vanish.
-        large, small = torch.maximum(x, y), torch.minimum(x, y)
-        length = torch.where(large == 0, 0, large * (1 + (small / large).square()).sqrt())
-    else:
-        length = (x.square() + y.square()).sqrt()
+    x, y = (each.to(compute_dtype(dtype)).abs() for each in (x, y))
+    limit = 2.0 ** (log2(torch.finfo(x.dtype).max) // 3)
+    large, one = torch.maximum(x, y), x.new_ones(())
+    scale = torch.where(large > limit, one / limit**2, torch.where(large < 1 / limit, one * limit**2, one))
+    length = ((x * scale).square() + (y * scale).square()).sqrt() / scale
     return torch.where(x.isinf() | y.isinf(), torch.inf, length).to(dtype)
 
 
