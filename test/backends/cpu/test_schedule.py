@@ -171,12 +171,13 @@ def test_a_row_that_is_concatenated_stays_in_its_kernel():
         return circle * circle.flip(1) + circle.sum(1, keepdim=True)
 
     assert len(check(function, whole(400, 256)).kernels) == 1
-    assert (
-        len(
-            check(lambda x: torch.view_as_real(torch.fft.rfft(x)) / 512, whole(100, 512), exact=False).kernels
-        )
-        == 1
-    )
+
+
+def test_a_short_real_transform_is_one_kernel():
+    def function(x):
+        return torch.view_as_real(torch.fft.rfft(x)) / 512
+
+    assert len(check(function, whole(100, 512), exact=False).kernels) == 1
 
 
 def test_rows_that_are_shifted_by_a_concatenation_start_a_new_kernel():

@@ -46,8 +46,12 @@ class _Member:
         self.tensor, self.reads, self.nest = nest.place.tensor, set(nest.reads), nests.prepare(nest, target)
         depths = filter(self._has_rows, range(len(self.nest.loops) + 1))
         self.depths = {extent(self.nest.loops[:depth]): depth for depth in depths}
-        self.loads, self._target = list(guarded_loads(self.nest.expr)), target
+        self._target = target
         self._costs: dict[Index, float] = {}
+
+    @functools.cached_property
+    def loads(self) -> list[tuple[Load, dict[Var, Index]]]:
+        return list(guarded_loads(self.nest.expr))
 
     def _has_rows(self, depth: int) -> bool:
         """Whether the outer loops cut memory into runs. An unrolled loop may lie outside them there."""
@@ -95,8 +99,9 @@ class _Group:
             size = self.members[load.tensor].row_size(rows)
             return is_within(substitute(load.indices[0] - row * size, ranges), size)
 
-        loads = member.loads
-        return rows is ONE or all(stays_in_row(*each) for each in loads if each[0].tensor in self.members)
+        return rows is ONE or all(
+            stays_in_row(load, ranges) for load, ranges in member.loads if load.tensor in self.members
+        )
 
     def _is_worthwhile(self, member: _Member, rows: Index) -> bool:
         everyone = [*self.members.values(), member]
