@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Generic, Self, TypeVar
@@ -151,7 +151,8 @@ class TiledContraction(ABC):
         """The loops that run over the right side of one batch, and its element."""
 
     @abstractmethod
-    def with_sides(self, lhs: Load, rhs: Expr) -> Self: ...
+    def map(self, change: Callable[[Expr], Expr]) -> Self:
+        """This contraction with each of its expressions changed."""
 
     @abstractmethod
     def explain(self) -> str:

@@ -96,7 +96,7 @@ def trained(*shape):
 
 
 @pytest.mark.parametrize("target", ["x86-64-v3", "x86-64-v4"])
-@pytest.mark.parametrize("shape", [(8, 64, 256), (31, 150, 131), (100, 17, 1000)])
+@pytest.mark.parametrize("shape", [(8, 64, 260), (31, 150, 131), (100, 17, 1000)])
 def test_large_pairs_get_steps_of_their_own(target, shape):
     m, n, k = shape
     a = codes(np.uint8, m, k, low=253)
@@ -118,9 +118,9 @@ def test_large_pairs_in_each_batch():
 
 
 def test_large_pairs_that_the_sample_of_columns_misses():
-    b = codes(np.int8, 64, 1024, low=-65, high=63)
+    b = codes(np.int8, 68, 1024, low=-65, high=63)
     b[:, 1::2] = 127
-    assert "vpmaddubsw-split" in check_matmul(codes(np.uint8, 9, 64), b, "x86-64-v3").contractions[0].kernel
+    assert "vpmaddubsw-split" in check_matmul(codes(np.uint8, 9, 68), b, "x86-64-v3").contractions[0].kernel
 
 
 @pytest.mark.parametrize("target", ALL_TARGETS)

@@ -3,118 +3,167 @@
 import re
 
 import numpy as np
+import onnx
 import pytest
-from torch import nn
+from onnx.reference import ReferenceEvaluator
 
 import quantir
-from e2e_tests.builders import randn, seeded
-from e2e_tests.quantizers import pt2e, x86
 from quantir.backends.cpu import CpuOptions, emit_assembly
 from quantir.backends.cpu.contractions import guarded
+from quantir.runtime.targets import find_target, runs_here
 from test.backends.cpu.harness import Built, parse
-from test.backends.cpu.test_contractions import MATMUL, codes, contraction, product
+from test.backends.cpu.test_contractions import MATMUL, codes, contraction, product, trained
 
 TARGETS = ["x86-64-v3", "x86-64-v4"]
-DYNAMIC_ROWS = [(0,), (), (0,)]
+KINDS = {"guarded": 0, "centered": 128}
 
 
 @pytest.fixture
 def any_input_qualifies(monkeypatch):
     """So that a test can hand the kernel any codes."""
-    monkeypatch.setattr(guarded, "_follows_a_contraction", lambda *_: True)
+    monkeypatch.setattr(guarded, "_comes_from_a_sum", lambda *_: True)
 
 
 def build(a, b, target, zero_points=(0, 0), dynamic=((), (), ())):
     return Built(contraction(a, b, product(a, b), MATMUL, zero_points, dynamic), [b], target)
 
 
-def is_guarded(built):
-    return "guarded" in built.program.contractions[-1].kernel
+def kind_of(built):
+    return built.program.contractions[-1].kernel.split()[0].split("-")[-1]
 
 
-def rectified(rows, k, scale):
-    values = np.random.default_rng(scale).laplace(0, scale, (rows, k))
+def around(zero_point, scale, *shape):
+    values = np.random.default_rng(scale).laplace(zero_point, scale, shape)
     return values.clip(0, 255).astype(np.uint8)
 
 
 @pytest.mark.parametrize("target", TARGETS)
-@pytest.mark.parametrize("shape", [(8, 64, 16), (31, 150, 144), (200, 300, 512)])
-def test_any_mix_of_runs_that_fit_16_bits_and_runs_that_do_not(any_input_qualifies, target, shape):
-    m, n, k = shape
-    b = codes(np.int8, k, n)
-    built = build(rectified(m, k, 1), b, target, (5, -3))
-    assert is_guarded(built)
-    for a in [*(rectified(m, k, scale) for scale in (0, 8, 30, 60, 200)), np.full((m, k), 255, np.uint8)]:
-        np.testing.assert_array_equal(built(a), product(a, b, (5, -3)))
+@pytest.mark.parametrize(("kind", "zero_point"), [("guarded", 5), ("centered", 40), ("centered", 233)])
+@pytest.mark.parametrize(
+    ("m", "n", "k", "weights"),
+    [(1, 96, 16, "full"), (31, 150, 144, "trained"), (9, 100, 272, "seven bits"), (70, 300, 512, "unsigned")],
+)
+def test_any_mix_of_narrow_plain_and_wide_steps(
+    any_input_qualifies, target, kind, zero_point, m, n, k, weights
+):
+    b = {
+        "full": codes(np.int8, k, n),
+        "trained": trained(k, n),
+        "seven bits": codes(np.int8, k, n, low=-64, high=63),
+        "unsigned": codes(np.uint8, k, n),
+    }[weights]
+    built = build(around(zero_point, 1, m, k), b, target, (zero_point, 3))
+    assert kind_of(built) == kind
+    extremes = [np.full((m, k), code, np.uint8) for code in (0, 255)]
+    for a in [*(around(zero_point, scale, m, k) for scale in (0, 8, 20, 50, 200)), *extremes]:
+        np.testing.assert_array_equal(built(a), product(a, b, (zero_point, 3)))
 
 
 @pytest.mark.parametrize("target", TARGETS)
-def test_totals_on_each_side_of_the_limit(any_input_qualifies, target):
-    """256 * -128 is the least 16-bit number. Each call puts a total in two codes of one row."""
-    a, b = np.zeros((11, 32), np.uint8), np.tile(np.int8([-128, 127]), (32, 32))
-    built = build(a, b, target)
-    assert is_guarded(built)
-    for first, second in zip(*np.triu_indices(32, 1), strict=True):
-        for total in (256, 257, 259):
-            a[:] = 0
-            a[(first + second) % len(a), [first, second]] = 255, total - 255
-            np.testing.assert_array_equal(built(a), product(a, b))
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("pattern", ["even", "alternating", "one pair", "ramp", "small"])
+def test_activations_parallel_to_the_weights_on_each_side_of_the_limit(
+    any_input_qualifies, target, kind, pattern
+):
+    """There the sum reaches the product of the norms. One row at a time has the pattern, at every size."""
+    direction = {
+        "even": np.ones(16),
+        "alternating": np.tile([1, -1], 8),
+        "one pair": np.eye(16)[6] + np.eye(16)[7],
+        "ramp": np.arange(1, 17) / 16,
+        "small": np.full(16, 0.14),
+    }[pattern]
+    column = np.tile(direction, 3)[:, None] * np.tile([127, -128], 48)
+    b, zero_point = column.clip(-128, 127).astype(np.int8), KINDS[kind]
+    a = np.empty((7, 48), np.uint8)
+    built = build(a, b, target, (zero_point, 0))
+    assert kind_of(built) == kind
+    for size in range(-128, 256):
+        a[:] = zero_point
+        a[size % 7] = (np.tile(direction / direction.max(), 3) * size + zero_point).clip(0, 255)
+        np.testing.assert_array_equal(built(a), product(a, b, (zero_point, 0)))
 
 
-@pytest.mark.parametrize("target", TARGETS)
-def test_a_total_that_is_spread_over_a_run(any_input_qualifies, target):
-    a, b = np.full((8, 64), 32, np.uint8), np.tile(np.int8([-128, 127]), (64, 32))
-    built = build(a, b, target)
-    assert is_guarded(built)
-    for extra in (np.zeros_like(a), *(np.eye(8, 64, shift, np.uint8) for shift in range(0, 64, 8))):
-        np.testing.assert_array_equal(built(a + extra), product(a + extra, b))
+@pytest.mark.parametrize("zero_point", [30, 128, 255])
+def test_a_lone_code_at_any_distance_from_the_zero_point(any_input_qualifies, zero_point):
+    """Those that are further than 127 wrap in their byte."""
+    a, b = np.empty((3, 32), np.uint8), codes(np.int8, 32, 96)
+    built = build(a, b, "x86-64-v3", (zero_point, 0))
+    assert kind_of(built) == "centered"
+    for code in range(256):
+        a[:] = zero_point
+        a[code % 3, code % 32] = code
+        np.testing.assert_array_equal(built(a), product(a, b, (zero_point, 0)))
 
 
-@pytest.mark.parametrize("target", TARGETS)
-def test_a_few_rows_read_the_same_weights_with_no_guard(any_input_qualifies, target):
-    b = np.tile(np.int8([[-128, 127], [-128, 127], [127, -128], [-128, 1]]), (8, 50))
-    guarded_weights = build(rectified(8, 32, 8), b, target).program.weights
-    for a in (np.full((1, 32), 255, np.uint8), codes(np.uint8, 5, 32)):
-        built = build(a, b, target)
-        assert "twice" in built.program.contractions[0].kernel
-        np.testing.assert_array_equal(built.program.weights, guarded_weights)
-        np.testing.assert_array_equal(built(a), product(a, b))
-
-
-def test_dynamic_rows(any_input_qualifies):
-    b = codes(np.int8, 64, 100)
-    built = build(rectified(2, 64, 1), b, "x86-64-v3", dynamic=DYNAMIC_ROWS)
-    assert is_guarded(built)
+@pytest.mark.parametrize("kind", KINDS)
+def test_dynamic_rows_read_the_same_weights(any_input_qualifies, kind):
+    b, zero_points = codes(np.int8, 64, 100), (KINDS[kind], 0)
+    built = build(around(0, 1, 2, 64), b, "x86-64-v3", zero_points, dynamic=[(0,), (), (0,)])
+    assert kind_of(built) == kind
+    alone = build(around(0, 1, 1, 64), b, "x86-64-v3", zero_points)
+    np.testing.assert_array_equal(built.program.weights, alone.program.weights)
     for rows in (0, 1, 7, 64, 1001):
-        a = rectified(rows, 64, 50)
-        np.testing.assert_array_equal(built(a), product(a, b))
+        a = around(KINDS[kind], 30, rows, 64)
+        np.testing.assert_array_equal(built(a), product(a, b, zero_points))
+
+
+def compile_node(op, x, weight, zero_point, **attributes):
+    """The zero point is an input."""
+    inputs = [
+        onnx.helper.make_tensor_value_info(
+            name, onnx.helper.np_dtype_to_tensor_dtype(array.dtype), array.shape
+        )
+        for name, array in (("x", x), ("z", zero_point))
+    ]
+    output = onnx.helper.make_tensor_value_info("y", onnx.TensorProto.INT32, [None] * x.ndim)
+    node = onnx.helper.make_node(op, ["x", "w", "z"], ["y"], **attributes)
+    graph = onnx.helper.make_graph([node], "g", inputs, [output], [onnx.numpy_helper.from_array(weight, "w")])
+    model = onnx.helper.make_model(graph, opset_imports=[onnx.helper.make_opsetid("", 21)])
+    compiled = quantir.compile(model, target="x86-64-v3", cache=False)
+    assert kind_of(compiled) == "centered"
+    return model, compiled
+
+
+@pytest.mark.skipif(not runs_here(find_target("x86-64-v3")), reason="needs AVX2")
+class TestZeroPointsAtRunTime:
+    @pytest.mark.parametrize("dtype", [np.uint8, np.int8])
+    def test_one_for_each_row(self, any_input_qualifies, dtype):
+        z, b = codes(dtype, 23), trained(80, 112)
+        noise = np.random.default_rng(0).laplace(0, 12, (23, 80))
+        a = (z[:, None] + noise).clip(np.iinfo(dtype).min, np.iinfo(dtype).max).astype(dtype)
+        _, compiled = compile_node("MatMulInteger", a, b, z)
+        np.testing.assert_array_equal(compiled(a, z)[0], product(a, b, (z[:, None], 0)))
+
+    @pytest.mark.parametrize("channels", [16, 48, 64])
+    def test_a_padded_window(self, any_input_qualifies, channels):
+        w, shape = trained(channels, 3, 3, 96).transpose(3, 0, 1, 2), (2, channels, 9, 8)
+        model, compiled = compile_node(
+            "ConvInteger", around(0, 1, *shape), w, np.array(0, np.uint8), pads=[1] * 4, strides=[2, 2]
+        )
+        for zero_point, scale in ((0, 10), (100, 15), (250, 60)):
+            feeds = {"x": around(zero_point, scale, *shape), "z": np.array(zero_point, np.uint8)}
+            np.testing.assert_array_equal(compiled(**feeds)[0], ReferenceEvaluator(model).run(None, feeds)[0])
 
 
 @pytest.mark.parametrize(
-    ("shape", "zero_point"), [((7, 64, 64), 0), ((8, 48, 64), 0), ((8, 64, 72), 0), ((8, 64, 64), 128)]
+    ("n", "k", "zero_point", "largest"),
+    [(40, 64, 0, 127), (64, 72, 0, 127), (64, 64, 128, 127), (96, 64, 0, 7)],
 )
-def test_near_misses_use_another_kernel(any_input_qualifies, shape, zero_point):
-    m, n, k = shape
-    assert not is_guarded(build(rectified(m, k, 8), codes(np.int8, k, n), "x86-64-v3", (zero_point, 0)))
+def test_near_misses_use_another_kernel(any_input_qualifies, n, k, zero_point, largest):
+    b = codes(np.int8, k, n, low=-largest, high=largest)
+    assert kind_of(build(around(0, 8, 8, k), b, "x86-64-v3", (zero_point, 0))) not in KINDS
 
 
-def test_a_models_input_is_not_expected_to_be_small():
-    assert not is_guarded(build(rectified(8, 64, 8), codes(np.int8, 64, 64), "x86-64-v3"))
-
-
-@pytest.mark.parametrize(("groups", "expected"), [(1, True), (64, False)], ids=["dense", "depthwise"])
-def test_the_layer_before_decides(groups, expected):
-    before = [nn.Conv2d(3, 64, 1), nn.ReLU(), nn.Conv2d(64, 64, 3, groups=groups), nn.ReLU()]
-    example = pt2e(seeded(nn.Sequential(*before, nn.Conv2d(64, 64, 1))), (randn(1, 3, 14, 14),), x86())
-    assert is_guarded(quantir.compile(example.model, example.args, target="x86-64-v3")) == expected
+def test_a_models_input_is_not_expected_to_lie_near_its_zero_point():
+    assert kind_of(build(around(0, 8, 8, 64), codes(np.int8, 64, 96), "x86-64-v3", (128, 0))) not in KINDS
 
 
 @pytest.mark.parametrize(("target", "register"), [("x86-64-v3", "ymm"), ("x86-64-v4", "zmm")])
-def test_assembly_adds_in_16_bits(any_input_qualifies, target, register):
-    a, b = rectified(24, 256, 8), codes(np.int8, 256, 64)
+def test_assembly_adds_in_16_bits(target, register):
+    a, b = around(0, 8, 24, 256), codes(np.int8, 256, 64)
     assembly = emit_assembly(*parse(contraction(a, b, product(a, b), MATMUL), [b]), CpuOptions(target))
-    multiplies, additions, widenings = (
-        len(re.findall(rf"{name}\t.*%{register}", assembly)) for name in ("vpmaddubsw", "vpaddw", "vpmaddwd")
+    (narrow,) = (
+        block for block in assembly.split("\n.LBB") if len(re.findall(rf"vpaddw\t.*%{register}", block)) >= 24
     )
-    assert additions >= 24
-    assert multiplies >= 2 * widenings
+    assert narrow.count("vpmaddubsw") == 4 * narrow.count("vpmaddwd")

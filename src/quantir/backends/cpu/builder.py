@@ -11,7 +11,7 @@ from torch_mlir import ir
 from torch_mlir.dialects import llvm, scf, vector
 
 from quantir.ir import scalars
-from quantir.loops.expr import BOOL, F32, F64, I8, I64, DType
+from quantir.loops.expr import BOOL, F32, F64, I8, I16, I64, DType
 
 _DYNAMIC_INDEX = -(2**31)
 """How `llvm.getelementptr` marks an index that is an operand."""
@@ -98,6 +98,12 @@ class Builder:
             joined, (part * width + lane for lane in range(width) for part in range(len(values)))
         )
 
+    def byte_of_pairs(self, value: ir.Value, which: int, signed: bool) -> ir.Value:
+        """Of each two bytes in a vector, the first or the second, widened to 16 bits where it lies."""
+        pairs, eight = self.bitcast(value, self.type(I16, value.type.shape[0] // 2)), self.constant(8, I16)
+        high = pairs if which else self.elementwise("arith.shli", pairs, eight)
+        return self.elementwise("arith.shrsi" if signed else "arith.shrui", high, eight)
+
     def lane(self, value: ir.Value, number: int) -> ir.Value:
         return vector.extract(value, [], [number]) if width_of(value) else value
 
@@ -163,6 +169,16 @@ class Builder:
             yield loop.induction_variable
             scf.YieldOp(state)
         state[:] = loop.results
+
+    @contextmanager
+    def each_bit(self, mask: ir.Value, state: list[ir.Value]) -> Iterator[ir.Value]:
+        """A `loop` that gives the place of each bit that is set in an i64, from the lowest."""
+        carried = [mask, *state]
+        with self.loop(self.constant(0), self.op("math.ctpop", mask), carried):
+            rest, *state[:] = carried
+            yield self.op("math.cttz", rest)
+            carried[:] = [self.op("arith.andi", rest, self.op("arith.subi", rest, self.constant(1))), *state]
+        state[:] = carried[1:]
 
     @contextmanager
     def while_(self, condition: Callable[[], ir.Value]) -> Iterator[None]:

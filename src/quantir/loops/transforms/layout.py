@@ -58,10 +58,7 @@ class _Layouts:
         self._orders[stage.tensor] = order
         place = self._locate(stage[stage.vars])
         if isinstance(stage, TiledStage):
-            located = (
-                each.with_sides(self._locate(each.lhs), self._locate(each.right_side()[1]))
-                for each in stage.contractions
-            )
+            located = (each.map(self._locate) for each in stage.contractions)
             epilogue = Nest((), place, expr).over(stage.contractions[0].loops, stage.placement)
             return TiledNest(tuple(located), epilogue)
         if isinstance(expr, Load) and stage.tensor not in self._outputs:

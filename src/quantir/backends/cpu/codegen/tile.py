@@ -47,7 +47,7 @@ class TileEmitter:
         self._run = Var(self._inner.size // self._unroll)
 
     def compute(self, result: Load) -> None:
-        """Leave the sums in memory from `result` on, row by row."""
+        """Leave the sums in memory from `result` on, in rows as wide as a group of panels."""
         emit, build, lanes = self._emit, self._emit.build, self._packed.kernel.lanes
         sums, places = self._zeros(), self._places(result)
         if self._packed.chunk is None:
@@ -74,8 +74,9 @@ class TileEmitter:
                 build.store(build.op(add, build.load(place, wide), widened), place)
 
     def _places(self, result: Load) -> list[ir.Value]:
-        emit, tile = self._emit, self._packed.tile
-        starts = range(0, len(self._rows) * tile.columns, self._packed.kernel.lanes)
+        emit, packed = self._emit, self._packed
+        columns = range(0, packed.tile.columns, packed.kernel.lanes)
+        starts = (row * packed.width + column for row in range(len(self._rows)) for column in columns)
         return [emit.build.offset(emit.address(result), start, result.dtype) for start in starts]
 
     def _zeros(self) -> list[ir.Value]:
@@ -143,10 +144,10 @@ class TileEmitter:
         if kernel.group == 1:
             return build.splat(emit.value(first), kernel.lanes)
         word = build.splat(build.load(emit.address(first), build.type(I32)), kernel.lanes)
-        return build.bitcast(word, build.type(first.dtype, kernel.lanes * kernel.group))
+        return build.bitcast(word, build.type(first.dtype, kernel.lanes * 4 // first.dtype.itemsize))
 
     def _prefetch_weights(self, loops: Sequence[Var]) -> None:
-        """Each tile that reads a panel fetches its share of the next.
+        """Each tile that reads a panel fetches its share of the matching panel of the next group.
 
         For a lone tile, a panel that is large beside the cache or the whole weight is too far to look ahead.
         It then fetches ahead of itself in each strip.
@@ -164,7 +165,7 @@ class TileEmitter:
             first = index(packed.batch) * in_batch + rhs.lane.size * rhs.panel // rhs.strip_lanes
             if tiles > 1 or strips * strip_bytes <= min(emit.target.l2_bytes, size) // 8:
                 stride = math.ceil(strips * strip_bytes / (iterations * tiles))
-                starts = [(first + strips) * strip_bytes + iteration * stride]
+                starts = [(first + strips * packed.blocking.group) * strip_bytes + iteration * stride]
             else:  # Past the end of a strip, it goes on in the matching one of the next panel.
                 stride = math.ceil(strip_bytes / iterations)
                 along = iteration * stride + _AHEAD // strips

@@ -1,12 +1,13 @@
 """The loop nest that all micro-kernels share.
 
-    for panel in this task's panels:
-        widen the panel into scratch, if enough tiles will read it
+    for group in this task's groups of panels:
+        widen the panels into scratch, if enough tiles will read them
         for tile in this task's tiles:
-            sums = 0                                        # rows x vectors registers
-            for step in k:
-                sums[r][v] = kernel.step(sums[r][v], broadcast(lhs[r, step]), panel[step, v])
-            for r in rows: epilogue(sums[r])
+            for panel in group:
+                sums = 0                                    # rows x vectors registers
+                for step in k:
+                    sums[r][v] = kernel.step(sums[r][v], broadcast(lhs[r, step]), panel[step, v])
+            for r in rows: epilogue(the group's sums in row r)
 
 Where the epilogue joins two contractions, the tile of each is computed in turn.
 
@@ -19,9 +20,12 @@ from __future__ import annotations
 import dataclasses
 import itertools
 import math
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 
 from quantir.backends.cpu.codegen.emitter import Emitter
-from quantir.backends.cpu.codegen.guarded_tile import GuardedTileEmitter, SortedSteps
+from quantir.backends.cpu.codegen.guard import SortedSteps
+from quantir.backends.cpu.codegen.guarded_tile import GuardedTileEmitter
 from quantir.backends.cpu.codegen.loop_kernel import emit_nest
 from quantir.backends.cpu.codegen.tile import CACHE_LINE, TileEmitter
 from quantir.backends.cpu.contractions.packed import PackedContraction, Panels
@@ -50,73 +54,85 @@ def emit_tiled_kernel(emit: Emitter, kernel: TiledKernel, task: Var) -> None:
             emit.bind(hidden := Var(blocks[loop]), emit.build.opaque(emit.value(number)))
             block[loop] = index(hidden)
     emit.bind(lead.batch, emit.value(block["batch"]))
-    tile = Var(lead.row.size.ceil_div(lead.tile.rows))
-    first_panel, first_tile = block["columns"] * blocking.panels, block["rows"] * blocking.tiles
+    tile, group = Var(lead.row.size.ceil_div(lead.tile.rows)), Var(lead.column.size.ceil_div(lead.width))
+    groups = blocking.panels // blocking.group
+    first_group, first_tile = block["columns"] * groups, block["rows"] * blocking.tiles
     first_row, batches = index(tile) * lead.tile.rows, [lead.batch] if lead.all_batches else []
-    size = extent(batches) * (lead.tile.rows * lead.tile.columns)
+    first_column, member = index(group) * lead.width, Var(blocking.group)
+    size = extent(batches) * (lead.tile.rows * lead.width)
     held = {packed.sums: emit.provide(Tensor((size,), packed.sums.dtype)) for packed in kernel.contractions}
-    lists = {
-        each.sums: SortedSteps.provide(emit, each) for each in kernel.contractions if each.kernel.lhs.guarded
-    }
+    steps = {each.sums: SortedSteps.provide(emit, each) for each in kernel.contractions if each.rhs.guard}
 
-    def compute_tile(packed: PackedContraction, rhs: Panels) -> None:
+    @contextmanager
+    def each_panel() -> Iterator[None]:
+        first = index(group) * blocking.group
+        whole = panel.size % blocking.group is ZERO
+        with emit.loop(member, stop=None if whole else least(panel.size - first, blocking.group)):
+            emit.bind(panel, emit.value(first + member))
+            yield
+
+    def compute_tile(packed: PackedContraction, rhs: Panels, rows: int = 0) -> None:
         number = index(tile) - first_tile
-        start = held[packed.sums][(flatten(batches) * (lead.tile.rows * lead.tile.columns),)]
-        if _may_have_one_row(packed):
-            alone = dataclasses.replace(packed, blocking=dataclasses.replace(blocking, tiles=1))
-            with emit.when(at_least(1, packed.row.size)):
-                TileEmitter(emit, alone, packed.rhs, ZERO, ZERO, rows=1).compute(start)
-            with emit.when(at_least(packed.row.size, 2)):
-                TileEmitter(emit, packed, rhs, first_row, number).compute(start)
-            return
-        if packed.sums not in lists:
-            TileEmitter(emit, packed, rhs, first_row, number).compute(start)
-            return
-        guarded = GuardedTileEmitter(emit, packed, rhs, first_row, number, lists[packed.sums])
-        with emit.when(at_least(first_panel, panel)):
-            guarded.sort()
-        guarded.compute(start)
+        if packed.sums in steps:
+            guarded = GuardedTileEmitter(emit, packed, rhs, first_row, number, steps[packed.sums], rows)
+            with emit.when(at_least(first_group, group)):
+                guarded.sort()
+        emitter = guarded if packed.sums in steps else TileEmitter(emit, packed, rhs, first_row, number, rows)
+        start = flatten(batches) * (lead.tile.rows * lead.width) + index(member) * lead.tile.columns
+        with emit.loops(batches), each_panel():
+            emitter.compute(held[packed.sums][(start,)])
 
-    with emit.loop(panel, start=first_panel, stop=least(first_panel + blocking.panels, panel.size)):
-        panels = [_widen_panel(emit, packed) for packed in kernel.contractions]
+    with emit.loop(group, start=first_group, stop=least(first_group + groups, group.size)):
+        panels = [_widen_panels(emit, packed, member, each_panel) for packed in kernel.contractions]
         with emit.loop(tile, start=first_tile, stop=least(first_tile + blocking.tiles, tile.size)):
-            _prefetch_for_epilogue(emit, kernel, first_row)
+            _prefetch_for_epilogue(emit, kernel, first_row, first_column)
             for packed, rhs in zip(kernel.contractions, panels, strict=True):
-                with emit.loops(batches):
+                if not _may_have_one_row(packed):
                     compute_tile(packed, rhs)
-            _epilogue(emit, kernel, held, first_row)
+                    continue
+                alone = dataclasses.replace(packed, blocking=dataclasses.replace(blocking, tiles=1))
+                with emit.when(at_least(1, packed.row.size)):
+                    compute_tile(alone, packed.rhs, rows=1)
+                with emit.when(at_least(packed.row.size, 2)):
+                    compute_tile(packed, rhs)
+            _epilogue(emit, kernel, held, first_row, group)
 
 
 def _may_have_one_row(packed: PackedContraction) -> bool:
     """Rows that are just a batch size often are 1, as in a recurrent layer's step. That gets its own tile."""
-    return isinstance(packed.row.size.atom, Symbol) and not packed.kernel.lhs.guarded
+    return isinstance(packed.row.size.atom, Symbol)
 
 
-def _widen_panel(emit: Emitter, packed: PackedContraction) -> Panels:
+def _widen_panels(
+    emit: Emitter,
+    packed: PackedContraction,
+    member: Var,
+    each_panel: Callable[[], AbstractContextManager[None]],
+) -> Panels:
+    """`each_panel` loops over those of a group, and numbers them in `member`."""
     rhs = packed.rhs
     if isinstance(rhs.expr, Load) or packed.all_batches or packed.blocking.tiles < _TILES_TO_WIDEN_FOR:
         return rhs
-    scratch = emit.provide(Tensor((rhs.step.size * rhs.lane.size,), rhs.expr.dtype))
-    place, run = scratch[(flatten([rhs.step, rhs.lane]),)], Var(rhs.step.size // rhs.unroll)
+    scratch = emit.provide(Tensor((extent([member, rhs.step, rhs.lane]),), rhs.expr.dtype))
+    place, run = scratch[(flatten([member, rhs.step, rhs.lane]),)], Var(rhs.step.size // rhs.unroll)
     lanes = rhs.lane.size.estimate()
     contiguous = math.gcd(lanes, rhs.strip_lanes)
     runs = least(run.size, run.size * (packed.row.size - 1)) if _may_have_one_row(packed) else run.size
-    with emit.loop(run, stop=runs), emit.lanes(contiguous) as lane:
-        for member, first in itertools.product(range(rhs.unroll), range(0, lanes, contiguous)):
-            values = {rhs.step: index(run) * rhs.unroll + member, rhs.lane: index(lane) + first}
+    with each_panel(), emit.loop(run, stop=runs), emit.lanes(contiguous) as lane:
+        for within, first in itertools.product(range(rhs.unroll), range(0, lanes, contiguous)):
+            values = {rhs.step: index(run) * rhs.unroll + within, rhs.lane: index(lane) + first}
             emit.store(substitute(place, values), substitute(rhs.expr, values))
     return dataclasses.replace(rhs, expr=place, unroll=1)
 
 
-def _prefetch_for_epilogue(emit: Emitter, kernel: TiledKernel, first_row: Index) -> None:
+def _prefetch_for_epilogue(emit: Emitter, kernel: TiledKernel, first_row: Index, first_column: Index) -> None:
     """A tile's rows of the result, and of a residual, lie too far apart for the hardware to foresee."""
     lead, sums = kernel.contractions[0], [packed.sums for packed in kernel.contractions]
-    first_column = index(lead.rhs.panel) * lead.tile.columns
     for load in (kernel.epilogue.place, *find(Load, kernel.epilogue.expr)):
         streams = {lead.row, lead.column} <= load.vars <= set(lead.loops)
         if load.tensor in sums or not streams or find(Computed, load):
             continue
-        lines = range(0, lead.tile.columns, CACHE_LINE // load.dtype.itemsize)
+        lines = range(0, lead.width, CACHE_LINE // load.dtype.itemsize)
         for row, column in itertools.product(range(lead.tile.rows), lines):
             at = {lead.row: first_row + row, lead.column: first_column + column}
             emit.build.prefetch(
@@ -124,45 +140,45 @@ def _prefetch_for_epilogue(emit: Emitter, kernel: TiledKernel, first_row: Index)
             )
 
 
-def _epilogue(emit: Emitter, kernel: TiledKernel, held: dict[Tensor, Tensor], first_row: Index) -> None:
+def _epilogue(
+    emit: Emitter, kernel: TiledKernel, held: dict[Tensor, Tensor], first_row: Index, group: Var
+) -> None:
     packed = kernel.contractions[0]
-    tile, panel = packed.tile, packed.rhs.panel
-    first_column, row = index(panel) * tile.columns, Var(tile.rows)
-    rest = packed.column.size % tile.columns
+    tile, width = packed.tile, packed.width
+    first_column, row = index(group) * width, Var(tile.rows)
+    rest = packed.column.size % width
 
     place, rows = kernel.epilogue.place, least(packed.row.size - first_row, tile.rows)
     results = (
-        emit.provide(Tensor((index(tile.rows * tile.columns),), place.dtype))
-        if _is_transposed(kernel)
-        else None
+        emit.provide(Tensor((index(tile.rows * width),), place.dtype)) if _is_transposed(kernel) else None
     )
 
     def run(count: Index) -> None:
-        column = Var(count.static or tile.columns)
+        column = Var(count.static or width)
 
         def from_tile(node: Node) -> Load | None:
             if isinstance(node, Load) and node.tensor in held:
                 batch = node.indices[0] if packed.all_batches else ZERO
-                return held[node.tensor][((batch * tile.rows + row) * tile.columns + column,)]
+                return held[node.tensor][((batch * tile.rows + row) * width + column,)]
             return None
 
         value = rewrite(kernel.epilogue.expr, from_tile)
-        target = results[(index(row) * tile.columns + column,)] if results else place
+        target = results[(index(row) * width + column,)] if results else place
         nest = VectorNest((), target, value, axis=column, count=count)
         emit_nest(emit, nest.over([], {packed.row: first_row + row, packed.column: first_column + column}))
 
     with emit.loop(row, stop=rows):
-        if rest is ZERO or panel.size.static == 1:
-            run(index(tile.columns) if rest is ZERO else rest)
+        if rest is ZERO or group.size.static == 1:
+            run(index(width) if rest is ZERO else rest)
         elif rest.static is None:
-            run(least(packed.column.size - first_column, tile.columns))
+            run(least(packed.column.size - first_column, width))
         else:
-            with emit.when(at_least(panel.size - 2, panel)):
-                run(index(tile.columns))
-            with emit.when(at_least(panel, panel.size - 1)):
+            with emit.when(at_least(group.size - 2, group)):
+                run(index(width))
+            with emit.when(at_least(group, group.size - 1)):
                 run(rest)
     if results:
-        _store_by_columns(emit, kernel, results, first_row)
+        _store_by_columns(emit, kernel, results, first_row, first_column)
 
 
 def _is_transposed(kernel: TiledKernel) -> bool:
@@ -173,11 +189,12 @@ def _is_transposed(kernel: TiledKernel) -> bool:
     return not (second - first).vars and pitch >= _FAR_APART and lead.row.size.static != 1
 
 
-def _store_by_columns(emit: Emitter, kernel: TiledKernel, results: Tensor, first_row: Index) -> None:
+def _store_by_columns(
+    emit: Emitter, kernel: TiledKernel, results: Tensor, first_row: Index, first_column: Index
+) -> None:
     """Row by row, each store would go to another cache line, and such lines tend to evict each other."""
     lead, place = kernel.contractions[0], kernel.epilogue.place
-    width = lead.tile.columns
-    first_column, column = index(lead.rhs.panel) * width, Var(width)
+    width, column = lead.width, Var(lead.width)
     rows = [least(lead.row.size - 1 - first_row, row) for row in range(lead.tile.rows)]
     with emit.loop(column, stop=least(lead.column.size - first_column, width)):
         ahead = {lead.row: first_row + CACHE_LINE // place.dtype.itemsize, lead.column: first_column + column}

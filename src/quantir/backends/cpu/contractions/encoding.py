@@ -5,12 +5,12 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
-from quantir.backends.cpu.contractions.guarded import for_rows, suits_16_bits
+from quantir.backends.cpu.contractions.guarded import suits_guard
 from quantir.backends.cpu.contractions.microkernels import MicroKernel, Operand, microkernels
 from quantir.backends.cpu.contractions.outliers import extra_steps
 from quantir.loops.contractions import Contraction, split_zero_point
 from quantir.loops.evaluate import is_evaluable
-from quantir.loops.expr import I32, I64, Expr, is_float
+from quantir.loops.expr import I8, I32, I64, Expr, is_float
 from quantir.loops.graph import Stages
 from quantir.loops.index import Var, extent
 from quantir.loops.ranges import Range, value_range
@@ -30,12 +30,14 @@ _MOST_EXTRA_STEPS = 1 / 3
 class Encoding:
     """An operand as `stored - offset`, where the offset, if any, is the same all along the summed axes.
 
-    No stored integer has a magnitude above `largest`.
+    No stored integer has a magnitude above `largest`. With a `zero_point`, `stored` may have wrapped, but
+    `stored + zero_point` is an unsigned byte.
     """
 
     stored: Expr
     offset: Expr | None = None
     largest: int = 0
+    zero_point: Expr | None = None
 
 
 @dataclass(frozen=True)
@@ -61,11 +63,11 @@ def choose_kernel(contraction: Contraction, target: Target, stages: Stages) -> C
             continue
         if kernel.rhs.small_pairs and not _worth_splitting(contraction, rhs.stored, kernel):
             continue
-        if kernel.lhs.guarded and not suits_16_bits(contraction, lhs.offset, kernel, stages):
+        if kernel.lhs.guarded and not suits_guard(contraction, rhs.stored, lhs.offset, kernel, stages):
             continue
         if kernel.accumulator == dtype:
             chunk = _float_chunk(contraction.k) if is_float(dtype) else None
-            return Choice(for_rows(kernel, contraction), lhs, rhs, chunk)
+            return Choice(kernel, lhs, rhs, chunk)
         safe_steps = Range.of(I32).high // (kernel.group * max(lhs.largest * rhs.largest, 1))
         if safe_steps >= _SHORTEST_CHUNK:
             return Choice(kernel, lhs, rhs, chunk=1 << safe_steps.bit_length() - 1)
@@ -95,6 +97,8 @@ def _worth_splitting(contraction: Contraction, weights: Expr, kernel: MicroKerne
 def _encode(value: Expr, k: tuple[Var, ...], operand: Operand) -> Encoding | None:
     if operand.exact is None:
         return Encoding(value)
+    if operand.centered:
+        return _center(value, k)
     if operand.exact.covers(values := value_range(value)):
         return Encoding(value.to(operand.dtype), None, values.magnitude)
     codes, zero_point = split_zero_point(value, k)
@@ -103,3 +107,9 @@ def _encode(value: Expr, k: tuple[Var, ...], operand: Operand) -> Encoding | Non
     if not operand.exact.covers(shifted := Range(low + shift, high + shift)):
         return None
     return Encoding((codes + shift).to(operand.dtype), zero_point + shift, shifted.magnitude)
+
+
+def _center(value: Expr, k: tuple[Var, ...]) -> Encoding | None:
+    codes, zero_point = split_zero_point(value, k)
+    ends = [*value_range(codes), *value_range(zero_point)]
+    return Encoding(value.to(I8), zero_point=zero_point - min(ends)) if max(ends) - min(ends) < 256 else None

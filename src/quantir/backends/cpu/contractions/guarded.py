@@ -1,76 +1,120 @@
-"""Guarded 16-bit accumulation: summing in int16 wherever the activations are small enough to be exact.
+"""Guarded 16-bit accumulation: summing in int16 wherever the activations prove that to be exact.
 
-A weight is at most 128 in magnitude, so a sum of products fits 16 bits if its activations add up to at most
-256. After a ReLU most activations are small, so the eight that meet in one 16-bit lane over a *run* of four
-steps usually do. Such a run is widened to 32 bits once, and not at every step.
+`pmaddubsw` gives each column two 16-bit lanes. Over a *run* of four steps, a lane meets eight activations `a`
+and eight weights `w`, and no part of its sum can pass `|a| * |w|`, the product of their Euclidean norms. The
+largest `|w|` is known. Outliers set the range of a layer's codes, so most `|a|` are small enough for 16 bits.
 
-The kernel tests the activations of each run. A run that fails the test takes its steps one by one. If a
-single pair of activations passes 256, that step is taken twice, with one weight of each pair at a time. So
-the sums are exact for any input, and only the time depends on it.
+The kernel tests the activations of each tile, and takes each step in the cheapest way that is exact:
+
+    narrow   a run that fits 16 bits is widened once             2.25 instructions for each step
+    plain    a step in which no pair can saturate                3
+    wide     any other step, with both sides widened to 16 bits  4.4
+
+So the sums are exact for any input, and only the time depends on it.
+
+The instruction takes one side unsigned. Behind a ReLU that is the activations, as they are. Others cluster
+round their zero point, so they are *centered*: stored as `code - zero_point` modulo 256, against weights that
+are made unsigned. Those lie round some `c`, and the bound becomes `|a| * |w - c| + c * abs(sum(a))`.
 """
 
 from __future__ import annotations
 
-from dataclasses import replace
+from dataclasses import dataclass
 
-from quantir.backends.cpu.contractions.microkernels import MicroKernel, PairsInTurn
+import numpy as np
+
+from quantir.backends.cpu.contractions.microkernels import MicroKernel
+from quantir.backends.cpu.contractions.outliers import could_saturate
 from quantir.loops.contractions import Contraction
-from quantir.loops.expr import Expr, Reduce
-from quantir.loops.graph import Stages, TiledStage
+from quantir.loops.evaluate import Array, is_evaluable
+from quantir.loops.expr import F32, I16, I32, I64, Expr, Reduce
+from quantir.loops.graph import Stages
 from quantir.loops.index import extent
 from quantir.loops.node import find
 from quantir.loops.ranges import Range, value_range
-from quantir.loops.tensors import tensors_read
+from quantir.loops.tensors import Constant, tensors_read
 
 STEPS_PER_RUN = 4
-LARGEST_TOTAL = 256
+STEPS_PER_MASK = 64
 
-_ZERO_POINTS = Range(0, 16)
-"""Those that ReLU, GELU and SiLU give. Codes cluster round them, and eight make half the largest total."""
+_SMALL_ZERO_POINTS = Range(0, 24)
+"""Those that ReLU, GELU and SiLU give. Eight such codes take about a third of the norm that a run may have."""
 
-_FEWEST_ROWS, _FEWEST_COLUMNS = 8, 64
-"""With fewer rows the time is in reading the weights, and with fewer columns in looking at the codes."""
+_FEWEST_COLUMNS = {False: 48, True: 96}
+"""Testing the activations costs about as much as 7 columns, or 14 if they are centered."""
 
 
-def suits_16_bits(
-    contraction: Contraction, zero_point: Expr | None, kernel: MicroKernel, stages: Stages
+@dataclass(frozen=True)
+class Guard:
+    """What the test needs to know. `limits` has the largest `|w - c|`, `c`, and the largest safe pair total.
+
+    Unless the activations are centered, `risky` has a mask for each vector of columns, with a bit for each step
+    whose weights could saturate at all.
+    """
+
+    limits: Constant
+    risky: Constant | None = None
+
+
+def suits_guard(
+    contraction: Contraction, weights: Expr, zero_point: Expr | None, kernel: MicroKernel, stages: Stages
 ) -> bool:
     """Whether `contraction` can be cut into runs, and most of them can be expected to fit 16 bits.
 
-    A convolution with a window is left out: it would look at each code once for every window that holds it.
+    The number of rows has no say, since the answer changes how the weights are stored.
     """
-    k = extent(contraction.k).static
+    channels, centered = contraction.k[-1].size.static, kernel.lhs.centered
+    if kernel.accumulator != contraction.lhs.dtype or contraction.batch or not is_evaluable(weights):
+        return False
+    low, high = value_range(weights)
     return (
-        kernel.accumulator == contraction.lhs.dtype
-        and not contraction.batch
-        and len(contraction.k) == 1
-        and k is not None
-        and k % (STEPS_PER_RUN * kernel.group) == 0
-        and extent(contraction.columns).estimate() >= _FEWEST_COLUMNS
-        and (zero_point is None or _ZERO_POINTS.covers(value_range(zero_point)))
-        and _follows_a_contraction(contraction.lhs, stages)
+        high - low >= 16  # Nibbles are better kept as they are.
+        and channels is not None
+        and channels % (STEPS_PER_RUN * kernel.group) == 0
+        and extent(contraction.columns).estimate() >= _FEWEST_COLUMNS[centered]
+        and (
+            _comes_from_a_sum(contraction.lhs, stages)
+            if centered
+            else zero_point is None or _SMALL_ZERO_POINTS.covers(value_range(zero_point))
+        )
     )
 
 
-def for_rows(kernel: MicroKernel, contraction: Contraction) -> MicroKernel:
-    """`kernel`, or for a few rows one that tests nothing and reads the same packed weights."""
-    if not kernel.lhs.guarded or extent(contraction.rows).estimate() >= _FEWEST_ROWS:
-        return kernel
-    name, lhs = kernel.name.replace("guarded", "twice"), replace(kernel.lhs, guarded=False)
-    return replace(kernel, name=name, lhs=lhs, step=PairsInTurn(kernel.step), spare_registers=3, multiplies=4)
-
-
-def _follows_a_contraction(side: Expr, stages: Stages) -> bool:
-    """Long sums have long tails, which the range of the codes has to cover.
-
-    Pixels fill that range, and so do the short sums of a depthwise convolution.
-    """
+def _comes_from_a_sum(side: Expr, stages: Stages) -> bool:
+    """Sums have long tails, which the range of the codes has to cover. Pixels fill that range evenly."""
     pending, seen = tensors_read(side), set()
     while pending:
-        if (stage := stages.get(pending.pop())) and stage not in seen:
-            if isinstance(stage, TiledStage):
+        tensor = pending.pop()
+        if (stage := stages.get(tensor)) and stage not in seen:
+            if stage.origin or any(
+                total.combiner.startswith("arith.add") for total in find(Reduce, stage.expr)
+            ):
                 return True
             seen.add(stage)
-            if not any(total.combiner in ("arith.addi", "arith.addf") for total in find(Reduce, stage.expr)):
-                pending += stage.reads
+            pending += stage.reads
     return False
+
+
+def guard_for(strips: Array, columns: int, kernel: MicroKernel) -> Guard:
+    """`strips` are the packed weights, as `[batch, strip, step, lane]`. Past `columns` they are padding."""
+    weights = strips[0].view(np.uint8) if kernel.lhs.centered else strips[0]
+    center = round(float(weights[0].mean())) if kernel.lhs.centered else 0
+    lanes = range(columns * kernel.group, 0, -weights.shape[-1])
+    largest = max(
+        _largest_square(strip[:, :used], center) for strip, used in zip(weights, lanes, strict=True)
+    )
+    magnitude = max(int(weights.max()), -int(weights.min()), 1)
+    limits = Constant(np.array([np.sqrt(largest), center, min(Range.of(I16).high // magnitude, 512)], F32))
+    if kernel.lhs.centered:
+        return Guard(limits)
+    vectors = weights.reshape(*weights.shape[:2], -1, kernel.lanes * kernel.group).swapaxes(1, 2)
+    risky = could_saturate(vectors).any(-1).reshape(-1, weights.shape[1])
+    risky = np.pad(risky, [(0, 0), (0, -risky.shape[1] % STEPS_PER_MASK)])
+    return Guard(limits, risky=Constant(np.packbits(risky, bitorder="little").view(I64)))
+
+
+def _largest_square(strip: Array, center: int) -> int:
+    """The largest `|w - center|**2` of a lane in a run."""
+    squares = np.square(strip.astype(I32) - center)
+    runs = squares.reshape(-1, STEPS_PER_RUN, strip.shape[-1]).sum(1, dtype=I32)
+    return int((runs[:, ::2] + runs[:, 1::2]).max())

@@ -39,6 +39,11 @@ class Operand:
     guarded: bool = False
 
     @property
+    def centered(self) -> bool:
+        """Whether a guarded side is stored less its zero point."""
+        return self.guarded and self.extension == "extsi"
+
+    @property
     def extension(self) -> str:
         return "extui" if self.exact and self.exact.low == 0 else "extsi"
 
@@ -115,45 +120,31 @@ class BytePairs:
     def __call__(
         self, build: Builder, kernel: MicroKernel, sums: ir.Value, a: ir.Value, b: ir.Value
     ) -> ir.Value:
-        return self.accumulate(build, kernel, sums, self.multiply(build, kernel, a, b))
+        return self.accumulate(build, sums, self.multiply(build, kernel, a, b))
 
     def multiply(self, build: Builder, kernel: MicroKernel, a: ir.Value, b: ir.Value) -> ir.Value:
         """The sum of each pair of products, saturated to 16 bits."""
         words = build.type(I16, 2 * kernel.lanes)
         if self.pmaddubsw:
-            return build.intrinsic(self.pmaddubsw, words, a, b)
+            unsigned, signed = (b, a) if kernel.lhs.centered else (a, b)
+            return build.intrinsic(self.pmaddubsw, words, unsigned, signed)
         pairs = _add_neighbours(build, _products(build, kernel, a, b), 2)
         for name, bound in zip(("arith.maxsi", "arith.minsi"), Range.of(I16), strict=True):
             pairs = build.elementwise(name, pairs, build.constant(bound, I32))
         return build.op("arith.trunci", pairs, result=words)
 
-    def accumulate(self, build: Builder, kernel: MicroKernel, sums: ir.Value, pairs: ir.Value) -> ir.Value:
-        """Add each column's two 16-bit `pairs` to its sum."""
+    def accumulate(self, build: Builder, sums: ir.Value, a: ir.Value, b: ir.Value | None = None) -> ir.Value:
+        """Add each column's two 16-bit products of `a` and `b` to its sum. `b` is by default all ones."""
+        b = build.splat(build.constant(1, I16), a.type.shape[0]) if b is None else b
         if self.pmaddwd:
-            ones = build.splat(build.constant(1, I16), 2 * kernel.lanes)
-            return build.op("arith.addi", sums, build.intrinsic(self.pmaddwd, sums.type, pairs, ones))
-        wide = build.op("arith.extsi", pairs, result=build.type(I32, 2 * kernel.lanes))
-        return build.op("arith.addi", sums, _add_neighbours(build, wide, 2))
-
-
-@dataclass(frozen=True)
-class PairsInTurn:
-    """`step` on the first activation of each pair, and then on the second. One product cannot saturate."""
-
-    step: MultiplyAccumulate
-
-    def __call__(
-        self, build: Builder, kernel: MicroKernel, sums: ir.Value, a: ir.Value, b: ir.Value
-    ) -> ir.Value:
-        for mask in ((-1, 0), (0, -1)):
-            half = build.op("arith.andi", a, build.integers(mask * 2 * kernel.lanes, I8))
-            sums = self.step(build, kernel, sums, half, b)
-        return sums
+            return build.op("arith.addi", sums, build.intrinsic(self.pmaddwd, sums.type, a, b))
+        wide = (build.op("arith.extsi", x, result=build.type(I32, x.type.shape[0])) for x in (a, b))
+        return build.op("arith.addi", sums, _add_neighbours(build, build.op("arith.muli", *wide), 2))
 
 
 _U8, _S8, _S7 = Operand(I8, Range.of(np.uint8)), Operand(I8, Range.of(I8)), Operand(I8, Range(-64, 64))
 _PAIRS = Operand(I8, Range.of(I8), small_pairs=True)
-_GUARDED = Operand(I8, Range.of(np.uint8), guarded=True)
+_GUARDED, _CENTERED = (Operand(I8, Range.of(codes), guarded=True) for codes in (np.uint8, I8))
 _S16, _S32 = Operand(I16, Range.of(I16)), Operand(I32, Range.of(I32))
 
 _MADD_128, _MADD_256, _MADD_512 = "x86.sse2.pmadd.wd", "x86.avx2.pmadd.wd", "x86.avx512.pmaddw.d.512"
@@ -163,14 +154,16 @@ _BYTES_512 = BytePairs("x86.avx512.pmaddubs.w.512", _MADD_512)
 _SPECIALIZED = (  # The fastest come first.
     MicroKernel("avx512-vpdpbusd", ("avx512vnni",), _U8, _S8, I32, 16, 4, _dot("x86.avx512.vpdpbusd.512")),
     MicroKernel("avx512-vpdpwssd", ("avx512vnni",), _S16, _S16, I32, 16, 2, _dot("x86.avx512.vpdpwssd.512")),
-    MicroKernel("avx512-vpmaddubsw", ("avx512bw",), _U8, _S7, I32, 16, 4, _BYTES_512, 2, 2),
     MicroKernel("avx512-vpmaddubsw-guarded", ("avx512bw",), _GUARDED, _S8, I32, 16, 4, _BYTES_512, 2, 1.5),
+    MicroKernel("avx512-vpmaddubsw-centered", ("avx512bw",), _CENTERED, _U8, I32, 16, 4, _BYTES_512, 2, 1.5),
+    MicroKernel("avx512-vpmaddubsw", ("avx512bw",), _U8, _S7, I32, 16, 4, _BYTES_512, 2, 2),
     MicroKernel("avx512-vpmaddubsw-split", ("avx512bw",), _U8, _PAIRS, I32, 16, 4, _BYTES_512, 2, 2),
     MicroKernel("avx512-vpmaddwd", ("avx512bw",), _S16, _S16, I32, 16, 2, _word_pairs(_MADD_512), 1),
     MicroKernel("avx-vpdpbusd", ("avxvnni",), _U8, _S8, I32, 8, 4, _dot("x86.avx512.vpdpbusd.256")),
     MicroKernel("avx-vpdpwssd", ("avxvnni",), _S16, _S16, I32, 8, 2, _dot("x86.avx512.vpdpwssd.256")),
-    MicroKernel("avx2-vpmaddubsw", ("avx2",), _U8, _S7, I32, 8, 4, _BYTES_256, 2, 2),
     MicroKernel("avx2-vpmaddubsw-guarded", ("avx2",), _GUARDED, _S8, I32, 8, 4, _BYTES_256, 2, 1.5),
+    MicroKernel("avx2-vpmaddubsw-centered", ("avx2",), _CENTERED, _U8, I32, 8, 4, _BYTES_256, 2, 1.5),
+    MicroKernel("avx2-vpmaddubsw", ("avx2",), _U8, _S7, I32, 8, 4, _BYTES_256, 2, 2),
     MicroKernel("avx2-vpmaddubsw-split", ("avx2",), _U8, _PAIRS, I32, 8, 4, _BYTES_256, 2, 2),
     MicroKernel("avx2-vpmaddwd", ("avx2",), _S16, _S16, I32, 8, 2, _word_pairs(_MADD_256), 1),
     MicroKernel("sse2-pmaddwd", ("sse2",), _S16, _S16, I32, 4, 2, _word_pairs(_MADD_128), 1),

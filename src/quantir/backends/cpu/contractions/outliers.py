@@ -37,7 +37,7 @@ class Outliers:
     weights: VariableLengthConstant
 
 
-def _too_large(weights: Array) -> Array:
+def could_saturate(weights: Array) -> Array:
     """Which of the pairs along the last axis could saturate."""
     return np.abs(weights[..., ::2].astype(I16) + weights[..., 1::2]) > _LARGEST_PAIR
 
@@ -50,14 +50,14 @@ def extra_steps(contraction: Contraction, weights: Expr, kernel: MicroKernel) ->
     sample = substitute(weights, {**spread, **dict.fromkeys(contraction.batch, 0)})
     data = evaluate([column, *contraction.k], sample)
     padding = [(0, 0)] * (data.ndim - 1) + [(0, -data.shape[-1] % kernel.group)]
-    pairs = _too_large(np.pad(data, padding).reshape(len(data), -1, kernel.group))
+    pairs = could_saturate(np.pad(data, padding).reshape(len(data), -1, kernel.group))
     return float(np.logical_or.reduceat(pairs, range(0, len(pairs), kernel.lanes)).any(-1).mean())
 
 
 def split_pairs(strips: Array, kernel: MicroKernel) -> tuple[Array, Outliers | None]:
     """`strips`, as `[batch, strip, step, lane]`, less the weights that need extra steps; and the steps."""
     vectors = strips.copy().reshape(*strips.shape[:3], -1, kernel.lanes * kernel.group).swapaxes(2, 3)
-    too_large = _too_large(vectors)
+    too_large = could_saturate(vectors)
     affected = too_large.any(-1)
     if not affected.any():
         return strips, None

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
+from typing import cast
 
+from quantir.backends.cpu.contractions.guarded import Guard
 from quantir.backends.cpu.contractions.microkernels import MicroKernel
 from quantir.backends.cpu.contractions.outliers import Outliers
 from quantir.backends.cpu.contractions.tiling import Blocking, Problem, Tile
 from quantir.loops.expr import Expr
 from quantir.loops.index import Var, substitute
 from quantir.loops.nests import TiledContraction
-from quantir.loops.tensors import Load, Tensor
+from quantir.loops.tensors import Load, Tensor, tensors_read
 
 
 @dataclass(frozen=True)
@@ -29,6 +32,7 @@ class Panels:
     strip_lanes: int
     unroll: int = 1
     outliers: Outliers | None = None
+    guard: Guard | None = None
 
 
 @dataclass(frozen=True)
@@ -37,7 +41,7 @@ class PackedContraction(TiledContraction):
 
     `k` runs over the micro-kernel's steps, and `lhs` is the first element of a step's group. With a `chunk`,
     the kernel's sums are added to those in memory after that many steps. With `all_batches`, the epilogue
-    reads a tile of every batch.
+    reads a tile of every batch. A centered left side has a `zero_point`, for each row.
     """
 
     rhs: Panels
@@ -47,26 +51,35 @@ class PackedContraction(TiledContraction):
     problem: Problem
     chunk: int | None = None
     all_batches: bool = False
+    zero_point: Expr | None = None
 
     @property
     def reads(self) -> list[Tensor]:
-        outliers = self.rhs.outliers
-        return [*super().reads, *((outliers.starts, outliers.steps, outliers.weights) if outliers else ())]
+        tables = [
+            table for each in (self.rhs.outliers, self.rhs.guard) if each for table in vars(each).values()
+        ]
+        return [*super().reads, *filter(None, tables), *tensors_read(*filter(None, [self.zero_point]))]
+
+    @property
+    def width(self) -> int:
+        """The columns of a group of panels."""
+        return self.blocking.group * self.tile.columns
 
     def right_side(self) -> tuple[tuple[Var, ...], Expr]:
         return (self.rhs.panel, self.rhs.step, self.rhs.lane), self.rhs.expr
 
-    def with_sides(self, lhs: Load, rhs: Expr) -> PackedContraction:
-        return replace(self, lhs=lhs, rhs=replace(self.rhs, expr=rhs))
+    def map(self, change: Callable[[Expr], Expr]) -> PackedContraction:
+        lhs, rhs = cast(Load, change(self.lhs)), replace(self.rhs, expr=change(self.rhs.expr))
+        return replace(self, lhs=lhs, rhs=rhs, zero_point=self.zero_point and change(self.zero_point))
 
     def beside(self, lead: PackedContraction) -> PackedContraction | None:
         """This contraction in the loops of `lead`, if their tiles cover the same sums."""
         if (self.tile, self.sums.shape) != (lead.tile, lead.sums.shape):
             return None
         values = dict(zip((*self.loops, self.rhs.panel), (*lead.loops, lead.rhs.panel), strict=True))
-        rhs = replace(self.rhs, panel=lead.rhs.panel, expr=substitute(self.rhs.expr, values))
-        moved = replace(self, batch=lead.batch, row=lead.row, column=lead.column, blocking=lead.blocking)
-        return replace(moved, lhs=substitute(self.lhs, values), rhs=rhs)
+        moved = self.map(lambda expr: substitute(expr, values))
+        moved = replace(moved, batch=lead.batch, row=lead.row, column=lead.column, blocking=lead.blocking)
+        return replace(moved, rhs=replace(moved.rhs, panel=lead.rhs.panel))
 
     @property
     def description(self) -> str:
@@ -74,5 +87,6 @@ class PackedContraction(TiledContraction):
 
     def explain(self) -> str:
         task = f"tasks of {self.blocking.tiles}x{self.blocking.panels} tiles"
+        task += f" in groups of {self.blocking.group}" if self.blocking.group > 1 else ""
         chunks = f", chunks of {self.chunk} steps" if self.chunk else ""
         return f"{self.description}, {task}{chunks}{', all batches' if self.all_batches else ''}"

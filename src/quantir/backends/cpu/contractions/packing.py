@@ -12,6 +12,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from quantir.backends.cpu.contractions.guarded import guard_for
 from quantir.backends.cpu.contractions.microkernels import MicroKernel
 from quantir.backends.cpu.contractions.outliers import split_pairs
 from quantir.backends.cpu.contractions.packed import Panels
@@ -70,22 +71,23 @@ def pack_rhs(
             [*grid[:3], lane], substitute(padded, unflatten(lane, grid[3:])), contraction.node, stored=True
         )
         return Panels(strip, step, lane, packed[batch, strip, step, lane], lane.size.estimate()), [packed]
+    outliers = limits = None
     if is_float(side.dtype) and _is_compressed(element, grid):
-        expr, lane, outliers = _repack_each_constant(element, batch, strip, step, column), column, None
+        expr, lane = _repack_each_constant(element, batch, strip, step, column), column
     else:
         data = evaluate(grid, padded).reshape(*(var.size.estimate() for var in (batch, strip, step, lane)))
         if not is_float(side.dtype) and Range.of(I8).covers(_range(data)):
             data = data.astype(I8)
         data, outliers = split_pairs(data, kernel) if kernel.rhs.small_pairs else (data, None)
+        limits = guard_for(data, width.estimate(), kernel) if kernel.lhs.guarded else None
         expr = _narrowly_stored(data, [index(var) for var in (batch, strip, step, lane)], I8).to(side.dtype)
 
     # A panel that overhangs the last strip reads that one again, for sums that nothing uses.
     panel, across = Var(width.ceil_div(columns)), Var(columns * group)
     place = flatten([panel, across])
     viewed = substitute(expr, {strip: least(place // lane.size, strip.size - 1), lane: place % lane.size})
-    return Panels(
-        panel, step, across, viewed, lane.size.estimate(), _steps_per_word(expr, step), outliers
-    ), []
+    unroll = _steps_per_word(expr, step)
+    return Panels(panel, step, across, viewed, lane.size.estimate(), unroll, outliers, limits), []
 
 
 def _strip_columns(columns: int, kernel: MicroKernel, target: Target) -> int:

@@ -22,7 +22,7 @@ from quantir.backends.cpu.contractions.winograd import Winograd, choose_winograd
 from quantir.backends.cpu.options import CpuOptions
 from quantir.loops.contractions import Contraction, match_contraction
 from quantir.loops.evaluate import evaluate, is_evaluable
-from quantir.loops.expr import Expr, Op, Reduce, const, is_const, is_float
+from quantir.loops.expr import I8, Expr, Op, Reduce, const, is_const, is_float
 from quantir.loops.graph import Compound, Graph, Stage, Stages, Statement, TiledStage
 from quantir.loops.index import ZERO, Index, Var, extent, flatten, index, substitute, unflatten
 from quantir.loops.node import find
@@ -163,7 +163,10 @@ class _Planner:
         if lhs.offset is not None:
             total -= self._correction(contraction, lhs.offset, contraction.rhs)
         if rhs.offset is not None:
-            total -= self._correction(contraction, rhs.offset, staged.cast(kernel.lhs.extension, total.dtype))
+            codes = staged.cast(kernel.lhs.extension, total.dtype)
+            if lhs.zero_point is not None:
+                codes = (staged + lhs.zero_point.to(I8)).cast("extui", total.dtype) - lhs.zero_point
+            total -= self._correction(contraction, rhs.offset, codes)
         return total, packed.description
 
     def _pack(self, contraction: Contraction, choice: Choice, lhs: Load) -> PackedContraction:
@@ -185,9 +188,14 @@ class _Planner:
         at = {**unflatten(batch, contraction.batch), **unflatten(row, contraction.rows)}
         first = substitute(lhs, {**at, inner: index(groups) * kernel.group})
         sums = Tensor((batch.size, row.size, column.size), contraction.lhs.dtype, contraction.node)
-        k = (*outer, groups)
-        return PackedContraction(
+        k, zero_point = (*outer, groups), choice.lhs.zero_point
+        packed = PackedContraction(
             sums, batch, row, column, k, first, panels, kernel, tile, blocking, problem, choice.chunk
+        )
+        if zero_point is None:
+            return packed
+        return dataclasses.replace(
+            packed, zero_point=self._tabulate([row], substitute(zero_point, at), sums.node)
         )
 
     def _stage(self, side: Expr, contraction: Contraction, group: int) -> Load:

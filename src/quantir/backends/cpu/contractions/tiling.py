@@ -24,8 +24,11 @@ _WEIGHT_BYTES_PER_CYCLE = 3
 _TILES_PER_DECODING = 16
 """Decoding a panel of narrow weights to floats costs as much as a few tiles, so this many should share it."""
 
-_PANELS_PER_SORTING = 4
-"""Each task of a guarded kernel sorts the steps of its rows, so this many panels should share that work."""
+_COLUMNS_PER_TEST = {False: 192, True: 384}
+"""Each task of a guarded kernel tests its rows, so this many columns should share that work. More if centered."""
+
+_EPILOGUE_COLUMNS = 64
+"""A row of this many gives an epilogue independent chains of work, and fills a cache line with bytes."""
 
 _TASKS_PER_THREAD = 8
 _LEAST_STEPS_PER_TASK = 4000
@@ -68,11 +71,14 @@ class Blocking:
     Threads take runs of tasks, so the outermost loop is what divides them. Divided by rows, a thread reads
     the activations that it wrote itself, and all the weights. Divided by columns, no two threads read a
     weight.
+
+    Each tile goes through a `group` of panels, and then the epilogue runs on all of their sums.
     """
 
     tiles: int
     panels: int
     order: tuple[str, ...]
+    group: int = 1
 
 
 def choose_tile(
@@ -123,15 +129,30 @@ def choose_blocking(
         down = min(down, math.ceil(tiles / _TILES_PER_DECODING))
     if by_rows or problem.batch * panels < threads:
         down = math.ceil(down / sharing) * sharing
-    across = min(math.ceil(wanted / down), panels)
+    group = _choose_group(tile, panels // (1 if by_rows else sharing), rhs_bytes // panels, target)
+    groups = math.ceil(panels / group)
+    across = min(math.ceil(wanted / down), groups)
     if kernel.lhs.guarded:
-        across = min(across, max(panels // _PANELS_PER_SORTING, 1 if by_rows else sharing))
+        most = problem.columns // _COLUMNS_PER_TEST[kernel.lhs.centered]
+        across = min(across, max(most, 1) if by_rows else max(most // sharing, 1) * sharing)
     if across * down < min(wanted, 2 * sharing):
         down *= 2
     order = ("batch", "rows", "columns") if by_rows else ("batch", "columns", "rows")
     if by_rows and problem.interleaved:
         order = ("rows", "batch", "columns")
-    return Blocking(math.ceil(tiles / down), math.ceil(panels / across), order)
+    return Blocking(math.ceil(tiles / down), math.ceil(groups / across) * group, order, group)
+
+
+def _choose_group(tile: Tile, panels: int, panel_bytes: int, target: Target) -> int:
+    """Every tile reads the group's weights, so they should stay in the second-level cache."""
+    ideal = math.ceil(_EPILOGUE_COLUMNS / tile.columns)
+    most = max(min(2 * ideal, panels, target.l2_bytes // 8 // panel_bytes), 1)
+
+    def cost(group: int) -> float:
+        """A narrower last group needs code of its own, and a width that is no multiple of 32 more steps."""
+        return abs(math.log2(group / ideal)) + 0.7 * (panels % group > 0) + (group * tile.columns % 32 > 0)
+
+    return min(range(1, most + 1), key=cost)
 
 
 def stays_close(weight_bytes: int, target: Target) -> bool:

@@ -94,7 +94,7 @@ def tiled_kernel(tiled: TiledNest[PackedContraction], target: Target) -> TiledKe
     for each in tiled.contractions:
         # The panels' steps are numbered in order, so summed loops that are contiguous on the left can merge.
         k, values = merge_loops(each.k, [each.lhs])
-        merged = each.with_sides(substitute(each.lhs, values), legalize(each.rhs.expr, target))
-        contractions.append(dataclasses.replace(merged, k=tuple(k)))
+        merged = dataclasses.replace(each, k=tuple(k), lhs=substitute(each.lhs, values))
+        contractions.append(merged.map(lambda expr: legalize(expr, target)))
     epilogue = dataclasses.replace(tiled.epilogue, expr=legalize(tiled.epilogue.expr, target))
     return TiledKernel(tuple(contractions), epilogue)
