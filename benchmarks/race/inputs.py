@@ -50,8 +50,8 @@ def photos(split: Split) -> Arrays:
     return {"pixel_values": np.ascontiguousarray(np.stack(crops).transpose(0, 3, 1, 2))}
 
 
-def passages(split: Split, model: str) -> Arrays:
-    """Passages of Python's language reference, each cut to `TOKENS` tokens by `model`'s tokenizer."""
+def passages(split: Split, model: str, tokens: int = TOKENS) -> Arrays:
+    """Passages of Python's language reference, each cut to `tokens` tokens by `model`'s tokenizer."""
     from pydoc_data.topics import topics
 
     from transformers import AutoTokenizer
@@ -59,11 +59,11 @@ def passages(split: Split, model: str) -> Arrays:
     blocks = (block for _, topic in sorted(topics.items()) for block in topic.split("\n\n"))
     prose = [" ".join(block.split()) for block in blocks if not block.startswith(" ")]
     words = " ".join(text for text in dict.fromkeys(prose) if len(text) > 200).split()
-    starts = range(TOKENS * (split == "evaluation"), 2 * TOKENS * SAMPLES, 2 * TOKENS)
+    starts = range(tokens * (split == "evaluation"), 2 * tokens * SAMPLES, 2 * tokens)
     # Every fourth passage is short, so that the attention mask has padding to hide.
-    chosen = [" ".join(words[at : at + TOKENS // (2 if n % 4 == 3 else 1)]) for n, at in enumerate(starts)]
+    chosen = [" ".join(words[at : at + tokens // (2 if n % 4 == 3 else 1)]) for n, at in enumerate(starts)]
     encoded = AutoTokenizer.from_pretrained(model)(
-        chosen, max_length=TOKENS, truncation=True, padding="max_length", return_tensors="np"
+        chosen, max_length=tokens, truncation=True, padding="max_length", return_tensors="np"
     )
     return {name: encoded[name].astype(np.int64) for name in ("input_ids", "attention_mask")}
 

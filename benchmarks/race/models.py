@@ -13,15 +13,24 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Model:
-    """A model by its name on the Hugging Face hub. Without one, it is MobileNetV2 with seeded weights."""
+    """A model by its name on the Hugging Face hub. Without one, it is MobileNetV2 with seeded weights.
+
+    One with `tokens` reads text, and any other photographs. One that is not `quantized` races in float32.
+    """
 
     name: str
     title: str
     hub: str | None
     transformer: bool
+    tokens: int = 0
+    quantized: bool = True
 
     def samples(self, split: inputs.Split) -> inputs.Arrays:
-        return inputs.passages(split, self.hub) if self.transformer and self.hub else inputs.photos(split)
+        return (
+            inputs.passages(split, self.hub, self.tokens)
+            if self.tokens and self.hub
+            else inputs.photos(split)
+        )
 
     def load(self) -> torch.nn.Module:
         """The model as a module from tensors to one tensor: class logits, or the last hidden state."""
@@ -49,7 +58,7 @@ class Model:
         wrapped: torch.nn.Module
         if self.hub is None:
             wrapped = Classifier(_seeded_mobilenet())
-        elif self.transformer:
+        elif self.tokens:
             # X86InductorQuantizer fails on a pooler whose output is unused.
             wrapped = Encoder(transformers.AutoModel.from_pretrained(self.hub, add_pooling_layer=False))
         else:
@@ -82,12 +91,18 @@ def _seeded_mobilenet() -> Any:
     return model
 
 
+_RESNET, _MINILM = "microsoft/resnet-50", "sentence-transformers/all-MiniLM-L6-v2"
+
 MODELS = {
     model.name: model
     for model in (
-        Model("resnet50", "ResNet-50", "microsoft/resnet-50", transformer=False),
-        Model("minilm", "MiniLM", "sentence-transformers/all-MiniLM-L6-v2", transformer=True),
+        Model("resnet50", "ResNet-50", _RESNET, transformer=False),
         Model("mobilenet", "MobileNetV2", None, transformer=False),
-        Model("bert", "BERT-base", "google-bert/bert-base-uncased", transformer=True),
+        Model("minilm", "MiniLM", _MINILM, transformer=True, tokens=128),
+        Model("minilm-512", "MiniLM at 512 tokens", _MINILM, transformer=True, tokens=512),
+        Model("bert", "BERT-base", "google-bert/bert-base-uncased", transformer=True, tokens=128),
+        Model("vit", "ViT-base", "google/vit-base-patch16-224", transformer=True),
+        Model("resnet50-f32", "ResNet-50 in float32", _RESNET, transformer=False, quantized=False),
+        Model("minilm-f32", "MiniLM in float32", _MINILM, transformer=True, tokens=128, quantized=False),
     )
 }

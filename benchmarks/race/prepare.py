@@ -157,12 +157,17 @@ def int8_onnx(case: Case, path: Path) -> None:
         quantization.quantize_static(model, path, Reader(), per_channel=True, activation_type=unsigned)
 
 
+def onnx_file(case: Case) -> Path:
+    """The one file that ONNX Runtime, OpenVINO and Quantir all run."""
+    return int8_onnx(case) if case.model.quantized else float_onnx(case)
+
+
 @_kept_as("onnx_outputs.npy")
 def onnx_outputs(case: Case, path: Path) -> None:
     """What the quantized ONNX graph gives with no fusion and no saturating kernel."""
     from quantir.accuracy.onnx.graph import Session, load_model
 
-    session = Session(load_model(int8_onnx(case)))
+    session = Session(load_model(onnx_file(case)))
     np.save(path, np.concatenate([next(iter(session.run(x).values())) for x in case.batches("evaluation")]))
 
 

@@ -40,6 +40,7 @@ class Attention(Composite):
     hidden: float = -math.inf
 
     name = "attention"
+    outlined = True
 
     def infer(self, query: Value, key: Value, value: Value, *masks: Value) -> Type:
         if min(query.rank, key.rank, value.rank) < 2:

@@ -90,7 +90,8 @@ class _Evaluator:
                 total = total + term
             return total
         if isinstance(node, Load) and isinstance(node.tensor, Constant):
-            return self._load(node.tensor.data, linearize(node.indices, node.tensor.shape))
+            shape = (node.tensor.size,) if len(node.indices) == 1 else node.tensor.shape  # It may be flat.
+            return self._load(node.tensor.data, linearize(node.indices, shape))
         parts = [self.value(part) for part in node.parts]
         match node:
             case Const():

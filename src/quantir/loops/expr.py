@@ -17,6 +17,10 @@ BOOL, I8, I16, I32, I64 = map(np.dtype, ("bool", "int8", "int16", "int32", "int6
 F16, BF16, F32, F64 = map(np.dtype, ("float16", ml_dtypes.bfloat16, "float32", "float64"))
 
 
+SOFTMAX_EXP = "softmax.exp"
+"""An op on float32: `exp` of a number that is at most 0, with an error that is small beside 1."""
+
+
 def is_float(dtype: DType) -> bool:
     return dtype in (F16, BF16, F32, F64)
 

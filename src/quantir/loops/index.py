@@ -171,9 +171,11 @@ class Index(Node, metaclass=Interned):
         """How far one step of `var` moves this index, if that is the same everywhere."""
         if var not in self.vars:
             return ZERO
+        if all(atom is var or var not in atom.vars for atom in self.parts):  # The usual case, done quickly.
+            terms = [term for term in self.terms if var in term[0]]
+            if len(terms) == 1 and len(terms[0][0]) == 1:
+                return index(terms[0][1])
         moving = self.split(var)[1]
-        if len(moving.terms) == 1 and moving.terms[0][0] == (var,):
-            return index(moving.terms[0][1])
         step = substitute(moving, {var: ONE})
         return step if not step.vars and step * var is moving else None
 

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Generic, Self, TypeVar
 
 from quantir.loops.expr import Expr
-from quantir.loops.index import Index, Indexable, Var, substitute
+from quantir.loops.index import ONE, Index, Indexable, Var, substitute
 from quantir.loops.node import Node
 from quantir.loops.tensors import Load, Tensor, tensors_read
 
@@ -35,6 +35,11 @@ class Nest:
     @property
     def writes(self) -> list[Tensor]:
         return [self.place.tensor]
+
+    @property
+    def stores_runs(self) -> bool:
+        """Whether it has one unrolled loop, whose stores are neighbours in memory."""
+        return len(self.unrolled) == 1 and self.place.indices[0].stride(self.unrolled[0]) is ONE
 
     def over(self, loops: Sequence[Var], values: Mapping[Var, Indexable]) -> Self:
         """The same stores, made by other loops. `values` gives the old variables in terms of the new."""
@@ -87,16 +92,25 @@ Instruction = Nest | Prefetch | Block
 
 
 @dataclass(frozen=True)
+class Matmul:
+    """A matmul of the model, by its batch, rows, columns and K. `why` says what kept it in floats."""
+
+    sizes: tuple[Index, ...]
+    why: str
+
+
+@dataclass(frozen=True)
 class Rows:
     """Runs `body` for each `row`, in any order. No row reads or writes an element that another writes.
 
-    Each thread has its own copy of the `scratch` tensors.
+    Each thread has its own copy of the `scratch` tensors. `matmuls` are for reports: those that it computes.
     """
 
     node: str
     row: Var
     body: tuple[Instruction, ...]
     scratch: tuple[Tensor, ...]
+    matmuls: tuple[Matmul, ...] = field(default=(), kw_only=True)
 
     @property
     def expressions(self) -> list[Node]:

@@ -1,7 +1,8 @@
-"""The values that an integer expression can take, which decide how narrow its operands may be stored."""
+"""The values that an expression can take, which decide how narrow its operands may be stored."""
 
 from __future__ import annotations
 
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -54,3 +55,24 @@ def _range(expr: Expr, depth: int) -> Range | None:
             a, b = value_range(x, depth), value_range(y, depth)
             return Range(a.low - b.high, a.high - b.low)
     return None
+
+
+def float_magnitude(expr: Expr, depth: int = 8) -> float:
+    """A bound on `abs(expr)`, up to rounding. It is infinite or NaN unless `expr` is known to be a number."""
+    match expr:
+        case Const(value=values) | Load(tensor=Constant(data=values)):
+            return float(np.abs(values).max(initial=0))
+        case Op(name="arith.sitofp", operands=(x,)):
+            return value_range(x).magnitude
+        case Op(
+            name="arith.divf", operands=(x, Const(value=values) | Load(tensor=Constant(data=values)))
+        ) if depth:
+            least = float(np.abs(values).min(initial=math.inf))
+            return float_magnitude(x, depth - 1) / least if least else math.inf
+        case Op(name="arith.addf" | "arith.subf" | "arith.mulf" | "arith.maximumf" | "arith.minimumf") if (
+            depth
+        ):
+            a, b = (float_magnitude(x, depth - 1) for x in expr.operands)
+            bound = a * b if expr.name == "arith.mulf" else a + b
+            return bound if bound < 2**100 else math.inf
+    return math.inf

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -88,15 +89,31 @@ class Builder:
     def shuffle(self, value: ir.Value, lanes: Iterable[int]) -> ir.Value:
         return vector.shuffle(value, value, list(lanes))
 
+    def join(self, parts: Sequence[ir.Value]) -> ir.Value:
+        return functools.reduce(
+            lambda a, b: vector.shuffle(a, b, [*range(a.type.shape[0] + b.type.shape[0])]), parts
+        )
+
     def interleave(self, values: Sequence[ir.Value]) -> ir.Value:
         """One vector of the first lane of each of `values`, then the second of each, and so on."""
         width = values[0].type.shape[0]
-        joined = values[0]
-        for number, value in enumerate(values[1:], 2):
-            joined = vector.shuffle(joined, value, list(range(number * width)))
         return self.shuffle(
-            joined, (part * width + lane for lane in range(width) for part in range(len(values)))
+            self.join(values), (part * width + lane for lane in range(width) for part in range(len(values)))
         )
+
+    def transpose(self, rows: Sequence[ir.Value]) -> list[ir.Value]:
+        """Of a square whose side is a power of two. Each round swaps a bit of the row and the lane."""
+        side = len(rows)
+        for bit in (1 << place for place in reversed(range(side.bit_length() - 1))):
+            rows = [
+                vector.shuffle(
+                    rows[row & ~bit],
+                    rows[row | bit],
+                    [(lane & bit and side) + (lane & ~bit | row & bit) for lane in range(side)],
+                )
+                for row in range(side)
+            ]
+        return list(rows)
 
     def byte_of_pairs(self, value: ir.Value, which: int, signed: bool) -> ir.Value:
         """Of each two bytes in a vector, the first or the second, widened to 16 bits where it lies."""

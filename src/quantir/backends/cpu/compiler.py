@@ -17,7 +17,7 @@ from quantir.errors import UsageError
 from quantir.ir.context import entered
 from quantir.loops.expr import Computed, is_float
 from quantir.loops.graph import Graph
-from quantir.loops.index import extent, total
+from quantir.loops.index import extent, product, total
 from quantir.loops.node import find
 from quantir.loops.reader import read_module
 from quantir.loops.tensors import Load
@@ -96,7 +96,8 @@ def _describe(kernel: Kernel) -> program.Kernel:
     traffic = total(tensor.bytes for tensor in {*kernel.reads, *kernel.writes} - tables).static or 0
     if isinstance(kernel, LoopKernel):
         sizes = " ".join("x".join(map(str, tensor.shape)) for tensor in kernel.writes)
-        return program.Kernel(kernel.node, f"loops {sizes}", bytes_moved=traffic)
+        work = total(product(matmul.sizes) for matmul in kernel.matmuls)
+        return program.Kernel(kernel.node, f"loops {sizes}", False, work.static or 0, traffic)
     lead = kernel.contractions[0]
     work = total(extent([*each.loops, *each.k]) * each.kernel.group for each in kernel.contractions)
     return program.Kernel(

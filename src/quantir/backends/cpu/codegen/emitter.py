@@ -8,6 +8,7 @@ guard's other side.
 from __future__ import annotations
 
 import functools
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
@@ -55,7 +56,7 @@ from quantir.loops.index import (
     is_nonnegative,
     substitute,
 )
-from quantir.loops.node import Node, find, walk
+from quantir.loops.node import Node, find, rewrite, walk
 from quantir.loops.tensors import Load, Tensor
 from quantir.runtime.targets import Target
 
@@ -74,6 +75,18 @@ def _as_stored(expr: Expr) -> Expr:
 def _needs_branch(node: Node) -> bool:
     """Whether `node` is unsafe or slow to evaluate when no lane wants it."""
     return isinstance(node, Load | Fault) or (isinstance(node, Op) and node.name in TRANSCENDENTAL)
+
+
+def _always_evaluated(expr: Expr) -> list[Fold]:
+    """The folds that no guard or loop in `expr` encloses."""
+    found: list[Fold] = []
+
+    def visit(node: Node) -> Node | None:
+        found.extend([node] if isinstance(node, Fold) else [])
+        return None if isinstance(node, Op) else node
+
+    rewrite(expr, visit)
+    return found
 
 
 def _lane_offsets(varying: Index, vector: _Vector) -> tuple[int, ...] | None:
@@ -179,9 +192,8 @@ class Emitter:
             case Index():
                 return self._polynomial(node)
             case Op():
-                return emit_op(
-                    self.frame, self.target, node, [self.value(operand) for operand in node.operands]
-                )
+                values = [self.value(operand) for operand in node.operands]
+                return emit_op(self.frame, self.target, node, values, self._vector.lane if self._vector else None)
             case Const():
                 return self.build.constant(node.value, node.dtype)
             case Load():
@@ -204,7 +216,7 @@ class Emitter:
             case Reduce():
                 return self._reduce(node)
             case Fold():
-                return self._fold(node)
+                return self._folds([node])[0]
         raise AssertionError(f"{node!r} is used outside its loop")
 
     def _polynomial(self, position: Index) -> ir.Value:
@@ -344,14 +356,31 @@ class Emitter:
         self.bind(right, term)
         return self.value(apply(node.combiner, left, right))
 
-    def _fold(self, node: Fold) -> ir.Value:
-        width = self._width(node)
-        state = [self.build.splat(self.value(initial), width) for initial in node.initial]
-        with self.loops(node.over, state):
-            for carried, value in zip(node.carried, state, strict=True):
+    def fold_side_by_side(self, exprs: Sequence[Expr]) -> None:
+        """Run in one loop the folds of `exprs` that have the same loops, so that they share their loads."""
+        groups: dict[tuple[Var, ...], dict[Fold, None]] = defaultdict(dict)
+        for fold in (fold for expr in exprs for fold in _always_evaluated(expr)):
+            groups[fold.over][fold] = None
+        for folds in groups.values():
+            self._known.update(zip(folds, self._folds(list(folds)), strict=True))
+
+    def _folds(self, folds: Sequence[Fold]) -> list[ir.Value]:
+        """Copies of one fold share their carried values, so each gets new ones."""
+        entries: list[tuple[Carried, Expr, Expr, int | None]] = []
+        firsts = []
+        for fold in folds:
+            fresh: dict[Node, Carried] = {old: Carried(old.dtype) for old in fold.carried}
+            updates = [rewrite(update, fresh.get) for update in fold.updates]
+            firsts.append(len(entries))
+            entries += zip(
+                fresh.values(), fold.initial, updates, [self._width(fold)] * len(fresh), strict=True
+            )
+        state = [self.build.splat(self.value(initial), width) for _, initial, _, width in entries]
+        with self.loops(folds[0].over, state):
+            for (carried, *_), value in zip(entries, state, strict=True):
                 self.bind(carried, value)
-            state[:] = [self.build.splat(self.value(update), width) for update in node.updates]
-        return state[0]
+            state[:] = [self.build.splat(self.value(update), width) for *_, update, width in entries]
+        return [state[first] for first in firsts]
 
     # Memory
 
@@ -396,6 +425,19 @@ class Emitter:
                 self.store_all(stores[offset : offset + run])
             return
         adjacent = all(place.indices[0] is start + number for number, (place, _) in enumerate(stores))
+        if (
+            vector
+            and vector.mask is None
+            and adjacent
+            and run
+            and run >= count >= vector.width > 2
+            and count % vector.width == 0
+        ):
+            values = [self.vector(_as_stored(expr)) for _, expr in stores]
+            for offset in range(0, count, vector.width):
+                for lane, row in enumerate(self.build.transpose(values[offset : offset + vector.width])):
+                    self.build.store(row, self.address(substitute(stores[offset][0], {vector.lane: lane})))
+            return
         if count == 1 or not vector or not adjacent or start.stride(vector.lane) is not index(count):
             for place, expr in stores:
                 self.store(place, expr)

@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 from torch_mlir import ir
-from torch_mlir.dialects import vector
 
 from quantir.backends.cpu.codegen.emitter import Emitter
 from quantir.backends.cpu.contractions.guarded import STEPS_PER_MASK, STEPS_PER_RUN, Guard
 from quantir.backends.cpu.contractions.packed import PackedContraction
 from quantir.loops.expr import F32, I8, I16, I32, I64, Expr, const, least
-from quantir.loops.index import ZERO, Index, Var, extent, index, substitute, unflatten
+from quantir.loops.index import ZERO, Index, Indexable, Var, extent, index, substitute, unflatten
 from quantir.loops.tensors import Load, Tensor
 
 _STEPS = 2 * STEPS_PER_RUN
@@ -53,18 +53,18 @@ class SortedSteps:
     def not_plain(self, tile: Index, word: Index) -> Load:
         return self.masks[((tile * 2 + 1) * self.words + word,)]
 
-    def pair(self, tile: Index, row: int, step: Index, half: int) -> Load:
+    def pair(self, tile: Index, row: Indexable, step: Index, half: Indexable) -> Load:
         """The first and third activation of a wide step, or for `half` 1 the second and fourth."""
         line = (tile * self.packed.tile.rows + row) * 2 + half
         return self.widened[((line * self.words * STEPS_PER_MASK + step) * 2,)]
 
 
 class StepSorter:
-    """Sorts the steps of `rows`, which are the `number`th tile of a task. Its vectors have a lane for each pair."""
+    """Sorts the steps of the `number`th tile of a task. Its vectors have a lane for each pair."""
 
-    def __init__(self, emit: Emitter, steps: SortedSteps, rows: Sequence[Var], number: Index) -> None:
+    def __init__(self, emit: Emitter, steps: SortedSteps, first_row: Index, number: Index) -> None:
         self._emit, self._build, self._steps, self._packed = emit, emit.build, steps, steps.packed
-        self._rows, self._number = rows, number
+        self._first_row, self._offset, self._number = first_row, Var(self._packed.tile.rows), number
         assert self._packed.rhs.guard
         self._guard: Guard = self._packed.rhs.guard
 
@@ -88,46 +88,52 @@ class StepSorter:
         """For each step, whether its run might not fit 16 bits in some row."""
         build, centered = self._build, self._packed.zero_point is not None
         add = functools.partial(build.op, "llvm.intr.uadd.sat")
-        squares, totals = [], []
-        for row in self._rows:
+
+        def measure(row: Var) -> Iterator[ir.Value]:
             codes = self._codes(row, block)
             halves = self._halves(self._magnitudes(row, codes))
-            squares.append(self._over_runs(add, add(*(build.op("arith.muli", x, x) for x in halves))))
+            yield self._over_runs(add, add(*(build.op("arith.muli", x, x) for x in halves)))
             if centered:
                 pairs = build.op("arith.addi", *self._halves(codes, signed=True))
-                total = self._over_runs(functools.partial(build.op, "arith.addi"), pairs)
-                totals.append(build.op("math.absi", total))
-        square = self._largest(squares)
-        norm = build.op("math.sqrt", self._as_float(square))
-        bound = build.elementwise("arith.mulf", norm, self._limit(0))
+                yield build.op("math.absi", self._over_runs(functools.partial(build.op, "arith.addi"), pairs))
+
+        square, *total = self._largest(measure, 1 + centered)
+        bound = build.elementwise("arith.mulf", build.op("math.sqrt", self._as_float(square)), self._limit(0))
         if centered:
-            offset = build.elementwise("arith.mulf", self._as_float(self._largest(totals)), self._limit(1))
+            offset = build.elementwise("arith.mulf", self._as_float(*total), self._limit(1))
             bound = build.op("arith.addf", bound, offset)
         overflows = build.compare("ogt", bound, build.constant(_LARGEST_BOUND, F32))
         return build.op("arith.ori", overflows, build.compare("sgt", square, _LARGEST_SQUARE[centered], I32))
 
     def _saturating_steps(self, block: Index) -> ir.Value:
-        """For each step, whether a pair might saturate in some row, or a centered code does not fit a byte."""
+        """For each step, whether a pair might saturate in some row, or a centered code has wrapped."""
         build = self._build
-        halves = [self._halves(self._magnitudes(row, self._codes(row, block))) for row in self._rows]
-        total = self._largest(build.op("arith.addi", *pair) for pair in halves)
+
+        def measure(row: Var) -> list[ir.Value]:
+            halves = self._halves(self._magnitudes(row, self._codes(row, block)))
+            return [build.op(name, *halves) for name in ("arith.addi", "arith.maxui")]
+
+        total, code = self._largest(measure, 2)
         saturates = build.compare("ogt", self._as_float(total), self._limit(2))
         if self._packed.zero_point is None:
             return saturates
-        wraps = build.compare("sgt", self._largest(half for pair in halves for half in pair), 127, I32)
-        return build.op("arith.ori", saturates, wraps)
+        return build.op("arith.ori", saturates, build.compare("sgt", code, 127, I32))
 
     def _widen(self, block: Index) -> None:
         emit, build = self._emit, self._build
-        for number, row in enumerate(self._rows):
-            codes, zero_point = self._codes(row, block), self._zero_point(row)
-            for half, value in enumerate(
-                self._halves(build.elementwise("arith.addi", codes, emit.value(zero_point.to(I8))))
-            ):
-                centered = build.elementwise("arith.subi", value, emit.value(zero_point.to(I16)))
-                build.store(
-                    centered, emit.address(self._steps.pair(self._number, number, block * _STEPS, half))
-                )
+        with self._each_row([]) as row:
+            zero_point = self._zero_point(row)
+            codes = build.elementwise("arith.addi", self._codes(row, block), emit.value(zero_point.to(I8)))
+            for half, value in enumerate(self._halves(codes)):
+                place = self._steps.pair(self._number, index(self._offset), block * _STEPS, half)
+                build.store(build.elementwise("arith.subi", value, emit.value(zero_point.to(I16))), emit.address(place))
+
+    @contextmanager
+    def _each_row(self, state: list[ir.Value]) -> Iterator[Var]:
+        emit, row = self._emit, Var(self._packed.row.size)
+        with emit.loop(self._offset, state, stop=least(row.size - self._first_row, self._offset.size)):
+            emit.bind(row, emit.value(self._first_row + self._offset))
+            yield row
 
     def _codes(self, row: Var, block: Index) -> ir.Value:
         """Two runs. They may lie in different taps of a window, and an odd last one is read twice."""
@@ -140,9 +146,7 @@ class StepSorter:
         if packed.k[-1].size % _STEPS is ZERO:
             return load(block * _STEPS, _STEPS)
         runs = (block * 2, least(block * 2 + 1, extent(packed.k) // STEPS_PER_RUN - 1))
-        return vector.shuffle(
-            *(load(run * STEPS_PER_RUN, STEPS_PER_RUN) for run in runs), [*range(2 * _PAIRS)]
-        )
+        return self._build.join([load(run * STEPS_PER_RUN, STEPS_PER_RUN) for run in runs])
 
     def _zero_point(self, row: Var) -> Expr:
         return substitute(self._packed.zero_point or const(0, I32), {self._packed.row: row})
@@ -165,13 +169,16 @@ class StepSorter:
             pairs = add(pairs, self._build.shuffle(pairs, (pair ^ apart for pair in range(_PAIRS))))
         return pairs
 
-    def _largest(self, rows: Iterable[ir.Value]) -> ir.Value:
-        """For each step, the largest of its two lanes in any of `rows`, as an i32."""
+    def _largest(self, measure: Callable[[Var], Iterable[ir.Value]], count: int) -> list[ir.Value]:
+        """For each of `count` measures and each step, the largest of its two lanes in any row, as an i32."""
         build = self._build
-        largest = functools.reduce(functools.partial(build.op, "arith.maxui"), rows)
-        lanes = build.bitcast(largest, build.type(I32, _STEPS))
-        low = build.elementwise("arith.andi", lanes, build.constant(0xFFFF, I32))
-        return build.op("arith.maxsi", low, build.elementwise("arith.shrui", lanes, build.constant(16, I32)))
+        largest = [build.splat(build.constant(0, I16), _PAIRS)] * count
+        with self._each_row(largest) as row:
+            largest[:] = [build.op("arith.maxui", *pair) for pair in zip(largest, measure(row), strict=True)]
+        words = [build.bitcast(each, build.type(I32, _STEPS)) for each in largest]
+        lows = (build.elementwise("arith.andi", each, build.constant(0xFFFF, I32)) for each in words)
+        highs = (build.elementwise("arith.shrui", each, build.constant(16, I32)) for each in words)
+        return [build.op("arith.maxsi", *pair) for pair in zip(lows, highs, strict=True)]
 
     def _as_float(self, value: ir.Value) -> ir.Value:
         return self._build.op("arith.sitofp", value, result=self._build.type(F32, _STEPS))

@@ -10,12 +10,12 @@ from contextlib import contextmanager
 from torch_mlir import ir
 
 from quantir.backends.cpu.codegen.emitter import Emitter
-from quantir.backends.cpu.codegen.guard import SortedSteps, StepSorter
+from quantir.backends.cpu.codegen.guard import SortedSteps
 from quantir.backends.cpu.codegen.tile import TileEmitter
 from quantir.backends.cpu.contractions.guarded import STEPS_PER_MASK, STEPS_PER_RUN
 from quantir.backends.cpu.contractions.microkernels import BytePairs
 from quantir.backends.cpu.contractions.packed import PackedContraction, Panels
-from quantir.loops.expr import I64, Expr, apply, at_least, const, least, select
+from quantir.loops.expr import I8, I32, I64, Expr, apply, at_least, const, least, select
 from quantir.loops.index import Index, Var, extent, index, substitute, unflatten
 from quantir.loops.tensors import Load
 
@@ -27,7 +27,7 @@ def _without(mask: Expr, other: Expr) -> Expr:
 
 
 class GuardedTileEmitter(TileEmitter):
-    """`sort` tests the tile's activations once, and `compute` follows its masks for each panel."""
+    """It follows the masks that `guard.py` has left in `steps`."""
 
     def __init__(
         self,
@@ -43,9 +43,6 @@ class GuardedTileEmitter(TileEmitter):
         assert isinstance(packed.kernel.step, BytePairs)
         self._sorted, self._pairs = steps, packed.kernel.step
 
-    def sort(self) -> None:
-        StepSorter(self._emit, self._sorted, self._rows, self._number).sort()
-
     def compute(self, result: Load) -> None:
         sums, places = self._zeros(), self._places(result)
         self._plain_steps(sums)
@@ -56,7 +53,7 @@ class GuardedTileEmitter(TileEmitter):
 
     def _narrow_runs(self, places: Sequence[ir.Value], sum_type: ir.Type) -> None:
         """The registers hold a run's 16-bit sums, so the 32-bit ones stay in memory."""
-        emit, build, packed = self._emit, self._emit.build, self._packed
+        build, packed = self._emit.build, self._packed
 
         def narrow(word: Index) -> Expr:
             return _without(const(_FIRST_OF_RUNS, I64), self._sorted.not_narrow(self._number, word))
@@ -64,12 +61,11 @@ class GuardedTileEmitter(TileEmitter):
         with self._each(narrow, [], STEPS_PER_RUN) as run:
             self._prefetch_weights([run])
             totals: dict[int, ir.Value] = {}
-            for member in range(STEPS_PER_RUN):
-                for place, left, right in self._operands(index(run) * STEPS_PER_RUN + member):
-                    pairs = self._pairs.multiply(build, packed.kernel, left, right)
-                    totals[place] = self._in_order(
-                        build.op("arith.addi", totals[place], pairs) if member else pairs
-                    )
+            for member, place, left, right in self._operands(index(run) * STEPS_PER_RUN, STEPS_PER_RUN):
+                pairs = self._pairs.multiply(build, packed.kernel, left, right)
+                totals[place] = self._in_order(
+                    build.op("arith.addi", totals[place], pairs) if member else pairs
+                )
             for place, pairs in zip(places, totals.values(), strict=True):
                 build.store(self._pairs.accumulate(build, build.load(place, sum_type), pairs), place)
 
@@ -80,11 +76,11 @@ class GuardedTileEmitter(TileEmitter):
         kernel = self._packed.kernel
         with self._each(plain, sums) as step:
             self._prefetch_weights([step])
-            for place, left, right in self._operands(index(step)):
+            for _, place, left, right in self._operands(index(step), 1):
                 sums[place] = self._in_order(kernel.step(self._emit.build, kernel, sums[place], left, right))
 
     def _wide_steps(self, sums: list[ir.Value]) -> None:
-        emit, build, kernel = self._emit, self._emit.build, self._packed.kernel
+        build, kernel = self._emit.build, self._packed.kernel
         with self._each(self._wide, sums) as step:
             self._prefetch_weights([step])
             for half in (0, 1):
@@ -120,13 +116,15 @@ class GuardedTileEmitter(TileEmitter):
                 emit.bind(counter := Var(steps // length), number)
                 yield counter
 
-    def _operands(self, step: Index) -> Iterator[tuple[int, ir.Value, ir.Value]]:
-        """For each of the tile's sums, its place and what `step` multiplies."""
-        right = self._vectors(substitute(self._rhs.expr, {self._rhs.step: step}))
-        for r, first in enumerate(self._lhs(unflatten(step, self._packed.k))):
-            left = self._broadcast_group(first)
-            for place, vector in enumerate(right, r * len(right)):
-                yield place, left, vector
+    def _operands(self, first: Index, count: int) -> Iterator[tuple[int, int, ir.Value, ir.Value]]:
+        """For `count` steps in a row, and each of the tile's sums: their numbers, and what they multiply."""
+        rows = [self._emit.address(start) for start in self._lhs(unflatten(first, self._packed.k))]
+        for member in range(count):
+            right = self._vectors(substitute(self._rhs.expr, {self._rhs.step: first + member}))
+            for r, row in enumerate(rows):
+                left = self._broadcast_word(self._emit.build.offset(row, member, I32), I8)
+                for place, vector in enumerate(right, r * len(right)):
+                    yield member, place, left, vector
 
     def _in_order(self, value: ir.Value) -> ir.Value:
         """Left to itself, LLVM regroups the sums and keeps both widths in registers, which then spill."""

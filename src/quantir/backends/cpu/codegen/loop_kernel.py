@@ -9,7 +9,7 @@ from torch_mlir import ir
 
 from quantir.backends.cpu.codegen.emitter import Emitter
 from quantir.backends.cpu.schedule.segments import segments
-from quantir.backends.cpu.schedule.vectorization import choose_width
+from quantir.backends.cpu.schedule.vectorization import nest_width
 from quantir.loops.expr import BOOL, I8, least
 from quantir.loops.index import ZERO, Index, Var, each_value, index, substitute
 from quantir.loops.nests import Instruction, LoopKernel, Nest, Prefetch, VectorNest
@@ -58,15 +58,15 @@ def _emit_instructions(emit: Emitter, body: Iterable[Instruction]) -> None:
 def emit_nest(emit: Emitter, nest: Nest) -> None:
     def store(nest: Nest, at: dict[Var, Index]) -> None:
         place, expr = substitute(nest.place, at), substitute(nest.expr, at)
-        emit.store_all(
-            [(substitute(place, each), substitute(expr, each)) for each in each_value(nest.unrolled)]
-        )
+        stores = [(substitute(place, each), substitute(expr, each)) for each in each_value(nest.unrolled)]
+        if nest.unrolled:
+            emit.fold_side_by_side([value for _, value in stores])
+        emit.store_all(stores)
 
     with emit.loops(nest.loops):
         if not isinstance(nest, VectorNest):
             store(nest, {})
             return
         for part in segments(nest):
-            width = choose_width(part.axis, part.expr, emit.target.vector_bytes, narrow_tail=True)
-            for position in emit.vector_loop(part.count, width):
+            for position in emit.vector_loop(part.count, nest_width(part, emit.target)):
                 store(part, {part.axis: position})

@@ -5,8 +5,6 @@ No access touches an element that no active lane asked for, unless it lies betwe
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 from torch_mlir import ir
@@ -77,12 +75,6 @@ def load_lanes(build: Builder, target: Target, at: Lanes, invariant: bool) -> ir
     return build.choose(build.all(at.mask), type_, lambda: build.load(at.pointer, type_), masked)
 
 
-def _joined(parts: Sequence[ir.Value]) -> ir.Value:
-    return functools.reduce(
-        lambda a, b: vector.shuffle(a, b, [*range(a.type.shape[0] + b.type.shape[0])]), parts
-    )
-
-
 def _load_span(build: Builder, at: Lanes, span: range, invariant: bool) -> ir.Value:
     """Whole vectors cover the span, the last overlapping the one before, and a shuffle picks the lanes."""
     assert at.offsets is not None
@@ -95,7 +87,7 @@ def _load_span(build: Builder, at: Lanes, span: range, invariant: bool) -> ir.Va
         for start in starts
     ]
     loaded = [start + lane for start in starts for lane in range(width)]
-    return build.shuffle(_joined(parts), map(loaded.index, at.offsets))
+    return build.shuffle(build.join(parts), map(loaded.index, at.offsets))
 
 
 def _masked_run(build: Builder, at: Lanes) -> Lanes | None:

@@ -7,14 +7,22 @@ from torch_mlir import ir
 
 from quantir.backends.cpu.builder import Builder, width_of
 from quantir.backends.cpu.codegen.frame import Frame
-from quantir.backends.cpu.legalize import rounding
+from quantir.backends.cpu.contractions import depthwise
+from quantir.backends.cpu.legalize import rounding, tables
 from quantir.ir.scalar_ops import TRANSCENDENTAL
 from quantir.loops.expr import F16, F32, Const, DType, Op
+from quantir.loops.index import Var
+from quantir.loops.tensors import tensors_read
 from quantir.runtime.targets import Target
 
 
-def emit_op(frame: Frame, target: Target, op: Op, values: list[ir.Value]) -> ir.Value:
+def emit_op(frame: Frame, target: Target, op: Op, values: list[ir.Value], lane: Var | None) -> ir.Value:
+    """`lane` numbers the lanes of the vectors."""
     build = frame.build
+    if op.name == depthwise.DOT_PAIRS:
+        return depthwise.emit_dot_pairs(build, op, values, lane)
+    if op.name == tables.LOOK_UP:
+        return tables.emit_look_up(build, target, values[0], frame.value(*tensors_read(op.operands[1])))
     operands, width = build.align(*values)
     result = build.type(op.dtype, width)
     if op.predicate is not None:

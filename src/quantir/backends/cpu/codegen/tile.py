@@ -12,7 +12,7 @@ from quantir.backends.cpu.codegen.emitter import Emitter
 from quantir.backends.cpu.contractions.outliers import Outliers
 from quantir.backends.cpu.contractions.packed import PackedContraction, Panels
 from quantir.backends.cpu.contractions.tiling import stays_close
-from quantir.loops.expr import I32, I64, Expr, Op, index_of, is_float, least
+from quantir.loops.expr import I32, I64, DType, Expr, Op, index_of, is_float, least
 from quantir.loops.index import ZERO, Index, Var, extent, flatten, index, substitute, unflatten
 from quantir.loops.node import find
 from quantir.loops.tensors import Constant, Load, tensors_read
@@ -143,8 +143,12 @@ class TileEmitter:
         emit, build, kernel = self._emit, self._emit.build, self._packed.kernel
         if kernel.group == 1:
             return build.splat(emit.value(first), kernel.lanes)
-        word = build.splat(build.load(emit.address(first), build.type(I32)), kernel.lanes)
-        return build.bitcast(word, build.type(first.dtype, kernel.lanes * 4 // first.dtype.itemsize))
+        return self._broadcast_word(emit.address(first), first.dtype)
+
+    def _broadcast_word(self, pointer: ir.Value, dtype: DType) -> ir.Value:
+        build, lanes = self._emit.build, self._packed.kernel.lanes
+        word = build.splat(build.load(pointer, build.type(I32)), lanes)
+        return build.bitcast(word, build.type(dtype, lanes * 4 // dtype.itemsize))
 
     def _prefetch_weights(self, loops: Sequence[Var]) -> None:
         """Each tile that reads a panel fetches its share of the matching panel of the next group.

@@ -24,7 +24,7 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 
 from quantir.backends.cpu.codegen.emitter import Emitter
-from quantir.backends.cpu.codegen.guard import SortedSteps
+from quantir.backends.cpu.codegen.guard import SortedSteps, StepSorter
 from quantir.backends.cpu.codegen.guarded_tile import GuardedTileEmitter
 from quantir.backends.cpu.codegen.loop_kernel import emit_nest
 from quantir.backends.cpu.codegen.tile import CACHE_LINE, TileEmitter
@@ -73,11 +73,11 @@ def emit_tiled_kernel(emit: Emitter, kernel: TiledKernel, task: Var) -> None:
 
     def compute_tile(packed: PackedContraction, rhs: Panels, rows: int = 0) -> None:
         number = index(tile) - first_tile
-        if packed.sums in steps:
-            guarded = GuardedTileEmitter(emit, packed, rhs, first_row, number, steps[packed.sums], rows)
-            with emit.when(at_least(first_group, group)):
-                guarded.sort()
-        emitter = guarded if packed.sums in steps else TileEmitter(emit, packed, rhs, first_row, number, rows)
+        emitter = (
+            GuardedTileEmitter(emit, packed, rhs, first_row, number, steps[packed.sums], rows)
+            if packed.sums in steps
+            else TileEmitter(emit, packed, rhs, first_row, number, rows)
+        )
         start = flatten(batches) * (lead.tile.rows * lead.width) + index(member) * lead.tile.columns
         with emit.loops(batches), each_panel():
             emitter.compute(held[packed.sums][(start,)])
@@ -87,6 +87,9 @@ def emit_tiled_kernel(emit: Emitter, kernel: TiledKernel, task: Var) -> None:
         with emit.loop(tile, start=first_tile, stop=least(first_tile + blocking.tiles, tile.size)):
             _prefetch_for_epilogue(emit, kernel, first_row, first_column)
             for packed, rhs in zip(kernel.contractions, panels, strict=True):
+                if packed.sums in steps:
+                    with emit.when(at_least(first_group, group)):
+                        StepSorter(emit, steps[packed.sums], first_row, index(tile) - first_tile).sort()
                 if not _may_have_one_row(packed):
                     compute_tile(packed, rhs)
                     continue

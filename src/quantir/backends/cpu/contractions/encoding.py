@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Set
 from dataclasses import dataclass
 
 from quantir.backends.cpu.contractions.guarded import suits_guard
@@ -11,9 +12,9 @@ from quantir.backends.cpu.contractions.outliers import extra_steps
 from quantir.loops.contractions import Contraction, split_zero_point
 from quantir.loops.evaluate import is_evaluable
 from quantir.loops.expr import I8, I32, I64, Expr, is_float
-from quantir.loops.graph import Stages
 from quantir.loops.index import Var, extent
 from quantir.loops.ranges import Range, value_range
+from quantir.loops.tensors import Tensor
 from quantir.runtime.targets import Target
 
 _SHORTEST_CHUNK = 32
@@ -22,8 +23,11 @@ _SHORTEST_CHUNK = 32
 _FLOAT_CHUNK, _LONGEST_WHOLE = 256, 1024
 """The least steps of a float sum in a chunk, which is about a BLAS's block, and the most without chunks."""
 
-_MOST_EXTRA_STEPS = 1 / 3
-"""Byte pairs take three instructions where word pairs take four, so a third more steps is a draw."""
+_MOST_EXTRA_STEPS, _STEPS_TO_START = 1 / 3, 6
+"""Byte pairs take three instructions where word pairs take four, so a third more steps is a draw.
+
+The loop over the extra steps has a length that no predictor learns, which costs about as much as six more.
+"""
 
 
 @dataclass(frozen=True)
@@ -53,17 +57,17 @@ class Choice:
     chunk: int | None = None
 
 
-def choose_kernel(contraction: Contraction, target: Target, stages: Stages) -> Choice | None:
-    """The fastest kernel that is exact for `contraction`."""
+def choose_kernel(contraction: Contraction, target: Target, summed: Set[Tensor]) -> Choice | None:
+    """The fastest kernel that is exact for `contraction`. `summed` has the tensors that depend on a sum."""
     dtype = contraction.lhs.dtype
     for kernel in [*(microkernels(target, I32) if dtype == I64 else ()), *microkernels(target, dtype)]:
-        lhs = _encode(contraction.lhs, contraction.k, kernel.lhs)
-        rhs = _encode(contraction.rhs, contraction.k, kernel.rhs)
+        lhs = encode(contraction.lhs, contraction.k, kernel.lhs)
+        rhs = encode(contraction.rhs, contraction.k, kernel.rhs)
         if not lhs or not rhs:
             continue
         if kernel.rhs.small_pairs and not _worth_splitting(contraction, rhs.stored, kernel):
             continue
-        if kernel.lhs.guarded and not suits_guard(contraction, rhs.stored, lhs.offset, kernel, stages):
+        if kernel.lhs.guarded and not suits_guard(contraction, rhs.stored, lhs.offset, kernel, summed):
             continue
         if kernel.accumulator == dtype:
             chunk = _float_chunk(contraction.k) if is_float(dtype) else None
@@ -87,14 +91,13 @@ def _float_chunk(k: tuple[Var, ...]) -> int | None:
 
 def _worth_splitting(contraction: Contraction, weights: Expr, kernel: MicroKernel) -> bool:
     """The weights alone decide, since this changes how they are stored."""
-    return (
-        kernel.accumulator == contraction.lhs.dtype
-        and is_evaluable(weights)
-        and extra_steps(contraction, weights, kernel) <= _MOST_EXTRA_STEPS
-    )
+    if kernel.accumulator != contraction.lhs.dtype or not is_evaluable(weights):
+        return False
+    extra, steps = extra_steps(contraction, weights, kernel), extent(contraction.k).estimate() / kernel.group
+    return extra + min(extra, _STEPS_TO_START / steps) <= _MOST_EXTRA_STEPS
 
 
-def _encode(value: Expr, k: tuple[Var, ...], operand: Operand) -> Encoding | None:
+def encode(value: Expr, k: tuple[Var, ...], operand: Operand) -> Encoding | None:
     if operand.exact is None:
         return Encoding(value)
     if operand.centered:
@@ -112,4 +115,6 @@ def _encode(value: Expr, k: tuple[Var, ...], operand: Operand) -> Encoding | Non
 def _center(value: Expr, k: tuple[Var, ...]) -> Encoding | None:
     codes, zero_point = split_zero_point(value, k)
     ends = [*value_range(codes), *value_range(zero_point)]
-    return Encoding(value.to(I8), zero_point=zero_point - min(ends)) if max(ends) - min(ends) < 256 else None
+    if max(ends) - min(ends) > 255:
+        return None
+    return Encoding(codes.to(I8) - zero_point.to(I8), zero_point=zero_point - min(ends))

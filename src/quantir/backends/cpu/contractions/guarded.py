@@ -19,6 +19,7 @@ are made unsigned. Those lie round some `c`, and the bound becomes `|a| * |w - c
 
 from __future__ import annotations
 
+from collections.abc import Set
 from dataclasses import dataclass
 
 import numpy as np
@@ -28,17 +29,17 @@ from quantir.backends.cpu.contractions.outliers import could_saturate
 from quantir.loops.contractions import Contraction
 from quantir.loops.evaluate import Array, is_evaluable
 from quantir.loops.expr import F32, I16, I32, I64, Expr, Reduce
-from quantir.loops.graph import Stages
+from quantir.loops.graph import Compound, Graph, Stage
 from quantir.loops.index import extent
 from quantir.loops.node import find
 from quantir.loops.ranges import Range, value_range
-from quantir.loops.tensors import Constant, tensors_read
+from quantir.loops.tensors import Constant, Tensor, tensors_read
 
 STEPS_PER_RUN = 4
 STEPS_PER_MASK = 64
 
 _SMALL_ZERO_POINTS = Range(0, 24)
-"""Those that ReLU, GELU and SiLU give. Eight such codes take about a third of the norm that a run may have."""
+"""Those that ReLU, GELU and SiLU give. Eight such codes take a third of the norm that a run may have."""
 
 _FEWEST_COLUMNS = {False: 48, True: 96}
 """Testing the activations costs about as much as 7 columns, or 14 if they are centered."""
@@ -48,8 +49,8 @@ _FEWEST_COLUMNS = {False: 48, True: 96}
 class Guard:
     """What the test needs to know. `limits` has the largest `|w - c|`, `c`, and the largest safe pair total.
 
-    Unless the activations are centered, `risky` has a mask for each vector of columns, with a bit for each step
-    whose weights could saturate at all.
+    Unless the activations are centered, `risky` has a mask for each vector of columns, with a bit for each
+    step whose weights could saturate at all.
     """
 
     limits: Constant
@@ -57,7 +58,7 @@ class Guard:
 
 
 def suits_guard(
-    contraction: Contraction, weights: Expr, zero_point: Expr | None, kernel: MicroKernel, stages: Stages
+    contraction: Contraction, weights: Expr, zero_point: Expr | None, kernel: MicroKernel, summed: Set[Tensor]
 ) -> bool:
     """Whether `contraction` can be cut into runs, and most of them can be expected to fit 16 bits.
 
@@ -73,26 +74,27 @@ def suits_guard(
         and channels % (STEPS_PER_RUN * kernel.group) == 0
         and extent(contraction.columns).estimate() >= _FEWEST_COLUMNS[centered]
         and (
-            _comes_from_a_sum(contraction.lhs, stages)
+            _comes_from_a_sum(contraction.lhs, summed)
             if centered
             else zero_point is None or _SMALL_ZERO_POINTS.covers(value_range(zero_point))
         )
     )
 
 
-def _comes_from_a_sum(side: Expr, stages: Stages) -> bool:
+def _comes_from_a_sum(side: Expr, summed: Set[Tensor]) -> bool:
     """Sums have long tails, which the range of the codes has to cover. Pixels fill that range evenly."""
-    pending, seen = tensors_read(side), set()
-    while pending:
-        tensor = pending.pop()
-        if (stage := stages.get(tensor)) and stage not in seen:
-            if stage.origin or any(
-                total.combiner.startswith("arith.add") for total in find(Reduce, stage.expr)
-            ):
-                return True
-            seen.add(stage)
-            pending += stage.reads
-    return False
+    return not summed.isdisjoint(tensors_read(side))
+
+
+def after_sums(graph: Graph) -> set[Tensor]:
+    """The tensors of `graph` and of its regions that depend on a sum, such as a layer's or a norm's."""
+    summed: set[Tensor] = set()
+    for each in graph.walk():
+        totals = find(Reduce, each.expr) if isinstance(each, Stage) else ()
+        sums = any(total.combiner.startswith("arith.add") for total in totals)
+        if sums or isinstance(each, Compound) or not summed.isdisjoint(each.reads):
+            summed.update(each.writes)
+    return summed
 
 
 def guard_for(strips: Array, columns: int, kernel: MicroKernel) -> Guard:

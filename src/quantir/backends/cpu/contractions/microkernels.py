@@ -142,7 +142,7 @@ class BytePairs:
         return build.op("arith.addi", sums, _add_neighbours(build, build.op("arith.muli", *wide), 2))
 
 
-_U8, _S8, _S7 = Operand(I8, Range.of(np.uint8)), Operand(I8, Range.of(I8)), Operand(I8, Range(-64, 64))
+U8, _S8, _S7 = Operand(I8, Range.of(np.uint8)), Operand(I8, Range.of(I8)), Operand(I8, Range(-64, 64))
 _PAIRS = Operand(I8, Range.of(I8), small_pairs=True)
 _GUARDED, _CENTERED = (Operand(I8, Range.of(codes), guarded=True) for codes in (np.uint8, I8))
 _S16, _S32 = Operand(I16, Range.of(I16)), Operand(I32, Range.of(I32))
@@ -152,19 +152,19 @@ _BYTES_256 = BytePairs("x86.avx2.pmadd.ub.sw", _MADD_256)
 _BYTES_512 = BytePairs("x86.avx512.pmaddubs.w.512", _MADD_512)
 
 _SPECIALIZED = (  # The fastest come first.
-    MicroKernel("avx512-vpdpbusd", ("avx512vnni",), _U8, _S8, I32, 16, 4, _dot("x86.avx512.vpdpbusd.512")),
+    MicroKernel("avx512-vpdpbusd", ("avx512vnni",), U8, _S8, I32, 16, 4, _dot("x86.avx512.vpdpbusd.512")),
     MicroKernel("avx512-vpdpwssd", ("avx512vnni",), _S16, _S16, I32, 16, 2, _dot("x86.avx512.vpdpwssd.512")),
     MicroKernel("avx512-vpmaddubsw-guarded", ("avx512bw",), _GUARDED, _S8, I32, 16, 4, _BYTES_512, 2, 1.5),
-    MicroKernel("avx512-vpmaddubsw-centered", ("avx512bw",), _CENTERED, _U8, I32, 16, 4, _BYTES_512, 2, 1.5),
-    MicroKernel("avx512-vpmaddubsw", ("avx512bw",), _U8, _S7, I32, 16, 4, _BYTES_512, 2, 2),
-    MicroKernel("avx512-vpmaddubsw-split", ("avx512bw",), _U8, _PAIRS, I32, 16, 4, _BYTES_512, 2, 2),
+    MicroKernel("avx512-vpmaddubsw-centered", ("avx512bw",), _CENTERED, U8, I32, 16, 4, _BYTES_512, 2, 1.5),
+    MicroKernel("avx512-vpmaddubsw", ("avx512bw",), U8, _S7, I32, 16, 4, _BYTES_512, 2, 2),
+    MicroKernel("avx512-vpmaddubsw-split", ("avx512bw",), U8, _PAIRS, I32, 16, 4, _BYTES_512, 2, 2),
     MicroKernel("avx512-vpmaddwd", ("avx512bw",), _S16, _S16, I32, 16, 2, _word_pairs(_MADD_512), 1),
-    MicroKernel("avx-vpdpbusd", ("avxvnni",), _U8, _S8, I32, 8, 4, _dot("x86.avx512.vpdpbusd.256")),
+    MicroKernel("avx-vpdpbusd", ("avxvnni",), U8, _S8, I32, 8, 4, _dot("x86.avx512.vpdpbusd.256")),
     MicroKernel("avx-vpdpwssd", ("avxvnni",), _S16, _S16, I32, 8, 2, _dot("x86.avx512.vpdpwssd.256")),
     MicroKernel("avx2-vpmaddubsw-guarded", ("avx2",), _GUARDED, _S8, I32, 8, 4, _BYTES_256, 2, 1.5),
-    MicroKernel("avx2-vpmaddubsw-centered", ("avx2",), _CENTERED, _U8, I32, 8, 4, _BYTES_256, 2, 1.5),
-    MicroKernel("avx2-vpmaddubsw", ("avx2",), _U8, _S7, I32, 8, 4, _BYTES_256, 2, 2),
-    MicroKernel("avx2-vpmaddubsw-split", ("avx2",), _U8, _PAIRS, I32, 8, 4, _BYTES_256, 2, 2),
+    MicroKernel("avx2-vpmaddubsw-centered", ("avx2",), _CENTERED, U8, I32, 8, 4, _BYTES_256, 2, 1.5),
+    MicroKernel("avx2-vpmaddubsw", ("avx2",), U8, _S7, I32, 8, 4, _BYTES_256, 2, 2),
+    MicroKernel("avx2-vpmaddubsw-split", ("avx2",), U8, _PAIRS, I32, 8, 4, _BYTES_256, 2, 2),
     MicroKernel("avx2-vpmaddwd", ("avx2",), _S16, _S16, I32, 8, 2, _word_pairs(_MADD_256), 1),
     MicroKernel("sse2-pmaddwd", ("sse2",), _S16, _S16, I32, 4, 2, _word_pairs(_MADD_128), 1),
     MicroKernel("neon-sdot", ("dotprod",), _S8, _S8, I32, 4, 4, _dot("aarch64.neon.sdot")),

@@ -11,9 +11,13 @@ constants.
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Sequence, Set
+from functools import partial
 
-from quantir.backends.cpu.contractions.encoding import Choice, choose_kernel
+from quantir.backends.cpu.contractions.depthwise import dot_in_pairs, suits_pairs
+from quantir.backends.cpu.contractions.encoding import Choice, choose_kernel, encode
+from quantir.backends.cpu.contractions.guarded import after_sums
+from quantir.backends.cpu.contractions.microkernels import U8
 from quantir.backends.cpu.contractions.packed import PackedContraction
 from quantir.backends.cpu.contractions.packing import pack_rhs
 from quantir.backends.cpu.contractions.staging import order_k, stage_lhs
@@ -26,6 +30,7 @@ from quantir.loops.expr import I8, Expr, Op, Reduce, const, is_const, is_float
 from quantir.loops.graph import Compound, Graph, Stage, Stages, Statement, TiledStage
 from quantir.loops.index import ZERO, Index, Var, extent, flatten, index, substitute, unflatten
 from quantir.loops.node import find
+from quantir.loops.routines import Routine
 from quantir.loops.tensors import Constant, Load, Tensor
 from quantir.runtime import program
 from quantir.runtime.targets import Target
@@ -33,32 +38,42 @@ from quantir.runtime.targets import Target
 Report = Callable[[program.Contraction], None]
 """Is told how each of the model's own matmuls and convolutions will run."""
 
-_LOOPS = "vector-loops"
+_LOOPS, _FUSED = "vector-loops", "fused-attention"
 _FEW_ROWS, _FEW_COLUMNS = 96, 16
 
 
-def plan_contractions(
-    graph: Graph, target: Target, options: CpuOptions, report: Report, outer: Stages | None = None
-) -> Graph:
+def plan_contractions(graph: Graph, target: Target, options: CpuOptions, report: Report) -> Graph:
+    return _plan(graph, partial(_Planner, target, options, after_sums(graph)), report, {})
+
+
+def _plan(graph: Graph, new_planner: Callable[[], _Planner], report: Report, outer: Stages) -> Graph:
     """A region sees through the `outer` stages, such as those that decode its weights."""
-    planner = _Planner(target, options)
-    planner.stages.update(outer or {})
+    planner = new_planner()
+    planner.stages.update(outer)
     for statement in graph.statements:
         if isinstance(statement, Compound):
-            statement = statement.map(
-                lambda each: plan_contractions(each, target, options, report, planner.stages)
-            )
+            statement = statement.map(lambda each: _plan(each, new_planner, report, planner.stages))
+        if isinstance(statement, Routine):
+            for matmul in statement.matmuls:
+                report(
+                    program.Contraction(
+                        statement.node, "matmul", _shape(matmul.sizes), False, _FUSED, matmul.why
+                    )
+                )
         if not isinstance(statement, Stage):
             planner.statements.append(statement)
             continue
         contraction = match_contraction(statement, planner.stages)
         kernel, tensor, origin = planner.plan(statement, contraction), statement.tensor, statement.origin
         if origin:
-            sizes = _sizes(contraction) if contraction else tensor.shape
-            shape = "x".join("?" if size.static is None else str(size) for size in sizes)
+            shape = _shape(_sizes(contraction) if contraction else tensor.shape)
             integer = not is_float(tensor.dtype)
             report(program.Contraction(tensor.node, origin.op, shape, integer, kernel, origin.why))
     return graph.with_statements(planner.statements)
+
+
+def _shape(sizes: Sequence[Index]) -> str:
+    return "x".join("?" if size.static is None else str(size) for size in sizes)
 
 
 def _sizes(contraction: Contraction) -> list[Index]:
@@ -101,11 +116,26 @@ def _problem(contraction: Contraction, lhs: Load) -> Problem:
     )
 
 
+def _join_run(
+    contraction: Contraction, choice: Choice, lhs: Load, count: int
+) -> tuple[Contraction, Choice, Load]:
+    """Make one loop of the last `count` of K. The last index of `lhs` then runs on past its axis."""
+    loops = contraction.k[-count:]
+    run = Var(extent(loops))
+    rhs = dataclasses.replace(choice.rhs, stored=substitute(choice.rhs.stored, unflatten(run, loops)))
+    joined = dataclasses.replace(contraction, k=(*contraction.k[:-count], run))
+    return (
+        joined,
+        dataclasses.replace(choice, rhs=rhs),
+        substitute(lhs, {**dict.fromkeys(loops, 0), loops[-1]: run}),
+    )
+
+
 class _Planner:
-    def __init__(self, target: Target, options: CpuOptions) -> None:
+    def __init__(self, target: Target, options: CpuOptions, summed: Set[Tensor]) -> None:
         self.statements: list[Statement] = []
         self.stages: dict[Tensor, Stage] = {}
-        self._target, self._options = target, options
+        self._target, self._options, self._summed = target, options, summed
         self._staged: dict[tuple[object, ...], Stage] = {}
         self._canonical: dict[tuple[int, Index], Var] = {}
 
@@ -120,7 +150,7 @@ class _Planner:
             return _LOOPS
         assert isinstance(stage.expr, Reduce)
         contraction = dataclasses.replace(contraction, k=order_k(contraction.lhs, contraction.k))
-        choice = choose_kernel(contraction, self._target, self.stages) if _suits_tiles(contraction) else None
+        choice = choose_kernel(contraction, self._target, self._summed) if _suits_tiles(contraction) else None
         if choice is None:
             total, name = self._as_loops(contraction, stage.expr.combiner), _LOOPS
         elif winograd := choose_winograd(contraction, choice.kernel, self._target):
@@ -134,6 +164,11 @@ class _Planner:
     def _as_loops(self, contraction: Contraction, combiner: str) -> Expr:
         """A depthwise convolution is vectorized across channels, so its weights get channels innermost."""
         rhs = contraction.rhs
+        if suits_pairs(contraction, self._options.machine) and (
+            lhs := encode(contraction.lhs, contraction.k, U8)
+        ):
+            total = dot_in_pairs(contraction, lhs.stored)
+            return total if lhs.offset is None else total - self._correction(contraction, lhs.offset, rhs)
         if contraction.batch and is_evaluable(rhs):
             rhs = self._tabulate(
                 [*contraction.k, *contraction.batch, *contraction.columns], rhs, contraction.node
@@ -149,8 +184,8 @@ class _Planner:
 
     def _as_tiles(self, contraction: Contraction, choice: Choice) -> tuple[Expr, str]:
         kernel, lhs, rhs = choice.kernel, choice.lhs, choice.rhs
-        staged = self._stage(lhs.stored, contraction, kernel.group)
-        packed = self._pack(contraction, choice, staged)
+        staged, joined = self._stage(lhs.stored, contraction, kernel.group)
+        packed = self._pack(*_join_run(contraction, choice, staged, joined))
         loops, node = packed.loops, contraction.node
         placement = {var: index(var) for var in loops}
         sums: Stage = TiledStage.of(
@@ -198,9 +233,9 @@ class _Planner:
             packed, zero_point=self._tabulate([row], substitute(zero_point, at), sums.node)
         )
 
-    def _stage(self, side: Expr, contraction: Contraction, group: int) -> Load:
+    def _stage(self, side: Expr, contraction: Contraction, group: int) -> tuple[Load, int]:
         """Contractions that read the same activation, as attention's projections do, share its staging."""
-        stage, indices = stage_lhs(side, contraction.k[-1], group, contraction.node)
+        stage, indices, joined = stage_lhs(side, contraction.k, group, contraction.node)
         names = [
             self._canonical.setdefault((axis, size), Var(size))
             for axis, size in enumerate(stage.tensor.shape)
@@ -209,7 +244,7 @@ class _Planner:
         if key not in self._staged:
             self._staged[key] = stage
             self._add(stage)
-        return self._staged[key][indices]
+        return self._staged[key][indices], joined
 
     def _correction(self, contraction: Contraction, offset: Expr, other: Expr) -> Expr:
         total = Reduce("arith.addi", contraction.k, other, const(0, other.dtype))

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 
 from quantir.loops.expr import Expr, at_least, const, guard
 from quantir.loops.graph import Stage
-from quantir.loops.index import Index, Var, flatten, index, substitute
+from quantir.loops.index import ONE, ZERO, Index, Var, flatten, index, substitute
 from quantir.loops.node import find, rewrite
 from quantir.loops.tensors import Load
 
@@ -21,14 +21,26 @@ def order_k(side: Expr, k: Sequence[Var]) -> tuple[Var, ...]:
     return tuple(sorted(k, key=lambda var: var.size.estimate() if var in plain else 0))
 
 
-def stage_lhs(side: Expr, inner: Var, group: int, node: str) -> tuple[Stage, tuple[Index, ...]]:
-    """A tensor that holds `side`, with `inner` padded to whole groups, and where in it `side` is."""
+def stage_lhs(side: Expr, k: Sequence[Var], group: int, node: str) -> tuple[Stage, tuple[Index, ...], int]:
+    """A tensor that holds `side`, where in it `side` is, and how many of the last loops of `k` make one run.
+
+    The channels are padded to whole groups. But a window's row is one run of memory, such as 7 pixels of 3
+    colours, and then only its end is. That reads on into the next pixel, for weights of zero.
+    """
+    *taps, inner = k
     axes, indices, element = _along_operand(side, inner) or _along_loops(side, inner)
-    padded = Var(inner.size.ceil_div(group) * group)
-    element = guard(
-        at_least(inner.size - 1, padded), substitute(element, {inner: padded}), const(0, side.dtype)
+    moved = [at.stride(taps[-1]) for at in indices] if taps else []
+    joins = bool(inner.size.static and inner.size.static % group) and moved == [
+        *[ZERO] * (len(moved) - 1),
+        ONE,
+    ]
+    cut = axes[-1] if joins else inner
+    padded = Var(
+        cut.size + index(group - 1).ceil_div(inner.size) if joins else cut.size.ceil_div(group) * group
     )
-    return Stage.of([*axes, padded], element, node, stored=True), (*indices, index(inner))
+    element = guard(at_least(cut.size - 1, padded), substitute(element, {cut: padded}), const(0, side.dtype))
+    loops = [padded if var is cut else var for var in (*axes, inner)]
+    return Stage.of(loops, element, node, stored=True), (*indices, index(inner)), 1 + joins
 
 
 def _along_operand(side: Expr, inner: Var) -> tuple[list[Var], list[Index], Expr] | None:

@@ -10,6 +10,7 @@ import math
 from dataclasses import dataclass
 
 from quantir.backends.cpu.contractions.microkernels import MicroKernel
+from quantir.loops.expr import is_float
 from quantir.runtime.targets import Target
 
 _MOST_ROWS = 8
@@ -25,10 +26,13 @@ _TILES_PER_DECODING = 16
 """Decoding a panel of narrow weights to floats costs as much as a few tiles, so this many should share it."""
 
 _COLUMNS_PER_TEST = {False: 192, True: 384}
-"""Each task of a guarded kernel tests its rows, so this many columns should share that work. More if centered."""
+"""Each task of a guarded kernel tests its rows, so this many columns should share that. More if centered."""
 
 _EPILOGUE_COLUMNS = 64
-"""A row of this many gives an epilogue independent chains of work, and fills a cache line with bytes."""
+"""A row of this many gives an epilogue independent chains of work, and fills a cache line with bytes.
+
+Float weights are larger, and do best with half as many.
+"""
 
 _TASKS_PER_THREAD = 8
 _LEAST_STEPS_PER_TASK = 4000
@@ -129,7 +133,7 @@ def choose_blocking(
         down = min(down, math.ceil(tiles / _TILES_PER_DECODING))
     if by_rows or problem.batch * panels < threads:
         down = math.ceil(down / sharing) * sharing
-    group = _choose_group(tile, panels // (1 if by_rows else sharing), rhs_bytes // panels, target)
+    group = _choose_group(kernel, tile, panels // (1 if by_rows else sharing), rhs_bytes // panels, target)
     groups = math.ceil(panels / group)
     across = min(math.ceil(wanted / down), groups)
     if kernel.lhs.guarded:
@@ -143,9 +147,9 @@ def choose_blocking(
     return Blocking(math.ceil(tiles / down), math.ceil(groups / across) * group, order, group)
 
 
-def _choose_group(tile: Tile, panels: int, panel_bytes: int, target: Target) -> int:
+def _choose_group(kernel: MicroKernel, tile: Tile, panels: int, panel_bytes: int, target: Target) -> int:
     """Every tile reads the group's weights, so they should stay in the second-level cache."""
-    ideal = math.ceil(_EPILOGUE_COLUMNS / tile.columns)
+    ideal = max(round(_EPILOGUE_COLUMNS / tile.columns / (2 if is_float(kernel.accumulator) else 1)), 1)
     most = max(min(2 * ideal, panels, target.l2_bytes // 8 // panel_bytes), 1)
 
     def cost(group: int) -> float:

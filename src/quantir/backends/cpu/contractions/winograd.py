@@ -1,79 +1,43 @@
-"""Exact integer Winograd convolution, for 3x3 windows with unit strides.
+"""Winograd convolution, for 3x3 windows with unit strides.
 
 F(m, 3) computes m x m outputs from an (m + 2) x (m + 2) patch `d` and a filter `g` as
 
     Y = A [ (G g G') * (B d B') ] A'
 
 with (m + 2)**2 multiplications in place of 9 * m**2. Summed over channels, the middle is a batch of matmuls.
-`G` is scaled here to hold integers, so nothing is rounded, and `Y` comes out multiplied by `scale**2`. The
-operands must fit 16 bits. All else is computed modulo 2**32, where dividing by the scale's odd part is a
-multiplication. Its factors of two shift bits out, so the true sums must leave that many bits spare. The known
-weights show whether they do.
+
+Integer sums are exact. `G` is scaled to hold integers, so nothing is rounded, and `Y` comes out multiplied by
+`scale**2`. The operands must fit 16 bits. All else is computed modulo 2**32, where dividing by the scale's
+odd part is a multiplication. Its factors of two shift bits out, so the true sums must leave that many bits
+spare. The known weights show whether they do.
+
+In floats, an infinity or a NaN would spread over its whole patch. So an output that is not finite is computed
+again, as a plain sum.
 """
 
 from __future__ import annotations
 
 import functools
-import itertools
-import operator
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
 from quantir.backends.cpu.contractions.microkernels import MicroKernel, microkernels
+from quantir.backends.cpu.contractions.winograd_transforms import TRANSFORMS, Matrix, Transform, sandwich
 from quantir.loops.contractions import Contraction
 from quantir.loops.evaluate import Array, evaluate, is_evaluable
-from quantir.loops.expr import I16, I32, Expr, Reduce, at_least, const, guard
+from quantir.loops.expr import BOOL, F32, I16, I32, DType, Expr, Reduce, apply, at_least, const, guard
 from quantir.loops.graph import Stage, UnrolledStage
 from quantir.loops.index import Var, extent, flatten, index, substitute, unflatten
 from quantir.loops.ranges import Range, value_range
-from quantir.loops.tensors import Constant
+from quantir.loops.tensors import Constant, tensors_read
 from quantir.runtime.targets import Target
-
-Matrix = tuple[tuple[int, ...], ...]
 
 _WEIGHT_BYTES_PER_CYCLE, _BUFFER_BYTES_PER_CYCLE = 6, 32
 """What one core draws from memory, and from its caches. Transformed weights are 4 to 8 times larger."""
 
 _LEAST_GAIN = 1.15
-
-
-@dataclass(frozen=True)
-class Transform:
-    outputs: int
-    scale: int
-    b: Matrix
-    g: Matrix
-    a: Matrix
-
-    @property
-    def inputs(self) -> int:
-        return self.outputs + 2
-
-    @property
-    def shift(self) -> int:
-        return 2 * ((self.scale & -self.scale).bit_length() - 1)
-
-
-# fmt: off
-_TRANSFORMS = (
-    Transform(
-        outputs=2, scale=2,
-        b=((1, 0, -1, 0), (0, 1, 1, 0), (0, -1, 1, 0), (0, 1, 0, -1)),
-        g=((2, 0, 0), (1, 1, 1), (1, -1, 1), (0, 0, 2)),
-        a=((1, 1, 1, 0), (0, 1, -1, -1)),
-    ),
-    Transform(  # G's last row would be 24, too much for 16 bits, so a factor of 2 is in A's last column.
-        outputs=4, scale=24,
-        b=((4, 0, -5, 0, 1, 0), (0, -4, -4, 1, 1, 0), (0, 4, -4, -1, 1, 0),
-           (0, -2, -1, 2, 1, 0), (0, 2, -1, -2, 1, 0), (0, 4, 0, -5, 0, 1)),
-        g=((6, 0, 0), (-4, -4, -4), (-4, 4, -4), (1, 2, 4), (1, -2, 4), (0, 0, 12)),
-        a=((1, 1, 1, 1, 1, 0), (0, 1, -1, 2, -2, 0), (0, 1, 1, 4, 4, 0), (0, 1, -1, 8, -8, 2)),
-    ),
-)
-# fmt: on
 
 
 @dataclass(frozen=True)
@@ -91,6 +55,10 @@ class Winograd:
     def channel(self) -> Var:
         return self.contraction.k[-1]
 
+    @property
+    def operand_type(self) -> DType:
+        return I16 if self.contraction.lhs.dtype == I32 else F32
+
     @functools.cached_property
     def weights(self) -> Array:
         """As [tap row, tap column, channel, filter]."""
@@ -100,20 +68,28 @@ class Winograd:
 
 
 def choose_winograd(contraction: Contraction, direct: MicroKernel, target: Target) -> Winograd | None:
-    """The fastest exact transform for `contraction`, if it is a 3x3 convolution, that beats `direct`."""
+    """The fastest valid transform for `contraction`, if it is a 3x3 convolution, that beats `direct`."""
     *taps, _ = contraction.k
-    if contraction.batch or contraction.lhs.dtype != I32 or [tap.size.static for tap in taps] != [3, 3]:
+    dtype = contraction.lhs.dtype
+    if dtype == F32 and any(tensor.dtype != F32 for tensor in tensors_read(contraction.rhs)):
+        return None  # The weights are stored narrower, and are to stay so.
+    if contraction.batch or dtype not in TRANSFORMS or [tap.size.static for tap in taps] != [3, 3]:
         return None
     height, width = (_slides_with(contraction, tap) for tap in taps)
     if height is None or width is None or height is width or not is_evaluable(contraction.rhs):
         return None
     images = tuple(var for var in contraction.rows if var not in (height, width))
-    wide = next(kernel for kernel in microkernels(target, I32) if kernel.lhs.dtype == I16)
+    wide = next(kernel for kernel in microkernels(target, dtype) if kernel.lhs.dtype in (I16, F32))
     filters = extent([*contraction.k, *contraction.columns]).estimate()
-    limit = filters * (extent(contraction.rows).estimate() / direct.rate + 1 / _WEIGHT_BYTES_PER_CYCLE)
-    plans = [Winograd(contraction, images, height, width, (taps[0], taps[1]), each) for each in _TRANSFORMS]
+    limit = filters * (
+        extent(contraction.rows).estimate() / direct.rate
+        + direct.rhs.dtype.itemsize / _WEIGHT_BYTES_PER_CYCLE
+    )
+    plans = [
+        Winograd(contraction, images, height, width, (taps[0], taps[1]), each) for each in TRANSFORMS[dtype]
+    ]
     plans = [plan for plan in plans if _cycles(plan, wide) * _LEAST_GAIN < limit]
-    return next(filter(_is_exact, sorted(plans, key=lambda plan: _cycles(plan, wide))), None)
+    return next(filter(_is_valid, sorted(plans, key=lambda plan: _cycles(plan, wide))), None)
 
 
 def _slides_with(contraction: Contraction, tap: Var) -> Var | None:
@@ -130,12 +106,15 @@ def _cycles(plan: Winograd, kernel: MicroKernel) -> float:
         extent(plan.images) * plan.height.size.ceil_div(size) * plan.width.size.ceil_div(size)
     ).estimate()
     channels, filters = plan.channel.size.estimate(), extent(plan.contraction.columns).estimate()
-    products = points * channels * filters * (tiles / kernel.rate + 2 / _WEIGHT_BYTES_PER_CYCLE)
-    written_and_read = 2 * tiles * (points + size**2) * (2 * channels + 4 * filters)
+    itemsize = plan.operand_type.itemsize
+    products = points * channels * filters * (tiles / kernel.rate + itemsize / _WEIGHT_BYTES_PER_CYCLE)
+    written_and_read = 2 * tiles * (points + size**2) * (itemsize * channels + 4 * filters)
     return products + written_and_read / _BUFFER_BYTES_PER_CYCLE
 
 
-def _is_exact(plan: Winograd) -> bool:
+def _is_valid(plan: Winograd) -> bool:
+    if plan.operand_type == F32:
+        return bool(np.isfinite(plan.weights).all())
     transform, weights, inputs = plan.transform, plan.weights, value_range(plan.contraction.lhs)
 
     def fits_16_bits(largest: int, matrix: Matrix) -> bool:
@@ -154,48 +133,59 @@ def _is_exact(plan: Winograd) -> bool:
 def winograd_stages(plan: Winograd) -> tuple[tuple[Stage, Stage, Stage, Stage], Expr]:
     """The padded input, its transform, the matmuls and the output tiles; and the sum, read from those."""
     contraction, transform, node = plan.contraction, plan.transform, plan.contraction.node
+    dtype, narrow = contraction.lhs.dtype, plan.operand_type
     size, channel, column = transform.outputs, plan.channel, Var(extent(contraction.columns))
     down, across = Var(plan.height.size.ceil_div(size)), Var(plan.width.size.ceil_div(size))
     tile, point = (*plan.images, down, across), (Var(transform.inputs), Var(transform.inputs))
 
     y, x = Var(down.size * size + 2), Var(across.size * size + 2)
-    value = substitute(contraction.lhs, {plan.height: y, plan.width: x, **dict.fromkeys(plan.taps, 0)}).to(
-        I16
-    )
+    value = substitute(contraction.lhs, {plan.height: y, plan.width: x, **dict.fromkeys(plan.taps, 0)})
     inside = at_least(plan.height.size + 1, y) & at_least(plan.width.size + 1, x)
-    padded = Stage.of([*plan.images, y, x, channel], guard(inside, value, const(0, I16)), node, stored=True)
+    padded = Stage.of(
+        [*plan.images, y, x, channel], guard(inside, value.to(narrow), const(0, narrow)), node, stored=True
+    )
 
     span = range(transform.inputs)
     patch = [
         [padded[*plan.images, index(down) * size + i, index(across) * size + j, channel] for j in span]
         for i in span
     ]
-    transformed = _element(_sandwich(transform.b, patch), point)
+    transformed = _element(sandwich(transform.b, patch), point)
     inputs = UnrolledStage.of([*tile, *point, channel], transformed, node, stored=True, unrolled=point)
 
-    filters = Constant(np.array(_sandwich(transform.g, plan.weights.astype(np.int16))))
-    term = inputs[inputs.vars].to(I32) * filters[*point, channel, column].to(I32)
-    sums = Stage.of(
-        [*tile, *point, column], Reduce("arith.addi", (channel,), term, const(0, I32)), node, stored=True
-    )
+    filters = Constant(_filters(plan))
+    term = inputs[inputs.vars].to(dtype) * filters[*point, channel, column].to(dtype)
+    sums = Stage.of([*tile, *point, column], _sum((channel,), term), node, stored=True)
 
     place = Var(size), Var(size)
     products = [[sums[*tile, i, j, column] for j in span] for i in span]
-    scaled = _element(_sandwich(transform.a, products), place)
-    inverse = pow(transform.scale**2 >> transform.shift, -1, 2**32)
-    exact = scaled * inverse >> transform.shift
+    result = _element(sandwich(transform.a, products), place)
+    if dtype == I32:
+        result = result * pow(transform.scale**2 >> transform.shift, -1, 2**32) >> transform.shift
     axes = [*plan.images, down, place[0], across, place[1], column]
-    outputs = UnrolledStage.of(axes, exact, node, stored=True, unrolled=place)
+    outputs = UnrolledStage.of(axes, result, node, stored=True, unrolled=place)
 
     h, w = index(plan.height), index(plan.width)
-    total = outputs[*plan.images, h // size, h % size, w // size, w % size, flatten(contraction.columns)]
+    total: Expr = outputs[
+        *plan.images, h // size, h % size, w // size, w % size, flatten(contraction.columns)
+    ]
+    if dtype == F32:
+        pixel = padded[*plan.images, h + plan.taps[0], w + plan.taps[1], channel]
+        weight = Constant(plan.weights)[*plan.taps, channel, flatten(contraction.columns)]
+        total = guard(apply("math.isfinite", total, dtype=BOOL), total, _sum(contraction.k, pixel * weight))
     return (padded, inputs, sums, outputs), total
 
 
-def _sandwich(matrix: Matrix, block: Iterable[Sequence[Any]]) -> list[list[Any]]:
-    """`matrix @ block @ matrix.T`, for a block of expressions or of arrays."""
-    half = [[_combine(row, line) for row in matrix] for line in block]
-    return [[_combine(row, line) for line in zip(*half, strict=True)] for row in matrix]
+def _filters(plan: Winograd) -> Array:
+    g = plan.transform.g
+    if plan.operand_type == I16:
+        return np.array(sandwich(g, plan.weights.astype(I16)))
+    both = np.kron(g, g) / plan.transform.scale**2
+    return (both @ plan.weights.reshape(9, -1)).astype(F32).reshape(len(g), len(g), *plan.weights.shape[2:])
+
+
+def _sum(over: tuple[Var, ...], term: Expr) -> Expr:
+    return Reduce("arith.addi" if term.dtype == I32 else "arith.addf", over, term, term.like(0))
 
 
 def _element(block: Sequence[Sequence[Expr]], at: tuple[Var, Var]) -> Expr:
@@ -207,17 +197,3 @@ def _pick(var: Var, cases: Sequence[Expr]) -> Expr:
     for number, case in enumerate(cases[1:], 1):
         result = guard(at_least(var, number), case, result)
     return result
-
-
-def _combine(coefficients: Sequence[int], values: Sequence[Any]) -> Any:
-    """A linear combination, grouped by coefficient so that rows share their sums and differences."""
-    terms = sorted(
-        ((c, x) for c, x in zip(coefficients, values, strict=True) if c), key=lambda term: abs(term[0])
-    )
-    groups = []
-    for _, members in itertools.groupby(terms, key=lambda term: abs(term[0])):
-        (lead, total), *others = members
-        for coefficient, value in others:
-            total = total + value if coefficient == lead else total - value
-        groups.append(total * lead)
-    return functools.reduce(operator.add, groups)

@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 
-from quantir.loops.expr import F32, I32, Expr, apply, select
+from quantir.loops.expr import F32, I32, SOFTMAX_EXP, Expr, apply, select
 
 _LN2_HIGH = 0.693359375
 """With few enough bits that its multiples by an exponent are exact."""
@@ -47,6 +47,16 @@ def exp(x: Expr) -> Expr:
     return select(
         x.compare("olt", -87.33654), x.like(0), select(x.compare("ole", 88.72283), scaled, x + math.inf)
     )
+
+
+def softmax_exp(x: Expr) -> Expr:
+    """`exp` for `x <= 0`, in half the steps. It is off by less than 2**-22."""
+    magic = 1.5 * 2**23 + 127  # The low bits are then the exponent of 2**n, or of zero from -88 down.
+    x = apply("arith.maximumf", x, x.like(-88))
+    shifted = multiply_add(x, math.log2(math.e), magic)
+    fraction = multiply_add(x, math.log2(math.e), x.like(magic) - shifted)
+    mantissa = polynomial(fraction, (1.0, 0.693147, 0.24022242, 0.055507336, 0.009671513, 0.0013264727))
+    return mantissa * (shifted.cast("bitcast", I32) << 23).cast("bitcast", F32)
 
 
 def log(x: Expr) -> Expr:
@@ -145,4 +155,5 @@ FLOAT32: dict[str, Callable[..., Expr]] = {
     "math.log": log,
     "math.tanh": tanh,
     "math.erf": erf,
+    SOFTMAX_EXP: softmax_exp,
 }

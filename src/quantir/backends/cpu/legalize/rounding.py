@@ -6,7 +6,7 @@
 Rounding is monotonic and the bounds are whole numbers, so clamping first gives the same code, and one
 instruction can then both round and convert. NaN gives `low` either way. A dequantize that follows in the same
 kernel cancels the zero point. On x86, the instructions that pack integers into bytes do the lower clamp of a
-uint8 for free.
+uint8 for free, and the upper one too if the value is known to fit an i32.
 """
 
 from __future__ import annotations
@@ -17,8 +17,9 @@ import numpy as np
 from torch_mlir import ir
 
 from quantir.backends.cpu.builder import Builder, width_of
+from quantir.backends.cpu.legalize.division import without_division
 from quantir.loops.expr import F32, I8, I16, I32, Const, Expr, Op, apply, const, select
-from quantir.loops.ranges import Range, value_range
+from quantir.loops.ranges import Range, float_magnitude, value_range
 from quantir.runtime.targets import Target
 
 ROUND = "llvm.intr.lrint"
@@ -35,13 +36,20 @@ class _Quantize(NamedTuple):
     zero_point: Expr
     codes: Range
 
-    def round(self, *, clamp_low: bool = True) -> Expr:
+    def round(self, target: Target, *, packed: bool = False) -> Expr:
+        """If the result is to be `packed`, it is clamped only as far as needed for that not to overflow."""
+        x = self.scaled
+        if target.has("fma") or target.has("neon"):
+            zero_points = value_range(self.zero_point)
+            x = without_division(x, max(self.codes.high - zero_points.low, zero_points.high - self.codes.low))
+        if packed and float_magnitude(self.scaled) < 2**30:
+            return apply(ROUND, x, dtype=I32) + self.zero_point
         # The quarter changes no result. It keeps the bound from being zero, against which LLVM needs two ops.
         low, high = (
             const(end, F32) - self.zero_point.cast("sitofp", F32)
             for end in (self.codes.low - 0.25, self.codes.high)
         )
-        x = select(self.scaled.compare("ogt", low), self.scaled, low) if clamp_low else self.scaled
+        x = x if packed else select(x.compare("ogt", low), x, low)
         return apply(ROUND, select(high.compare("olt", x), high, x), dtype=I32) + self.zero_point
 
 
@@ -53,12 +61,12 @@ def simplify_quantize(op: Op, target: Target) -> Expr | None:
         ):
             kept = Range.of(np.dtype(f"{'u' if op.name == 'arith.extui' else 'i'}{codes.dtype.itemsize}"))
             if (found := _match(x)) and kept.covers(found.codes):
-                return found.round().to(op.dtype)
+                return found.round(target).to(op.dtype)
         case Op(name="arith.trunci", operands=(x,)) if op.dtype == I8 and target.has("avx2"):
             if (found := _match(x)) and found.codes == (0, 255) and value_range(found.zero_point).low >= 0:
-                return apply(PACK, found.round(clamp_low=False), dtype=I8)
+                return apply(PACK, found.round(target, packed=True), dtype=I8)
     found = _match(op)
-    return found.round() if found else None
+    return found.round(target) if found else None
 
 
 def _match(expr: Expr) -> _Quantize | None:

@@ -35,6 +35,9 @@ _FEWEST_ROWS = 8
 _LONGEST_UNROLLED_ROW = 2**14
 """The passes of a short Fourier transform gain from staying in the cache. Winograd's images would not fit."""
 
+_LARGEST_UNSHARED = 2**16
+"""A nest that stores more elements than this is worth sharing out, with no need to work out its cost."""
+
 _LOOKAHEAD = 4
 """How many statements a nest may move up to join a group."""
 
@@ -86,7 +89,7 @@ class _Group:
         """Add `member`, if some way to cut the group into rows stays valid and worthwhile with it."""
         counts = [rows for rows in self._row_counts if rows in member.depths]
         counts = [
-            rows for rows in counts if self._is_worthwhile(member, rows) and self._is_valid(member, rows)
+            rows for rows in counts if self._is_valid(member, rows) and self._is_worthwhile(member, rows)
         ]
         if counts:
             self.members[member.tensor], self._row_counts = member, counts
@@ -105,14 +108,17 @@ class _Group:
 
     def _is_worthwhile(self, member: _Member, rows: Index) -> bool:
         everyone = [*self.members.values(), member]
-        cost = sum(each.cost() for each in everyone)
         if rows is ONE:
             tensors = (tensor for each in everyone for tensor in (each.tensor, *each.reads))
-            return cost < 2 * nests.TASK_COST and all(tensor.size.static is not None for tensor in tensors)
+            return (
+                all(tensor.size.static is not None for tensor in tensors)
+                and all(each.tensor.size.estimate() < _LARGEST_UNSHARED for each in everyone)
+                and sum(each.cost() for each in everyone) < 2 * nests.TASK_COST
+            )
         touched = {tensor for each in self.members.values() for tensor in (each.tensor, *each.reads)}
         shares_data = any(tensor.size.estimate() >= rows.estimate() for tensor in member.reads & touched)
         parallel = rows.estimate() >= _FEWEST_ROWS
-        return shares_data and parallel and sum(each.cost(rows) for each in everyone) < 1.25 * cost
+        return shares_data and parallel and sum(each.cost(rows) - 1.25 * each.cost() for each in everyone) < 0
 
     def kernel(self, readers: Mapping[Tensor, int], target: Target) -> LoopKernel:
         members = list(self.members.values())

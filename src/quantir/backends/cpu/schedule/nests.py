@@ -7,9 +7,10 @@ import math
 
 from quantir.backends.cpu.contractions.packed import PackedContraction
 from quantir.backends.cpu.legalize.rewrites import legalize
+from quantir.backends.cpu.legalize.tables import tabulate
 from quantir.backends.cpu.schedule.blocking import ENOUGH_ROWS, block_vector_loop
 from quantir.backends.cpu.schedule.kernels import TiledKernel
-from quantir.backends.cpu.schedule.vectorization import choose_axis
+from quantir.backends.cpu.schedule.vectorization import choose_axis, transposed_width
 from quantir.loops.expr import Expr, Reduce
 from quantir.loops.index import Var, each_value, extent, substitute, unflatten
 from quantir.loops.nests import LoopKernel, Nest, TiledNest, VectorNest
@@ -35,7 +36,7 @@ def _tidy_reduction_loops(node: Node) -> Expr | None:
 
 def prepare(nest: Nest, target: Target) -> Nest:
     """`nest` in ops that `target` has, with its loops split wherever that saves a division."""
-    expr = legalize(rewrite(nest.expr, _tidy_reduction_loops), target)
+    expr = legalize(tabulate(rewrite(nest.expr, _tidy_reduction_loops)), target)
     return dataclasses.replace(nest, expr=expr).over(*split_loops(nest.loops, [expr]))
 
 
@@ -49,7 +50,8 @@ def vectorize(nest: Nest, target: Target) -> tuple[Nest, float]:
 
 
 def _choose_axis(nest: Nest, target: Target) -> tuple[Nest, float]:
-    axis, cost = choose_axis(nest.loops, [nest.expr], target.vector_bytes // 4, nest.place)
+    place = None if transposed_width(nest, target) else nest.place
+    axis, cost = choose_axis(nest.loops, [nest.expr], target.vector_bytes // 4, place)
     outer = tuple(var for var in nest.loops if var is not axis)
     if axis is None:
         return nest, cost * extent(nest.loops).estimate()
@@ -96,5 +98,5 @@ def tiled_kernel(tiled: TiledNest[PackedContraction], target: Target) -> TiledKe
         k, values = merge_loops(each.k, [each.lhs])
         merged = dataclasses.replace(each, k=tuple(k), lhs=substitute(each.lhs, values))
         contractions.append(merged.map(lambda expr: legalize(expr, target)))
-    epilogue = dataclasses.replace(tiled.epilogue, expr=legalize(tiled.epilogue.expr, target))
+    epilogue = dataclasses.replace(tiled.epilogue, expr=legalize(tabulate(tiled.epilogue.expr), target))
     return TiledKernel(tuple(contractions), epilogue)

@@ -51,4 +51,4 @@ def routine_kernel(routine: Routine, target: Target, threads: int) -> LoopKernel
     body = map_instructions(routine.body, schedule, lambda condition: legalize(condition, target))
     cost = routine.cost.estimate(_USUAL_SIZE) * max(routine.row.size.estimate(), 1)
     rows = nests.rows_per_task(routine.row, cost, threads)
-    return LoopKernel(routine.node, routine.row, body, routine.scratch, rows)
+    return LoopKernel(routine.node, routine.row, body, routine.scratch, rows, matmuls=routine.matmuls)

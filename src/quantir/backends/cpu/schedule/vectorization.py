@@ -5,13 +5,17 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from quantir.loops.expr import F64, Expr, Fold, Op, Reduce
+from quantir.loops.expr import F32, F64, Expr, Fold, Op, Reduce
 from quantir.loops.index import ONE, Var, extent
+from quantir.loops.nests import Nest, VectorNest
 from quantir.loops.node import Node, find, walk
 from quantir.loops.tensors import Load
+from quantir.runtime.targets import Target
 
 _MOST_OPS, _LARGEST_UNROLLED = 200, 600
 """Limits on code: a wide loop's ops times its vectors, and an unrolled reduction's nodes times its length."""
+
+_SQUARE = 8
 
 _HORIZONTAL_COST = 12
 """Combining the lanes of a vector into one number."""
@@ -73,6 +77,24 @@ def kept_as_loops(reduce: Reduce, axis: Var | None, width: int) -> tuple[Var, ..
         if 0 < (extent(reduce.over[kept:]).static or 0) * size <= _LARGEST_UNROLLED:
             return reduce.over[:kept]
     return reduce.over
+
+
+def transposed_width(nest: Nest, target: Target) -> int | None:
+    """If the unrolled stores of `nest` make runs, the side of the squares of lanes to transpose for them."""
+    run = nest.unrolled[0].size.estimate() if nest.stores_runs else 1
+    return min(_SQUARE, target.vector_bytes // 4) if run % _SQUARE == 0 else None
+
+
+def nest_width(nest: VectorNest, target: Target) -> int:
+    """Folds that run side by side get as many vectors each as the registers can hold."""
+    if (side := transposed_width(nest, target)) and nest.axis.size.estimate() >= side:
+        return side
+    if find(Fold, nest.expr) and nest.axis.size.static and nest.expr.dtype == F32:
+        lanes, sums = target.vector_bytes // 4, extent(nest.unrolled).estimate()
+        most = min((target.vector_registers - 2) // (sums + 1), 4)
+        if nest.axis.size.static % lanes == 0 and most > 1:
+            return math.gcd(nest.axis.size.static, lanes << most.bit_length() - 1)
+    return choose_width(nest.axis, nest.expr, target.vector_bytes, narrow_tail=True)
 
 
 def choose_width(axis: Var, expr: Expr, vector_bytes: int, *, narrow_tail: bool) -> int:

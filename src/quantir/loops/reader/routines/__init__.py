@@ -8,18 +8,20 @@ from torch_mlir import ir
 
 from quantir.dialects.outlined import outlined_definition
 from quantir.graph import Op
+from quantir.graph.attention import Attention
 from quantir.graph.bags import EmbeddingBag
 from quantir.graph.detection import NonMaxSuppression
 from quantir.graph.ordering import ArgScan, PartialArgsort
 from quantir.graph.reductions import Argsort, Scan
 from quantir.graph.selection import NonZero
-from quantir.loops.reader.routines import bags, detection, scans, sorting
+from quantir.loops.reader.routines import attention, bags, detection, scans, sorting
 from quantir.loops.reader.state import OpReader, Reader
 from quantir.loops.tensors import Tensor
 
 _ROUTINES: dict[type[Op], Callable[..., Tensor]] = {
     ArgScan: scans.arg_scan,
     Argsort: sorting.argsort,
+    Attention: attention.attention,
     EmbeddingBag: bags.embedding_bag,
     NonMaxSuppression: detection.non_max_suppression,
     NonZero: scans.nonzero,

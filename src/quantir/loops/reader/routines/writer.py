@@ -6,7 +6,7 @@ An expression is evaluated by the instruction that holds it. So `let` is how a v
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 from quantir.loops.combiners import identity
 from quantir.loops.expr import (
@@ -26,7 +26,7 @@ from quantir.loops.expr import (
     value_of,
 )
 from quantir.loops.index import ONE, Index, Indexable, Var, index
-from quantir.loops.nests import Block, Instruction, Nest, Prefetch
+from quantir.loops.nests import Block, Instruction, Matmul, Nest, Prefetch
 from quantir.loops.node import find
 from quantir.loops.reader.state import Reader
 from quantir.loops.reader.views import element
@@ -58,13 +58,22 @@ def check_sizes(reader: Reader, sizes: Sequence[Index], wanted: Sequence[Index])
 
 
 @contextmanager
-def routine(reader: Reader, rows: Indexable, cost: Indexable) -> Iterator[Writer]:
+def routine(
+    reader: Reader, rows: Indexable, cost: Indexable, matmuls: Sequence[Matmul] = ()
+) -> Iterator[Writer]:
     """Add the routine that is written inside."""
     row = Var(index(rows))
     yield (writer := Writer(reader, index(row)))
     if writer.body:
         reader.statements.append(
-            Routine(reader.node, row, tuple(writer.body), tuple(writer.scratch), index(cost))
+            Routine(
+                reader.node,
+                row,
+                tuple(writer.body),
+                tuple(writer.scratch),
+                index(cost),
+                matmuls=tuple(matmuls),
+            )
         )
 
 
@@ -94,17 +103,40 @@ class Writer:
     def store(self, place: Load | Index, value: Expr | Indexable) -> None:
         self._store((), place, value)
 
-    def _store(self, loops: tuple[Var, ...], place: Load | Index, value: Expr | Indexable) -> None:
+    def _store(
+        self,
+        loops: tuple[Var, ...],
+        place: Load | Index,
+        value: Expr | Indexable,
+        unrolled: tuple[Var, ...] = (),
+    ) -> None:
         target = value_of(place) if isinstance(place, Index) else place
         assert isinstance(target, Load)
         self.body.append(
-            Nest(loops, target, value if isinstance(value, Expr) else value_of(value).to(target.dtype))
+            Nest(
+                loops,
+                target,
+                value if isinstance(value, Expr) else value_of(value).to(target.dtype),
+                unrolled,
+            )
         )
 
     def fill(self, count: Indexable, assignment: Callable[[Index], tuple[Load, Expr | Indexable]]) -> None:
         """`count` stores that do not depend on one another, and so can be vectorized."""
-        var = self._var(count)
-        self._store(() if var.size is ONE else (var,), *assignment(index(var)))
+        self.nest([count], 1, lambda at, _: assignment(at))
+
+    def nest(
+        self,
+        counts: Sequence[Indexable],
+        together: int,
+        assignment: Callable[..., tuple[Load, Expr | Indexable]],
+    ) -> None:
+        """`fill` with several loops, and within them a last one whose iterations are computed `together`."""
+        variables = [*map(self._var, counts), Var(together)]
+        loops, unrolled = (
+            tuple(var for var in part if var.size is not ONE) for part in (variables[:-1], variables[-1:])
+        )
+        self._store(loops, *assignment(*map(index, variables)), unrolled)
 
     def reduce(self, combiner: str, count: Indexable, term: Callable[[Index], Expr]) -> Load:
         var = self._var(count)
@@ -144,7 +176,7 @@ class Writer:
         return self._block(lambda body: While(body, condition))
 
     def when(self, condition: Expr) -> AbstractContextManager[None]:
-        return self._block(lambda body: If(body, condition))
+        return nullcontext() if condition is TRUE else self._block(lambda body: If(body, condition))
 
     def checked(self, condition: Expr, problem: str) -> AbstractContextManager[None]:
         """`when`, but the call fails if `condition` does not hold."""

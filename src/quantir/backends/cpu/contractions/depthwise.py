@@ -1,0 +1,126 @@
+"""A depthwise convolution of bytes, two taps at a time.
+
+Interleaving the bytes of two taps lets one `vpmaddwd` multiply and add both, against a word that holds their
+two weights. x86 interleaves within each half of a register, so 32 channels come out in another order. A
+second table has the weights in that order, and the sums are put right once, at the end.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+
+import numpy as np
+from torch_mlir import ir
+from torch_mlir.dialects import vector
+
+from quantir.backends.cpu.builder import Builder, width_of
+from quantir.loops.contractions import Contraction
+from quantir.loops.evaluate import evaluate, is_evaluable
+from quantir.loops.expr import I8, I16, I32, Expr, Op, Reduce, apply
+from quantir.loops.index import Var, each_value, extent, substitute
+from quantir.loops.ranges import Range, value_range
+from quantir.loops.tensors import Constant, Load
+from quantir.runtime.targets import Target
+
+DOT_PAIRS = "x86.dot_pairs"
+"""Of 2n unsigned bytes, n words of weights, and the same words in `_ORDER`: the sum of the 2n products."""
+
+_MOST_TAPS = 25
+"""That are written out. The rows of a larger window stay a loop."""
+
+_ORDER = [16 * half + 4 * quad + lane for quad in range(4) for half in range(2) for lane in range(4)]
+"""The channels in the lanes of four vectors of sums."""
+
+_BLOCK = len(_ORDER)
+
+
+def suits_pairs(contraction: Contraction, target: Target) -> bool:
+    """Whether it has a filter of 16-bit weights for each channel, and its channels fill whole vectors."""
+    if (
+        not target.has("avx2")
+        or contraction.columns
+        or len(contraction.batch) != 1
+        or contraction.rhs.dtype != I32
+    ):
+        return False
+    channels = contraction.batch[0].size.static or 0
+    return (
+        channels >= _BLOCK
+        and (channels % _BLOCK).bit_count() <= 1
+        and is_evaluable(contraction.rhs)
+        and 1 < contraction.k[-1].size.estimate() <= _MOST_TAPS
+        and Range.of(I16).covers(value_range(contraction.rhs))
+    )
+
+
+def dot_in_pairs(contraction: Contraction, codes: Expr) -> Expr:
+    """The sum of the unsigned `codes` times the weights."""
+    k, (channel,) = contraction.k, contraction.batch
+    outer, taps = ((), k) if extent(k).estimate() <= _MOST_TAPS else (k[:-1], k[-1:])
+    count, channels = extent(taps).estimate(), channel.size.estimate()
+    weights = evaluate([*k, channel], contraction.rhs).astype(I16).reshape(-1, count, channels)
+    weights = np.pad(weights, [(0, 0), (0, count % 2), (0, -channels % (4 * _BLOCK))])
+    words = np.stack([weights[:, ::2], weights[:, 1::2]], -1).view(I32)
+    words = words.reshape(*(var.size.estimate() for var in outer), *words.shape[1:3])
+    tables = Constant(words), Constant(words.reshape(-1, _BLOCK)[:, _ORDER].reshape(words.shape))
+    right = [table[*outer, pair, channel] for table in tables for pair in range(words.shape[-2])]
+    left = [*(substitute(codes, at) for at in each_value(taps)), *[codes.like(0)] * (count % 2)]
+    total = apply(DOT_PAIRS, *left, *right, dtype=I32)
+    return Reduce("arith.addi", outer, total, total.like(0)) if outer else total
+
+
+def emit_dot_pairs(build: Builder, op: Op, values: Sequence[ir.Value], lane: Var | None) -> ir.Value:
+    """The second table serves only if `lane` runs through whole blocks of channels."""
+    pairs, table = len(values) // 4, op.operands[-1]
+    width = width_of(values[-1]) or 0
+    whole = (
+        width > 0
+        and width % _BLOCK == 0
+        and isinstance(table, Load)
+        and (table.indices[0] % width).atom is lane
+    )
+    values, _ = build.align(*values)
+    words, codes = values[pairs * (2 + whole) :][:pairs], values[: 2 * pairs]
+    add = functools.partial(build.op, "arith.addi")
+    if not whole:
+        return functools.reduce(add, map(functools.partial(_by_lanes, build), words, codes[::2], codes[1::2]))
+    blocks = []
+    for first in range(0, width, _BLOCK):
+        block = [build.shuffle(value, range(first, first + _BLOCK)) for value in (*words, *codes)]
+        terms = map(
+            functools.partial(_by_halves, build), block[:pairs], block[pairs::2], block[pairs + 1 :: 2]
+        )
+        blocks.append(build.shuffle(functools.reduce(add, terms), map(_ORDER.index, range(_BLOCK))))
+    return build.join(blocks)
+
+
+def _by_halves(build: Builder, words: ir.Value, a: ir.Value, b: ir.Value) -> ir.Value:
+    zeros = build.splat(build.constant(0, I8), _BLOCK)
+    pairs = [both for mixed in _unpack(a, b) for both in _unpack(mixed, zeros)]
+    weights = (build.shuffle(words, range(first, first + 8)) for first in range(0, _BLOCK, 8))
+    sides = (
+        [build.bitcast(side, build.type(I16, 16)) for side in each]
+        for each in zip(pairs, weights, strict=True)
+    )
+    return build.join([build.intrinsic("x86.avx2.pmadd.wd", build.type(I32, 8), *each) for each in sides])
+
+
+def _unpack(a: ir.Value, b: ir.Value) -> list[ir.Value]:
+    """`vpunpcklbw` and `vpunpckhbw`."""
+    places = [half + byte + other for half in (0, 16) for byte in range(8) for other in (0, _BLOCK)]
+    return [vector.shuffle(a, b, [place + upper for place in places]) for upper in (0, 8)]
+
+
+def _by_lanes(build: Builder, words: ir.Value, a: ir.Value, b: ir.Value) -> ir.Value:
+    sixteen = build.constant(16, I32)
+    halves = (build.elementwise("arith.shli", words, sixteen), words)
+    products = (
+        build.op(
+            "arith.muli",
+            build.op("arith.extui", x, result=words.type),
+            build.elementwise("arith.shrsi", w, sixteen),
+        )
+        for x, w in zip((a, b), halves, strict=True)
+    )
+    return build.op("arith.addi", *products)

@@ -1,0 +1,97 @@
+"""How attention's routine reads its operands: broadcast over the batch, and in an order that suits it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+from quantir.loops.expr import Computed, DType, Expr, Fold, Reduce, least
+from quantir.loops.graph import Stage
+from quantir.loops.index import ONE, ZERO, Index, Var, index, substitute
+from quantir.loops.node import Node, find, rewrite, walk
+from quantir.loops.reader.routines.writer import check_sizes
+from quantir.loops.reader.state import Reader
+from quantir.loops.tensors import Load, Tensor
+
+_DEEPEST_MASK = 8
+"""How many stages deep a mask's formula is followed."""
+
+Element = Callable[[Sequence[Index], Index, Index], Expr]
+"""An operand's element, from a place in the result's batch and the operand's last two indices."""
+
+
+def common_batch(*operands: Tensor) -> list[Index]:
+    rank = max(len(each.shape) for each in operands)
+    axes = zip(*((ONE,) * (rank - len(each.shape)) + each.shape[:-2] for each in operands), strict=True)
+    return [
+        max(axis, key=lambda size: (size is not ONE, size.static is not None, size.static)) for axis in axes
+    ]
+
+
+def clamped(query: Index, queries: Index, lanes: int) -> Index:
+    """Lanes past the last query repeat it."""
+    return query if queries % lanes is ZERO else least(query, queries - 1)
+
+
+def _broadcast(reader: Reader, own: Sequence[Index], shape: Sequence[Index]) -> Callable[..., list[Index]]:
+    """From a place in `shape` to one in `own`. On the last batch axis, a run of heads may share one."""
+    first, runs = len(shape) - len(own), []
+    for axis, size in enumerate(own, first):
+        shared = size is ONE or (axis == len(shape) - 3 and size.static and shape[axis].static)
+        check_sizes(reader, [size], [size if shared else shape[axis]])
+        runs.append(shape[axis] // size if shared else ONE)
+    return lambda *place: [
+        ZERO if size is ONE else at // run for at, run, size in zip(place[first:], runs, own, strict=True)
+    ]
+
+
+def matrices(reader: Reader, tensor: Tensor, batch: Sequence[Index], dtype: DType) -> Element:
+    """Each head's matrix is stored in one piece. But a view of an input, such as a cache, is not copied."""
+    source, variables = tensor, [Var(size) for size in tensor.shape]
+    while (
+        (stage := reader.stages.get(source))
+        and isinstance(stage.expr, Load)
+        and not find(Computed, stage.expr)
+    ):
+        source = stage.expr.tensor
+    if source in reader.stages or tensor.dtype != dtype:
+        tensor = reader.add(Stage.of(variables, tensor[variables].to(dtype), tensor.node, stored=True))
+    locate = _broadcast(reader, tensor.shape, [*batch, *tensor.shape[-2:]])
+    return lambda place, row, column: tensor[locate(*place, row, column)]
+
+
+def mask_by_lanes(reader: Reader, mask: Tensor, shape: Sequence[Index], block: Index, lanes: int) -> Element:
+    """A formula of the query and the key is computed in place, and a table of both is transposed."""
+    variables = [Var(size) for size in (ONE, ONE, *mask.shape)[min(len(mask.shape), 2) :]]
+    *outer, query, key = variables
+    locate, entry = (
+        _broadcast(reader, [var.size for var in variables], shape),
+        mask[variables[-len(mask.shape) :] if mask.shape else ()],
+    )
+    formula = _spelled_out(reader, entry, query, key)
+    if lanes == 1 or not any({query, key} <= load.vars for load in find(Load, formula)):
+        return lambda place, row, column: substitute(
+            formula, dict(zip(variables, locate(*place, clamped(row, shape[-2], lanes), column), strict=True))
+        )
+    blocks, lane = Var(query.size.ceil_div(lanes)), Var(lanes)
+    transposed = substitute(entry, {query: clamped(index(blocks) * lanes + lane, query.size, lanes)})
+    table = reader.add(Stage.of([*outer, blocks, key, lane], transposed, mask.node, stored=True))
+    return lambda place, row, column: table[
+        *locate(*place, row, column)[:-2], block, column, row - block * lanes
+    ]
+
+
+def _spelled_out(reader: Reader, entry: Expr, query: Var, key: Var) -> Expr:
+    """`entry` without the elementwise stages that vary along both the queries and the keys."""
+
+    def inline(node: Node) -> Expr | None:
+        if isinstance(node, Load) and {query, key} <= node.vars and (stage := reader.stages.get(node.tensor)):
+            return (
+                None
+                if any(isinstance(x, Reduce | Fold) for x in walk(stage.expr))
+                else stage.at(node.indices)
+            )
+        return None
+
+    for _ in range(_DEEPEST_MASK):
+        entry = rewrite(entry, inline)
+    return entry
