@@ -12,7 +12,7 @@ from torch_mlir import ir
 from torch_mlir.dialects import llvm, scf, vector
 
 from quantir.ir import scalars
-from quantir.loops.expr import BOOL, F32, F64, I8, I16, I64, DType
+from quantir.loops.expr import BOOL, F32, F64, I8, I16, I32, I64, DType
 
 _DYNAMIC_INDEX = -(2**31)
 """How `llvm.getelementptr` marks an index that is an operand."""
@@ -165,6 +165,11 @@ class Builder:
 
     def load(self, pointer: ir.Value, type_: ir.Type, *, invariant: bool = False) -> ir.Value:
         return llvm.LoadOp(type_, pointer, alignment=1, invariant=invariant or None).result
+
+    def broadcast_word(self, pointer: ir.Value, lanes: int, dtype: DType) -> ir.Value:
+        """Four bytes in each of `lanes`, as a vector of `dtype`."""
+        word = self.splat(self.load(pointer, self.type(I32)), lanes)
+        return self.bitcast(word, self.type(dtype, lanes * 4 // dtype.itemsize))
 
     def store(self, value: ir.Value, pointer: ir.Value) -> None:
         llvm.StoreOp(value, pointer, alignment=1)

@@ -193,7 +193,9 @@ class Emitter:
                 return self._polynomial(node)
             case Op():
                 values = [self.value(operand) for operand in node.operands]
-                return emit_op(self.frame, self.target, node, values, self._vector.lane if self._vector else None)
+                return emit_op(
+                    self.frame, self.target, node, values, self._vector.lane if self._vector else None
+                )
             case Const():
                 return self.build.constant(node.value, node.dtype)
             case Load():

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
+from typing import Any, Protocol
 
 from torch_mlir import ir
 from torch_mlir.dialects import llvm
@@ -17,6 +18,16 @@ Argument = Tensor | Symbol | str
 
 SCRATCH = Tensor((), I8, "scratch")
 """The start of the memory that the running thread has to itself."""
+
+
+class Subroutine(Protocol):
+    """Code that kernels share. It is hashable, and equal ones are compiled once."""
+
+    @property
+    def parameters(self) -> Sequence[Argument]: ...
+
+    def emit(self, emit: Any) -> None:
+        """Write its body with an `Emitter`."""
 
 
 class Frame:
@@ -45,13 +56,19 @@ class Frame:
             self.build.op("arith.trunci", self.value(message), result=self.build.type(I32)), self.status
         )
 
+    def call(self, subroutine: Subroutine, *operands: ir.Value) -> None:
+        raise NotImplementedError
+
     def call_library(self, name: str, *operands: ir.Value) -> ir.Value:
         """Call a function of the C library whose result has the type of its first operand."""
+        return self._call_symbol(name, operands[0].type, operands)
+
+    def _call_symbol(self, name: str, result: ir.Type, operands: Sequence[ir.Value]) -> ir.Value:
         module = self.function.operation.parent
         if name not in ir.SymbolTable(module):
             with ir.InsertionPoint.at_block_begin(module.regions[0].blocks[0]):
-                declare(name, operands[0].type, [operand.type for operand in operands])
-        return self.build.call(name, operands[0].type, *operands)
+                declare(name, result, [operand.type for operand in operands])
+        return self.build.call(name, result, *operands)
 
     def finish(self) -> None:
         llvm.ReturnOp(arg=self.build.load(self.status, self.build.type(I32)))
@@ -61,14 +78,16 @@ class KernelFrame(Frame):
     """`int32_t kernel(const int64_t *arguments, int64_t task, void *scratch)`.
 
     Whatever the code asks for becomes the next argument. So kernels that differ only in their tensors have
-    the same code, and are compiled once.
+    the same code, and are compiled once. `link` gives the symbol of a subroutine.
     """
 
-    def __init__(self, build: Builder, name: str, written: Collection[Tensor]) -> None:
+    def __init__(
+        self, build: Builder, name: str, written: Collection[Tensor], link: Callable[[Subroutine], str]
+    ) -> None:
         super().__init__(build, name, [build.pointer, build.type(I64), build.pointer])
         _, self.task, self.values[SCRATCH] = self.entry.arguments
         self.arguments: list[Argument] = []
-        self._written, self._after_constants = written, self.status.owner
+        self._written, self._link, self._after_constants = written, link, self.status.owner
 
     def value(self, argument: Argument) -> ir.Value:
         if argument not in self.values:
@@ -82,6 +101,9 @@ class KernelFrame(Frame):
 
     def is_read_only(self, tensor: Tensor) -> bool:
         return tensor in self.arguments and tensor not in self._written
+
+    def call(self, subroutine: Subroutine, *operands: ir.Value) -> None:
+        self._call_symbol(self._link(subroutine), self.build.type(I32), operands)
 
 
 def declare(name: str, result: ir.Type, parameters: Sequence[ir.Type]) -> llvm.LLVMFuncOp:

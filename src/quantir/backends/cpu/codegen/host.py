@@ -11,7 +11,7 @@ from torch_mlir import ir
 from quantir.backends.cpu.builder import Builder
 from quantir.backends.cpu.codegen.emitter import Emitter
 from quantir.backends.cpu.codegen.fingerprint import Fingerprint
-from quantir.backends.cpu.codegen.frame import Argument, KernelFrame, declare
+from quantir.backends.cpu.codegen.frame import Argument, Frame, KernelFrame, Subroutine, declare
 from quantir.backends.cpu.codegen.loop_kernel import emit_loop_kernel
 from quantir.backends.cpu.codegen.machine_code import UNNAMED, FunctionCompiler
 from quantir.backends.cpu.codegen.main import Launch, Main, Tables
@@ -22,6 +22,7 @@ from quantir.loops.expr import I32, I64
 from quantir.loops.graph import Graph
 from quantir.loops.index import Index, Var
 from quantir.loops.node import rewrite
+from quantir.loops.tensors import Tensor
 from quantir.runtime.targets import Target
 
 
@@ -42,6 +43,7 @@ class ProgramEmitter:
         self.target = target
         self.tables = Tables(target)
         self._compiler = compiler
+        self._subroutines: dict[Subroutine, str] = {}
 
     def emit(self, symbol: str, graph: Graph, memory: MemoryPlan) -> None:
         build = Builder()
@@ -72,7 +74,7 @@ class ProgramEmitter:
     def _emit_kernel(self, build: Builder, kernel: Kernel, user: Fingerprint) -> _Function:
         module = ir.Module.create()
         with ir.InsertionPoint(module.body):
-            frame = KernelFrame(build, UNNAMED, kernel.writes)
+            frame = KernelFrame(build, UNNAMED, kernel.writes, self._link)
         emit, task = Emitter(frame, self.target), Var(kernel.tasks)
         with ir.InsertionPoint(frame.entry):
             emit.bind(task, frame.task)
@@ -82,3 +84,16 @@ class ProgramEmitter:
                 emit_tiled_kernel(emit, kernel, task)
             frame.finish()
         return _Function(self._compiler.add(module), frame.arguments, emit.scratch_bytes, user)
+
+    def _link(self, subroutine: Subroutine) -> str:
+        if subroutine not in self._subroutines:
+            build, module, parameters = Builder(), ir.Module.create(), subroutine.parameters
+            types = [build.pointer if isinstance(each, Tensor) else build.type(I64) for each in parameters]
+            with ir.InsertionPoint(module.body):
+                frame = Frame(build, UNNAMED, types)
+            frame.values.update(zip(parameters, frame.entry.arguments, strict=True))
+            with ir.InsertionPoint(frame.entry):
+                subroutine.emit(Emitter(frame, self.target))
+                frame.finish()
+            self._subroutines[subroutine] = self._compiler.add(module)
+        return self._subroutines[subroutine]

@@ -12,21 +12,21 @@ from quantir.backends.cpu.codegen.emitter import Emitter
 from quantir.backends.cpu.contractions.outliers import Outliers
 from quantir.backends.cpu.contractions.packed import PackedContraction, Panels
 from quantir.backends.cpu.contractions.tiling import stays_close
-from quantir.loops.expr import I32, I64, DType, Expr, Op, index_of, is_float, least
+from quantir.loops.expr import I32, I64, Expr, Op, index_of, is_float, least
 from quantir.loops.index import ZERO, Index, Var, extent, flatten, index, substitute, unflatten
 from quantir.loops.node import find
 from quantir.loops.tensors import Constant, Load, tensors_read
 
 CACHE_LINE = 64
 
-_AHEAD = 4096
+AHEAD = 4096
 """In bytes: about what memory delivers while one request is under way."""
 
 
 class TileEmitter:
     """Emits the tile at `first_row`, which is the `number`th of its task to read the panel `rhs`.
 
-    With `rows`, it computes only that many of the tile's rows.
+    It computes `rows` rows, which may be fewer than a tile has.
     """
 
     def __init__(
@@ -36,10 +36,10 @@ class TileEmitter:
         rhs: Panels,
         first_row: Index,
         number: Index,
-        rows: int = 0,
+        rows: int,
     ) -> None:
         self._emit, self._packed, self._rhs, self._number = emit, packed, rhs, number
-        self._rows = [Var(packed.row.size) for _ in range(rows or packed.tile.rows)]
+        self._rows = [Var(packed.row.size) for _ in range(rows)]
         for offset, row in enumerate(self._rows):
             emit.bind(row, emit.value(least(first_row + offset, packed.row.size - 1)))
         *self._outer, self._inner = packed.k
@@ -120,7 +120,7 @@ class TileEmitter:
             column = sums[vector::vectors]
             with emit.loop(entry, column, start, stop):
                 emit.bind(step, emit.value(outliers.steps[(entry,)].to(I64)))
-                emit.build.prefetch(emit.address(outliers.weights[(index(entry) * width + _AHEAD,)]), level=2)
+                emit.build.prefetch(emit.address(outliers.weights[(index(entry) * width + AHEAD,)]), level=2)
                 with emit.lanes(width) as lane:
                     right = emit.vector(outliers.weights[(index(entry) * width + lane,)])
                 for r, load in enumerate(lhs):
@@ -143,12 +143,7 @@ class TileEmitter:
         emit, build, kernel = self._emit, self._emit.build, self._packed.kernel
         if kernel.group == 1:
             return build.splat(emit.value(first), kernel.lanes)
-        return self._broadcast_word(emit.address(first), first.dtype)
-
-    def _broadcast_word(self, pointer: ir.Value, dtype: DType) -> ir.Value:
-        build, lanes = self._emit.build, self._packed.kernel.lanes
-        word = build.splat(build.load(pointer, build.type(I32)), lanes)
-        return build.bitcast(word, build.type(dtype, lanes * 4 // dtype.itemsize))
+        return build.broadcast_word(emit.address(first), kernel.lanes, first.dtype)
 
     def _prefetch_weights(self, loops: Sequence[Var]) -> None:
         """Each tile that reads a panel fetches its share of the matching panel of the next group.
@@ -172,7 +167,7 @@ class TileEmitter:
                 starts = [(first + strips * packed.blocking.group) * strip_bytes + iteration * stride]
             else:  # Past the end of a strip, it goes on in the matching one of the next panel.
                 stride = math.ceil(strip_bytes / iterations)
-                along = iteration * stride + _AHEAD // strips
+                along = iteration * stride + AHEAD // strips
                 jump = along // strip_bytes * (strips - 1)
                 starts = [(first + jump + strip) * strip_bytes + along for strip in range(strips)]
             for start, line in itertools.product(starts, range(0, stride, CACHE_LINE)):

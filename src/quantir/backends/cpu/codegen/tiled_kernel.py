@@ -24,8 +24,7 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 
 from quantir.backends.cpu.codegen.emitter import Emitter
-from quantir.backends.cpu.codegen.guard import SortedSteps, StepSorter
-from quantir.backends.cpu.codegen.guarded_tile import GuardedTileEmitter
+from quantir.backends.cpu.codegen.guarded.tile import GuardedTiles
 from quantir.backends.cpu.codegen.loop_kernel import emit_nest
 from quantir.backends.cpu.codegen.tile import CACHE_LINE, TileEmitter
 from quantir.backends.cpu.contractions.packed import PackedContraction, Panels
@@ -61,7 +60,7 @@ def emit_tiled_kernel(emit: Emitter, kernel: TiledKernel, task: Var) -> None:
     first_column, member = index(group) * lead.width, Var(blocking.group)
     size = extent(batches) * (lead.tile.rows * lead.width)
     held = {packed.sums: emit.provide(Tensor((size,), packed.sums.dtype)) for packed in kernel.contractions}
-    steps = {each.sums: SortedSteps.provide(emit, each) for each in kernel.contractions if each.rhs.guard}
+    guarded = {x.sums: GuardedTiles(emit, x, x.rhs.guard) for x in kernel.contractions if x.rhs.guard}
 
     @contextmanager
     def each_panel() -> Iterator[None]:
@@ -71,33 +70,30 @@ def emit_tiled_kernel(emit: Emitter, kernel: TiledKernel, task: Var) -> None:
             emit.bind(panel, emit.value(first + member))
             yield
 
-    def compute_tile(packed: PackedContraction, rhs: Panels, rows: int = 0) -> None:
-        number = index(tile) - first_tile
-        emitter = (
-            GuardedTileEmitter(emit, packed, rhs, first_row, number, steps[packed.sums], rows)
-            if packed.sums in steps
-            else TileEmitter(emit, packed, rhs, first_row, number, rows)
-        )
+    def compute_tile(packed: PackedContraction, rhs: Panels, rows: int) -> None:
+        number, sums = index(tile) - first_tile, held[packed.sums]
+        if tiles := guarded.get(packed.sums):
+            is_new = at_least(first_group, group)
+            tiles.compute(first_row, number, rows, is_new, index(group) * blocking.group, sums[(0,)])
+            return
+        emitter = TileEmitter(emit, packed, rhs, first_row, number, rows)
         start = flatten(batches) * (lead.tile.rows * lead.width) + index(member) * lead.tile.columns
         with emit.loops(batches), each_panel():
-            emitter.compute(held[packed.sums][(start,)])
+            emitter.compute(sums[(start,)])
 
     with emit.loop(group, start=first_group, stop=least(first_group + groups, group.size)):
         panels = [_widen_panels(emit, packed, member, each_panel) for packed in kernel.contractions]
         with emit.loop(tile, start=first_tile, stop=least(first_tile + blocking.tiles, tile.size)):
             _prefetch_for_epilogue(emit, kernel, first_row, first_column)
             for packed, rhs in zip(kernel.contractions, panels, strict=True):
-                if packed.sums in steps:
-                    with emit.when(at_least(first_group, group)):
-                        StepSorter(emit, steps[packed.sums], first_row, index(tile) - first_tile).sort()
                 if not _may_have_one_row(packed):
-                    compute_tile(packed, rhs)
+                    compute_tile(packed, rhs, lead.tile.rows)
                     continue
                 alone = dataclasses.replace(packed, blocking=dataclasses.replace(blocking, tiles=1))
                 with emit.when(at_least(1, packed.row.size)):
                     compute_tile(alone, packed.rhs, rows=1)
                 with emit.when(at_least(packed.row.size, 2)):
-                    compute_tile(packed, rhs)
+                    compute_tile(packed, rhs, lead.tile.rows)
             _epilogue(emit, kernel, held, first_row, group)
 
 

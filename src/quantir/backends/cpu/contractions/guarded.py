@@ -35,8 +35,10 @@ from quantir.loops.node import find
 from quantir.loops.ranges import Range, value_range
 from quantir.loops.tensors import Constant, Tensor, tensors_read
 
-STEPS_PER_RUN = 4
-STEPS_PER_MASK = 64
+STEPS_PER_RUN, STEPS_PER_MASK = 4, 64
+
+VECTORS = 2
+"""The width of a tile, and of a strip of weights."""
 
 _SMALL_ZERO_POINTS = Range(0, 24)
 """Those that ReLU, GELU and SiLU give. Eight such codes take a third of the norm that a run may have."""
@@ -47,10 +49,10 @@ _FEWEST_COLUMNS = {False: 48, True: 96}
 
 @dataclass(frozen=True)
 class Guard:
-    """What the test needs to know. `limits` has the largest `|w - c|`, `c`, and the largest safe pair total.
+    """What the test needs to know. `limits` has `c`, the largest safe pair total, and the largest `|w - c|`.
 
-    Unless the activations are centered, `risky` has a mask for each vector of columns, with a bit for each
-    step whose weights could saturate at all.
+    Unless the activations are centered, `risky` has a mask for each strip, with a bit for each step
+    whose weights could saturate at all.
     """
 
     limits: Constant
@@ -102,17 +104,14 @@ def guard_for(strips: Array, columns: int, kernel: MicroKernel) -> Guard:
     weights = strips[0].view(np.uint8) if kernel.lhs.centered else strips[0]
     center = round(float(weights[0].mean())) if kernel.lhs.centered else 0
     lanes = range(columns * kernel.group, 0, -weights.shape[-1])
-    largest = max(
-        _largest_square(strip[:, :used], center) for strip, used in zip(weights, lanes, strict=True)
-    )
+    square = max(_largest_square(strip[:, :used], center) for strip, used in zip(weights, lanes, strict=True))
     magnitude = max(int(weights.max()), -int(weights.min()), 1)
-    limits = Constant(np.array([np.sqrt(largest), center, min(Range.of(I16).high // magnitude, 512)], F32))
+    pair = min(Range.of(I16).high // magnitude, 512)
+    limits = Constant(np.array([center, pair, np.sqrt(square)], F32))
     if kernel.lhs.centered:
         return Guard(limits)
-    vectors = weights.reshape(*weights.shape[:2], -1, kernel.lanes * kernel.group).swapaxes(1, 2)
-    risky = could_saturate(vectors).any(-1).reshape(-1, weights.shape[1])
-    risky = np.pad(risky, [(0, 0), (0, -risky.shape[1] % STEPS_PER_MASK)])
-    return Guard(limits, risky=Constant(np.packbits(risky, bitorder="little").view(I64)))
+    risky = np.pad(could_saturate(weights).any(-1), [(0, 0), (0, -weights.shape[1] % STEPS_PER_MASK)])
+    return Guard(limits, Constant(np.packbits(risky, bitorder="little").view(I64)))
 
 
 def _largest_square(strip: Array, center: int) -> int:

@@ -12,7 +12,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from quantir.backends.cpu.contractions.guarded import guard_for
+from quantir.backends.cpu.contractions.guarded import VECTORS, guard_for
 from quantir.backends.cpu.contractions.microkernels import MicroKernel
 from quantir.backends.cpu.contractions.outliers import split_pairs
 from quantir.backends.cpu.contractions.packed import Panels
@@ -80,7 +80,8 @@ def pack_rhs(
             data = data.astype(I8)
         data, outliers = split_pairs(data, kernel) if kernel.rhs.small_pairs else (data, None)
         limits = guard_for(data, width.estimate(), kernel) if kernel.lhs.guarded else None
-        expr = _narrowly_stored(data, [index(var) for var in (batch, strip, step, lane)], I8).to(side.dtype)
+        at = [index(var) for var in (batch, strip, step, lane)]
+        expr = Constant(data)[at] if limits else _narrowly_stored(data, at, I8).to(side.dtype)
 
     # A panel that overhangs the last strip reads that one again, for sums that nothing uses.
     panel, across = Var(width.ceil_div(columns)), Var(columns * group)
@@ -92,6 +93,8 @@ def pack_rhs(
 
 def _strip_columns(columns: int, kernel: MicroKernel, target: Target) -> int:
     """Two vectors are the usual tile's width, and fill a cache line on AVX2. On AVX-512 one does."""
+    if kernel.lhs.guarded:
+        return kernel.lanes * VECTORS
     return kernel.lanes * (2 if target.vector_bytes < 64 and columns > kernel.lanes else 1)
 
 

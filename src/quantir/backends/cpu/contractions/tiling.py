@@ -9,11 +9,12 @@ import itertools
 import math
 from dataclasses import dataclass
 
+from quantir.backends.cpu.contractions.guarded import VECTORS
 from quantir.backends.cpu.contractions.microkernels import MicroKernel
 from quantir.loops.expr import is_float
 from quantir.runtime.targets import Target
 
-_MOST_ROWS = 8
+MOST_ROWS = 8
 """Each row of a tile has a pointer, and x86 has no registers for more."""
 
 _SUMS_IN_FLIGHT = 10
@@ -103,7 +104,8 @@ def choose_tile(
         loads = tile.rows + 2 * tile.vectors  # The right side tends to come from further away.
         return tiles * (max(tile.rows * tile.vectors, _SUMS_IN_FLIGHT) + loads / 3)
 
-    shapes = itertools.product(range(1, min(rows, _MOST_ROWS) + 1), (1, 2, 3, 4, *(6, 8) * (rows == 1)))
+    widths = (VECTORS,) if kernel.lhs.guarded else (1, 2, 3, 4, *(6, 8) * (rows == 1))
+    shapes = itertools.product(range(1, min(rows, MOST_ROWS) + 1), widths)
     return min(filter(fits, (Tile(mr, nv, nv * kernel.lanes) for mr, nv in shapes)), key=cost)
 
 

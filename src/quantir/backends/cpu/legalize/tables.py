@@ -31,7 +31,12 @@ def tabulate(expr: Expr, sources: Sources | None = None) -> Expr:
     known: Sources = {} if sources is None else sources
 
     def replace(node: Node) -> Expr | None:
-        if not isinstance(node, Op) or node.dtype != I8 or not (found := _sources(node, known)) or node in found:
+        if (
+            not isinstance(node, Op)
+            or node.dtype != I8
+            or not (found := _sources(node, known))
+            or node in found
+        ):
             return None
         (code,), byte = found, Var(256)
         function = rewrite(node, lambda part: value_of(byte).to(I8) if part is code else None)

@@ -1,0 +1,143 @@
+"""Testing a tile's activations, to sort its steps into narrow, plain and wide ones.
+
+The vectors here have a 16-bit lane for each pair of activations in a block of steps.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack
+
+from torch_mlir import ir
+
+from quantir.backends.cpu.codegen.emitter import Emitter
+from quantir.backends.cpu.codegen.frame import Argument
+from quantir.backends.cpu.codegen.guarded.parameters import STEPS_PER_BLOCK, TileSubroutine, masks
+from quantir.backends.cpu.contractions.guarded import STEPS_PER_MASK, STEPS_PER_RUN
+from quantir.backends.cpu.contractions.tiling import MOST_ROWS
+from quantir.loops.expr import F32, I8, I16, I32, DType, least, value_of
+from quantir.loops.index import Index, Symbol, Var, index
+from quantir.loops.tensors import Tensor
+
+_LIMITS = Tensor((), F32)
+_ZERO_POINTS = [Symbol("zero_point") for _ in range(MOST_ROWS)]
+
+_LARGEST_BOUND = 32760
+"""A little under what 16 bits hold, for the rounding of the bound, which is computed in float32."""
+
+_LARGEST_SQUARE = {False: 65534, True: 90**2}
+"""Of a run's norm. The sum of squares saturates at 65535. Centered, a pair must add up to at most 127."""
+
+
+class SortSteps(TileSubroutine):
+    @property
+    def parameters(self) -> list[Argument]:
+        return [*super().parameters, _LIMITS, *_ZERO_POINTS[: self.rows * self.kernel.lhs.centered]]
+
+    def emit(self, emit: Emitter) -> None:
+        build, blocks = emit.build, STEPS_PER_MASK // STEPS_PER_BLOCK
+        with emit.loop(number := Var(self.steps.ceil_div(STEPS_PER_BLOCK))), ExitStack() as failing:
+            block, byte = _Block(self, emit, index(number)), emit.value(index(number) % blocks)
+            places = [build.offset(emit.address(mask), byte) for mask in masks(index(number) // blocks)]
+            build.store(build.constant(0, I8), places[1])
+            for test, place in zip((block.overflowing, block.saturating), places, strict=True):
+                steps = test()
+                build.store(build.bitcast(steps, build.type(I8)), place)
+                failing.enter_context(build.when(build.any(steps)))  # All that follows is only for these.
+            block.widen()
+
+
+class _Block:
+    def __init__(self, tile: SortSteps, emit: Emitter, number: Index) -> None:
+        self._tile, self._emit, self._build, self._number = tile, emit, emit.build, number
+        self._rows, self._centered = range(tile.rows), tile.kernel.lhs.centered
+
+    def overflowing(self) -> ir.Value:
+        """For each step, whether its run might not fit 16 bits in some row."""
+        build = self._build
+        saturating, add = (functools.partial(build.op, name) for name in ("llvm.intr.uadd.sat", "arith.addi"))
+        squares, totals = [], []
+        for row in self._rows:
+            codes = self._codes(row)
+            pairs = saturating(
+                *(build.op("arith.muli", x, x) for x in self._halves(self._magnitudes(row, codes)))
+            )
+            squares.append(self._over_runs(saturating, pairs))
+            if self._centered:
+                total = self._over_runs(add, add(*self._halves(codes, signed=True)))
+                totals.append(build.op("math.absi", total))
+        square = self._largest(squares)
+        bound = build.elementwise("arith.mulf", build.op("math.sqrt", self._as_float(square)), self._limit(2))
+        if self._centered:
+            offset = build.elementwise("arith.mulf", self._as_float(self._largest(totals)), self._limit(0))
+            bound = build.op("arith.addf", bound, offset)
+        overflows = build.compare("ogt", bound, build.constant(_LARGEST_BOUND, F32))
+        return build.op(
+            "arith.ori", overflows, build.compare("sgt", square, _LARGEST_SQUARE[self._centered], I32)
+        )
+
+    def saturating(self) -> ir.Value:
+        """For each step, whether a pair might saturate in some row, or a centered code has wrapped."""
+        build = self._build
+        halves = [self._halves(self._magnitudes(row, self._codes(row))) for row in self._rows]
+        total = self._largest(build.op("arith.addi", *pair) for pair in halves)
+        saturates = build.compare("ogt", self._as_float(total), self._limit(1))
+        if not self._centered:
+            return saturates
+        wraps = build.compare("sgt", self._largest(half for pair in halves for half in pair), 127, I32)
+        return build.op("arith.ori", saturates, wraps)
+
+    def widen(self) -> None:
+        build = self._build
+        for row in self._rows:
+            unsigned = build.elementwise("arith.addi", self._codes(row), self._zero_point(row, I8))
+            for half, codes in enumerate(self._halves(unsigned)):
+                place = self._emit.address(self._tile.widened(row, self._number * STEPS_PER_BLOCK, half))
+                build.store(build.elementwise("arith.subi", codes, self._zero_point(row, I16)), place)
+
+    def _codes(self, row: int) -> ir.Value:
+        """Of two runs. An odd last one is read twice."""
+        build, tile, first = self._build, self._tile, self._number * 2
+        runs = (first, least(first + 1, tile.steps // STEPS_PER_RUN - 1))
+        starts = [tile.start_of(self._emit, row, run) for run in runs]
+        if runs[1] is first + 1 and not tile.windows:
+            return build.load(starts[0], build.type(I8, STEPS_PER_BLOCK * tile.kernel.group))
+        return build.join(
+            [build.load(start, build.type(I8, STEPS_PER_RUN * tile.kernel.group)) for start in starts]
+        )
+
+    def _zero_point(self, row: int, dtype: DType) -> ir.Value:
+        return self._emit.value(value_of(_ZERO_POINTS[row] if self._centered else 0).to(dtype))
+
+    def _magnitudes(self, row: int, codes: ir.Value) -> ir.Value:
+        """Adding the zero point gives back the unsigned code, and so undoes any wrap."""
+        build, zero_point = self._build, self._zero_point(row, I8)
+        unsigned = build.elementwise("arith.addi", codes, zero_point)
+        ends = (build.elementwise(name, unsigned, zero_point) for name in ("arith.maxui", "arith.minui"))
+        return build.op("arith.subi", *ends)
+
+    def _halves(self, codes: ir.Value, signed: bool = False) -> list[ir.Value]:
+        return [self._build.byte_of_pairs(codes, half, signed) for half in (0, 1)]
+
+    def _over_runs(self, add: Callable[[ir.Value, ir.Value], ir.Value], pairs: ir.Value) -> ir.Value:
+        """Each lane gets the total of the four that share its 16-bit accumulator."""
+        for apart in (2, 4):
+            pairs = add(
+                pairs, self._build.shuffle(pairs, (pair ^ apart for pair in range(2 * STEPS_PER_BLOCK)))
+            )
+        return pairs
+
+    def _largest(self, rows: Iterable[ir.Value]) -> ir.Value:
+        """For each step, the largest of its two lanes in any of `rows`, as an i32."""
+        build = self._build
+        largest = functools.reduce(functools.partial(build.op, "arith.maxui"), rows)
+        lanes = build.bitcast(largest, build.type(I32, STEPS_PER_BLOCK))
+        low = build.elementwise("arith.andi", lanes, build.constant(0xFFFF, I32))
+        return build.op("arith.maxsi", low, build.elementwise("arith.shrui", lanes, build.constant(16, I32)))
+
+    def _as_float(self, value: ir.Value) -> ir.Value:
+        return self._build.op("arith.sitofp", value, result=self._build.type(F32, STEPS_PER_BLOCK))
+
+    def _limit(self, number: int) -> ir.Value:
+        return self._emit.value(_LIMITS[(number,)])

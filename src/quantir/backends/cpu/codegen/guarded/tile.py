@@ -1,0 +1,80 @@
+"""A kernel's side of the subroutines: their scratch memory, and the calls for each tile."""
+
+from __future__ import annotations
+
+from quantir.backends.cpu.codegen.emitter import Emitter
+from quantir.backends.cpu.codegen.guarded.parameters import mask_words
+from quantir.backends.cpu.codegen.guarded.sorting import SortSteps
+from quantir.backends.cpu.codegen.guarded.summing import SumPanels
+from quantir.backends.cpu.codegen.tile import AHEAD
+from quantir.backends.cpu.contractions.guarded import STEPS_PER_MASK, STEPS_PER_RUN, Guard
+from quantir.backends.cpu.contractions.packed import PackedContraction
+from quantir.backends.cpu.contractions.tiling import stays_close
+from quantir.loops.expr import I16, I64, Expr, least, value_of
+from quantir.loops.index import ZERO, Index, Var, extent, index, substitute, unflatten
+from quantir.loops.tensors import Load, Tensor
+
+
+class GuardedTiles:
+    """Those of one task. Making this emits the table of where a window's runs lie."""
+
+    def __init__(self, emit: Emitter, packed: PackedContraction, guard: Guard) -> None:
+        self._emit, self._packed, self._guard, self._steps = emit, packed, guard, extent(packed.k)
+        words, runs = mask_words(self._steps), self._steps // STEPS_PER_RUN
+        self._sizes = words * 2, words * (STEPS_PER_MASK * packed.kernel.group * packed.tile.rows)
+        self._scratch = [
+            emit.provide(Tensor((size * packed.blocking.tiles,), dtype))
+            for size, dtype in zip(self._sizes, (I64, I16), strict=True)
+        ]
+        self._origin = substitute(packed.lhs, dict.fromkeys(packed.k, 0))
+        self._offsets = [emit.provide(Tensor((runs,), I64))] if len(packed.k) > 1 else []
+        for table in self._offsets:
+            with emit.loop(run := Var(runs)):
+                at = unflatten(index(run) * STEPS_PER_RUN, packed.k)
+                emit.store(
+                    table[(run,)], value_of(substitute(packed.lhs.indices[0] - self._origin.indices[0], at))
+                )
+
+    def compute(
+        self, first_row: Index, number: Index, rows: int, is_new: Expr, first_panel: Index, result: Load
+    ) -> None:
+        """The `number`th tile of the task, for a group of panels. Its steps are sorted if it `is_new`."""
+        emit, packed, rhs = self._emit, self._packed, self._packed.rhs
+        each_row = [{packed.row: least(first_row + row, packed.row.size - 1)} for row in range(rows)]
+        shared = [
+            *(emit.address(substitute(self._origin, at)) for at in each_row),
+            *(
+                emit.address(each[(size * number,)])
+                for each, size in zip(self._scratch, self._sizes, strict=True)
+            ),
+            *(emit.address(table[(0,)]) for table in self._offsets),
+        ]
+        shape = packed.kernel, rows, self._steps, bool(self._offsets)
+        with emit.when(is_new):
+            zero_points = [substitute(packed.zero_point, at).to(I64) for at in each_row if packed.zero_point]
+            limits = emit.address(self._guard.limits[(0,)])
+            emit.frame.call(SortSteps(*shape), *shared, limits, *map(emit.value, zero_points))
+
+        assert isinstance(rhs.expr, Load)
+        share, ahead = self._prefetch(rows, number)
+        places = [substitute(rhs.expr, {rhs.panel: first_panel, rhs.step: 0, rhs.lane: 0}), result]
+        counts = [least(rhs.panel.size - first_panel, packed.blocking.group), ahead]
+        risky = [table[(first_panel * mask_words(self._steps),)] for table in [self._guard.risky] if table]
+        own = [*map(emit.address, places), *map(emit.value, counts), *map(emit.address, risky)]
+        emit.frame.call(SumPanels(*shape, packed.width, share), *shared, *own)
+
+    def _prefetch(self, rows: int, number: Index) -> tuple[int, Index]:
+        """Each tile fetches its share of the next group, in a power of two so that few subroutines differ.
+
+        A lone tile fetches ahead of itself.
+        """
+        packed, step_bytes = self._packed, self._packed.rhs.strip_lanes
+        if rows == 1 or packed.blocking.tiles == 1:
+            return step_bytes, index(AHEAD)
+        if stays_close(
+            packed.rhs.panel.size.estimate() * self._steps.estimate() * step_bytes, self._emit.target
+        ):
+            return 0, ZERO
+        share = max(step_bytes >> packed.blocking.tiles.bit_length() - 1, 16)
+        start = self._steps * step_bytes * number // packed.blocking.tiles
+        return share, self._steps * (step_bytes * packed.blocking.group) + start
