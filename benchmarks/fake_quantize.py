@@ -19,7 +19,7 @@ from benchmarks import timing
 
 SHAPE = (1024, 4096)
 SCALE, ZERO_POINT, LOW, HIGH = 0.03125, 3, -128, 127
-TARGET = 15
+TARGET, COPIES = 15, 1.1
 
 _ATEN = torch.ops.aten
 _SCALES = SCALE * torch.linspace(1, 2, SHAPE[0])
@@ -75,6 +75,9 @@ def main() -> int:
         rows.append((name, *(f"{1e3 * each:.2f}" for each in seconds.values()), f"{ratio:.1f}x"))
         checks.append((same_bits(function(x), compiled(x)), f"{name} equals eager bit for bit"))
         checks.append((ratio >= TARGET, f"{name} is {ratio:.1f}x eager (at least {TARGET})"))
+        if "mask" not in name:
+            copies = seconds["quantir"] / seconds["copy"]
+            checks.append((copies <= COPIES, f"{name} takes {copies:.2f} times a copy (at most {COPIES})"))
     headings = ("", "eager, ms", "Quantir, ms", "a copy, ms", "vs eager")
     timing.print_table(f"{timing.processor()}, {threads} threads", headings, rows)
     return 0 if timing.print_checks(checks) else 1

@@ -1,4 +1,4 @@
-"""Races Quantir against the other ways of running an int8 model on a CPU.
+"""Races Quantir against the other ways of running a model on a CPU.
 
 `models` and `inputs` say what is raced, `prepare` quantizes it once for each tool, `runners` says how each
 tool compiles and runs it, `worker` holds one runner in one process, and `results` judges and draws.

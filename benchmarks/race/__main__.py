@@ -1,4 +1,4 @@
-"""Race Quantir against eager PyTorch, Inductor, OpenVINO and ONNX Runtime on int8 models.
+"""Race Quantir against eager PyTorch, Inductor, OpenVINO and ONNX Runtime on int8 and float32 models.
 
 The first run downloads, quantizes and compiles; later ones reuse those files. The exit status is 1 if a
 runner fails or Quantir misses a target.
@@ -70,7 +70,7 @@ def run_heat(case: Case, threads: int, built: Built, options: argparse.Namespace
                 return Result(name, error=str(error))
 
         with ThreadPoolExecutor(max(1, (os.cpu_count() or 1) // threads)) as pool:
-            heat = Heat(case.model.name, case.batch, threads, list(pool.map(start, options.runners)))
+            heat = Heat(case.model.name, case.batch, threads, list(pool.map(start, built)))
         for _ in range(options.rounds):
             for name, result in heat.finishers.items():
                 try:
@@ -87,7 +87,9 @@ def main() -> int:
     all_met = True
     for batch, model in itertools.product(options.batches, options.models):
         case = Case(MODELS[model], batch, options.cache)
-        built = build(case, options.runners, options.threads)
+        built = build(
+            case, [name for name in options.runners if RUNNERS[name].takes(case.model)], options.threads
+        )
         if options.prepare:
             errors = {name: str(each) for name, each in built.items() if isinstance(each, WorkerError)}
             print(f"{case.folder}: {errors or 'ready'}", flush=True)

@@ -17,6 +17,7 @@ from typing import Any
 
 from benchmarks.race import prepare
 from benchmarks.race.inputs import Arrays
+from benchmarks.race.models import Model
 from benchmarks.race.prepare import Case
 from benchmarks.timing import Cost, charged_to
 
@@ -44,6 +45,10 @@ class Runner(ABC):
     source: Callable[[Case], Path]
     simulated: Callable[[Case], Path] | None = None
     saturates: bool = False
+
+    def takes(self, model: Model) -> bool:
+        """A float model races only from its ONNX file, and in eager mode."""
+        return model.quantized or self.source in (prepare.onnx_file, prepare.float_outputs)
 
     def artifact(self, case: Case, threads: int) -> Path:
         """The file that `load` reads. What can be done ahead of time is done here, unless it has been."""
@@ -212,9 +217,12 @@ RUNNERS: dict[str, Runner] = {
         Eager("eager", "Eager float32", prepare.float_outputs),
         Inductor("inductor", "Inductor", prepare.pt2e, prepare.pt2e_outputs, saturates=True),
         OpenVino("openvino", "OpenVINO", prepare.int8_openvino, saturates=True),
-        OnnxRuntime("ort", "ONNX Runtime", prepare.int8_onnx, prepare.onnx_outputs, saturates=True),
+        OpenVino(
+            "openvino-onnx", "OpenVINO, from ONNX", prepare.onnx_file, prepare.onnx_outputs, saturates=True
+        ),
+        OnnxRuntime("ort", "ONNX Runtime", prepare.onnx_file, prepare.onnx_outputs, saturates=True),
         OnnxRuntime("ort-exact", "ONNX Runtime, exact", prepare.int8_onnx, prepare.onnx_outputs),
         Quantir("quantir", "Quantir, from PT2E", prepare.pt2e, prepare.pt2e_outputs),
-        Quantir("quantir-onnx", "Quantir, from ONNX", prepare.int8_onnx, prepare.onnx_outputs),
+        Quantir("quantir-onnx", "Quantir, from ONNX", prepare.onnx_file, prepare.onnx_outputs),
     )
 }

@@ -49,10 +49,14 @@ class Nest:
 
 @dataclass(frozen=True, kw_only=True)
 class VectorNest(Nest):
-    """A nest with a further loop inside `loops`, which is vectorized: `axis`, from 0 up to `count`."""
+    """A nest with a further loop inside `loops`, which is vectorized: `axis`, from 0 up to `count`.
+
+    One that `streams` stores past the caches.
+    """
 
     axis: Var
     count: Index
+    streams: bool = False
 
     def over(self, loops: Sequence[Var], values: Mapping[Var, Indexable]) -> Self:
         return replace(super().over(loops, values), count=substitute(self.count, values))

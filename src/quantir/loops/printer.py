@@ -175,7 +175,9 @@ class _Printer:
         loops = [self._for(nest.loops)]
         if isinstance(nest, VectorNest):
             self._names[nest.axis] = self._fresh("i")
-            loops.append(f"vector {self._names[nest.axis]} < {self._value(nest.count)}")
+            loops.append(
+                f"{'streaming ' * nest.streams}vector {self._names[nest.axis]} < {self._value(nest.count)}"
+            )
         with self._block(", ".join(filter(None, [*loops, self._for(nest.unrolled, "unrolled")]))):
             self.line(f"{self._spell(nest.place)} = {self._value(nest.expr)}")
 

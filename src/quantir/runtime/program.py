@@ -35,6 +35,7 @@ class Kernel:
     multiply_adds: int = 0
     bytes_moved: int = 0
     entry_point: str = MAIN
+    tasks: int = 0
 
 
 @dataclass(frozen=True)

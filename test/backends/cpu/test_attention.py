@@ -93,9 +93,7 @@ def test_the_least_float_hides_a_key_unless_it_is_on_all():
 
 def test_a_mask_that_is_a_formula_is_never_stored():
     def banded(q, k, v, positions, padding):
-        return in_pieces(
-            q, k, v, ((positions[:, None] - positions).abs() < 30) & padding[:, None, None]
-        )
+        return in_pieces(q, k, v, ((positions[:, None] - positions).abs() < 30) & padding[:, None, None])
 
     inputs = (*operands(333, 333), torch.arange(333), randn(2, 333) > -1)
     check_static(banded, *inputs)

@@ -174,6 +174,21 @@ class Builder:
     def store(self, value: ir.Value, pointer: ir.Value) -> None:
         llvm.StoreOp(value, pointer, alignment=1)
 
+    def stream(self, value: ir.Value, pointer: ir.Value, alignment: int) -> None:
+        """Store past the caches, if `pointer` is aligned for that. Other threads see it only after a `fence`."""
+        address = self.op("llvm.ptrtoint", pointer, result=self.type(I64))
+        is_aligned = self.compare("eq", self.op("arith.andi", address, self.constant(alignment - 1)), 0)
+        branch = scf.IfOp(is_aligned, has_else=True)
+        with ir.InsertionPoint(branch.then_block):
+            llvm.StoreOp(value, pointer, alignment=alignment, nontemporal=True)
+            scf.YieldOp([])
+        with ir.InsertionPoint(branch.else_block):
+            llvm.StoreOp(value, pointer, alignment=1, volatile_=True)  # Or LLVM would merge the two.
+            scf.YieldOp([])
+
+    def fence(self) -> None:
+        llvm.FenceOp(llvm.AtomicOrdering.seq_cst)
+
     def prefetch(self, pointer: ir.Value, level: int, *, write: bool = False) -> None:
         """Start to fetch a line into the cache of `level`. The address need not be valid."""
         llvm.Prefetch(pointer, rw=int(write), hint=4 - level, cache=1)

@@ -52,7 +52,11 @@ class ProgramBuilder:
         graph = schedule(graph, self._options, contractions.append)
         memory = plan_memory(graph, self._options.isolate_buffers)
         self._emitter.emit(entry_symbol(signature), graph, memory)
-        kernels = [_describe(each) for each in graph.walk() if isinstance(each, Kernel)]
+        kernels = [
+            replace(_describe(each), tasks=each.tasks.static or 0)
+            for each in graph.walk()
+            if isinstance(each, Kernel)
+        ]
         self._signatures.append(signature)
         self._contractions += [replace(each, entry_point=signature.name) for each in contractions]
         self._kernels += [replace(each, entry_point=signature.name) for each in kernels]

@@ -19,13 +19,13 @@ from quantir.runtime.signature import Signature
 
 
 def peak_program(integer: bool, target: str | None = None, threads: int = 2) -> Program:
-    """One long matmul on the fastest exact kernel, with operands that stay in cache."""
+    """One long matmul on the fastest exact kernel, with operands that suit it and stay in cache."""
     dtype, storage = (I32, np.int8) if integer else (F32, np.float32)
     row, column, k = Var(120 * threads), Var(192), Var(1024 if integer else 384)
     random = np.random.default_rng(0)
     lhs, rhs = (
-        Constant(random.integers(-64, 64, (var.size.estimate(), k.size.estimate())).astype(storage))[var, k]
-        for var in (row, column)
+        Constant(random.integers(low, high, (var.size.estimate(), k.size.estimate())).astype(storage))[var, k]
+        for var, low, high in ((row, 0, 16), (column, -64, 64))
     )
     left = lhs.cast("extui", I32) if integer else lhs
     total = Reduce("arith.addi" if integer else "arith.addf", (k,), left * rhs.to(dtype), const(0, dtype))

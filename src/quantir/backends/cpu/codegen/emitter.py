@@ -450,9 +450,11 @@ class Emitter:
         at = Lanes(pointer, _as_stored(first).dtype, tuple(range(count * vector.width)), mask)
         store_lanes(self.build, at, self.build.interleave(values))
 
-    def store(self, place: Load, expr: Expr) -> None:
+    def store(self, place: Load, expr: Expr, streams: bool = False) -> None:
         at, stored = self._locate(place), _as_stored(expr)
-        if isinstance(at, Lanes):
+        if isinstance(at, Lanes) and streams and at.mask is None:
+            self.build.stream(self.vector(stored), at.pointer, self.target.vector_bytes)
+        elif isinstance(at, Lanes):
             store_lanes(self.build, at, self.vector(stored))
         else:
             self.build.store(self.build.lane(self.value(stored), 0), at)

@@ -27,6 +27,8 @@ def emit_loop_kernel(emit: Emitter, kernel: LoopKernel, task: Var) -> None:
     first = index(task) * kernel.rows_per_task
     with emit.loop(kernel.row, start=first, stop=least(first + kernel.rows_per_task, kernel.row.size)):
         _emit_instructions(emit, kernel.body)
+    if any(isinstance(nest, VectorNest) and nest.streams for nest in kernel.body):
+        emit.build.fence()
 
 
 def _emit_instructions(emit: Emitter, body: Iterable[Instruction]) -> None:
@@ -59,6 +61,9 @@ def emit_nest(emit: Emitter, nest: Nest) -> None:
     def store(nest: Nest, at: dict[Var, Index]) -> None:
         place, expr = substitute(nest.place, at), substitute(nest.expr, at)
         stores = [(substitute(place, each), substitute(expr, each)) for each in each_value(nest.unrolled)]
+        if isinstance(nest, VectorNest) and nest.streams:
+            emit.store(place, expr, streams=True)
+            return
         if nest.unrolled:
             emit.fold_side_by_side([value for _, value in stores])
         emit.store_all(stores)

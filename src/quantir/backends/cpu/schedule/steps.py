@@ -11,6 +11,7 @@ from quantir.backends.cpu.contractions.planning import Report, plan_contractions
 from quantir.backends.cpu.options import CpuOptions
 from quantir.backends.cpu.schedule.grouping import form_kernels
 from quantir.backends.cpu.schedule.merging import merge_contractions
+from quantir.backends.cpu.schedule.streaming import stream_results
 from quantir.ir.context import entered
 from quantir.loops.graph import Graph
 from quantir.loops.printer import print_graph
@@ -49,6 +50,7 @@ def run_steps(
         ("hoist-invariants", _in_each_region(hoist_invariants), STAGES),
         ("assign-layouts", assign_layouts, NESTS),
         ("form-kernels", _in_each_region(form_kernels, machine, threads), KERNELS),
+        ("stream-results", stream_results, KERNELS),
     ]
     for name, step, form in steps:
         graph = step(graph)

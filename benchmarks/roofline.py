@@ -1,0 +1,82 @@
+"""How near the race's models come to this machine's measured peaks, and which kernels are furthest from them.
+
+A kernel's roof is the longer of two times: that of its multiplications at the peak rate, and that of its
+bytes at the speed of a copy in memory. The last columns are about threads. They are modelled past the cores
+at hand.
+"""
+
+from __future__ import annotations
+
+import argparse
+import math
+from collections import defaultdict
+
+import quantir
+from benchmarks import timing
+from benchmarks.race import prepare
+from benchmarks.race.models import MODELS
+from quantir.api.profile import KernelTime, Profile
+
+_FURTHEST = 5
+_MODELLED_THREADS = (4, 8, 16)
+
+_LAUNCH_SECONDS = 1e-6
+"""Assumed for each kernel that threads share: a few cache lines go to each worker and back."""
+
+
+def profile_of(case: prepare.Case, compiled_for: int, threads: int) -> Profile:
+    compiled = quantir.compile(prepare.onnx_file(case), threads=compiled_for, cache=False)
+    compiled.threads = threads
+    return compiled.profile(*case.batches("evaluation")[0].values())
+
+
+def share_of_roof(kernel: KernelTime) -> float:
+    return min(max(kernel.share_of_peak or 0, kernel.share_of_bandwidth or 0), 1)
+
+
+def furthest(profile: Profile) -> list[tuple[str, ...]]:
+    """Kernels that do the same work count as one. They are ranked by their time above the roof."""
+    groups: dict[tuple[str, int, int], list[KernelTime]] = defaultdict(list) for each in profile.kernels:
+    groups[each.kernel.description, each.kernel.multiply_adds, each.kernel.bytes_moved].append(each) lost =
+    {key: sum(each.seconds * (1 - share_of_roof(each)) for each in group) for key, group in groups.items()}
+    rows: list[tuple[str, ...]] = [] for key in sorted(lost, key=lost.__getitem__, reverse=True)[:_FURTHEST]:
+    first, seconds = groups[key][0].kernel, sum(each.seconds for each in groups[key]) shares = (seconds /
+    profile.seconds, 1 - lost[key] / seconds, lost[key] / profile.seconds) rows.append((first.node,
+    first.description, str(len(groups[key])), *(f"{x:.0%}" for x in shares))) return rows
+
+
+def modelled_speedup(case: prepare.Case, threads: int) -> float:
+    """From the tasks that are cut for `threads`, timed on one. It leaves out the limits of memory."""
+    kernels = profile_of(case, threads, 1).kernels
+    counts = [max(each.kernel.tasks, 1) for each in kernels]
+    shared = sum(
+        each.seconds * math.ceil(tasks / threads) / tasks + _LAUNCH_SECONDS * (tasks > 1)
+        for each, tasks in zip(kernels, counts, strict=True)
+    )
+    return sum(each.seconds for each in kernels) / shared
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.roofline", description=__doc__)
+    parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
+    parser.add_argument("--batch", type=int, choices=(1, 2, 4, 8, 16), default=1)
+    parser.add_argument("--threads", type=int, default=2)
+    parser.add_argument("--scaling", action="store_true", help=f"also model {_MODELLED_THREADS} threads")
+    options = parser.parse_args()
+    modelled, rows = _MODELLED_THREADS * options.scaling, []
+    for model in (MODELS[name] for name in options.models):
+        case = prepare.Case(model, options.batch)
+        profile = profile_of(case, options.threads, options.threads)
+        headings = ("Node", "Kernel", "Count", "Of the call", "Of its roof", "Call above the roof")
+        timing.print_table(model.title, headings, furthest(profile))
+        peak = sum(each.seconds * (each.share_of_peak or 0) for each in profile.kernels)
+        bandwidth = sum(each.seconds * (each.share_of_bandwidth or 0) for each in profile.kernels)
+        shares = (f"{seconds / profile.seconds:.0%}" for seconds in (peak, bandwidth))
+        speedups = (f"{modelled_speedup(case, threads):.1f}x" for threads in modelled)
+        rows.append((model.title, f"{1e3 * profile.seconds:.1f}", *shares, *speedups))
+    headings = ("", "ms", "Of peak", "Of bandwidth", *(f"{threads} threads" for threads in modelled))
+    timing.print_table(f"{timing.processor()}, {options.threads} threads", headings, rows)
+
+
+if __name__ == "__main__":
+    main()
