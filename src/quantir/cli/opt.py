@@ -83,7 +83,7 @@ def _parser() -> argparse.ArgumentParser:
     backend.add_argument(
         "--to-loops",
         metavar="STEP",
-        help="or schedule it for the CPU up to STEP (read to form-kernels), and print the loop IR",
+        help="or schedule it for the CPU up to STEP (read to stream-results), and print the loop IR",
     )
     parser.add_argument("--target", type=str, help="the CPU level or GPU architecture for those two")
     for name, text in _SWITCHES.items():
