@@ -19,7 +19,7 @@ are made unsigned. Those lie round some `c`, and the bound becomes `|a| * |w - c
 
 from __future__ import annotations
 
-from collections.abc import Set
+from collections.abc import Sequence, Set
 from dataclasses import dataclass
 
 import numpy as np
@@ -43,13 +43,15 @@ VECTORS = 2
 _SMALL_ZERO_POINTS = Range(0, 24)
 """Those that ReLU, GELU and SiLU give. Eight such codes take a third of the norm that a run may have."""
 
+_FEWEST_FOR_DOUBLES = 64
+
 _FEWEST_COLUMNS = {False: 48, True: 96}
 """Testing the activations costs about as much as 7 columns, or 14 if they are centered."""
 
 
 @dataclass(frozen=True)
 class Guard:
-    """What the test needs to know. `limits` has `c`, the largest safe pair total, and the largest `|w - c|`.
+    """What the test needs to know. `limits` has `c`, the largest safe pair total, and each largest `|w - c|`.
 
     Unless the activations are centered, `risky` has a mask for each strip, with a bit for each step
     whose weights could saturate at all.
@@ -99,23 +101,37 @@ def after_sums(graph: Graph) -> set[Tensor]:
     return summed
 
 
+def run_lengths(steps: int) -> tuple[int, ...]:
+    """The longest first. A loop for double runs pays only in a long sum."""
+    double = 2 * STEPS_PER_RUN
+    return (
+        (double, STEPS_PER_RUN) if steps % double == 0 and steps >= _FEWEST_FOR_DOUBLES else (STEPS_PER_RUN,)
+    )
+
+
 def guard_for(strips: Array, columns: int, kernel: MicroKernel) -> Guard:
     """`strips` are the packed weights, as `[batch, strip, step, lane]`. Past `columns` they are padding."""
     weights = strips[0].view(np.uint8) if kernel.lhs.centered else strips[0]
     center = round(float(weights[0].mean())) if kernel.lhs.centered else 0
     lanes = range(columns * kernel.group, 0, -weights.shape[-1])
-    square = max(_largest_square(strip[:, :used], center) for strip, used in zip(weights, lanes, strict=True))
+    lengths = run_lengths(weights.shape[1])
+    squares = [
+        _largest_squares(strip[:, :used], center, lengths) for strip, used in zip(weights, lanes, strict=True)
+    ]
     magnitude = max(int(weights.max()), -int(weights.min()), 1)
     pair = min(Range.of(I16).high // magnitude, 512)
-    limits = Constant(np.array([center, pair, np.sqrt(square)], F32))
+    limits = Constant(np.array([center, pair, *np.sqrt(np.max(squares, 0))], F32))
     if kernel.lhs.centered:
         return Guard(limits)
     risky = np.pad(could_saturate(weights).any(-1), [(0, 0), (0, -weights.shape[1] % STEPS_PER_MASK)])
     return Guard(limits, Constant(np.packbits(risky, bitorder="little").view(I64)))
 
 
-def _largest_square(strip: Array, center: int) -> int:
-    """The largest `|w - center|**2` of a lane in a run."""
+def _largest_squares(strip: Array, center: int, lengths: Sequence[int]) -> list[int]:
+    """For each length of run, the largest `|w - center|**2` of a lane."""
     squares = np.square(strip.astype(I32) - center)
-    runs = squares.reshape(-1, STEPS_PER_RUN, strip.shape[-1]).sum(1, dtype=I32)
-    return int((runs[:, ::2] + runs[:, 1::2]).max())
+    squares = squares.reshape(-1, STEPS_PER_RUN, strip.shape[-1]).sum(1, dtype=I32)
+    lanes = squares[:, ::2] + squares[:, 1::2]
+    return [
+        int(lanes.reshape(-1, length // STEPS_PER_RUN, lanes.shape[-1]).sum(1).max()) for length in lengths
+    ]

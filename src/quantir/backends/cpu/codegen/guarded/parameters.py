@@ -8,7 +8,7 @@ from torch_mlir import ir
 
 from quantir.backends.cpu.codegen.emitter import Emitter
 from quantir.backends.cpu.codegen.frame import Argument
-from quantir.backends.cpu.contractions.guarded import STEPS_PER_MASK, STEPS_PER_RUN
+from quantir.backends.cpu.contractions.guarded import STEPS_PER_MASK, STEPS_PER_RUN, run_lengths
 from quantir.backends.cpu.contractions.microkernels import MicroKernel
 from quantir.backends.cpu.contractions.tiling import MOST_ROWS
 from quantir.loops.expr import I8, I16, I64, index_of
@@ -29,11 +29,6 @@ def mask_words(steps: Indexable) -> Index:
     return index(steps).ceil_div(STEPS_PER_MASK)
 
 
-def masks(word: Indexable) -> tuple[Load, Load]:
-    """With a bit for each step: whether its run might overflow, and whether the step might saturate."""
-    return MASKS[(index(word) * 2,)], MASKS[(index(word) * 2 + 1,)]
-
-
 @dataclass(frozen=True)
 class TileSubroutine:
     """Unless the rows are `windows`, each lies in one piece."""
@@ -46,6 +41,18 @@ class TileSubroutine:
     @property
     def parameters(self) -> list[Argument]:
         return [*ROWS[: self.rows], MASKS, WIDENED, *[OFFSETS] * self.windows]
+
+    @property
+    def run_lengths(self) -> tuple[int, ...]:
+        return run_lengths(self.steps.estimate())
+
+    def masks(self, word: Indexable) -> list[Load]:
+        """With a bit for each step: whether its run might overflow, for each length, and if it might saturate.
+
+        A step is in one only if it is in those before.
+        """
+        count = len(self.run_lengths) + 1
+        return [MASKS[(index(word) * count + test,)] for test in range(count)]
 
     def start_of(self, emit: Emitter, row: int, run: Index, step: Indexable = 0) -> ir.Value:
         """The address of a step of a run."""

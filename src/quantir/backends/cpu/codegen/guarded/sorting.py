@@ -13,7 +13,7 @@ from torch_mlir import ir
 
 from quantir.backends.cpu.codegen.emitter import Emitter
 from quantir.backends.cpu.codegen.frame import Argument
-from quantir.backends.cpu.codegen.guarded.parameters import STEPS_PER_BLOCK, TileSubroutine, masks
+from quantir.backends.cpu.codegen.guarded.parameters import STEPS_PER_BLOCK, TileSubroutine
 from quantir.backends.cpu.contractions.guarded import STEPS_PER_MASK, STEPS_PER_RUN
 from quantir.backends.cpu.contractions.tiling import MOST_ROWS
 from quantir.loops.expr import F32, I8, I16, I32, DType, least, value_of
@@ -39,9 +39,14 @@ class SortSteps(TileSubroutine):
         build, blocks = emit.build, STEPS_PER_MASK // STEPS_PER_BLOCK
         with emit.loop(number := Var(self.steps.ceil_div(STEPS_PER_BLOCK))), ExitStack() as failing:
             block, byte = _Block(self, emit, index(number)), emit.value(index(number) % blocks)
-            places = [build.offset(emit.address(mask), byte) for mask in masks(index(number) // blocks)]
-            build.store(build.constant(0, I8), places[1])
-            for test, place in zip((block.overflowing, block.saturating), places, strict=True):
+            places = [build.offset(emit.address(mask), byte) for mask in self.masks(index(number) // blocks)]
+            for place in places[1:]:
+                build.store(build.constant(0, I8), place)
+            tests = [
+                *(functools.partial(block.overflowing, length) for length in self.run_lengths),
+                block.saturating,
+            ]
+            for test, place in zip(tests, places, strict=True):
                 steps = test()
                 build.store(build.bitcast(steps, build.type(I8)), place)
                 failing.enter_context(build.when(build.any(steps)))  # All that follows is only for these.
@@ -53,7 +58,7 @@ class _Block:
         self._tile, self._emit, self._build, self._number = tile, emit, emit.build, number
         self._rows, self._centered = range(tile.rows), tile.kernel.lhs.centered
 
-    def overflowing(self) -> ir.Value:
+    def overflowing(self, length: int) -> ir.Value:
         """For each step, whether its run might not fit 16 bits in some row."""
         build = self._build
         saturating, add = (functools.partial(build.op, name) for name in ("llvm.intr.uadd.sat", "arith.addi"))
@@ -63,12 +68,13 @@ class _Block:
             pairs = saturating(
                 *(build.op("arith.muli", x, x) for x in self._halves(self._magnitudes(row, codes)))
             )
-            squares.append(self._over_runs(saturating, pairs))
+            squares.append(self._over_runs(saturating, pairs, length))
             if self._centered:
-                total = self._over_runs(add, add(*self._halves(codes, signed=True)))
+                total = self._over_runs(add, add(*self._halves(codes, signed=True)), length)
                 totals.append(build.op("math.absi", total))
         square = self._largest(squares)
-        bound = build.elementwise("arith.mulf", build.op("math.sqrt", self._as_float(square)), self._limit(2))
+        weights = self._limit(2 + self._tile.run_lengths.index(length))
+        bound = build.elementwise("arith.mulf", build.op("math.sqrt", self._as_float(square)), weights)
         if self._centered:
             offset = build.elementwise("arith.mulf", self._as_float(self._largest(totals)), self._limit(0))
             bound = build.op("arith.addf", bound, offset)
@@ -120,9 +126,11 @@ class _Block:
     def _halves(self, codes: ir.Value, signed: bool = False) -> list[ir.Value]:
         return [self._build.byte_of_pairs(codes, half, signed) for half in (0, 1)]
 
-    def _over_runs(self, add: Callable[[ir.Value, ir.Value], ir.Value], pairs: ir.Value) -> ir.Value:
-        """Each lane gets the total of the four that share its 16-bit accumulator."""
-        for apart in (2, 4):
+    def _over_runs(
+        self, add: Callable[[ir.Value, ir.Value], ir.Value], pairs: ir.Value, length: int
+    ) -> ir.Value:
+        """Each lane gets the total of those that share its 16-bit accumulator."""
+        for apart in (2 << bit for bit in range(length.bit_length() - 1)):
             pairs = add(
                 pairs, self._build.shuffle(pairs, (pair ^ apart for pair in range(2 * STEPS_PER_BLOCK)))
             )

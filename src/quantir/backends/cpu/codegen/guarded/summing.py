@@ -10,7 +10,7 @@ from torch_mlir import ir
 
 from quantir.backends.cpu.codegen.emitter import Emitter
 from quantir.backends.cpu.codegen.frame import Argument
-from quantir.backends.cpu.codegen.guarded.parameters import TileSubroutine, mask_words, masks
+from quantir.backends.cpu.codegen.guarded.parameters import TileSubroutine, mask_words
 from quantir.backends.cpu.codegen.tile import CACHE_LINE
 from quantir.backends.cpu.contractions.guarded import STEPS_PER_MASK, STEPS_PER_RUN, VECTORS
 from quantir.backends.cpu.contractions.microkernels import BytePairs
@@ -20,8 +20,6 @@ from quantir.loops.tensors import Tensor
 
 _WEIGHTS, _RISKY, _SUMS = Tensor((), I8), Tensor((), I64), Tensor((), I32)
 _PANELS, _AHEAD = Symbol("panels"), Symbol("ahead")
-
-_FIRST_OF_RUNS = int("1".zfill(STEPS_PER_RUN) * (STEPS_PER_MASK // STEPS_PER_RUN), 2)
 
 
 @dataclass(frozen=True)
@@ -64,7 +62,8 @@ class _Panel:
         starts = (row * tile.width + vector * lanes for row in range(tile.rows) for vector in range(VECTORS))
         places = [build.offset(first, start, I32) for start in starts]
         sums = [build.splat(build.constant(0, I32), lanes)] * len(places)
-        overflowing, saturating = masks(word)
+        *failures, saturating = tile.masks(word)
+        overflowing = failures[-1]
         with emit.loop(word, sums):
             risky = (
                 const(-1, I64) if self._kernel.lhs.centered else _RISKY[(self._number * word.size + word,)]
@@ -76,14 +75,18 @@ class _Panel:
         for register, place in zip(sums, places, strict=True):
             build.store(register, place)
         with emit.loop(word):
-            self._narrow_runs(word, _inverse(overflowing) & _FIRST_OF_RUNS, places)
+            for length, tried, failed in zip(
+                tile.run_lengths, [const(-1, I64), *failures], failures, strict=False
+            ):
+                firsts = int("1".zfill(length) * (STEPS_PER_MASK // length), 2)
+                self._narrow_runs(word, tried & _inverse(failed) & firsts, length, places)
 
-    def _narrow_runs(self, word: Var, runs: Expr, places: Sequence[ir.Value]) -> None:
+    def _narrow_runs(self, word: Var, runs: Expr, length: int, places: Sequence[ir.Value]) -> None:
         """The registers hold a run's 16-bit sums, so the 32-bit ones stay in memory."""
         build, sum_type = self._build, self._build.type(I32, self._kernel.lanes)
-        with self._each(word, runs, [], STEPS_PER_RUN) as first:
+        with self._each(word, runs, [], length) as first:
             totals: dict[int, ir.Value] = {}
-            for member in range(STEPS_PER_RUN):
+            for member in range(length):
                 for place, left, right in self._operands(first, member):
                     pairs = self._pairs.multiply(build, self._kernel, left, right)
                     totals[place] = self._in_order(
@@ -126,11 +129,8 @@ class _Panel:
 
     def _operands(self, first: Index, member: int = 0) -> Iterator[tuple[int, ir.Value, ir.Value]]:
         """For each of the tile's sums, its place and what a step multiplies, the `member`th from `first`."""
-        right, run, step = (
-            self._vectors(first + member),
-            first // STEPS_PER_RUN,
-            first % STEPS_PER_RUN + member,
-        )
+        at = first + member
+        right, run, step = self._vectors(at), at // STEPS_PER_RUN, at % STEPS_PER_RUN
         for row in range(self._tile.rows):
             left = self._broadcast(self._tile.start_of(self._emit, row, run, step), I8)
             for place, vector in enumerate(right, row * VECTORS):

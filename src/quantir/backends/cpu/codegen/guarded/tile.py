@@ -7,7 +7,7 @@ from quantir.backends.cpu.codegen.guarded.parameters import mask_words
 from quantir.backends.cpu.codegen.guarded.sorting import SortSteps
 from quantir.backends.cpu.codegen.guarded.summing import SumPanels
 from quantir.backends.cpu.codegen.tile import AHEAD
-from quantir.backends.cpu.contractions.guarded import STEPS_PER_MASK, STEPS_PER_RUN, Guard
+from quantir.backends.cpu.contractions.guarded import STEPS_PER_MASK, STEPS_PER_RUN, Guard, run_lengths
 from quantir.backends.cpu.contractions.packed import PackedContraction
 from quantir.backends.cpu.contractions.tiling import stays_close
 from quantir.loops.expr import I16, I64, Expr, least, value_of
@@ -21,7 +21,10 @@ class GuardedTiles:
     def __init__(self, emit: Emitter, packed: PackedContraction, guard: Guard) -> None:
         self._emit, self._packed, self._guard, self._steps = emit, packed, guard, extent(packed.k)
         words, runs = mask_words(self._steps), self._steps // STEPS_PER_RUN
-        self._sizes = words * 2, words * (STEPS_PER_MASK * packed.kernel.group * packed.tile.rows)
+        self._sizes = (
+            words * (len(run_lengths(self._steps.estimate())) + 1),
+            words * (STEPS_PER_MASK * packed.kernel.group * packed.tile.rows),
+        )
         self._scratch = [
             emit.provide(Tensor((size * packed.blocking.tiles,), dtype))
             for size, dtype in zip(self._sizes, (I64, I16), strict=True)
