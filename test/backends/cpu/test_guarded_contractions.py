@@ -8,11 +8,13 @@ import pytest
 from onnx.reference import ReferenceEvaluator
 
 import quantir
+from quantir.api.lowering import emit
 from quantir.backends.cpu import CpuOptions, emit_assembly
 from quantir.backends.cpu.contractions import guarded
 from quantir.runtime.targets import find_target, runs_here
 from test.backends.cpu.harness import Built, parse
 from test.backends.cpu.test_contractions import MATMUL, codes, contraction, product, trained
+from test.backends.cpu.test_requantizing import model_of
 
 TARGETS = ["x86-64-v3", "x86-64-v4"]
 KINDS = {"guarded": 0, "centered": 128}
@@ -59,28 +61,23 @@ def test_any_mix_of_narrow_plain_and_wide_steps(
         np.testing.assert_array_equal(built(a), product(a, b, (zero_point, 3)))
 
 
-@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("k", [48, 256], ids=["single runs", "double runs"])
 @pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.parametrize("pattern", ["even", "alternating", "one pair", "ramp", "small"])
-def test_activations_parallel_to_the_weights_on_each_side_of_the_limit(
-    any_input_qualifies, target, kind, pattern
-):
+@pytest.mark.parametrize(
+    "pattern",
+    [[1], [1, -1], [0] * 6 + [1, 1] + [0] * 8, np.arange(1, 17) / 16, [0.14], [1] * 16 + [-1] * 16],
+    ids=["even", "alternating", "one pair", "ramp", "small", "halves"],
+)
+def test_activations_parallel_to_the_weights_round_the_limit(any_input_qualifies, k, kind, pattern):
     """There the sum reaches the product of the norms. One row at a time has the pattern, at every size."""
-    direction = {
-        "even": np.ones(16),
-        "alternating": np.tile([1, -1], 8),
-        "one pair": np.eye(16)[6] + np.eye(16)[7],
-        "ramp": np.arange(1, 17) / 16,
-        "small": np.full(16, 0.14),
-    }[pattern]
-    column = np.tile(direction, 3)[:, None] * np.tile([127, -128], 48)
-    b, zero_point = column.clip(-128, 127).astype(np.int8), KINDS[kind]
-    a = np.empty((7, 48), np.uint8)
-    built = build(a, b, target, (zero_point, 0))
+    direction, zero_point = np.resize(pattern, k), KINDS[kind]
+    a = np.empty((7, k), np.uint8)
+    b = (direction[:, None] * np.tile([127, -128], 48)).clip(-128, 127).astype(np.int8)
+    built = build(a, b, "x86-64-v3", (zero_point, 0))
     assert kind_of(built) == kind
     for size in range(-128, 256):
         a[:] = zero_point
-        a[size % 7] = (np.tile(direction / direction.max(), 3) * size + zero_point).clip(0, 255)
+        a[size % 7] = (direction / direction.max() * size + zero_point).clip(0, 255)
         np.testing.assert_array_equal(built(a), product(a, b, (zero_point, 0)))
 
 
@@ -163,7 +160,16 @@ def test_a_models_input_is_not_expected_to_lie_near_its_zero_point():
 def test_assembly_adds_in_16_bits(target, register):
     a, b = around(0, 8, 24, 256), codes(np.int8, 256, 64)
     assembly = emit_assembly(*parse(contraction(a, b, product(a, b), MATMUL), [b]), CpuOptions(target))
-    (narrow,) = (
-        block for block in assembly.split("\n.LBB") if len(re.findall(rf"vpaddw\t.*%{register}", block)) >= 24
-    )
-    assert narrow.count("vpmaddubsw") == 4 * narrow.count("vpmaddwd")
+    blocks = [block for block in assembly.split("\n.LBB") if re.search(rf"vpmaddubsw\t.*%{register}", block)]
+    assert {block.count("vpmaddubsw") // block.count("vpmaddwd") for block in blocks} == {1, 4, 8}
+
+
+def test_layers_of_one_depth_share_the_guarded_code():
+    text = """(uint8[30, 64] x) => (int32[30, 64] y, int32[30, 128] z) {
+        y = MatMulInteger(x, v)
+        z = MatMulInteger(x, w)
+    }"""
+    model = model_of(text, v=codes(np.int8, 64, 64), w=codes(np.int8, 64, 128))
+    functions = emit(model, target="x86-64-v3").split(".Lfunc_end")
+    assert sum("callq\tkernel" in each for each in functions) == 2
+    assert sum("vpmaddubsw" in each for each in functions) == 1

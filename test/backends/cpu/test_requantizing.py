@@ -7,6 +7,7 @@ from onnx.reference import ReferenceEvaluator
 
 import quantir
 from quantir.api.lowering import emit
+from quantir.runtime.cpu import CpuExecutable, Guard
 from quantir.runtime.targets import find_target, runs_here
 
 TARGETS = [
@@ -84,3 +85,18 @@ def test_a_function_of_two_bytes_is_not():
     text = SILU.format("uint8", 64).replace("x) =>", "x, uint8 z) =>")
     scales = dict.fromkeys(("s", "t", "unit"), np.float32(0.04))
     assert "look_up" not in emit(model_of(text, zero=np.uint8(0), **scales), form="loops")
+
+
+@pytest.mark.parametrize("length", [2**21, 2**21 + 5])
+@pytest.mark.parametrize("guard", [Guard.BEFORE, Guard.AFTER])
+def test_a_large_result_is_streamed_at_any_alignment(length, guard):
+    """A guard page after it leaves the start of an odd length unaligned."""
+    text = f"""(float[{length}] x) => (float[{length}] y) {{
+        codes = QuantizeLinear(x, s, z)
+        y = DequantizeLinear(codes, s, z)
+    }}"""
+    model = model_of(text, s=np.float32(0.5), z=np.int8(0))
+    assert "streaming" in emit(model, form="loops")
+    compiled, x = quantir.compile(model, cache=False), np.linspace(-70, 70, length, dtype=np.float32)
+    (actual,) = CpuExecutable(compiled.program, compiled.signature, guard).run([x], 2)
+    np.testing.assert_array_equal(actual, np.rint(x * 2).clip(-128, 127) / 2)

@@ -12,7 +12,7 @@ from quantir.backends.cpu.codegen.emitter import Emitter
 from quantir.backends.cpu.contractions.outliers import Outliers
 from quantir.backends.cpu.contractions.packed import PackedContraction, Panels
 from quantir.backends.cpu.contractions.tiling import stays_close
-from quantir.loops.expr import I32, I64, Expr, Op, index_of, is_float, least
+from quantir.loops.expr import I64, Expr, Op, index_of, is_float, least
 from quantir.loops.index import ZERO, Index, Var, extent, flatten, index, substitute, unflatten
 from quantir.loops.node import find
 from quantir.loops.tensors import Constant, Load, tensors_read
