@@ -229,6 +229,17 @@ CONTRACTIONS: Rows = {
         "MatMul", randn(1, 512), weights=[randn(512, 256 * n)], symbolic=[0]
     ),
     "matmul_batched": lambda n: onnx_op("MatMul", randn(12 * n, 128, 64), randn(12 * n, 64, 128)),
+    "attention": lambda n: onnx_op(
+        "MultiHeadAttention", *randn(3, n, 512, 768), domain=CONTRIB, num_heads=12
+    ),
+    "attention_causal": lambda n: torch_op(
+        partial(F.scaled_dot_product_attention, is_causal=True), *randn(3, n, 4, 1024, 64)
+    ),
+    "attention_decoding": lambda n: torch_op(
+        partial(F.scaled_dot_product_attention, enable_gqa=True),
+        randn(1, 16, 1, 64),
+        *randn(2, 1, 4, 512 * n, 64),
+    ),
     "matmul_integer": lambda n: onnx_op(
         "MatMulInteger", codes(256 * n, 768), weights=[codes(768, 768, low=-64)]
     ),

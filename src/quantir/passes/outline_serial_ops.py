@@ -28,7 +28,7 @@ _OUTLINED = [f"quantir.{name}" for name, op in graph.OPS.items() if op.outlined]
 
 
 def outline_serial_ops(module: ir.Module, options: PipelineOptions) -> None:
-    """Move each sort, scan, compaction and the like into a function that carries its name."""
+    """Move each sort, scan, attention and the like into a function that carries its name."""
     symbols = ir.SymbolTable(module.operation)
     for op in walk(entry_function(module), *_OUTLINED):
         replace_op(op, lambda op: outline(op, module, symbols))

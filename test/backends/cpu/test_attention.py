@@ -128,3 +128,12 @@ def test_the_error_does_not_grow_with_the_keys():
 def test_other_float_types(dtype):
     inputs = [x.to(dtype) for x in operands(20, 100)]
     check(compiled_from(causal, *inputs), causal, inputs, atol=4 * torch.finfo(dtype).eps)
+
+
+def test_the_weights_are_within_a_few_units_of_one():
+    """Each query sees a score of 0 and one below, and reads the weight of the second."""
+    gaps = torch.cat([torch.linspace(0, 3, 30_000), torch.linspace(3, 200, 2_000)])
+    q, k, v = -gaps.view(1, -1, 1), torch.tensor([[[0.0], [1.0]]]), torch.tensor([[[0.0], [1.0]]])
+    compiled = compiled_from(F.scaled_dot_product_attention, q, k, v)
+    check(compiled, F.scaled_dot_product_attention, (q, k, v), atol=2**-23)
+    assert not compiled(q, k, v)[0, gaps > 88].any()

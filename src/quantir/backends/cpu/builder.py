@@ -175,7 +175,7 @@ class Builder:
         llvm.StoreOp(value, pointer, alignment=1)
 
     def stream(self, value: ir.Value, pointer: ir.Value, alignment: int) -> None:
-        """Store past the caches, if `pointer` is aligned for that. Other threads see it only after a `fence`."""
+        """Store past the caches, if `pointer` is aligned. Other threads see it only after a `fence`."""
         address = self.op("llvm.ptrtoint", pointer, result=self.type(I64))
         is_aligned = self.compare("eq", self.op("arith.andi", address, self.constant(alignment - 1)), 0)
         branch = scf.IfOp(is_aligned, has_else=True)

@@ -10,7 +10,7 @@ The kernel tests the activations of each tile, and takes each step in the cheape
     plain    a step in which no pair can saturate                3
     wide     any other step, with both sides widened to 16 bits  4.4
 
-So the sums are exact for any input, and only the time depends on it.
+So the sums are exact for any input, and only the time depends on it. A long sum tries double runs first.
 
 The instruction takes one side unsigned. Behind a ReLU that is the activations, as they are. Others cluster
 round their zero point, so they are *centered*: stored as `code - zero_point` modulo 256, against weights that

@@ -50,7 +50,7 @@ def exp(x: Expr) -> Expr:
 
 
 def softmax_exp(x: Expr) -> Expr:
-    """`exp` for `x <= 0`, in half the steps. It is off by less than 2**-22."""
+    """`exp` for `x <= 0`, in half the steps. Its error is a unit or two of 1."""
     magic = 1.5 * 2**23 + 127  # The low bits are then the exponent of 2**n, or of zero from -88 down.
     x = apply("arith.maximumf", x, x.like(-88))
     shifted = multiply_add(x, math.log2(math.e), magic)

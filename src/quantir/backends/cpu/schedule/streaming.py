@@ -1,4 +1,4 @@
-"""Storing a large result past the caches, as `memcpy` does. That saves reading each line before it is written."""
+"""Storing a large result past the caches, as `memcpy` does, to save reading each line first."""
 
 from __future__ import annotations
 

@@ -47,7 +47,7 @@ class TileSubroutine:
         return run_lengths(self.steps.estimate())
 
     def masks(self, word: Indexable) -> list[Load]:
-        """With a bit for each step: whether its run might overflow, for each length, and if it might saturate.
+        """With a bit for each step: whether its run might overflow, for each length, or it might saturate.
 
         A step is in one only if it is in those before.
         """

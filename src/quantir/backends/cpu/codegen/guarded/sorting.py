@@ -6,7 +6,8 @@ The vectors here have a 16-bit lane for each pair of activations in a block of s
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterable
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
 
 from torch_mlir import ir
@@ -26,8 +27,13 @@ _ZERO_POINTS = [Symbol("zero_point") for _ in range(MOST_ROWS)]
 _LARGEST_BOUND = 32760
 """A little under what 16 bits hold, for the rounding of the bound, which is computed in float32."""
 
-_LARGEST_SQUARE = {False: 65534, True: 90**2}
-"""Of a run's norm. The sum of squares saturates at 65535. Centered, a pair must add up to at most 127."""
+_SAFE_SQUARE = {False: 180**2, True: 90**2}
+"""Within this squared norm no pair adds up to more than 255, or 127 if centered, and so none saturates."""
+
+_LARGEST_SQUARE = {False: 65534, True: _SAFE_SQUARE[True]}
+"""Of a narrow run. The sum of squares saturates at 65535, and a centered bound says nothing of single pairs."""
+
+_SATURATING = "llvm.intr.uadd.sat"
 
 
 class SortSteps(TileSubroutine):
@@ -42,14 +48,21 @@ class SortSteps(TileSubroutine):
             places = [build.offset(emit.address(mask), byte) for mask in self.masks(index(number) // blocks)]
             for place in places[1:]:
                 build.store(build.constant(0, I8), place)
-            tests = [
-                *(functools.partial(block.overflowing, length) for length in self.run_lengths),
-                block.saturating,
-            ]
-            for test, place in zip(tests, places, strict=True):
-                steps = test()
-                build.store(build.bitcast(steps, build.type(I8)), place)
-                failing.enter_context(build.when(build.any(steps)))  # All that follows is only for these.
+
+            def record(steps: ir.Value, further: ir.Value) -> None:
+                """All that follows is only for a block with a step that needs a `further` look."""
+                build.store(build.bitcast(steps, build.type(I8)), places.pop(0))
+                failing.enter_context(build.when(build.any(further)))
+
+            measures = block.measure_runs()
+            for test, length in enumerate(self.run_lengths):
+                overflows, square = block.overflowing(test, *measures[length])
+                is_last = length == STEPS_PER_RUN
+                record(
+                    overflows,
+                    build.op("arith.andi", overflows, block.has_large_pair(square)) if is_last else overflows,
+                )
+            record(saturates := block.saturating(), saturates)
             block.widen()
 
 
@@ -58,36 +71,56 @@ class _Block:
         self._tile, self._emit, self._build, self._number = tile, emit, emit.build, number
         self._rows, self._centered = range(tile.rows), tile.kernel.lhs.centered
 
-    def overflowing(self, length: int) -> ir.Value:
-        """For each step, whether its run might not fit 16 bits in some row."""
-        build = self._build
-        saturating, add = (functools.partial(build.op, name) for name in ("llvm.intr.uadd.sat", "arith.addi"))
-        squares, totals = [], []
-        for row in self._rows:
-            codes = self._codes(row)
-            pairs = saturating(
-                *(build.op("arith.muli", x, x) for x in self._halves(self._magnitudes(row, codes)))
-            )
-            squares.append(self._over_runs(saturating, pairs, length))
-            if self._centered:
-                total = self._over_runs(add, add(*self._halves(codes, signed=True)), length)
-                totals.append(build.op("math.absi", total))
-        square = self._largest(squares)
-        weights = self._limit(2 + self._tile.run_lengths.index(length))
-        bound = build.elementwise("arith.mulf", build.op("math.sqrt", self._as_float(square)), weights)
+    def measure_runs(self) -> dict[int, list[ir.Value]]:
+        """For each length of run, the largest squared norm in any row, and if centered the largest total."""
+        build, measures = self._build, defaultdict[int, list[ir.Value]](list)
+        for combiner, pairs in self._pairs():
+            for apart in (2 << bit for bit in range(self._tile.run_lengths[0].bit_length() - 1)):
+                others = [pair ^ apart for pair in range(2 * STEPS_PER_BLOCK)]
+                pairs = [build.op(combiner, row, build.shuffle(row, others)) for row in pairs]
+                sizes = pairs if combiner == _SATURATING else [build.op("math.absi", row) for row in pairs]
+                measures[apart].append(functools.reduce(functools.partial(build.op, "arith.maxui"), sizes))
+        return measures
+
+    def _pairs(self) -> Iterator[tuple[str, list[ir.Value]]]:
+        """How to add up each measure, and its value for the pairs of each row."""
+        build, codes = self._build, [self._codes(row) for row in self._rows]
+        halves = [self._halves(self._magnitudes(row, codes[row])) for row in self._rows]
+        yield (
+            _SATURATING,
+            [build.op(_SATURATING, *(build.op("arith.muli", x, x) for x in row)) for row in halves],
+        )
         if self._centered:
-            offset = build.elementwise("arith.mulf", self._as_float(self._largest(totals)), self._limit(0))
+            yield "arith.addi", [build.op("arith.addi", *self._halves(row, signed=True)) for row in codes]
+
+    def overflowing(
+        self, test: int, squares: ir.Value, totals: ir.Value | None = None
+    ) -> tuple[ir.Value, ir.Value]:
+        """For each step, whether its run might not fit 16 bits, and the run's squared norm."""
+        build, square = self._build, self._largest([squares])
+        bound = build.elementwise(
+            "arith.mulf", build.op("math.sqrt", self._as_float(square)), self._limit(2 + test)
+        )
+        if totals is not None:
+            offset = build.elementwise("arith.mulf", self._as_float(self._largest([totals])), self._limit(0))
             bound = build.op("arith.addf", bound, offset)
         overflows = build.compare("ogt", bound, build.constant(_LARGEST_BOUND, F32))
-        return build.op(
-            "arith.ori", overflows, build.compare("sgt", square, _LARGEST_SQUARE[self._centered], I32)
-        )
+        is_large = build.compare("sgt", square, _LARGEST_SQUARE[self._centered], I32)
+        return build.op("arith.ori", overflows, is_large), square
+
+    def has_large_pair(self, square: ir.Value) -> ir.Value:
+        """Whether a run of this squared norm could hold a pair that saturates."""
+        return self._build.compare("sgt", square, _SAFE_SQUARE[self._centered], I32)
 
     def saturating(self) -> ir.Value:
-        """For each step, whether a pair might saturate in some row, or a centered code has wrapped."""
+        """For each step, whether a pair might saturate in some row, or a centered code has wrapped.
+
+        Against unsigned weights, centered codes of opposite signs cancel.
+        """
         build = self._build
         halves = [self._halves(self._magnitudes(row, self._codes(row))) for row in self._rows]
-        total = self._largest(build.op("arith.addi", *pair) for pair in halves)
+        signed = (self._halves(self._codes(row), self._centered) for row in self._rows)
+        total = self._largest(build.op("math.absi", build.op("arith.addi", *pair)) for pair in signed)
         saturates = build.compare("ogt", self._as_float(total), self._limit(1))
         if not self._centered:
             return saturates
@@ -125,16 +158,6 @@ class _Block:
 
     def _halves(self, codes: ir.Value, signed: bool = False) -> list[ir.Value]:
         return [self._build.byte_of_pairs(codes, half, signed) for half in (0, 1)]
-
-    def _over_runs(
-        self, add: Callable[[ir.Value, ir.Value], ir.Value], pairs: ir.Value, length: int
-    ) -> ir.Value:
-        """Each lane gets the total of those that share its 16-bit accumulator."""
-        for apart in (2 << bit for bit in range(length.bit_length() - 1)):
-            pairs = add(
-                pairs, self._build.shuffle(pairs, (pair ^ apart for pair in range(2 * STEPS_PER_BLOCK)))
-            )
-        return pairs
 
     def _largest(self, rows: Iterable[ir.Value]) -> ir.Value:
         """For each step, the largest of its two lanes in any of `rows`, as an i32."""

@@ -24,7 +24,7 @@ _PANELS, _AHEAD = Symbol("panels"), Symbol("ahead")
 
 @dataclass(frozen=True)
 class SumPanels(TileSubroutine):
-    """The sums go to rows of `width`. Each step prefetches `share` bytes, from `ahead` of its panel's start."""
+    """The sums go to rows of `width`. Each step prefetches `share` bytes, from `ahead` of its panel."""
 
     width: int
     share: int
