@@ -55,6 +55,9 @@ _FEWEST_FOR_A_BLOCK = 8
 _NARROW, _WIDE = 16, 32
 """The queries in a block. More of them share each key, but leave more lanes empty in the last block."""
 
+_BLOCKS_TO_COPY_FOR = 4
+"""With this many blocks to read them, keys and values are worth gathering from between other heads'."""
+
 _KEYS = 96
 """The keys in a block, whose scores and values then stay in the first-level cache."""
 
@@ -71,7 +74,8 @@ def attention(
     batch, block = common_batch(query, key, value), _choose_block(queries)
     blocks = queries.ceil_div(block)
     padded = Tensor((*batch, blocks * block, width), dtype, reader.node)
-    operands = [matrices(reader, x, batch, dtype) for x in (query, key, value)]
+    reused = (blocks.static or 0) >= _BLOCKS_TO_COPY_FOR
+    operands = [matrices(reader, x, batch, dtype, reused and x is not query) for x in (query, key, value)]
     shape = (*batch, queries, keys)
 
     heads = (product(batch),) if batch else ()

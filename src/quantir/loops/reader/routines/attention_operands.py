@@ -44,8 +44,8 @@ def _broadcast(reader: Reader, own: Sequence[Index], shape: Sequence[Index]) -> 
     ]
 
 
-def matrices(reader: Reader, tensor: Tensor, batch: Sequence[Index], dtype: DType) -> Element:
-    """Each head's matrix is stored in one piece. But a view of an input, such as a cache, is not copied."""
+def matrices(reader: Reader, tensor: Tensor, batch: Sequence[Index], dtype: DType, reused: bool) -> Element:
+    """Each head's matrix is stored in one piece: a view of an input, such as a cache, only if `reused`."""
     source, variables = tensor, [Var(size) for size in tensor.shape]
     while (
         (stage := reader.stages.get(source))
@@ -53,7 +53,7 @@ def matrices(reader: Reader, tensor: Tensor, batch: Sequence[Index], dtype: DTyp
         and not find(Computed, stage.expr)
     ):
         source = stage.expr.tensor
-    if source in reader.stages or tensor.dtype != dtype:
+    if reused or source in reader.stages or tensor.dtype != dtype:
         tensor = reader.add(Stage.of(variables, tensor[variables].to(dtype), tensor.node, stored=True))
     locate = _broadcast(reader, tensor.shape, [*batch, *tensor.shape[-2:]])
     return lambda place, row, column: tensor[locate(*place, row, column)]

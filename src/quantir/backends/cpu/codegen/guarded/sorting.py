@@ -31,7 +31,7 @@ _SAFE_SQUARE = {False: 180**2, True: 90**2}
 """Within this squared norm no pair adds up to more than 255, or 127 if centered, and so none saturates."""
 
 _LARGEST_SQUARE = {False: 65534, True: _SAFE_SQUARE[True]}
-"""Of a narrow run. The sum of squares saturates at 65535, and a centered bound says nothing of single pairs."""
+"""Of a narrow run. The sum of squares saturates at 65535, and the centered bound ignores pairs."""
 
 _SATURATING = "llvm.intr.uadd.sat"
 
