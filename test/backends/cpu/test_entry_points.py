@@ -14,7 +14,7 @@ from test.backends.cpu.formulas import lowered, whole
 from test.backends.cpu.harness import parse
 from test.backends.cpu.test_contractions import MATMUL, codes, contraction, product, trained
 
-WEIGHTS = {"int4": codes(np.int8, 64, 200, low=-8, high=7), "outliers": trained(64, 200)}
+WEIGHTS = {"int4": codes(np.int8, 64, 200, low=-8, high=7), "outliers": trained(132, 200)}
 
 
 def matmul(rows, weight):
