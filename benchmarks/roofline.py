@@ -36,13 +36,16 @@ def share_of_roof(kernel: KernelTime) -> float:
 
 def furthest(profile: Profile) -> list[tuple[str, ...]]:
     """Kernels that do the same work count as one. They are ranked by their time above the roof."""
-    groups: dict[tuple[str, int, int], list[KernelTime]] = defaultdict(list) for each in profile.kernels:
-    groups[each.kernel.description, each.kernel.multiply_adds, each.kernel.bytes_moved].append(each) lost =
-    {key: sum(each.seconds * (1 - share_of_roof(each)) for each in group) for key, group in groups.items()}
-    rows: list[tuple[str, ...]] = [] for key in sorted(lost, key=lost.__getitem__, reverse=True)[:_FURTHEST]:
-    first, seconds = groups[key][0].kernel, sum(each.seconds for each in groups[key]) shares = (seconds /
-    profile.seconds, 1 - lost[key] / seconds, lost[key] / profile.seconds) rows.append((first.node,
-    first.description, str(len(groups[key])), *(f"{x:.0%}" for x in shares))) return rows
+    groups: dict[tuple[str, int, int], list[KernelTime]] = defaultdict(list)
+    for each in profile.kernels:
+        groups[each.kernel.description, each.kernel.multiply_adds, each.kernel.bytes_moved].append(each)
+    lost = {key: sum(x.seconds * (1 - share_of_roof(x)) for x in group) for key, group in groups.items()}
+    rows: list[tuple[str, ...]] = []
+    for key in sorted(lost, key=lost.__getitem__, reverse=True)[:_FURTHEST]:
+        first, seconds = groups[key][0].kernel, sum(each.seconds for each in groups[key])
+        shares = (seconds / profile.seconds, 1 - lost[key] / seconds, lost[key] / profile.seconds)
+        rows.append((first.node, first.description, str(len(groups[key])), *(f"{x:.0%}" for x in shares)))
+    return rows
 
 
 def modelled_speedup(case: prepare.Case, threads: int) -> float:
