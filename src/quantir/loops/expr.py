@@ -251,6 +251,10 @@ def select(condition: Expr, then: Expr, otherwise: Expr) -> Expr:
     return apply("arith.select", condition, then, otherwise, dtype=then.dtype)
 
 
+def multiply_add(a: Expr, b: Expr | float, c: Expr | float) -> Expr:
+    return apply("llvm.intr.fmuladd", a, a.like(b), a.like(c))
+
+
 def apply(name: str, *operands: Expr, dtype: DType | None = None, predicate: str | None = None) -> Expr:
     """The op `name` on `operands`, folded if it can be. Its type is the first operand's unless given."""
     dtype = operands[0].dtype if dtype is None else dtype

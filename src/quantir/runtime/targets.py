@@ -11,6 +11,8 @@ import llvmlite.binding as llvm
 
 from quantir.errors import UsageError
 
+CACHE_LINE = 64
+
 _KIB = 1024
 _LINUX_ARM_NAMES = {"asimd": "neon", "asimddp": "dotprod"}
 

@@ -82,7 +82,8 @@ def _always_evaluated(expr: Expr) -> list[Fold]:
     found: list[Fold] = []
 
     def visit(node: Node) -> Node | None:
-        found.extend([node] if isinstance(node, Fold) else [])
+        if isinstance(node, Fold):
+            found.append(node)
         return None if isinstance(node, Op) else node
 
     rewrite(expr, visit)

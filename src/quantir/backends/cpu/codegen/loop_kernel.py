@@ -60,10 +60,10 @@ def _emit_instructions(emit: Emitter, body: Iterable[Instruction]) -> None:
 def emit_nest(emit: Emitter, nest: Nest) -> None:
     def store(nest: Nest, at: dict[Var, Index]) -> None:
         place, expr = substitute(nest.place, at), substitute(nest.expr, at)
-        stores = [(substitute(place, each), substitute(expr, each)) for each in each_value(nest.unrolled)]
         if isinstance(nest, VectorNest) and nest.streams:
             emit.store(place, expr, streams=True)
             return
+        stores = [(substitute(place, each), substitute(expr, each)) for each in each_value(nest.unrolled)]
         if nest.unrolled:
             emit.fold_side_by_side([value for _, value in stores])
         emit.store_all(stores)

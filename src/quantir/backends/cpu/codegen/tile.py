@@ -16,8 +16,7 @@ from quantir.loops.expr import I64, Expr, Op, index_of, is_float, least
 from quantir.loops.index import ZERO, Index, Var, extent, flatten, index, substitute, unflatten
 from quantir.loops.node import find
 from quantir.loops.tensors import Constant, Load, tensors_read
-
-CACHE_LINE = 64
+from quantir.runtime.targets import CACHE_LINE
 
 AHEAD = 4096
 """In bytes: about what memory delivers while one request is under way."""

@@ -26,7 +26,7 @@ from contextlib import AbstractContextManager, contextmanager
 from quantir.backends.cpu.codegen.emitter import Emitter
 from quantir.backends.cpu.codegen.guarded.tile import GuardedTiles
 from quantir.backends.cpu.codegen.loop_kernel import emit_nest
-from quantir.backends.cpu.codegen.tile import CACHE_LINE, TileEmitter
+from quantir.backends.cpu.codegen.tile import TileEmitter
 from quantir.backends.cpu.contractions.packed import PackedContraction, Panels
 from quantir.backends.cpu.schedule.kernels import TiledKernel
 from quantir.loops.expr import Computed, at_least, least
@@ -34,6 +34,7 @@ from quantir.loops.index import ZERO, Index, Symbol, Var, delinearize, extent, f
 from quantir.loops.nests import VectorNest
 from quantir.loops.node import Node, find, rewrite
 from quantir.loops.tensors import Load, Tensor
+from quantir.runtime.targets import CACHE_LINE
 
 _TILES_TO_WIDEN_FOR = 4
 """With fewer tiles than this to read a panel, each widens it for itself."""

@@ -50,7 +50,7 @@ _FEWEST_COLUMNS = {False: 48, True: 96}
 
 
 @dataclass(frozen=True)
-class Guard:
+class WeightBounds:
     """What the test needs to know. `limits` has `c`, the largest safe pair total, and each largest `|w - c|`.
 
     Unless the activations are centered, `risky` has a mask for each strip, with a bit for each step
@@ -71,10 +71,8 @@ def suits_guard(
     channels, centered = contraction.k[-1].size.static, kernel.lhs.centered
     if kernel.accumulator != contraction.lhs.dtype or contraction.batch or not is_evaluable(weights):
         return False
-    low, high = value_range(weights)
     return (
-        high - low >= 16  # Nibbles are better kept as they are.
-        and channels is not None
+        channels is not None
         and channels % (STEPS_PER_RUN * kernel.group) == 0
         and extent(contraction.columns).estimate() >= _FEWEST_COLUMNS[centered]
         and (
@@ -82,7 +80,14 @@ def suits_guard(
             if centered
             else zero_point is None or _SMALL_ZERO_POINTS.covers(value_range(zero_point))
         )
+        and not _fits_nibbles(weights)  # Last, since it reads every weight.
     )
+
+
+def _fits_nibbles(weights: Expr) -> bool:
+    """Those are better kept as they are."""
+    low, high = value_range(weights)
+    return high - low < 16
 
 
 def _comes_from_a_sum(side: Expr, summed: Set[Tensor]) -> bool:
@@ -109,7 +114,7 @@ def run_lengths(steps: int) -> tuple[int, ...]:
     )
 
 
-def guard_for(strips: Array, columns: int, kernel: MicroKernel) -> Guard:
+def guard_for(strips: Array, columns: int, kernel: MicroKernel) -> WeightBounds:
     """`strips` are the packed weights, as `[batch, strip, step, lane]`. Past `columns` they are padding."""
     weights = strips[0].view(np.uint8) if kernel.lhs.centered else strips[0]
     center = round(float(weights[0].mean())) if kernel.lhs.centered else 0
@@ -122,9 +127,9 @@ def guard_for(strips: Array, columns: int, kernel: MicroKernel) -> Guard:
     pair = min(Range.of(I16).high // magnitude, 512)
     limits = Constant(np.array([center, pair, *np.sqrt(np.max(squares, 0))], F32))
     if kernel.lhs.centered:
-        return Guard(limits)
+        return WeightBounds(limits)
     risky = np.pad(could_saturate(weights).any(-1), [(0, 0), (0, -weights.shape[1] % STEPS_PER_MASK)])
-    return Guard(limits, Constant(np.packbits(risky, bitorder="little").view(I64)))
+    return WeightBounds(limits, Constant(np.packbits(risky, bitorder="little").view(I64)))
 
 
 def _largest_squares(strip: Array, center: int, lengths: Sequence[int]) -> list[int]:

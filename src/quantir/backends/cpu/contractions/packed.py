@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import cast
 
-from quantir.backends.cpu.contractions.guarded import Guard
+from quantir.backends.cpu.contractions.guarded import WeightBounds
 from quantir.backends.cpu.contractions.microkernels import MicroKernel
 from quantir.backends.cpu.contractions.outliers import Outliers
 from quantir.backends.cpu.contractions.tiling import Blocking, Problem, Tile
@@ -32,7 +32,7 @@ class Panels:
     strip_lanes: int
     unroll: int = 1
     outliers: Outliers | None = None
-    guard: Guard | None = None
+    guard: WeightBounds | None = None
 
 
 @dataclass(frozen=True)

@@ -71,7 +71,7 @@ def pack_rhs(
             [*grid[:3], lane], substitute(padded, unflatten(lane, grid[3:])), contraction.node, stored=True
         )
         return Panels(strip, step, lane, packed[batch, strip, step, lane], lane.size.estimate()), [packed]
-    outliers = limits = None
+    outliers = bounds = None
     if is_float(side.dtype) and _is_compressed(element, grid):
         expr, lane = _repack_each_constant(element, batch, strip, step, column), column
     else:
@@ -79,16 +79,16 @@ def pack_rhs(
         if not is_float(side.dtype) and Range.of(I8).covers(_range(data)):
             data = data.astype(I8)
         data, outliers = split_pairs(data, kernel) if kernel.rhs.small_pairs else (data, None)
-        limits = guard_for(data, width.estimate(), kernel) if kernel.lhs.guarded else None
+        bounds = guard_for(data, width.estimate(), kernel) if kernel.lhs.guarded else None
         at = [index(var) for var in (batch, strip, step, lane)]
-        expr = Constant(data)[at] if limits else _narrowly_stored(data, at, I8).to(side.dtype)
+        expr = Constant(data)[at] if bounds else _narrowly_stored(data, at, I8).to(side.dtype)
 
     # A panel that overhangs the last strip reads that one again, for sums that nothing uses.
     panel, across = Var(width.ceil_div(columns)), Var(columns * group)
     place = flatten([panel, across])
     viewed = substitute(expr, {strip: least(place // lane.size, strip.size - 1), lane: place % lane.size})
     unroll = _steps_per_word(expr, step)
-    return Panels(panel, step, across, viewed, lane.size.estimate(), unroll, outliers, limits), []
+    return Panels(panel, step, across, viewed, lane.size.estimate(), unroll, outliers, bounds), []
 
 
 def _strip_columns(columns: int, kernel: MicroKernel, target: Target) -> int:

@@ -9,17 +9,13 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 
-from quantir.loops.expr import F32, I32, SOFTMAX_EXP, Expr, apply, select
+from quantir.loops.expr import F32, I32, SOFTMAX_EXP, Expr, apply, multiply_add, select
 
 _LN2_HIGH = 0.693359375
 """With few enough bits that its multiples by an exponent are exact."""
 _LN2_LOW = math.log(2) - _LN2_HIGH
 
 _LEAST_NORMAL = 2.0**-126
-
-
-def multiply_add(a: Expr, b: Expr | float, c: Expr | float) -> Expr:
-    return apply("llvm.intr.fmuladd", a, a.like(b), a.like(c))
 
 
 def polynomial(x: Expr, coefficients: Sequence[float]) -> Expr:

@@ -12,11 +12,10 @@ from collections.abc import Callable
 from quantir.backends.cpu.legalize.approximations import (
     clamp,
     magnitude,
-    multiply_add,
     polynomial,
     with_sign_of,
 )
-from quantir.loops.expr import F32, F64, I32, I64, Expr, apply, guard, select
+from quantir.loops.expr import F32, F64, I32, I64, Expr, apply, guard, multiply_add, select
 
 Function = Callable[[Expr], Expr]
 

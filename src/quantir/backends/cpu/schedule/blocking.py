@@ -10,13 +10,14 @@ from quantir.loops.index import ONE, ZERO, Index, Var, extent, flatten, index
 from quantir.loops.nests import VectorNest
 from quantir.loops.node import find
 from quantir.loops.tensors import Load
+from quantir.runtime.targets import CACHE_LINE
 
 ENOUGH_ROWS = 48
 """To share out evenly."""
 
 _SHARED_BLOCK = 2048
 
-_CACHE_LINE, _CACHE_WAYS = 64, 8
+_CACHE_WAYS = 8
 _SAME_SETS = 1024
 """Lines that lie a multiple of this many bytes apart compete for a few sets of the first-level cache."""
 
@@ -35,7 +36,7 @@ def _transposition(nest: VectorNest) -> tuple[int, Index] | None:
     """If a load has a cache line for each lane: the depth of the loop along them, and their pitch."""
     for load in find(Load, nest.expr):
         stride = load.indices[0].stride(nest.axis)
-        if stride is None or stride.estimate() * load.dtype.itemsize < _CACHE_LINE:
+        if stride is None or stride.estimate() * load.dtype.itemsize < CACHE_LINE:
             continue
         for depth, var in enumerate(nest.loops):
             if load.indices[0].stride(var) is ONE:

@@ -7,11 +7,12 @@ from dataclasses import replace
 from quantir.loops.graph import Graph, Statement
 from quantir.loops.index import ONE, ZERO
 from quantir.loops.nests import Instruction, LoopKernel, VectorNest
+from quantir.runtime.targets import CACHE_LINE
 
 _LARGE = 8 << 20
 """In bytes. With its input, a result of this size would push much of itself out of the last-level cache."""
 
-_CACHE_LINE, _SHORTEST_RUN = 64, 1024
+_SHORTEST_RUN = 1024
 
 
 def stream_results(graph: Graph) -> Graph:
@@ -23,7 +24,7 @@ def stream_results(graph: Graph) -> Graph:
             return nest
         tensor, (position,), size = nest.place.tensor, nest.place.indices, nest.place.dtype.itemsize
         is_large = tensor in graph.outputs and readers[tensor] == 1 and (tensor.bytes.static or 0) >= _LARGE
-        in_lines = position.stride(nest.axis) is ONE and (position - nest.axis) * size % _CACHE_LINE is ZERO
+        in_lines = position.stride(nest.axis) is ONE and (position - nest.axis) * size % CACHE_LINE is ZERO
         is_long = nest.axis.size.estimate() * size >= _SHORTEST_RUN
         return replace(nest, streams=True) if is_large and in_lines and is_long else nest
 

@@ -35,6 +35,7 @@ from quantir.loops.expr import (
     const,
     guard,
     least,
+    multiply_add,
     select,
     value_of,
 )
@@ -124,7 +125,7 @@ class _Head:
 
         def add_values(c: Index, lane: Index, factor: Callable[[Index, Index], Expr]) -> tuple[Load, Expr]:
             total = _dot(count, lanes, lambda k: (factor(start + k, c), scores(k, lane)))
-            return totals(c, lane), _multiply_add(totals(c, lane), decay(0, lane), total)
+            return totals(c, lane), multiply_add(totals(c, lane), decay(0, lane), total)
 
         def value(key: Index, c: Index) -> Expr:
             return self.value(self.place, key, c)
@@ -209,16 +210,12 @@ def _exp(x: Expr) -> Expr:
     return apply(SOFTMAX_EXP if x.dtype == F32 else "math.exp", x)
 
 
-def _multiply_add(a: Expr, b: Expr, c: Expr) -> Expr:
-    return apply("llvm.intr.fmuladd", a, b, c)
-
-
 def _dot(count: Index, lanes: int, factors: Callable[[Index], tuple[Expr, Expr]]) -> Expr:
     """Each lane sums in order. A lone query's terms may themselves be spread over lanes."""
     a, b = factors(index(var := Var(count)))
     if lanes == 1:
         return Reduce("arith.addf", (var,), a * b, a.like(0))
-    return Fold((var,), [total := Carried(a.dtype)], [a.like(0)], [_multiply_add(a, b, total)])
+    return Fold((var,), [total := Carried(a.dtype)], [a.like(0)], [multiply_add(a, b, total)])
 
 
 def _largest(count: Index, lanes: int, initial: Expr, term: Callable[[Index], Expr]) -> Expr:

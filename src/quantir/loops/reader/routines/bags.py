@@ -25,9 +25,9 @@ from quantir.loops.index import Index
 from quantir.loops.reader.routines.writer import Writer, as_index, check_sizes, routine
 from quantir.loops.reader.state import Reader
 from quantir.loops.tensors import Tensor
+from quantir.runtime.targets import CACHE_LINE
 
 _USUAL_BAG = 8
-_CACHE_LINE = 64
 
 _TOGETHER = 4
 """How many rows are combined between a load and a store of the totals."""
@@ -41,9 +41,9 @@ def _prefetch(r: Writer, table: Tensor, indices: Tensor, at: Index, count: int) 
     ahead = min(max(_BYTES_AHEAD // max(width.estimate() * itemsize, 1), _TOGETHER), 4 * _TOGETHER)
     with r.when(at_least(indices.size, at + ahead + count)):
         entries = [r.counter(as_index(indices[(at + ahead + i,)])) for i in range(count)]
-        with r.loop((width * itemsize).ceil_div(_CACHE_LINE)) as line:
+        with r.loop((width * itemsize).ceil_div(CACHE_LINE)) as line:
             for entry in entries:
-                r.prefetch(table[entry, line * (_CACHE_LINE // itemsize)])
+                r.prefetch(table[entry, line * (CACHE_LINE // itemsize)])
 
 
 def embedding_bag(

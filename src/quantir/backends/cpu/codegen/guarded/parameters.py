@@ -46,6 +46,12 @@ class TileSubroutine:
     def run_lengths(self) -> tuple[int, ...]:
         return run_lengths(self.steps.estimate())
 
+    @property
+    def scratch_sizes(self) -> tuple[Index, Index]:
+        """The elements of `MASKS` and of `WIDENED`."""
+        words = mask_words(self.steps)
+        return words * len(self.masks(0)), words * (STEPS_PER_MASK * self.kernel.group * self.rows)
+
     def masks(self, word: Indexable) -> list[Load]:
         """With a bit for each step: whether its run might overflow, for each length, or it might saturate.
 

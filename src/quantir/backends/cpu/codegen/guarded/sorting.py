@@ -118,12 +118,12 @@ class _Block:
         Against unsigned weights, centered codes of opposite signs cancel.
         """
         build = self._build
-        halves = [self._halves(self._magnitudes(row, self._codes(row))) for row in self._rows]
         signed = (self._halves(self._codes(row), self._centered) for row in self._rows)
         total = self._largest(build.op("math.absi", build.op("arith.addi", *pair)) for pair in signed)
         saturates = build.compare("ogt", self._as_float(total), self._limit(1))
         if not self._centered:
             return saturates
+        halves = [self._halves(self._magnitudes(row, self._codes(row))) for row in self._rows]
         wraps = build.compare("sgt", self._largest(half for pair in halves for half in pair), 127, I32)
         return build.op("arith.ori", saturates, wraps)
 

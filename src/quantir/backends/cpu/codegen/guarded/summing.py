@@ -11,12 +11,12 @@ from torch_mlir import ir
 from quantir.backends.cpu.codegen.emitter import Emitter
 from quantir.backends.cpu.codegen.frame import Argument
 from quantir.backends.cpu.codegen.guarded.parameters import TileSubroutine, mask_words
-from quantir.backends.cpu.codegen.tile import CACHE_LINE
 from quantir.backends.cpu.contractions.guarded import STEPS_PER_MASK, STEPS_PER_RUN, VECTORS
 from quantir.backends.cpu.contractions.microkernels import BytePairs
 from quantir.loops.expr import I8, I16, I32, I64, DType, Expr, apply, at_least, const, select, value_of
 from quantir.loops.index import Index, Symbol, Var, index
 from quantir.loops.tensors import Tensor
+from quantir.runtime.targets import CACHE_LINE
 
 _WEIGHTS, _RISKY, _SUMS = Tensor((), I8), Tensor((), I64), Tensor((), I32)
 _PANELS, _AHEAD = Symbol("panels"), Symbol("ahead")

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from quantir.backends.cpu.codegen.emitter import Emitter
-from quantir.backends.cpu.codegen.guarded.parameters import mask_words
+from quantir.backends.cpu.codegen.guarded.parameters import TileSubroutine, mask_words
 from quantir.backends.cpu.codegen.guarded.sorting import SortSteps
 from quantir.backends.cpu.codegen.guarded.summing import SumPanels
 from quantir.backends.cpu.codegen.tile import AHEAD
-from quantir.backends.cpu.contractions.guarded import STEPS_PER_MASK, STEPS_PER_RUN, Guard, run_lengths
+from quantir.backends.cpu.contractions.guarded import STEPS_PER_RUN, WeightBounds
 from quantir.backends.cpu.contractions.packed import PackedContraction
 from quantir.backends.cpu.contractions.tiling import stays_close
 from quantir.loops.expr import I16, I64, Expr, least, value_of
@@ -18,19 +18,16 @@ from quantir.loops.tensors import Load, Tensor
 class GuardedTiles:
     """Those of one task. Making this emits the table of where a window's runs lie."""
 
-    def __init__(self, emit: Emitter, packed: PackedContraction, guard: Guard) -> None:
+    def __init__(self, emit: Emitter, packed: PackedContraction, guard: WeightBounds) -> None:
         self._emit, self._packed, self._guard, self._steps = emit, packed, guard, extent(packed.k)
-        words, runs = mask_words(self._steps), self._steps // STEPS_PER_RUN
-        self._sizes = (
-            words * (len(run_lengths(self._steps.estimate())) + 1),
-            words * (STEPS_PER_MASK * packed.kernel.group * packed.tile.rows),
-        )
+        windows, runs = len(packed.k) > 1, self._steps // STEPS_PER_RUN
+        self._sizes = TileSubroutine(packed.kernel, packed.tile.rows, self._steps, windows).scratch_sizes
         self._scratch = [
             emit.provide(Tensor((size * packed.blocking.tiles,), dtype))
             for size, dtype in zip(self._sizes, (I64, I16), strict=True)
         ]
         self._origin = substitute(packed.lhs, dict.fromkeys(packed.k, 0))
-        self._offsets = [emit.provide(Tensor((runs,), I64))] if len(packed.k) > 1 else []
+        self._offsets = [emit.provide(Tensor((runs,), I64))] if windows else []
         for table in self._offsets:
             with emit.loop(run := Var(runs)):
                 at = unflatten(index(run) * STEPS_PER_RUN, packed.k)
