@@ -1,8 +1,11 @@
 """A depthwise convolution of bytes, two taps at a time.
 
-Interleaving the bytes of two taps lets one `vpmaddwd` multiply and add both, against a word that holds their
-two weights. x86 interleaves within each half of a register, so 32 channels come out in another order. A
-second table has the weights in that order, and the sums are put right once, at the end.
+Interleaving the bytes of two taps lets one `vpmaddubsw` multiply and add both. Each weight is cut into two
+small digits, `w = high * base + low`, so that a 3x3 window's sum for either digit fits 16 bits. One `vpmaddwd`
+then joins the two sums.
+
+x86 interleaves within each half of a register, so 32 channels come out in another order. The digits are stored
+in that order, and the sums are put right once, at the end. A table of whole weights serves any other vector.
 """
 
 from __future__ import annotations
@@ -16,7 +19,7 @@ from torch_mlir.dialects import vector
 
 from quantir.backends.cpu.builder import Builder, width_of
 from quantir.loops.contractions import Contraction
-from quantir.loops.evaluate import evaluate, is_evaluable
+from quantir.loops.evaluate import Array, evaluate, is_evaluable
 from quantir.loops.expr import I8, I16, I32, Expr, Op, Reduce, apply
 from quantir.loops.index import Var, each_value, extent, substitute
 from quantir.loops.ranges import Range, value_range
@@ -24,7 +27,12 @@ from quantir.loops.tensors import Constant, Load
 from quantir.runtime.targets import Target
 
 DOT_PAIRS = "x86.dot_pairs"
-"""Of 2n unsigned bytes, n words of weights, and the same words in `_ORDER`: the sum of the 2n products."""
+"""Of 2n unsigned bytes, n words of two weights, and n words of `_digits`: the sum of the 2n products."""
+
+_BASE, _PAIRS_PER_SUM = 25, 5
+"""No digit passes 12, so ten products add up to at most 10 * 255 * 12 = 30600."""
+
+_WEIGHTS = Range(-(_BASE**2 // 2), _BASE**2 // 2)
 
 _MOST_TAPS = 25
 """That are written out. The rows of a larger window stay a loop."""
@@ -36,7 +44,7 @@ _BLOCK = len(_ORDER)
 
 
 def suits_pairs(contraction: Contraction, target: Target) -> bool:
-    """Whether it has a filter of 16-bit weights for each channel, and its channels fill whole vectors."""
+    """Whether it has a filter of 9-bit weights for each channel, and its channels fill whole vectors."""
     if (
         not target.has("avx2")
         or contraction.columns
@@ -50,7 +58,7 @@ def suits_pairs(contraction: Contraction, target: Target) -> bool:
         and (channels % _BLOCK).bit_count() <= 1
         and is_evaluable(contraction.rhs)
         and 1 < contraction.k[-1].size.estimate() <= _MOST_TAPS
-        and Range.of(I16).covers(value_range(contraction.rhs))
+        and _WEIGHTS.covers(value_range(contraction.rhs))
     )
 
 
@@ -61,13 +69,20 @@ def dot_in_pairs(contraction: Contraction, codes: Expr) -> Expr:
     count, channels = extent(taps).estimate(), channel.size.estimate()
     weights = evaluate([*k, channel], contraction.rhs).astype(I16).reshape(-1, count, channels)
     weights = np.pad(weights, [(0, 0), (0, count % 2), (0, -channels % (4 * _BLOCK))])
-    words = np.stack([weights[:, ::2], weights[:, 1::2]], -1).view(I32)
-    words = words.reshape(*(var.size.estimate() for var in outer), *words.shape[1:3])
-    tables = Constant(words), Constant(words.reshape(-1, _BLOCK)[:, _ORDER].reshape(words.shape))
-    right = [table[*outer, pair, channel] for table in tables for pair in range(words.shape[-2])]
+    pairs = np.stack([weights[:, ::2], weights[:, 1::2]], -1)
+    shape = (*(var.size.estimate() for var in outer), *pairs.shape[1:3])
+    tables = (Constant(each.reshape(-1).view(I32).reshape(shape)) for each in (pairs, _digits(pairs)))
+    right = [table[*outer, pair, channel] for table in tables for pair in range(shape[-2])]
     left = [*(substitute(codes, at) for at in each_value(taps)), *[codes.like(0)] * (count % 2)]
     total = apply(DOT_PAIRS, *left, *right, dtype=I32)
     return Reduce("arith.addi", outer, total, total.like(0)) if outer else total
+
+
+def _digits(pairs: Array) -> Array:
+    """Four vectors for each block: the low digits of what each `_unpack` gives, and then the high ones."""
+    blocks = pairs.reshape(-1, 2, 2, 8, 2).swapaxes(1, 2)
+    high = (blocks + _BASE // 2) // _BASE
+    return np.stack([blocks - high * _BASE, high], 1).astype(I8)
 
 
 def emit_dot_pairs(build: Builder, op: Op, values: Sequence[ir.Value], lane: Var | None) -> ir.Value:
@@ -88,28 +103,30 @@ def emit_dot_pairs(build: Builder, op: Op, values: Sequence[ir.Value], lane: Var
     blocks = []
     for first in range(0, width, _BLOCK):
         block = [build.shuffle(value, range(first, first + _BLOCK)) for value in (*words, *codes)]
-        terms = map(
-            functools.partial(_by_halves, build), block[:pairs], block[pairs::2], block[pairs + 1 :: 2]
-        )
+        taps = list(zip(block[:pairs], block[pairs::2], block[pairs + 1 :: 2], strict=True))
+        terms = (_by_digits(build, taps[at : at + _PAIRS_PER_SUM]) for at in range(0, pairs, _PAIRS_PER_SUM))
         blocks.append(build.shuffle(functools.reduce(add, terms), map(_ORDER.index, range(_BLOCK))))
     return build.join(blocks)
 
 
-def _by_halves(build: Builder, words: ir.Value, a: ir.Value, b: ir.Value) -> ir.Value:
-    zeros = build.splat(build.constant(0, I8), _BLOCK)
-    pairs = [both for mixed in _unpack(a, b) for both in _unpack(mixed, zeros)]
-    weights = (build.shuffle(words, range(first, first + 8)) for first in range(0, _BLOCK, 8))
-    sides = (
-        [build.bitcast(side, build.type(I16, 16)) for side in each]
-        for each in zip(pairs, weights, strict=True)
-    )
-    return build.join([build.intrinsic("x86.avx2.pmadd.wd", build.type(I32, 8), *each) for each in sides])
+def _by_digits(build: Builder, taps: Sequence[tuple[ir.Value, ir.Value, ir.Value]]) -> ir.Value:
+    """The sums of a block, in `_ORDER`, from the digits and the two codes of each pair of taps."""
+    words, sums = build.type(I16, _BLOCK // 2), list[ir.Value]()
+    for digits, a, b in taps:
+        for part, codes in enumerate(_unpack(a, b) * 2):
+            weights = build.bitcast(build.shuffle(digits, range(8 * part, 8 * part + 8)), codes.type)
+            sums.append(build.intrinsic("x86.avx2.pmadd.ub.sw", words, codes, weights))
+    totals = [functools.reduce(functools.partial(build.op, "arith.addi"), sums[at::4]) for at in range(4)]
+    places = build.bitcast(build.splat(build.constant(_BASE << 16 | 1, I32), 8), words)
+    both = (each for low, high in zip(totals[:2], totals[2:], strict=True) for each in _unpack(low, high))
+    return build.join([build.intrinsic("x86.avx2.pmadd.wd", build.type(I32, 8), x, places) for x in both])
 
 
 def _unpack(a: ir.Value, b: ir.Value) -> list[ir.Value]:
-    """`vpunpcklbw` and `vpunpckhbw`."""
-    places = [half + byte + other for half in (0, 16) for byte in range(8) for other in (0, _BLOCK)]
-    return [vector.shuffle(a, b, [place + upper for place in places]) for upper in (0, 8)]
+    """`vpunpckl` and `vpunpckh`."""
+    half = a.type.shape[0] // 2
+    places = [first + at + other for first in (0, half) for at in range(half // 2) for other in (0, 2 * half)]
+    return [vector.shuffle(a, b, [place + upper for place in places]) for upper in (0, half // 2)]
 
 
 def _by_lanes(build: Builder, words: ir.Value, a: ir.Value, b: ir.Value) -> ir.Value:

@@ -65,6 +65,9 @@ def simplify_quantize(op: Op, target: Target) -> Expr | None:
         case Op(name="arith.trunci", operands=(x,)) if op.dtype == I8 and target.has("avx2"):
             if (found := _match(x)) and found.codes == (0, 255) and value_range(found.zero_point).low >= 0:
                 return apply(PACK, found.round(target, packed=True), dtype=I8)
+        case Op(name="arith.trunci", operands=(Op(name="arith.extui", operands=(Op() as codes,)),)):
+            if op.dtype == I16 and codes.dtype == I8 and (packed := simplify_quantize(codes, target)):
+                return packed.cast("extui", I16)
     found = _match(op)
     return found.round(target) if found else None
 
