@@ -46,6 +46,14 @@ def test_depthwise_taps_in_pairs(channels, taps, stride, dtype, last):
     assert ("dot_pairs" in loops) == runs_here(find_target("x86-64-v3"))
 
 
+@pytest.mark.parametrize("taps", [3, 5])
+@pytest.mark.parametrize("zero_point", [0, 255])
+def test_depthwise_sums_of_every_weight_at_the_largest_code(taps, zero_point):
+    """All the taps of a channel are equal, which makes the 16-bit sums of their digits largest."""
+    w = np.arange(256, dtype=np.uint8).repeat(taps**2).reshape(256, 1, taps, taps)
+    check_integers(np.full((1, 256, 6, 6), 255, np.uint8), w, (0, zero_point), last=True)
+
+
 @pytest.mark.parametrize(
     ("channels", "taps", "stride", "dilation"), [(3, 7, 2, 1), (1, 5, 1, 1), (5, 3, 3, 1), (3, 3, 1, 2)]
 )

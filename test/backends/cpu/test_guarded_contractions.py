@@ -43,7 +43,7 @@ def around(zero_point, scale, *shape):
 @pytest.mark.parametrize(("kind", "zero_point"), [("guarded", 5), ("centered", 40), ("centered", 233)])
 @pytest.mark.parametrize(
     ("m", "n", "k", "weights"),
-    [(1, 96, 16, "full"), (31, 150, 144, "trained"), (9, 100, 272, "seven bits"), (70, 300, 512, "unsigned")],
+    [(1, 96, 32, "full"), (31, 150, 144, "trained"), (9, 100, 272, "seven bits"), (70, 300, 512, "unsigned")],
 )
 def test_any_mix_of_narrow_plain_and_wide_steps(
     any_input_qualifies, target, kind, zero_point, m, n, k, weights
@@ -91,6 +91,19 @@ def test_a_lone_code_at_any_distance_from_the_zero_point(any_input_qualifies, ze
         a[:] = zero_point
         a[code % 3, code % 32] = code
         np.testing.assert_array_equal(built(a), product(a, b, (zero_point, 0)))
+
+
+@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("k", [48, 272, 512])
+def test_a_tile_is_uncentered_at_any_share_of_wide_steps(any_input_qualifies, target, k):
+    """Tiles of small codes lie between the others, so that each must follow its own flag."""
+    b = trained(k, 100)
+    built = build(around(0, 1, 27, k), b, target, (77, 0))
+    assert kind_of(built) == "centered"
+    for large in range(0, k + 1, 8):
+        a = around(77, 3, 27, k)
+        a[::13, k - large :] = codes(np.uint8, 3, large, low=200)
+        np.testing.assert_array_equal(built(a), product(a, b, (77, 0)))
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -145,7 +158,7 @@ class TestZeroPointsAtRunTime:
 
 @pytest.mark.parametrize(
     ("n", "k", "zero_point", "largest"),
-    [(40, 64, 0, 127), (64, 72, 0, 127), (64, 64, 128, 127), (96, 64, 0, 7)],
+    [(40, 64, 0, 127), (64, 72, 0, 127), (64, 64, 128, 127), (96, 16, 128, 127), (96, 64, 0, 7)],
 )
 def test_near_misses_use_another_kernel(any_input_qualifies, n, k, zero_point, largest):
     b = codes(np.int8, k, n, low=-largest, high=largest)

@@ -15,12 +15,19 @@ So the sums are exact for any input, and only the time depends on it. A long sum
 The instruction takes one side unsigned. Behind a ReLU that is the activations, as they are. Others cluster
 round their zero point, so they are *centered*: stored as `code - zero_point` modulo 256, against weights that
 are made unsigned. Those lie round some `c`, and the bound becomes `|a| * |w - c| + c * abs(sum(a))`.
+
+Large centered codes make every step wide. So a tile with many wide steps is *uncentered*: its codes `u` are
+copied without the zero point `z` taken off, and the weights' top bits are flipped to make them signed. Only a
+step with an outlier weight is then wide, and
+
+    sum((u - z) * w) = sum(u * (w - 128)) - z * sum(w - 128) + 128 * sum(u - z)
 """
 
 from __future__ import annotations
 
 from collections.abc import Sequence, Set
 from dataclasses import dataclass
+from enum import IntEnum
 
 import numpy as np
 
@@ -28,7 +35,7 @@ from quantir.backends.cpu.contractions.microkernels import MicroKernel
 from quantir.backends.cpu.contractions.outliers import could_saturate
 from quantir.loops.contractions import Contraction
 from quantir.loops.evaluate import Array, is_evaluable
-from quantir.loops.expr import F32, I16, I32, I64, Expr, Reduce
+from quantir.loops.expr import F32, I8, I16, I32, I64, Expr, Reduce
 from quantir.loops.graph import Compound, Graph, Stage
 from quantir.loops.index import extent
 from quantir.loops.node import find
@@ -45,20 +52,36 @@ _SMALL_ZERO_POINTS = Range(0, 24)
 
 _FEWEST_FOR_DOUBLES = 64
 
+_SHORTEST_CENTERED = 32
+"""Below this K, centering and its correction cost more than 16-bit sums save."""
+
+_WIDE_STEPS_TO_SAVE = 0.2
+"""The share of a tile's steps that must turn from wide to plain for uncentering to pay."""
+
 _FEWEST_COLUMNS = {False: 48, True: 96}
 """Testing the activations costs about as much as 7 columns, or 14 if they are centered."""
 
 
+class Limit(IntEnum):
+    """`c`, the largest safe total of a pair, the most wide steps of a centered tile, and `|w - c|`.
+
+    The last is the largest of any run, and there is one for each length of run.
+    """
+
+    CENTER, PAIR, WIDE_STEPS, NORM = range(4)
+
+
 @dataclass(frozen=True)
 class WeightBounds:
-    """What the test needs to know. `limits` has `c`, the largest safe pair total, and each largest `|w - c|`.
+    """What the kernel needs to know of the weights.
 
-    Unless the activations are centered, `risky` has a mask for each strip, with a bit for each step
-    whose weights could saturate at all.
+    `limits` is indexed by `Limit`. `risky` has a mask for each strip, with a bit for each step whose signed
+    weights could saturate at all. A centered kernel has the `totals` of each column's signed weights.
     """
 
     limits: Constant
-    risky: Constant | None = None
+    risky: Constant
+    totals: Constant | None = None
 
 
 def suits_guard(
@@ -76,7 +99,8 @@ def suits_guard(
         and channels % (STEPS_PER_RUN * kernel.group) == 0
         and extent(contraction.columns).estimate() >= _FEWEST_COLUMNS[centered]
         and (
-            _comes_from_a_sum(contraction.lhs, summed)
+            extent(contraction.k).estimate() >= _SHORTEST_CENTERED
+            and _comes_from_a_sum(contraction.lhs, summed)
             if centered
             else zero_point is None or _SMALL_ZERO_POINTS.covers(value_range(zero_point))
         )
@@ -119,17 +143,21 @@ def guard_for(strips: Array, columns: int, kernel: MicroKernel) -> WeightBounds:
     weights = strips[0].view(np.uint8) if kernel.lhs.centered else strips[0]
     center = round(float(weights[0].mean())) if kernel.lhs.centered else 0
     lanes = range(columns * kernel.group, 0, -weights.shape[-1])
-    lengths = run_lengths(weights.shape[1])
+    lengths = run_lengths(steps := weights.shape[1])
     squares = [
         _largest_squares(strip[:, :used], center, lengths) for strip, used in zip(weights, lanes, strict=True)
     ]
     magnitude = max(int(weights.max()), -int(weights.min()), 1)
     pair = min(Range.of(I16).high // magnitude, 512)
-    limits = Constant(np.array([center, pair, *np.sqrt(np.max(squares, 0))], F32))
-    if kernel.lhs.centered:
-        return WeightBounds(limits)
-    risky = np.pad(could_saturate(weights).any(-1), [(0, 0), (0, -weights.shape[1] % STEPS_PER_MASK)])
-    return WeightBounds(limits, Constant(np.packbits(risky, bitorder="little").view(I64)))
+    signed = (weights ^ 128).view(I8) if kernel.lhs.centered else weights
+    risky = could_saturate(signed).any(-1)
+    wide_steps = (risky.mean() + _WIDE_STEPS_TO_SAVE) * steps
+    limits = Constant(np.array([center, pair, wide_steps, *np.sqrt(np.max(squares, 0))], F32))
+    masks = np.packbits(np.pad(risky, [(0, 0), (0, -steps % STEPS_PER_MASK)]), bitorder="little")
+    totals = (
+        signed.sum(1, dtype=I32).reshape(-1, kernel.group).sum(1, dtype=I32) if kernel.lhs.centered else None
+    )
+    return WeightBounds(limits, Constant(masks.view(I64)), None if totals is None else Constant(totals))
 
 
 def _largest_squares(strip: Array, center: int, lengths: Sequence[int]) -> list[int]:

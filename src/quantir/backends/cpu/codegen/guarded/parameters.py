@@ -11,8 +11,8 @@ from quantir.backends.cpu.codegen.frame import Argument
 from quantir.backends.cpu.contractions.guarded import STEPS_PER_MASK, STEPS_PER_RUN, run_lengths
 from quantir.backends.cpu.contractions.microkernels import MicroKernel
 from quantir.backends.cpu.contractions.tiling import MOST_ROWS
-from quantir.loops.expr import I8, I16, I64, index_of
-from quantir.loops.index import Index, Indexable, index
+from quantir.loops.expr import I8, I16, I32, I64, Expr, apply, at_least, const, index_of, select, value_of
+from quantir.loops.index import Index, Indexable, Var, index
 from quantir.loops.tensors import Load, Tensor
 
 ROWS = [Tensor((), I8) for _ in range(MOST_ROWS)]
@@ -20,6 +20,9 @@ OFFSETS = Tensor((), I64)
 """Where each run lies in a window."""
 
 MASKS, WIDENED = Tensor((), I64), Tensor((), I16)
+
+UNCENTERED, CORRECTIONS = Tensor((), I8), Tensor((), I32)
+"""The rows of an uncentered tile. Each has a term and a factor to correct its sums; a flag follows those."""
 
 STEPS_PER_BLOCK = 2 * STEPS_PER_RUN
 """The steps that are tested at once, which make a byte of each mask."""
@@ -40,17 +43,34 @@ class TileSubroutine:
 
     @property
     def parameters(self) -> list[Argument]:
-        return [*ROWS[: self.rows], MASKS, WIDENED, *[OFFSETS] * self.windows]
+        return [*ROWS[: self.rows], *self.scratch, *[OFFSETS] * self.windows]
 
     @property
     def run_lengths(self) -> tuple[int, ...]:
         return run_lengths(self.steps.estimate())
 
     @property
-    def scratch_sizes(self) -> tuple[Index, Index]:
-        """The elements of `MASKS` and of `WIDENED`."""
-        words = mask_words(self.steps)
-        return words * len(self.masks(0)), words * (STEPS_PER_MASK * self.kernel.group * self.rows)
+    def scratch(self) -> dict[Tensor, Index]:
+        """The parameters that are a tile's own memory, and their sizes."""
+        codes = self._padded_k * self.rows
+        sizes = {MASKS: mask_words(self.steps) * len(self.masks(0)), WIDENED: codes}
+        uncentering = {UNCENTERED: codes, CORRECTIONS: index(2 * self.rows + 1)}
+        return sizes | uncentering if self.kernel.lhs.centered else sizes
+
+    @property
+    def _padded_k(self) -> Index:
+        return self.steps.ceil_div(STEPS_PER_BLOCK) * (STEPS_PER_BLOCK * self.kernel.group)
+
+    @property
+    def is_uncentered(self) -> Load:
+        return CORRECTIONS[(2 * self.rows,)]
+
+    def corrections(self, row: int) -> tuple[Load, Load]:
+        """`128 * sum(u - z)` and `z`."""
+        return CORRECTIONS[(2 * row,)], CORRECTIONS[(2 * row + 1,)]
+
+    def uncentered(self, row: int, k: Indexable) -> Load:
+        return UNCENTERED[(self._padded_k * row + k,)]
 
     def masks(self, word: Indexable) -> list[Load]:
         """With a bit for each step: whether its run might overflow, for each length, or it might saturate.
@@ -59,6 +79,11 @@ class TileSubroutine:
         """
         count = len(self.run_lengths) + 1
         return [MASKS[(index(word) * count + test,)] for test in range(count)]
+
+    def within(self, word: Var, mask: Expr) -> Expr:
+        """`mask` without the bits past the last step."""
+        last = apply("arith.shrui", const(-1, I64), value_of(word.size * STEPS_PER_MASK - self.steps))
+        return mask & select(at_least(word, word.size - 1), last, last.like(-1))
 
     def start_of(self, emit: Emitter, row: int, run: Index, step: Indexable = 0) -> ir.Value:
         """The address of a step of a run."""

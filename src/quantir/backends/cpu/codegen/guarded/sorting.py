@@ -15,9 +15,9 @@ from torch_mlir import ir
 from quantir.backends.cpu.codegen.emitter import Emitter
 from quantir.backends.cpu.codegen.frame import Argument
 from quantir.backends.cpu.codegen.guarded.parameters import STEPS_PER_BLOCK, TileSubroutine
-from quantir.backends.cpu.contractions.guarded import STEPS_PER_MASK, STEPS_PER_RUN
+from quantir.backends.cpu.contractions.guarded import STEPS_PER_MASK, STEPS_PER_RUN, Limit
 from quantir.backends.cpu.contractions.tiling import MOST_ROWS
-from quantir.loops.expr import F32, I8, I16, I32, DType, least, value_of
+from quantir.loops.expr import F32, I8, I16, I32, DType, Reduce, apply, const, least, value_of
 from quantir.loops.index import Index, Symbol, Var, index
 from quantir.loops.tensors import Tensor
 
@@ -42,6 +42,29 @@ class SortSteps(TileSubroutine):
         return [*super().parameters, _LIMITS, *_ZERO_POINTS[: self.rows * self.kernel.lhs.centered]]
 
     def emit(self, emit: Emitter) -> None:
+        self._sort(emit)
+        if not self.kernel.lhs.centered:
+            return
+        word = Var(self.steps.ceil_div(STEPS_PER_MASK))
+        wide = apply("math.ctpop", self.within(word, self.masks(word)[-1])).cast("sitofp", F32)
+        are_many = Reduce("arith.addf", (word,), wide, wide.like(0)).compare(
+            "ogt", _LIMITS[(Limit.WIDE_STEPS,)]
+        )
+        emit.store(self.is_uncentered, are_many.cast("extui", I32))
+        with emit.when(are_many):
+            self._uncenter(emit)
+
+    def _uncenter(self, emit: Emitter) -> None:
+        with emit.loop(number := Var(self.steps.ceil_div(STEPS_PER_BLOCK))):
+            _Block(self, emit, index(number)).uncenter()
+        k = Var(self.steps * self.kernel.group)
+        for row in range(self.rows):
+            zero_point, (term, factor) = value_of(_ZERO_POINTS[row]).to(I32), self.corrections(row)
+            total = Reduce("arith.addi", (k,), self.uncentered(row, k).cast("extui", I32), const(0, I32))
+            emit.store(term, (total - zero_point * value_of(k.size).to(I32)) * 128)
+            emit.store(factor, zero_point)
+
+    def _sort(self, emit: Emitter) -> None:
         build, blocks = emit.build, STEPS_PER_MASK // STEPS_PER_BLOCK
         with emit.loop(number := Var(self.steps.ceil_div(STEPS_PER_BLOCK))), ExitStack() as failing:
             block, byte = _Block(self, emit, index(number)), emit.value(index(number) % blocks)
@@ -84,14 +107,15 @@ class _Block:
 
     def _pairs(self) -> Iterator[tuple[str, list[ir.Value]]]:
         """How to add up each measure, and its value for the pairs of each row."""
-        build, codes = self._build, [self._codes(row) for row in self._rows]
-        halves = [self._halves(self._magnitudes(row, codes[row])) for row in self._rows]
+        build = self._build
+        halves = [self._halves(self._magnitudes(row)) for row in self._rows]
         yield (
             _SATURATING,
             [build.op(_SATURATING, *(build.op("arith.muli", x, x) for x in row)) for row in halves],
         )
         if self._centered:
-            yield "arith.addi", [build.op("arith.addi", *self._halves(row, signed=True)) for row in codes]
+            signed = (self._halves(self._codes(row), signed=True) for row in self._rows)
+            yield "arith.addi", [build.op("arith.addi", *row) for row in signed]
 
     def overflowing(
         self, test: int, squares: ir.Value, totals: ir.Value | None = None
@@ -99,10 +123,12 @@ class _Block:
         """For each step, whether its run might not fit 16 bits, and the run's squared norm."""
         build, square = self._build, self._largest([squares])
         bound = build.elementwise(
-            "arith.mulf", build.op("math.sqrt", self._as_float(square)), self._limit(2 + test)
+            "arith.mulf", build.op("math.sqrt", self._as_float(square)), self._limit(Limit.NORM + test)
         )
         if totals is not None:
-            offset = build.elementwise("arith.mulf", self._as_float(self._largest([totals])), self._limit(0))
+            offset = build.elementwise(
+                "arith.mulf", self._as_float(self._largest([totals])), self._limit(Limit.CENTER)
+            )
             bound = build.op("arith.addf", bound, offset)
         overflows = build.compare("ogt", bound, build.constant(_LARGEST_BOUND, F32))
         is_large = build.compare("sgt", square, _LARGEST_SQUARE[self._centered], I32)
@@ -120,20 +146,30 @@ class _Block:
         build = self._build
         signed = (self._halves(self._codes(row), self._centered) for row in self._rows)
         total = self._largest(build.op("math.absi", build.op("arith.addi", *pair)) for pair in signed)
-        saturates = build.compare("ogt", self._as_float(total), self._limit(1))
+        saturates = build.compare("ogt", self._as_float(total), self._limit(Limit.PAIR))
         if not self._centered:
             return saturates
-        halves = [self._halves(self._magnitudes(row, self._codes(row))) for row in self._rows]
+        halves = [self._halves(self._magnitudes(row)) for row in self._rows]
         wraps = build.compare("sgt", self._largest(half for pair in halves for half in pair), 127, I32)
         return build.op("arith.ori", saturates, wraps)
 
     def widen(self) -> None:
-        build = self._build
         for row in self._rows:
-            unsigned = build.elementwise("arith.addi", self._codes(row), self._zero_point(row, I8))
-            for half, codes in enumerate(self._halves(unsigned)):
-                place = self._emit.address(self._tile.widened(row, self._number * STEPS_PER_BLOCK, half))
-                build.store(build.elementwise("arith.subi", codes, self._zero_point(row, I16)), place)
+            halves, zero_point = self._halves(self._unsigned(row)), self._zero_point(row, I16)
+            self._store_halves(row, [self._build.elementwise("arith.subi", x, zero_point) for x in halves])
+
+    def uncenter(self) -> None:
+        first = self._number * (STEPS_PER_BLOCK * self._tile.kernel.group)
+        for row in self._rows:
+            self._build.store(
+                codes := self._unsigned(row), self._emit.address(self._tile.uncentered(row, first))
+            )
+            self._store_halves(row, self._halves(codes))
+
+    def _store_halves(self, row: int, halves: Iterable[ir.Value]) -> None:
+        for half, codes in enumerate(halves):
+            place = self._tile.widened(row, self._number * STEPS_PER_BLOCK, half)
+            self._build.store(codes, self._emit.address(place))
 
     def _codes(self, row: int) -> ir.Value:
         """Of two runs. An odd last one is read twice."""
@@ -149,10 +185,12 @@ class _Block:
     def _zero_point(self, row: int, dtype: DType) -> ir.Value:
         return self._emit.value(value_of(_ZERO_POINTS[row] if self._centered else 0).to(dtype))
 
-    def _magnitudes(self, row: int, codes: ir.Value) -> ir.Value:
-        """Adding the zero point gives back the unsigned code, and so undoes any wrap."""
-        build, zero_point = self._build, self._zero_point(row, I8)
-        unsigned = build.elementwise("arith.addi", codes, zero_point)
+    def _unsigned(self, row: int) -> ir.Value:
+        """Adding the zero point gives back the unsigned codes, and so undoes any wrap."""
+        return self._build.elementwise("arith.addi", self._codes(row), self._zero_point(row, I8))
+
+    def _magnitudes(self, row: int) -> ir.Value:
+        build, unsigned, zero_point = self._build, self._unsigned(row), self._zero_point(row, I8)
         ends = (build.elementwise(name, unsigned, zero_point) for name in ("arith.maxui", "arith.minui"))
         return build.op("arith.subi", *ends)
 

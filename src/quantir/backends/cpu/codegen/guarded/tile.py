@@ -10,7 +10,7 @@ from quantir.backends.cpu.codegen.tile import AHEAD
 from quantir.backends.cpu.contractions.guarded import STEPS_PER_RUN, WeightBounds
 from quantir.backends.cpu.contractions.packed import PackedContraction
 from quantir.backends.cpu.contractions.tiling import stays_close
-from quantir.loops.expr import I16, I64, Expr, least, value_of
+from quantir.loops.expr import I64, Expr, least, value_of
 from quantir.loops.index import ZERO, Index, Var, extent, index, substitute, unflatten
 from quantir.loops.tensors import Load, Tensor
 
@@ -21,11 +21,11 @@ class GuardedTiles:
     def __init__(self, emit: Emitter, packed: PackedContraction, guard: WeightBounds) -> None:
         self._emit, self._packed, self._guard, self._steps = emit, packed, guard, extent(packed.k)
         windows, runs = len(packed.k) > 1, self._steps // STEPS_PER_RUN
-        self._sizes = TileSubroutine(packed.kernel, packed.tile.rows, self._steps, windows).scratch_sizes
-        self._scratch = [
-            emit.provide(Tensor((size * packed.blocking.tiles,), dtype))
-            for size, dtype in zip(self._sizes, (I64, I16), strict=True)
-        ]
+        sizes = TileSubroutine(packed.kernel, packed.tile.rows, self._steps, windows).scratch
+        self._scratch = {
+            emit.provide(Tensor((size * packed.blocking.tiles,), parameter.dtype)): size
+            for parameter, size in sizes.items()
+        }
         self._origin = substitute(packed.lhs, dict.fromkeys(packed.k, 0))
         self._offsets = [emit.provide(Tensor((runs,), I64))] if windows else []
         for table in self._offsets:
@@ -43,10 +43,7 @@ class GuardedTiles:
         each_row = [{packed.row: least(first_row + row, packed.row.size - 1)} for row in range(rows)]
         shared = [
             *(emit.address(substitute(self._origin, at)) for at in each_row),
-            *(
-                emit.address(each[(size * number,)])
-                for each, size in zip(self._scratch, self._sizes, strict=True)
-            ),
+            *(emit.address(each[(size * number,)]) for each, size in self._scratch.items()),
             *(emit.address(table[(0,)]) for table in self._offsets),
         ]
         shape = packed.kernel, rows, self._steps, bool(self._offsets)
@@ -57,10 +54,14 @@ class GuardedTiles:
 
         assert isinstance(rhs.expr, Load)
         share, ahead = self._prefetch(rows, number)
-        places = [substitute(rhs.expr, {rhs.panel: first_panel, rhs.step: 0, rhs.lane: 0}), result]
+        places = [
+            substitute(rhs.expr, {rhs.panel: first_panel, rhs.step: 0, rhs.lane: 0}),
+            result,
+            self._guard.risky[(first_panel * mask_words(self._steps),)],
+            *(table[(first_panel * packed.tile.columns,)] for table in [self._guard.totals] if table),
+        ]
         counts = [least(rhs.panel.size - first_panel, packed.blocking.group), ahead]
-        risky = [table[(first_panel * mask_words(self._steps),)] for table in [self._guard.risky] if table]
-        own = [*map(emit.address, places), *map(emit.value, counts), *map(emit.address, risky)]
+        own = [*map(emit.address, places), *map(emit.value, counts)]
         emit.frame.call(SumPanels(*shape, packed.width, share), *shared, *own)
 
     def _prefetch(self, rows: int, number: Index) -> tuple[int, Index]:
