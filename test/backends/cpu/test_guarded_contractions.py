@@ -94,7 +94,7 @@ def test_a_lone_code_at_any_distance_from_the_zero_point(any_input_qualifies, ze
 
 
 @pytest.mark.parametrize("target", TARGETS)
-@pytest.mark.parametrize("k", [48, 272, 512])
+@pytest.mark.parametrize("k", [48, 272, 288, 512])
 def test_a_tile_is_uncentered_at_any_share_of_wide_steps(any_input_qualifies, target, k):
     """Tiles of small codes lie between the others, so that each must follow its own flag."""
     b = trained(k, 100)

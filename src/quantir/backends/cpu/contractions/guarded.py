@@ -52,6 +52,9 @@ _SMALL_ZERO_POINTS = Range(0, 24)
 
 _FEWEST_FOR_DOUBLES = 64
 
+_STRIPS_AT_ONCE = 16
+"""Bounds the temporaries of `guard_for`."""
+
 _SHORTEST_CENTERED = 32
 """Below this K, centering and its correction cost more than 16-bit sums save."""
 
@@ -142,11 +145,11 @@ def guard_for(strips: Array, columns: int, kernel: MicroKernel) -> WeightBounds:
     """`strips` are the packed weights, as `[batch, strip, step, lane]`. Past `columns` they are padding."""
     weights = strips[0].view(np.uint8) if kernel.lhs.centered else strips[0]
     center = round(float(weights[0].mean())) if kernel.lhs.centered else 0
-    lanes = range(columns * kernel.group, 0, -weights.shape[-1])
     lengths = run_lengths(steps := weights.shape[1])
-    squares = [
-        _largest_squares(strip[:, :used], center, lengths) for strip, used in zip(weights, lanes, strict=True)
-    ]
+    whole = columns * kernel.group // weights.shape[-1]
+    parts = [weights[first:whole][:_STRIPS_AT_ONCE] for first in range(0, whole, _STRIPS_AT_ONCE)]
+    parts.append(weights[whole:, :, : columns * kernel.group % weights.shape[-1]])
+    squares = [_largest_squares(part, center, lengths) for part in parts if part.size]
     magnitude = max(int(weights.max()), -int(weights.min()), 1)
     pair = min(Range.of(I16).high // magnitude, 512)
     signed = (weights ^ 128).view(I8) if kernel.lhs.centered else weights
@@ -160,11 +163,10 @@ def guard_for(strips: Array, columns: int, kernel: MicroKernel) -> WeightBounds:
     return WeightBounds(limits, Constant(masks.view(I64)), None if totals is None else Constant(totals))
 
 
-def _largest_squares(strip: Array, center: int, lengths: Sequence[int]) -> list[int]:
+def _largest_squares(strips: Array, center: int, lengths: Sequence[int]) -> list[int]:
     """For each length of run, the largest `|w - center|**2` of a lane."""
-    squares = np.square(strip.astype(I32) - center)
-    squares = squares.reshape(-1, STEPS_PER_RUN, strip.shape[-1]).sum(1, dtype=I32)
+    squares = np.square(strips.astype(I16) - center).view(np.uint16)
+    squares = squares.reshape(-1, STEPS_PER_RUN, strips.shape[-1]).sum(1, dtype=I32)
     lanes = squares[:, ::2] + squares[:, 1::2]
-    return [
-        int(lanes.reshape(-1, length // STEPS_PER_RUN, lanes.shape[-1]).sum(1).max()) for length in lengths
-    ]
+    runs = (lanes.reshape(-1, length // STEPS_PER_RUN, lanes.shape[-1]) for length in lengths)
+    return [int(each.sum(1, dtype=I32).max()) for each in runs]

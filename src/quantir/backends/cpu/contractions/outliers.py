@@ -15,7 +15,7 @@ import numpy as np
 from quantir.backends.cpu.contractions.microkernels import MicroKernel
 from quantir.loops.contractions import Contraction
 from quantir.loops.evaluate import Array, evaluate
-from quantir.loops.expr import I16, I32, Expr
+from quantir.loops.expr import I8, I16, I32, Expr
 from quantir.loops.index import Var, extent, index, substitute, unflatten
 from quantir.loops.tensors import Constant, VariableLengthConstant
 
@@ -38,8 +38,9 @@ class Outliers:
 
 
 def could_saturate(weights: Array) -> Array:
-    """Which of the pairs along the last axis could saturate."""
-    return np.abs(weights[..., ::2].astype(I16) + weights[..., 1::2]) > _LARGEST_PAIR
+    """Which of the pairs of signed bytes along the last axis could saturate."""
+    pairs = np.ascontiguousarray(weights).view(I16)
+    return np.abs(pairs.astype(I8) + (pairs >> 8)) > _LARGEST_PAIR
 
 
 def extra_steps(contraction: Contraction, weights: Expr, kernel: MicroKernel) -> float:

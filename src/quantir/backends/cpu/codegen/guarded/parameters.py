@@ -12,7 +12,8 @@ from quantir.backends.cpu.contractions.guarded import STEPS_PER_MASK, STEPS_PER_
 from quantir.backends.cpu.contractions.microkernels import MicroKernel
 from quantir.backends.cpu.contractions.tiling import MOST_ROWS
 from quantir.loops.expr import I8, I16, I32, I64, Expr, apply, at_least, const, index_of, select, value_of
-from quantir.loops.index import Index, Indexable, Var, index
+from quantir.loops.index import Index, Indexable, Symbol, Var, index
+from quantir.loops.node import find
 from quantir.loops.tensors import Load, Tensor
 
 ROWS = [Tensor((), I8) for _ in range(MOST_ROWS)]
@@ -26,6 +27,17 @@ UNCENTERED, CORRECTIONS = Tensor((), I8), Tensor((), I32)
 
 STEPS_PER_BLOCK = 2 * STEPS_PER_RUN
 """The steps that are tested at once, which make a byte of each mask."""
+
+MORE_BLOCKS = Symbol("blocks")
+"""Those of a long sum, past its first mask."""
+
+
+def as_parameter(steps: Index) -> tuple[Index, list[Index]]:
+    """Long sums share their subroutines. This is `steps` as those see it, and what they must be passed."""
+    more, rest = divmod(steps.estimate() - STEPS_PER_MASK, STEPS_PER_BLOCK)
+    if more < 0 or rest:
+        return steps, []
+    return index(MORE_BLOCKS) * STEPS_PER_BLOCK + STEPS_PER_MASK, [index(more)]
 
 
 def mask_words(steps: Indexable) -> Index:
@@ -43,7 +55,7 @@ class TileSubroutine:
 
     @property
     def parameters(self) -> list[Argument]:
-        return [*ROWS[: self.rows], *self.scratch, *[OFFSETS] * self.windows]
+        return [*ROWS[: self.rows], *self.scratch, *[OFFSETS] * self.windows, *find(Symbol, self.steps)]
 
     @property
     def run_lengths(self) -> tuple[int, ...]:

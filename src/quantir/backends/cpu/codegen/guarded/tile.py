@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from quantir.backends.cpu.codegen.emitter import Emitter
-from quantir.backends.cpu.codegen.guarded.parameters import TileSubroutine, mask_words
+from quantir.backends.cpu.codegen.guarded.parameters import TileSubroutine, as_parameter, mask_words
 from quantir.backends.cpu.codegen.guarded.sorting import SortSteps
 from quantir.backends.cpu.codegen.guarded.summing import SumPanels
 from quantir.backends.cpu.codegen.tile import AHEAD
@@ -41,12 +41,14 @@ class GuardedTiles:
         """The `number`th tile of the task, for a group of panels. Its steps are sorted if it `is_new`."""
         emit, packed, rhs = self._emit, self._packed, self._packed.rhs
         each_row = [{packed.row: least(first_row + row, packed.row.size - 1)} for row in range(rows)]
+        steps, length = as_parameter(self._steps)
         shared = [
             *(emit.address(substitute(self._origin, at)) for at in each_row),
             *(emit.address(each[(size * number,)]) for each, size in self._scratch.items()),
             *(emit.address(table[(0,)]) for table in self._offsets),
+            *map(emit.value, length),
         ]
-        shape = packed.kernel, rows, self._steps, bool(self._offsets)
+        shape = packed.kernel, rows, steps, bool(self._offsets)
         with emit.when(is_new):
             zero_points = [substitute(packed.zero_point, at).to(I64) for at in each_row if packed.zero_point]
             limits = emit.address(self._guard.limits[(0,)])
