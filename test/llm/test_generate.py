@@ -47,6 +47,8 @@ def assert_same_logits(model, reference, pieces):
     for end, count in zip(np.cumsum(pieces), pieces, strict=True):
         logits = model.decoder.advance(cache, tokens[end - count : end])
         np.testing.assert_allclose(logits, expected[end - 1], atol=5e-4)
+    for step in (model.decoder.prefill, model.decoder.decode):
+        assert "fused-attention" in [each.kernel for each in step.report()]
 
 
 @pytest.mark.parametrize(

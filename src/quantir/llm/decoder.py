@@ -15,7 +15,7 @@ from quantir.errors import InputError
 from quantir.runtime.signature import Signature, Tree, Update
 from quantir.runtime.state import GrowingTensor
 
-# A prompt is read this many tokens at a time, which bounds the memory of the attention scores.
+# A prompt is read this many tokens at a time, which bounds the memory of the activations.
 PREFILL_CHUNK = 256
 
 

@@ -109,15 +109,13 @@ def _attention(
 
     # A layer that adds nothing to the cache may be run on the last token alone.
     queries = past.positions[key.shape[0] - query.shape[0] :]
-    earlier = torch.arange(old_keys.shape[0]) - 1
-    sees_new, sees_old = mask(queries, past.positions), mask(queries, earlier) & (earlier >= 0)
+    keys = torch.arange(old_keys.shape[0] + key.shape[0]) - 1
+    visible = mask(queries, keys) & (keys >= 0)
     causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
-    if not causal or (not is_tracing(sees_new) and (sees_new & (past.positions > queries[:, None])).any()):
+    if not causal or (not is_tracing(visible) and (visible & (keys > queries[:, None])).any()):
         raise UnsupportedError(f"{layer} also attends to later tokens, so it cannot use a cache")
     scale = query.shape[-1] ** -0.5 if scaling is None else scaling
-    output = attend(
-        query, (key, value), (old_keys, old_values), sees_new, sees_old, scale=scale, softcap=softcap
-    )
+    output = attend(query, (key, value), (old_keys, old_values), visible, scale=scale, softcap=softcap)
     return output.unsqueeze(0).contiguous(), None
 
 

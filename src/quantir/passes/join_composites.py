@@ -97,8 +97,24 @@ def _is_float_matmul(op: Matmul | None, operands: Sequence[ir.Value]) -> bool:
     return is_plain and all(x.type.rank > 1 and dtype_of(x).itemsize >= 4 for x in operands)
 
 
+def _uncapped(scores: ir.Value) -> tuple[ir.Value, float]:
+    """The `x` and the `c` of `tanh(x / c) * c`. Other scores have a cap of 0."""
+    bounded, cap = _with_number(scores, "multiply")
+    shrunk = next(iter(_operands(bounded, "tanh")), None)
+    x, divisor = _with_number(shrunk, "divide")
+    if (
+        x is None
+        or not cap
+        or cap != divisor
+        or any(len(data_users(y)) != 1 for y in (scores, bounded, shrunk))
+    ):
+        return scores, 0.0
+    return x, cap
+
+
 def _scaled_product(scores: ir.Value) -> tuple[Attention, list[ir.Value]] | None:
     """The scaling, the query and the key of scores before their mask."""
+    scores, softcap = _uncapped(scores)
     scaling, product = Attention(), scores
     for function in ("multiply", "divide"):
         operand, number = _with_number(scores, function)
@@ -109,7 +125,10 @@ def _scaled_product(scores: ir.Value) -> tuple[Attention, list[ir.Value]] | None
         return None
     query, key = operands
     *batch, rows, columns = range(key.type.rank)
-    return scaling, [query, key if matmul.transpose_rhs else builders.transpose(key, [*batch, columns, rows])]
+    return replace(scaling, softcap=softcap), [
+        query,
+        key if matmul.transpose_rhs else builders.transpose(key, [*batch, columns, rows]),
+    ]
 
 
 def _readings(scores: ir.Value) -> Iterator[tuple[ir.Value, Callable[[], list[ir.Value]], float]]:
@@ -148,7 +167,7 @@ def join_attention(op: ir.OpView) -> list[ir.Value] | Declined:
         if _keeps_shape(before, masked) and (found := _scaled_product(before)) is not None:
             attention = replace(found[0], zero_nan=guarded is not None, hidden=hidden)
             return [build(attention, *found[1], op.rhs, *mask())]
-    return Declined("the scores are not a float matmul with at most a scale and a mask")
+    return Declined("the scores are not a float matmul with at most a scale, a soft cap and a mask")
 
 
 def join_composites(module: ir.Module, options: PipelineOptions) -> None:

@@ -51,7 +51,7 @@ def causal(q, k, v):
 
 @pytest.mark.parametrize(
     "sizes",
-    [(1, 300, 64, 64), (7, 5, 3, 9), (8, 1, 1, 1), (17, 97, 20, 5), (64, 96, 32, 12), (50, 200, 8, 24)],
+    [(1, 300, 64, 64), (2, 5, 3, 9), (3, 1, 1, 1), (17, 97, 20, 5), (64, 96, 32, 12), (50, 200, 8, 24)],
 )
 def test_sizes_round_the_blocks(sizes):
     check_static(F.scaled_dot_product_attention, *operands(*sizes))
@@ -62,7 +62,7 @@ def test_narrower_vectors(target):
     check_static(causal, *operands(40, 110, 16, 16), target=target)
 
 
-@pytest.mark.parametrize(("queries", "keys"), [(3, 9), (200, 200), (130, 20), (20, 130)])
+@pytest.mark.parametrize(("queries", "keys"), [(2, 9), (200, 200), (130, 20), (20, 130)])
 def test_causal(queries, keys):
     check_static(causal, *operands(queries, keys))
 
@@ -115,8 +115,51 @@ def test_every_size_dynamic():
     examples = (*operands(10, 11, 4, 5, (3, 3)), randn(10, 11))
     dims = tuple(dict.fromkeys(range(x.ndim), Dim.AUTO) for x in examples)
     compiled = compiled_from(function, *examples, dynamic_shapes=(dims,))
-    for sizes in [(1, 200, 16, 6), (7, 3, 2, 3), (8, 96, 5, 11), (37, 193, 9, 12)]:
+    for sizes in [(1, 200, 16, 6), (2, 3, 2, 3), (3, 96, 5, 11), (37, 193, 9, 12)]:
         check(compiled, function, (*operands(*sizes, (4, 4), 3), randn(*sizes[:2])))
+
+
+def with_a_past(q, old_k, k, old_v, v):
+    return causal(q, torch.cat([old_k, k], -2), torch.cat([old_v, v], -2))
+
+
+def past_operands(queries, past, new):
+    q, k, v = operands(queries, past + new)
+    return q, *k.split([past, new], -2), *v.split([past, new], -2)
+
+
+def test_a_past_of_any_length_is_read_in_place():
+    examples = tuple(x.contiguous() for x in past_operands(5, 7, 6))
+    dims = (({2: Dim.AUTO},) * 5,)
+    compiled = compiled_from(with_a_past, *examples, dynamic_shapes=dims)
+    assert "f32[2, 2, 13, 8]" not in emit(module_of(with_a_past), examples, form="loops")
+    for sizes in [(2, 200, 2), (150, 97, 100), (40, 3, 9), (20, 96, 2)]:
+        check(compiled, with_a_past, past_operands(*sizes))
+
+
+@pytest.mark.parametrize("queries", [1, 20])
+@pytest.mark.parametrize(
+    "join",
+    [
+        lambda a, b: (torch.cat([a, b], -2), torch.cat([b, a], -2)),
+        lambda a, b: (torch.cat([a, b], -2)[..., 105:, :],) * 2,
+        lambda a, b: (torch.cat([a, b], -2)[..., :50, :],) * 2,
+        lambda a, b: (torch.cat([a, b], -2).flip(-2),) * 2,
+        lambda a, b: (torch.cat([b, a, -b], -2),) * 2,
+        lambda a, b: (torch.cat([a[..., 5:], a[..., :5]], -1),) * 2,
+    ],
+    ids=["other seams", "past the seam", "before the seam", "reversed", "three parts", "along channels"],
+)
+def test_other_concatenations(queries, join):
+    def function(q, a, b):
+        return F.scaled_dot_product_attention(q, *join(a, b))
+
+    check_static(function, *past_operands(queries, 100, 10)[:3])
+
+
+@pytest.mark.parametrize("queries", [1, 20])
+def test_a_soft_cap_in_pieces(queries):
+    check_static(lambda q, k, v: ((q @ k.mT * 0.7 / 2).tanh() * 2).softmax(-1) @ v, *operands(queries, 100))
 
 
 def test_the_error_does_not_grow_with_the_keys():

@@ -36,6 +36,42 @@ func.func @masked_fill(%q: !x, %k: !x, %v: !x, %padding: tensor<2x1x4xi1>) -> !x
   return %y : !x
 }
 
+// CHECK-LABEL: @soft_cap(
+func.func @soft_cap(%q: !x, %k: !x, %v: !x) -> !x {
+  // CHECK-NEXT: "quantir.attention"(%arg0, %arg1, %arg2) {{.*}}softcap = 5.000000e+01
+  %divisor = arith.constant dense<50.0> : tensor<f32>
+  %cap = arith.constant dense<50.0> : tensor<f32>
+  %scores = "quantir.matmul"(%q, %k) {transpose_rhs = true, why = ""}
+      : (!x, !x) -> !scores
+  %shrunk = "quantir.elementwise"(%scores, %divisor) {function = "divide", unsigned = false}
+      : (!scores, tensor<f32>) -> !scores
+  %bounded = "quantir.elementwise"(%shrunk) {function = "tanh", unsigned = false} : (!scores) -> !scores
+  %capped = "quantir.elementwise"(%bounded, %cap) {function = "multiply", unsigned = false}
+      : (!scores, tensor<f32>) -> !scores
+  %weights = "quantir.softmax"(%capped) {axes = array<i64: 2>} : (!scores) -> !scores
+  %y = "quantir.matmul"(%weights, %v) {transpose_rhs = false, why = ""}
+      : (!scores, !x) -> !x
+  return %y : !x
+}
+
+// CHECK-LABEL: @cap_of_another_size(
+func.func @cap_of_another_size(%q: !x, %k: !x, %v: !x) -> !x {
+  // CHECK-NOT: quantir.attention
+  %divisor = arith.constant dense<50.0> : tensor<f32>
+  %cap = arith.constant dense<30.0> : tensor<f32>
+  %scores = "quantir.matmul"(%q, %k) {transpose_rhs = true, why = ""}
+      : (!x, !x) -> !scores
+  %shrunk = "quantir.elementwise"(%scores, %divisor) {function = "divide", unsigned = false}
+      : (!scores, tensor<f32>) -> !scores
+  %bounded = "quantir.elementwise"(%shrunk) {function = "tanh", unsigned = false} : (!scores) -> !scores
+  %capped = "quantir.elementwise"(%bounded, %cap) {function = "multiply", unsigned = false}
+      : (!scores, tensor<f32>) -> !scores
+  %weights = "quantir.softmax"(%capped) {axes = array<i64: 2>} : (!scores) -> !scores
+  %y = "quantir.matmul"(%weights, %v) {transpose_rhs = false, why = ""}
+      : (!scores, !x) -> !x
+  return %y : !x
+}
+
 // CHECK-LABEL: @weights_are_a_result(
 func.func @weights_are_a_result(%q: !x, %k: !x, %v: !x) -> (!x, !scores) {
   // CHECK-NOT: quantir.attention

@@ -16,6 +16,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import ml_dtypes
 
@@ -43,16 +44,18 @@ from quantir.loops.index import ONE, Index, Indexable, Var, delinearize, index, 
 from quantir.loops.nests import Matmul
 from quantir.loops.reader.routines.attention_operands import (
     Element,
+    Span,
     clamped,
     common_batch,
     mask_by_lanes,
     matrices,
+    spans,
 )
 from quantir.loops.reader.routines.writer import Writer, check_sizes, greatest, routine
 from quantir.loops.reader.state import Reader
 from quantir.loops.tensors import Load, Tensor
 
-_FEWEST_FOR_A_BLOCK = 8
+_FEWEST_FOR_A_BLOCK = 3
 _NARROW, _WIDE = 16, 32
 """The queries in a block. More of them share each key, but leave more lanes empty in the last block."""
 
@@ -76,7 +79,8 @@ def attention(
     blocks = queries.ceil_div(block)
     padded = Tensor((*batch, blocks * block, width), dtype, reader.node)
     reused = (blocks.static or 0) >= _BLOCKS_TO_COPY_FOR
-    operands = [matrices(reader, x, batch, dtype, reused and x is not query) for x in (query, key, value)]
+    read = partial(matrices, reader, batch=batch, dtype=dtype, reused=reused)
+    operands = read(query, reused=False), spans(reader, key, value, read)
     shape = (*batch, queries, keys)
 
     heads = (product(batch),) if batch else ()
@@ -106,54 +110,35 @@ class _Head:
     sizes: tuple[Index, Index, Index, Index]
     result: Tensor
     query: Element
-    key: Element
-    value: Element
+    spans: Sequence[Span]
 
     def attend(self, first: Index, lanes: int, masks: Sequence[Element]) -> None:
         """The queries from `first` on. Lanes past the last query repeat it."""
-        r, (queries, keys, depth, width), tile = self.r, self.sizes, _TILE if lanes > 1 else 1
+        r, (queries, _, depth, width), tile = self.r, self.sizes, _TILE if lanes > 1 else 1
         query, scores, totals = (self._matrix(rows, lanes) for rows in (depth, _KEYS, width + tile))
         peak, decay = (self._matrix(1, lanes) for _ in range(2))
 
-        def score(key: Index, lane: Index) -> Expr:
-            total = _dot(depth, lanes, lambda c: (self.key(self.place, key, c), query(c, lane)))
+        def score(span: Span, own: Index, lane: Index) -> Expr:
+            key = span.start + own
+            total = _dot(depth, lanes, lambda c: (span.key(self.place, own, c), query(c, lane)))
             total = self._masked(total, [mask(self.place, first + lane, key) for mask in masks])
             if not self.op.causal or lanes == 1:
                 return total
             is_seen = value_of(lane).to(I32).compare("sge", value_of(greatest(key - first, 0)).to(I32))
             return select(is_seen, total, total.like(-math.inf))
 
-        def add_values(c: Index, lane: Index, factor: Callable[[Index, Index], Expr]) -> tuple[Load, Expr]:
-            total = _dot(count, lanes, lambda k: (factor(start + k, c), scores(k, lane)))
-            return totals(c, lane), multiply_add(totals(c, lane), decay(0, lane), total)
-
-        def value(key: Index, c: Index) -> Expr:
-            return self.value(self.place, key, c)
-
-        def value_or_one(key: Index, c: Index) -> Expr:
-            return guard(at_least(c, width), const(1, self.dtype), value(key, c))
-
-        r.nest(
-            [depth],
-            lanes,
-            lambda c, lane: (
-                query(c, lane),
-                self.query(self.place, clamped(first + lane, queries, lanes), c),
-            ),
-        )
-        r.nest([width + tile, lanes], 1, lambda c, lane, _: (totals(c, lane), const(0, self.dtype)))
-        # A finite start keeps a block of hidden keys from giving -inf - -inf.
-        r.fill(lanes, lambda lane: (peak(0, lane), const(ml_dtypes.finfo(self.dtype).min, self.dtype)))
-        with r.blocks(0, least(keys, first + lanes) if self.op.causal else keys, _KEYS) as (start, count):
-            count = r.counter(count) if count.static is None else count
+        def score_block(span: Span, start: Index, count: Index) -> None:
+            last = span.stop - span.start - 1
             r.nest(
                 [count.ceil_div(tile), lanes],
                 tile,
                 lambda t, lane, k: (
                     scores(t * tile + k, lane),
-                    score(least(start + t * tile + k, keys - 1) if tile > 1 else start + t, lane),
+                    score(span, least(start + t * tile + k, last) if tile > 1 else start + t, lane),
                 ),
             )
+
+        def weigh_block(count: Index) -> None:
             r.fill(lanes, lambda lane: (decay(0, lane), peak(0, lane)))
             r.fill(
                 lanes,
@@ -166,13 +151,39 @@ class _Head:
             r.nest(
                 [count, lanes], 1, lambda k, lane, _: (scores(k, lane), _exp(scores(k, lane) - peak(0, lane)))
             )
-            rest = width % tile
-            r.nest([width // tile, lanes], tile, lambda t, lane, c: add_values(t * tile + c, lane, value))
+
+        def add_block(span: Span, start: Index, count: Index) -> None:
+            def add(c: Index, lane: Index, factor: Callable[[Index, Index], Expr]) -> tuple[Load, Expr]:
+                total = _dot(count, lanes, lambda k: (factor(start + k, c), scores(k, lane)))
+                return totals(c, lane), multiply_add(totals(c, lane), decay(0, lane), total)
+
+            def value_or_one(key: Index, c: Index) -> Expr:
+                return guard(at_least(c, width), const(1, self.dtype), value(key, c))
+
+            value, rest = partial(span.value, self.place), width % tile
+            r.nest([width // tile, lanes], tile, lambda t, lane, c: add(t * tile + c, lane, value))
             r.nest(
-                [lanes],
-                (rest + 1).static or tile,
-                lambda lane, c: add_values(width - rest + c, lane, value_or_one),
+                [lanes], (rest + 1).static or tile, lambda lane, c: add(width - rest + c, lane, value_or_one)
             )
+
+        r.nest(
+            [depth],
+            lanes,
+            lambda c, lane: (
+                query(c, lane),
+                self.query(self.place, clamped(first + lane, queries, lanes), c),
+            ),
+        )
+        r.nest([width + tile, lanes], 1, lambda c, lane, _: (totals(c, lane), const(0, self.dtype)))
+        # A finite start keeps a block of hidden keys from giving -inf - -inf.
+        r.fill(lanes, lambda lane: (peak(0, lane), const(ml_dtypes.finfo(self.dtype).min, self.dtype)))
+        for span in self.spans:
+            stop = least(span.stop, first + lanes) if self.op.causal else span.stop
+            with r.blocks(0, stop - span.start, _KEYS) as (start, count):
+                count = r.counter(count) if count.static is None else count
+                score_block(span, start, count)
+                weigh_block(count)
+                add_block(span, start, count)
         self._finish(first, lanes, totals)
 
     def _finish(self, first: Index, lanes: int, totals: Callable[[Indexable, Indexable], Load]) -> None:

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
-from quantir.loops.expr import Computed, DType, Expr, Fold, Reduce, least
+from quantir.loops.expr import Computed, DType, Expr, Fold, Guard, NonNegative, Reduce, least
 from quantir.loops.graph import Stage
-from quantir.loops.index import ONE, ZERO, Index, Var, index, substitute
+from quantir.loops.index import ONE, ZERO, Index, Var, index, is_nonnegative, substitute
 from quantir.loops.node import Node, find, rewrite, walk
 from quantir.loops.reader.routines.writer import check_sizes
 from quantir.loops.reader.state import Reader
@@ -17,6 +18,16 @@ _DEEPEST_MASK = 8
 
 Element = Callable[[Sequence[Index], Index, Index], Expr]
 """An operand's element, from a place in the result's batch and the operand's last two indices."""
+
+
+@dataclass(frozen=True)
+class Span:
+    """The keys and values at the positions from `start` to `stop`, which they number from zero."""
+
+    start: Index
+    stop: Index
+    key: Element
+    value: Element
 
 
 def common_batch(*operands: Tensor) -> list[Index]:
@@ -57,6 +68,35 @@ def matrices(reader: Reader, tensor: Tensor, batch: Sequence[Index], dtype: DTyp
         tensor = reader.add(Stage.of(variables, tensor[variables].to(dtype), tensor.node, stored=True))
     locate = _broadcast(reader, tensor.shape, [*batch, *tensor.shape[-2:]])
     return lambda place, row, column: tensor[locate(*place, row, column)]
+
+
+def spans(reader: Reader, key: Tensor, value: Tensor, read: Callable[[Tensor], Element]) -> list[Span]:
+    """Where new keys and values are joined to a cache, the two parts are read apart, and never joined."""
+    keys, values = _parts(reader, key), _parts(reader, value)
+    if keys[0].shape[-2] is not values[0].shape[-2] or len(keys) != len(values):
+        keys, values = [key], [value]
+    ends = [ZERO, *(part.shape[-2] for part in keys[:-1]), key.shape[-2]]
+    return list(map(Span, ends, ends[1:], map(read, keys), map(read, values)))
+
+
+def _parts(reader: Reader, tensor: Tensor) -> list[Tensor]:
+    """The two tensors of which it is a concatenation along the positions, through any views; or itself."""
+    *batch, position, channel = variables = [Var(size) for size in tensor.shape]
+    expr: Expr = tensor[variables]
+    while isinstance(expr, Load) and expr.tensor in reader.stages:
+        expr = reader.stages[expr.tensor].at(expr.indices)
+    if not isinstance(expr, Guard) or not isinstance(expr.condition, NonNegative):
+        return [tensor]
+    seam = index(position) - expr.condition.index
+    if seam.vars or not is_nonnegative(seam) or not is_nonnegative(position.size - seam):
+        return [tensor]
+
+    def part(side: Expr, start: Index, stop: Index) -> Tensor:
+        own = Var(stop - start)
+        element = substitute(side, {position: start + own})
+        return reader.add(Stage.of([*batch, own, channel], element, tensor.node))
+
+    return [part(expr.otherwise, ZERO, seam), part(expr.then, seam, position.size)]
 
 
 def mask_by_lanes(reader: Reader, mask: Tensor, shape: Sequence[Index], block: Index, lanes: int) -> Element:
