@@ -103,7 +103,7 @@ def test_gelu_has_the_right_constant():
     check(lambda x: [F.gelu(x, approximate="tanh")], torch.linspace(-6, 6, 99), tolerance=5e-7)
 
 
-@pytest.mark.parametrize("dynamic", [(), (0, 1)])
+@pytest.mark.parametrize("dynamic", [pytest.param((), marks=pytest.mark.slow), (0, 1)])
 def test_views(dynamic):
     def views(x):
         batch, length, _ = x.shape
@@ -128,7 +128,7 @@ def test_views(dynamic):
     check(views, x, *([torch.arange(240.0).view(5, 4, 12)] if dynamic else []), dynamic=dynamic)
 
 
-@pytest.mark.parametrize("dynamic", [(), (2, 3)])
+@pytest.mark.parametrize("dynamic", [pytest.param((), marks=pytest.mark.slow), (2, 3)])
 def test_pooling(dynamic):
     def pools(x):
         return (

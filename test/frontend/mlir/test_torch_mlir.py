@@ -134,7 +134,13 @@ def test_quantized_tensors_of_a_dynamic_size(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "options", [{}, {"output_type": "torch"}, {"import_symbolic_shape_expressions": True}], ids=str
+    "options",
+    [
+        {},
+        pytest.param({"output_type": "torch"}, marks=pytest.mark.slow),
+        pytest.param({"import_symbolic_shape_expressions": True}, marks=pytest.mark.slow),
+    ],
+    ids=str,
 )
 def test_ordinary_ops_and_dynamic_sizes_are_as_in_eager_mode(options, tmp_path):
     def fn(x, y):

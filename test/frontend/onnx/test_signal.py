@@ -48,10 +48,10 @@ def signals(n, batch=3, dtype=np.float32):
     return {"x": normal(batch, n, 1).astype(dtype), "z": normal(batch, n, 2).astype(dtype)}
 
 
-SLOW_LENGTHS = (1, 2, 3, 17, 20, 64, 66, 127, 128, 225, 2 * 7 * 11 * 13, 2 * 1009, 4096, 65537, 2**18)
+SLOW_LENGTHS = (1, 2, 3, 17, 20, 64, 66, 127, 128, 131, 225, 2 * 7 * 11 * 13, 2 * 1009, 4096, 65537, 2**18)
 
 
-@pytest.mark.parametrize("n", [400, 131, *(pytest.param(n, marks=pytest.mark.slow) for n in SLOW_LENGTHS)])
+@pytest.mark.parametrize("n", [400, *(pytest.param(n, marks=pytest.mark.slow) for n in SLOW_LENGTHS)])
 def test_transforms_of_a_fixed_length(n):
     assert_like_reference(every_direction(n), [signals(n), signals(n, 0)])
 
