@@ -59,8 +59,8 @@ def emit_tiled_kernel(emit: Emitter, kernel: TiledKernel, task: Var) -> None:
     first_group, first_tile = block["columns"] * groups, block["rows"] * blocking.tiles
     first_row, batches = index(tile) * lead.tile.rows, [lead.batch] if lead.all_batches else []
     first_column, member = index(group) * lead.width, Var(blocking.group)
-    size = extent(batches) * (lead.tile.rows * lead.width)
-    held = {packed.sums: emit.provide(Tensor((size,), packed.sums.dtype)) for packed in kernel.contractions}
+    rows = extent(batches) * lead.tile.rows
+    held = {x.sums: emit.provide(Tensor((rows * x.pitch,), x.sums.dtype)) for x in kernel.contractions}
     guarded = {x.sums: GuardedTiles(emit, x, x.rhs.guard) for x in kernel.contractions if x.rhs.guard}
 
     @contextmanager
@@ -146,7 +146,7 @@ def _epilogue(
     packed = kernel.contractions[0]
     tile, width = packed.tile, packed.width
     first_column, row = index(group) * width, Var(tile.rows)
-    rest = packed.column.size % width
+    rest, pitches = packed.column.size % width, {each.sums: each.pitch for each in kernel.contractions}
 
     place, rows = kernel.epilogue.place, least(packed.row.size - first_row, tile.rows)
     results = (
@@ -159,7 +159,7 @@ def _epilogue(
         def from_tile(node: Node) -> Load | None:
             if isinstance(node, Load) and node.tensor in held:
                 batch = node.indices[0] if packed.all_batches else ZERO
-                return held[node.tensor][((batch * tile.rows + row) * width + column,)]
+                return held[node.tensor][((batch * tile.rows + row) * pitches[node.tensor] + column,)]
             return None
 
         value = rewrite(kernel.epilogue.expr, from_tile)

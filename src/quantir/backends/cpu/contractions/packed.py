@@ -9,7 +9,7 @@ from typing import cast
 from quantir.backends.cpu.contractions.guarded import WeightBounds
 from quantir.backends.cpu.contractions.microkernels import MicroKernel
 from quantir.backends.cpu.contractions.outliers import Outliers
-from quantir.backends.cpu.contractions.tiling import Blocking, Problem, Tile
+from quantir.backends.cpu.contractions.tiling import WIDEST_GROUP, Blocking, Problem, Tile
 from quantir.loops.expr import Expr
 from quantir.loops.index import Var, substitute
 from quantir.loops.nests import TiledContraction
@@ -64,6 +64,11 @@ class PackedContraction(TiledContraction):
     def width(self) -> int:
         """The columns of a group of panels."""
         return self.blocking.group * self.tile.columns
+
+    @property
+    def pitch(self) -> int:
+        """From one row of a tile's sums to the next. Guarded kernels agree on it, to share their code."""
+        return WIDEST_GROUP if self.rhs.guard else self.width
 
     def right_side(self) -> tuple[tuple[Var, ...], Expr]:
         return (self.rhs.panel, self.rhs.step, self.rhs.lane), self.rhs.expr

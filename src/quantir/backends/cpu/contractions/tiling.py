@@ -35,6 +35,9 @@ _EPILOGUE_COLUMNS = 64
 Float weights are larger, and do best with half as many.
 """
 
+WIDEST_GROUP = 2 * _EPILOGUE_COLUMNS
+"""In columns, if the tile's divide it."""
+
 _TASKS_PER_THREAD = 8
 _LEAST_STEPS_PER_TASK = 4000
 """A microsecond or so: below that, handing a task to another thread costs more than it saves."""

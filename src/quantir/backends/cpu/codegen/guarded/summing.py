@@ -13,6 +13,7 @@ from quantir.backends.cpu.codegen.frame import Argument
 from quantir.backends.cpu.codegen.guarded.parameters import TileSubroutine, mask_words
 from quantir.backends.cpu.contractions.guarded import STEPS_PER_MASK, STEPS_PER_RUN, VECTORS
 from quantir.backends.cpu.contractions.microkernels import BytePairs
+from quantir.backends.cpu.contractions.tiling import WIDEST_GROUP
 from quantir.loops.expr import I8, I16, I32, I64, DType, Expr, apply, const
 from quantir.loops.index import Index, Symbol, Var, index
 from quantir.loops.tensors import Tensor
@@ -24,9 +25,8 @@ _PANELS, _AHEAD = Symbol("panels"), Symbol("ahead")
 
 @dataclass(frozen=True)
 class SumPanels(TileSubroutine):
-    """The sums go to rows of `width`. Each step prefetches `share` bytes, from `ahead` of its panel."""
+    """Each step prefetches `share` bytes, from `ahead` of its panel."""
 
-    width: int
     share: int
 
     @property
@@ -54,7 +54,9 @@ class _Panel:
         self._word = Var(mask_words(tile.steps))
         self._risky = _RISKY[(number * self._word.size + self._word,)]
         first, lanes = emit.address(_SUMS[(number * (VECTORS * tile.kernel.lanes),)]), tile.kernel.lanes
-        starts = (row * tile.width + vector * lanes for row in range(tile.rows) for vector in range(VECTORS))
+        starts = (
+            row * WIDEST_GROUP + vector * lanes for row in range(tile.rows) for vector in range(VECTORS)
+        )
         self._places = [emit.build.offset(first, start, I32) for start in starts]
 
     def compute(self) -> None:

@@ -64,7 +64,7 @@ class GuardedTiles:
         ]
         counts = [least(rhs.panel.size - first_panel, packed.blocking.group), ahead]
         own = [*map(emit.address, places), *map(emit.value, counts)]
-        emit.frame.call(SumPanels(*shape, packed.width, share), *shared, *own)
+        emit.frame.call(SumPanels(*shape, share), *shared, *own)
 
     def _prefetch(self, rows: int, number: Index) -> tuple[int, Index]:
         """Each tile fetches its share of the next group, in a power of two so that few subroutines differ.
