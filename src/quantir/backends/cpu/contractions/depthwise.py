@@ -1,11 +1,12 @@
 """A depthwise convolution of bytes, two taps at a time.
 
 Interleaving the bytes of two taps lets one `vpmaddubsw` multiply and add both. Each weight is cut into two
-small digits, `w = high * base + low`, so that a 3x3 window's sum for either digit fits 16 bits. One `vpmaddwd`
-then joins the two sums.
+small digits, `w = high * base + low`, so that a 3x3 window's sum for either digit fits 16 bits. One
+`vpmaddwd` then joins the two sums.
 
-x86 interleaves within each half of a register, so 32 channels come out in another order. The digits are stored
-in that order, and the sums are put right once, at the end. A table of whole weights serves any other vector.
+x86 interleaves within each half of a register, so 32 channels come out in another order. The digits are
+stored in that order, and the sums are put right once, at the end. A table of whole weights serves any other
+vector.
 """
 
 from __future__ import annotations
