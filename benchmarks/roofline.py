@@ -16,7 +16,7 @@ import quantir
 from benchmarks import timing
 from benchmarks.race import prepare
 from benchmarks.race.models import MODELS
-from quantir.api.profile import KernelTime, Profile
+from quantir.api.profile import KernelTime, Profile, measure_machine
 
 _FURTHEST = 5
 _MODELLED_THREADS = (4, 8, 16)
@@ -98,6 +98,7 @@ def main() -> None:
     rows = []
     for model in (MODELS[name] for name in options.models):
         case = prepare.Case(model, options.batch)
+        measure_machine.cache_clear()  # A shared machine's peaks drift between one model and the next.
         profile = profile_of(case, options.threads, options.threads)
         headings = ("Node", "Kernel", "Count", "Of the call", "Of its roof", "Call above the roof")
         timing.print_table(model.title, headings, furthest(profile))
