@@ -187,4 +187,4 @@ def draw(heats: list[Heat], path: Path) -> None:
         axes.margins(x=0.18)
         axes.tick_params(length=0, labelsize=8)
         axes.spines[["top", "right", "bottom"]].set_visible(False)
-    figure.savefig(path, dpi=130)
+    figure.savefig(path, dpi=130, bbox_inches="tight")
