@@ -157,10 +157,10 @@ def guard_for(strips: Array, columns: int, kernel: MicroKernel) -> WeightBounds:
     wide_steps = (risky.mean() + _WIDE_STEPS_TO_SAVE) * steps
     limits = Constant(np.array([center, pair, wide_steps, *np.sqrt(np.max(squares, 0))], F32))
     masks = np.packbits(np.pad(risky, [(0, 0), (0, -steps % STEPS_PER_MASK)]), bitorder="little")
-    totals = (
-        signed.sum(1, dtype=I32).reshape(-1, kernel.group).sum(1, dtype=I32) if kernel.lhs.centered else None
-    )
-    return WeightBounds(limits, Constant(masks.view(I64)), None if totals is None else Constant(totals))
+    if not kernel.lhs.centered:
+        return WeightBounds(limits, Constant(masks.view(I64)))
+    totals = signed.sum(1, dtype=I32).reshape(-1, kernel.group).sum(1, dtype=I32)
+    return WeightBounds(limits, Constant(masks.view(I64)), Constant(totals))
 
 
 def _largest_squares(strips: Array, center: int, lengths: Sequence[int]) -> list[int]:

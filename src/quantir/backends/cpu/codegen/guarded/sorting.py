@@ -14,7 +14,7 @@ from torch_mlir import ir
 
 from quantir.backends.cpu.codegen.emitter import Emitter
 from quantir.backends.cpu.codegen.frame import Argument
-from quantir.backends.cpu.codegen.guarded.parameters import STEPS_PER_BLOCK, TileSubroutine
+from quantir.backends.cpu.codegen.guarded.parameters import STEPS_PER_BLOCK, TileSubroutine, mask_words
 from quantir.backends.cpu.contractions.guarded import STEPS_PER_MASK, STEPS_PER_RUN, Limit
 from quantir.backends.cpu.contractions.tiling import MOST_ROWS
 from quantir.loops.expr import F32, I8, I16, I32, DType, Reduce, apply, const, least, value_of
@@ -45,7 +45,7 @@ class SortSteps(TileSubroutine):
         self._sort(emit)
         if not self.kernel.lhs.centered:
             return
-        word = Var(self.steps.ceil_div(STEPS_PER_MASK))
+        word = Var(mask_words(self.steps))
         wide = apply("math.ctpop", self.within(word, self.masks(word)[-1])).cast("sitofp", F32)
         are_many = Reduce("arith.addf", (word,), wide, wide.like(0)).compare(
             "ogt", _LIMITS[(Limit.WIDE_STEPS,)]

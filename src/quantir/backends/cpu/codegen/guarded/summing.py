@@ -35,10 +35,17 @@ class SumPanels(TileSubroutine):
         return [*super().parameters, _WEIGHTS, _SUMS, _RISKY, *totals, _PANELS, _AHEAD]
 
     def emit(self, emit: Emitter) -> None:
-        flag = self.is_uncentered if self.kernel.lhs.centered else const(0, I32)
-        for value, kind in enumerate([_Panel, _UncenteredPanel][: 1 + self.kernel.lhs.centered]):
-            with emit.when(flag.compare("eq", value)), emit.loop(panel := Var(index(_PANELS))):
-                kind(self, emit, index(panel)).compute()
+        if not self.kernel.lhs.centered:
+            self._sum(emit, _Panel)
+            return
+        with emit.when(self.is_uncentered.compare("eq", 0)):
+            self._sum(emit, _Panel)
+        with emit.when(self.is_uncentered.compare("eq", 1)):
+            self._sum(emit, _UncenteredPanel)
+
+    def _sum(self, emit: Emitter, kind: type[_Panel]) -> None:
+        with emit.loop(panel := Var(index(_PANELS))):
+            kind(self, emit, index(panel)).compute()
 
 
 def _inverse(mask: Expr) -> Expr:
