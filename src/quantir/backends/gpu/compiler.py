@@ -10,6 +10,7 @@ from torch_mlir import ir
 
 from quantir.backends.gpu import iree_compiler
 from quantir.backends.gpu.checks import guard_indices
+from quantir.backends.gpu.dequantize import dequantize_in_matmuls
 from quantir.backends.gpu.dispatches import (
     dispatch_serial_loops,
     drop_settled_choices,
@@ -78,6 +79,8 @@ def prepare(module: ir.Module, target: GpuTarget) -> Prepared:
         function = entry_function(module)
         contractions = _lower_contractions(function, target)
         alarms, faults = guard_indices(function)
+        if target.spirv:
+            dequantize_in_matmuls(function)
         gather_blocks(function)
         gather_inserts(function)
         gather_elements(function)

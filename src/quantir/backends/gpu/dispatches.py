@@ -9,6 +9,7 @@ from torch_mlir import ir
 
 from quantir.backends.gpu.long_loops import LoopLimit
 from quantir.backends.gpu.nests import is_tensor_loop, view_chain
+from quantir.backends.gpu.scalars import DEQUANTIZES
 from quantir.backends.gpu.serial_kernels import carry_bools_as_bytes, dispatch_serial_loop, start_from_copies
 from quantir.backends.gpu.structured import Structured, host_ops, kernels
 from quantir.ir import builders
@@ -20,6 +21,10 @@ from quantir.passes.analysis.movement import uniform_value
 from quantir.passes.analysis.parameters import runs
 
 _THREADS = 32
+_VECTOR = 4
+_TILE = 8
+"""The most rows and columns for a thread. On Mesa, 16 by 4 took nearly twice as long for int8 weights."""
+
 _MOST_SHARED_STEPS = 2048
 _FUSED_SOURCES = ("linalg.generic", "linalg.transpose", "linalg.broadcast", "linalg.fill")
 
@@ -46,7 +51,7 @@ def _keep_axes(kernel: Structured, position: int, kept: list[int]) -> list[range
     return groups
 
 
-def _drop_broadcast_axes(kernel: Structured) -> None:
+def drop_broadcast_axes(kernel: Structured) -> None:
     """Beside a transposed input, IREE takes a constant in a map for a loop's number, and may crash.
 
     It drops such axes itself first, but not in the kernels that are formed here.
@@ -89,7 +94,9 @@ def _dispatch_sources(kernel: Structured) -> None:
         *_, value = view_chain(kernel.op.operands[position])
         if (source := producer(value, *_FUSED_SOURCES)) is not None:
             if name_of(source) == "linalg.generic":
-                _drop_broadcast_axes(Structured(source))
+                drop_broadcast_axes(Structured(source))
+            elif name_of(source) == "linalg.transpose":  # IREE would copy a widening op in, with no barrier.
+                _dispatch_sources(Structured(source))
             _dispatch(source)
 
 
@@ -135,6 +142,16 @@ def _drop_kept_axes(kernel: Structured) -> None:
         result.replace_all_uses_except(restored, restored.owner.operation)
 
 
+def _set_tiles(op: ir.OpView, pipeline: str, tiles: list[list[int]], threads: int) -> None:
+    """`tiles` has the loops' sizes for a workgroup, for a thread, and perhaps for one step of the sum."""
+    op.attributes["compilation_info"] = ir.Attribute.parse(
+        "#iree_codegen.compilation_info<"
+        f"lowering_config = #iree_codegen.lowering_config<tile_sizes = {tiles}>, "
+        "translation_info = #iree_codegen.translation_info<"
+        f"pipeline = #iree_gpu.spirv_pipeline<{pipeline}> workgroup_size = [{threads}, 1, 1]>>"
+    )
+
+
 def _give_each_result_a_thread(op: ir.OpView) -> None:
     """IREE may spread only the last three parallel loops of a reduction, and run the rest on each thread."""
     kernel = Structured(op)
@@ -145,12 +162,27 @@ def _give_each_result_a_thread(op: ir.OpView) -> None:
         return
     workgroup = [*(int(loop not in kernel.reductions) for loop in range(parallel[-1])), _THREADS]
     thread = [*[0] * parallel[-1], 1]
-    op.attributes["compilation_info"] = ir.Attribute.parse(
-        "#iree_codegen.compilation_info<"
-        f"lowering_config = #iree_codegen.lowering_config<tile_sizes = {[workgroup, thread]}>, "
-        "translation_info = #iree_codegen.translation_info<"
-        f"pipeline = #iree_gpu.spirv_pipeline<BaseDistribute> workgroup_size = [{_THREADS}, 1, 1]>>"
-    )
+    _set_tiles(op, "BaseDistribute", [workgroup, thread], _THREADS)
+
+
+def _give_each_thread_a_tile(op: ir.OpView) -> None:
+    """IREE tiles only a plain matmul. In one that dequantizes, it would compute the weight for each row."""
+    kernel = Structured(op)
+    kept, summed = kernel.extents[: kernel.reductions[0]], kernel.extents[kernel.reductions[0] :]
+    if not kept:
+        return
+    *outer, columns = kept
+    if columns is None or columns % _VECTOR or summed[-1] is None:
+        ones = [1] * len(outer)
+        _set_tiles(op, "BaseDistribute", [[*ones, _THREADS], [*ones, 1]], _THREADS)
+        return
+    width = _TILE if columns % (_TILE * _THREADS) == 0 else _VECTOR
+    threads = math.gcd(columns // width, _THREADS)
+    rows: list[int] = []
+    for extent in reversed(outer):
+        rows.insert(0, math.gcd(extent or 1, _TILE // math.prod(rows)))
+    steps = [*[0] * len(kept), *[1] * (len(summed) - 1), math.gcd(summed[-1], _VECTOR)]
+    _set_tiles(op, "BaseVectorize", [[*rows, width * threads], [*rows, width], steps], threads)
 
 
 def isolate_reductions(function: ir.OpView, limit: LoopLimit | None) -> None:
@@ -167,5 +199,8 @@ def isolate_reductions(function: ir.OpView, limit: LoopLimit | None) -> None:
             _dispatch_sources(kernel)
         pieces = limit.cut_kernel(op) if limit else [op]
         for piece in pieces if kernel.reductions else []:
-            _give_each_result_a_thread(piece)
+            if DEQUANTIZES in piece.attributes:
+                _give_each_thread_a_tile(piece)
+            else:
+                _give_each_result_a_thread(piece)
             _dispatch(piece)

@@ -21,12 +21,15 @@ from quantir.ir import builders, scalars
 from quantir.ir.locations import describe
 from quantir.ir.rewriting import replace_results
 from quantir.ir.scalar_ops import TRANSCENDENTAL
-from quantir.ir.traversal import name_of, producer, walk
+from quantir.ir.traversal import name_of, producer, users, walk
 from quantir.ir.types import dtype_of, element_of
 from quantir.passes.lowering import CONTRACTION
 
 KEEP_SIGN_EXTENSION = "quantir.packed"
 """Marks a matmul whose layout IREE compiles correctly, to dot products that need to see its `extsi`."""
+
+DEQUANTIZES = "quantir.dequantizes"
+"""Marks a contraction whose body also computes a weight, which is rounded as it is outside a sum."""
 
 _ARITHMETIC = ("arith.addf", "arith.subf", "arith.mulf", "arith.divf")
 _MOVES = ("arith.constant", "arith.select", "arith.bitcast")
@@ -117,6 +120,8 @@ def _accumulates(op: ir.OpView, kernel: Structured | None) -> bool:
     if kernel is None or not kernel.reductions:
         return False
     totals = list(kernel.body.arguments)[len(kernel.inputs) :]
+    if DEQUANTIZES in kernel.op.attributes:  # Only the addition and its product.
+        return any(operand in totals for each in (op, *users(op.result)) for operand in each.operands)
     return CONTRACTION in kernel.op.attributes or any(operand in totals for operand in op.operands)
 
 
