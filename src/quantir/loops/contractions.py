@@ -6,10 +6,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from quantir.loops.evaluate import is_evaluable
-from quantir.loops.expr import BF16, F16, F32, Expr, Op, Reduce
+from quantir.loops.expr import BF16, F16, F32, Expr, Op, Reduce, is_float
 from quantir.loops.graph import Stage, Stages
-from quantir.loops.index import ONE, Var
+from quantir.loops.index import ONE, Var, extent
 from quantir.loops.node import Node, find, rewrite
+from quantir.loops.ranges import Range, value_range
 from quantir.loops.tensors import Constant, Load, tensors_read
 
 _MULTIPLY = {"arith.addi": "arith.muli", "arith.addf": "arith.mulf"}
@@ -60,12 +61,35 @@ def match_contraction(stage: Stage, stages: Stages) -> Contraction | None:
     )
 
 
+def sum_over(k: Sequence[Var], term: Expr) -> Expr:
+    return Reduce("arith.addf" if is_float(term.dtype) else "arith.addi", tuple(k), term, term.like(0))
+
+
+def is_compressed(weight: Expr, grid: Sequence[Var]) -> bool:
+    """Whether the constants behind a float weight, such as codes and scales, take less room than it does."""
+    largest = max(tensors_read(weight), key=lambda tensor: tensor.bytes.estimate(), default=None)
+    narrow = largest is not None and largest.dtype.itemsize < weight.dtype.itemsize
+    stored = sum(tensor.bytes.estimate() for tensor in tensors_read(weight))
+    return narrow or stored * 2 <= extent(grid).estimate() * weight.dtype.itemsize
+
+
 def split_zero_point(side: Expr, k: Sequence[Var]) -> tuple[Expr, Expr]:
     """An integer `side` as `codes - zero_point`, for a zero point that is the same all along `k`, or is 0."""
     match side:
         case Op(name="arith.subi", operands=(codes, zero_point)) if zero_point.vars.isdisjoint(k):
             return codes, zero_point
     return side, side.like(0)
+
+
+def shift_into(side: Expr, k: Sequence[Var], exact: Range) -> tuple[Expr, Expr | None, Range] | None:
+    """An integer `side` as `stored - offset`, with `stored` in the range `exact`; and the values it takes."""
+    if exact.covers(values := value_range(side)):
+        return side, None, values
+    codes, zero_point = split_zero_point(side, k)
+    low, high = value_range(codes)
+    shift = max(exact.low - low, 0) + min(exact.high - high, 0)
+    shifted = Range(low + shift, high + shift)
+    return (codes + shift, zero_point + shift, shifted) if exact.covers(shifted) else None
 
 
 def _has_window(side: Expr) -> bool:

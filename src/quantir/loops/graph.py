@@ -9,7 +9,7 @@ from functools import cached_property
 from typing import Any, Generic, Self
 
 from quantir.loops.expr import Expr
-from quantir.loops.index import Index, Indexable, Symbol, Var, substitute
+from quantir.loops.index import Index, Indexable, Symbol, Var, index, substitute
 from quantir.loops.nests import C, LoopKernel, Nest, TiledNest
 from quantir.loops.routines import Routine
 from quantir.loops.tensors import Load, Tensor, tensors_read
@@ -67,6 +67,13 @@ class TiledStage(Stage, Generic[C]):
 
     contractions: tuple[C, ...]
     placement: Mapping[Var, Index]
+
+    @classmethod
+    def holding(cls, contraction: C) -> TiledStage[C]:
+        """The stage of a contraction's own sums, with no epilogue yet."""
+        loops, sums = contraction.loops, contraction.sums
+        placement = {var: index(var) for var in loops}
+        return cls.of(loops, sums[loops], sums.node, contractions=(contraction,), placement=placement)
 
     @cached_property
     def reads(self) -> list[Tensor]:

@@ -147,6 +147,8 @@ class TiledContraction(ABC):
 
     It sums over `k`. A convolution's windows are simply in the index of `lhs`, so no patch is ever copied.
     Each back end has a subclass, which says how the right side is laid out and how the tiles are computed.
+
+    With `all_batches`, the epilogue reads a tile of every batch. `matmuls` are those that it fuses, if any.
     """
 
     sums: Tensor
@@ -155,6 +157,8 @@ class TiledContraction(ABC):
     column: Var
     k: tuple[Var, ...]
     lhs: Load
+    all_batches: bool = field(default=False, kw_only=True)
+    matmuls: tuple[Matmul, ...] = field(default=(), kw_only=True)
 
     @property
     def loops(self) -> tuple[Var, Var, Var]:
@@ -171,6 +175,10 @@ class TiledContraction(ABC):
     @abstractmethod
     def map(self, change: Callable[[Expr], Expr]) -> Self:
         """This contraction with each of its expressions changed."""
+
+    @abstractmethod
+    def beside(self, lead: Self) -> Self | None:
+        """This contraction in the loops of `lead`, if their tiles cover the same sums."""
 
     @abstractmethod
     def explain(self) -> str:

@@ -14,21 +14,16 @@ from quantir.loops.reader.state import Reader, scalar_type
 from quantir.loops.tensors import Tensor
 from quantir.runtime.signature import Signature
 
-_READERS = (
-    scalars.READERS
-    | views.READERS
-    | structured.READERS
-    | control_flow.READERS
-    | regions.READERS
-    | routines.READERS
-)
+_READERS = scalars.READERS | views.READERS | structured.READERS | control_flow.READERS | regions.READERS
 
 
-def read_module(module: ir.Module, signature: Signature, function: str = "main") -> Graph:
+def read_module(
+    module: ir.Module, signature: Signature, function: str = "main", own: routines.Routines | None = None
+) -> Graph:
     """The graph of `function`. Named linalg ops in `module` are first rewritten to generics."""
     run_upstream(module, "func.func(linalg-generalize-named-ops)", verify=False)
     body = ir.SymbolTable(module.operation)[function].regions[0].blocks[0]
-    reader = Reader(_READERS)
+    reader = Reader({**_READERS, **routines.call_readers(own or {})})
     for argument, spec in zip(body.arguments, signature.inputs, strict=True):
         reader.add_input(argument, spec)
     outputs = list(map(reader.stored, reader.read_block(body)))

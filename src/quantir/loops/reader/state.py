@@ -25,7 +25,7 @@ OpReader = Callable[["Reader", ir.OpView], Any]
 
 def scalar_type(type_: ir.Type) -> DType:
     if isinstance(element_of(type_), ir.ComplexType):
-        raise UnsupportedError("The CPU back end has no complex numbers. Use a pair of real tensors.")
+        raise UnsupportedError("The loop IR has no complex numbers. Use a pair of real tensors.")
     return dtype_of(type_)
 
 
@@ -72,9 +72,7 @@ class Reader:
         self.values.update(zip(op.results, results if isinstance(results, list) else [results], strict=False))
 
     def unsupported(self, what: str) -> UnsupportedError:
-        return UnsupportedError(
-            self.complaint(f"it lowers to {what}, which the CPU back end cannot compile.")
-        )
+        return UnsupportedError(self.complaint(f"it lowers to {what}, which this back end cannot compile."))
 
     @contextmanager
     def inside(self, loop_indices: Sequence[Index] | None = None) -> Iterator[None]:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from quantir.backends.cpu.contractions.guarded import suits_guard
 from quantir.backends.cpu.contractions.microkernels import MicroKernel, Operand, microkernels
 from quantir.backends.cpu.contractions.outliers import extra_steps
-from quantir.loops.contractions import Contraction, split_zero_point
+from quantir.loops.contractions import Contraction, shift_into, split_zero_point
 from quantir.loops.evaluate import is_evaluable
 from quantir.loops.expr import I8, I32, I64, Expr, is_float
 from quantir.loops.index import Var, extent
@@ -102,14 +102,10 @@ def encode(value: Expr, k: tuple[Var, ...], operand: Operand) -> Encoding | None
         return Encoding(value)
     if operand.centered:
         return _center(value, k)
-    if operand.exact.covers(values := value_range(value)):
-        return Encoding(value.to(operand.dtype), None, values.magnitude)
-    codes, zero_point = split_zero_point(value, k)
-    low, high = value_range(codes)
-    shift = max(operand.exact.low - low, 0) + min(operand.exact.high - high, 0)
-    if not operand.exact.covers(shifted := Range(low + shift, high + shift)):
+    if not (shifted := shift_into(value, k, operand.exact)):
         return None
-    return Encoding((codes + shift).to(operand.dtype), zero_point + shift, shifted.magnitude)
+    stored, offset, values = shifted
+    return Encoding(stored.to(operand.dtype), offset, values.magnitude)
 
 
 def _center(value: Expr, k: tuple[Var, ...]) -> Encoding | None:

@@ -9,11 +9,12 @@ from typing import cast
 from quantir.backends.cpu.contractions.guarded import WeightBounds
 from quantir.backends.cpu.contractions.microkernels import MicroKernel
 from quantir.backends.cpu.contractions.outliers import Outliers
-from quantir.backends.cpu.contractions.tiling import WIDEST_GROUP, Blocking, Problem, Tile
+from quantir.backends.cpu.contractions.tiling import WIDEST_GROUP, Blocking, Problem, Tile, choose_blocking
 from quantir.loops.expr import Expr
 from quantir.loops.index import Var, substitute
 from quantir.loops.nests import TiledContraction
 from quantir.loops.tensors import Load, Tensor, tensors_read
+from quantir.runtime.targets import Target
 
 
 @dataclass(frozen=True)
@@ -40,8 +41,8 @@ class PackedContraction(TiledContraction):
     """A contraction that a micro-kernel computes from packed panels.
 
     `k` runs over the micro-kernel's steps, and `lhs` is the first element of a step's group. With a `chunk`,
-    the kernel's sums are added to those in memory after that many steps. With `all_batches`, the epilogue
-    reads a tile of every batch. A centered left side has a `zero_point`, for each row.
+    the kernel's sums are added to those in memory after that many steps. A centered left side has a
+    `zero_point`, for each row.
     """
 
     rhs: Panels
@@ -50,7 +51,6 @@ class PackedContraction(TiledContraction):
     blocking: Blocking
     problem: Problem
     chunk: int | None = None
-    all_batches: bool = False
     zero_point: Expr | None = None
 
     @property
@@ -78,13 +78,16 @@ class PackedContraction(TiledContraction):
         return replace(self, lhs=lhs, rhs=rhs, zero_point=self.zero_point and change(self.zero_point))
 
     def beside(self, lead: PackedContraction) -> PackedContraction | None:
-        """This contraction in the loops of `lead`, if their tiles cover the same sums."""
         if (self.tile, self.sums.shape) != (lead.tile, lead.sums.shape):
             return None
         values = dict(zip((*self.loops, self.rhs.panel), (*lead.loops, lead.rhs.panel), strict=True))
         moved = self.map(lambda expr: substitute(expr, values))
         moved = replace(moved, batch=lead.batch, row=lead.row, column=lead.column, blocking=lead.blocking)
         return replace(moved, rhs=replace(moved.rhs, panel=lead.rhs.panel))
+
+    def for_all_batches(self, target: Target, threads: int) -> PackedContraction:
+        blocking = choose_blocking(self.kernel, self.tile, self.problem.batches_joined(), target, threads)
+        return replace(self, blocking=blocking, all_batches=True)
 
     @property
     def description(self) -> str:

@@ -16,7 +16,7 @@ from quantir.backends.cpu.contractions.guarded import VECTORS, guard_for
 from quantir.backends.cpu.contractions.microkernels import MicroKernel
 from quantir.backends.cpu.contractions.outliers import split_pairs
 from quantir.backends.cpu.contractions.packed import Panels
-from quantir.loops.contractions import Contraction
+from quantir.loops.contractions import Contraction, is_compressed
 from quantir.loops.evaluate import Array, evaluate, is_evaluable
 from quantir.loops.expr import (
     BF16,
@@ -38,7 +38,7 @@ from quantir.loops.graph import Stage
 from quantir.loops.index import Index, Quotient, Var, extent, flatten, index, substitute, unflatten
 from quantir.loops.node import Node, find, rewrite
 from quantir.loops.ranges import Range
-from quantir.loops.tensors import Constant, Load, tensors_read
+from quantir.loops.tensors import Constant, Load
 from quantir.runtime.targets import Target
 
 _SIGNED_NIBBLE, _UNSIGNED_NIBBLE = Range(-8, 7), Range(0, 15)
@@ -72,7 +72,7 @@ def pack_rhs(
         )
         return Panels(strip, step, lane, packed[batch, strip, step, lane], lane.size.estimate()), [packed]
     outliers = bounds = None
-    if is_float(side.dtype) and _is_compressed(element, grid):
+    if is_float(side.dtype) and is_compressed(element, grid) and not find(Computed, element):
         expr, lane = _repack_each_constant(element, batch, strip, step, column), column
     else:
         data = evaluate(grid, padded).reshape(*(var.size.estimate() for var in (batch, strip, step, lane)))
@@ -100,16 +100,6 @@ def _strip_columns(columns: int, kernel: MicroKernel, target: Target) -> int:
 
 def _range(data: Array) -> Range:
     return Range(int(data.min(initial=0)), int(data.max(initial=0)))
-
-
-def _is_compressed(element: Expr, grid: Sequence[Var]) -> bool:
-    """Whether the constants behind a float weight, such as codes and scales, take less room than it does."""
-    largest = max(tensors_read(element), key=lambda tensor: tensor.bytes.estimate(), default=None)
-    narrow = largest is not None and largest.dtype.itemsize < element.dtype.itemsize
-    stored = sum(tensor.bytes.estimate() for tensor in tensors_read(element))
-    return (narrow or stored * 2 <= extent(grid).estimate() * element.dtype.itemsize) and not find(
-        Computed, element
-    )
 
 
 def _repack_each_constant(element: Expr, batch: Var, strip: Var, step: Var, column: Var) -> Expr:

@@ -11,15 +11,13 @@ uint8 for free, and the upper one too if the value is known to fit an i32.
 
 from __future__ import annotations
 
-from typing import NamedTuple
-
 import numpy as np
 from torch_mlir import ir
 
 from quantir.backends.cpu.builder import Builder, width_of
-from quantir.backends.cpu.legalize.division import without_division
-from quantir.loops.expr import F32, I8, I16, I32, Const, Expr, Op, apply, const, select
+from quantir.loops.expr import F32, I8, I16, I32, Expr, Op, apply, const, select
 from quantir.loops.ranges import Range, float_magnitude, value_range
+from quantir.loops.transforms.quantizes import Quantize, match_quantize
 from quantir.runtime.targets import Target
 
 ROUND = "llvm.intr.lrint"
@@ -31,26 +29,16 @@ PACK = "x86.pack"
 _PACKS = {16: "x86.avx512.pack{}.512", 8: "x86.avx2.pack{}"}
 
 
-class _Quantize(NamedTuple):
-    scaled: Expr
-    zero_point: Expr
-    codes: Range
-
-    def round(self, target: Target, *, packed: bool = False) -> Expr:
-        """If the result is to be `packed`, it is clamped only as far as needed for that not to overflow."""
-        x = self.scaled
-        if target.has("fma") or target.has("neon"):
-            zero_points = value_range(self.zero_point)
-            x = without_division(x, max(self.codes.high - zero_points.low, zero_points.high - self.codes.low))
-        if packed and float_magnitude(self.scaled) < 2**30:
-            return apply(ROUND, x, dtype=I32) + self.zero_point
-        # The quarter changes no result. It keeps the bound from being zero, against which LLVM needs two ops.
-        low, high = (
-            const(end, F32) - self.zero_point.cast("sitofp", F32)
-            for end in (self.codes.low - 0.25, self.codes.high)
-        )
-        x = x if packed else select(x.compare("ogt", low), x, low)
-        return apply(ROUND, select(high.compare("olt", x), high, x), dtype=I32) + self.zero_point
+def _round(quantize: Quantize, target: Target, *, packed: bool = False) -> Expr:
+    """If the result is to be `packed`, it is clamped only as far as needed for that not to overflow."""
+    scaled, zero_point, codes = quantize
+    x = quantize.without_division() if target.has("fma") or target.has("neon") else scaled
+    if packed and float_magnitude(scaled) < 2**30:
+        return apply(ROUND, x, dtype=I32) + zero_point
+    # The quarter changes no result. It keeps the bound from being zero, against which LLVM needs two ops.
+    low, high = (const(end, F32) - zero_point.cast("sitofp", F32) for end in (codes.low - 0.25, codes.high))
+    x = x if packed else select(x.compare("ogt", low), x, low)
+    return apply(ROUND, select(high.compare("olt", x), high, x), dtype=I32) + zero_point
 
 
 def simplify_quantize(op: Op, target: Target) -> Expr | None:
@@ -60,56 +48,20 @@ def simplify_quantize(op: Op, target: Target) -> Expr | None:
             name="arith.extui" | "arith.extsi", operands=(Op(name="arith.trunci", operands=(x,)) as codes,)
         ):
             kept = Range.of(np.dtype(f"{'u' if op.name == 'arith.extui' else 'i'}{codes.dtype.itemsize}"))
-            if (found := _match(x)) and kept.covers(found.codes):
-                return found.round(target).to(op.dtype)
+            if (found := match_quantize(x)) and kept.covers(found.codes):
+                return _round(found, target).to(op.dtype)
         case Op(name="arith.trunci", operands=(x,)) if op.dtype == I8 and target.has("avx2"):
-            if (found := _match(x)) and found.codes == (0, 255) and value_range(found.zero_point).low >= 0:
-                return apply(PACK, found.round(target, packed=True), dtype=I8)
+            if (
+                (found := match_quantize(x))
+                and found.codes == (0, 255)
+                and value_range(found.zero_point).low >= 0
+            ):
+                return apply(PACK, _round(found, target, packed=True), dtype=I8)
         case Op(name="arith.trunci", operands=(Op(name="arith.extui", operands=(Op() as codes,)),)):
             if op.dtype == I16 and codes.dtype == I8 and (packed := simplify_quantize(codes, target)):
                 return packed.cast("extui", I16)
-    found = _match(op)
-    return found.round(target) if found else None
-
-
-def _match(expr: Expr) -> _Quantize | None:
-    if (
-        not isinstance(expr, Op)
-        or expr.name != "arith.fptosi"
-        or (expr.dtype, expr.operands[0].dtype) != (I32, F32)
-    ):
-        return None
-    upper = _bounded(expr.operands[0], "olt")
-    lower = upper and _bounded(upper[0], "ogt")
-    if not upper or not lower or lower[1] > upper[1]:
-        return None
-    codes = Range(lower[1], upper[1])
-    match lower[0]:
-        case Op(name="math.roundeven", operands=(x,)):
-            return _Quantize(x, const(0, I32), codes)
-        case Op(name="arith.addf", operands=(Op(name="math.roundeven", operands=(x,)), addend)):
-            zero_point = _small_integer(addend)
-            return _Quantize(x, zero_point, codes) if zero_point else None
-    return None
-
-
-def _bounded(expr: Expr, predicate: str) -> tuple[Expr, int] | None:
-    """`x` and `bound`, if `expr` is `x <predicate> bound ? x : bound`."""
-    match expr:
-        case Op(name="arith.select", operands=(Op(name="arith.cmpf") as test, x, Const() as bound)):
-            if test.operands == (x, bound) and test.predicate == predicate and _small_integer(bound):
-                return x, int(bound.value)
-    return None
-
-
-def _small_integer(expr: Expr) -> Expr | None:
-    """A float as an i32, if it is known to be a whole number of about 16 bits at most."""
-    match expr:
-        case Const(value=value) if abs(value) <= 2**16 and value == int(value):
-            return const(value, I32)
-        case Op(name="arith.sitofp" | "arith.uitofp", operands=(x,)) if x.dtype in (I8, I16):
-            return x.cast("extsi" if expr.name == "arith.sitofp" else "extui", I32)
-    return None
+    found = match_quantize(op)
+    return _round(found, target) if found else None
 
 
 def emit_pack(build: Builder, target: Target, value: ir.Value) -> ir.Value:

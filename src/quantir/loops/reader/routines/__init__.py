@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from functools import partial
 
 from torch_mlir import ir
 
@@ -18,7 +19,10 @@ from quantir.loops.reader.routines import attention, bags, detection, scans, sor
 from quantir.loops.reader.state import OpReader, Reader
 from quantir.loops.tensors import Tensor
 
-_ROUTINES: dict[type[Op], Callable[..., Tensor]] = {
+Routines = Mapping[type[Op], Callable[..., Tensor]]
+"""Each takes the reader, the op's record and its operands, and gives the result."""
+
+_ROUTINES: Routines = {
     ArgScan: scans.arg_scan,
     Argsort: sorting.argsort,
     Attention: attention.attention,
@@ -28,14 +32,15 @@ _ROUTINES: dict[type[Op], Callable[..., Tensor]] = {
     PartialArgsort: sorting.partial_argsort,
     Scan: scans.scan,
 }
-"""Each takes the reader, the op's record and its operands, and gives the result."""
 
 
-def _call(reader: Reader, op: ir.OpView) -> Tensor:
+def _call(routines: Routines, reader: Reader, op: ir.OpView) -> Tensor:
     if reader.nested:
         raise reader.unsupported("a call for each element")
     definition = outlined_definition(op)
-    return _ROUTINES[type(definition)](reader, definition, *reader.all(op.operands))
+    return routines[type(definition)](reader, definition, *reader.all(op.operands))
 
 
-READERS: dict[str, OpReader] = {"func.call": _call}
+def call_readers(own: Routines) -> dict[str, OpReader]:
+    """`own` are the ops that a back end reads in its own way."""
+    return {"func.call": partial(_call, {**_ROUTINES, **own})}

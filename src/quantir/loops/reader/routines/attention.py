@@ -20,9 +20,8 @@ from functools import partial
 
 import ml_dtypes
 
-from quantir.graph.attention import NOT_QUANTIZED, Attention
+from quantir.graph.attention import Attention
 from quantir.loops.expr import (
-    BOOL,
     F32,
     I32,
     SOFTMAX_EXP,
@@ -41,15 +40,16 @@ from quantir.loops.expr import (
     value_of,
 )
 from quantir.loops.index import ONE, Index, Indexable, Var, delinearize, index, product
-from quantir.loops.nests import Matmul
 from quantir.loops.reader.routines.attention_operands import (
     Element,
     Span,
     clamped,
     common_batch,
     mask_by_lanes,
+    masked_score,
     matrices,
     spans,
+    two_matmuls,
 )
 from quantir.loops.reader.routines.writer import Writer, check_sizes, greatest, routine
 from quantir.loops.reader.state import Reader
@@ -83,8 +83,7 @@ def attention(
     operands = read(query, reused=False), spans(reader, key, value, read)
     shape = (*batch, queries, keys)
 
-    heads = (product(batch),) if batch else ()
-    matmuls = [Matmul((*heads, queries, *sizes), NOT_QUANTIZED) for sizes in ((keys, depth), (width, keys))]
+    matmuls = two_matmuls(batch, queries, keys, depth, width)
     with routine(reader, product(batch) * blocks, keys * (depth + width) * block // 8, matmuls) as r:
         *place, number = delinearize(r.row, [*batch, blocks])
         head = _Head(r, op, dtype, place, (queries, keys, depth, width), padded, *operands)
@@ -121,7 +120,7 @@ class _Head:
         def score(span: Span, own: Index, lane: Index) -> Expr:
             key = span.start + own
             total = _dot(depth, lanes, lambda c: (span.key(self.place, own, c), query(c, lane)))
-            total = self._masked(total, [mask(self.place, first + lane, key) for mask in masks])
+            total = masked_score(self.op, total, [mask(self.place, first + lane, key) for mask in masks])
             if not self.op.causal or lanes == 1:
                 return total
             is_seen = value_of(lane).to(I32).compare("sge", value_of(greatest(key - first, 0)).to(I32))
@@ -201,20 +200,6 @@ class _Head:
     def _matrix(self, rows: Indexable, lanes: int) -> Callable[[Indexable, Indexable], Load]:
         array = self.r.array(index(rows) * lanes, self.dtype)
         return lambda row, lane: array[(index(row) * lanes + lane,)]
-
-    def _masked(self, score: Expr, masks: Sequence[Expr]) -> Expr:
-        op = self.op
-        if op.scale != 1:
-            score = score / op.scale if op.divides else score * op.scale
-        if op.softcap:
-            score = apply("math.tanh", score / op.softcap) * op.softcap
-        for mask in masks:
-            score = (
-                select(mask, score, score.like(op.hidden))
-                if mask.dtype == BOOL
-                else score + mask.to(self.dtype)
-            )
-        return score
 
 
 def _exp(x: Expr) -> Expr:

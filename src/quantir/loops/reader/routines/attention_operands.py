@@ -1,13 +1,27 @@
-"""How attention's routine reads its operands: broadcast over the batch, and in an order that suits it."""
+"""How attention reads its operands: broadcast over the batch, and in an order that suits it."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from quantir.loops.expr import Computed, DType, Expr, Fold, Guard, NonNegative, Reduce, least
+from quantir.graph.attention import NOT_QUANTIZED, Attention
+from quantir.loops.expr import (
+    BOOL,
+    Computed,
+    DType,
+    Expr,
+    Fold,
+    Guard,
+    NonNegative,
+    Reduce,
+    apply,
+    least,
+    select,
+)
 from quantir.loops.graph import Stage
-from quantir.loops.index import ONE, ZERO, Index, Var, index, is_nonnegative, substitute
+from quantir.loops.index import ONE, ZERO, Index, Var, index, is_nonnegative, product, substitute
+from quantir.loops.nests import Matmul
 from quantir.loops.node import Node, find, rewrite, walk
 from quantir.loops.reader.routines.writer import check_sizes
 from quantir.loops.reader.state import Reader
@@ -38,12 +52,22 @@ def common_batch(*operands: Tensor) -> list[Index]:
     ]
 
 
+def two_matmuls(
+    batch: Sequence[Index], queries: Index, keys: Index, depth: Index, width: Index
+) -> tuple[Matmul, ...]:
+    """What a report lists for attention."""
+    heads = (product(batch),) if batch else ()
+    return tuple(Matmul((*heads, queries, *sizes), NOT_QUANTIZED) for sizes in ((keys, depth), (width, keys)))
+
+
 def clamped(query: Index, queries: Index, lanes: int) -> Index:
     """Lanes past the last query repeat it."""
     return query if queries % lanes is ZERO else least(query, queries - 1)
 
 
-def _broadcast(reader: Reader, own: Sequence[Index], shape: Sequence[Index]) -> Callable[..., list[Index]]:
+def broadcast_place(
+    reader: Reader, own: Sequence[Index], shape: Sequence[Index]
+) -> Callable[..., list[Index]]:
     """From a place in `shape` to one in `own`. On the last batch axis, a run of heads may share one."""
     first, runs = len(shape) - len(own), []
     for axis, size in enumerate(own, first):
@@ -66,7 +90,7 @@ def matrices(reader: Reader, tensor: Tensor, batch: Sequence[Index], dtype: DTyp
         source = stage.expr.tensor
     if reused or source in reader.stages or tensor.dtype != dtype:
         tensor = reader.add(Stage.of(variables, tensor[variables].to(dtype), tensor.node, stored=True))
-    locate = _broadcast(reader, tensor.shape, [*batch, *tensor.shape[-2:]])
+    locate = broadcast_place(reader, tensor.shape, [*batch, *tensor.shape[-2:]])
     return lambda place, row, column: tensor[locate(*place, row, column)]
 
 
@@ -104,7 +128,7 @@ def mask_by_lanes(reader: Reader, mask: Tensor, shape: Sequence[Index], block: I
     variables = [Var(size) for size in (ONE, ONE, *mask.shape)[min(len(mask.shape), 2) :]]
     *outer, query, key = variables
     locate, entry = (
-        _broadcast(reader, [var.size for var in variables], shape),
+        broadcast_place(reader, [var.size for var in variables], shape),
         mask[variables[-len(mask.shape) :] if mask.shape else ()],
     )
     formula = _spelled_out(reader, entry, query, key)
@@ -118,6 +142,18 @@ def mask_by_lanes(reader: Reader, mask: Tensor, shape: Sequence[Index], block: I
     return lambda place, row, column: table[
         *locate(*place, row, column)[:-2], block, column, row - block * lanes
     ]
+
+
+def masked_score(op: Attention, score: Expr, masks: Sequence[Expr]) -> Expr:
+    """What the softmax is taken of, from a query's product with a key. Causality is left to the caller."""
+    if op.scale != 1:
+        score = score / op.scale if op.divides else score * op.scale
+    if op.softcap:
+        score = apply("math.tanh", score / op.softcap) * op.softcap
+    for mask in masks:
+        is_choice = mask.dtype == BOOL
+        score = select(mask, score, score.like(op.hidden)) if is_choice else score + mask.to(score.dtype)
+    return score
 
 
 def _spelled_out(reader: Reader, entry: Expr, query: Var, key: Var) -> Expr:

@@ -7,10 +7,12 @@ nothing.
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 
+from quantir.loops.contractions import Contraction
 from quantir.loops.expr import Expr, at_least, const, guard
 from quantir.loops.graph import Stage
-from quantir.loops.index import ONE, ZERO, Index, Var, flatten, index, substitute
+from quantir.loops.index import ONE, ZERO, Index, Var, extent, flatten, index, substitute, unflatten
 from quantir.loops.node import find, rewrite
 from quantir.loops.tensors import Load
 
@@ -41,6 +43,17 @@ def stage_lhs(side: Expr, k: Sequence[Var], group: int, node: str) -> tuple[Stag
     element = guard(at_least(cut.size - 1, padded), substitute(element, {cut: padded}), const(0, side.dtype))
     loops = [padded if var is cut else var for var in (*axes, inner)]
     return Stage.of(loops, element, node, stored=True), (*indices, index(inner)), 1 + joins
+
+
+def join_run(contraction: Contraction, lhs: Load, count: int) -> tuple[Contraction, dict[Var, Index], Load]:
+    """Make one loop of the last `count` of K, and give the old loops' values.
+
+    The last index of `lhs` then runs on past its axis.
+    """
+    loops = contraction.k[-count:]
+    run = Var(extent(loops))
+    joined = replace(contraction, k=(*contraction.k[:-count], run))
+    return joined, unflatten(run, loops), substitute(lhs, {**dict.fromkeys(loops, 0), loops[-1]: run})
 
 
 def _along_operand(side: Expr, inner: Var) -> tuple[list[Var], list[Index], Expr] | None:

@@ -11,11 +11,10 @@ There are two cases, and in both the contraction's results then stay out of memo
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import replace
-from typing import TypeGuard
+from typing import Any, TypeGuard
 
-from quantir.backends.cpu.contractions.packed import PackedContraction
-from quantir.backends.cpu.contractions.tiling import choose_blocking
 from quantir.loops.graph import Graph, Stage, TiledStage, UnrolledStage
 from quantir.loops.index import ONE, extent, flatten, substitute
 from quantir.loops.node import find
@@ -23,12 +22,13 @@ from quantir.loops.reindex import invert
 from quantir.loops.tensors import Load, Tensor
 from quantir.loops.transforms.accesses import Access, accesses
 from quantir.loops.transforms.inlining import expand
-from quantir.runtime.targets import Target
 
-_Tiled = TiledStage[PackedContraction]
+_Tiled = TiledStage[Any]
+_Join = Callable[[Any], Any]
 
 
-def merge_contractions(graph: Graph, target: Target, threads: int) -> Graph:
+def merge_contractions(graph: Graph, for_all_batches: _Join) -> Graph:
+    """`for_all_batches` gives the form of a contraction in which one task computes every batch."""
     readers = graph.count_readers()
     stages: dict[Tensor, Stage | None] = dict(graph.stages)
     for stage in graph.stages.values():
@@ -40,7 +40,7 @@ def merge_contractions(graph: Graph, target: Target, threads: int) -> Graph:
             tensor = access.load.tensor
             if not _is_simple(other := stages.get(tensor)) or (readers[tensor], counts[tensor]) != (1, 1):
                 continue
-            if merged := _pair(stage, other, access) or _sum_batches(stage, other, access, target, threads):
+            if merged := _pair(stage, other, access) or _sum_batches(stage, other, access, for_all_batches):
                 stages[stage.tensor] = replace(merged, expr=expand(stage.expr, {tensor: other}))
                 stages[tensor] = None
                 break
@@ -48,7 +48,10 @@ def merge_contractions(graph: Graph, target: Target, threads: int) -> Graph:
 
 
 def _is_simple(stage: Stage | None) -> TypeGuard[_Tiled]:
-    return isinstance(stage, TiledStage) and [each.all_batches for each in stage.contractions] == [False]
+    if not isinstance(stage, TiledStage):
+        return False
+    lead, *others = stage.contractions
+    return not (others or lead.all_batches or lead.matmuls)
 
 
 def _sum_read(other: _Tiled, access: Access) -> Load | None:
@@ -68,7 +71,7 @@ def _pair(stage: Stage, other: _Tiled, access: Access) -> _Tiled | None:
     return replace(stage, contractions=(lead, second))
 
 
-def _sum_batches(stage: Stage, other: _Tiled, access: Access, target: Target, threads: int) -> _Tiled | None:
+def _sum_batches(stage: Stage, other: _Tiled, access: Access, for_all_batches: _Join) -> _Tiled | None:
     batched, read = other.contractions[0], _sum_read(other, access)
     if isinstance(stage, TiledStage | UnrolledStage) or not read or batched.batch.size is ONE:
         return None
@@ -77,10 +80,7 @@ def _sum_batches(stage: Stage, other: _Tiled, access: Access, target: Target, th
     placement = invert(stage.vars, read.indices[1:], batched.loops[1:])
     if placement is None:
         return None
-    blocking = choose_blocking(
-        batched.kernel, batched.tile, batched.problem.batches_joined(), target, threads
-    )
-    joined = replace(batched, blocking=blocking, all_batches=True)
+    joined = for_all_batches(batched)
     return TiledStage(
         stage.tensor, stage.vars, stage.expr, stage.stored, contractions=(joined,), placement=placement
     )
