@@ -102,22 +102,6 @@ static tensor *read_tensors(PyObject *list, int64_t count) {
   return tensors;
 }
 
-static PyObject *find_broken_rule(PyObject *Py_UNUSED(module), PyObject *args) {
-  PyObject *words, *list, *outcome = NULL;
-  if (!PyArg_ParseTuple(args, "SO!", &words, &PyList_Type, &list)) return NULL;
-  interface i = interface_of((const int64_t *)PyBytes_AS_STRING(words));
-  int64_t *sizes = PyMem_Calloc((size_t)i.symbols, sizeof(int64_t));
-  if (!sizes) return PyErr_NoMemory();
-  tensor *inputs = read_tensors(list, i.inputs);
-  if (inputs) {
-    long long rule = broken_rule(&i, inputs, sizes);
-    outcome = rule < 0 ? Py_NewRef(Py_None) : Py_BuildValue("LN", rule, tuple_of(sizes, i.symbols));
-  }
-  PyMem_Free(inputs);
-  PyMem_Free(sizes);
-  return outcome;
-}
-
 /* Runner: a linked entry point, and the workspaces of its calls. */
 
 typedef struct {
@@ -260,7 +244,6 @@ static PyModuleDef definition = {
     PyModuleDef_HEAD_INIT,
     .m_name = "quantir.runtime._native",
     .m_size = -1,
-    .m_methods = (PyMethodDef[]){{"find_broken_rule", find_broken_rule, METH_VARARGS, NULL}, {0}},
 };
 
 #define ADD(name) (PyModule_AddIntConstant(module, #name, name) == 0)

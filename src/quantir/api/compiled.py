@@ -7,18 +7,17 @@ import os
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from numpy.typing import NDArray
 
+from quantir import extras
 from quantir.api.model_files import check_spares
-from quantir.api.profile import Profile, measure_profile
 from quantir.api.report import Report
 from quantir.errors import UnsupportedError, UsageError
 from quantir.runtime import archive, nesting, state, tensors
 from quantir.runtime.backends import Executable, find_backend
 from quantir.runtime.buffers import Buffers
-from quantir.runtime.cpu import CpuExecutable
 from quantir.runtime.defaults import with_defaults
 from quantir.runtime.examples import example_inputs
 from quantir.runtime.interface import Interface
@@ -26,6 +25,9 @@ from quantir.runtime.program import Program
 from quantir.runtime.seeds import Seeds
 from quantir.runtime.signature import Signature
 from quantir.runtime.threads import resolve_threads
+
+if TYPE_CHECKING:
+    from quantir.api.profile import Profile
 
 
 class Compiled:
@@ -120,9 +122,9 @@ class Compiled:
         values = self._flatten(args, kwargs if args or kwargs else self._made_up_arguments())
         inputs = [*self._check_inputs(values), *self.buffers().values()]
         inputs += [Seeds().draw()] * self.signature.takes_seed
-        executable = self._link()
-        assert isinstance(executable, CpuExecutable)
-        return measure_profile(executable, self.program, self.signature, inputs, self._threads)
+        measure = extras.require("quantir.api.profile").measure_profile  # It needs the CPU's runtime.
+        profile: Profile = measure(self._link(), self.program, self.signature, inputs, self._threads)
+        return profile
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the model as one file, which appears whole or not at all, and never over its source."""

@@ -10,7 +10,7 @@ import numpy as np
 from blake3 import blake3
 from numpy.typing import NDArray
 
-ALIGNMENT = 64
+from quantir.runtime.program import ALIGNMENT
 
 
 def aligned(size: int) -> int:

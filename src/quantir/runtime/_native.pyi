@@ -17,9 +17,6 @@ GUARD_BEFORE: int
 def Block(size: int, guard: int, /) -> Any:
     """Uninitialized memory, with the buffer protocol."""
 
-def find_broken_rule(interface: bytes, inputs: list[Any], /) -> tuple[int, tuple[int, ...]] | None:
-    """The number of the first size rule that `inputs` break, and the values of the symbols at that point."""
-
 class Runner:
     """Calls the entry point at the address `entry`. `interface` is laid out as in runtime/interface.h."""
 

@@ -22,7 +22,7 @@ from quantir.files import StrPath, atomic_write
 from quantir.runtime.program import Contraction, Kernel, Program
 from quantir.runtime.signature import Buffer, Default, Signature, TensorSpec, Tree, Update
 from quantir.runtime.state import check_state_of
-from quantir.runtime.tensors import numpy_dtype
+from quantir.runtime.tensors import is_numeric
 
 MAGIC = b"\x89QUANTIR"
 VERSION = 2
@@ -195,7 +195,7 @@ def _decode_signature(fields: dict[str, Any], data: NDArray[np.uint8]) -> Signat
 
 def _decode(cls: Any, fields: dict[str, Any], **given: Any) -> Any:
     """Unknown fields are skipped, so that a release can add descriptive ones without a new format version."""
-    if cls is TensorSpec and numpy_dtype(fields["dtype"]).hasobject:
+    if cls is TensorSpec and not is_numeric(fields["dtype"]):
         raise ValueError(f"{fields['dtype']} is not a numeric dtype")
     known = {name: _decode_field(name, fields[name]) for name in cls.__dataclass_fields__ if name in fields}
     return cls(**known | given)

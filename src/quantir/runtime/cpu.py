@@ -15,8 +15,9 @@ from numpy.typing import NDArray
 from quantir.errors import InputError, OutOfMemoryError, UnavailableError
 from quantir.runtime import _native, targets
 from quantir.runtime.interface import Interface
+from quantir.runtime.native_tables import native_tables
 from quantir.runtime.objects import split_objects
-from quantir.runtime.program import Program, place_weights
+from quantir.runtime.program import ALIGNMENT, Program, aligned_weights
 from quantir.runtime.signature import Signature
 from quantir.runtime.state import GrowingTensor
 from quantir.runtime.tensors import Tensor, numpy_dtype, to_numpy
@@ -65,9 +66,9 @@ class CpuExecutable:
         self._interface = Interface(signature)
         self._runner = _native.Runner(
             self._link(program.code, entry_symbol(signature)),
-            place_weights(program.weights, guard),
+            _guarded_weights(program.weights, guard) if guard else aligned_weights(program.weights),
             program.slots,
-            self._interface.tables,
+            native_tables(self._interface),
             guard,
         )
 
@@ -146,6 +147,10 @@ def _memory_and_shape(tensor: Tensor) -> tuple[Any, tuple[int, ...]]:
             f"An input is on {tensor.device}, but the model runs on the CPU. Pass `tensor.cpu()`."
         )
     return tensor.data_ptr(), tensor.shape
+
+
+def _guarded_weights(weights: NDArray[np.uint8], guard: Guard) -> NDArray[np.uint8]:
+    return _guarded_copy(np.pad(weights, (0, -weights.size % ALIGNMENT)), guard)[: weights.size]
 
 
 def _guarded_copy(tensor: Tensor, guard: Guard) -> NDArray[Any]:

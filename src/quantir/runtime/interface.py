@@ -1,27 +1,22 @@
-"""A signature as the tables of runtime/interface.h, against which native code checks each call's sizes.
+"""The rules that a signature sets for the sizes of a call's inputs.
 
-The order in which symbols are solved depends on the signature alone, so it is chosen here, once.
+The order in which symbols are solved depends on the signature alone, so it is chosen here, once. CPU code
+checks the same rules itself, from `native_tables`.
 """
 
 from __future__ import annotations
 
-import operator
+import math
+from bisect import bisect_left
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-import numpy as np
-
 from quantir.errors import InputError, UsageError
-from quantir.runtime import _native
 from quantir.runtime.shapes import Formula, dimension_formula
 from quantir.runtime.signature import Signature
-from quantir.runtime.tensors import numpy_dtype
 
-# These follow the enums of interface.h.
-_RETURNED, _REPLACES, _APPENDS = range(3)
-_TERMS = (int, str, operator.add, operator.sub, operator.mul, operator.floordiv, operator.mod, min, max)
-_RANK, _NO_SYMBOL = -1, -1
-_LIMIT = 2**62
+_RANK = -1
+_LARGEST_SIZE = 2**48
 
 
 @dataclass(frozen=True)
@@ -35,34 +30,31 @@ class _Rule:
 
 
 class Interface:
-    """`tables` is what the native runtime takes."""
-
     def __init__(self, signature: Signature) -> None:
-        self._signature = signature
-        self._rules = [*_fixed_rules(signature), *_symbolic_rules(signature)]
-        self._solvers = {rule.unknown: rule for rule in self._rules if rule.unknown is not None}
-        numbers = {symbol: number for number, symbol in enumerate(self._solvers)}
-        words = [len(signature.inputs), len(signature.outputs), len(self._rules), len(numbers)]
-        words += [numpy_dtype(spec.dtype).itemsize for spec in signature.inputs]
-        words += _output_types(signature)
-        terms: list[int] = []
-        for rule in self._rules:
-            symbol = _NO_SYMBOL if rule.unknown is None else numbers[rule.unknown]
-            low, high = signature.ranges.get(rule.unknown or "", (0, None))
-            words += [rule.input, rule.axis, len(terms) // 2, symbol, low, _LIMIT if high is None else high]
-            for term in rule.formula.terms:
-                value = numbers[term] if isinstance(term, str) else term if isinstance(term, int) else 0
-                terms += [_TERMS.index(term if callable(term) else type(term)), value]
-        self.tables = np.array([max(-_LIMIT, min(x, _LIMIT)) for x in words + terms], np.int64).tobytes()
+        _check_updates(signature)
+        self.signature = signature
+        self.rules = [*_fixed_rules(signature), *_symbolic_rules(signature)]
+        self.solvers = {rule.unknown: rule for rule in self.rules if rule.unknown is not None}
+        self._last_accepted: Sequence[Sequence[int]] | None = None
 
     def check(self, shapes: Sequence[Sequence[int]]) -> None:
         """Raise `InputError` unless some values of the symbols, within their ranges, give these shapes."""
-        if broken := _native.find_broken_rule(self.tables, [(0, tuple(shape)) for shape in shapes]):
-            rule, sizes = self._rules[broken[0]], dict(zip(self._solvers, broken[1], strict=True))
-            raise InputError(self._explain(rule, shapes[rule.input], sizes))
+        if shapes == self._last_accepted:
+            return
+        sizes: dict[str, int] = {}
+        for rule in self.rules:
+            shape = shapes[rule.input]
+            size, is_in_range = len(shape) if rule.axis == _RANK else shape[rule.axis], True
+            if rule.unknown is not None:
+                value = sizes[rule.unknown] = _solve(rule.formula, sizes, rule.unknown, size)
+                low, high = self.signature.ranges.get(rule.unknown, (0, None))
+                is_in_range = low <= value and (high is None or value <= high)
+            if not is_in_range or _evaluate(rule.formula, sizes) != size:
+                raise InputError(self._explain(rule, shape, sizes))
+        self._last_accepted = shapes
 
     def _explain(self, rule: _Rule, shape: Sequence[int], sizes: Mapping[str, int]) -> str:
-        spec = self._signature.inputs[rule.input]
+        spec = self.signature.inputs[rule.input]
         if rule.axis == _RANK or not rule.formula.symbols:
             return (
                 f"Input `{spec.name}` has shape {list(shape)}, but the model was compiled for {spec}. "
@@ -70,7 +62,7 @@ class Interface:
             )
         found = f"The size of {self._axis(rule)} is {shape[rule.axis]}"
         if (symbol := rule.unknown) is not None:
-            low, high = self._signature.ranges.get(symbol, (0, None))
+            low, high = self.signature.ranges.get(symbol, (0, None))
             if sizes[symbol] < low or (high is not None and sizes[symbol] > high):
                 allowed = f"at least {low}" if high is None else f"from {low} to {high}"
                 return (
@@ -79,13 +71,13 @@ class Interface:
                 )
         known = sorted(rule.formula.symbols - {symbol})
         facts = " and ".join(
-            f"{name} is {sizes[name]} (from {self._axis(self._solvers[name])})" for name in known
+            f"{name} is {sizes[name]} (from {self._axis(self.solvers[name])})" for name in known
         )
         where = facts or f"{symbol} is a whole number"
         return f"{found}, but it must be {spec.shape[rule.axis]}, where {where}."
 
     def _axis(self, rule: _Rule) -> str:
-        return f"axis {rule.axis} of `{self._signature.inputs[rule.input].name}`"
+        return f"axis {rule.axis} of `{self.signature.inputs[rule.input].name}`"
 
 
 def _fixed_rules(signature: Signature) -> Iterator[_Rule]:
@@ -114,10 +106,7 @@ def _symbolic_rules(signature: Signature) -> Iterator[_Rule]:
         known |= rule.formula.symbols
 
 
-def _output_types(signature: Signature) -> list[int]:
-    if any(len(spec.shape) > _native.MAX_RANK for spec in (*signature.inputs, *signature.outputs)):
-        raise UsageError(f"An input or output has more than {_native.MAX_RANK} axes.")
-    uses = {}
+def _check_updates(signature: Signature) -> None:
     for update in signature.updates:
         state, output = signature.inputs[update.input], signature.outputs[update.output]
         alike = (state.dtype, len(state.shape)) == (output.dtype, len(output.shape))
@@ -125,9 +114,24 @@ def _output_types(signature: Signature) -> list[int]:
             raise UsageError(
                 f"The output `{output.name}`, {output}, cannot update the state `{state.name}`, {state}."
             )
-        uses[update.output] = _APPENDS if update.appends else _REPLACES, update.input
-    return [
-        word
-        for number, spec in enumerate(signature.outputs)
-        for word in (len(spec.shape), numpy_dtype(spec.dtype).itemsize, *uses.get(number, (_RETURNED, 0)))
-    ]
+
+
+def _evaluate(formula: Formula, sizes: Mapping[str, int]) -> int | None:
+    try:
+        return formula.evaluate(sizes)
+    except ZeroDivisionError:
+        return None
+
+
+def _solve(formula: Formula, sizes: Mapping[str, int], symbol: str, size: int) -> int:
+    """The value of `symbol` that comes nearest to giving `size`, for a monotonic formula."""
+    if len(formula.terms) == 1:
+        return size
+
+    def size_with(value: int, undefined: float = -math.inf) -> float:
+        found = _evaluate(formula, {**sizes, symbol: value})
+        return undefined if found is None else found
+
+    sign = 1 if size_with(_LARGEST_SIZE) >= size_with(1) else -1
+    wanted: float = sign * size
+    return bisect_left(range(_LARGEST_SIZE), wanted, key=lambda x: sign * size_with(x, -sign * math.inf))

@@ -8,8 +8,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from quantir.runtime import _native
 from quantir.runtime.signature import MAIN, Signature
+
+ALIGNMENT = 64
+"""Of each weight. The native runtime's `QUANTIR_ALIGNMENT` is the same."""
 
 
 @dataclass(frozen=True)
@@ -61,14 +63,14 @@ class Program:
 
     def __setstate__(self, fields: dict[str, Any]) -> None:
         """Unpickled weights are aligned here, once, or else each entry point would make its own copy."""
-        vars(self).update(fields, weights=place_weights(fields["weights"]))
+        vars(self).update(fields, weights=aligned_weights(fields["weights"]))
 
 
-def place_weights(weights: NDArray[np.uint8], guard: int = _native.GUARD_NONE) -> NDArray[np.uint8]:
-    """`weights` where code can read them: aligned, and beside a guard page if one is asked for."""
-    alignment = _native.QUANTIR_ALIGNMENT
-    if not guard and weights.ctypes.data % alignment == 0:
+def aligned_weights(weights: NDArray[np.uint8]) -> NDArray[np.uint8]:
+    """`weights`, copied if they do not start on a multiple of `ALIGNMENT`."""
+    if weights.ctypes.data % ALIGNMENT == 0:
         return weights
-    placed = np.frombuffer(_native.Block(weights.size + -weights.size % alignment, guard), np.uint8)
-    placed[: weights.size] = weights
-    return placed[: weights.size]
+    memory = np.empty(weights.size + 2 * ALIGNMENT, np.uint8)
+    placed = memory[-memory.ctypes.data % ALIGNMENT :][: weights.size]
+    placed[:] = weights
+    return placed

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from quantir import extras
 from quantir.errors import InputError
 from quantir.extras import is_instance
 from quantir.runtime.signature import TensorSpec
@@ -21,6 +22,7 @@ Tensor = Any
 
 # ml_dtypes leaves the spare bits of these unspecified, whereas compiled code extends the sign through them.
 _WIDENED = {"int2": "int8", "int4": "int8", "uint2": "uint8", "uint4": "uint8"}
+_SHARED_WITH_TORCH = ("bfloat16", *(f"float8_{kind}" for kind in ("e4m3fn", "e4m3fnuz", "e5m2", "e5m2fnuz")))
 _NUMBER_KINDS = {bool: "biuf", int: "iuf", float: "f"}
 
 
@@ -28,9 +30,13 @@ _NUMBER_KINDS = {bool: "biuf", int: "iuf", float: "f"}
 def numpy_dtype(name: str) -> np.dtype[Any]:
     if hasattr(np, name):
         return np.dtype(name)
-    import ml_dtypes  # It takes longer to import than most models take to load.
-
+    ml_dtypes = extras.require("ml_dtypes")  # It takes longer to import than most models take to load.
     return np.dtype(getattr(ml_dtypes, name, name))
+
+
+def is_numeric(name: str) -> bool:
+    """Raises `TypeError` if `name` is no dtype. Types that torch has too are known without ml_dtypes."""
+    return name in _SHARED_WITH_TORCH or not numpy_dtype(name).hasobject
 
 
 @functools.cache
@@ -92,7 +98,7 @@ def check_input(value: object, spec: TensorSpec) -> Tensor:
 def finish_output(output: Any, spec: TensorSpec, as_torch: bool) -> Tensor:
     """Give an array of the right width, or a device tensor, the type that the caller expects."""
     if type(output) is not np.ndarray:
-        tensor = sys.modules["torch"].from_dlpack(output)
+        tensor = output if is_torch(output) else sys.modules["torch"].from_dlpack(output)
         return tensor.view(_torch_dtype(_WIDENED.get(spec.dtype, spec.dtype)) or tensor.dtype)
     dtype = numpy_dtype(spec.dtype)
     if output.dtype is not dtype:

@@ -10,7 +10,9 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from quantir.errors import UsageError
-from quantir.runtime._native import MAX_THREADS
+
+MAX_THREADS = 256
+"""The most that the native runtime's pool has."""
 
 
 def resolve_threads(threads: int | None) -> int:
