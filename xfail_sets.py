@@ -12,9 +12,11 @@ CPU_XFAILS: dict[str, XFail] = {}
 
 LINALG_XFAILS: dict[str, XFail] = {}
 
+TRITON_XFAILS: dict[str, XFail] = {}
+
 # The sets of the outside suites are long, and lie beside their cases.
-ONNX_NODE_XFAILS = onnx_node.XFAILS
-OPINFO_XFAILS = opinfo.XFAILS
+ONNX_NODE_XFAILS = TRITON_ONNX_NODE_XFAILS = onnx_node.XFAILS
+OPINFO_XFAILS = TRITON_OPINFO_XFAILS = opinfo.XFAILS
 
 METAL_XFAILS = METAL_COMPILE_XFAILS = dict.fromkeys(
     [

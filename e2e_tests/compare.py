@@ -6,7 +6,6 @@ import math
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 import torch
 from numpy.typing import NDArray
@@ -25,10 +24,13 @@ def to_numpy(value: Any) -> Array:
     if not isinstance(value, torch.Tensor):
         return np.asarray(value)
     value = (torch.view_as_real(value.resolve_conj()) if value.is_complex() else value).detach()
-    extended = getattr(ml_dtypes, str(value.dtype).removeprefix("torch."), None)
-    if extended is None:
+    if hasattr(np, name := str(value.dtype).removeprefix("torch.")):
         return value.numpy()
-    return value.view(torch.int16 if value.itemsize == 2 else torch.int8).numpy().view(extended)
+    import ml_dtypes  # Late, since a GPU machine may lack it.
+
+    return (
+        value.view(torch.int16 if value.itemsize == 2 else torch.int8).numpy().view(getattr(ml_dtypes, name))
+    )
 
 
 def is_tensor(value: Any) -> bool:

@@ -27,6 +27,9 @@ class Executable:
     signless: bool = False
 
 
+Compiler = Callable[[Example], Executable]
+
+
 @dataclass(frozen=True)
 class Config:
     """`compile` and `export` name functions as "module:function", so that only their users import them.
@@ -89,6 +92,17 @@ CONFIGS = {
         Config(
             "opinfo", "e2e_tests.outside.opinfo.samples:compile_samples", package="e2e_tests.outside.opinfo"
         ),
+        Config("triton", "e2e_tests.configs.triton:interpreted"),
+        Config(
+            "triton-onnx-node", "e2e_tests.configs.triton:interpreted", package="e2e_tests.outside.onnx_node"
+        ),
+        Config(
+            "triton-opinfo",
+            "e2e_tests.configs.triton:interpreted_samples",
+            package="e2e_tests.outside.opinfo",
+        ),
+        Config("triton-compile", "e2e_tests.configs.triton:assembled"),
+        Config("triton-gpu", "e2e_tests.configs.triton:on_device", needs_gpu=True),
         Config("vulkan", "e2e_tests.configs.gpu:vulkan"),
         *(
             Config(name, f"e2e_tests.configs.gpu:{name}", needs_gpu=True)

@@ -18,6 +18,7 @@ _EXTRA_OF_PACKAGE = {
     "onnx_ir": "onnx",
     "onnxruntime": "onnx",
     "transformers": "hf",
+    "triton": "triton",
 }
 
 

@@ -17,7 +17,7 @@ from torch.utils import _pytree as pytree
 
 import quantir
 from e2e_tests.compare import compare, to_numpy
-from e2e_tests.configs import Executable
+from e2e_tests.configs import Compiler, Executable
 from e2e_tests.configs.native import compile_for_cpu
 from e2e_tests.framework import Allowance, Example, SuiteError
 from e2e_tests.outside.opinfo.draws import DRAWS, Draws, Reseeding, compare_distributions
@@ -162,20 +162,20 @@ def draw_samples(op: Any, dtype: torch.dtype, count: int) -> list[Sample]:
     return drawn
 
 
-def _compile(example: Example) -> Executable:
-    executable = compile_for_cpu(example)
+def _compile(example: Example, compiler: Compiler) -> Executable:
+    executable = compiler(example)
     return replace(executable, call=functools.partial(example.model.results_of, executable.call))
 
 
-def compile_samples(example: Example) -> Executable:
+def compile_samples(example: Example, compiler: Compiler = compile_for_cpu) -> Executable:
     """If the model is refused, each sample is tried alone, and must be refused too or be right."""
     try:
-        return _compile(example)
+        return _compile(example, compiler)
     except quantir.UnsupportedError:
         for sample in example.model.samples:
             alone = Samples([sample], example.model.allowance).example()
             try:
-                call = _compile(alone).call
+                call = _compile(alone, compiler).call
             except quantir.UnsupportedError:
                 continue
             assert call is not None

@@ -58,7 +58,7 @@ def compile(
             or the name of a Hugging Face checkpoint, such as one of timm's.
         args: Example inputs by position. For a file they are optional, and fix its symbolic dimensions.
         kwargs: Example inputs by name.
-        backend: "cpu", "vulkan", "cuda", "rocm" or "metal".
+        backend: "cpu", "triton", "vulkan", "cuda", "rocm" or "metal".
         dynamic_shapes: The dimensions of a PyTorch model's inputs that may vary, as for `torch.export`.
         dims: Makes dimensions of a file's inputs symbolic or fixed: `{"input:0": "batch", "sequence": 128}`.
         threads: The most threads that one call uses. By default, as many as this process may keep busy.

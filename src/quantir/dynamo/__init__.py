@@ -32,13 +32,13 @@ def backend(
     mode: str | None = None,
 ) -> Callable[..., Any]:
     """Compile one graph for TorchDynamo. See `Options`. `mode` is for Inductor, and is ignored."""
-    settings = Options.read(options or {})
     devices = {value.device.type for value in example_inputs if isinstance(value, torch.Tensor)}
-    if others := devices - {"cpu"}:
+    if others := devices - {"cpu", "cuda"}:
         raise UnsupportedError(
-            f"The torch.compile back end takes CPU tensors, but got {min(others)} ones. "
-            "For a GPU, use `quantir.compile(model, args, backend=...)`."
+            f"The torch.compile back end takes CPU and CUDA tensors, but got {min(others)} ones. "
+            "For another GPU, use `quantir.compile(model, args, backend=...)`."
         )
+    settings = Options.read({"backend": "triton" if "cuda" in devices else "cpu", **(options or {})})
     if training.needs_gradients(graph):
         return training.with_our_fake_quantize(graph, settings)
     return inference.compile_graph(graph, example_inputs, settings)

@@ -65,6 +65,8 @@ class _Graph:
         ]
         self._dynamic = [graphs.dynamic_axes(example) for example in examples]
         self._orders = [layout.memory_order(r) if isinstance(r, torch.Tensor) else None for r in results]
+        self._devices = [r.device if isinstance(r, torch.Tensor) else None for r in results]
+        self._is_on_host = all(x.is_cpu for x in (*examples, *results) if isinstance(x, torch.Tensor))
         self._builds: dict[tuple[Any, ...], _Build] = {}
 
     def __call__(self, inputs: list[Any]) -> list[Any]:
@@ -72,6 +74,10 @@ class _Graph:
         if build.compiled.signature.takes_seed:  # So that `torch.manual_seed` repeats the numbers.
             build.compiled.seed(int(torch.empty((), dtype=torch.int64, device="cpu").random_()))
         results = build.compiled(*[inputs[position] for position in build.positions])
+        if not self._is_on_host:  # All results are where the inputs are, and a graph may mix devices.
+            results = [
+                x.to(device) if device else x for x, device in zip(results, self._devices, strict=True)
+            ]
         return list(map(layout.laid_out, results, self._orders))
 
     def _current_build(self, inputs: Sequence[Any]) -> _Build:

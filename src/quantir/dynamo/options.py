@@ -13,6 +13,7 @@ from quantir.api import compiler
 from quantir.api.choices import check_choice
 from quantir.api.compiled import Compiled
 from quantir.errors import UsageError
+from quantir.runtime.backends import find_backend
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,7 @@ class Options:
     The other fields are those of `quantir.compile`.
     """
 
+    backend: str = "cpu"
     threads: int | None = None
     target: str | None = None
     precompute_scales: bool = True
@@ -36,12 +38,14 @@ class Options:
             raise UsageError(f"There is no option {unknown[0]!r}. The options are {', '.join(known)}.")
         options = Options(**given)
         check_choice("watch", options.watch, ("values", "versions"))
+        find_backend(options.backend)
         return options
 
     def compile(self, model: nn.Module, args: Sequence[Any], dynamic_shapes: Any) -> Compiled:
         compiled = compiler.compile(
             model,
             args,
+            backend=self.backend,
             dynamic_shapes=dynamic_shapes,
             threads=self.threads,
             target=self.target,

@@ -10,6 +10,7 @@ import ctypes
 import weakref
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from quantir import torch_internals
@@ -48,4 +49,7 @@ def _same_bytes(weight: Tensor, copy: Tensor) -> bool:
     """A clone is dense, and so is any tensor with its strides. Here, NaN equals itself."""
     if weight.stride() != copy.stride():
         weight, copy = weight.contiguous(), copy.contiguous()
+    if not weight.is_cpu:
+        weight, copy = (x.detach().as_strided([x.numel()], [1]).view(torch.uint8) for x in (weight, copy))
+        return torch.equal(weight, copy)
     return not copy.nbytes or _memcmp(weight.data_ptr(), copy.data_ptr(), copy.nbytes) == 0

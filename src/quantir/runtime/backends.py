@@ -1,6 +1,7 @@
 """The registry of back ends. Whatever differs from one to the next is a field of its `Backend`.
 
-A row imports its code generator only when it is asked to compile, so loading a saved model needs no compiler.
+A row imports its code generator only to compile, and its runtime only to link. So a saved model loads with no
+compiler, and with no other back end's packages.
 """
 
 from __future__ import annotations
@@ -12,7 +13,7 @@ from typing import Any, Protocol
 
 from quantir import extras
 from quantir.errors import UnsupportedError, UsageError
-from quantir.runtime import cpu, gpu, state, targets
+from quantir.runtime import gpu, state
 from quantir.runtime.program import Program
 from quantir.runtime.signature import Signature
 from quantir.runtime.tensors import Tensor, finish_output
@@ -113,6 +114,11 @@ class Backend:
         return CodegenOptions(self.name, self.resolve_target(target), threads if self.uses_threads else 1)
 
 
+def _deferred(module: str, name: str) -> Callable[..., Any]:
+    """A function whose module is imported when it is called."""
+    return lambda *arguments: getattr(extras.require(module), name)(*arguments)
+
+
 def _call_cpu(function: str, module: Any, signature: Signature, options: CodegenOptions) -> Any:
     compiler = extras.require("quantir.backends.cpu")
     return getattr(compiler, function)(module, signature, compiler.CpuOptions.of(options))
@@ -123,14 +129,14 @@ def _call_iree(function: str, module: Any, signature: Signature, options: Codege
     return getattr(compiler, function)(module, options.backend, options.target)
 
 
-_CPU = Backend(
+_CPU: Backend = Backend(
     "cpu",
-    resolve_target=lambda target: targets.find_target(target).name,
+    resolve_target=lambda target: _deferred("quantir.runtime.targets", "find_target")(target).name,
     compile=partial(_call_cpu, "compile_module"),
     emitters={"assembly": partial(_call_cpu, "emit_assembly"), "loops": partial(_call_cpu, "emit_loops")},
-    link=cpu.CpuExecutable,
-    devices=lambda: [f"{targets.host_target().name}, {resolve_threads(None)} threads"],
-    why_not_here=cpu.why_not_here,
+    link=_deferred("quantir.runtime.cpu", "CpuExecutable"),
+    devices=lambda: [f"{_CPU.resolve_target(None)}, {resolve_threads(None)} threads"],
+    why_not_here=_deferred("quantir.runtime.cpu", "why_not_here"),
     uses_threads=True,
     times_kernels=True,
     checks_sizes=True,
@@ -151,7 +157,17 @@ def _through_iree(name: str) -> Backend:
     )
 
 
-BACKENDS = {backend.name: backend for backend in (_CPU, *map(_through_iree, gpu.DRIVERS))}
+_TRITON_COMPILER, _TRITON_DEVICES = "quantir.backends.triton.compiler", "quantir.runtime.triton.devices"
+_TRITON = Backend(
+    "triton",
+    resolve_target=lambda target: _deferred(_TRITON_DEVICES, "resolve_target")(target).name,
+    compile=_deferred(_TRITON_COMPILER, "compile_module"),
+    emitters={form: _deferred(_TRITON_COMPILER, f"emit_{form}") for form in ("assembly", "loops", "source")},
+    link=_deferred("quantir.runtime.triton.executable", "TritonExecutable"),
+    devices=_deferred(_TRITON_DEVICES, "describe_devices"),
+)
+
+BACKENDS = {backend.name: backend for backend in (_CPU, _TRITON, *map(_through_iree, gpu.DRIVERS))}
 
 
 def find_backend(name: object) -> Backend:

@@ -1,0 +1,1 @@
+"""Writing kernels as Triton source, and the host code that launches them as Python."""

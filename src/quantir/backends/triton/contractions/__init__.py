@@ -1,0 +1,1 @@
+"""Matmuls, convolutions and attention, in the forms that matrix instructions compute."""

@@ -1,0 +1,1 @@
+"""From nests to kernels: what shares a kernel, and how its work is spread over programs and lanes."""
