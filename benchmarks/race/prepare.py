@@ -90,18 +90,24 @@ def float_outputs(case: Case, path: Path) -> None:
     _save_torch_outputs(case, case.model.load(), path)
 
 
-def quantize_pt2e(module: Any, calibration_batches: list[tuple[Any, ...]]) -> Any:
-    """Static int8 by torchao's `X86InductorQuantizer`, as an `ExportedProgram`."""
+def quantize_pt2e(
+    module: Any, calibration_batches: list[tuple[Any, ...]], example: tuple[Any, ...] | None = None
+) -> Any:
+    """Static int8 by torchao's `X86InductorQuantizer`, exported for the batch size of `example`, if given."""
     import torch
     from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
     from torchao.quantization.pt2e.quantizer import x86_inductor_quantizer as x86
 
     quantizer = x86.X86InductorQuantizer().set_global(x86.get_default_x86_inductor_quantization_config())
     with torch.no_grad():
-        observed = prepare_pt2e(torch.export.export(module, calibration_batches[0]).module(), quantizer)
+        first = calibration_batches[0]
+        batches = [{0: torch.export.Dim.DYNAMIC}] * len(first) if example else None
+        observed = prepare_pt2e(
+            torch.export.export(module, first, dynamic_shapes=batches).module(), quantizer
+        )
         for batch in calibration_batches:
             observed(*batch)
-        return torch.export.export(convert_pt2e(observed), calibration_batches[0])
+        return torch.export.export(convert_pt2e(observed), example or first)
 
 
 def load_pt2e(path: Path) -> Any:

@@ -48,9 +48,8 @@ def random_step(rng, shape):
     return (lambda x: step(x).clamp(-9, 9)) if steps.index(step) >= 8 else step
 
 
-@pytest.mark.parametrize("seed", range(10))
-def test_random_program(seed):
-    rng = random.Random(seed)
+def random_program(rng, seed):
+    """A function, inputs for it, and which of their axes are dynamic."""
     shape = [rng.choice(SIZES[: 10 - 2 * axis]) for axis in range(rng.randint(1, 3))]
     rng.shuffle(shape)
     dynamic = (0,) if seed % 2 else ()
@@ -67,5 +66,11 @@ def test_random_program(seed):
             x = step(x)
         return x
 
+    return function, inputs, dynamic
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_random_program(seed):
+    function, inputs, dynamic = random_program(rng := random.Random(seed), seed)
     target = rng.choice([name for name, each in TARGETS.items() if runs_here(each)])
     check(function, *inputs, dynamic=dynamic, target=target, isolate_buffers=seed % 3 > 0)
