@@ -82,9 +82,9 @@ class _Loaded:
             outputs = [allocate(self._device, dtype, shape) for dtype, shape, _ in self._outputs]
             self._run_static(inputs, outputs)
             return outputs
-        call = self._call(allocate(self._device, "int64", [1]), inputs)
+        call = self._call(allocate(self._device, "int64", [1 + len(inputs)]), inputs)
         if self._faults:
-            self._bind((1, 1, 1), (call.table, ()))
+            self._bind((1, 1, 1), (call.table, tuple(inputs)))
         outputs = self._main(call)
         call.check_faults()
         return outputs

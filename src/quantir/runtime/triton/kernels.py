@@ -23,6 +23,9 @@ Extents = tuple[int, int, int]
 
 Launcher = Callable[[Extents, Sequence[Any]], None]
 
+_UNSPECIALIZED = ("bucket", "fault", "word")
+"""The parameters for whose values Triton need not compile a kernel again."""
+
 
 def define(code: KernelCode, jit: Callable[..., Any], **names: Any) -> Any:
     """Run a kernel's source. Triton reads it back by its file's name, which holds a digest of it."""
@@ -35,8 +38,8 @@ def define(code: KernelCode, jit: Callable[..., Any], **names: Any) -> Any:
 
 def define_for_gpu(code: KernelCode) -> Any:
     def jit(function: Any) -> Any:
-        codes = [name for name in function.__code__.co_varnames if name.startswith(("fault", "bucket"))]
-        return triton.JITFunction(function, do_not_specialize=codes)
+        plain = [name for name in function.__code__.co_varnames if name.startswith(_UNSPECIALIZED)]
+        return triton.JITFunction(function, do_not_specialize=plain)
 
     return define(code, jit)
 

@@ -16,6 +16,7 @@ from quantir.backends.triton.codegen.source import TABLE, Argument, KernelSource
 from quantir.backends.triton.schedule.kernels import DotKernel, Kernel, NestKernel, RoutineKernel
 from quantir.backends.triton.schedule.scalars import in_python
 from quantir.backends.weights import WeightStore
+from quantir.errors import UnsupportedError
 from quantir.loops import expr as exprs
 from quantir.loops.graph import Check, Compound, Graph, Scalar, SizeBinding, Statement
 from quantir.loops.index import ONE, ZERO, Index, Quotient, Symbol
@@ -25,6 +26,14 @@ from quantir.loops.routines import Variable
 from quantir.loops.tensors import Constant, Load, Tensor
 from quantir.runtime.triton.code import Array, KernelCode, TritonCode
 from quantir.runtime.triton.targets import TritonTarget
+
+_DEEPEST_LOOPS, _DEEPEST = 19, 90
+"""Python compiles no function whose blocks nest further."""
+
+
+def _nesting(graph: Graph, kind: type[Compound]) -> int:
+    compounds = (each for each in graph.statements if isinstance(each, Compound))
+    return max((isinstance(x, kind) + _nesting(y, kind) for x in compounds for y in x.regions), default=0)
 
 
 def _is_replayable(graph: Graph) -> bool:
@@ -47,6 +56,11 @@ class HostWriter:
 
     def write(self) -> TritonCode:
         graph, source = self._graph, self._source
+        if _nesting(graph, Loop) > _DEEPEST_LOOPS or _nesting(graph, Compound) > _DEEPEST:
+            raise UnsupportedError(
+                f"The triton back end takes loops nested at most {_DEEPEST_LOOPS} deep, and branches and "
+                f"loops together {_DEEPEST}. Flatten the model's control flow, or use the cpu back end."
+            )
         for number, tensor in enumerate(graph.inputs):
             self._names[tensor] = f"call.inputs[{number}]"
             for axis, size in enumerate(tensor.shape):
