@@ -7,9 +7,10 @@ from e2e_tests.builders import Fn
 from quantir.runtime.triton.code import TritonCode
 
 
-def build(function, *inputs, dynamic=None, target="sm_90"):
+def build(function, *inputs, dynamic=(), target="sm_90"):
     """`dynamic` has the axes that may vary, for each input."""
-    shapes = dynamic and (tuple(dict.fromkeys(axes, torch.export.Dim.DYNAMIC) for axes in dynamic),)
+    varying = tuple(dict.fromkeys(axes, torch.export.Dim.DYNAMIC) for axes in dynamic)
+    shapes = (varying,) if any(varying) else None
     model = Fn(lambda _, *arguments: function(*arguments))
     return quantir.compile(model, inputs, backend="triton", target=target, dynamic_shapes=shapes, cache=False)
 

@@ -18,7 +18,7 @@ from test.backends.triton.programs import build, check, code_of, launches
 )
 def test_random_program(seed):
     function, (first, *others), dynamic = random_program(random.Random(seed), seed)
-    check(function, first, others=[(x,) for x in others], dynamic=dynamic and [dynamic])
+    check(function, first, others=[(x,) for x in others], dynamic=[dynamic])
 
 
 def test_a_norm_with_its_residual_and_its_quantize_reads_its_input_once():
@@ -29,6 +29,11 @@ def test_a_norm_with_its_residual_and_its_quantize_reads_its_input_once():
     compiled = check(layer, randn(7, 100), randn(7, 100, seed=2), tolerance=1e-6)
     (kernel,) = code_of(compiled).kernels
     assert (kernel.source.count("tl.store"), "for " in kernel.source) == (3, False)
+
+
+def test_no_reduction_runs_inside_another():
+    compiled = check(lambda x: x.logsumexp(1), randn(3, 50), dynamic=[[1]], tolerance=1e-6)
+    assert [kernel.source.count("for ") for kernel in code_of(compiled).kernels] == [1, 1]
 
 
 @pytest.mark.slow

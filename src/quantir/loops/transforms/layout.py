@@ -112,10 +112,11 @@ def _choose_order(stage: Stage, expr: Expr) -> Sequence[int]:
     if not loads:
         return axes
     position = max(loads, key=lambda load: load.tensor.bytes.estimate()).indices[0]
-    return sorted(axes, key=lambda axis: -_typical_stride(position, stage.vars[axis]))
+    return sorted(axes, key=lambda axis: -typical_stride(position, stage.vars[axis]))
 
 
-def _typical_stride(position: Index, var: Var) -> float:
+def typical_stride(position: Index, var: Var) -> float:
+    """About how far one step of `var` moves `position`."""
     if var.size is ONE:
         return float("inf")
     origin = dict.fromkeys(position.vars, ZERO)

@@ -37,23 +37,12 @@ def write_attention(emit: Emitter, attention: FusedAttention, first_row: str, ta
     if attention.op.causal:
         stop = source.let(f"tl.minimum({first_row} + ROWS, {stop})")
     with emit.block(f"for {start} in range(0, {stop}, STEPS)"):
-        with emit.scope():
-            keys = emit.spread(position, start, "STEPS", 1)
-            emit.bind(attention.product, _products(emit, attention, query, keys, target))
-            scores = emit.broadcast(emit.value(attention.score), row.lanes | keys.lanes)
-            hidden = const(-math.inf, dtype)
-            if attention.op.causal:
-                scores = emit.let(
-                    f"tl.where({keys.text} <= {row.text}, {scores.text}, {emit.text(hidden)})", scores
-                )
-            scores = emit.masked(scores, keys.lanes, hidden)
+        keys, scores = _scores(emit, attention, query, start, target)
         # The peak need not see a NaN, which reaches the result through its own exponential.
         highest = combine_lanes(emit, "arith.maxnumf", dtype, scores, keys.lanes)
         updated = source.let(f"tl.maximum({peak.text}, {highest.text})")
-        decay, weights = (
-            source.let(f"{exp}({peak.text} - {updated})"),
-            emit.let(f"{exp}({scores.text} - {updated})", scores),
-        )
+        decay = source.let(f"{exp}({peak.text} - {updated})")
+        weights = emit.let(f"{exp}({scores.text} - {updated})", scores)
         added = combine_lanes(emit, "arith.addf", dtype, weights, keys.lanes)
         values = operand(emit, attention.value, emit.spread(position, start, "STEPS", 0), column)
         narrow = f"{weights.text}.to({operations.triton_type(attention.value.dtype)})"
@@ -63,10 +52,24 @@ def write_attention(emit: Emitter, attention: FusedAttention, first_row: str, ta
         source.line(f"{peak.text} = {updated}")
 
     is_defined = f"{weight.text} > 0" if attention.op.zero_nan else emit.text(at_least(position.size, 1))
-    inverse = source.let(
-        operations.spell("arith.divf", [emit.text(const(1, dtype)), weight.text], dtype, dtype)
-    )
+    one = emit.text(const(1, dtype))
+    inverse = source.let(operations.spell("arith.divf", [one, weight.text], dtype, dtype))
     return emit.let(f"tl.where({is_defined}, {totals.text} * {inverse}, {emit.text(zero)})", totals)
+
+
+def _scores(
+    emit: Emitter, attention: FusedAttention, query: Value | None, start: str, target: TritonTarget
+) -> tuple[Value, Value]:
+    """The positions of a block of keys, and their scores, which are -inf past the last key."""
+    row, hidden = emit.value(attention.row), const(-math.inf, attention.sums.dtype)
+    with emit.scope():
+        keys = emit.spread(attention.k[0], start, "STEPS", 1)
+        emit.bind(attention.product, _products(emit, attention, query, keys, target))
+        scores = emit.broadcast(emit.value(attention.score), row.lanes | keys.lanes)
+        if attention.op.causal:
+            is_seen = f"{keys.text} <= {row.text}"
+            scores = emit.let(f"tl.where({is_seen}, {scores.text}, {emit.text(hidden)})", scores)
+        return keys, emit.masked(scores, keys.lanes, hidden)
 
 
 def _query(emit: Emitter, attention: FusedAttention, start: str) -> Value:
@@ -85,7 +88,6 @@ def _products(
     with emit.scope() if query else emit.block(f"for {start} in range(0, {emit.text(channel.size)}, DEPTH)"):
         query = query or _query(emit, attention, start)
         key = operand(emit, attention.key, emit.spread(channel, start, "DEPTH", 0), keys)
-        source.line(
-            f"{total.text} = {multiply(query.text, key.text, total.text, attention.key.dtype, target)}"
-        )
+        product = multiply(query.text, key.text, total.text, attention.key.dtype, target)
+        source.line(f"{total.text} = {product}")
     return total

@@ -10,7 +10,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from quantir.backends.triton.codegen import operations
 from quantir.backends.triton.codegen.source import TABLE, KernelSource
@@ -172,9 +172,7 @@ class Emitter:
         """The pointers to `position`, with an axis for all that the access varies along, and their mask."""
         offset = self.value(position)
         lanes = lanes_of([offset, *guards, *stored])
-        pointers = Value(
-            base if position is ZERO else f"{base} + {offset.text}", offset.lanes, offset.guarded
-        )
+        pointers = replace(offset, text=base if position is ZERO else f"{base} + {offset.text}")
         return self.broadcast(pointers, lanes), self.mask(lanes, guards)
 
     def address(self, load: Load) -> str:
@@ -229,9 +227,7 @@ class Emitter:
                 return self.value(node.expr)
             case exprs.IndexValue():
                 position = self.value(node.index)
-                return (
-                    position if is_wide(node.index) else self.let(f"{position.text}.to(tl.int64)", position)
-                )
+                return replace(position, text=self._as_wide(node.index))
             case exprs.NonNegative():
                 return self.let(f"{(position := self.value(node.index)).text} >= 0", position)
             case Load():
@@ -249,9 +245,8 @@ class Emitter:
         number = operations.literal(last) if op.name in operations.INFIX and isinstance(last, Const) else None
         values = [*map(self.value, first), Value(number) if number else self.value(last)]
         texts = [value.text for value in values]
-        return self.let(
-            operations.spell(op.name, texts, op.operands[0].dtype, op.dtype, op.predicate), *values
-        )
+        text = operations.spell(op.name, texts, op.operands[0].dtype, op.dtype, op.predicate)
+        return self.let(text, *values)
 
     def _guard(self, guard: exprs.Guard) -> Value:
         condition = self.value(guard.condition)
@@ -259,40 +254,35 @@ class Emitter:
             then = self.value(guard.then)
         with self.scope(Value(f"(~{condition.text})", condition.lanes)):
             otherwise = self.value(guard.otherwise)
-        chosen = self.let(
-            f"tl.where({condition.text}, {then.text}, {otherwise.text})", condition, then, otherwise
-        )
-        return Value(chosen.text, chosen.lanes, chosen.guarded and bool(self.guards))
+        text = f"tl.where({condition.text}, {then.text}, {otherwise.text})"
+        chosen = self.let(text, condition, then, otherwise)
+        return replace(chosen, guarded=chosen.guarded and bool(self.guards))
+
+    # Indices
+
+    def _as_wide(self, part: Node) -> str:
+        return self.text(part) if is_wide(part) else f"tl.cast({self.text(part)}, tl.int64)"
 
     def _index(self, position: Index) -> Value:
         """Terms come in the order in which their loops start, so that a partial sum can leave a loop."""
         if position.static is not None or position.atom:
             return self.value(position.atom) if position.atom else Value(str(position.static))
-        atoms = {atom: self.value(atom) for atom in position.parts}
-        widened = {
-            x: f"{y.text}.to(tl.int64)" if is_wide(position) and not is_wide(x) else y.text
-            for x, y in atoms.items()
-        }
-        text = ""
+        spell, text = self._as_wide if is_wide(position) else self.text, ""
         for monomial, factor in sorted(position.terms, key=lambda term: self._depth(term[0])):
             number = [str(abs(factor))] if abs(factor) != 1 or not monomial else []
-            text += (" - " if factor < 0 else " + ") + " * ".join(
-                [*map(widened.__getitem__, monomial), *number]
-            )
-        return self.let(text[3:] if text.startswith(" +") else f"0{text}", *atoms.values(), prefix="i")
+            text += (" - " if factor < 0 else " + ") + " * ".join([*map(spell, monomial), *number])
+        text = text[3:] if text.startswith(" +") else f"0{text}"
+        return self.let(text, *map(self.value, position.parts), prefix="i")
 
     def _depth(self, atoms: Sequence[Node]) -> float:
         """The number comes last, where it can be the offset of an instruction."""
-        return (
-            max((self._order[var] for atom in atoms for var in atom.vars), default=-1) if atoms else math.inf
-        )
+        depths = (self._order[var] for atom in atoms for var in atom.vars)
+        return max(depths, default=-1) if atoms else math.inf
 
     def _quotient(self, quotient: Quotient) -> Value:
         """Triton's `//` rounds toward zero."""
         a, b = self.value(quotient.dividend), self.value(quotient.divisor)
-        dividend = (
-            a.text if is_wide(quotient.dividend) or not is_wide(quotient) else f"tl.cast({a.text}, tl.int64)"
-        )
+        dividend = self._as_wide(quotient.dividend) if is_wide(quotient) else a.text
         if not is_nonnegative(quotient.dividend):
             dividend = f"tl.where({dividend} < 0, {dividend} - {b.text} + 1, {dividend})"
         return self.let(f"{dividend} // {b.text}", a, b, prefix="i")

@@ -14,15 +14,14 @@ from quantir.ir.scalar_ops import TRANSCENDENTAL
 from quantir.loops.expr import BOOL, F32, Const, DType, is_float
 
 INFIX = {
-    **{
-        f"arith.{name}{kind}": sign
-        for name, sign in (("add", "+"), ("sub", "-"), ("mul", "*"))
-        for kind in "if"
-    },
+    **dict.fromkeys(("arith.addi", "arith.addf"), "+"),
+    **dict.fromkeys(("arith.subi", "arith.subf"), "-"),
+    **dict.fromkeys(("arith.muli", "arith.mulf"), "*"),
     **{"arith.andi": "&", "arith.ori": "|", "arith.xori": "^", "arith.shli": "<<", "arith.shrsi": ">>"},
 }
 """The ops whose second operand may be a Python number, which takes the type of the first."""
 
+_CASTS = ("extf", "truncf", "extsi", "extui", "trunci", "sitofp", "uitofp", "fptosi")
 _KEEPS_NAN = "propagate_nan=tl.PropagateNan.ALL"
 _IS_INEXACT = "({0} % {1} != 0)"
 _FORMATS = {
@@ -34,10 +33,7 @@ _FORMATS = {
     **dict.fromkeys(("arith.remsi", "arith.remui"), "{0} % {1}"),
     **dict.fromkeys(("math.absf", "math.absi"), "tl.abs({0})"),
     **dict.fromkeys(("math.fma", "llvm.intr.fmuladd"), "tl.fma({operands})"),
-    **{
-        f"arith.{name}": "{0}.to({type})"
-        for name in ["extf", "truncf", "extsi", "extui", "trunci", "sitofp", "uitofp", "fptosi"]
-    },
+    **{f"arith.{name}": "{0}.to({type})" for name in _CASTS},
     "arith.bitcast": "{0}.to({type}, bitcast=True)",
     "arith.fptoui": "{0}.to({unsigned}).to({type})",
     "arith.divf": "{0} / {1}",
@@ -92,13 +88,13 @@ def spell(
     name: str, operands: Sequence[str], source: DType, result: DType, predicate: str | None = None
 ) -> str:
     """`source` is the type of the first operand."""
-    if name in _UNSIGNED + _WIDEN_UNSIGNED or (name == "arith.cmpi" and str(predicate).startswith("u")):
-        operands = [each if source == BOOL else f"{each}.to({_unsigned(source)})" for each in operands]
+    relation = str(predicate) if name == "arith.cmpi" else ""
+    if name in _UNSIGNED + _WIDEN_UNSIGNED or relation.startswith("u"):
+        operands = [f"{each}.to({_unsigned(source)})" for each in operands]
+    if relation:
+        return f" {_RELATIONS[relation[-2:]]} ".join(operands)
     if predicate is not None:
-        is_integer = name == "arith.cmpi"
-        return (
-            f"{{}} {_RELATIONS[predicate[-2:]]} {{}}" if is_integer else _FLOAT_PREDICATES[predicate]
-        ).format(*operands)
+        return _FLOAT_PREDICATES[predicate].format(*operands)
     if not (format_ := (result == F32 and _FLOAT32.get(name)) or _FORMATS.get(name)):
         raise UnsupportedError(f"The model lowers to {name}, which the triton back end cannot compile.")
     text = format_.format(

@@ -1,10 +1,11 @@
 """Choosing the types in which matrix instructions take each contraction's operands.
 
-integers that fit a byte once shifted     int8, summed in int32
-16-bit integers                           an int8 contraction for each of their bytes
-float8 codes, scaled outside the sum      float8, or float16 where the target lacks their type
-two halves of one type                    that type, summed in float32
-other floats                              as they are
+| Operands                            | Taken as                                          |
+| integers that fit a byte if shifted | int8, summed in int32                             |
+| 16-bit integers                     | an int8 contraction for each of their bytes       |
+| float8 codes with outer scales      | float8, or float16 if the target lacks their type |
+| two halves of one type              | that type, summed in float32                      |
+| other floats                        | themselves                                        |
 """
 
 from __future__ import annotations
@@ -50,6 +51,7 @@ _UNSATURATED_K = 2**17 - 1
 """NVIDIA's integer instructions saturate, which a sum of this many products of bytes cannot reach."""
 
 _SHORTEST_GROUP = 16
+"""The least K of a matrix instruction. The scales of shorter groups are loaded for each element."""
 
 
 def plan_contractions(graph: Graph, target: TritonTarget, report: Report) -> Graph:
@@ -66,11 +68,10 @@ def _as_byte(stored: Expr) -> Expr:
 
 def _bytes_of(side: Expr, k: Sequence[Var]) -> list[Expr]:
     """A side of 16-bit codes as `256 * high + low`, or else nothing."""
-    match split_zero_point(side, k):
-        case Op(name="arith.extsi" | "arith.extui" as name, operands=(word,)), zero_point if (
-            word.dtype == I16
-        ):
-            high = apply(name, (word >> 8).to(I8), dtype=side.dtype)
+    codes, zero_point = split_zero_point(side, k)
+    match codes:
+        case Op(name="arith.extsi" | "arith.extui", operands=(word,)) if word.dtype == I16:
+            high = apply(codes.name, (word >> 8).to(I8), dtype=side.dtype)
             return [high, word.to(I8).cast("extui", side.dtype) - zero_point]
     return []
 
@@ -91,20 +92,19 @@ class _Planner(Planner):
         return found or (self._in_loops(contraction), self.untiled)
 
     def _of_bytes(self, contraction: Contraction) -> tuple[Expr, str] | None:
-        lhs, rhs = (
-            shift_into(side, contraction.k, Range.of(I8)) for side in (contraction.lhs, contraction.rhs)
-        )
-        if not lhs or not rhs:
+        left, right = (shift_into(x, contraction.k, Range.of(I8)) for x in (contraction.lhs, contraction.rhs))
+        if not left or not right:
             return None
+        (lhs, lhs_offset, _), (rhs, rhs_offset, _) = left, right
         terms, dtype = extent(contraction.k).static, contraction.lhs.dtype
         sums = I32 if terms is not None and terms <= _UNSATURATED_K else I64
-        stored = replace(contraction, lhs=_as_byte(lhs[0]), rhs=_as_byte(rhs[0]))
+        stored = replace(contraction, lhs=_as_byte(lhs), rhs=_as_byte(rhs))
         total, staged, name = self._as_dot(stored, sums, _VECTOR)
         total = total.to(dtype)
-        if lhs[1] is not None:
-            total -= self._correction(contraction, lhs[1], contraction.rhs)
-        if rhs[1] is not None:
-            total -= self._correction(contraction, rhs[1], staged.to(dtype))
+        if lhs_offset is not None:
+            total -= self._correction(contraction, lhs_offset, contraction.rhs)
+        if rhs_offset is not None:
+            total -= self._correction(contraction, rhs_offset, staged.to(dtype))
         return total, name
 
     def _of_words(self, contraction: Contraction) -> tuple[Expr, str] | None:
@@ -121,13 +121,11 @@ class _Planner(Planner):
             return None
         self._add(*lhs.stages, *rhs.stages)
         if (a := lhs.among(self._target.float8)) and (b := rhs.among(self._target.float8)):
-            total, _, name = self._as_dot(
-                replace(contraction, lhs=a.codes, rhs=b.codes), F32, 1, (a.type, b.type)
-            )
+            codes = replace(contraction, lhs=a.codes, rhs=b.codes)
+            total, _, name = self._as_dot(codes, F32, float8=(a.type, b.type))
             return total * a.scale * b.scale, name
-        total, _, name = self._as_dot(
-            replace(contraction, lhs=lhs.decoded.to(F16), rhs=rhs.decoded.to(F16)), F32
-        )
+        halves = replace(contraction, lhs=lhs.decoded.to(F16), rhs=rhs.decoded.to(F16))
+        total, _, name = self._as_dot(halves, F32)
         return total * lhs.scale * rhs.scale, name
 
     def _of_floats(self, contraction: Contraction) -> tuple[Expr, str]:
@@ -154,10 +152,8 @@ class _Planner(Planner):
             inner, values = [padded], {}
 
         groups = (contraction.batch, contraction.rows, contraction.columns)
-        loops = batch, row, column = [Var(extent(each)) for each in groups]
-        at = {
-            var: value for pair in zip(loops, groups, strict=True) for var, value in unflatten(*pair).items()
-        }
+        batch, row, column = (Var(extent(each)) for each in groups)
+        at = unflatten(batch, groups[0]) | unflatten(row, groups[1]) | unflatten(column, groups[2])
         lhs, rhs = substitute(substitute(lhs, {run: padded}), at | values), substitute(rhs, at | values)
         grid = [batch, column, *taps, *inner]
         if is_evaluable(rhs) and extent(grid).static is not None:

@@ -26,6 +26,7 @@ from quantir.loops.nests import Nest
 from quantir.loops.node import Node, find, rewrite, walk
 from quantir.loops.reindex import merge_loops, split_loops
 from quantir.loops.tensors import Load, Tensor, tensors_read
+from quantir.loops.transforms.accesses import accesses
 
 _LARGEST_GROUP, _WIDEST_ROW, _PARAMETER_OPS = 24, 8192, 16
 
@@ -68,6 +69,9 @@ class _Group:
             cut = nest.over([], unflatten(self._row, nest.loops))
         else:
             return False
+        repeated = {load.tensor for load, loops, _ in accesses(cut.expr) if loops}
+        if any(self._has_loop(member) for tensor, member in self.members.items() if tensor in repeated):
+            return False
         values: dict[Node, Expr] = {member.place: member.expr for member in self.members.values()}
         expr = rewrite(rewrite(cut.expr, self._across_row) if self._whole_rows else cut.expr, values.get)
         if not self.members.keys().isdisjoint(tensors_read(expr)):
@@ -75,6 +79,10 @@ class _Group:
         self.members[nest.place.tensor] = replace(cut, expr=expr)
         self._reads.update(nest.reads)
         return True
+
+    def _has_loop(self, member: Nest) -> bool:
+        """A loop would run again in each step of a reduction that it was substituted into."""
+        return any(isinstance(x, Reduce | Fold) and x.over != (self._column,) for x in walk(member.expr))
 
     def _across_row(self, node: Node) -> Node | None:
         """A reduction that every lane of a row would run, as one over the row's own lanes."""

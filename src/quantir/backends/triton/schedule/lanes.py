@@ -15,11 +15,12 @@ from quantir.backends.triton.legalize import TritonLegalizer
 from quantir.backends.triton.schedule.kernels import LaneVar, NestKernel
 from quantir.backends.triton.schedule.tiles import block_for, whole
 from quantir.loops.expr import Expr, Reduce, apply
-from quantir.loops.index import ONE, ZERO, Index, Var, each_value, extent, substitute
+from quantir.loops.index import ONE, Index, Var, each_value, extent, substitute
 from quantir.loops.nests import Nest
 from quantir.loops.node import Node, find, rewrite
 from quantir.loops.reindex import merge_loops, split_loops
 from quantir.loops.tensors import Load
+from quantir.loops.transforms.layout import typical_stride
 from quantir.runtime.triton.code import Tile
 
 _LANES, _REDUCING_LANES = 1024, 4096
@@ -38,13 +39,7 @@ def main_load(*roots: Node) -> Load | None:
 
 
 def stride(load: Load | None, var: Var) -> float:
-    """About how far one step of `var` moves a load."""
-    if load is None:
-        return math.inf
-    position = load.indices[0]
-    origin = dict.fromkeys(position.vars, ZERO)
-    distance = substitute(position, {**origin, var: ONE}) - substitute(position, origin)
-    return abs(distance.estimate())
+    return typical_stride(load.indices[0], var) if load else math.inf
 
 
 def nest_kernel(nests: Sequence[Nest], row: Var, column: Var, *, transposes: bool = False) -> NestKernel:
@@ -57,12 +52,10 @@ def nest_kernel(nests: Sequence[Nest], row: Var, column: Var, *, transposes: boo
         replace(nest, place=legalize(nest.place), expr=legalize(rewrite(nest.expr, spread, done)))
         for nest in nests
     )
-    roots = [nest.expr for nest in body]
+    reductions = [each for each in find(Reduce, *(nest.expr for nest in body)) if _lane_vars(each)]
     if whole_rows:
         tiles = [_of_whole_rows(row.size, column.size)]
-    elif reductions := [
-        each for each in find(Reduce, *roots) if any(isinstance(x, LaneVar) for x in each.over)
-    ]:
+    elif reductions:
         tiles = _reducing(row, column, reductions)
     else:
         tiles = _elementwise(row.size, column.size, transposes)
@@ -114,6 +107,10 @@ def _tidied(column: Var, node: Node) -> Expr | None:
     return Reduce(node.combiner, tuple(loops), body, initial)
 
 
+def _lane_vars(reduce: Reduce) -> list[LaneVar]:
+    return [var for var in reduce.over if isinstance(var, LaneVar)]
+
+
 def _with_lanes(lanes: dict[Var, LaneVar], node: Node) -> Expr | None:
     if not isinstance(node, Reduce):
         return None
@@ -138,15 +135,15 @@ def _elementwise(rows: Index, columns: Index, transposes: bool) -> list[Tile]:
     """Rows of unknown length may be very short, so the tile's shape is then left to tuning."""
     if transposes:
         widths = [block_for(columns, _LINE)]
+    elif columns.static is None and rows is not ONE:
+        widths = [128, 1024, 16, 1]
     else:
-        widths = (
-            [block_for(columns, _LANES)] if columns.static is not None or rows is ONE else [128, 1024, 16, 1]
-        )
+        widths = [block_for(columns, _LANES)]
     return [Tile(_filled(rows, width, _LANES), width) for width in widths]
 
 
 def _reducing(row: Var, column: Var, reductions: Sequence[Reduce]) -> list[Tile]:
-    lanes = [var for each in reductions for var in each.over if isinstance(var, LaneVar)]
+    lanes = [var for each in reductions for var in _lane_vars(each)]
     depth, steps = (
         max((block_for(var.size, _LANES) for var in lanes if var.block == block), default=1)
         for block in ("DEPTH", "STEPS")
@@ -155,9 +152,7 @@ def _reducing(row: Var, column: Var, reductions: Sequence[Reduce]) -> list[Tile]
     shares_an_operand = any(each.vars and column not in each.vars for each in find(Load, *reductions))
     if column.size is not ONE and stride(load, column) == 1:
         widths = [_LINE]
-    elif (
-        shares_an_operand and load and column in load.vars
-    ):  # As a row of activations is, by a matrix's columns.
+    elif shares_an_operand and load and column in load.vars:  # As a matrix's columns share a row.
         widths = [8, 4, 16, 32]
     else:
         widths = [max(_REDUCING_LANES // 2 // (depth * steps), 1)]

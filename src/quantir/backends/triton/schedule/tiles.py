@@ -1,4 +1,4 @@
-"""The tiles that a kernel on matrix instructions is tuned among. All fit the target's shared memory."""
+"""The tiles that a kernel on matrix instructions is tuned among, sized for registers and shared memory."""
 
 from __future__ import annotations
 
@@ -16,6 +16,10 @@ from quantir.runtime.triton.targets import TritonTarget
 
 _SHAPES = ((128, 128, 8), (128, 256, 8), (128, 64, 4), (64, 128, 4), (64, 64, 4), (64, 32, 4), (32, 32, 4))
 """Rows, columns and warps. The large ones suit large matmuls, and the small ones keep every core busy."""
+
+_HALF_ATTENTION = ((128, 64, 8), (64, 64, 4), (64, 32, 4), (32, 32, 4))
+_WIDE_ATTENTION = ((64, 32, 4), (64, 16, 4), (32, 32, 4), (32, 16, 4))
+"""Queries, keys and warps."""
 
 _SMALLEST, _LINE_BYTES, _MOST_TILES = 16, 128, 5
 _ACCUMULATOR_REGISTERS = 128
@@ -76,9 +80,8 @@ def _words_for_each_sum(dot: Dot) -> int:
 
 def _stages(bytes_each: int, target: TritonTarget) -> int:
     """NVIDIA's copies to shared memory are asynchronous, and gain from running further ahead."""
-    return min(
-        target.shared_bytes // bytes_each, 3 if bytes_each >= 32768 else 4, 4 if target.is_nvidia else 2
-    )
+    most = (3 if bytes_each >= 32768 else 4) if target.is_nvidia else 2
+    return min(target.shared_bytes // bytes_each, most)
 
 
 def _for_attention(attention: FusedAttention, target: TritonTarget) -> Iterable[Tile]:
@@ -88,11 +91,7 @@ def _for_attention(attention: FusedAttention, target: TritonTarget) -> Iterable[
     depth, columns = (
         min(max(whole(size.estimate()), _SMALLEST), most) for size in (channels, attention.column.size)
     )
-    for rows, steps, warps in (
-        ((128, 64, 8), (64, 64, 4), (64, 32, 4), (32, 32, 4))
-        if width == 2
-        else ((64, 32, 4), (64, 16, 4), (32, 32, 4), (32, 16, 4))
-    ):
+    for rows, steps, warps in _HALF_ATTENTION if width == 2 else _WIDE_ATTENTION:
         rows = min(rows, max(whole(attention.row.size.estimate(rows)), _SMALLEST))
         steps = min(steps, max(whole(keys.estimate(steps)), _SMALLEST))
         yield Tile(rows, columns, steps, depth, warps, 2 if target.is_nvidia else 1)
