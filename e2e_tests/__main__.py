@@ -30,7 +30,7 @@ def _parser() -> argparse.ArgumentParser:
         default=min(os.cpu_count() or 1, 8),
         help="worker processes; 0 runs the cases in this process, for a debugger",
     )
-    add("--timeout", type=float, default=300.0, metavar="SECONDS", help="for each case (default: 300)")
+    add("--timeout", type=float, metavar="SECONDS", help="for each case (default: the configuration's)")
     add("--list", action="store_true", help="print the cases and run nothing")
     add("-v", "--verbose", action="store_true", help="print passing cases, and tracebacks")
     return parser
@@ -65,14 +65,14 @@ def _run(options: argparse.Namespace) -> bool:
         from e2e_tests.execute import execute
 
         return report((execute(case, config) for case in cases), xfails, options.verbose)
-    with Pool(config, options.jobs, options.timeout) as pool:
+    with Pool(config, options.jobs, options.timeout or config.timeout) as pool:
         return report(pool.run(case.name for case in cases), xfails, options.verbose)
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     parser = _parser()
     options = parser.parse_args(arguments)
-    if options.jobs < 0 or not options.timeout > 0:
+    if options.jobs < 0 or not (options.timeout is None or options.timeout > 0):
         parser.error("--jobs cannot be negative, and --timeout must be positive")
     try:
         return 0 if _run(options) else 1

@@ -106,6 +106,14 @@ class Samples(torch.nn.Module):
             compare_distributions([each[index] for each in ours], theirs, self.allowance)
         return self._without_draws(ours[0])
 
+    def results_like(
+        self, peer: Callable[..., Results], compiled: Callable[..., Results], *inputs: Sequence[Tensor]
+    ) -> Results:
+        """`results_of`, where random results must instead be those of `peer`, which has the same seed."""
+        ours = self._observe(compiled, inputs)
+        compare(ours, self._observe(peer, inputs), self.allowance)
+        return self._without_draws(ours)
+
     def _observe(self, call: Callable[..., Results], inputs: Sequence[Sequence[Tensor]]) -> Results:
         pairs = zip(self.samples, inputs, strict=True)
         copies = [[x.clone() for x in tensors] if sample.writes_inputs else [] for sample, tensors in pairs]
@@ -164,7 +172,10 @@ def draw_samples(op: Any, dtype: torch.dtype, count: int) -> list[Sample]:
 
 def _compile(example: Example, compiler: Compiler) -> Executable:
     executable = compiler(example)
-    return replace(executable, call=functools.partial(example.model.results_of, executable.call))
+    results = example.model.results_of
+    if compiler is not compile_for_cpu and any(sample.is_random for sample in example.model.samples):
+        results = functools.partial(example.model.results_like, compile_for_cpu(example).call)
+    return replace(executable, call=functools.partial(results, executable.call))
 
 
 def compile_samples(example: Example, compiler: Compiler = compile_for_cpu) -> Executable:

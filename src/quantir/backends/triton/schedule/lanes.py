@@ -26,7 +26,7 @@ from quantir.runtime.triton.code import Tile
 _LANES, _REDUCING_LANES = 1024, 4096
 """In a program of four warps."""
 
-_BUSY = 1 << 16
+_BUSY = 1 << 14
 """This many results keep a GPU busy by themselves."""
 
 _SHORTEST, _LONGEST_SERIAL, _MOST_UNROLLED = 8, 64, 4
@@ -58,7 +58,9 @@ def nest_kernel(nests: Sequence[Nest], row: Var, column: Var, *, transposes: boo
     elif reductions:
         tiles = _reducing(row, column, reductions)
     else:
-        tiles = _elementwise(row.size, column.size, transposes)
+        tiles = _elementwise(row.size, column.size, transposes, _LANES)
+        if find(Reduce, *(nest.expr for nest in body)):  # Each lane has a loop, so more programs may pay.
+            tiles += _elementwise(row.size, column.size, transposes, _LANES // 8)[:1]
     node = nests[-1].place.tensor.node
     return NestKernel(node, row, body, (), tiles[0].rows, column, tuple(dict.fromkeys(tiles)))
 
@@ -131,15 +133,15 @@ def _of_whole_rows(rows: Index, width: Index) -> Tile:
     return Tile(_filled(rows, columns, _LANES), columns, warps=min(max(columns // 512, 4), 16))
 
 
-def _elementwise(rows: Index, columns: Index, transposes: bool) -> list[Tile]:
+def _elementwise(rows: Index, columns: Index, transposes: bool, lanes: int) -> list[Tile]:
     """Rows of unknown length may be very short, so the tile's shape is then left to tuning."""
     if transposes:
         widths = [block_for(columns, _LINE)]
     elif columns.static is None and rows is not ONE:
-        widths = [128, 1024, 16, 1]
+        widths = [128, lanes, 16, 1]
     else:
-        widths = [block_for(columns, _LANES)]
-    return [Tile(_filled(rows, width, _LANES), width) for width in widths]
+        widths = [block_for(columns, lanes)]
+    return [Tile(_filled(rows, width, lanes), width) for width in widths]
 
 
 def _reducing(row: Var, column: Var, reductions: Sequence[Reduce]) -> list[Tile]:
