@@ -36,7 +36,7 @@ class Config:
 
     `export` turns an `Example` into another, and `compile` turns one into an `Executable`. The
     configuration has the cases of `package` whose models come from one of `sources`. CI leaves out the
-    configurations with `needs_gpu`.
+    configurations with `needs_gpu`. A case may take `timeout` seconds.
     """
 
     name: str
@@ -45,6 +45,7 @@ class Config:
     package: str = "e2e_tests.cases"
     sources: tuple[str, ...] = ("torch", "onnx", "paddle")
     needs_gpu: bool = False
+    timeout: float = 300.0
 
     def exported(self, example: Example) -> Example:
         return _function(self.export)(example) if self.export else example
@@ -100,6 +101,7 @@ CONFIGS = {
             "triton-opinfo",
             "e2e_tests.configs.triton:interpreted_samples",
             package="e2e_tests.outside.opinfo",
+            timeout=1800.0,
         ),
         Config("triton-compile", "e2e_tests.configs.triton:assembled"),
         Config("triton-gpu", "e2e_tests.configs.triton:on_device", needs_gpu=True),

@@ -167,7 +167,7 @@ _TRITON = Backend(
     devices=_deferred(_TRITON_DEVICES, "describe_devices"),
 )
 
-BACKENDS = {backend.name: backend for backend in (_CPU, _TRITON, *map(_through_iree, gpu.DRIVERS))}
+BACKENDS = {backend.name: backend for backend in (_CPU, *map(_through_iree, gpu.DRIVERS), _TRITON)}
 
 
 def find_backend(name: object) -> Backend:
