@@ -11,6 +11,7 @@ from benchmarks.race.prepare import quantize_pt2e
 from e2e_tests.framework import WHOLE_MODEL, Allowance
 
 FLOAT8_SUMS = Allowance("tensor cores sum float8 products with about 14 bits, into float16", relative=2e-3)
+HALF_LAYERS = Allowance("each layer rounds its sums to float16", relative=5e-3)
 
 
 def quantized(workload: Workload, batch: int) -> Any:
@@ -26,4 +27,5 @@ def quantized(workload: Workload, batch: int) -> Any:
 
 
 def allowance(workload: Workload) -> Allowance | None:
-    return WHOLE_MODEL if workload.scheme else FLOAT8_SUMS if workload.name.endswith("fp8") else None
+    by_scheme = {"int8": WHOLE_MODEL, "int4": HALF_LAYERS}
+    return FLOAT8_SUMS if workload.name.endswith("fp8") else by_scheme.get(workload.scheme)

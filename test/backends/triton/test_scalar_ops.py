@@ -15,13 +15,17 @@ _BINARY_INTEGER = "addi subi muli andi ori xori maxsi minsi maxui minui"
 _DIVISIONS = "divsi divui remsi remui floordivsi ceildivsi ceildivui"
 _COMPARISONS = "eq ne slt sle sgt sge ult ule ugt uge"
 _FLOAT_COMPARISONS = "false oeq ogt oge olt ole one ord ueq ugt uge ult ule une uno true"
+_SMALL = """%most = arith.constant 100.0 : {0}
+          %size = math.absf %a : {0}
+          %small = arith.minnumf %size, %most : {0}"""
 
 
 def integer_ops(type_):
     names = _BINARY_INTEGER + ("" if type_ == "i1" else f" {_DIVISIONS}")
     ops = [(f"arith.{name} %a, %b : {type_}", type_) for name in names.split()]
     ops += [(f"arith.cmpi {name}, %a, %b : {type_}", "i1") for name in _COMPARISONS.split()]
-    ops += [(f"arith.{name} %a : {type_} to f32", "f32") for name in ("sitofp", "uitofp")]
+    for float_ in ("f16", "bf16", "f32", "f64"):
+        ops += [(f"arith.{name} %a : {type_} to {float_}", float_) for name in ("sitofp", "uitofp")]
     ops += [(f"arith.{name} %a : {type_} to i64", "i64") for name in ("extsi", "extui") if type_ != "i64"]
     if type_ != "i1":
         ops += [(f"math.{name} %a : {type_}", type_) for name in ("absi", "ctlz", "cttz", "ctpop")]
@@ -34,6 +38,8 @@ def float_ops(type_):
     binary = "addf subf mulf divf remf maximumf minimumf maxnumf minnumf"
     ops = [(f"arith.{name} %a, %b : {type_}", type_) for name in binary.split()]
     ops += [(f"arith.cmpf {name}, %a, %b : {type_}", "i1") for name in _FLOAT_COMPARISONS.split()]
+    ops += [(f"arith.fptosi %small : {type_} to i{bits}", f"i{bits}") for bits in (8, 16, 32, 64)]
+    ops += [(f"arith.fptoui %small : {type_} to i{bits}", f"i{bits}") for bits in (8, 16, 32, 64)]
     exact = "absf ceil floor round roundeven sqrt trunc"
     ops += [(f"math.{name} %a : {type_}", type_) for name in exact.split()]
     return [*ops, (f"arith.negf %a : {type_}", type_), (f"math.copysign %a, %b : {type_}", type_)]
@@ -59,6 +65,7 @@ def module(ops, a):
           ins(%x, %z : {tensor(a)}, {tensor(a)})
           outs({", ".join(f"%e{n}" for n in numbered)} : {", ".join(results)}) {{
         ^bb0(%a: {type_}, %b: {type_}, {", ".join(f"%o{n}: {result}" for n, (_, result) in enumerate(ops))}):
+          {_SMALL.format(type_) if "f" in type_ else ""}
           {lines}
           linalg.yield {", ".join(f"%y{n}" for n in numbered)} : {", ".join(result for _, result in ops)}
       }} -> ({", ".join(results)})

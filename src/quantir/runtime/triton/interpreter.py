@@ -56,10 +56,11 @@ _AS_IN_NUMPY = (
     "acos acosh asin asinh atan atan2 atanh copysign cos cosh exp exp2 expm1 fmod log log10 log1p log2"
 )
 _LIBRARY: dict[str, Callable[..., Any]] = {
-    **{name: getattr(np, name) for name in f"{_AS_IN_NUMPY} pow rint sin sinh sqrt tan tanh trunc".split()},
+    **{name: getattr(np, name) for name in f"{_AS_IN_NUMPY} pow sin sinh sqrt tan tanh trunc".split()},
     "clz": _leading_zeros,
     "erf": np.vectorize(math.erf),
     "erfc": np.vectorize(math.erfc),
+    "nearbyint": np.rint,
     "popc": lambda x: np.bitwise_count(x.view(f"u{x.itemsize}")),
     "round": lambda x: np.copysign(np.trunc(x + np.copysign(np.nextafter(0.5, 0), x)), x),
 }

@@ -52,7 +52,7 @@ _FORMATS = {
     "math.ctpop": "libdevice.popc({0}).to({type})",
     "math.powf": "libdevice.pow({0}, {1})",
     "math.round": "libdevice.round({0})",
-    "math.roundeven": "libdevice.rint({0})",
+    "math.roundeven": "libdevice.nearbyint({0})",  # For AMD, one kernel cannot call `rint` on two types.
     "math.sqrt": "libdevice.sqrt({0})",
     "math.trunc": "libdevice.trunc({0})",
 }

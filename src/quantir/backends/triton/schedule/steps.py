@@ -86,7 +86,7 @@ def _dot_kernel(tiled: TiledNest[Any], target: TritonTarget) -> DotKernel | Nest
     legalize = TritonLegalizer().legalize
     contractions = tuple((_merged(x) if isinstance(x, Dot) else x).map(legalize) for x in tiled.contractions)
     epilogue = replace(tiled.epilogue, expr=legalize(tiled.epilogue.expr))
-    return DotKernel(contractions, epilogue, choose_tiles(contractions, target), one_row)
+    return DotKernel(contractions, epilogue, choose_tiles(contractions, epilogue, target), one_row)
 
 
 def _merged(dot: Dot) -> Dot:

@@ -9,7 +9,8 @@ from quantir.backends.triton.contractions.attention import FusedAttention
 from quantir.backends.triton.contractions.dot import Dot
 from quantir.loops.expr import F32
 from quantir.loops.index import Index
-from quantir.loops.nests import TiledContraction
+from quantir.loops.nests import Nest, TiledContraction
+from quantir.loops.node import find
 from quantir.loops.tensors import Load
 from quantir.runtime.triton.code import Tile
 from quantir.runtime.triton.targets import TritonTarget
@@ -43,10 +44,15 @@ def whole(size: int) -> int:
     return 1 << max(size - 1, 0).bit_length()
 
 
-def choose_tiles(contractions: Sequence[TiledContraction], target: TritonTarget) -> tuple[Tile, ...]:
+def choose_tiles(
+    contractions: Sequence[TiledContraction], epilogue: Nest, target: TritonTarget
+) -> tuple[Tile, ...]:
+    """On AMD, a tile that the epilogue loads or stores may pass whole through shared memory."""
     lead, dots = contractions[0], [each for each in contractions if isinstance(each, Dot)]
     tiles = _for_attention(lead, target) if isinstance(lead, FusedAttention) else _for_dots(dots, target)
-    distinct = list({tile[:4]: tile for tile in tiles}.values())
+    widest = max(each.dtype.itemsize for each in find(Load, epilogue.place, epilogue.expr))
+    fitting = (tile for tile in tiles if tile.rows * tile.columns * widest <= target.shared_bytes)
+    distinct = list({tile[:4]: tile for tile in (tiles if target.is_nvidia else fitting)}.values())
     batch = 1 if lead.all_batches else lead.batch.size.estimate()
 
     def programs(tile: Tile) -> int:
