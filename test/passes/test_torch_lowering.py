@@ -60,7 +60,7 @@ def test_casts():
     check(casts, torch.arange(0, 255, 0.75))
 
 
-@pytest.mark.parametrize("dtype", [torch.uint8, torch.int8])
+@pytest.mark.parametrize("dtype", [torch.uint8, pytest.param(torch.int8, marks=pytest.mark.slow)])
 def test_byte_arithmetic(dtype):
     def arithmetic(x):
         y = x.flip(0)
@@ -156,7 +156,7 @@ def test_pooling(dynamic):
     )
 
 
-@pytest.mark.parametrize("dynamic", [(), (0, 1)])
+@pytest.mark.parametrize("dynamic", [pytest.param((), marks=pytest.mark.slow), (0, 1)])
 def test_scans_sorts_and_scatters(dynamic):
     def ops(x):
         order, rows = x.argsort(dim=1, stable=True), (x[:, 0] > 0).long()

@@ -56,7 +56,7 @@ def test_a_faulty_step_is_named(monkeypatch, damage, problem):
     def faulty(graph):
         return graph.with_statements(damage(x) if isinstance(x, TiledStage) else x for x in graph.statements)
 
-    monkeypatch.setattr(steps, "inline_stages", faulty)
+    monkeypatch.setattr("quantir.loops.transforms.steps.inline_stages", faulty)
     with pytest.raises(VerificationError, match=f"after inline-stages, .*{problem}"):
         list(run_steps())
 

@@ -13,9 +13,7 @@ from test.backends.cpu.test_random_programs import random_program
 from test.backends.triton.programs import build, check, code_of, launches
 
 
-@pytest.mark.parametrize(
-    "seed", [0, 1, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(2, 40))]
-)
+@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, 40))])
 def test_random_program(seed):
     function, (first, *others), dynamic = random_program(random.Random(seed), seed)
     check(function, first, others=[(x,) for x in others], dynamic=[dynamic])

@@ -10,7 +10,7 @@ from e2e_tests.builders import randn
 from test.frontend.mlir.saved_model import MODEL
 
 
-@pytest.mark.parametrize("stage", ["imported", "optimized"])
+@pytest.mark.parametrize("stage", ["imported", pytest.param("optimized", marks=pytest.mark.slow)])
 def test_ir_with_torch_and_linalg_ops_gives_the_models_answer(stage):
     compiled = quantir.compile(Path(__file__).parent / "saved" / f"{stage}.mlir")
     x = randn(3, 2, 6, 6)
