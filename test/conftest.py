@@ -1,5 +1,5 @@
 import random
-from collections import defaultdict
+from collections import Counter, defaultdict
 
 import pytest
 
@@ -12,8 +12,22 @@ def pytest_addoption(parser):
 
 @pytest.hookimpl(trylast=True)  # After the selection by markers.
 def pytest_collection_modifyitems(config, items):
-    if (most := config.getoption("most_cases")) is None:
-        return
+    if (most := config.getoption("most_cases")) is not None:
+        _keep_drawn_cases(config, items, most)
+    _order_files(items)
+
+
+def _order_files(items):
+    """Those with the most tests go first, so that the workers end together, and those for Vulkan last.
+
+    Once IREE has opened Mesa's software device, two threads spin in it for the rest of the process.
+    """
+    sizes = Counter(item.path for item in items)
+    spinning = {item.path for item in items if "vulkan" in item.fixturenames}
+    items.sort(key=lambda item: (item.path in spinning, -sizes[item.path], item.path))
+
+
+def _keep_drawn_cases(config, items, most):
     cases = defaultdict(list)
     for item in sorted(items, key=lambda item: random.Random(item.nodeid).random()):
         cases[item.nodeid.partition("[")[0]].append(item)
