@@ -118,6 +118,23 @@ def test_attention_is_one_kernel_with_what_follows_it(sizes, dtype, tolerance):
     assert (kernels_of(compiled), launches(compiled)) == (["fused-attention"] * 2, 1)
 
 
+@pytest.mark.parametrize(
+    ("types", "count"),
+    [
+        ((torch.float16,) * 3, 1),
+        pytest.param((torch.bfloat16,) * 3, 1, marks=slow),
+        pytest.param((torch.float16, torch.bfloat16, torch.float16), 3, marks=slow),
+    ],
+)
+def test_attention_reads_half_operands_in_place_and_loses_no_digits(types, count):
+    def attend(query, key, value):
+        key, value = (x.repeat_interleave(2, 1) for x in (key, value))
+        return F.scaled_dot_product_attention(query.float(), key.float(), value.float())
+
+    halves = map(torch.Tensor.to, operands(50, 70, 8, 24, (4, 2)), types)
+    assert launches(check(attend, *halves, tolerance=3e-6)) == count
+
+
 @slow
 def test_attention_of_any_length_gives_zero_to_a_query_that_sees_no_key():
     def inputs(queries, keys):

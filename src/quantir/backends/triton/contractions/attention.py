@@ -1,7 +1,7 @@
 """Attention as one more tiled contraction: of the softmax's weights, which are never stored, with the values.
 
 So it takes an epilogue as a matmul does, and the transpose and the quantize that follow it are in its kernel.
-Its operands are read in place, through any views.
+Its operands are read in place, through any views and widenings.
 """
 
 from __future__ import annotations
@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 from typing import cast
 
 from quantir.graph.attention import Attention
-from quantir.loops.expr import F32, Carried, Computed, Expr
+from quantir.loops.expr import F32, Carried, Computed, Expr, Op
 from quantir.loops.graph import TiledStage
 from quantir.loops.index import ZERO, Index, Var, delinearize, index, linearize, product
 from quantir.loops.nests import TiledContraction
@@ -72,6 +72,16 @@ def read_attention(
         locate = broadcast_place(reader, tensor.shape, [*heads, *tensor.shape[-2:]])
         return _in_place(reader, tensor[locate(*place, *map(index, at))])
 
+    def narrowest(load: Load) -> Load:
+        expr = stage.at(load.indices) if (stage := reader.stages.get(load.tensor)) else None
+        if not isinstance(expr, Op) or expr.name != "arith.extf" or find(Computed, expr):
+            return load
+        return _in_place(reader, source) if isinstance(source := expr.operands[0], Load) else load
+
+    sides = element(query, row, channel), element(key, position, channel)
+    lhs, rhs = map(narrowest, sides)
+    if lhs.dtype != rhs.dtype or query.dtype != F32:  # Products of two halves are exact in float32.
+        lhs, rhs = sides
     entries = [mask_by_lanes(reader, mask, (*heads, queries, keys), ZERO, 1) for mask in masks]
     total = Carried(query.dtype if query.dtype.itemsize >= 4 else F32)
     fused = FusedAttention(
@@ -80,10 +90,10 @@ def read_attention(
         row,
         column,
         (position, channel),
-        element(query, row, channel),
+        lhs,
         op,
-        element(key, position, channel),
-        element(value, position, column),
+        rhs,
+        narrowest(element(value, position, column)).to(value.dtype),
         total,
         masked_score(op, total, [entry(place, index(row), index(position)) for entry in entries]),
         matmuls=two_matmuls(heads, queries, keys, depth, width),
