@@ -58,7 +58,8 @@ def nest_kernel(nests: Sequence[Nest], row: Var, column: Var, *, transposes: boo
     elif reductions:
         tiles = _reducing(row, column, reductions)
     else:
-        tiles = _elementwise(row.size, column.size, transposes, _LANES)
+        is_wide = any(nest.expr.dtype.itemsize > 4 for nest in body)  # Each value takes two registers.
+        tiles = _elementwise(row.size, column.size, transposes, _LANES // 2 if is_wide else _LANES)
         if find(Reduce, *(nest.expr for nest in body)):  # Each lane has a loop, so more programs may pay.
             tiles += _elementwise(row.size, column.size, transposes, _LANES // 8)[:1]
     node = nests[-1].place.tensor.node

@@ -15,8 +15,8 @@ from quantir.loops.tensors import Load
 from quantir.runtime.triton.code import Tile
 from quantir.runtime.triton.targets import TritonTarget
 
-_SHAPES = ((128, 128, 8), (128, 256, 8), (128, 64, 4), (64, 128, 4), (64, 64, 4), (64, 32, 4), (32, 32, 4))
-"""Rows, columns and warps. The large ones suit large matmuls, and the small ones keep every core busy."""
+_SHAPES = ((128, 128), (128, 256), (128, 64), (64, 128), (64, 64), (64, 32), (32, 32))
+"""Rows and columns. The large ones suit large matmuls, and the small ones keep every core busy."""
 
 _HALF_ATTENTION = ((128, 64, 8), (64, 64, 4), (64, 32, 4), (32, 32, 4))
 _WIDE_ATTENTION = ((64, 32, 4), (64, 16, 4), (32, 32, 4), (32, 16, 4))
@@ -68,13 +68,14 @@ def _for_dots(dots: Sequence[Dot], target: TritonTarget) -> Iterable[Tile]:
     lead, width = dots[0], max(dot.lhs.dtype.itemsize * dot.unrolling(target) for dot in dots)
     least = max(32 // min(dot.lhs.dtype.itemsize for dot in dots), _SMALLEST)
     depth = max(block_for(dot.k[-1].size, max(_LINE_BYTES // width, least), least) for dot in dots)
-    words = max(map(_words_for_each_sum, dots)) + len(dots) - 1
-    for rows, columns, warps in _SHAPES:
+    words = max(map(_words_for_each_sum, dots)) + sum(dot.unrolling(target) for dot in dots[1:])
+    for rows, columns in _SHAPES:
         rows = min(rows, max(whole(lead.row.size.estimate(rows)), _SMALLEST))
         columns = block_for(lead.column.size, columns, _SMALLEST)
-        warps = min(warps, 8 if rows * columns >= 128 * 128 else 4)
+        registers = rows * columns * words // 32
+        warps = 8 if rows * columns >= 128 * 128 or registers > 4 * _ACCUMULATOR_REGISTERS else 4
         stages = _stages((rows + columns) * depth * width, target)
-        if stages and rows * columns * words <= _ACCUMULATOR_REGISTERS * warps * 32:
+        if stages and registers <= warps * _ACCUMULATOR_REGISTERS:
             yield Tile(rows, columns, 1, depth, warps, stages)
 
 
@@ -92,7 +93,7 @@ def _stages(bytes_each: int, target: TritonTarget) -> int:
 
 def _for_attention(attention: FusedAttention, target: TritonTarget) -> Iterable[Tile]:
     """`steps` runs over the keys, and `depth` over their channels."""
-    (keys, channels), width = (var.size for var in attention.k), attention.lhs.dtype.itemsize
+    (keys, channels), width = (var.size for var in attention.k), attention.value.dtype.itemsize
     most = 256 // max(width, 2)
     depth, columns = (
         min(max(whole(size.estimate()), _SMALLEST), most) for size in (channels, attention.column.size)
