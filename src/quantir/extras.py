@@ -10,7 +10,10 @@ from quantir.errors import UnavailableError
 
 _EXTRA_OF_PACKAGE = {
     "accelerate": "hf",
+    "ai_edge_litert": "tflite",
     "compressed_tensors": "hf",
+    "flatbuffers": "tflite",
+    "gguf": "hf",
     "google": "onnx",
     "huggingface_hub": "hf",
     "iree": "gpu",
