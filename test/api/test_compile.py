@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 import quantir
+from quantir.api.model_files import with_parts
 from quantir.api.sources import find_model
 from test.api.models import BATCH, Classifier, compiled_classifier, features
 from test.processes import in_new_python
@@ -165,3 +166,11 @@ def test_the_model_in_a_folder_is_found(tmp_path, files, found):
             find_model(tmp_path)
     else:
         assert find_model(tmp_path) == (found[0], tmp_path / found[1])
+
+
+def test_a_gguf_file_is_a_checkpoint_that_is_read_with_its_other_parts(tmp_path):
+    parts = [tmp_path / f"m[1]-0000{i}-of-00002.GGUF" for i in (1, 2)]
+    for path in (*parts, tmp_path / "other-00001-of-00002.GGUF"):
+        path.write_bytes(b"GGUF")
+    assert find_model(parts[0]) == ("checkpoint", parts[0])
+    assert set(with_parts(parts[0])) == set(parts)

@@ -34,13 +34,14 @@ _FORMAT_OF_SUFFIX = {
     ".json": "paddle",
     ".mlir": "mlir",
     ".mlirbc": "mlir",
+    ".gguf": "checkpoint",
 }
 _CHECKPOINT_WEIGHTS = ("model.safetensors", "model.safetensors.index.json")
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 _ACCEPTED = (
     "Quantir takes an nn.Module, a GraphModule, an ExportedProgram, an onnx.ModelProto, an MLIR module, or "
-    "the path of a .pt2, an .onnx, an .mlir, a Paddle .pdmodel or .json, a folder that holds one model, "
-    "or the name of a Hugging Face checkpoint."
+    "the path of a .pt2, an .onnx, an .mlir, a .gguf, a Paddle .pdmodel or .json, a folder that holds one "
+    "model, or the name of a Hugging Face checkpoint."
 )
 
 
