@@ -121,7 +121,9 @@ def dequantize(
     """The real values of `codes`, as `dtype`."""
     precision = numpy_dtype(scheme.precision)
     value = code_values(codes, scheme.storage)
-    zero = spread(code_values(zero_point, scheme.storage), value.shape, block)
+    if scheme.table:
+        value = np.array(scheme.table, np.float32)[value & (len(scheme.table) - 1)]
+    zero = spread(code_values(0 if scheme.offset else zero_point, scheme.storage), value.shape, block)
     step = spread(np.asarray(scale).astype(precision), value.shape, block)
     if value.dtype.kind in "iu" and zero.dtype.kind in "iu":
         wide = np.int64 if scheme.storage.bits > 16 else np.int32
@@ -131,6 +133,8 @@ def dequantize(
     real = centred / step if scheme.scaling == "multiply" else centred * step
     if scheme.scaling == "abs_max":
         real = real / precision.type(scheme.qmax)
+    if scheme.offset:
+        real = real + spread(np.asarray(zero_point).astype(precision), value.shape, block)
     return np.asarray(real).astype(numpy_dtype(dtype), copy=False)
 
 

@@ -2,8 +2,12 @@
 
 from __future__ import annotations
 
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass, fields
-from typing import Literal, get_args
+from typing import Any, Literal, get_args
+
+import numpy as np
 
 from quantir.arithmetic.storage import Storage, storage_of
 from quantir.errors import InvalidModelError
@@ -12,6 +16,9 @@ Scaling = Literal["divide", "reciprocal", "multiply", "abs_max"]
 Rounding = Literal["half_even", "half_away"]
 NanRule = Literal["min", "zero"]
 Precision = Literal["float32", "float16", "bfloat16", "float64"]
+
+_TABLE_LENGTHS = [2**bits for bits in range(1, 9)]
+_NAN = math.nan  # One object, so that tables which hold it are equal.
 
 
 @dataclass(frozen=True, init=False)
@@ -37,6 +44,11 @@ class Scheme:
 
     A float storage type always adds the zero point first and rounds ties to even. With `saturate` it clamps
     to [quant_min, quant_max]; without, it overflows to infinity, or to NaN if it has no infinity.
+
+    Two fields are for `dequantize` alone. With a `table`, an unsigned code stands for that entry, in float32.
+    The table's length is a power of two, and higher bits of the code are ignored. With `offset`, the
+    third operand is no zero point, but a float that is added last: `unscaled(q) + offset`. Scales that are
+    themselves quantized are the result of another `dequantize`.
     """
 
     storage: Storage
@@ -50,6 +62,8 @@ class Scheme:
     qmax: int
     precision: Precision
     fused: bool
+    table: tuple[float, ...] = ()
+    offset: bool = False
 
     def __init__(
         self,
@@ -64,12 +78,15 @@ class Scheme:
         qmax: int = 1,
         precision: Precision = "float32",
         fused: bool = False,
+        table: Sequence[float] = (),
+        offset: bool = False,
     ) -> None:
         storage = storage if isinstance(storage, Storage) else storage_of(storage)
         low = storage.min if quant_min is None else int(quant_min)
         high = storage.max if quant_max is None else int(quant_max)
         values = (storage, low, high, scaling, rounding, zero_point_first, saturate, nan, qmax, precision)
-        for field, value in zip(fields(self), (*values, fused), strict=True):
+        entries = tuple(_NAN if math.isnan(x) else x for x in np.asarray(table, np.float32).tolist())
+        for field, value in zip(fields(self), (*values, fused, entries, offset), strict=True):
             object.__setattr__(self, field.name, value)
         self._check()
 
@@ -96,13 +113,20 @@ class Scheme:
             not self.zero_point_first or self.scaling == "divide" or self.precision != "float32"
         ):
             raise InvalidModelError("fused needs zero_point_first, and a multiplication in float32")
+        if self.table and (self.storage.signed or len(self.table) not in _TABLE_LENGTHS):
+            raise InvalidModelError("a table needs unsigned codes, and 2, 4, 8 and so on up to 256 entries")
+
+    @property
+    def is_affine(self) -> bool:
+        """Whether a value is a scale times its code less a zero point, as integer arithmetic needs."""
+        return not self.table and not self.offset
 
     @property
     def clamps(self) -> bool:
         """Whether values beyond the range land on its ends. Only a type with a NaN can do otherwise."""
         return self.saturate or self.storage.format is None or self.storage.format.nan is None
 
-    def overrides(self) -> dict[str, str | int | bool]:
+    def overrides(self) -> dict[str, Any]:
         """The fields that differ from the storage type's defaults: `Scheme(**overrides)` is this scheme."""
         default = Scheme(self.storage)
         changed = {f.name: getattr(self, f.name) for f in fields(self)}

@@ -17,7 +17,7 @@ _scheme, _overrides = lru_cache(256, typed=True)(Scheme), lru_cache(256)(Scheme.
 
 
 def encode(value: Any) -> ir.Attribute:
-    """A bool, int, float, string, sequence of ints or mapping of these, as an attribute."""
+    """A bool, int, float, string, sequence of numbers or mapping of these, as an attribute."""
     if isinstance(value, bool):
         return ir.BoolAttr.get(value)
     if isinstance(value, int):
@@ -28,18 +28,19 @@ def encode(value: Any) -> ir.Attribute:
         return ir.StringAttr.get(value)
     if isinstance(value, Mapping):
         return ir.DictAttr.get({key: encode(item) for key, item in value.items()})
-    return ir.DenseI64ArrayAttr.get(list(value))
+    holds_floats = any(isinstance(item, float) for item in value)
+    return (ir.DenseF32ArrayAttr if holds_floats else ir.DenseI64ArrayAttr).get(list(value))
 
 
 def decode(attribute: ir.Attribute) -> Any:
     """The inverse of `encode`. Sequences come back as tuples."""
     if isinstance(attribute, (ir.StringAttr, ir.BoolAttr, ir.IntegerAttr, ir.FloatAttr)):
         return attribute.value
-    if isinstance(attribute, ir.DenseI64ArrayAttr):
+    if isinstance(attribute, (ir.DenseI64ArrayAttr, ir.DenseF32ArrayAttr)):
         return tuple(attribute)
     if isinstance(attribute, ir.DictAttr):
         return {entry.name: decode(entry.attr) for entry in (attribute[i] for i in range(len(attribute)))}
-    raise InvalidModelError(f"{attribute} is not a bool, number, string, i64 array or dictionary")
+    raise InvalidModelError(f"{attribute} is not a bool, number, string, i64 or f32 array, or dictionary")
 
 
 def attribute_for(field: Any, rank: int) -> ir.Attribute:

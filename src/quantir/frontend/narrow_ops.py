@@ -6,21 +6,27 @@
 PyTorch's own quantization ops multiply by a reciprocal, which rounds differently near ties. These two are
 composites, so every tool but Quantir's importer sees the ATen ops below.
 
-A scale and its zero point have rank 0 or the data's rank, and each of their axes divides that of the data.
+A scale and its zero point have rank 0 or the data's rank. Each of their axes divides that of the data, unless
+`block` gives the sizes of the blocks. The other options of `dequantize` are those of a `WeightFormat`.
 """
+
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
+from quantir.arithmetic.formats import E2M1
+
 _library = torch.library.Library("quantir", "DEF")
 
 
-def _spread(parameter: Tensor, data: Tensor) -> Tensor:
+def _spread(parameter: Tensor, data: Tensor, block: Sequence[int] | None = None) -> Tensor:
     """The parameter in float32, repeated along the axes on which it does not broadcast."""
     parameter = parameter.float()
     for axis, (count, size) in enumerate(zip(parameter.shape, data.shape, strict=False)):
         if isinstance(count, int) and 1 < count < size:
-            parameter = parameter.repeat_interleave(size // count, axis)
+            repeats = block[axis] if block else size // count
+            parameter = parameter.repeat_interleave(repeats, axis).narrow(axis, 0, size)
     return parameter
 
 
@@ -33,9 +39,23 @@ def _quantize(
     return (scaled if dtype.is_floating_point else scaled.round()).clamp(low, high).to(dtype)
 
 
-def _dequantize(codes: Tensor, scale: Tensor, zero_point: Tensor | None) -> Tensor:
-    values = codes.float() if zero_point is None else codes.float() - _spread(zero_point, codes)
-    return values * _spread(scale, codes)
+def _dequantize(
+    codes: Tensor,
+    scale: Tensor,
+    zero_point: Tensor | None,
+    block: Sequence[int] | None = None,
+    storage: str | None = None,
+    table: Sequence[float] | None = None,
+    offset: bool = False,
+    divides: bool = False,
+) -> Tensor:
+    """`storage` is for a type that PyTorch lacks: the codes of `e2m1` are bytes."""
+    table = E2M1 if storage == "e2m1" else table
+    values = torch.tensor(table, dtype=torch.float32)[codes.long()] if table else codes.float()
+    if zero_point is not None and not offset:
+        values = values - _spread(zero_point, codes, block)
+    values = (torch.div if divides else torch.mul)(values, _spread(scale, codes, block))
+    return values + _spread(zero_point, codes, block) if zero_point is not None and offset else values
 
 
 for _name, _function in (("quantize", _quantize), ("dequantize", _dequantize)):

@@ -55,7 +55,10 @@ class Quantize(Quantization):
 
 @dataclass(frozen=True)
 class Dequantize(Quantization):
-    """Turn codes into floats: subtract the zero point exactly, scale, and round to the result's type."""
+    """Turn codes into floats: subtract the zero point exactly, scale, and round to the result's type.
+
+    The scheme may look each code up in a table first, or make `zero_point` an offset that is added last.
+    """
 
     dtype: DType
 

@@ -30,9 +30,9 @@ from quantir.graph.quantization import Quantization
 from quantir.graph.reductions import Reduce
 from quantir.ir import builders
 from quantir.ir.constants import constant, value_of
-from quantir.ir.traversal import name_of, walk
+from quantir.ir.traversal import name_of, producer, walk
 from quantir.ir.types import dtype_of, element_of
-from quantir.passes.analysis.movement import MOVEMENTS, foldable, sole_element
+from quantir.passes.analysis.movement import MOVEMENTS, foldable, sole_element, unmoved
 from quantir.passes.clean_up import clean_up
 from quantir.passes.options import PipelineOptions
 
@@ -79,6 +79,12 @@ def _bulk(definition: Op, operands: Sequence[Any]) -> list[ir.Value]:
     values = _tensors(operands[:1] if isinstance(definition, Quantization) else operands)
     most = max(map(_count, values))
     return [value for value in values if _count(value) == most]
+
+
+def _nested_parameters(op: ir.OpView) -> list[ir.Value]:
+    """The scales and offsets of a weight's blocks, if they are quantized too."""
+    in_blocks = name_of(op) == "quantir.dequantize" and max(op.block, default=0) > 1
+    return [x for x in list(op.operands)[1:] if in_blocks and producer(unmoved(x), "quantir.dequantize")]
 
 
 def _weights_behind(op: ir.OpView) -> list[ir.Value]:
@@ -139,7 +145,7 @@ class _Folder:
                 if self._worth_storing(result, is_weight):
                     stored.add(result)
                     continue
-                weights.update(_bulk(*self.plans[result]) if is_weight else ())
+                weights.update([*_bulk(*self.plans[result]), *_nested_parameters(op)] if is_weight else ())
             elif name in _WEIGHT_OPERANDS:
                 weights.update(op.operands[: _WEIGHT_OPERANDS[name]])
             elif is_weight:

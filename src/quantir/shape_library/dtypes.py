@@ -18,11 +18,15 @@ def _require(what: str, dtype: str, allowed: tuple[str, ...]) -> None:
 
 def _check_parameters(scale: str, zero_point: str, scheme: Scheme) -> None:
     _require("scale", scale, FLOATS)
+    if scheme.offset:
+        _require("offset", zero_point, FLOATS)
     _require("zero point", zero_point, (scheme.storage.dtype, *INTEGERS, *FLOATS))
 
 
 def quantize_dtype(x: str, scale: str, zero_point: str, scheme: Scheme) -> str:
     _require("input", x, FLOATS)
+    if not scheme.is_affine:
+        raise ShapeError("a scheme with a table or an offset can only dequantize")
     _check_parameters(scale, zero_point, scheme)
     return scheme.storage.dtype
 

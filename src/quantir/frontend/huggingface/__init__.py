@@ -11,7 +11,6 @@ from quantir.errors import InvalidModelError
 from quantir.frontend.huggingface.checkpoint import locate, open_checkpoint, open_weights, read_config
 from quantir.frontend.huggingface.compressed import read_quantized_layers
 from quantir.frontend.huggingface.layers import (
-    NarrowWeight,
     QuantizedEmbedding,
     QuantizedLinear,
     acts_as,
@@ -20,6 +19,7 @@ from quantir.frontend.huggingface.layers import (
 from quantir.frontend.huggingface.names import tensor_ledger
 from quantir.frontend.huggingface.schemes import Quantization, read_quantization
 from quantir.frontend.huggingface.tensors import LazyTensor, read
+from quantir.frontend.huggingface.weights import NarrowWeight
 
 __all__ = ["load_checkpoint"]
 

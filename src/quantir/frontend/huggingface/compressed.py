@@ -11,7 +11,6 @@ from quantir.errors import InvalidModelError, UnsupportedError
 from quantir.frontend.huggingface.layers import (
     FP8,
     InputQuantizer,
-    NarrowWeight,
     QuantizedLinear,
     acts_as,
     code_range,
@@ -20,6 +19,7 @@ from quantir.frontend.huggingface.layers import (
 )
 from quantir.frontend.huggingface.ledger import Ledger
 from quantir.frontend.huggingface.schemes import ADVICE, Quantization, settings
+from quantir.frontend.huggingface.weights import NarrowWeight
 from quantir.frontend.narrow_ops import quantize
 
 Load = Callable[[str], torch.Tensor]

@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from quantir import torch_internals
+from quantir.frontend.huggingface.weights import NarrowWeight
 from quantir.frontend.narrow_ops import dequantize, quantize
 
 FP8 = torch.float8_e4m3fn
@@ -20,48 +21,6 @@ FP8_MAX = 448.0
 
 def code_range(dtype: torch.dtype, bits: int) -> tuple[int, int]:
     return (-int(FP8_MAX), int(FP8_MAX)) if dtype == FP8 else (-(2 ** (bits - 1)), 2 ** (bits - 1) - 1)
-
-
-class NarrowWeight(nn.Module):
-    """A weight as int8 or fp8 codes with a scale for each block of them, or as plain floats.
-
-    `scale` and `zero_point` have the rank of `codes`, and each of their axes divides that of `codes`.
-    """
-
-    codes: torch.Tensor
-    scale: torch.Tensor | None
-    zero_point: torch.Tensor | None
-
-    def __init__(
-        self,
-        codes: torch.Tensor,
-        scale: torch.Tensor | None = None,
-        zero_point: torch.Tensor | None = None,
-        bits: int = 8,
-    ) -> None:
-        super().__init__()
-        self.register_buffer("codes", codes)
-        self.register_buffer("scale", scale)
-        self.register_buffer("zero_point", zero_point)
-        self.bits = bits
-
-    def forward(self, rows: torch.Tensor | None = None) -> torch.Tensor:
-        """The weight in float32, or only the `rows` that an embedding looks up."""
-        codes, scale, zero_point = self.codes, self.scale, self.zero_point
-        if rows is not None:
-            codes = self._look_up(codes, rows)
-            scale, zero_point = (
-                None if part is None else self._look_up(part, rows) for part in (scale, zero_point)
-            )
-        return codes.float() if scale is None else dequantize(codes, scale.float(), zero_point)
-
-    def _look_up(self, part: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:
-        sharing = len(self.codes) // len(part)
-        return F.embedding(rows if sharing == 1 else rows // sharing, part)
-
-    def extra_repr(self) -> str:
-        storage = self.codes.dtype if self.codes.is_floating_point() else f"int{self.bits}"
-        return f"{list(self.codes.shape)}, {storage}"
 
 
 @dataclass(frozen=True)

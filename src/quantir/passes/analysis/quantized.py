@@ -43,9 +43,11 @@ class Quantized:
 
     @staticmethod
     def of(value: ir.Value) -> Quantized | None:
-        """The parts of a value that a `dequantize` produces."""
+        """The parts of a value that a `dequantize` produces, unless that has a table or an offset."""
         op = producer(value, "quantir.dequantize")
-        return None if op is None else Quantized.under(op, op.input, dtype_of(value))
+        return (
+            None if op is None or not op.scheme.is_affine else Quantized.under(op, op.input, dtype_of(value))
+        )
 
     @staticmethod
     def under(op: ir.OpView, codes: ir.Value, dtype: np.dtype[Any]) -> Quantized:

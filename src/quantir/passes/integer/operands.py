@@ -15,7 +15,7 @@ from quantir.ir.locations import describe
 from quantir.ir.traversal import producer
 from quantir.ir.types import dtype_of, element_of, is_float, shape_of
 from quantir.passes.analysis import parameters
-from quantir.passes.analysis.movement import MOVEMENTS, contents
+from quantir.passes.analysis.movement import MOVEMENTS, contents, unmoved
 from quantir.passes.analysis.parameters import Parameter
 from quantir.passes.analysis.quantized import Quantized
 from quantir.passes.analysis.ranges import integer_range
@@ -96,6 +96,9 @@ def _missing_codes(
     floats = [
         (value, role) for value, codes, role in zip(values, traced, roles, strict=True) if codes is None
     ]
+    for value, role in floats:
+        if (op := producer(unmoved(value), "quantir.dequantize")) and not op.scheme.is_affine:
+            return f"the {role} has a table of values or an offset, and is widened to floats"
     if len(floats) == len(roles):
         return NOT_QUANTIZED
     value, role = floats[0]

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
+import numpy as np
 from torch_mlir import ir
 from torch_mlir.dialects import arith, math
 
@@ -18,7 +19,7 @@ from quantir.arithmetic.quantization import ABS_MAX_EPSILON, ABS_MAX_FLOOR
 from quantir.ir import builders
 from quantir.ir.constants import constant, is_zero, value_of
 from quantir.ir.error_free import fused_multiply_add
-from quantir.ir.scalars import add, clamp, compare, convert, is_nan, like, multiply, select, subtract
+from quantir.ir.scalars import add, clamp, compare, convert, is_nan, like, mask, multiply, select, subtract
 from quantir.ir.types import element_of, element_type, is_float, shape_of
 from quantir.passes.lowering import small_floats
 
@@ -143,9 +144,16 @@ def lower_quantize(op: ir.OpView) -> list[ir.Value]:
 def lower_dequantize(op: ir.OpView) -> list[ir.Value]:
     scheme = op.scheme
     carrier = element_type("float32" if scheme.storage.is_float else "int32")
+    table = constant(np.array(scheme.table, np.float32)) if scheme.table else None
 
     def body(code: ir.Value, scale: ir.Value, zero: ir.Value | None) -> list[ir.Value]:
-        return [_real(_code_value(code, scheme.storage, carrier), scale, zero, scheme)]
+        value = _code_value(code, scheme.storage, carrier)
+        if table is not None:
+            value = builders.extract(table, [convert(mask(value, len(scheme.table) - 1), ir.IndexType.get())])
+        if not scheme.offset or zero is None:
+            return [_real(value, scale, zero, scheme)]
+        real = _real(value, scale, None, scheme)
+        return [add(real, convert(zero, real.type))]
 
     return _map(op, [_step(op.scale, scheme)], body)
 
@@ -160,7 +168,7 @@ def lower_fake_quantize(op: ir.OpView) -> list[ir.Value]:
         real = _real(number, scale, zero, scheme)
         if len(op.results) == 1:
             return [real]
-        mask = arith.andi(compare("oge", value, scheme.quant_min), compare("ole", value, scheme.quant_max))
-        return [real, mask]
+        inside = arith.andi(compare("oge", value, scheme.quant_min), compare("ole", value, scheme.quant_max))
+        return [real, inside]
 
     return _map(op, [_factor(op.scale, scheme), _step(op.scale, scheme)], body)

@@ -7,12 +7,12 @@ from torch import nn
 
 from quantir.frontend.huggingface.layers import (
     InputQuantizer,
-    NarrowWeight,
     QuantizedConv,
     QuantizedLinear,
     embedding_with,
 )
 from quantir.frontend.huggingface.tensors import read
+from quantir.frontend.huggingface.weights import NarrowWeight
 from quantir.quantizer.engine import Layer
 from quantir.quantizer.job import Job
 from quantir.quantizer.pytorch.source import CONVOLUTIONS

@@ -5,11 +5,13 @@ one that torch.export can trace for the codes of a quantized tensor, such as one
 from __future__ import annotations
 
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from quantir.arithmetic import Scheme
+from quantir.arithmetic.scheme import Scaling
 from quantir.frontend import narrow_ops  # noqa: F401  (registers the ops, which a .pt2 file may name)
 from quantir.frontend.torch.dtypes import name_of
 from quantir.frontend.torch.rules import affine, quantization
@@ -33,8 +35,13 @@ def quantize(
 
 
 @rules("quantir.dequantize")
-def dequantize(t: Tracer, codes: Tensor, scale: Tensor, zero_point: Tensor | None) -> Tensor:
-    return quantization.dequantize(t, codes, affine.by_shape(codes, scale, zero_point), torch.float32)
+def dequantize(t: Tracer, codes: Tensor, scale: Tensor, zero_point: Tensor | None, *format_: Any) -> Tensor:
+    block, storage, table, offset, divides = format_
+    parameters = Parameters(scale, zero_point, block) if block else affine.by_shape(codes, scale, zero_point)
+    scaling: Scaling = "multiply" if divides else "divide"
+    offset = offset and zero_point is not None
+    scheme = Scheme(storage or name_of(codes.dtype), scaling=scaling, table=table or (), offset=offset)
+    return quantization.dequantize_under(t, codes, parameters, scheme, torch.float32)
 
 
 @torch.library.custom_op("quantir::int_repr", mutates_args=())

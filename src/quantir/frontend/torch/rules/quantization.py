@@ -66,6 +66,12 @@ def dequantize(
     scheme = Scheme(name_of(codes.dtype))
     if wide is not None:
         scheme = replace(scheme, scaling="reciprocal", precision=precision(wide))
+    return dequantize_under(t, codes, parameters, scheme, dtype)
+
+
+def dequantize_under(
+    t: Tracer, codes: Tensor, parameters: Parameters, scheme: Scheme, dtype: torch.dtype
+) -> Tensor:
     operands = _operands(t, codes, parameters, scheme)
     operands[0] = t.g.apply(Alias(operands[0].shape, numpy_dtype(f"int{8 * codes.itemsize}")), operands[0])
     return t.build(codes.shape, quantization.dequantize, *operands, scheme, parameters.block, to_numpy(dtype))
@@ -93,16 +99,22 @@ def without_widening(t: Tracer, parameters: Parameters) -> Parameters:
 def _operands(t: Tracer, x: Tensor, parameters: Parameters, scheme: Scheme) -> list[Value]:
     with t.folding():
         scale = _shaped(t, x, parameters.scale, parameters.block, "scales")
-        zero_point = _zero_point(t, parameters.zero_point, scheme.storage)
+        zero_point = parameters.zero_point
+        zero_point = zero_point if scheme.offset else _zero_point(t, zero_point, scheme.storage)
         zero = None if zero_point is None else _shaped(t, x, zero_point, parameters.block, "zero points")
     return [t.value(x), scale, zero or t.g.constant(0, scheme.storage.container)]
+
+
+def _blocks(size: Any, step: int) -> Any:
+    """The last block of a fixed size may be short."""
+    return 1 if not step else -(-size // step) if isinstance(size, int) else size // step
 
 
 def _shaped(t: Tracer, x: Tensor, parameter: Tensor, block: Sequence[int], what: str) -> Value:
     count = parameter.numel()
     if isinstance(count, int) and count == 1:
         return t.value(parameter.reshape(()))
-    shape = [size // step if step else 1 for size, step in zip(x.shape, block, strict=True)]
+    shape = [_blocks(size, step) for size, step in zip(x.shape, block, strict=True)]
     if all(isinstance(n, int) for n in (count, *shape)) and count != np.prod(shape):
         raise ShapeError(f"an input of shape {list(x.shape)} needs {np.prod(shape)} {what}, but has {count}")
     return t.value(parameter.reshape(shape))
