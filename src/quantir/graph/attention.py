@@ -11,7 +11,7 @@ from quantir.graph.builder import Builder
 from quantir.graph.casts import cast
 from quantir.graph.composites import Composite, softmax
 from quantir.graph.contractions import Matmul
-from quantir.graph.movement import along, broadcast_onto
+from quantir.graph.movement import along, broadcast_onto, extend
 from quantir.graph.op import Type, Value
 from quantir.shape_library import Shape, matmul_shape
 from quantir.shape_library.dims import check_broadcasts_to, differ
@@ -97,6 +97,27 @@ def _product(g: Builder, lhs: Value, rhs: Value, transpose_rhs: bool = False) ->
     return g.reshape(g.apply(Matmul(lhs.dtype, transpose_rhs, NOT_QUANTIZED), lhs, rhs), shape)
 
 
+def _with_sinks(
+    g: Builder, operands: Sequence[Value], masks: Sequence[Value | None], sinks: Value, causal: bool
+) -> tuple[list[Value], list[Value]]:
+    """The operands with one more key and value, both 0, and a mask that gives that key the sinks."""
+    query, key, _ = operands
+    slot, count = g.iota(key.shape[-2] + 1), key.shape[-2]
+
+    def extended(x: Value, axis: int) -> Value:
+        after = [int(i == x.rank + axis) for i in range(x.rank)]
+        return extend(g, x, [0] * x.rank, after, g.constant(0, x.dtype))
+
+    bias = g.constant(0, query.dtype)
+    for mask in filter(None, masks):
+        mask = extended(g.broadcast(mask, (*mask.shape[:-1], count)), -1)
+        bias = bias + mask if mask.is_float else g.where(mask, bias, -math.inf)
+    if causal:
+        bias = g.where(slot <= along(g, g.iota(query.shape[-2]), 0, 2), bias, -math.inf)
+    bias = g.where(slot < count, bias, along(g, cast(g, sinks, query.dtype), 0, 3))
+    return [query, *(extended(x, -2) for x in operands[1:])], [bias]
+
+
 def attend(
     g: Builder,
     operands: Sequence[Value],
@@ -104,11 +125,15 @@ def attend(
     scale: float | None = None,
     softcap: float = 0,
     causal: bool = False,
+    sinks: Value | None = None,
 ) -> Value:
     """`operands` are the query, the key and the value. `scale` is by default 1 / sqrt(channels).
 
-    Of `masks`, those that are added come before those that are boolean.
+    Of `masks`, those that are added come before those that are boolean. `sinks` has a score for each
+    head, which joins every softmax of that head and has no value.
     """
+    if sinks is not None:
+        return attend(g, *_with_sinks(g, operands, masks, sinks, causal), scale, softcap)
     query, key, value = operands
     channels = g.same(query.shape[-1], key.shape[-1], "the queries and the keys differ in size")
     g.same(key.shape[-2], value.shape[-2], "the keys and the values differ in number")

@@ -108,7 +108,7 @@ class _Walker:
         self.strict = strict
         self.builder = OnnxBuilder(self.translate, emitter)
         self.folder = model.folder
-        self.operators = {**ops.OPERATORS, **operators}
+        self.operators = {**ops.operators_for(opsets_of(model.proto)), **operators}
         self.functions = {(domain_of(f.domain), f.name, f.overload): f for f in model.proto.functions}
         self.visited = 0
 

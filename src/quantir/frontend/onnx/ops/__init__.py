@@ -2,11 +2,24 @@
 
 import importlib
 import pkgutil
+from collections.abc import Container
 
 from quantir.frontend.calls import Operator
+from quantir.frontend.onnx.ops.layouts import reshape_outside_blocks
 
 _MODULES = [importlib.import_module(f"{__name__}.{module.name}") for module in pkgutil.iter_modules(__path__)]
-_TABLES = {"": "OPERATORS", "com.microsoft": "MICROSOFT_OPERATORS"}
+_TABLES = {
+    "": "OPERATORS",
+    "com.microsoft": "MICROSOFT_OPERATORS",
+    "com.microsoft.nchwc": "NCHWC_OPERATORS",
+    "com.ms.internal.nhwc": "NHWC_OPERATORS",
+    "finn.custom_op.general": "QONNX_OPERATORS",
+    "onnx.brevitas": "QONNX_OPERATORS",
+    "org.openvinotoolkit": "OPENVINO_OPERATORS",
+    "qonnx.custom_op.channels_last": "QONNX_CHANNELS_LAST_OPERATORS",
+    "qonnx.custom_op.general": "QONNX_OPERATORS",
+    "trt": "TENSORRT_OPERATORS",
+}
 _IN_BOTH = ("DequantizeLinear", "QuantizeLinear", "Trilu")
 
 OPERATORS: dict[tuple[str, str], Operator] = {
@@ -16,3 +29,8 @@ OPERATORS: dict[tuple[str, str], Operator] = {
     for name, operator in getattr(module, table, {}).items()
 }
 OPERATORS |= {("com.microsoft", name): OPERATORS["", name] for name in _IN_BOTH}
+
+
+def operators_for(domains: Container[str]) -> dict[tuple[str, str], Operator]:
+    """The operators of a model that imports `domains`."""
+    return OPERATORS | ({("", "Reshape"): reshape_outside_blocks} if "com.microsoft.nchwc" in domains else {})

@@ -4,9 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-import numpy as np
-
-from quantir.errors import ShapeError, UnsupportedError
+from quantir.errors import UnsupportedError
 from quantir.frontend.calls import Call, OnnxBuilder, Operator
 from quantir.frontend.onnx.ops.contractions import int_matmul
 from quantir.frontend.onnx.ops.indexing import look_up
@@ -23,21 +21,19 @@ from quantir.graph.movement import (
     split,
     squeeze,
     stack,
-    take_along,
     transpose,
     unsqueeze,
 )
-from quantir.graph.reductions import require_all
 from quantir.shape_library import show
-from quantir.shape_library.symbolic import Extent, maximum
+from quantir.shape_library.symbolic import Extent
 
 
-def _heads(g: OnnxBuilder, x: Value, count: Extent) -> Value:
+def split_heads(g: OnnxBuilder, x: Value, count: Extent) -> Value:
     batch, length, width = x.shape
     return transpose(g, g.reshape(x, [batch, length, count, width // count]), [0, 2, 1, 3])
 
 
-def _merged(g: OnnxBuilder, x: Value) -> Value:
+def merge_heads(g: OnnxBuilder, x: Value) -> Value:
     batch, heads, length, size = x.shape
     return g.reshape(transpose(g, x, [0, 2, 1, 3]), [batch, length, heads * size])
 
@@ -70,7 +66,7 @@ def _attend(
         earlier = g.iota(total) <= row + past
         is_last = row.equals(length - 1)
         masks.append(earlier if past + length == total else earlier | is_last)
-    return _merged(g, attend(g, qkv, masks, call.get("scale") or None))
+    return merge_heads(g, attend(g, qkv, masks, call.get("scale") or None))
 
 
 def _refuse_fused_extras(call: Call) -> None:
@@ -83,7 +79,9 @@ def _self_attention(
     g: OnnxBuilder, call: Call, projected: Value, mask: Value | None, past: Value | None, bias: Value | None
 ) -> list[Value]:
     widths = call.get("qkv_hidden_sizes") or [projected.shape[2] // 3] * 3
-    query, key, value = (_heads(g, part, call.need("num_heads")) for part in split(g, projected, 2, widths))
+    query, key, value = (
+        split_heads(g, part, call.need("num_heads")) for part in split(g, projected, 2, widths)
+    )
     if past is not None:
         earlier = [squeeze(g, part, [0]) for part in split(g, past, 0, [1, 1])]
         key, value = concatenate(g, [earlier[0], key], 2), concatenate(g, [earlier[1], value], 2)
@@ -113,7 +111,8 @@ def _multi_head_attention(g: OnnxBuilder, call: Call) -> list[Value]:
     width = call[0].shape[2]
     biases = [None] * 3 if bias is None else split(g, bias, 0, [width, width, bias.shape[0] - 2 * width])
     query, key, value = (
-        call[i] if call[i].rank == 4 else _heads(g, add_bias(g, call[i], biases[i]), heads) for i in range(3)
+        call[i] if call[i].rank == 4 else split_heads(g, add_bias(g, call[i], biases[i]), heads)
+        for i in range(3)
     )
     if (past := call.optional(6)) is not None:
         key, value = concatenate(g, [past, key], 2), concatenate(g, [call[7], value], 2)
@@ -121,7 +120,7 @@ def _multi_head_attention(g: OnnxBuilder, call: Call) -> list[Value]:
     return [_attend(g, call, [query, key, value], earlier, call.optional(4), call.optional(5)), key, value]
 
 
-def _rotate(g: OnnxBuilder, x: Value, positions: Value, cos: Value, sin: Value, interleaved: bool) -> Value:
+def rotate(g: OnnxBuilder, x: Value, positions: Value, cos: Value, sin: Value, interleaved: bool) -> Value:
     """Turn the leading pairs of each head by the angles of `positions`, which is [batch, sequence]."""
     pairs, size = cos.shape[1], x.shape[3]
     cos, sin = (unsqueeze(g, look_up(g, table, positions), [1]) for table in (cos, sin))
@@ -141,88 +140,15 @@ def _rotary_embedding(g: OnnxBuilder, call: Call) -> Value:
         g.require_at_most(width // 2, cos.shape[1], "its tables are narrower than rotary_embedding_dim")
         cos, sin = (narrow(g, table, 1, 0, width // 2) for table in (cos, sin))
     if x.rank == 3:
-        x = _heads(g, x, heads or x.shape[2] // (2 * cos.shape[1]))
+        x = split_heads(g, x, heads or x.shape[2] // (2 * cos.shape[1]))
     if positions.rank < 2:  # The first position alone.
         positions = along(g, g.iota(x.shape[2]), 1, 2) + g.reshape(positions, [])
-    result = _rotate(g, x, positions, cos, sin, bool(call.get("interleaved", 0)))
-    return result if call[0].rank == 4 else _merged(g, result)
-
-
-def _cached(g: OnnxBuilder, past: Value | None, new: Value, start: Value, total: Extent) -> Value:
-    """A cache of `total` entries in which `new` follows each sequence's first `start` entries of `past`."""
-    if past is None:
-        past = narrow(g, new, 2, 0, 0)
-    joined, slot = concatenate(g, [past, new], 2), along(g, g.iota(total), 2, 4)
-    source = g.where(slot < start, slot, slot - start + past.shape[2])
-    last = g.holding(joined.shape[2] - 1)
-    indices = g.broadcast(g.map("minimum", source, last), [*joined.shape[:2], total, joined.shape[3]])
-    return g.where(source <= last, take_along(g, joined, indices, 2), 0)
-
-
-_PLAIN_GROUP_QUERY = (
-    ("k_quant_type", "NONE"),
-    ("qk_output", 0),
-    ("sliding_window_cache", 0),
-    ("smooth_softmax", 0, -1),
-    ("v_quant_type", "NONE"),
-)
-
-
-def _rotary_positions(g: OnnxBuilder, given: Value | None, usual: Value, prompt: Value) -> Value:
-    """A first prompt counts up from the first of the position ids, and reads no other."""
-    if given is None:
-        return usual
-    first = narrow(g, g.reshape(given, [given.count]), 0, 0, 1)
-    return g.where(prompt, first + g.iota(usual.shape[1]), given)
-
-
-def _group_query_attention(g: OnnxBuilder, call: Call) -> list[Value]:
-    for name, *supported in _PLAIN_GROUP_QUERY:
-        call.only(name, *supported)
-    # These belong to a quantized cache and to the normalization of queries and keys, which are refused.
-    call.ignore("kv_cache_bit_width", "k_norm_epsilon", "q_norm_epsilon", "qk_norm_epsilon")
-    heads, groups, past = call.need("num_heads"), call.need("kv_num_heads"), call.optional(3)
-    if heads % groups:
-        raise ShapeError(f"{heads} query heads do not divide among {groups} key heads")
-    if call.optional(1) is None:
-        query, key, value = split(g, _heads(g, call[0], heads + 2 * groups), 1, [heads, groups, groups])
-    else:
-        query, key, value = _heads(g, call[0], heads), _heads(g, call[1], groups), _heads(g, call[2], groups)
-    batch, _, length, _ = query.shape
-    stated = g.extents(call[6])[0]
-    total = maximum(stated, past.shape[2] if past else 0)
-    end = g.reshape(cast(g, call[5], np.int64), [batch, 1, 1, 1]) + 1
-    inside = g.clip(end, 1, total).equals(end)
-    require_all(g, inside, "its seqlens_k must be from 0 to the length of the cache, less 1")
-    start = g.map("maximum", end - length, 0)  # A first prompt is padded on the right.
-    position = start + along(g, g.iota(length), 2, 4)
-    if call.get("do_rotary", 0):
-        prompt = g.holding(stated).equals(length)
-        angles = _rotary_positions(g, call.optional(9), g.reshape(position, [batch, length]), prompt)
-        query, key = (
-            _rotate(g, x, angles, call[7], call[8], bool(call.get("rotary_interleaved", 0)))
-            for x in (query, key)
-        )
-    else:
-        call.ignore("rotary_interleaved", 7, 8, 9)
-    key, value = _cached(g, past, key, start, total), _cached(g, call.optional(4), value, start, total)
-
-    slot = g.iota(key.shape[2])
-    visible = slot < end
-    if call.get("causal", 1):
-        visible &= slot <= position
-    if (window := call.get("local_window_size", -1)) == 0:
-        raise UnsupportedError("local_window_size=0 hides every key. Export it with -1 for no window.")
-    if window > 0:
-        visible &= slot > g.map("minimum", position, end - 1) - window
-    masks = [call.optional(10), visible]
-    result = attend(g, [query, key, value], masks, call.get("scale") or None, call.get("softcap", 0))
-    return [_merged(g, result), key, value]
+    result = rotate(g, x, positions, cos, sin, bool(call.get("interleaved", 0)))
+    return result if call[0].rank == 4 else merge_heads(g, result)
 
 
 MICROSOFT_OPERATORS: dict[str, Operator] = {
     "Attention": _attention,
-    "GroupQueryAttention": _group_query_attention,
     "MultiHeadAttention": _multi_head_attention,
     "QAttention": _quantized_attention,
     "RotaryEmbedding": _rotary_embedding,

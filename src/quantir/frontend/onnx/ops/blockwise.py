@@ -5,14 +5,17 @@ from __future__ import annotations
 import numpy as np
 
 from quantir.arithmetic import Array, Scheme, numpy_dtype
+from quantir.arithmetic.formats import FP4, NF4
 from quantir.errors import InvalidModelError, ShapeError, UnsupportedError
 from quantir.frontend.calls import Call, OnnxBuilder, Operator
+from quantir.frontend.onnx.ops.casts import bitcast
 from quantir.frontend.onnx.ops.indexing import gather, look_up
+from quantir.frontend.onnx.ops.quantization import block_size
 from quantir.graph import Value
 from quantir.graph.casts import cast
 from quantir.graph.contractions import add_bias, matmul
-from quantir.graph.movement import along, narrow, unsqueeze
-from quantir.graph.quantization import dequantize
+from quantir.graph.movement import narrow, reverse, unsqueeze
+from quantir.graph.quantization import dequantize, quantize
 from quantir.shape_library import show
 from quantir.shape_library.movement import axis_in
 from quantir.shape_library.symbolic import Extent
@@ -28,7 +31,7 @@ def _fields(x: Array, bits: int, count: int) -> Array:
     return np.asarray(fields.reshape(*x.shape[:-1], -1)[..., :count])
 
 
-def _unpack(g: OnnxBuilder, packed: Value, bits: int, count: Extent) -> Value:
+def unpack(g: OnnxBuilder, packed: Value, bits: int, count: Extent) -> Value:
     """The first `count` unsigned fields of each row of bytes, in the narrowest dtype that holds them."""
     if not 2 <= bits <= 8:
         raise InvalidModelError(f"bits is {bits}, but must be from 2 to 8")
@@ -52,7 +55,7 @@ def _unpack(g: OnnxBuilder, packed: Value, bits: int, count: Extent) -> Value:
     return cast(g, narrow(g, row, -1, 0, count), dtype)
 
 
-def _rows(g: OnnxBuilder, x: Value, count: int) -> Value:
+def _rows(g: OnnxBuilder, x: Value, count: Extent) -> Value:
     return g.reshape(x, [count, x.count // count])
 
 
@@ -65,14 +68,14 @@ def _matmul_n_bits(g: OnnxBuilder, call: Call) -> Value:
     if call.get("weight_prepacked", 0):
         raise UnsupportedError("its weight is prepacked for a GPU. Quantize it with weight_prepacked=0.")
     blocks = -(-depth // size)
-    codes = _unpack(g, _rows(g, call[1], outputs), bits, depth)
+    codes = unpack(g, _rows(g, call[1], outputs), bits, depth)
     scale, zero_point = g.reshape(call[2], [outputs, blocks]), call.optional(3)
     if zero_point is None:
         zero_point = g.constant(2 ** (bits - 1), codes.dtype)
     elif zero_point.is_float:
         zero_point = g.reshape(zero_point, scale.shape)
     else:
-        zero_point = _unpack(g, _rows(g, zero_point, outputs), bits, blocks)
+        zero_point = unpack(g, _rows(g, zero_point, outputs), bits, blocks)
     if (groups := call.optional(4)) is not None:  # GPTQ's activation order: each input names its block.
         groups, size = narrow(g, groups, 0, 0, depth), 1
         scale, zero_point = (look_up(g, p, groups, 1) if p.rank else p for p in (scale, zero_point))
@@ -87,11 +90,11 @@ def _gather_block_quantized(g: OnnxBuilder, call: Call) -> Value:
     blocked, size = axis_in(call.get("quantize_axis", 1), codes.rank), call.get("block_size", 128)
     bits = call.get("bits", 4)
     if codes.dtype == np.uint8:  # Any other dtype has a width of its own.
-        codes = _unpack(g, codes, bits, codes.shape[-1] * 8 // max(bits, 1))
+        codes = unpack(g, codes, bits, codes.shape[-1] * 8 // max(bits, 1))
         zero_point = (
             g.constant(2 ** (bits - 1), codes.dtype)
             if zero_point is None
-            else _unpack(g, zero_point, bits, scale.shape[-1])
+            else unpack(g, zero_point, bits, scale.shape[-1])
         )
     block = [size if i == blocked else 1 for i in range(codes.rank)]
     table = dequantize(g, codes, scale, zero_point, Scheme(codes.dtype.name), block)
@@ -102,30 +105,57 @@ def _gather_block_quantized(g: OnnxBuilder, call: Call) -> Value:
     return g.where(valid, gather(g, table, inside, axis), 0)
 
 
-# bitsandbytes' code books: a 4-bit float over its largest value, and quantiles of a normal distribution.
-_FP4 = [sign * value / 12 for sign in (1, -1) for value in (0, 0.0625, 8, 12, 4, 6, 2, 3)]
-_NF4 = [
-    -1.0, -0.6961928, -0.52507305, -0.3949175, -0.28444138, -0.18477343, -0.091050036, 0.0,
-    0.0795803, 0.1609302, 0.2461123, 0.33791524, 0.44070983, 0.562617, 0.72295684, 1.0,
-]  # fmt: skip
-
-
 def _matmul_bnb4(g: OnnxBuilder, call: Call) -> Value:
     """Codes index a table, high nibble first, and blocks run through the flattened weight."""
-    depth, outputs, kind = call.need("K"), call.need("N"), call.need("quant_type")
+    depth, outputs, size = call.need("K"), call.need("N"), call.need("block_size")
     call.ignore("training_mode")  # It only decides what is kept for a backward pass.
-    if kind not in (0, 1):
+    if (kind := call.need("quant_type")) not in (0, 1):
         raise InvalidModelError(f"quant_type is {kind}, but must be 0 (FP4) or 1 (NF4)")
-    pairs = _unpack(g, g.reshape(call[1], [call[1].count, 1]), 4, 2)
-    codes = narrow(g, g.reshape(narrow(g, pairs, 1, 1, 2, step=-1), [pairs.count]), 0, 0, outputs * depth)
-    values = gather(g, g.constant(_NF4 if kind else _FP4, call[0].dtype), cast(g, codes, np.int32), 0)
-    scales = g.broadcast(along(g, call[2], 0, 2), [call[2].count, call.need("block_size")])
-    weight = values * narrow(g, g.reshape(scales, [scales.count]), 0, 0, values.count)
+    if min(depth, outputs, size) < 1:
+        raise InvalidModelError("K, N and block_size must be positive")
+    pairs = reverse(g, unpack(g, _rows(g, call[1], call[1].count), 4, 2), [1])
+    rows, columns = (1, outputs * depth) if depth % size else (outputs, depth)
+    codes, scale = _leading(g, pairs, rows, columns), _leading(g, call[2], rows, -(-columns // size))
+    weight = dequantize(g, codes, scale, None, Scheme("u4", table=NF4 if kind else FP4), (1, size))
     return matmul(g, call[0], g.reshape(weight, [outputs, depth]), bool(call.get("transB", 1)))
+
+
+def _leading(g: OnnxBuilder, x: Value, rows: int, columns: int) -> Value:
+    """The first elements of `x`, as a matrix."""
+    g.require_at_most(
+        rows * columns, x.count, f"it needs {rows * columns} codes or scales, but has {x.count}"
+    )
+    return g.reshape(narrow(g, g.reshape(x, [x.count]), 0, 0, rows * columns), [rows, columns])
+
+
+def _matmul_fp8_weight(g: OnnxBuilder, call: Call) -> Value:
+    x, scheme = call[0], Scheme("e4m3fn")
+    if (scale := call.optional(3)) is not None:
+        parameters = g.reshape(scale, []), None, scheme
+        x = dequantize(g, quantize(g, x, *parameters), *parameters, dtype=x.dtype)
+    weight = dequantize(g, call[1], call[2], None, scheme, (1, block_size(call, 128)), x.dtype)
+    return add_bias(g, matmul(g, x, weight, transpose_rhs=True), call.optional(4))
+
+
+def fp4_codes(g: OnnxBuilder, packed: Value) -> Value:
+    """Two to a byte, low nibble first."""
+    return bitcast(g, unpack(g, packed, 4, 2 * packed.shape[-1]), "float4_e2m1fn")
+
+
+def _matmul_fp4_weight(g: OnnxBuilder, call: Call) -> Value:
+    call.ignore(4)  # The activations' scale, which the operator is defined not to use.
+    scale = dequantize(
+        g, bitcast(g, call[2], "float8_e4m3fn"), g.reshape(call[3], []), None, Scheme("e4m3fn")
+    )
+    block = 1, block_size(call, 16)
+    weight = dequantize(g, fp4_codes(g, call[1]), scale, None, Scheme("e2m1"), block, call[0].dtype)
+    return add_bias(g, matmul(g, call[0], weight, transpose_rhs=True), call.optional(5))
 
 
 MICROSOFT_OPERATORS: dict[str, Operator] = {
     "GatherBlockQuantized": _gather_block_quantized,
+    "MatMulBlockQuantizedFp4Weight": _matmul_fp4_weight,
+    "MatMulBlockQuantizedFp8Weight": _matmul_fp8_weight,
     "MatMulBnb4": _matmul_bnb4,
     "MatMulNBits": _matmul_n_bits,
 }

@@ -115,4 +115,5 @@ MICROSOFT_OPERATORS: dict[str, Operator] = {
     "QuickGelu": lambda g, call: call[0] * g.map("sigmoid", scaled(call[0], call.get("alpha", 1.702))),
     "SkipLayerNormalization": _skip_layer_norm,
     "SkipSimplifiedLayerNormalization": _skip_layer_norm,
+    "TransposeMatMul": _fused_matmul,
 }

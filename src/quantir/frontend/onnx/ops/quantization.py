@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from quantir.arithmetic import Scheme
-from quantir.errors import ShapeError
+from quantir.arithmetic import Scheme, formats
+from quantir.errors import InvalidModelError, ShapeError
 from quantir.frontend.calls import Call, OnnxBuilder, Operator
 from quantir.frontend.onnx.ops.casts import E8M0, from_e8m0
 from quantir.frontend.onnx.tensors import dtype_of
@@ -45,31 +45,39 @@ def _parameters(g: OnnxBuilder, call: Call, scale: Value, storage: DType) -> tup
     return placed(scale), placed(zero_point), block
 
 
-def _as_number(g: OnnxBuilder, value: Value) -> Value:
-    """int32 and the power-of-two scales of MX formats take part as float32."""
-    if value.dtype == E8M0:
-        if value.read is None:
-            return from_e8m0(g, value)
-        return g.deferred(np.dtype(np.float32), value.shape, lambda: value.contents().astype(np.float32))
-    return value if value.is_float else cast(g, value, np.float32)
+def block_size(call: Call, default: int) -> int:
+    size: int = call.get("block_size", default)
+    if size < 1:
+        raise InvalidModelError(f"its block_size is {size}, but must be positive")
+    return size
+
+
+def as_number(g: OnnxBuilder, value: Value) -> Value:
+    """int32 and the power-of-two scales of MX formats take part as float32. Stored scales stay bytes."""
+    if value.dtype != E8M0:
+        return value if value.is_float else cast(g, value, np.float32)
+    if value.read is None:
+        return from_e8m0(g, value)
+    codes = g.deferred(np.dtype(np.uint8), value.shape, lambda: value.contents().view(np.uint8))
+    return dequantize(g, codes, g.constant(1, np.float32), None, Scheme("u8", table=formats.E8M0))
 
 
 def _dtype(call: Call, attribute: str, default: DTypeLike) -> DType:
     return dtype_of(code) if (code := call.get(attribute)) else np.dtype(default)
 
 
-def _quantize_linear(g: OnnxBuilder, call: Call) -> Value:
-    x, scale, zero_point = _as_number(g, call[0]), _as_number(g, call[1]), call.optional(2)
-    storage = _dtype(call, "output_dtype", zero_point.dtype if zero_point else np.uint8)
+def quantize_linear(g: OnnxBuilder, call: Call, default: DTypeLike = np.uint8) -> Value:
+    x, scale, zero_point = as_number(g, call[0]), as_number(g, call[1]), call.optional(2)
+    storage = _dtype(call, "output_dtype", zero_point.dtype if zero_point else default)
     precision: Any = _dtype(call, "precision", scale.dtype if scale.dtype == x.dtype else np.float32).name
     scheme = Scheme(storage.name, saturate=bool(call.get("saturate", 1)), precision=precision)
     scale, zero_point, block = _parameters(g, call, scale, storage)
     return quantize(g, x, scale, zero_point, scheme, block)
 
 
-def _dequantize_linear(g: OnnxBuilder, call: Call) -> Value:
+def dequantize_linear(g: OnnxBuilder, call: Call) -> Value:
     x = call[0]
-    scale, zero_point, block = _parameters(g, call, _as_number(g, call[1]), x.dtype)
+    scale, zero_point, block = _parameters(g, call, as_number(g, call[1]), x.dtype)
     dtype = _dtype(call, "output_dtype", scale.dtype)
     return dequantize(g, x, scale, zero_point, Scheme(x.dtype.name), block, dtype)
 
@@ -85,7 +93,7 @@ def quantize_dynamically(g: OnnxBuilder, x: Value) -> list[Value]:
 
 
 OPERATORS: dict[str, Operator] = {
-    "DequantizeLinear": _dequantize_linear,
+    "DequantizeLinear": dequantize_linear,
     "DynamicQuantizeLinear": lambda g, call: quantize_dynamically(g, call[0]),
-    "QuantizeLinear": _quantize_linear,
+    "QuantizeLinear": quantize_linear,
 }
