@@ -16,6 +16,7 @@ from torch.export import Dim, ExportedProgram
 from quantir import extras
 from quantir.errors import Error, InvalidModelError, UnsupportedError, UsageError
 from quantir.frontend.torch import attributes, autocast, storage
+from quantir.frontend.torch.fixed_branches import FixedBranches
 from quantir.frontend.torch.freezing import frozen_copy
 from quantir.frontend.torch.locations import raised_at
 from quantir.frontend.torch.meta_kernels import register_missing_shape_functions
@@ -134,10 +135,12 @@ def _export_with_state(model: torch.nn.Module, *call: Any) -> ExportedProgram:
 def _export(
     model: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], dynamic_shapes: Any
 ) -> ExportedProgram:
-    with torch.no_grad(), Respelling():
+    with torch.no_grad(), FixedBranches(model) as branches, Respelling():
         if isinstance(dynamic_shapes, dict | tuple | list):
             args, kwargs = _at_least_two(model, args, kwargs, dynamic_shapes)
-        return torch.export.export(model, args, kwargs, dynamic_shapes=dynamic_shapes, strict=False)
+        program = torch.export.export(model, args, kwargs, dynamic_shapes=dynamic_shapes, strict=False)
+    branches.check(program)
+    return program
 
 
 def _at_least_two(model: torch.nn.Module, args: Any, kwargs: Any, dynamic_shapes: Any) -> Any:

@@ -67,4 +67,6 @@ class Respelling(TorchFunctionMode):
         kwargs = kwargs or {}
         if torch.compiler.is_dynamo_compiling() or "out" in kwargs:  # Dynamo traces the arms of `torch.cond`.
             return function(*args, **kwargs)
+        if not all(issubclass(each, Tensor) for each in types):
+            return NotImplemented  # A wrapper, such as Brevitas's, then runs with this mode still on.
         return _SPELLINGS.get(function, function)(*args, **kwargs)
