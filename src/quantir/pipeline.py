@@ -28,7 +28,9 @@ from quantir.passes.options import Pass, PipelineOptions, pass_name
 from quantir.passes.outline_serial_ops import outline_serial_ops
 from quantir.passes.propagate_layout import propagate_layout
 from quantir.passes.raise_linalg_matmuls import raise_linalg_matmuls
+from quantir.passes.raise_quantizers import raise_quantizers
 from quantir.passes.raise_torch_ops import raise_contractions, raise_torch_ops
+from quantir.passes.recover_weight_codes import recover_weight_codes
 from quantir.passes.refine_types import refine_types
 from quantir.passes.torch_lowering import lower_torch
 
@@ -50,9 +52,11 @@ STAGES: dict[str, tuple[Pass, ...]] = {
         refine_types,
         clean_up,
         raise_linalg_matmuls,
+        raise_quantizers,
         split_fake_quantize,
         fold_constants,
         move_quantization,
+        recover_weight_codes,
         form_integer_contractions,
         join_composites,
         propagate_layout,

@@ -23,52 +23,30 @@ from quantir.dialects import build, made_by
 from quantir.graph.attention import NOT_QUANTIZED, Attention
 from quantir.graph.composites import LayerNorm, Mean, RmsNorm, Softmax
 from quantir.graph.contractions import Matmul
-from quantir.graph.elementwise import Elementwise, Select
+from quantir.graph.elementwise import Elementwise
 from quantir.ir import builders
 from quantir.ir.rewriting import Declined, apply_patterns, replacement
-from quantir.ir.traversal import data_users, op_names, producer
+from quantir.ir.traversal import data_users, op_names
 from quantir.ir.types import dtype_of, is_float
-from quantir.passes.analysis.movement import uniform_value
+from quantir.passes.analysis.spellings import keeps_shape, number_in, operands_of, uncast
 from quantir.passes.clean_up import clean_up
 from quantir.passes.options import PipelineOptions
 
 
-def _uncast(value: ir.Value) -> ir.Value:
-    return value if (cast := producer(value, "tensor.cast")) is None else _uncast(cast.source)
-
-
-def _operands(value: ir.Value | None, function: str) -> list[ir.Value]:
-    """Those of an elementwise op that applies `function`. For any other value, none."""
-    op, operands = made_by(value and _uncast(value), Elementwise, Select)
-    wanted = Select() if function == "where" else Elementwise(function)
-    return [_uncast(operand) for operand in operands if op == wanted]
-
-
 def _with_number(value: ir.Value | None, function: str) -> tuple[ir.Value | None, float]:
     """`value` as `function(other, number)`, or as the commutative `function(number, other)`."""
-    operands = _operands(value, function)
-    if operands and function != "divide" and _number(operands[0]) is not None:
+    operands = operands_of(value, function)
+    if operands and function != "divide" and number_in(operands[0]) is not None:
         operands.reverse()
-    number = _number(operands[1]) if operands and _keeps_shape(operands[0], value) else None
+    number = number_in(operands[1]) if operands and keeps_shape(operands[0], value) else None
     return (None, 0) if number is None else (operands[0], number)
-
-
-def _number(value: ir.Value) -> float | None:
-    number = uniform_value(value)
-    return None if number is None else float(number)
-
-
-def _keeps_shape(operand: ir.Value, result: ir.Value) -> bool:
-    """Whether an elementwise op broadcasts only its other operands."""
-    before, after = operand.type.shape, result.type.shape
-    return len(before) == len(after) and all(a != 1 or b == 1 for a, b in zip(before, after, strict=True))
 
 
 def _radicand(factor: ir.Value, divides: bool) -> ir.Value | None:
     """The `v` of a factor that scales by `rsqrt(v)`."""
-    if not divides and (quotient := _operands(factor, "divide")) and _number(quotient[0]) == 1:
+    if not divides and (quotient := operands_of(factor, "divide")) and number_in(quotient[0]) == 1:
         factor, divides = quotient[1], True
-    return next(iter(_operands(factor, "sqrt" if divides else "rsqrt")), None)
+    return next(iter(operands_of(factor, "sqrt" if divides else "rsqrt")), None)
 
 
 @replacement("quantir.elementwise")
@@ -77,15 +55,15 @@ def join_normalization(op: ir.OpView) -> list[ir.Value] | Declined:
         return Declined("it is not a scaling")
     if not is_float(op.result) or dtype_of(op.result).itemsize < 4:
         return Declined("it is not computed in float32 or float64")
-    operands, divides = _operands(op.result, op.function), op.function == "divide"
+    operands, divides = operands_of(op.result, op.function), op.function == "divide"
     for x, factor in [operands] if divides else [operands, operands[::-1]]:
         variance, epsilon = _with_number(_radicand(factor, divides), "add")
         mean, squares = made_by(variance, Mean)
-        if mean is None or _operands(squares[0], "multiply") != [x, x]:
+        if mean is None or operands_of(squares[0], "multiply") != [x, x]:
             continue
-        parts = _operands(x, "subtract")
+        parts = operands_of(x, "subtract")
         centre, averaged = made_by(parts[1] if parts else None, Mean)
-        if centre == mean and _uncast(*averaged) == parts[0]:
+        if centre == mean and uncast(*averaged) == parts[0]:
             return [build(LayerNorm(mean.axes, epsilon, divides), parts[0])]
         return [build(RmsNorm(mean.axes, epsilon, divides), x)]
     return Declined("it does not divide by a root mean square")
@@ -100,7 +78,7 @@ def _is_float_matmul(op: Matmul | None, operands: Sequence[ir.Value]) -> bool:
 def _uncapped(scores: ir.Value) -> tuple[ir.Value, float]:
     """The `x` and the `c` of `tanh(x / c) * c`. Other scores have a cap of 0."""
     bounded, cap = _with_number(scores, "multiply")
-    shrunk = next(iter(_operands(bounded, "tanh")), None)
+    shrunk = next(iter(operands_of(bounded, "tanh")), None)
     x, divisor = _with_number(shrunk, "divide")
     if (
         x is None
@@ -134,21 +112,21 @@ def _scaled_product(scores: ir.Value) -> tuple[Attention, list[ir.Value]] | None
 def _readings(scores: ir.Value) -> Iterator[tuple[ir.Value, Callable[[], list[ir.Value]], float]]:
     """Each way to read scores as masked: what they were before, a builder of the mask, and a hidden score."""
     yield scores, list, -math.inf
-    if terms := _operands(scores, "add"):
+    if terms := operands_of(scores, "add"):
         yield terms[0], lambda: terms[1:], -math.inf
         yield terms[1], lambda: terms[:1], -math.inf
-    if parts := _operands(scores, "where"):
+    if parts := operands_of(scores, "where"):
         condition, chosen, other = parts
-        if (hidden := _number(other)) is not None:
+        if (hidden := number_in(other)) is not None:
             yield chosen, lambda: [condition], hidden
-        if (hidden := _number(chosen)) is not None:
+        if (hidden := number_in(chosen)) is not None:
             yield other, lambda: [build(Elementwise("not", True), condition)], hidden
 
 
 def _without_nan_guard(weights: ir.Value) -> ir.Value | None:
     """The `w` of `where(isnan(w), 0, w)`, which exporters add for a query that sees no key."""
-    condition, *choices = _operands(weights, "where") or [None]
-    if not choices or _number(choices[0]) != 0 or _operands(condition, "not_equal") != [choices[1]] * 2:
+    condition, *choices = operands_of(weights, "where") or [None]
+    if not choices or number_in(choices[0]) != 0 or operands_of(condition, "not_equal") != [choices[1]] * 2:
         return None
     return choices[1] if len(data_users(choices[1])) == 3 else None
 
@@ -157,14 +135,14 @@ def _without_nan_guard(weights: ir.Value) -> ir.Value | None:
 def join_attention(op: ir.OpView) -> list[ir.Value] | Declined:
     if op.transpose_rhs or not _is_float_matmul(*made_by(op.output, Matmul)):
         return Declined("its operands are transposed, quantized or half floats")
-    weights = _uncast(op.lhs)
+    weights = uncast(op.lhs)
     guarded = _without_nan_guard(weights)
     softmax, scores = made_by(guarded or weights, Softmax)
     if softmax is None or softmax.axes != (weights.type.rank - 1,) or len(data_users(weights)) != 1:
         return Declined("its left operand is not a softmax over keys that only this op reads")
-    masked = _uncast(*scores)
+    masked = uncast(*scores)
     for before, mask, hidden in _readings(masked) if len(data_users(masked)) == 1 else ():
-        if _keeps_shape(before, masked) and (found := _scaled_product(before)) is not None:
+        if keeps_shape(before, masked) and (found := _scaled_product(before)) is not None:
             attention = replace(found[0], zero_nan=guarded is not None, hidden=hidden)
             return [build(attention, *found[1], op.rhs, *mask())]
     return Declined("the scores are not a float matmul with at most a scale, a soft cap and a mask")

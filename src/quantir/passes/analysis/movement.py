@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import numpy as np
@@ -9,7 +10,8 @@ from torch_mlir import ir
 
 from quantir.arithmetic import Array
 from quantir.dialects import definition_of
-from quantir.graph import Op, views
+from quantir.graph import Op, Value, views
+from quantir.graph.contractions import Matmul
 from quantir.graph.op import fold
 from quantir.ir import builders
 from quantir.ir.constants import value_of
@@ -28,6 +30,8 @@ SELECTIONS = (*REARRANGEMENTS, "quantir.gather", "quantir.reverse", "tensor.extr
 """Each element of the result is an element of the first operand."""
 
 MOVEMENTS = (*SELECTIONS, "tensor.pad")
+
+_DEEPEST_EVALUATION, _LARGEST_EVALUATION = 128, 1 << 30
 
 
 def applied_to(op: ir.OpView, *xs: ir.Value) -> ir.Value:
@@ -104,6 +108,41 @@ def contents(value: ir.Value, depth: int = 8) -> Array | None:
         return value_of(value)
     array = contents(op.operands[0], depth - 1)
     return None if array is None else fold(found[0], [array], array.dtype)
+
+
+def evaluated(value: ir.Value, varying: set[ir.Value] | None = None) -> Array | None:
+    """The elements of a value that depends on no input and no matmul, which are computed for the asking.
+
+    `varying` remembers from call to call the values that cannot be computed.
+    """
+    varying = set() if varying is None else varying
+    plans: dict[ir.Value, tuple[Op, list[Any]]] = {}
+
+    def plan(x: ir.Value | Array, depth: int) -> bool:
+        if not isinstance(x, ir.Value) or x in plans or producer(x, "arith.constant") is not None:
+            return True
+        found = foldable(op) if depth and x not in varying and (op := producer(x)) is not None else None
+        if found is None or isinstance(found[0], Matmul) or math.prod(x.type.shape) > _LARGEST_EVALUATION:
+            return False
+        if is_constant := all(plan(operand, depth - 1) for operand in found[1]):
+            plans[x] = found
+        else:
+            varying.add(x)
+        return is_constant
+
+    if not plan(value, _DEEPEST_EVALUATION):
+        return None
+    known: dict[ir.Value, Array] = {}
+
+    def read(x: ir.Value | Array) -> Any:
+        return x if not isinstance(x, ir.Value) else known[x] if x in known else value_of(x)
+
+    for result, (definition, operands) in plans.items():
+        arrays = list(map(read, operands))
+        if any(array is None for array in arrays) or definition.fails(*map(Value.of, arrays)):
+            return None
+        known[result] = fold(definition, arrays, dtype_of(result))
+    return read(value)
 
 
 def uniform_value(value: ir.Value) -> Array | None:

@@ -15,8 +15,9 @@ from quantir.graph.elementwise import Cast, Elementwise
 from quantir.ir.traversal import producer
 from quantir.ir.types import dtype_of, is_float, shape_of
 from quantir.passes.analysis import parameters
-from quantir.passes.analysis.movement import uniform_value, unmoved
+from quantir.passes.analysis.movement import unmoved
 from quantir.passes.analysis.quantized import Quantized
+from quantir.passes.analysis.spellings import call_of, extreme, number_in
 
 _DEPTH = 8
 """How many ops back the proof looks, which keeps a pass linear in the depth of the model."""
@@ -33,15 +34,13 @@ class Clamp:
     @staticmethod
     def of(value: ir.Value) -> Clamp | None:
         """The maximum or minimum of floats and one number, such as a ReLU."""
-        op, operands = made_by(value, Elementwise)
-        if op is None or op.function not in ("maximum", "minimum") or not is_float(value):
+        function, operands = extreme(value)
+        if function not in ("maximum", "minimum") or not is_float(value):
             return None
-        for source, other in (operands, operands[::-1]):
-            bound = uniform_value(other)
-            if bound is not None and source.type == value.type and not math.isnan(number := float(bound)):
-                return Clamp(
-                    source, *((number, math.inf) if op.function == "maximum" else (-math.inf, number))
-                )
+        for source, other in [operands] if call_of(value)[0] == "where" else [operands, operands[::-1]]:
+            bound = number_in(other)
+            if bound is not None and source.type == value.type and not math.isnan(bound):
+                return Clamp(source, *((bound, math.inf) if function == "maximum" else (-math.inf, bound)))
         return None
 
     def limited(self, low: float, high: float) -> tuple[float, float]:
