@@ -1,10 +1,11 @@
-"""Writing a file so that nobody sees half of it, and so that no source of the work is lost."""
+"""Writing a file so that nobody sees half of it and no source is lost, and naming a file's shards."""
 
 from __future__ import annotations
 
 import errno
 import itertools
 import os
+import re
 import secrets
 import shutil
 import stat
@@ -22,6 +23,14 @@ StrPath: TypeAlias = str | os.PathLike[str]
 PARTIAL_SUFFIX = ".partial"
 
 _protected: ContextVar[tuple[StrPath, ...]] = ContextVar("protected", default=())
+
+
+def gguf_shards(path: Path) -> list[Path]:
+    """All the files of a GGUF model, given one. Shards are named as in `model-00001-of-00003.gguf`."""
+    match = re.fullmatch(r"(.*-)([0-9]{5})(-of-([0-9]{5})\.gguf)", path.name, re.IGNORECASE)
+    if not match or not 1 <= int(match[2]) <= int(match[4]):
+        return [path]
+    return [path.with_name(f"{match[1]}{number + 1:05}{match[3]}") for number in range(int(match[4]))]
 
 
 @contextmanager

@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import glob
 import hashlib
 import json
 import os
-import re
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
@@ -15,7 +13,7 @@ from pathlib import Path
 
 from quantir import extras
 from quantir.errors import Error
-from quantir.files import StrPath, check_outputs
+from quantir.files import StrPath, check_outputs, gguf_shards
 
 MODEL_SUFFIXES = (".data", ".gguf", ".json", ".onnx", ".pdiparams", ".pdmodel", ".pt2", ".safetensors")
 _READ_IN_A_FOLDER = (*MODEL_SUFFIXES, ".jinja", ".mlir", ".mlirbc", ".model", ".spm", ".tiktoken", ".txt")
@@ -109,13 +107,6 @@ def _paddle_parameters(graph: Path) -> Iterable[Path]:
     return [graph.with_suffix(".pdiparams")]
 
 
-def _gguf_parts(part: Path) -> Iterable[Path]:
-    """The parts of a split model are named as in `model-00001-of-00003.gguf`."""
-    if not (match := re.fullmatch(r"(.*-)\d{5}(-of-\d{5}\.gguf)", part.name, re.IGNORECASE)):
-        return []
-    return sorted(part.parent.glob(f"{glob.escape(match[1])}?????{match[2]}"))
-
-
 def _shards(index: Path) -> Iterable[Path]:
     with suppress(AttributeError, LookupError, RecursionError, TypeError, ValueError):
         return [index.parent / name for name in set(json.loads(index.read_bytes())["weight_map"].values())]
@@ -124,7 +115,7 @@ def _shards(index: Path) -> Iterable[Path]:
 
 _PARTS: dict[str, Callable[[Path], Iterable[Path]]] = {
     ".onnx": _external_data,
-    ".gguf": _gguf_parts,
+    ".gguf": gguf_shards,
     ".pdmodel": _paddle_parameters,
     ".json": _paddle_parameters,
     ".safetensors.index.json": _shards,

@@ -18,6 +18,7 @@ from quantir import extras
 from quantir.api.model_files import ModelFiles
 from quantir.errors import UsageError
 from quantir.extras import is_instance
+from quantir.files import gguf_shards
 from quantir.frontend.dimensions import check_dims, with_fixed_sizes
 from quantir.runtime import archive, tensors
 from quantir.runtime.nesting import Parameters
@@ -184,7 +185,7 @@ def _describes_timm_model(config: Path) -> bool:
 
 
 def _only_model_in(folder: Path) -> Path:
-    files = sorted(path for path in folder.iterdir() if path.suffix.lower() in _FORMAT_OF_SUFFIX)
+    files = sorted({gguf_shards(p)[0] for p in folder.iterdir() if p.suffix.lower() in _FORMAT_OF_SUFFIX})
     # JSON and IR lie beside many models. They count only if alone, or as a Paddle program with parameters.
     models = [p for p in files if p.suffix.lower() != ".json" or p.with_suffix(".pdiparams").exists()]
     models = [p for p in models if _FORMAT_OF_SUFFIX[p.suffix.lower()] != "mlir"]

@@ -6,6 +6,7 @@ that.
 
 examples:
   quantir generate smol --prompt "Why is the sky blue?"
+  quantir generate model-Q4_K_M.gguf --prompt "Name a prime number."
   quantir generate openai-community/gpt2 --prompt "Once upon a time" --temperature 0.8 --top-p 0.95 --seed 1
 """
 
@@ -24,7 +25,7 @@ _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("model", metavar="MODEL", help="a Hugging Face model's name, or a folder such as `quantize` writes")
+    add("model", metavar="MODEL", help="a Hugging Face model's name, a checkpoint's folder, or a GGUF file")
     add("-p", "--prompt", required=True, help="the text to answer or continue, or - to read standard input")
     add("--system", metavar="TEXT", help="a system message for the chat template")
     add(

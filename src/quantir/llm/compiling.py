@@ -18,6 +18,7 @@ from quantir.api.cache import Cache, cache_key, find_or_build
 from quantir.api.compiled import Compiled
 from quantir.api.model_files import file_digest
 from quantir.api.sources import Source, open_source
+from quantir.files import gguf_shards
 from quantir.frontend.huggingface import load_checkpoint
 from quantir.llm.decoder import Decoder, with_cache_as_state
 from quantir.runtime.backends import find_backend
@@ -32,7 +33,7 @@ Progress = Callable[[str], object]
 
 
 def compile_decoder(model: Any, threads: int | None, cache: CacheSetting, progress: Progress) -> Decoder:
-    """`model` is a transformers model, or the `Path` of a checkpoint."""
+    """`model` is a transformers model, or the `Path` of a checkpoint's folder or of a GGUF file."""
     store, is_checkpoint = Cache.open(cache), isinstance(model, Path)
     steps = {} if is_checkpoint else _export(model, progress)
     codegen = replace(find_backend("cpu").options(None, threads), kernel_cache=store)
@@ -70,6 +71,8 @@ def _import(steps: dict[str, Source], progress: Progress) -> Iterator[Imported]:
 def _digest(model: Any, steps: dict[str, Source]) -> str:
     if steps:
         return repr([step.digest() for step in steps.values()])
+    if model.is_file():
+        return repr(list(map(file_digest, gguf_shards(model)))) + importlib.metadata.version("transformers")
     paths = (*model.glob("config.json"), *sorted(model.glob("*.safetensors*")))
     digests = [(path.name, file_digest(path)) for path in paths]
     return repr(digests) + importlib.metadata.version("transformers")

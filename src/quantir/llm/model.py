@@ -12,12 +12,14 @@ import numpy as np
 import transformers
 
 from quantir.errors import InputError, InvalidModelError, UsageError
+from quantir.extras import require
 from quantir.frontend.huggingface.checkpoint import locate, read_config
 from quantir.llm import text
 from quantir.llm.compiling import CacheSetting, Progress, compile_decoder
 from quantir.llm.decoder import KeyValueCache
 from quantir.llm.request import Prompt, Request
 
+_GGUF = "quantir.frontend.huggingface.gguf"
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "tokenizer.model", "vocab.json")
 
 
@@ -25,7 +27,7 @@ class LanguageModel:
     """A decoder-only transformers model, compiled once for prompts and texts of any length.
 
     Args:
-        model: A name on the Hugging Face Hub, a checkpoint's folder, or a transformers model.
+        model: A name on the Hugging Face Hub, a checkpoint's folder, a GGUF file, or a transformers model.
         tokenizer: A tokenizer, or its name or folder. By default, the one that lies with the model.
         threads, cache, progress: As for `quantir.compile`.
     """
@@ -183,6 +185,8 @@ def generate(
 
 def _read_settings(folder: Path) -> tuple[Any, Any]:
     """A checkpoint's configuration, and the end tokens of its generation settings."""
+    if folder.is_file():
+        return require(_GGUF).load_config(folder), None
     read_config(folder)  # Says best what is wrong with a missing or malformed file.
     try:
         config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
@@ -195,6 +199,8 @@ def _read_settings(folder: Path) -> tuple[Any, Any]:
 def _load_tokenizer(source: Any) -> Any:
     if not isinstance(source, str | os.PathLike):
         return source
+    if os.fspath(source).lower().endswith(".gguf") and os.path.isfile(source):
+        return require(_GGUF).load_tokenizer(Path(source))
     # Given a folder with no tokenizer, transformers makes an empty one.
     if not source or (
         os.path.isdir(source) and not any(Path(source, name).exists() for name in _TOKENIZER_FILES)

@@ -8,12 +8,13 @@ import torch
 from torch import nn
 
 from quantir.errors import InvalidModelError
+from quantir.extras import require
 from quantir.frontend.huggingface.checkpoint import locate, open_checkpoint, open_weights, read_config
 from quantir.frontend.huggingface.compressed import read_quantized_layers
 from quantir.frontend.huggingface.layers import (
-    QuantizedEmbedding,
     QuantizedLinear,
     acts_as,
+    embedding_with,
     is_transposed_linear,
 )
 from quantir.frontend.huggingface.names import tensor_ledger
@@ -25,18 +26,21 @@ __all__ = ["load_checkpoint"]
 
 
 def load_checkpoint(name_or_folder: str | os.PathLike[str], model: nn.Module | None = None) -> nn.Module:
-    """Load a checkpoint from a folder or the Hugging Face Hub, in eval mode and computing in float32.
+    """Load a checkpoint from a folder, a GGUF file or the Hugging Face Hub, in eval mode and in float32.
 
     Quantized layers keep their codes, and 16-bit linear and embedding weights their 16 bits: the compiled
     kernels widen them. The architecture is the one that config.json names. For a checkpoint of another
     kind of module, pass an instance as `model`; it is left unchanged.
     """
+    folder = locate(name_or_folder)
+    if model is None and folder.is_file():
+        loaded: nn.Module = require("quantir.frontend.huggingface.gguf").load_model(folder)
+        return loaded
     stored: Mapping[str, LazyTensor]
     if model is None:
-        checkpoint = open_checkpoint(name_or_folder)
+        checkpoint = open_checkpoint(folder)
         model, stored, quantization = checkpoint.model, checkpoint.tensors, checkpoint.quantization
     else:
-        folder = locate(name_or_folder)
         quantization = read_quantization(read_config(folder))
         model, stored = copy.deepcopy(model), open_weights(folder)
     with tensor_ledger(stored) as tensors:
@@ -89,8 +93,8 @@ def _keep_16_bits(module: nn.Module, parameters: Mapping[str, torch.Tensor]) -> 
     weight = parameters.get("weight")
     if weight is None or weight.dtype not in (torch.float16, torch.bfloat16):
         return None
-    if isinstance(module, nn.Embedding) and acts_as(module, nn.Embedding):
-        return QuantizedEmbedding(module, NarrowWeight(weight))
+    if isinstance(module, nn.Embedding) and len(list(module.parameters())) == 1:
+        return embedding_with(module, NarrowWeight(weight))
     if is_transposed_linear(module):
         return QuantizedLinear(NarrowWeight(weight.T.contiguous()), parameters.get("bias"), None)
     if acts_as(module, nn.Linear):

@@ -15,6 +15,7 @@ from torch import nn
 
 from quantir.errors import InvalidModelError, UnsupportedError, UsageError
 from quantir.extras import require
+from quantir.files import gguf_shards
 from quantir.frontend.huggingface.experts import unstack_experts
 from quantir.frontend.huggingface.names import ignored_layers, under_model_names
 from quantir.frontend.huggingface.schemes import Quantization, read_quantization
@@ -64,12 +65,16 @@ def open_checkpoint(name_or_folder: str | os.PathLike[str]) -> Checkpoint:
 
 
 def locate(name_or_folder: str | os.PathLike[str]) -> Path:
-    """The folder itself, or the folder in the Hugging Face cache of the model with that name."""
+    """A checkpoint's folder, which for a name is in the Hugging Face cache, or else a GGUF file."""
     name = os.fspath(name_or_folder)
     if os.path.isdir(name):
+        return _gguf_in(Path(name)) or Path(name)
+    if name.lower().endswith(".gguf"):
+        if not os.path.isfile(name):
+            raise UsageError(f"There is no file {name}.")
         return Path(name)
     if os.path.exists(name):
-        raise UsageError(f"{name} is a file. Pass the folder that holds config.json and the weights.")
+        raise UsageError(f"{name} is a file. Pass a .gguf, or the folder with config.json and the weights.")
     if not isinstance(name_or_folder, str) or not _HUB_NAME.fullmatch(name):
         raise UsageError(f"{name} is neither a folder nor the name of a Hugging Face model.")
     hub = require("huggingface_hub")
@@ -83,7 +88,22 @@ def locate(name_or_folder: str | os.PathLike[str]) -> Path:
         ) from error
 
 
+def _gguf_in(folder: Path) -> Path | None:
+    """A checkpoint comes before a conversion of it that lies in its folder."""
+    if (folder / "config.json").exists() and any(
+        (folder / name).exists() for name in (WEIGHTS, WEIGHTS_INDEX)
+    ):
+        return None
+    models = sorted({gguf_shards(path)[0] for path in folder.glob("*.[gG][gG][uU][fF]")})
+    if len(models) > 1:
+        listed = ", ".join(path.name for path in models)
+        raise UsageError(f"The folder {folder} holds several models. Name one: {listed}.")
+    return locate(models[0]) if models else None
+
+
 def read_config(folder: Path, name: str = "config.json") -> dict[str, Any]:
+    if folder.is_file():
+        raise UsageError(f"{folder} is a GGUF file, and this needs a checkpoint with a config.json.")
     path = folder / name
     try:
         config = json.loads(path.read_bytes())
@@ -120,7 +140,7 @@ def open_weights(folder: Path) -> dict[str, FileTensor]:
 
 
 @contextlib.contextmanager
-def _parameters_on_meta() -> Iterator[None]:
+def parameters_on_meta() -> Iterator[None]:
     """Unlike `torch.device("meta")`, this leaves real the buffers that no checkpoint holds."""
     thread = threading.get_ident()
 
@@ -152,7 +172,7 @@ def _build_without_weights(folder: Path, raw_config: dict[str, Any]) -> nn.Modul
         config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
         for part in (config, config.get_text_config(decoder=True)):
             vars(part).pop("quantization_config", None)
-        with _parameters_on_meta():
+        with parameters_on_meta():
             model: nn.Module = model_class(config)._from_config(config, dtype=torch.float32)
         if (folder / "generation_config.json").exists():
             model.generation_config = transformers.GenerationConfig.from_pretrained(folder)

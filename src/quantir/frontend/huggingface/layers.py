@@ -4,8 +4,9 @@ All arithmetic is in float32, whatever the types of the stored scales and of the
 """
 
 import copy
+import functools
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 import torch.nn.functional as F
@@ -154,11 +155,33 @@ class QuantizedEmbedding(QuantizedLayer):
         return rows
 
 
+class _NarrowTable(QuantizedEmbedding, nn.Embedding):  # type: ignore[override]
+    """Comes between a subclass and `nn.Embedding`, so that `super().forward` widens only its rows."""
+
+    def __reduce_ex__(self, _protocol: object) -> tuple[Any, ...]:
+        return _new_narrow, (type(self).__bases__[0],), vars(self)
+
+
+@functools.cache
+def _narrow_class(subclass: type) -> Any:
+    return type(f"Quantized{subclass.__name__}", (subclass, _NarrowTable), {})
+
+
+def _new_narrow(subclass: type) -> Any:
+    return object.__new__(_narrow_class(subclass))
+
+
 def embedding_with(embedding: nn.Embedding, weight: NarrowWeight) -> nn.Module:
-    """A subclass with a `forward` of its own, such as Gemma's, is copied and given the weight in float32."""
+    """A subclass with a `forward` of its own, such as Gemma's, is copied and keeps that."""
     if acts_as(embedding, nn.Embedding):
         return QuantizedEmbedding(embedding, weight)
-    return copy.deepcopy(embedding, {id(embedding.weight): nn.Parameter(weight(), requires_grad=False)})
+    layer = copy.deepcopy(embedding, {id(embedding.weight): None})
+    del layer.weight
+    subclass: type = type(embedding)
+    layer.__class__ = _narrow_class(subclass)
+    layer.narrow_weight = weight
+    vars(layer).update(bias=None, input_quantizer=None)
+    return layer
 
 
 def acts_as(module: nn.Module, *classes: type[nn.Module]) -> bool:
