@@ -5,9 +5,23 @@ import numpy as np
 import pytest
 from onnx import TensorProto, helper
 
-from e2e_tests.onnx_builders import Dynamic, Fixed, f32, i32, i64, ints, reference, side_by_side, u8, use
+import quantir
+from e2e_tests.onnx_builders import (
+    Dynamic,
+    Fixed,
+    f32,
+    i32,
+    i64,
+    ints,
+    randn,
+    reference,
+    runtime,
+    side_by_side,
+    u8,
+    use,
+)
 from quantir.frontend.onnx.ops.packed import FORMATS
-from test.frontend.onnx.oracles import assert_like, compiled_results
+from test.frontend.onnx.oracles import assert_like, compiled_results, saved_bytes
 
 pytestmark = pytest.mark.slow
 
@@ -36,6 +50,41 @@ def test_packed_formats_are_exact(given):
             for name, each in FORMATS.items()
         )
     )
+
+
+def packed(name, rows, depth):
+    """Random blocks, whose float16 scales are finite, and the matrix that they stand for."""
+    data = ints(u8, rows, depth // FORMATS[name].elements * FORMATS[name].bytes) & 0xBB
+    model, args = side_by_side(
+        [use("DequantizePacked", data.ravel(), format=f"gguf:{name}", shape=[rows, depth])], 29
+    )
+    return data, reference(model)(*args)[0]
+
+
+def test_rows_of_packed_tables_are_gathered():
+    indices, kinds = Dynamic(i64([[4, 0, -1], [2, 5, 2]])), {2: "q4_0", 13: "q5_k", 14: "q6_k", 23: "iq4_xs"}
+    tables = {kind: packed(name, 5, 256)[0] for kind, name in kinds.items()}
+    tables[1] = np.float16(randn(5, 256)).view(u8)
+    options = {"domain": "com.microsoft", "K": 256, "output_dtype": TensorProto.FLOAT}
+    assert_like(
+        runtime,
+        *(
+            use("GatherPacked", Fixed(data), indices, packed_type=kind, **options)
+            for kind, data in tables.items()
+        ),
+    )
+
+
+@pytest.mark.parametrize(("kind", "name"), [(2, "q4_0"), (13, "q5_k"), (20, "iq4_nl"), (40, "nvfp4")])
+def test_packed_weights_stay_narrow_in_a_matmul(kind, name, tmp_path):
+    x, (data, weight) = randn(3, 1024), packed(name, 512, 1024)
+    options = {"domain": "com.microsoft", "K": 1024, "N": 512, "activation_type": "relu2"}
+    compiled = quantir.compile(
+        side_by_side([use("MatMulPacked", x, Fixed(data), packed_type=kind, **options)])[0]
+    )
+    expected = (x @ weight.T).clip(0) ** 2
+    np.testing.assert_allclose(compiled(x)[0], expected, rtol=0, atol=1e-5 * expected.max(), strict=True)
+    assert saved_bytes(compiled, tmp_path) < 1.5 * weight.size
 
 
 @pytest.mark.parametrize("given", [np.asarray, Fixed])

@@ -89,6 +89,20 @@ def test_tensorrt_operators_that_find_their_scales():
     )
 
 
+def test_an_nvfp4_layer_as_model_optimizer_writes_it_in_an_opset_without_float4():
+    x, overall, blocks = randn(4, 32), f32(0.01), {"axis": -1, "block_size": 16}
+    weight, scales = randn(8, 32, seed=1).astype(float4_e2m1fn), abs(50 * randn(8, 2)).astype(float8_e4m3fn)
+    nodes = [node("TRT_FP4DynamicQuantize", ["x", "overall"], ["a", "a_scales"], domain="trt", **blocks)]
+    for name in "ab":
+        nodes.append(node("DequantizeLinear", [f"{name}_scales", "overall"], [f"{name}_steps"]))
+        nodes.append(node("DequantizeLinear", [name, f"{name}_steps"], [f"{name}_real"], **blocks))
+    nodes.append(node("Gemm", ["a_real", "b_real"], ["y"], transB=1))
+    model = make_model(nodes, {"x": x}, opset=20, overall=overall, b=weight, b_scales=scales)
+    steps = spread(rounded(maxima(x, 16) / 6 / overall, float8_e4m3fn), 16) * overall
+    expected = f32(rounded(x / steps, float4_e2m1fn)) * steps @ (f32(weight) * spread(scales, 16) * overall).T
+    np.testing.assert_allclose(quantir.compile(model)(x)[0], expected, atol=1e-5, strict=True)
+
+
 @pytest.mark.parametrize(
     "one", [trt("TRT_FP4QDQ", Fixed(X), block_size=16), trt("TRT_MXFP8DequantizeLinear", Fixed(X), f32(1))]
 )

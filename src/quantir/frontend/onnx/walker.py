@@ -150,7 +150,7 @@ class _Walker:
         given = {name: attribute for name, attribute in attributes.items() if attribute is not None}
         inputs = [scope[name] if name else None for name in node.input]
         subgraphs = {name: self.subgraph(a.g, scope, frame) for name, a in given.items() if a.HasField("g")}
-        key = domain_of(node.domain), node.op_type
+        key = ops.key_of(domain_of(node.domain), node.op_type, frame.opsets)
         function = None if key in self.operators else self.functions.get((*key, node.overload))
 
         def run() -> Sequence[Any]:

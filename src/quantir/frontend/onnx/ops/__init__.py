@@ -19,6 +19,7 @@ _TABLES = {
     "qonnx.custom_op.channels_last": "QONNX_CHANNELS_LAST_OPERATORS",
     "qonnx.custom_op.general": "QONNX_OPERATORS",
     "trt": "TENSORRT_OPERATORS",
+    "trt.plugins": "TENSORRT_OPERATORS",
 }
 _IN_BOTH = ("DequantizeLinear", "QuantizeLinear", "Trilu")
 
@@ -34,3 +35,8 @@ OPERATORS |= {("com.microsoft", name): OPERATORS["", name] for name in _IN_BOTH}
 def operators_for(domains: Container[str]) -> dict[tuple[str, str], Operator]:
     """The operators of a model that imports `domains`."""
     return OPERATORS | ({("", "Reshape"): reshape_outside_blocks} if "com.microsoft.nchwc" in domains else {})
+
+
+def key_of(domain: str, op: str, domains: Container[str]) -> tuple[str, str]:
+    """Models for TensorRT use blocks and float4 in opsets that lack them, so their Q and DQ are its own."""
+    return "trt" if not domain and "trt" in domains and ("trt", op) in OPERATORS else domain, op

@@ -21,11 +21,22 @@ from quantir.graph import Value
 from quantir.graph.casts import cast, widened
 from quantir.graph.composites import softmax
 from quantir.graph.contractions import add_bias, matmul
-from quantir.graph.movement import along, concatenate, narrow, put_along, select, take, take_along, transpose
+from quantir.graph.movement import (
+    along,
+    concatenate,
+    narrow,
+    overwrite,
+    put_along,
+    reverse,
+    select,
+    take,
+    take_along,
+    transpose,
+    unsqueeze,
+)
 from quantir.graph.ordering import top_k
 from quantir.graph.quantization import dequantize
-from quantir.graph.reductions import reduce
-from quantir.graph.selection import flat_nonzero
+from quantir.graph.reductions import argsort, reduce, scan
 from quantir.shape_library import show
 from quantir.shape_library.symbolic import Extent, product
 
@@ -35,7 +46,7 @@ Layer: TypeAlias = Callable[[int, Value], Value]
 _ZERO_POINTS, _ROUTER_WEIGHTS, _GLOBAL_SCALES = 11, 14, 15
 _JITTER = 0.01
 
-_ACTIVATIONS: dict[str, Callable[[OnnxBuilder, Value], Value]] = {
+ACTIVATIONS: dict[str, Callable[[OnnxBuilder, Value], Value]] = {
     "relu": lambda g, x: g.map("maximum", x, 0),
     "relu2": lambda g, x: g.map("maximum", x, 0) * g.map("maximum", x, 0),
     "gelu": lambda g, x: g.map("gelu_tanh", x),
@@ -117,7 +128,7 @@ def _swiglu(g: OnnxBuilder, call: Call, gate: Value, linear: Value) -> Value:
 def _expert(g: OnnxBuilder, call: Call, layer: Layer, rows: Value) -> Value:
     """A gate's linear half is a third layer, or the odd rows or the second half of the first."""
     name, fusion = (
-        call.choice("activation_type", *_ACTIVATIONS, "swiglu"),
+        call.choice("activation_type", *ACTIVATIONS, "swiglu"),
         call.choice("swiglu_fusion", 0, 1, 2),
     )
     hidden, linear = layer(0, rows), None
@@ -131,7 +142,7 @@ def _expert(g: OnnxBuilder, call: Call, layer: Layer, rows: Value) -> Value:
     if name == "swiglu" and linear:
         return layer(1, _swiglu(g, call, hidden, linear))
     call.ignore("activation_alpha", "activation_beta", "swiglu_limit")  # They belong to SwiGLU.
-    hidden = _ACTIVATIONS[name](g, hidden)
+    hidden = ACTIVATIONS[name](g, hidden)
     return layer(1, hidden * linear if linear else hidden)
 
 
@@ -148,10 +159,11 @@ def _sparse_mixer(g: OnnxBuilder, logits: Value, chosen: Value, count: int) -> V
 
 
 def _route(g: OnnxBuilder, call: Call, logits: Value) -> tuple[Value, Value]:
-    """The experts of each token and their shares of its result, both as [tokens, k]."""
+    """The experts of each token and their shares of its result, both as [tokens, k]. Later experts win ties."""
     if not 1 <= (count := call.get("k", 1)) <= logits.shape[1]:
         raise InvalidModelError(f"its k is {count}, but must be from 1 to its {logits.shape[1]} experts")
-    chosen, normalizes = top_k(g, logits, 1, count, largest=True), call.get("normalize_routing_weights", 0)
+    chosen = g.holding(logits.shape[1] - 1) - top_k(g, reverse(g, logits, [1]), 1, count, largest=True)
+    normalizes = call.get("normalize_routing_weights", 0)
     if call.get("use_sparse_mixer", 0):
         return chosen, _sparse_mixer(g, logits, chosen, count)
     given = call.optional(_ROUTER_WEIGHTS)
@@ -161,6 +173,27 @@ def _route(g: OnnxBuilder, call: Call, logits: Value) -> tuple[Value, Value]:
         total = reduce(g, "add", shares, [1])
         shares = shares / g.where(total.equals(0), 1, total)
     return chosen, shares
+
+
+def _dispatch(
+    g: OnnxBuilder, tokens: Value, chosen: Value, experts: int, apply: Callable[[int, Value], Value]
+) -> Value:
+    """What each chosen expert gives, as [tokens, k, channels]. Each takes a run of sorted rows."""
+    flat = g.reshape(chosen, [chosen.count])
+    order = argsort(g, flat, 0, descending=False)
+    counts = reduce(
+        g, "add", cast(g, along(g, g.iota(experts), 0, 2).equals(flat), np.int64), [1], keep=False
+    )
+    starts = scan(g, "add", counts, 0) - counts
+    rows = take(g, tokens, order / chosen.shape[1], 0)
+    results = g.broadcast(g.constant(0, rows.dtype), rows.shape)
+    for expert in range(experts):
+        start, count = (g.size_in(select(g, each, 0, expert)) for each in (starts, counts))
+        result = apply(expert, narrow(g, rows, 0, start, count))
+        g.same(result.shape[1], rows.shape[1], "fc2 does not have a row for each channel of the input")
+        results = overwrite(g, results, result, 0, start)
+    places = put_along(g, order, g.iota(order.count), order, 0)
+    return take(g, results, g.reshape(places, chosen.shape), 0)
 
 
 def _mixture(g: OnnxBuilder, call: Call) -> Value:
@@ -176,14 +209,10 @@ def _mixture(g: OnnxBuilder, call: Call) -> Value:
             g.same(others.shape[0], experts, "its layers differ in the number of experts")
     tokens = g.reshape(widened(g, x), [product(x.shape[:-1]), x.shape[-1]])
     chosen, shares = _route(g, call, g.reshape(widened(g, call[1]), [tokens.shape[0], experts]))
-    total = g.broadcast(g.constant(0, tokens.dtype), tokens.shape)
-    for expert in range(experts):
-        places = flat_nonzero(g, chosen.equals(expert))
-        own = places / chosen.shape[1]
-        result = _expert(g, call, _layers(g, call, expert), take(g, tokens, own, 0))
-        g.same(result.shape[1], x.shape[-1], "fc2 does not have a row for each channel of the input")
-        result = result * along(g, take(g, g.reshape(shares, [shares.count]), places, 0), 0, 2)
-        total = put_along(g, total, result, g.broadcast(along(g, own, 0, 2), result.shape), 0, "add")
+    results = _dispatch(
+        g, tokens, chosen, experts, lambda i, rows: _expert(g, call, _layers(g, call, i), rows)
+    )
+    total = reduce(g, "add", results * unsqueeze(g, shares, [2]), [1], keep=False)
     return cast(g, g.reshape(total, x.shape), x.dtype)
 
 

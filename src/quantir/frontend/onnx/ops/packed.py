@@ -1,26 +1,33 @@
-"""DequantizePacked: the block formats of GGUF. Each is a row that says where a block's fields lie."""
+"""The block formats of GGUF, in DequantizePacked and in ONNX Runtime's operators on packed weights.
+
+Each format is a row that says where a block's fields lie.
+"""
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
+from onnx import TensorProto
 
-from quantir.errors import InvalidModelError, ShapeError
+from quantir.arithmetic import Scheme, numpy_dtype
+from quantir.arithmetic.formats import IQ4
+from quantir.errors import InvalidModelError, ShapeError, UnsupportedError
 from quantir.frontend.calls import Call, OnnxBuilder, Operator
 from quantir.frontend.onnx.ops.casts import bitcast
-from quantir.frontend.onnx.ops.movement import require_shape
+from quantir.frontend.onnx.ops.experts import ACTIVATIONS
 from quantir.frontend.onnx.ops.unsupported import refuse
 from quantir.frontend.onnx.tensors import dtype_of
-from quantir.graph import Value
-from quantir.graph.casts import cast
+from quantir.graph import DType, Value
+from quantir.graph.casts import cast, widened
+from quantir.graph.contractions import matmul, sum_dtype
 from quantir.graph.movement import concatenate, narrow, take
+from quantir.graph.quantization import dequantize
 from quantir.shape_library import show
+from quantir.shape_library.symbolic import Extent, product
 
-_IQ4 = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
 _TWICE_FP4 = (0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12)
 _HALF_E8M0 = [2.0 ** (code - 128) for code in range(256)]
 _HALF_UE4M3 = [
@@ -40,12 +47,12 @@ class _Blocks:
     def bytes(self, start: int, end: int, dtype: str = "uint8") -> Value:
         return cast(self.g, cast(self.g, narrow(self.g, self.data, 1, start, end - start), dtype), np.int32)
 
-    def number(self, start: int, width: int = 2) -> Value:
-        """A little-endian float of `width` bytes."""
-        bits = self.bytes(start, start + 1)
+    def number(self, start: int, dtype: str = "float16") -> Value:
+        """A little-endian float."""
+        bits, width = self.bytes(start, start + 1), numpy_dtype(dtype).itemsize
         for i in range(1, width):
             bits = bits | self.g.map("shift_left", self.bytes(start + i, start + i + 1), 8 * i)
-        stored = bitcast(self.g, cast(self.g, bits, f"int{8 * width}"), f"float{8 * width}")
+        stored = bitcast(self.g, cast(self.g, bits, f"int{8 * width}"), dtype)
         return cast(self.g, stored, np.float32)
 
     def digits(self, start: int, end: int, run: int, factors: Sequence[int], function: str) -> Value:
@@ -64,11 +71,15 @@ class _Blocks:
 
 
 class _Format(NamedTuple):
-    """`fields` gives the codes, the scale of each group of them, and perhaps the offset of each group."""
+    """`fields` gives the codes, the scale of each group of them, and perhaps the offset of each group.
+
+    A code stands for itself, or for its entry in `table`.
+    """
 
     elements: int
     bytes: int
     fields: Callable[[_Blocks], tuple[Value, ...]]
+    table: Sequence[float] = ()
 
 
 def _real(b: _Blocks, x: Value) -> Value:
@@ -106,7 +117,7 @@ def _q6_k(b: _Blocks) -> tuple[Value, ...]:
 
 def _iq4_xs(b: _Blocks) -> tuple[Value, ...]:
     scales = b.codes(4, 8, 4, 1) + b.codes(2, 4, 2, 1) * 16 - 32
-    return b.looked_up(_IQ4, b.codes(8, 136, 4, 16)), b.number(0) * _real(b, scales)
+    return b.codes(8, 136, 4, 16), b.number(0) * _real(b, scales)
 
 
 def _tq1_0(b: _Blocks) -> tuple[Value, ...]:
@@ -119,15 +130,14 @@ def _tq1_0(b: _Blocks) -> tuple[Value, ...]:
 
 
 def _fp4(b: _Blocks, groups: int, run: int, scales: Sequence[float]) -> tuple[Value, ...]:
-    codes = b.codes(groups, groups + groups * run, 4, run)
-    return b.looked_up(_TWICE_FP4, codes), b.looked_up(scales, b.bytes(0, groups))
+    return b.codes(groups, groups + groups * run, 4, run), b.looked_up(scales, b.bytes(0, groups))
 
 
 FORMATS = {
-    "iq4_nl": _Format(32, 18, lambda b: (b.looked_up(_IQ4, b.codes(2, 18, 4, 16)), b.number(0))),
-    "iq4_xs": _Format(256, 136, _iq4_xs),
-    "mxfp4": _Format(32, 17, lambda b: _fp4(b, 1, 16, _HALF_E8M0)),
-    "nvfp4": _Format(64, 36, lambda b: _fp4(b, 4, 8, _HALF_UE4M3)),
+    "iq4_nl": _Format(32, 18, lambda b: (b.codes(2, 18, 4, 16), b.number(0)), IQ4),
+    "iq4_xs": _Format(256, 136, _iq4_xs, IQ4),
+    "mxfp4": _Format(32, 17, lambda b: _fp4(b, 1, 16, _HALF_E8M0), _TWICE_FP4),
+    "nvfp4": _Format(64, 36, lambda b: _fp4(b, 4, 8, _HALF_UE4M3), _TWICE_FP4),
     "q1_0": _Format(128, 18, lambda b: (b.codes(2, 18, 1, 1) * 2 - 1, b.number(0))),
     "q2_0": _Format(64, 18, lambda b: (b.codes(2, 18, 2, 1) - 1, b.number(0))),
     "q2_k": _Format(256, 84, _q2_k),
@@ -143,10 +153,27 @@ FORMATS = {
     "q6_k": _Format(256, 210, _q6_k),
     "q8_0": _Format(32, 34, lambda b: (b.bytes(2, 34, "int8"), b.number(0))),
     "q8_1": _Format(32, 36, lambda b: (b.bytes(4, 36, "int8"), b.number(0))),
-    "q8_k": _Format(256, 292, lambda b: (b.bytes(4, 260, "int8"), b.number(0, width=4))),
+    "q8_k": _Format(256, 292, lambda b: (b.bytes(4, 260, "int8"), b.number(0, "float32"))),
     "tq1_0": _Format(256, 54, _tq1_0),
     "tq2_0": _Format(256, 66, lambda b: (b.codes(0, 64, 2, 32) - 1, b.number(64))),
 }
+
+
+def _dequantized(
+    g: OnnxBuilder, data: Value, layout: _Format, shape: Sequence[Extent], dtype: DType
+) -> Value:
+    """The blocks of `data`, as one `dequantize` of codes that fill a byte each."""
+    if shape[-1] % layout.elements != 0:
+        raise ShapeError(f"the rows of {show(shape)} do not hold whole blocks of {layout.elements}")
+    count = product(shape) // layout.elements
+    g.same(data.count, count * layout.bytes, f"its input does not have the bytes of {count} blocks")
+    blocks = g.reshape(data, [count, layout.bytes])
+    codes, *parameters = layout.fields(_Blocks(g, blocks))
+    (size,) = g.integers(g.holding(layout.elements // parameters[0].shape[1]), "groups")
+    scale, *offset = (g.reshape(each, [*shape[:-1], shape[-1] // size]) for each in parameters)
+    scheme = Scheme("u8" if layout.table else "i8", table=layout.table, offset=bool(offset))
+    codes, block = g.reshape(cast(g, codes, scheme.storage.dtype), shape), [*[1] * (len(shape) - 1), size]
+    return dequantize(g, codes, scale, offset[0] if offset else None, scheme, block, dtype)
 
 
 def _dequantize_packed(g: OnnxBuilder, call: Call) -> Value | list[Value]:
@@ -156,18 +183,54 @@ def _dequantize_packed(g: OnnxBuilder, call: Call) -> Value | list[Value]:
     if name in _WITH_CODEBOOKS:
         return refuse(g, call, f"gguf:{name} is not supported. Quantize to a format without a codebook.")
     layout, shape = FORMATS[name], call.need("shape")
-    if not shape or min(shape) < 0 or shape[-1] % layout.elements:
-        raise ShapeError(f"the rows of {show(shape)} do not hold whole blocks of {layout.elements}")
-    count = math.prod(shape) // layout.elements
-    require_shape(g, call[0], [count * layout.bytes], "its input")
-    blocks = _Blocks(g, g.reshape(call[0], [count, layout.bytes]))
-    codes, *parameters = layout.fields(blocks)
-    groups = parameters[0].shape[1]
-    scales, *offsets = (g.reshape(each, [count, groups, 1]) for each in parameters)
-    values = sum(
-        offsets, g.reshape(_real(blocks, codes), [count, groups, layout.elements // groups]) * scales
-    )
-    return cast(g, g.reshape(values, shape), dtype_of(call.get("output_dtype", 1)))
+    if not shape or min(shape) < 0 or call[0].rank != 1:
+        raise ShapeError(
+            f"it takes a vector of bytes and a shape, but has {show(call[0].shape)} and {show(shape)}"
+        )
+    return _dequantized(g, call[0], layout, shape, dtype_of(call.get("output_dtype", 1)))
+
+
+_GGML_TYPES = {2: "q4_0", 6: "q5_0", 8: "q8_0", 13: "q5_k", 14: "q6_k", 20: "iq4_nl", 23: "iq4_xs"}
+_GGML_TYPES |= {40: "nvfp4", 42: "q2_0"}
+_GGML_FLOATS = {0: "float32", 1: "float16", 30: "bfloat16"}
+
+
+def _matrix(g: OnnxBuilder, call: Call, data: Value, dtype: DType) -> Value:
+    """The matrix whose rows of K elements are the rows of bytes of `data`."""
+    if data.rank != 2 or data.dtype != np.uint8:
+        raise ShapeError(f"its packed data is {data.dtype.name}{show(data.shape)}, but must be rows of uint8")
+    kind, shape = call.need("packed_type"), (data.shape[0], call.need("K"))
+    if kind in _GGML_FLOATS:
+        stored = numpy_dtype(_GGML_FLOATS[kind])
+        numbers = _Blocks(g, g.reshape(data, [product(shape), stored.itemsize])).number(0, stored.name)
+        return cast(g, g.reshape(numbers, shape), dtype)
+    if kind not in _GGML_TYPES:
+        raise UnsupportedError(f"packed_type={kind} is not supported. Use one of {_GGML_TYPES}.")
+    return _dequantized(g, data, FORMATS[_GGML_TYPES[kind]], shape, dtype)
+
+
+def _gather_packed(g: OnnxBuilder, call: Call) -> Value:
+    """An index that is out of range takes the first row."""
+    data, indices = call[0], cast(g, call[1], np.int64)
+    indices = g.where((indices >= 0) & (indices < data.shape[0]), indices, 0)
+    rows = take(g, data, g.reshape(indices, [indices.count]), 0)
+    values = _matrix(g, call, rows, dtype_of(call.get("output_dtype", TensorProto.BFLOAT16)))
+    return g.reshape(values, [*indices.shape, values.shape[1]])
+
+
+def _matmul_packed(g: OnnxBuilder, call: Call) -> Value:
+    x, activation = call[0], call.choice("activation_type", "none", "relu2", "relu_squared", "silu")
+    weight = _matrix(g, call, call[1], x.dtype)
+    g.same(weight.shape[0], call.need("N"), "its weight does not have N rows")
+    result = matmul(g, x, weight, transpose_rhs=True, dtype=sum_dtype(x))
+    if (scale := call.optional(2)) is not None:
+        result = result * g.reshape(scale, [])
+    result = cast(g, result, x.dtype)
+    if activation == "none":
+        return result
+    wide = widened(g, result)
+    return cast(g, ACTIVATIONS["silu" if activation == "silu" else "relu2"](g, wide), x.dtype)
 
 
 OPERATORS: dict[str, Operator] = {"DequantizePacked": _dequantize_packed}
+MICROSOFT_OPERATORS: dict[str, Operator] = {"GatherPacked": _gather_packed, "MatMulPacked": _matmul_packed}
