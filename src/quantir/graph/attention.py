@@ -97,10 +97,13 @@ def _product(g: Builder, lhs: Value, rhs: Value, transpose_rhs: bool = False) ->
     return g.reshape(g.apply(Matmul(lhs.dtype, transpose_rhs, NOT_QUANTIZED), lhs, rhs), shape)
 
 
-def _with_sinks(
-    g: Builder, operands: Sequence[Value], masks: Sequence[Value | None], sinks: Value, causal: bool
-) -> tuple[list[Value], list[Value]]:
-    """The operands with one more key and value, both 0, and a mask that gives that key the sinks."""
+def with_sinks(
+    g: Builder, operands: Sequence[Value], masks: Sequence[Value | None], sinks: Value
+) -> tuple[list[Value], list[Value | None]]:
+    """The arguments of `attend` for a score of each head that joins its softmax, and has no value.
+
+    That is one more key and value, both 0, with a mask that adds the score.
+    """
     query, key, _ = operands
     slot, count = g.iota(key.shape[-2] + 1), key.shape[-2]
 
@@ -112,8 +115,6 @@ def _with_sinks(
     for mask in filter(None, masks):
         mask = extended(g.broadcast(mask, (*mask.shape[:-1], count)), -1)
         bias = bias + mask if mask.is_float else g.where(mask, bias, -math.inf)
-    if causal:
-        bias = g.where(slot <= along(g, g.iota(query.shape[-2]), 0, 2), bias, -math.inf)
     bias = g.where(slot < count, bias, along(g, cast(g, sinks, query.dtype), 0, 3))
     return [query, *(extended(x, -2) for x in operands[1:])], [bias]
 
@@ -125,15 +126,11 @@ def attend(
     scale: float | None = None,
     softcap: float = 0,
     causal: bool = False,
-    sinks: Value | None = None,
 ) -> Value:
     """`operands` are the query, the key and the value. `scale` is by default 1 / sqrt(channels).
 
-    Of `masks`, those that are added come before those that are boolean. `sinks` has a score for each
-    head, which joins every softmax of that head and has no value.
+    Of `masks`, those that are added come before those that are boolean.
     """
-    if sinks is not None:
-        return attend(g, *_with_sinks(g, operands, masks, sinks, causal), scale, softcap)
     query, key, value = operands
     channels = g.same(query.shape[-1], key.shape[-1], "the queries and the keys differ in size")
     g.same(key.shape[-2], value.shape[-2], "the keys and the values differ in number")

@@ -52,6 +52,7 @@ def test_quantized_experts_take_any_number_of_tokens():
         quantized(4, (2,), zero_points=True, **SWIGLU),
         quantized(4, zero_points=True, activation_type="identity"),
         quantized(logits=np.rint(LOGITS / 2), k=1),
+        quantized(3, (1,), weights_prepacked=0, **SWIGLU),
         quantized(2, (2,), zero_points=True),
         quantized(more=[abs(LOGITS[::-1])]),
         quantized(more=[abs(LOGITS[::-1])], normalize_routing_weights=0),

@@ -13,6 +13,7 @@ from e2e_tests.onnx_builders import (
     Fixed,
     f16,
     f32,
+    i8,
     ints,
     make_model,
     node,
@@ -23,7 +24,13 @@ from e2e_tests.onnx_builders import (
     u8,
     use,
 )
-from test.frontend.onnx.oracles import assert_gives, assert_like, assert_refused, saved_bytes
+from test.frontend.onnx.oracles import (
+    assert_gives,
+    assert_like,
+    assert_refused,
+    float_contractions,
+    saved_bytes,
+)
 
 trt, contrib = (functools.partial(use, domain=name) for name in ("trt", "com.microsoft"))
 X = randn(4, 72) * f32([[0.001], [1], [0], [300]])
@@ -129,6 +136,20 @@ def test_float8e8m0_scales_may_be_computed_given_or_stored():
     steps = spread(scale, 32, x)
     for result in quantir.compile(model)(**feeds):
         np.testing.assert_array_equal(result, f32(rounded(x / steps, float8_e4m3fn)) * steps, strict=True)
+
+
+def test_int8_blocks_with_stored_powers_of_two_give_an_integer_matmul():
+    a, b, blocks = ints(i8, 3, 64), ints(i8, 8, 64, seed=2), {"axis": 1, "block_size": 32, "output_dtype": 1}
+    scales = {
+        f"s{name}": ints(u8, rows, 2, lo=120, hi=124).view(float8_e8m0fnu)
+        for name, rows in zip("ab", (3, 8), strict=True)
+    }
+    nodes = [node("DequantizeLinear", [name, f"s{name}"], [f"r{name}"], **blocks) for name in "ab"]
+    nodes.append(node("Gemm", ["ra", "rb"], ["y"], transB=1))
+    compiled = quantir.compile(make_model(nodes, {"a": a}, opset=24, b=b, **scales))
+    expected = (a * spread(scales["sa"], 32)) @ (b * spread(scales["sb"], 32)).T
+    np.testing.assert_allclose(compiled(a)[0], expected, rtol=1e-6, strict=True)
+    assert not float_contractions(compiled)
 
 
 def test_matmuls_of_block_scaled_floats():

@@ -11,7 +11,7 @@ from quantir.frontend.onnx.ops.indexing import look_up
 from quantir.frontend.onnx.ops.qoperators import rescale
 from quantir.graph import Value
 from quantir.graph.attention import attend
-from quantir.graph.casts import cast
+from quantir.graph.casts import cast, widened
 from quantir.graph.contractions import add_bias, matmul
 from quantir.graph.movement import (
     along,
@@ -123,12 +123,12 @@ def _multi_head_attention(g: OnnxBuilder, call: Call) -> list[Value]:
 def rotate(g: OnnxBuilder, x: Value, positions: Value, cos: Value, sin: Value, interleaved: bool) -> Value:
     """Turn the leading pairs of each head by the angles of `positions`, which is [batch, sequence]."""
     pairs, size = cos.shape[1], x.shape[3]
-    cos, sin = (unsqueeze(g, look_up(g, table, positions), [1]) for table in (cos, sin))
+    cos, sin = (unsqueeze(g, widened(g, look_up(g, table, positions)), [1]) for table in (cos, sin))
     turned, kept = split(g, x, 3, [2 * pairs, size - 2 * pairs])
     axis = 4 if interleaved else 3
     turned = g.reshape(turned, [*x.shape[:3], *((pairs, 2) if interleaved else (2, pairs))])
-    a, b = (select(g, turned, axis, i) for i in range(2))
-    turned = stack(g, [a * cos - b * sin, b * cos + a * sin], axis)
+    a, b = (widened(g, select(g, turned, axis, i)) for i in range(2))
+    turned = cast(g, stack(g, [a * cos - b * sin, b * cos + a * sin], axis), x.dtype)
     return concatenate(g, [g.reshape(turned, [*turned.shape[:3], 2 * pairs]), kept], 3)
 
 

@@ -159,7 +159,7 @@ def _sparse_mixer(g: OnnxBuilder, logits: Value, chosen: Value, count: int) -> V
 
 
 def _route(g: OnnxBuilder, call: Call, logits: Value) -> tuple[Value, Value]:
-    """The experts of each token and their shares of its result, both as [tokens, k]. Later experts win ties."""
+    """The experts of each token and their shares, both as [tokens, k]. Later experts win ties."""
     if not 1 <= (count := call.get("k", 1)) <= logits.shape[1]:
         raise InvalidModelError(f"its k is {count}, but must be from 1 to its {logits.shape[1]} experts")
     chosen = g.holding(logits.shape[1] - 1) - top_k(g, reverse(g, logits, [1]), 1, count, largest=True)
@@ -178,12 +178,11 @@ def _route(g: OnnxBuilder, call: Call, logits: Value) -> tuple[Value, Value]:
 def _dispatch(
     g: OnnxBuilder, tokens: Value, chosen: Value, experts: int, apply: Callable[[int, Value], Value]
 ) -> Value:
-    """What each chosen expert gives, as [tokens, k, channels]. Each takes a run of sorted rows."""
+    """What each chosen expert gives, as [tokens, k, channels]. Each takes a run of the sorted tokens."""
     flat = g.reshape(chosen, [chosen.count])
     order = argsort(g, flat, 0, descending=False)
-    counts = reduce(
-        g, "add", cast(g, along(g, g.iota(experts), 0, 2).equals(flat), np.int64), [1], keep=False
-    )
+    matches = along(g, g.iota(experts), 0, 2).equals(flat)
+    counts = reduce(g, "add", cast(g, matches, np.int64), [1], keep=False)
     starts = scan(g, "add", counts, 0) - counts
     rows = take(g, tokens, order / chosen.shape[1], 0)
     results = g.broadcast(g.constant(0, rows.dtype), rows.shape)

@@ -16,7 +16,7 @@ from quantir.frontend.onnx.ops.attention import merge_heads, rotate, split_heads
 from quantir.frontend.onnx.ops.blockwise import unpack
 from quantir.frontend.onnx.ops.casts import bitcast
 from quantir.graph import Value
-from quantir.graph.attention import Attention, attend
+from quantir.graph.attention import Attention, attend, with_sinks
 from quantir.graph.casts import cast
 from quantir.graph.composites import normalize, softmax
 from quantir.graph.movement import along, concatenate, narrow, split, take_along
@@ -200,9 +200,9 @@ def _group_query_attention(g: OnnxBuilder, call: Call) -> list[Value]:
         bias = _gathered(g, bias, slot, 3)
     if call.get("smooth_softmax") == 1 and sinks is None:
         sinks = g.constant([0], query.dtype)
-    result = attend(
-        g, operands, [bias, visible], call.get("scale") or None, call.get("softcap", 0), sinks=sinks
-    )
+    masks = [bias, visible]
+    arguments = with_sinks(g, operands, masks, sinks) if sinks else (operands, masks)
+    result = attend(g, *arguments, call.get("scale") or None, call.get("softcap", 0))
     if not call.choice("qk_output", 0, 1, 2):
         return [merge_heads(g, result), *present]
     scores = _scores(g, call, query, operands[1], bias, visible, sinks)

@@ -165,7 +165,7 @@ def _dequantized(
     """The blocks of `data`, as one `dequantize` of codes that fill a byte each."""
     if shape[-1] % layout.elements != 0:
         raise ShapeError(f"the rows of {show(shape)} do not hold whole blocks of {layout.elements}")
-    count = product(shape) // layout.elements
+    count = product(list(shape)) // layout.elements
     g.same(data.count, count * layout.bytes, f"its input does not have the bytes of {count} blocks")
     blocks = g.reshape(data, [count, layout.bytes])
     codes, *parameters = layout.fields(_Blocks(g, blocks))

@@ -15,7 +15,7 @@ from quantir.frontend.onnx.ops.quantization import quantize_dynamically
 from quantir.frontend.onnx.ops.reductions import softmax_operator
 from quantir.frontend.onnx.ops.windows import average_pool_operator
 from quantir.graph import DType, Value
-from quantir.graph.casts import cast
+from quantir.graph.casts import cast, widened
 from quantir.graph.contractions import add_bias, matmul
 from quantir.graph.movement import concatenate, move_axis
 
@@ -60,10 +60,16 @@ def _conv(g: OnnxBuilder, call: Call) -> Value:
 
 
 def _gemm(g: OnnxBuilder, call: Call) -> Value:
-    a, b = gemm_operands(g, call, call[0], call[3])
-    sums = int_matmul(g, a, b, call[2], call[5], transpose_rhs=bool(call.get("transB", 0)))
-    result = rescale(g, sums, scaled(call[1], call.get("alpha", 1)), call[4], call.optional(6))
-    return result if call.optional(7) is None else _codes(g, result, call, 7, a.dtype)
+    """With float8 codes, the bias is a plain float."""
+    transposed, alpha, bias = bool(call.get("transB", 0)), call.get("alpha", 1), call.optional(6)
+    if call[0].is_float:
+        a, b = gemm_operands(g, call, _real(g, call, 0), _real(g, call, 3, axis=int(not transposed)))
+        result = add_bias(g, scaled(matmul(g, a, b, transposed), alpha), bias and widened(g, bias))
+    else:
+        a, b = gemm_operands(g, call, call[0], call[3])
+        sums = int_matmul(g, a, b, call[2], call[5], transpose_rhs=transposed)
+        result = rescale(g, sums, scaled(call[1], alpha), call[4], bias)
+    return result if call.optional(7) is None else _codes(g, result, call, 7, call[0].dtype)
 
 
 def _integer_to_float(g: OnnxBuilder, call: Call) -> Value:
@@ -127,6 +133,7 @@ MICROSOFT_OPERATORS: dict[str, Operator] = {
     "QLinearAdd": _binary,
     "QLinearConcat": _concat,
     "QLinearConv": _conv,
+    "QLinearMatMul": _matmul,
     "QLinearMul": _binary,
     "QLinearSoftmax": _softmax,
     "QLinearWhere": _where,

@@ -1,9 +1,13 @@
-"""The models that ONNX Runtime saves once it has optimized them."""
+"""The models that ONNX Runtime's optimizer and quantizers save."""
+
+import functools
+from types import SimpleNamespace
 
 import numpy as np
 import onnx
 import onnxruntime
 import pytest
+from onnxruntime import quantization
 
 import quantir
 from e2e_tests.onnx_builders import DQ, Q, f32, i8, ints, make_model, node, randn, reference, runtime, u8, use
@@ -77,3 +81,39 @@ def test_what_depends_on_the_width_of_a_block_of_channels_is_refused(nodes, tmp_
         pytest.skip("ONNX Runtime has no blocked layout for this CPU")
     with pytest.raises(quantir.UnsupportedError, match="ORT_ENABLE_EXTENDED"):
         quantir.compile(saved)
+
+
+def save(nodes, x, rank, path, shape=None, **constants):
+    model = make_model(nodes, {"x": x}, shapes={"x": shape or x.shape}, **constants)
+    model.graph.output[0].CopyFrom(
+        onnx.helper.make_tensor_value_info("y", onnx.TensorProto.FLOAT, [None] * rank)
+    )
+    onnx.save(model, path)
+    return path
+
+
+@pytest.mark.slow
+def test_a_dynamically_quantized_lstm_takes_any_number_of_steps(tmp_path):
+    weights = {"w": randn(1, 64, 8) / 3, "r": randn(1, 64, 16) / 3, "b": randn(1, 128) / 3}
+    lstm, path = node("LSTM", ["x", *weights], ["y"], hidden_size=16), tmp_path / "int8.onnx"
+    source = save([lstm], randn(1, 2, 8), 4, tmp_path / "float.onnx", ["steps", 2, 8], **weights)
+    quantization.quantize_dynamic(source, path, reduce_range=True)
+    compiled = quantir.compile(path)
+    for x in (randn(3, 2, 8), randn(7, 2, 8)):
+        np.testing.assert_allclose(compiled(x)[0], runtime(onnx.load(path))(x)[0], rtol=0, atol=1e-4)
+    assert not float_contractions(compiled)
+
+
+@pytest.mark.slow
+def test_float8_qoperators_give_what_their_qdq_form_gives(tmp_path):
+    """ONNX Runtime writes both forms, and runs only the second."""
+    x, fp8 = randn(5, 32), quantization.QuantType.QFLOAT8E4M3FN
+    nodes = [node("Gemm", ["x", "w", "b"], ["h"], transB=1), node("MatMul", ["h", "v"], ["y"])]
+    source = save(nodes, x, 2, tmp_path / "float.onnx", w=randn(16, 32, seed=1), b=randn(16), v=randn(16, 8))
+    for form in quantization.QuantFormat:
+        reader = SimpleNamespace(get_next=functools.partial(next, iter([{"x": x}]), None))
+        options = {"activation_type": fp8, "weight_type": fp8, "quant_format": form}
+        method = quantization.CalibrationMethod.Distribution
+        quantization.quantize_static(source, tmp_path / form.name, reader, calibrate_method=method, **options)
+    (y,) = quantir.compile(onnx.load(tmp_path / "QOperator"))(x)
+    np.testing.assert_array_equal(y, runtime(onnx.load(tmp_path / "QDQ"))(x)[0], strict=True)
