@@ -52,7 +52,6 @@ def test_quantized_experts_take_any_number_of_tokens():
         quantized(4, (2,), zero_points=True, **SWIGLU),
         quantized(4, zero_points=True, activation_type="identity"),
         quantized(logits=np.rint(LOGITS / 2), k=1),
-        quantized(3, (1,), weights_prepacked=0, **SWIGLU),
         quantized(2, (2,), zero_points=True),
         quantized(more=[abs(LOGITS[::-1])]),
         quantized(more=[abs(LOGITS[::-1])], normalize_routing_weights=0),
@@ -90,6 +89,15 @@ def test_the_sparse_mixer_shares_only_among_near_ties():
     one = contrib("MoE", X, logits, first, None, second, k=2, use_sparse_mixer=1, activation_type="identity")
     shares = np.tile([0, 1, 1 / (1 + np.exp(-0.05))], (5, 1))
     assert_gives([(one, mixed(first, second, lambda x: x, shares))], atol=1e-5)
+
+
+@pytest.mark.slow
+def test_three_bit_codes_run_across_bytes():
+    codes, scales = ints(u8, EXPERTS, WIDTH, WIDTH, hi=7), abs(randn(EXPERTS, WIDTH, 1)) / 8
+    bits = np.unpackbits(codes[..., None], -1, count=3, bitorder="little").reshape(EXPERTS, WIDTH, -1)
+    layer, weight = [Fixed(np.packbits(bits, -1, "little")), Fixed(scales), None], (f32(codes) - 4) * scales
+    one = contrib("QMoE", X, LOGITS, *layer, *layer, k=2, expert_weight_bits=3, block_size=32)
+    assert_gives([(one, mixed(weight, weight, lambda x: x.clip(0)))], atol=1e-5)
 
 
 @pytest.mark.slow
