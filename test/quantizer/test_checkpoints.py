@@ -203,8 +203,8 @@ def test_a_damaged_checkpoint_is_refused(message, tmp_path):
     ("message", "damage"),
     [
         (
-            "only 'compressed-tensors'",
-            lambda out: edit_config(out, quantization_config={"quant_method": "awq"}),
+            "method is 'hqq'",
+            lambda out: edit_config(out, quantization_config={"quant_method": "hqq"}),
         ),
         ("do not tile", lambda out: edit_weights(out, lambda t: t.update({f"{UP}_scale": torch.ones(5, 2)}))),
         (

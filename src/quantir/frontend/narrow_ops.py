@@ -7,7 +7,8 @@ PyTorch's own quantization ops multiply by a reciprocal, which rounds differentl
 composites, so every tool but Quantir's importer sees the ATen ops below.
 
 A scale and its zero point have rank 0 or the data's rank. Each of their axes divides that of the data, unless
-`block` gives the sizes of the blocks. The other options of `dequantize` are those of a `WeightFormat`.
+`block` gives the sizes of the blocks. `storage` is for a type that PyTorch lacks: the codes of `e2m1` are
+bytes. The other options of `dequantize` are those of a `WeightFormat`.
 """
 
 from collections.abc import Sequence
@@ -30,12 +31,30 @@ def _spread(parameter: Tensor, data: Tensor, block: Sequence[int] | None = None)
     return parameter
 
 
+def _to_e2m1(x: Tensor) -> Tensor:
+    """A code counts the midpoints below the magnitude. A tie counts if that makes it even. NaN becomes 0."""
+    size, codes = x.abs(), 8 * (x.signbit() & ~x.isnan())
+    for code in range(7):
+        midpoint = (E2M1[code] + E2M1[code + 1]) / 2
+        codes = codes + (size >= midpoint if code % 2 else size > midpoint)
+    return codes
+
+
 def _quantize(
-    x: Tensor, scale: Tensor, zero_point: Tensor | None, low: int, high: int, dtype: torch.dtype
+    x: Tensor,
+    scale: Tensor,
+    zero_point: Tensor | None,
+    low: int,
+    high: int,
+    dtype: torch.dtype,
+    block: Sequence[int] | None = None,
+    storage: str | None = None,
 ) -> Tensor:
-    scaled = x / _spread(scale, x)
+    scaled = x / _spread(scale, x, block)
     if zero_point is not None:
-        scaled = scaled + _spread(zero_point, x)
+        scaled = scaled + _spread(zero_point, x, block)
+    if storage == "e2m1":
+        return _to_e2m1(scaled.clamp(low, high)).to(dtype)
     return (scaled if dtype.is_floating_point else scaled.round()).clamp(low, high).to(dtype)
 
 
@@ -49,7 +68,6 @@ def _dequantize(
     offset: bool = False,
     divides: bool = False,
 ) -> Tensor:
-    """`storage` is for a type that PyTorch lacks: the codes of `e2m1` are bytes."""
     table = E2M1 if storage == "e2m1" else table
     values = torch.tensor(table, dtype=torch.float32)[codes.long()] if table else codes.float()
     if zero_point is not None and not offset:

@@ -20,6 +20,7 @@ from quantir.api.model_files import file_digest
 from quantir.api.sources import Source, open_source
 from quantir.files import gguf_shards
 from quantir.frontend.huggingface import load_checkpoint
+from quantir.frontend.huggingface.methods import CONFIG_FILES
 from quantir.llm.decoder import Decoder, with_cache_as_state
 from quantir.runtime.backends import find_backend
 from quantir.runtime.program import Program
@@ -73,6 +74,8 @@ def _digest(model: Any, steps: dict[str, Source]) -> str:
         return repr([step.digest() for step in steps.values()])
     if model.is_file():
         return repr(list(map(file_digest, gguf_shards(model)))) + importlib.metadata.version("transformers")
-    paths = (*model.glob("config.json"), *sorted(model.glob("*.safetensors*")))
+    paths = [
+        path for each in ("config.json", *CONFIG_FILES, "*.safetensors*") for path in sorted(model.glob(each))
+    ]
     digests = [(path.name, file_digest(path)) for path in paths]
     return repr(digests) + importlib.metadata.version("transformers")

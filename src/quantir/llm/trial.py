@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from quantir.errors import UnsupportedError
+from quantir.frontend.huggingface.activations import CacheQuantizer
 from quantir.frontend.huggingface.layers import QuantizedLayer
 from quantir.llm.step import Step, refusal, sharing_copy
 
@@ -23,6 +24,8 @@ def check_step(model: Any) -> None:
     for layer in model.modules():
         if isinstance(layer, QuantizedLayer):  # Rounding would turn a last bit into a whole step.
             vars(layer).update(input_quantizer=None, output_quantizer=None)
+        if isinstance(layer, CacheQuantizer):
+            layer.enabled = False
     positions = torch.arange(sum(_STEPS))
     tokens = (11 + 7 * positions) % model.config.get_text_config().vocab_size
     step = Step(model)

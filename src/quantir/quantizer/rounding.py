@@ -5,7 +5,7 @@ from typing import Literal
 
 import torch
 
-from quantir.frontend.huggingface.layers import FP8, FP8_MAX
+from quantir.frontend.huggingface.activations import FP8, FP8_MAX
 from quantir.frontend.huggingface.tensors import LazyTensor, row_chunks
 
 Storage = Literal["int4", "int8", "fp8"]

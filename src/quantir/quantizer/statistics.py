@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 
 from quantir.errors import InputError
-from quantir.frontend.huggingface.layers import FP8_MAX
+from quantir.frontend.huggingface.activations import FP8_MAX
 from quantir.quantizer.rounding import storable
 
 

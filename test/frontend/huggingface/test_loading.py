@@ -202,9 +202,9 @@ def group(**scheme):
 
 
 REFUSALS = {
-    "gptq": {"quant_method": "gptq"},
+    "hqq": {"quant_method": "hqq"},
     "marlin-24": {"format": "marlin-24"},
-    "`kv_cache_scheme`": {"kv_cache_scheme": INT8},
+    "`kv_cache_scheme` have a stored scale for each channel": {"kv_cache_scheme": PER_CHANNEL},
     "`sparsity_config`": {"sparsity_config": {"format": "sparse-24-bitmask"}},
     "`transform_config`": {"transform_config": {"config_groups": {"u": {"type": "hadamard"}}}},
     "`novelty`": {"novelty": 1},

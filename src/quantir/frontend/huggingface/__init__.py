@@ -1,4 +1,4 @@
-"""Load a float or compressed-tensors checkpoint as a PyTorch model that Quantir compiles."""
+"""Load a float or quantized checkpoint as a PyTorch model that Quantir compiles."""
 
 import copy
 import os
@@ -10,15 +10,19 @@ from torch import nn
 from quantir.errors import InvalidModelError
 from quantir.extras import require
 from quantir.frontend.huggingface.checkpoint import locate, open_checkpoint, open_weights, read_config
-from quantir.frontend.huggingface.compressed import read_quantized_layers
 from quantir.frontend.huggingface.layers import (
     QuantizedLinear,
     acts_as,
     embedding_with,
     is_transposed_linear,
 )
+from quantir.frontend.huggingface.methods import (
+    Quantization,
+    quantization_config,
+    read_quantization,
+    read_quantized_layers,
+)
 from quantir.frontend.huggingface.names import tensor_ledger
-from quantir.frontend.huggingface.schemes import Quantization, read_quantization
 from quantir.frontend.huggingface.tensors import LazyTensor, read
 from quantir.frontend.huggingface.weights import NarrowWeight
 
@@ -41,7 +45,7 @@ def load_checkpoint(name_or_folder: str | os.PathLike[str], model: nn.Module | N
         checkpoint = open_checkpoint(folder)
         model, stored, quantization = checkpoint.model, checkpoint.tensors, checkpoint.quantization
     else:
-        quantization = read_quantization(read_config(folder))
+        quantization = read_quantization(quantization_config(folder, read_config))
         model, stored = copy.deepcopy(model), open_weights(folder)
     with tensor_ledger(stored) as tensors:
         replacements = _load_tensors(model, tensors, quantization)

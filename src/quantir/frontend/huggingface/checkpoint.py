@@ -6,7 +6,7 @@ import os
 import re
 import threading
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -16,9 +16,13 @@ from torch import nn
 from quantir.errors import InvalidModelError, UnsupportedError, UsageError
 from quantir.extras import require
 from quantir.files import gguf_shards
-from quantir.frontend.huggingface.experts import unstack_experts
-from quantir.frontend.huggingface.names import ignored_layers, under_model_names
-from quantir.frontend.huggingface.schemes import Quantization, read_quantization
+from quantir.frontend.huggingface.methods import (
+    Quantization,
+    fit_model,
+    quantization_config,
+    read_quantization,
+)
+from quantir.frontend.huggingface.names import under_model_names
 from quantir.frontend.huggingface.tensors import FileTensor, LazyTensor, open_safetensors
 
 WEIGHTS = "model.safetensors"
@@ -43,7 +47,7 @@ class Checkpoint:
 def open_checkpoint(name_or_folder: str | os.PathLike[str]) -> Checkpoint:
     folder = locate(name_or_folder)
     config = read_config(folder)
-    quantization = read_quantization(config)
+    quantization = read_quantization(quantization_config(folder, read_config))
     read_from = WEIGHTS if (folder / WEIGHTS).exists() else WEIGHTS_INDEX
     if (named := config.get("transformers_weights")) not in (None, read_from):
         raise UnsupportedError(
@@ -55,12 +59,10 @@ def open_checkpoint(name_or_folder: str | os.PathLike[str]) -> Checkpoint:
             f"{folder} holds a PEFT adapter, which Quantir does not apply. Merge it with `merge_and_unload` "
             "and save the result in a new folder, or move adapter_config.json away to use the base model."
         )
-    stored = open_weights(folder)
+    stored: dict[str, LazyTensor] = dict(open_weights(folder))
     model = _build_without_weights(folder, config)
     if quantization:
-        if not any(key.endswith("experts.gate_up_proj") for key in stored):
-            unstack_experts(model, {})
-        quantization = replace(quantization, ignore=ignored_layers(model, quantization.ignore, stored))
+        quantization = fit_model(model, quantization, stored)
     return Checkpoint(folder, config, model, under_model_names(model, stored), quantization)
 
 

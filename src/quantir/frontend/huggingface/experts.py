@@ -1,14 +1,23 @@
 """Experts that transformers keeps in stacked tensors, but in a quantized checkpoint as a layer each."""
 
-from dataclasses import dataclass
+import math
+import re
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
+from torch import nn
 
-from quantir.frontend.huggingface.tensors import LazyTensor
+from quantir.errors import InvalidModelError
+from quantir.frontend.huggingface.names import QUANTIZATION_KEY, Renamer
+from quantir.frontend.huggingface.tensors import FileTensor, LazyTensor
 
 # For each stack of [expert, input, output], the layers whose outputs lie side by side in it.
 _STACKS = {"Llama4TextExperts": {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}}
+_EXPERT_WEIGHT = re.compile(r"(.*)\.\d+\.(\w+)\.weight")
+# gpt-oss stacks its codes, and the name that each part has in a layer.
+_STACKED_CODES = re.compile(r"(.*\.experts)\.(gate_up_proj|down_proj)_blocks")
+_PARTS = {"blocks": "weight_blocks", "scales": "weight_scales", "bias": "bias"}
 
 
 @dataclass(frozen=True)
@@ -45,3 +54,71 @@ def unstack_experts(model: Any, tensors: dict[str, LazyTensor]) -> None:
                 for expert in range(count)
                 for position, layer in enumerate(layers)
             }
+
+
+class ExpertLayers(nn.Module):
+    """Stands for a module of stacked experts. Each expert is a child, and sees only its own tokens."""
+
+    def __init__(self, stacked: Any, split_gate: bool) -> None:
+        super().__init__()
+        self.num_experts, width, inner = stacked.down_proj.shape
+        if stacked.is_transposed:
+            width, inner = inner, width
+        gated = {"gate_proj": inner, "up_proj": inner} if split_gate else {"gate_up_proj": 2 * inner}
+        first = gated if stacked.has_gate else {"up_proj": inner}
+        for number in range(self.num_experts):
+            layers = {key: nn.Linear(width, size, stacked.has_bias, "meta") for key, size in first.items()}
+            layers["down_proj"] = nn.Linear(inner, width, stacked.has_bias, "meta")
+            self.add_module(str(number), nn.ModuleDict(layers))
+        for key, _ in list(stacked.named_parameters(recurse=False)):
+            delattr(stacked, key)
+        self.activation = stacked
+
+    def forward(
+        self, x: torch.Tensor, top_k_index: torch.Tensor, top_k_weights: torch.Tensor
+    ) -> torch.Tensor:
+        result = torch.zeros_like(x)
+        for number in range(self.num_experts):
+            tokens, slots = (top_k_index == number).nonzero(as_tuple=True)
+            y = self._apply_expert(number, x[tokens]) * top_k_weights[tokens, slots, None]
+            result = result.index_add(0, tokens, y.to(x.dtype))
+        return result
+
+    def _apply_expert(self, number: int, x: torch.Tensor) -> torch.Tensor:
+        *first, down = self.get_submodule(str(number)).children()
+        stacked, hidden = self.activation, [layer(x) for layer in first]
+        joined = torch.cat(hidden, -1) if stacked.is_concatenated else torch.stack(hidden, -1).flatten(-2)
+        y: torch.Tensor = down(stacked._apply_gate(joined) if stacked.has_gate else stacked.act_fn(joined))
+        return y
+
+
+def unstack_stored_experts(model: Any, stored: dict[str, LazyTensor]) -> None:
+    """Give a layer to each expert that is stored quantized. Stacks of codes in `stored` are split."""
+    if not any(key.endswith("experts.gate_up_proj") for key in stored):
+        unstack_experts(model, {})
+    _split_stacked_codes(model, stored)
+    renamer, layers = Renamer(model), dict[str, set[str]]()
+    for key in {f"{extra[1]}.weight" for extra in map(QUANTIZATION_KEY.fullmatch, stored) if extra}:
+        if found := _EXPERT_WEIGHT.fullmatch(renamer.expert_weight(key, *renamer.rename(key))):
+            layers.setdefault(found[1], set()).add(found[2])
+    for name, module in list(model.named_modules()):
+        if name in layers and not getattr(module, "has_post_expert_norm", True):
+            model.set_submodule(name, ExpertLayers(module, "gate_up_proj" not in layers[name]).eval())
+
+
+def _split_stacked_codes(model: Any, stored: dict[str, LazyTensor]) -> None:
+    modules = dict(model.named_modules())
+    for experts, layer in [found.groups() for found in map(_STACKED_CODES.fullmatch, stored) if found]:
+        count = getattr(modules.get(experts), "num_experts", 0)
+        for part, name in _PARTS.items():
+            if not count or not isinstance(
+                stack := stored.get(key := f"{experts}.{layer}_{part}"), FileTensor
+            ):
+                continue
+            if len(stack.shape) < 2 or stack.shape[0] != count:
+                raise InvalidModelError(f"`{key}` has the sizes {list(stack.shape)}, for {count} experts.")
+            del stored[key]
+            shape = (stack.shape[1], math.prod(stack.shape[2:]))[: len(stack.shape) - 1]
+            for number in range(count):
+                offset = stack.offset + number * math.prod(shape) * stack.dtype.itemsize
+                stored[f"{experts}.{number}.{layer}.{name}"] = replace(stack, offset=offset, shape=shape)

@@ -1,75 +1,19 @@
-"""Layers that hold narrow codes, and compute what compressed-tensors defines with ops that compile.
+"""Layers that hold narrow codes, and compute what their format defines with ops that compile.
 
 All arithmetic is in float32, whatever the types of the stored scales and of the input.
 """
 
 import copy
 import functools
-from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import nn
 
 from quantir import torch_internals
+from quantir.frontend.huggingface.activations import InputQuantizer
 from quantir.frontend.huggingface.weights import NarrowWeight
-from quantir.frontend.narrow_ops import dequantize, quantize
-
-FP8 = torch.float8_e4m3fn
-FP8_MAX = 448.0
-
-
-def code_range(dtype: torch.dtype, bits: int) -> tuple[int, int]:
-    return (-int(FP8_MAX), int(FP8_MAX)) if dtype == FP8 else (-(2 ** (bits - 1)), 2 ** (bits - 1) - 1)
-
-
-@dataclass(frozen=True)
-class InputQuantizer:
-    """Rounds activations to codes and back.
-
-    Without a `scale`, one is chosen on each call: for each token, for each `group_size` of a token's
-    features, or for the whole tensor. A zero point is then chosen with it, unless it is `symmetric`.
-    """
-
-    storage: Literal["int8", "fp8"]
-    scale: float | None = None
-    zero_point: float = 0
-    per_token: bool = True
-    group_size: int | None = None
-    symmetric: bool = True
-    bits: int = 8
-
-    def __call__(self, x: torch.Tensor) -> torch.Tensor:
-        dtype = FP8 if self.storage == "fp8" else torch.int8
-        low, high = code_range(dtype, self.bits)
-        if self.scale is None:
-            scale, zero_point = self._choose_parameters(x, low, high, dtype)
-        else:
-            scale = torch.scalar_tensor(self.scale, dtype=torch.float32)
-            zero_point = (
-                torch.scalar_tensor(self.zero_point, dtype=torch.float32) if self.zero_point else None
-            )
-        values: torch.Tensor = dequantize(quantize(x, scale, zero_point, low, high, dtype), scale, zero_point)
-        return values
-
-    def _choose_parameters(
-        self, x: torch.Tensor, low: int, high: int, dtype: torch.dtype
-    ) -> tuple[torch.Tensor, torch.Tensor | None]:
-        def largest(values: torch.Tensor) -> torch.Tensor:
-            if self.group_size:
-                return values.unflatten(-1, (-1, self.group_size)).amax(-1)
-            return values.amax(-1, keepdim=True) if self.per_token else values.amax()
-
-        def nonzero(scale: torch.Tensor) -> torch.Tensor:
-            return torch.where(scale == 0, torch.finfo(torch.float32).eps, scale)
-
-        if self.symmetric:
-            return nonzero(largest(x.abs()) / ((high - low) / 2)), None
-        below, above = largest(-x).clamp(min=0), largest(x).clamp(min=0)
-        scale = nonzero((above + below) / (high - low))
-        zero_point = (low + below / scale).clamp(max=high)
-        return scale, (zero_point if dtype == FP8 else zero_point.round()).to(dtype)
 
 
 class QuantizedLayer(nn.Module):
@@ -112,8 +56,34 @@ class QuantizedLinear(QuantizedLayer):
         return self.narrow_weight.codes.shape[1]
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
-        y = F.linear(self.quantize_input(input), self.weight, self.bias)
+        y = F.linear(self.quantize_input(input), self.narrow_weight(), self.bias)
         return (y if self.output_quantizer is None else self.output_quantizer(y)).to(input.dtype)
+
+
+class ReorderedLinear(QuantizedLinear):
+    """Column n of its codes belongs to the input `order[n]`, which keeps each group of a `g_idx` together."""
+
+    order: torch.Tensor
+
+    def __init__(
+        self,
+        weight: NarrowWeight,
+        bias: torch.Tensor | None,
+        input_quantizer: InputQuantizer | None,
+        order: torch.Tensor,
+    ) -> None:
+        super().__init__(weight, bias, input_quantizer)
+        self.register_buffer("order", order)
+
+    @property
+    def weight(self) -> torch.Tensor:
+        return super().weight.index_select(1, self.order.argsort())
+
+    def quantize_input(self, x: torch.Tensor) -> torch.Tensor:
+        if self.input_quantizer and self.input_quantizer.group_size:
+            return super().quantize_input(x).index_select(-1, self.order)
+        # The same values, with nothing between the codes and the contraction.
+        return super().quantize_input(x.index_select(-1, self.order))
 
 
 class QuantizedConv(QuantizedLayer):

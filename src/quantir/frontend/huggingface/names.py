@@ -12,10 +12,15 @@ import torch
 
 from quantir.errors import InvalidModelError, UnsupportedError
 from quantir.frontend.huggingface.ledger import Ledger
-from quantir.frontend.huggingface.tensors import FileTensor, LazyTensor, read
+from quantir.frontend.huggingface.tensors import LazyTensor, read
 
-# What compressed-tensors stores beside a layer's `weight`, or in its place.
-_QUANTIZATION_KEY = re.compile(r"(.*)\.(weight_\w+|(?:input|output)_(?:scale|zero_point))")
+# What quantizers store beside a layer's `weight` or in its place, and for an attention layer's cache.
+QUANTIZATION_KEY = re.compile(
+    r"(.*)\.(weight_\w+|weight\.(?:\w*absmax|\w*quant_map|quant_state\.\w+)|qweight|qzeros|scales|g_idx"
+    r"|(?:input|output|activation|k|v|kv)_(?:scale|global_scale|zero_point))"
+)
+_IN_PLACE_OF_WEIGHT = ("weight_packed", "weight_blocks", "qweight")
+_KEY_PROJECTIONS = ("k_proj", "qkv_proj", "kv_b_proj")
 # Constants that earlier releases of transformers saved, and that models now compute.
 _FORMER_BUFFERS = (
     r"rotary_emb\.inv_freq$",
@@ -50,7 +55,34 @@ class Renamer:
 
         prefix = self.model.base_model_prefix
         name, pattern = rename_source_key(key, self._renamings, self._converters, prefix, self.expected)
+        if name not in self.expected and (own := self.expert_weight(key, name, pattern)) in self.expected:
+            return own, None
         return (key, None) if name not in self.expected and key in self.expected else (name, pattern)
+
+    def expert_weight(self, key: str, name: str, pattern: str | None) -> str:
+        """The name of one expert's part of the stack `name`, if each expert were a layer."""
+        if pattern is None or not (number := re.search(r"\.(\d+)\.\w+\.weight$", key)):
+            return name
+        converter, (experts, _, stack) = self.converter(pattern), name.rpartition(".")
+        if any(
+            type(each).__name__ not in ("MergeModulelist", "Concatenate") for each in converter.operations
+        ):
+            return name
+        if stack == "gate_up_proj" and len(converter.source_patterns) == 2:
+            stack = ("gate_proj", "up_proj")[converter.source_patterns.index(pattern)]
+        return f"{experts}.{number[1]}.{stack}.weight"
+
+    def module(self, stored: str) -> str | None:
+        """The model's name for a layer that has a weight, or for an attention layer."""
+        for suffix in (".weight", *(f".{each}.weight" for each in _KEY_PROJECTIONS)):
+            name, fused = self.rename(stored + suffix)
+            if name in self.expected and fused:
+                raise UnsupportedError(
+                    f"`{stored}`: quantized weights that transformers fuses are not supported."
+                )
+            if name in self.expected:
+                return name.removesuffix(suffix)
+        return None
 
     def alters(self, name: str) -> bool:
         """Whether a tensor that is stored under the model's own name would be moved or converted."""
@@ -67,7 +99,7 @@ class _ConvertedTensor:
     model: Any
     converter: Any
     first_target: str
-    sources: list[tuple[str, str, FileTensor]]
+    sources: list[tuple[str, str, LazyTensor]]
     name: str
     shape: tuple[int, ...]
     dtype: torch.dtype
@@ -89,26 +121,24 @@ class _ConvertedTensor:
         return tensor[rows]
 
 
-def under_model_names(model: Any, stored: Mapping[str, FileTensor]) -> dict[str, LazyTensor]:
+def under_model_names(model: Any, stored: Mapping[str, LazyTensor]) -> dict[str, LazyTensor]:
     """Each name of a tied parameter gets the same tensor. A tensor that the model lacks keeps its place."""
     from transformers.core_model_loading import dot_natural_key
 
     renamer = Renamer(model)
     expected, buffers = renamer.expected, dict(model.named_buffers(remove_duplicate=False))
     tensors: dict[str, LazyTensor] = {}
-    collected: dict[str, list[tuple[str, str, FileTensor]]] = {}
+    collected: dict[str, list[tuple[str, str, LazyTensor]]] = {}
     strays: dict[str, str] = {}
+    modules = _quantized_modules(renamer, stored)
     for key in sorted(stored, key=dot_natural_key):
+        owner, _, last = key.rpartition(".")
+        if extra := QUANTIZATION_KEY.fullmatch(key):
+            owner, last = extra.groups()
+        if owner in modules and (extra or (last == "bias" and f"{owner}.qweight" in stored)):
+            tensors[f"{modules[owner]}.{last}"] = stored[key]
+            continue
         name, pattern = renamer.rename(key)
-        if extra := _QUANTIZATION_KEY.fullmatch(key):
-            weight, fused = renamer.rename(f"{extra[1]}.weight")
-            if weight in expected and fused:
-                raise UnsupportedError(
-                    f"`{key}`: quantized weights that transformers fuses are not supported."
-                )
-            if weight in expected:
-                tensors[weight.removesuffix("weight") + extra[2]] = stored[key]
-                continue
         if key in buffers and f"{key.rpartition('.')[0]}.weight_scale" in stored:
             tensors[key] = stored[key]  # Quantizing a layer makes all of its buffers persistent.
         elif name not in expected or name in tensors:
@@ -128,18 +158,35 @@ def under_model_names(model: Any, stored: Mapping[str, FileTensor]) -> dict[str,
 
     by_parameter = {id(expected[name]): tensor for name, tensor in tensors.items() if name in expected}
     for name, parameter in model.named_parameters(remove_duplicate=False):
-        if name not in tensors and f"{name}_packed" not in tensors:
+        others = (name.removesuffix("weight") + each for each in _IN_PLACE_OF_WEIGHT)
+        if name not in tensors and not (name.endswith(".weight") and any(each in tensors for each in others)):
             if id(parameter) not in by_parameter:
                 raise InvalidModelError(
                     f"The checkpoint has no `{name}`, which {type(model).__name__} needs."
                 )
             tensors[name] = by_parameter[id(parameter)]
-    for name in tensors.keys() & expected.keys():
+    # The shape of codes is for their reader to check.
+    codes = {
+        f"{extra[1]}.weight"
+        for name in tensors.keys() - expected
+        if (extra := QUANTIZATION_KEY.fullmatch(name))
+    }
+    for name in tensors.keys() & expected.keys() - codes:
         _check_shape(name, tensors[name].shape, expected[name].shape)
 
     with tensor_ledger({key: stored[key] for key in strays}) as leftovers:
         leftovers.skip(*_harmless(model, strays, buffers, expected))
     return tensors
+
+
+def _quantized_modules(renamer: Renamer, stored: Collection[str]) -> dict[str, str]:
+    owners = {extra[1] for extra in map(QUANTIZATION_KEY.fullmatch, stored) if extra}
+    return {owner: name for owner in sorted(owners) if (name := renamer.module(owner))}
+
+
+def stored_layer_names(model: Any, stored: Collection[str]) -> dict[str, str]:
+    """The name in the file of each quantized layer of the model."""
+    return {name: owner for owner, name in _quantized_modules(Renamer(model), stored).items()}
 
 
 def ignored_layers(model: Any, ignore: Collection[str], stored: Collection[str]) -> list[str]:
@@ -190,5 +237,5 @@ def _harmless(
 
 def _is_foreign(name: str, key: str, ours: Collection[str], other: Renamer) -> bool:
     """Whether the tensor belongs to a layer of the other model, and is no second copy of one of ours."""
-    extra = _QUANTIZATION_KEY.fullmatch(key)
+    extra = QUANTIZATION_KEY.fullmatch(key)
     return other.rename(f"{extra[1]}.weight" if extra else key)[0] in other.expected and name not in ours

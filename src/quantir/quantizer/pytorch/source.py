@@ -14,8 +14,8 @@ from torch import nn
 from quantir.errors import InvalidModelError, UnsupportedError, UsageError
 from quantir.frontend.huggingface.checkpoint import locate, open_checkpoint, read_config
 from quantir.frontend.huggingface.layers import QuantizedLayer, acts_as, is_transposed_linear
+from quantir.frontend.huggingface.methods import quantization_config
 from quantir.frontend.huggingface.names import Renamer, tensor_ledger
-from quantir.frontend.huggingface.schemes import quantization_config
 from quantir.frontend.huggingface.tensors import LazyTensor
 from quantir.quantizer.engine import Layer, select, warn_about
 from quantir.quantizer.recipe import Recipe
@@ -66,7 +66,7 @@ def hollow_copy(module: nn.Module) -> nn.Module:
 
 def from_checkpoint(name_or_folder: str | os.PathLike[str]) -> Source:
     folder = locate(name_or_folder)
-    if quantization_config(read_config(folder)):
+    if quantization_config(folder, read_config):
         raise UsageError(f"{name_or_folder} is quantized already. Start from the float model.")
     checkpoint = open_checkpoint(folder)
     with tensor_ledger(checkpoint.tensors) as tensors:
