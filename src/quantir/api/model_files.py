@@ -15,7 +15,17 @@ from quantir import extras
 from quantir.errors import Error
 from quantir.files import StrPath, check_outputs, gguf_shards
 
-MODEL_SUFFIXES = (".data", ".gguf", ".json", ".onnx", ".pdiparams", ".pdmodel", ".pt2", ".safetensors")
+MODEL_SUFFIXES = (
+    ".data",
+    ".gguf",
+    ".json",
+    ".onnx",
+    ".pdiparams",
+    ".pdmodel",
+    ".pt2",
+    ".safetensors",
+    ".tflite",
+)
 _READ_IN_A_FOLDER = (*MODEL_SUFFIXES, ".jinja", ".mlir", ".mlirbc", ".model", ".spm", ".tiktoken", ".txt")
 
 

@@ -31,6 +31,7 @@ if TYPE_CHECKING:
 _FORMAT_OF_SUFFIX = {
     ".pt2": "torch",
     ".onnx": "onnx",
+    ".tflite": "tflite",
     ".pdmodel": "paddle",
     ".json": "paddle",
     ".mlir": "mlir",
@@ -41,8 +42,8 @@ _CHECKPOINT_WEIGHTS = ("model.safetensors", "model.safetensors.index.json")
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 _ACCEPTED = (
     "Quantir takes an nn.Module, a GraphModule, an ExportedProgram, an onnx.ModelProto, an MLIR module, or "
-    "the path of a .pt2, an .onnx, an .mlir, a .gguf, a Paddle .pdmodel or .json, a folder that holds one "
-    "model, or the name of a Hugging Face checkpoint."
+    "the path of a .pt2, an .onnx, a .tflite, an .mlir, a .gguf, a Paddle .pdmodel or .json, a folder that "
+    "holds one model, or the name of a Hugging Face checkpoint."
 )
 
 
@@ -85,6 +86,9 @@ def open_source(model: Any, args: Any, kwargs: Any, dynamic_shapes: Any, dims: A
                 model, dims
             )
             return changed
+        if format_ == "tflite":
+            changed = extras.require("quantir.frontend.tflite").import_tflite(model, dims=dims)
+            return changed
         imported = source.import_model()
         return replace(imported, signature=with_fixed_sizes(imported.signature, dims))
 
@@ -122,8 +126,8 @@ def _open(
         return _open_torch(model, args, kwargs, dynamic_shapes)
     if dynamic_shapes is not None:
         raise UsageError(
-            "`dynamic_shapes` is for PyTorch models. An ONNX, Paddle or MLIR model keeps its symbolic "
-            "dimensions when it is compiled without example inputs, and `dims` changes them."
+            "`dynamic_shapes` is for PyTorch models. An ONNX, TFLite, Paddle or MLIR model keeps its "
+            "symbolic dimensions when it is compiled without example inputs, and `dims` changes them."
         )
     args, kwargs = tuple(map(_without_torch, args)), {name: _without_torch(v) for name, v in kwargs.items()}
 

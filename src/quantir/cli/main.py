@@ -26,7 +26,7 @@ COMMANDS = {
     "bench": "time a model, as a whole or kernel by kernel",
     "inspect": "describe a .quantir file",
     "devices": "list the CPU and the GPUs that models can run on here",
-    "shapes": "print the dtype and symbolic shape of every value of an ONNX model",
+    "shapes": "print the dtype and symbolic shape of every value of an ONNX or TFLite model",
     "compare": "find the layers where a quantized model lost its accuracy",
     "generate": "generate text with a language model",
 }

@@ -20,8 +20,8 @@ from quantir.runtime.signature import Signature, TensorSpec
 from quantir.runtime.targets import TARGETS
 
 SOURCE_HELP = (
-    "a .pt2, an .onnx, an .mlir, a .gguf, a Paddle .pdmodel or .json, a folder that holds one model, "
-    "or the name of a Hugging Face checkpoint"
+    "a .pt2, an .onnx, a .tflite, an .mlir, a .gguf, a Paddle .pdmodel or .json, a folder that holds one "
+    "model, or the name of a Hugging Face checkpoint"
 )
 
 

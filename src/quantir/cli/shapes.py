@@ -1,4 +1,4 @@
-"""Print the dtype and symbolic shape of every value of an ONNX model, without loading its weights.
+"""Print the dtype and symbolic shape of every value of an ONNX or TFLite model, without compiling it.
 
 examples:
   quantir shapes model.onnx
@@ -13,12 +13,14 @@ import filecmp
 import shutil
 from pathlib import Path
 
+from quantir import extras
 from quantir.cli import paths
 from quantir.cli.output import add_json_option, print_json
 from quantir.errors import UsageError
 from quantir.files import atomic_write, check_outputs
 from quantir.frontend.onnx.model import Model, as_text, data_locations, read_model
 from quantir.frontend.onnx.shapes import annotated, shapes_of
+from quantir.runtime.signature import TensorSpec
 from quantir.shape_library import show
 from quantir.tables import format_table
 
@@ -32,8 +34,8 @@ def _named_shape(text: str) -> tuple[str, tuple[int, ...]]:
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", type=Path, help="an .onnx file")
-    paths.add_output(parser, help="write a copy of the model that declares the shapes")
+    parser.add_argument("model", type=Path, help="an .onnx or a .tflite file")
+    paths.add_output(parser, help="write a copy of an ONNX model that declares the shapes")
     parser.add_argument(
         "--shape",
         type=_named_shape,
@@ -65,7 +67,8 @@ def _data_to_copy(model: Model, output: Path) -> dict[Path, Path]:
     return copies
 
 
-def run(arguments: argparse.Namespace) -> None:
+def _onnx_values(arguments: argparse.Namespace) -> list[tuple[str, TensorSpec]]:
+    """Each value behind what makes it. This also writes the copy, if one is asked for."""
     model = read_model(arguments.model, whole=arguments.output is not None)
     copies = {} if arguments.output is None else _data_to_copy(model, arguments.output)
     specs = shapes_of(model, dict(arguments.shape))
@@ -76,11 +79,23 @@ def run(arguments: argparse.Namespace) -> None:
                 with open(source, "rb") as data, atomic_write(target) as copy:
                     shutil.copyfileobj(data, copy)
             file.write(annotated(model.proto, specs).SerializeToString())
-    if arguments.json:
-        print_json([dataclasses.asdict(spec) for spec in specs.values()])
-        return
     graph = model.proto.graph
     makers = {as_text(tensor.name): "initializer" for tensor in graph.initializer}
     makers |= {as_text(name): as_text(node.op_type) for node in graph.node for name in node.output}
-    rows = [(makers.get(name, "input"), spec.dtype, show(spec.shape), name) for name, spec in specs.items()]
+    return [(makers.get(name, "input"), spec) for name, spec in specs.items()]
+
+
+def run(arguments: argparse.Namespace) -> None:
+    if arguments.model.suffix.lower() != ".tflite":
+        values = _onnx_values(arguments)
+    elif arguments.output is not None:
+        raise UsageError("Only an ONNX model can be copied with its shapes. Leave out the output.")
+    else:
+        values = extras.require("quantir.frontend.tflite").infer_shapes(
+            arguments.model, dict(arguments.shape)
+        )
+    if arguments.json:
+        print_json([dataclasses.asdict(spec) for _, spec in values])
+        return
+    rows = [(maker, spec.dtype, show(spec.shape), spec.name) for maker, spec in values]
     print(format_table(("from", "dtype", "shape", "value"), rows))

@@ -64,8 +64,9 @@ def with_fixed_sizes(signature: Signature, dims: Dims) -> Signature:
     for (name, axis), size in resolve(dims, shapes).items():
         if isinstance(size, str) or isinstance(shapes[name][axis], int):
             raise UsageError(
-                f"Axis {axis} of `{name}` cannot become {size}. Only in an ONNX model can a dimension be "
-                "named or a fixed one changed. Export the model again, with that dimension dynamic."
+                f"Axis {axis} of `{name}` cannot become {size}. Only in an ONNX or TFLite model can a "
+                "dimension be named or a fixed one changed. "
+                "Export the model again, with that dimension dynamic."
             )
         fixed[name, axis] = size
     known = {dim: size for (name, axis), size in fixed.items() if isinstance(dim := shapes[name][axis], str)}
