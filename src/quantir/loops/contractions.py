@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from quantir.loops.evaluate import is_evaluable
-from quantir.loops.expr import BF16, F16, F32, Expr, Op, Reduce, is_float
+from quantir.loops.expr import BF16, F16, F32, Computed, Expr, Op, Reduce, is_float
 from quantir.loops.graph import Stage, Stages
 from quantir.loops.index import ONE, Var, extent
 from quantir.loops.node import Node, find, rewrite
@@ -71,6 +71,13 @@ def is_compressed(weight: Expr, grid: Sequence[Var]) -> bool:
     narrow = largest is not None and largest.dtype.itemsize < weight.dtype.itemsize
     stored = sum(tensor.bytes.estimate() for tensor in tensors_read(weight))
     return narrow or stored * 2 <= extent(grid).estimate() * weight.dtype.itemsize
+
+
+def is_table_entry(node: Node) -> bool:
+    """Whether this reads a format's table of values at a code."""
+    if not isinstance(node, Load) or not isinstance(node.tensor, Constant) or len(node.indices) != 1:
+        return False
+    return isinstance(code := node.indices[0].atom, Computed) and code.bounds() is not None
 
 
 def split_zero_point(side: Expr, k: Sequence[Var]) -> tuple[Expr, Expr]:

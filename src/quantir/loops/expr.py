@@ -96,7 +96,7 @@ class IndexValue(Expr, metaclass=Interned):
 
 
 class Computed(Atom, metaclass=Interned):
-    """An i64 as an index, about which nothing is known: a token id, say. Build one with `index_of`."""
+    """An i64 as an index: a token id, say. Only a mask bounds it. Build one with `index_of`."""
 
     def __init__(self, expr: Expr) -> None:
         super().__init__(expr)
@@ -104,6 +104,12 @@ class Computed(Atom, metaclass=Interned):
 
     def rebuild(self, parts: Sequence[Expr]) -> Index:
         return index_of(parts[0])
+
+    def bounds(self) -> tuple[Index, Index] | None:
+        match self.expr:
+            case Op(name="arith.extsi", operands=(Op(name="arith.andi", operands=(_, Const() as mask)),)):
+                return (index(0), index(int(mask.value))) if mask.value >= 0 else None
+        return None
 
 
 class NonNegative(Expr, metaclass=Interned):

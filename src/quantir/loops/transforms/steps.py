@@ -13,6 +13,7 @@ from quantir.loops.transforms.inlining import inline_stages
 from quantir.loops.transforms.layout import assign_layouts
 from quantir.loops.transforms.merging import merge_contractions
 from quantir.loops.transforms.reductions import split_whole_reductions
+from quantir.loops.transforms.tables import pack_tables
 from quantir.loops.verifier import NESTS, STAGES, Form, verify
 
 _STACK_FRAMES = 10_000
@@ -40,6 +41,7 @@ def to_nests(plan: Callable[[Graph], Graph], for_all_batches: Callable[[Any], An
         Transform("split-reductions", in_each_region(split_whole_reductions), STAGES),
         Transform("fuse-epilogues", in_each_region(fuse_epilogues), STAGES),
         Transform("inline-stages", in_each_region(inline_stages), STAGES),
+        Transform("pack-tables", in_each_region(pack_tables), STAGES),
         Transform("merge-contractions", in_each_region(merge_contractions, for_all_batches), STAGES),
         Transform("hoist-invariants", in_each_region(hoist_invariants), STAGES),
         Transform("assign-layouts", assign_layouts, NESTS),

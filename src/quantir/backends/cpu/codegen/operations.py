@@ -21,8 +21,8 @@ def emit_op(frame: Frame, target: Target, op: Op, values: list[ir.Value], lane: 
     build = frame.build
     if op.name == depthwise.DOT_PAIRS:
         return depthwise.emit_dot_pairs(build, op, values, lane)
-    if op.name == tables.LOOK_UP:
-        return tables.emit_look_up(build, target, values[0], frame.value(*tensors_read(op.operands[1])))
+    if op.name in tables.EMITTERS:
+        return tables.EMITTERS[op.name](build, target, values[0], frame.value(*tensors_read(op.operands[1])))
     operands, width = build.align(*values)
     result = build.type(op.dtype, width)
     if op.predicate is not None:

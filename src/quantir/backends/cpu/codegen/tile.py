@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from torch_mlir import ir
 
@@ -12,7 +12,9 @@ from quantir.backends.cpu.codegen.emitter import Emitter
 from quantir.backends.cpu.contractions.outliers import Outliers
 from quantir.backends.cpu.contractions.packed import PackedContraction, Panels
 from quantir.backends.cpu.contractions.tiling import stays_close
-from quantir.loops.expr import I64, Expr, Op, index_of, is_float, least
+from quantir.backends.cpu.contractions.widening import Scaled
+from quantir.loops.contractions import sum_over
+from quantir.loops.expr import I64, Expr, index_of, is_float, least
 from quantir.loops.index import ZERO, Index, Var, extent, flatten, index, substitute, unflatten
 from quantir.loops.node import find
 from quantir.loops.tensors import Constant, Load, tensors_read
@@ -43,7 +45,10 @@ class TileEmitter:
             emit.bind(row, emit.value(least(first_row + offset, packed.row.size - 1)))
         *self._outer, self._inner = packed.k
         self._unroll = rhs.unroll if self._inner.size % rhs.unroll is ZERO else 1
-        self._run = Var(self._inner.size // self._unroll)
+        has_blocks = rhs.block > 1 and self._inner.size % rhs.block is ZERO
+        self._block = rhs.block if has_blocks and packed.tile.has_room_to_scale(emit.target) else 0
+        self._length = max(self._unroll, self._block)
+        self._run = Var(self._inner.size // self._length)
 
     def compute(self, result: Load) -> None:
         """Leave the sums in memory from `result` on, in rows as wide as a group of panels."""
@@ -58,7 +63,7 @@ class TileEmitter:
                 build.store(register, place)
             return
 
-        wide, runs = build.type(result.dtype, lanes), max(self._packed.chunk // self._unroll, 1)
+        wide, runs = build.type(result.dtype, lanes), max(self._packed.chunk // self._length, 1)
         for place in places:
             build.store(build.splat(build.constant(0, result.dtype), lanes), place)
         with emit.loops([*self._outer, chunk := Var(self._run.size.ceil_div(runs))]):
@@ -85,25 +90,60 @@ class TileEmitter:
         )
 
     def _steps(self, sums: list[ir.Value]) -> None:
-        """Add one unrolled run of steps to `sums`."""
-        emit, packed, kernel = self._emit, self._packed, self._packed.kernel
-        steps = [{self._inner: index(self._run) * self._unroll + member} for member in range(self._unroll)]
-        number = flatten(packed.k)
-        operands = [substitute(self._rhs.expr, {self._rhs.step: substitute(number, at)}) for at in steps]
-        has_room = packed.tile.has_room_to_scale(emit.target)
-        scale, operands = _factor(operands) if has_room else (None, operands)
-        partial = self._zeros() if scale else sums
+        """Add one run of steps to `sums`."""
+        first, loops = index(self._run) * self._length, [*self._outer, self._run]
+        if self._block and (scaled := Scaled.of(self._rhs.expr)):
+            self._add_blocks(sums, scaled, first)
+        else:
+            self._prefetch_weights([self._rhs.expr], loops)
+            self._add_steps(sums, self._rhs.expr, first, self._length)
 
-        self._prefetch_weights([*self._outer, self._run])
-        for at, operand in zip(steps, operands, strict=True):
-            right = self._vectors(operand)
-            for r, first in enumerate(self._lhs(at)):
-                left = self._broadcast_group(first)
+    def _add_blocks(self, sums: list[ir.Value], scaled: Scaled, first: Index) -> None:
+        """Sum the products of a block's codes, and apply its parameters to that sum:
+
+        sum(x * ((code - zero_point) * scale + offset))
+            = (sum(x * code) - zero_point * sum(x)) * scale + offset * sum(x)
+        """
+        emit, kernel, block = self._emit, self._packed.kernel, self._block
+        count, loops = min(block, self._unroll), [*self._outer, self._run]
+        word, member = Var(block // count), Var(block)
+        self._prefetch_weights(scaled.parameters, loops)
+        for start in (first + offset for offset in range(0, self._length, block)):
+            partial = self._zeros()
+            with emit.loop(word, partial):
+                if start is first:
+                    self._prefetch_weights([scaled.codes], [*loops, word])
+                self._add_steps(partial, scaled.codes, start + index(word) * count, count)
+
+            totals = (sum_over([member], term) for term in self._lhs({self._inner: start + member}))
+            spread = [total for total in totals for _ in range(self._packed.tile.vectors)]
+            if scaled.zero_point:
+                negated = (emit.build.splat(emit.value(total * -1), kernel.lanes) for total in spread)
+                self._add_products(partial, negated, self._at(scaled.zero_point, start))
+            self._add_products(sums, partial, self._at(scaled.scale, start))
+            if scaled.offset:
+                plain = (emit.build.splat(emit.value(total), kernel.lanes) for total in spread)
+                self._add_products(sums, plain, self._at(scaled.offset, start))
+
+    def _add_products(self, sums: list[ir.Value], factors: Iterable[ir.Value], parameter: Expr) -> None:
+        kernel, terms = (
+            self._packed.kernel,
+            zip(sums, factors, self._vectors(parameter) * len(self._rows), strict=True),
+        )
+        sums[:] = [kernel.step(self._emit.build, kernel, *term) for term in terms]
+
+    def _add_steps(self, sums: list[ir.Value], weights: Expr, first: Index, count: int) -> None:
+        emit, kernel = self._emit, self._packed.kernel
+        for step in (first + member for member in range(count)):
+            right = self._vectors(self._at(weights, step))
+            for r, element in enumerate(self._lhs({self._inner: step})):
+                left = self._broadcast_group(element)
                 for place, vector in enumerate(right, r * len(right)):
-                    partial[place] = kernel.step(emit.build, kernel, partial[place], left, vector)
-        if scale:
-            terms = zip(sums, partial, self._vectors(scale) * len(self._rows), strict=True)
-            sums[:] = [kernel.step(emit.build, kernel, *term) for term in terms]
+                    sums[place] = kernel.step(emit.build, kernel, sums[place], left, vector)
+
+    def _at(self, weights: Expr, step: Index) -> Expr:
+        """For that step of the innermost loop."""
+        return substitute(weights, {self._rhs.step: substitute(flatten(self._packed.k), {self._inner: step})})
 
     def _extra_steps(self, outliers: Outliers, sums: list[ir.Value]) -> None:
         """Add the weights that were taken out of the panel, one column of the tile's vectors at a time."""
@@ -144,7 +184,7 @@ class TileEmitter:
             return build.splat(emit.value(first), kernel.lanes)
         return build.broadcast_word(emit.address(first), kernel.lanes, first.dtype)
 
-    def _prefetch_weights(self, loops: Sequence[Var]) -> None:
+    def _prefetch_weights(self, parts: Sequence[Expr], loops: Sequence[Var]) -> None:
         """Each tile that reads a panel fetches its share of the matching panel of the next group.
 
         For a lone tile, a panel that is large beside the cache or the whole weight is too far to look ahead.
@@ -154,9 +194,10 @@ class TileEmitter:
         tiles, iterations = packed.blocking.tiles, extent(loops).estimate()
         iteration = self._number * iterations + flatten(loops)
         strips = math.ceil(rhs.lane.size.estimate() / rhs.strip_lanes)
-        for weights in tensors_read(*(load for load in find(Load, rhs.expr) if rhs.step in load.vars)):
+        for weights in tensors_read(*(load for load in find(Load, *parts) if rhs.step in load.vars)):
             size = weights.bytes.estimate()
-            if not isinstance(weights, Constant) or (tiles > 1 and stays_close(size, emit.target)):
+            is_strips = isinstance(weights, Constant) and len(weights.shape) > 1
+            if not is_strips or (tiles > 1 and stays_close(size, emit.target)):
                 continue
             batches, in_batch = (count.estimate() for count in weights.shape[:2])
             strip_bytes = size // (batches * in_batch)
@@ -172,11 +213,3 @@ class TileEmitter:
             for start, line in itertools.product(starts, range(0, stride, CACHE_LINE)):
                 ahead = emit.value(start + line)
                 emit.build.prefetch(emit.build.offset(emit.frame.value(weights), ahead), level=2)
-
-
-def _factor(operands: Sequence[Expr]) -> tuple[Expr | None, list[Expr]]:
-    """Take out a factor that the steps' weights share, such as a group's scale, to apply it once."""
-    products = [each.operands for each in operands if isinstance(each, Op) and each.name == "arith.mulf"]
-    if len(products) == len(operands) > 1 and len({scale for _, scale in products}) == 1:
-        return products[0][1], [weight for weight, _ in products]
-    return None, list(operands)

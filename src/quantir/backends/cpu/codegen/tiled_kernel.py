@@ -122,7 +122,7 @@ def _widen_panels(
         for within, first in itertools.product(range(rhs.unroll), range(0, lanes, contiguous)):
             values = {rhs.step: index(run) * rhs.unroll + within, rhs.lane: index(lane) + first}
             emit.store(substitute(place, values), substitute(rhs.expr, values))
-    return dataclasses.replace(rhs, expr=place, unroll=1)
+    return dataclasses.replace(rhs, expr=place, unroll=1, block=1)
 
 
 def _prefetch_for_epilogue(emit: Emitter, kernel: TiledKernel, first_row: Index, first_column: Index) -> None:

@@ -23,7 +23,8 @@ class Panels:
 
     `expr` is the element at `lane` of the operand for `step` along the summed axis, in one `panel` of
     columns. It reads packed tensors, whose strips hold `strip_lanes` elements for each step, and may widen
-    what it reads. Runs of `unroll` steps share the words that they read.
+    what it reads. Runs of `unroll` steps share the words that they read, and runs of `block` steps a
+    scale and an offset.
     """
 
     panel: Var
@@ -34,6 +35,7 @@ class Panels:
     unroll: int = 1
     outliers: Outliers | None = None
     guard: WeightBounds | None = None
+    block: int = 1
 
 
 @dataclass(frozen=True)

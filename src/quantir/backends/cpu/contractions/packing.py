@@ -7,24 +7,18 @@ strip or several. An activation is packed by a stage of its own at run time, wit
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
-
-import numpy as np
 
 from quantir.backends.cpu.contractions.guarded import VECTORS, guard_for
 from quantir.backends.cpu.contractions.microkernels import MicroKernel
 from quantir.backends.cpu.contractions.outliers import split_pairs
 from quantir.backends.cpu.contractions.packed import Panels
-from quantir.loops.contractions import Contraction, is_compressed
+from quantir.backends.cpu.contractions.widening import keeps_formula, repack_formula, steps_per_block
+from quantir.loops.bit_fields import BitFields
+from quantir.loops.contractions import Contraction
 from quantir.loops.evaluate import Array, evaluate, is_evaluable
 from quantir.loops.expr import (
-    BF16,
-    F32,
     I8,
-    I32,
-    Computed,
-    DType,
     Expr,
     IndexValue,
     at_least,
@@ -32,16 +26,13 @@ from quantir.loops.expr import (
     guard,
     is_float,
     least,
-    value_of,
 )
 from quantir.loops.graph import Stage
-from quantir.loops.index import Index, Quotient, Var, extent, flatten, index, substitute, unflatten
-from quantir.loops.node import Node, find, rewrite
+from quantir.loops.index import Var, extent, flatten, index, substitute, unflatten
+from quantir.loops.node import find
 from quantir.loops.ranges import Range
-from quantir.loops.tensors import Constant, Load
+from quantir.loops.tensors import Constant
 from quantir.runtime.targets import Target
-
-_SIGNED_NIBBLE, _UNSIGNED_NIBBLE = Range(-8, 7), Range(0, 15)
 
 
 def pack_rhs(
@@ -72,23 +63,24 @@ def pack_rhs(
         )
         return Panels(strip, step, lane, packed[batch, strip, step, lane], lane.size.estimate()), [packed]
     outliers = bounds = None
-    if is_float(side.dtype) and is_compressed(element, grid) and not find(Computed, element):
-        expr, lane = _repack_each_constant(element, batch, strip, step, column), column
+    if keeps_formula(element, grid):
+        expr, lane = repack_formula(element, batch, strip, step, column, target), column
     else:
         data = evaluate(grid, padded).reshape(*(var.size.estimate() for var in (batch, strip, step, lane)))
         if not is_float(side.dtype) and Range.of(I8).covers(_range(data)):
             data = data.astype(I8)
         data, outliers = split_pairs(data, kernel) if kernel.rhs.small_pairs else (data, None)
         bounds = guard_for(data, width.estimate(), kernel) if kernel.lhs.guarded else None
-        at = [index(var) for var in (batch, strip, step, lane)]
-        expr = Constant(data)[at] if bounds else _narrowly_stored(data, at, I8).to(side.dtype)
+        nibbles = None if bounds else BitFields.of(data, 2, I8, widths=[4])
+        expr = (nibbles or Constant(data))[batch, strip, step, lane]
+        expr = expr if bounds else expr.to(side.dtype)
 
     # A panel that overhangs the last strip reads that one again, for sums that nothing uses.
     panel, across = Var(width.ceil_div(columns)), Var(columns * group)
     place = flatten([panel, across])
     viewed = substitute(expr, {strip: least(place // lane.size, strip.size - 1), lane: place % lane.size})
-    unroll = _steps_per_word(expr, step)
-    return Panels(panel, step, across, viewed, lane.size.estimate(), unroll, outliers, bounds), []
+    unroll, block = _steps_per_word(expr, step), steps_per_block(expr, step)
+    return Panels(panel, step, across, viewed, lane.size.estimate(), unroll, outliers, bounds, block), []
 
 
 def _strip_columns(columns: int, kernel: MicroKernel, target: Target) -> int:
@@ -102,54 +94,9 @@ def _range(data: Array) -> Range:
     return Range(int(data.min(initial=0)), int(data.max(initial=0)))
 
 
-def _repack_each_constant(element: Expr, batch: Var, strip: Var, step: Var, column: Var) -> Expr:
-    """Keep the formula that widens the weight, and put each constant that it reads in strip order."""
-
-    def repack(load: Node) -> Expr | None:
-        if not isinstance(load, Load) or not load.vars:
-            return None
-        run, runs, shared = _longest_run(load, step)
-        data = evaluate([batch, strip, runs, column], shared)
-        at = [index(batch), index(strip), index(step) // run, index(column)]
-        if data.dtype == F32 and not (data.view(I32) & 0xFFFF).any():  # Scales often come from bfloat16.
-            return Constant(data.astype(BF16))[at].to(F32)
-        return _narrowly_stored(data, at, I32) if run == 1 else Constant(data)[at]
-
-    return rewrite(element, repack)
-
-
-def _longest_run(load: Load, step: Var) -> tuple[int, Var, Load]:
-    """How many steps in a row read the same element, as in a scale's group; and `load` for each such run."""
-    count = step.size.estimate()
-    divisors = {math.gcd(count, quotient.divisor.estimate()) for quotient in find(Quotient, load)}
-    for run in sorted({count, *divisors} - {1}, reverse=True):
-        runs, within = Var(count // run), Var(run)
-        if within not in (shared := substitute(load, {step: index(runs) * run + within})).vars:
-            return run, runs, shared
-    return 1, step, load
-
-
-def _narrowly_stored(data: Array, at: Sequence[Index], word: DType) -> Expr:
-    """`data[at]`. Bytes that fit in four bits are stored so, with consecutive steps in one `word`."""
-    batch, strip, step, lane = at
-    bits, per_word = 8 * word.itemsize, 2 * word.itemsize
-    if data.dtype != I8 or data.shape[2] % per_word:
-        return Constant(data)[at]
-    signed = _SIGNED_NIBBLE.covers(_range(data))
-    if not signed and not _UNSIGNED_NIBBLE.covers(_range(data)):
-        return Constant(data)[at]
-    words = np.zeros_like(data[:, :, ::per_word], word)
-    for place in range(per_word):
-        words |= (data[:, :, place::per_word] & 15).astype(word) << 4 * place
-    loaded, shift = Constant(words)[batch, strip, step // per_word, lane], step % per_word * 4
-    if signed:
-        return (loaded << value_of(index(bits - 4) - shift).to(word) >> bits - 4).to(I8)
-    return (loaded >> value_of(shift).to(word) & 15).to(I8)
-
-
 def _steps_per_word(expr: Expr, step: Var) -> int:
-    """The least unrolling, up to a word of nibbles, that makes each step's shifts constant."""
-    for unroll in (1, 2, 8):
+    """The least unrolling that makes each step's shifts constant. 32 codes of any width fill whole words."""
+    for unroll in (1, 2, 8, 16, 32):
         first = substitute(expr, {step: index(Var(step.size // unroll)) * unroll})
         if step.size.estimate() % unroll == 0 and not find(IndexValue, first):
             return unroll

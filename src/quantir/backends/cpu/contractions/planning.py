@@ -13,10 +13,11 @@ from quantir.backends.cpu.contractions.microkernels import U8
 from quantir.backends.cpu.contractions.packed import PackedContraction
 from quantir.backends.cpu.contractions.packing import pack_rhs
 from quantir.backends.cpu.contractions.tiling import Problem, choose_blocking, choose_tile
+from quantir.backends.cpu.contractions.widening import Scaled
 from quantir.backends.cpu.contractions.winograd import Winograd, choose_winograd, winograd_stages
 from quantir.backends.cpu.options import CpuOptions
 from quantir.loops.contractions import Contraction, match_contraction
-from quantir.loops.expr import I8, Expr, Op, is_float
+from quantir.loops.expr import I8, Expr, is_float
 from quantir.loops.graph import Graph
 from quantir.loops.index import ZERO, Var, extent, index, substitute, unflatten
 from quantir.loops.tensors import Load, Tensor
@@ -29,11 +30,6 @@ _FEW_ROWS = 96
 
 def plan_contractions(graph: Graph, target: Target, options: CpuOptions, report: Report) -> Graph:
     return plan_each(graph, partial(_Planner, target, options, after_sums(graph)), report)
-
-
-def _is_scaled_along(weights: Expr, loop: Var) -> bool:
-    is_product = isinstance(weights, Op) and weights.name == "arith.mulf"
-    return is_product and all(loop in factor.vars for factor in weights.parts)
 
 
 def _problem(contraction: Contraction, lhs: Load) -> Problem:
@@ -106,8 +102,8 @@ class _Planner(Planner):
         )
         *outer, inner = contraction.k
         groups = Var(inner.size.ceil_div(kernel.group))
-        rows, columns, grouped = row.size.estimate(), column.size.estimate(), _is_scaled_along(rhs, inner)
-        tile = choose_tile(kernel, self._target, rows, columns, self._options.threads, grouped)
+        rows, columns, scaled = row.size.estimate(), column.size.estimate(), bool(Scaled.of(rhs))
+        tile = choose_tile(kernel, self._target, rows, columns, self._options.threads, scaled)
         problem = _problem(contraction, lhs)
         panels, packing = pack_rhs(
             contraction, rhs, batch, [*outer, groups], tile.columns, kernel, self._target

@@ -90,12 +90,12 @@ class Blocking:
 
 
 def choose_tile(
-    kernel: MicroKernel, target: Target, rows: int, columns: int, threads: int, grouped: bool
+    kernel: MicroKernel, target: Target, rows: int, columns: int, threads: int, scaled: bool
 ) -> Tile:
-    """`grouped` weights are codes with a scale for each group. A lone row scales sums, and not each code."""
+    """`scaled` weights are codes times a scale. A lone row scales sums, and not each code."""
 
     def fits(tile: Tile) -> bool:
-        if grouped and rows == 1 and not tile.has_room_to_scale(target):
+        if scaled and rows == 1 and not tile.has_room_to_scale(target):
             return False
         operands = (tile.vectors if tile.rows > 1 else 1) + 1  # Weights stay in registers for all rows.
         return tile.rows * tile.vectors + operands + kernel.spare_registers <= target.vector_registers

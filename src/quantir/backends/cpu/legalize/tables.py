@@ -1,4 +1,7 @@
-"""Looking up what is a long function of one byte, such as a quantized SiLU, in a table of its 256 values."""
+"""Looking up what is a long function of one byte, such as a quantized SiLU, in a table of its 256 values.
+
+A weight's 4-bit code is looked up in 16 entries, which registers hold.
+"""
 
 from __future__ import annotations
 
@@ -8,7 +11,7 @@ from torch_mlir import ir
 from quantir.backends.cpu.builder import Builder, width_of
 from quantir.ir.scalar_ops import TRANSCENDENTAL
 from quantir.loops.evaluate import evaluate, is_evaluable
-from quantir.loops.expr import I8, I64, Expr, Op, apply, value_of
+from quantir.loops.expr import F32, I8, I32, I64, DType, Expr, Op, apply, value_of
 from quantir.loops.index import Var
 from quantir.loops.node import Node, find, rewrite
 from quantir.loops.tensors import Constant
@@ -16,6 +19,12 @@ from quantir.runtime.targets import Target
 
 LOOK_UP = "table.look_up"
 """The entry for an unsigned byte, in the table whose first element is the second operand."""
+
+LOOK_UP_FLOAT = "table.look_up_float"
+"""The same for an i32 below 16, in a table of float32."""
+
+LOOK_UP_BYTES = "table.look_up_bytes"
+"""The same for each byte of an i32, all below 16, in a table of bytes."""
 
 _FEWEST_OPS = 18
 """Fewer than this, as in a plain requantize, take no longer than a lookup."""
@@ -76,11 +85,54 @@ def emit_look_up(build: Builder, target: Target, codes: ir.Value, table: ir.Valu
         starts = range(0, width, _SHUFFLED)
         parts = [build.shuffle(codes, (lane % width for lane in range(at, at + _SHUFFLED))) for at in starts]
         return build.shuffle(build.join([_by_shuffles(build, part, table) for part in parts]), range(width))
+    return _by_lanes(build, codes, table, I8)
+
+
+def emit_look_up_float(build: Builder, target: Target, codes: ir.Value, table: ir.Value) -> ir.Value:
+    def permuted(name: str, part: ir.Value, first: int = 0) -> ir.Value:
+        type_ = build.type(F32, width_of(part))
+        entries = build.load(build.offset(table, first, F32), type_, invariant=True)
+        return build.intrinsic(name, type_, entries, part)
+
+    def in_halves(part: ir.Value) -> ir.Value:
+        low, high = (permuted("x86.avx2.permps", part, first) for first in (0, 8))
+        is_high = build.bitcast(build.elementwise("arith.shli", part, build.constant(28, I32)), low.type)
+        return build.intrinsic("x86.avx.blendv.ps.256", low.type, low, high, is_high)
+
+    if target.has("avx512bw") and (parts := _parts(build, codes, 16)):
+        return build.join([permuted("x86.avx512.permvar.sf.512", part) for part in parts])
+    if target.has("avx2") and (parts := _parts(build, codes, 8)):
+        return build.join([in_halves(part) for part in parts])
+    return _by_lanes(build, codes, table, F32)
+
+
+def emit_look_up_bytes(build: Builder, target: Target, words: ir.Value, table: ir.Value) -> ir.Value:
+    codes = build.bitcast(words, build.type(I8, I32.itemsize * (width_of(words) or 1)))
+    if not target.has("avx2") or not (parts := _parts(build, codes, _SHUFFLED)):
+        return build.bitcast(_by_lanes(build, codes, table, I8), words.type)
+    return build.bitcast(build.join([_shuffled(build, part, table) for part in parts]), words.type)
+
+
+def _parts(build: Builder, vector: ir.Value, lanes: int) -> list[ir.Value]:
+    """`vector` cut into those of one register, or nothing if it does not divide so."""
+    width = width_of(vector) or 1
+    return [
+        build.shuffle(vector, range(at, at + lanes)) for at in range(0, 0 if width % lanes else width, lanes)
+    ]
+
+
+def _shuffled(build: Builder, places: ir.Value, table: ir.Value) -> ir.Value:
+    entries = build.load(table, build.type(I8, 16), invariant=True)
+    return build.intrinsic("x86.avx2.pshuf.b", places.type, build.shuffle(entries, [*range(16)] * 2), places)
+
+
+def _by_lanes(build: Builder, codes: ir.Value, table: ir.Value, dtype: DType) -> ir.Value:
+    width = width_of(codes)
     places = (
         build.op("arith.extui", build.lane(codes, lane), result=build.type(I64)) for lane in range(width or 1)
     )
-    entries = [build.load(build.offset(table, place), build.type(I8), invariant=True) for place in places]
-    return build.gather_lanes(entries) if width else entries[0]
+    found = [build.load(build.offset(table, at, dtype), build.type(dtype), invariant=True) for at in places]
+    return build.gather_lanes(found) if width else found[0]
 
 
 def _by_shuffles(build: Builder, codes: ir.Value, table: ir.Value) -> ir.Value:
@@ -89,10 +141,9 @@ def _by_shuffles(build: Builder, codes: ir.Value, table: ir.Value) -> ir.Value:
     for half in (0, 1):
         places = build.elementwise("arith.xori", codes, build.constant(-128 * half, I8))
         for start in range(256 + 128 * half, 384 + 128 * half, 16):
-            block = build.load(build.offset(table, start), build.type(I8, 16), invariant=True)
-            found = build.intrinsic(
-                "x86.avx2.pshuf.b", codes.type, build.shuffle(block, [*range(16)] * 2), places
-            )
-            result = build.op("arith.xori", result, found)
+            result = build.op("arith.xori", result, _shuffled(build, places, build.offset(table, start)))
             places = build.elementwise("llvm.intr.ssub.sat", places, build.constant(16, I8))
     return result
+
+
+EMITTERS = {LOOK_UP: emit_look_up, LOOK_UP_FLOAT: emit_look_up_float, LOOK_UP_BYTES: emit_look_up_bytes}
