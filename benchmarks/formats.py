@@ -15,9 +15,8 @@ import transformers
 
 import quantir
 from benchmarks import timing
+from e2e_tests.random_weights import random_linear
 from quantir.arithmetic.formats import FORMATS, WeightFormat
-from quantir.frontend.huggingface.layers import QuantizedLinear
-from quantir.frontend.huggingface.weights import NarrowWeight
 
 TARGETS = ("Q4_K", "Q6_K", "GPTQ")
 MOST_SLOWDOWN = 1.15
@@ -34,23 +33,6 @@ def parse_arguments() -> argparse.Namespace:
     return parser.parse_args()
 
 
-def random_parts(
-    format_: WeightFormat | str, shape: tuple[int, int], name: str = "codes"
-) -> dict[str, torch.Tensor]:
-    if isinstance(format_, str):
-        return {name: (1e-4 * (1 + torch.rand(shape))).to(getattr(torch, format_))}
-    low, high = (100, 120) if len(format_.table) > 16 else format_.code_range
-    codes = torch.randint(low, high + 1, shape, dtype=torch.int8 if low < 0 else torch.uint8)
-    parts = {name: (codes & 0xBF).view(torch.float8_e4m3fn) if format_.storage == "e4m3fn" else codes}
-    shape = (1, codes.numel()) if format_.flat else shape
-    rows, columns = (-(-size // (step or size)) for size, step in zip(shape, format_.block, strict=True))
-    zero_point = WeightFormat(format_.bits, format_.storage) if format_.zero_point else None
-    for role, stored in (("scale", format_.scale), ("offset", format_.offset), ("zero_point", zero_point)):
-        if stored:
-            parts |= random_parts(stored, (rows, columns), role if name == "codes" else f"{name}_{role}")
-    return parts
-
-
 def random_model(format_: WeightFormat, layers: int) -> tuple[transformers.PreTrainedModel, int]:
     """The model, and how many weights its linear layers have."""
     with torch.device("meta"):
@@ -62,8 +44,7 @@ def random_model(format_: WeightFormat, layers: int) -> tuple[transformers.PreTr
         model.set_submodule(name, torch.nn.Identity())
     model.to_empty(device="cpu").init_weights()
     for name, layer in linear.items():
-        weight = NarrowWeight.of(format_, random_parts(format_, (layer.out_features, layer.in_features)))
-        model.set_submodule(name, QuantizedLinear(weight, None, None))
+        model.set_submodule(name, random_linear(format_, (layer.out_features, layer.in_features)))
     return model.eval(), sum(layer.weight.numel() for layer in linear.values())
 
 

@@ -4,56 +4,36 @@ import ml_dtypes
 import numpy as np
 import torch
 
+from e2e_tests.random_weights import random_parts
 from quantir.arithmetic.formats import WeightFormat
-from quantir.frontend.huggingface.layers import QuantizedLinear
 from quantir.frontend.huggingface.weights import NarrowWeight
 
-SMALL_FLOATS = {"e2m1": ml_dtypes.float4_e2m1fn, "e4m3fn": ml_dtypes.float8_e4m3fn}
 
-
-def random_parts(format, shape, random, name="codes"):
-    """The tensors of a weight, by name, and its values."""
+def values_of(format, parts, name="codes"):
+    values = parts[name].float().numpy()
     if not isinstance(format, WeightFormat):
-        stored = torch.from_numpy(random.uniform(0.002, 0.02, shape)).to(getattr(torch, format))
-        return {name: stored}, stored.float().numpy()
-
-    low, high = format.code_range
-    if format.storage == "e4m3fn":
-        codes = random.integers(0, 0x60, shape) | random.integers(0, 2, shape) << 7
-    else:  # Powers of two stay near 1.
-        codes = random.integers(*((120, 130) if np.isnan(format.table).any() else (low, high + 1)), shape)
-    codes = codes.astype(np.int8 if low < 0 else np.uint8)
-    parts = {name: torch.from_numpy(codes)}
-    if format.storage == "e4m3fn":
-        parts[name] = parts[name].view(torch.float8_e4m3fn)
-    values = np.float32(format.table)[codes] if format.table else codes
-    values = values.view(SMALL_FLOATS.get(format.storage, values.dtype)).astype(np.float32)
-
+        return values
+    if format.storage == "e2m1":
+        values = values.astype(np.uint8).view(ml_dtypes.float4_e2m1fn).astype(np.float32)
+    if format.table:
+        values = np.float32(format.table)[values.astype(int)]
     values = values.reshape(1, -1) if format.flat else values
-    block = [step or size for step, size in zip(format.block, values.shape, strict=True)]
-    counts = tuple(-(-size // step) for size, step in zip(values.shape, block, strict=True))
-    owner = np.ix_(*(np.arange(size) // step for size, step in zip(values.shape, block, strict=True)))
+    axes = zip(values.shape, format.block, strict=True)
+    owner = np.ix_(*(np.arange(size) // (step or size) for size, step in axes))
 
     def parameter(role, stored):
-        more, numbers = random_parts(stored, counts, random, role if name == "codes" else f"{name}_{role}")
-        parts.update(more)
-        return numbers[owner]
+        return values_of(stored, parts, role if name == "codes" else f"{name}_{role}")[owner]
 
     if format.zero_point:
-        values = values - parameter("zero_point", WeightFormat(format.bits, format.storage))
+        values = values - parameter("zero_point", "integer")
     if format.scale:
         values = (np.divide if format.divides else np.multiply)(values, parameter("scale", format.scale))
     if format.offset:
         values = values + parameter("offset", format.offset)
-    return parts, values.reshape(shape)
+    return values.reshape(parts[name].shape)
 
 
 def random_weight(format, shape, seed=0):
-    parts, values = random_parts(format, shape, np.random.default_rng(seed))
+    parts = random_parts(format, shape, torch.Generator().manual_seed(seed))
     assert set(parts) == {name for name, _ in format.parts()}
-    return NarrowWeight.of(format, parts), values
-
-
-def random_linear(format, shape, seed=0):
-    weight, values = random_weight(format, shape, seed)
-    return QuantizedLinear(weight, None, None), values
+    return NarrowWeight.of(format, parts), values_of(format, parts)

@@ -193,3 +193,30 @@ func.func @epsilon_is_a_float(%x: tensor<4xf32>) {
   %y = "quantir.rms_norm"(%x) {axes = array<i64: 0>, epsilon = "small", divides = false} : (tensor<4xf32>) -> tensor<4xf32>
   return
 }
+
+// -----
+
+func.func @a_table_only_dequantizes(%x: tensor<4xf32>, %s: tensor<f32>, %z: tensor<i8>) {
+  // expected-error @+1 {{a scheme with a table or an offset can only dequantize}}
+  %y = "quantir.quantize"(%x, %s, %z) {scheme = {storage = "u8", table = array<f32: -1.0, 1.0>}, block = array<i64: 0>}
+      : (tensor<4xf32>, tensor<f32>, tensor<i8>) -> tensor<4xi8>
+  return
+}
+
+// -----
+
+func.func @table_of_three(%q: tensor<4xi8>, %s: tensor<f32>, %z: tensor<i8>) {
+  // expected-error @+1 {{a table needs unsigned codes, and 2, 4, 8 and so on up to 256 entries}}
+  %y = "quantir.dequantize"(%q, %s, %z) {scheme = {storage = "u8", table = array<f32: -1.0, 0.0, 1.0>}, block = array<i64: 0>}
+      : (tensor<4xi8>, tensor<f32>, tensor<i8>) -> tensor<4xf32>
+  return
+}
+
+// -----
+
+func.func @an_offset_is_a_float(%q: tensor<4xi8>, %s: tensor<f32>, %z: tensor<i8>) {
+  // expected-error @+1 {{the offset is int8}}
+  %y = "quantir.dequantize"(%q, %s, %z) {scheme = {storage = "u8", offset = true}, block = array<i64: 0>}
+      : (tensor<4xi8>, tensor<f32>, tensor<i8>) -> tensor<4xf32>
+  return
+}

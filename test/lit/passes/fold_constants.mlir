@@ -147,3 +147,33 @@ func.func @inside_a_branch(%flag: tensor<i1>, %x: tensor<2xf32>) -> tensor<2xf32
   }
   return %y : tensor<2xf32>
 }
+
+// CHECK-LABEL: @nested_scales_stay_narrow(
+func.func @nested_scales_stay_narrow(%x: tensor<3x4xf32>) -> tensor<3x1xf32> {
+  // CHECK: %[[SCALES:.*]] = "quantir.dequantize"({{.*}} -> tensor<1x2xf32>
+  // CHECK: "quantir.dequantize"(%{{.*}}, %[[SCALES]],
+  %codes = arith.constant dense<[[5, -7, 1, 2]]> : tensor<1x4xi8>
+  %inner = arith.constant dense<[[3, 9]]> : tensor<1x2xi8>
+  %outer = arith.constant dense<0.5> : tensor<f32>
+  %z = arith.constant dense<0> : tensor<i8>
+  %s = "quantir.dequantize"(%inner, %outer, %z) {scheme = #i8, block = array<i64: 0, 0>}
+      : (tensor<1x2xi8>, tensor<f32>, tensor<i8>) -> tensor<1x2xf32>
+  %real = "quantir.dequantize"(%codes, %s, %z) {scheme = #i8, block = array<i64: 1, 2>}
+      : (tensor<1x4xi8>, tensor<1x2xf32>, tensor<i8>) -> tensor<1x4xf32>
+  %y = "quantir.matmul"(%x, %real) {transpose_rhs = true, why = ""}
+      : (tensor<3x4xf32>, tensor<1x4xf32>) -> tensor<3x1xf32>
+  return %y : tensor<3x1xf32>
+}
+
+// Code 6 is beyond the table, and its high bit is ignored.
+// CHECK-LABEL: @table_and_offset(
+func.func @table_and_offset() -> tensor<3xf32> {
+  // CHECK: arith.constant dense<[8.000000e+00, 1.600000e+01, 1.100000e+01]>
+  %codes = arith.constant dense<[0, 3, 6]> : tensor<3xi8>
+  %s = arith.constant dense<2.0> : tensor<f32>
+  %offset = arith.constant dense<10.0> : tensor<f32>
+  %y = "quantir.dequantize"(%codes, %s, %offset)
+      {scheme = {storage = "u8", table = array<f32: -1.0, 0.0, 0.5, 3.0>, offset = true}, block = array<i64: 0>}
+      : (tensor<3xi8>, tensor<f32>, tensor<f32>) -> tensor<3xf32>
+  return %y : tensor<3xf32>
+}
