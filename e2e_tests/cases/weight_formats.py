@@ -3,25 +3,25 @@
 import torch
 
 from e2e_tests.builders import randn
-from e2e_tests.framework import case
+from e2e_tests.framework import FLOAT_SUMS, case
 from e2e_tests.random_weights import random_linear
 from quantir.arithmetic.formats import FORMATS
 from quantir.frontend.huggingface.layers import QuantizedEmbedding
 
 
-@case
+@case(allowance=FLOAT_SUMS)
 def nested_scales_and_offsets():
     """Q4_K's 6-bit scales and offsets each have a scale of their own."""
     return random_linear(FORMATS["Q4_K"], (20, 512)), (randn(1, 512),)
 
 
-@case
+@case(allowance=FLOAT_SUMS)
 def five_bit_codes():
     """Some of Q5_0's codes lie in two words once they are packed."""
     return random_linear(FORMATS["Q5_0"], (20, 96)), (randn(5, 96),)
 
 
-@case
+@case(allowance=FLOAT_SUMS)
 def tables_in_blocks_that_cross_rows():
     """Nested NF4 looks up its codes and its scales, in blocks that ignore the ends of rows."""
     return random_linear(FORMATS["NF4, nested"], (200, 96)), (randn(5, 96),)

@@ -93,6 +93,8 @@ def _dynamic_table() -> tuple[float, ...]:
     return tuple(sorted([0.0, 1.0, *sizes, *(-size for size in sizes)]))
 
 
+TABLES = {"IQ4": IQ4, "NF4": NF4, "FP4": FP4, "E8M0": E8M0, "DYNAMIC": _dynamic_table()}
+
 # Formats
 
 
@@ -107,7 +109,7 @@ def _with_offset(format_: WeightFormat) -> WeightFormat:
 
 _FP8, _POWER_OF_TWO = WeightFormat(8, "e4m3fn"), WeightFormat(8, "u8", table=E8M0)
 _NF4 = WeightFormat(4, "u8", (1, 64), "float32", table=NF4, flat=True)
-_BNB_SCALE = WeightFormat(8, "u8", (1, 256), "float32", "float32", table=_dynamic_table(), flat=True)
+_BNB_SCALE = WeightFormat(8, "u8", (1, 256), "float32", "float32", table=TABLES["DYNAMIC"], flat=True)
 _GROUPS = WeightFormat(4, "u8", (1, 128), "float16", zero_point=True)
 
 FORMATS: dict[str, WeightFormat] = {

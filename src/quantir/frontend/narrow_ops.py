@@ -21,6 +21,11 @@ from quantir.arithmetic.formats import E2M1
 _library = torch.library.Library("quantir", "DEF")
 
 
+def _vector(numbers: Sequence[float]) -> Tensor:
+    """`torch.tensor` would make a constant, which an exported program cannot gain when it is decomposed."""
+    return torch.stack([torch.scalar_tensor(number, dtype=torch.float32) for number in numbers])
+
+
 def _spread(parameter: Tensor, data: Tensor, block: Sequence[int] | None = None) -> Tensor:
     """The parameter in float32, repeated along the axes on which it does not broadcast."""
     parameter = parameter.float()
@@ -69,7 +74,7 @@ def _dequantize(
     divides: bool = False,
 ) -> Tensor:
     table = E2M1 if storage == "e2m1" else table
-    values = torch.tensor(table, dtype=torch.float32)[codes.long()] if table else codes.float()
+    values = _vector(table)[codes.long()] if table else codes.float()
     if zero_point is not None and not offset:
         values = values - _spread(zero_point, codes, block)
     values = (torch.div if divides else torch.mul)(values, _spread(scale, codes, block))

@@ -11,6 +11,8 @@ import quantir
 from benchmarks.portable import models, quantized
 from e2e_tests.builders import I8, U8, dq, ints, q, randn
 from e2e_tests.configs.triton import TARGETS
+from e2e_tests.random_weights import random_linear
+from quantir.arithmetic.formats import FORMATS
 from quantir.backends.triton.assembly import assemble
 from quantir.cli.main import main
 from quantir.runtime.triton.targets import TARGETS as EVERY_TARGET
@@ -83,6 +85,15 @@ def test_arithmetic_is_neither_contracted_nor_approximate():
     (kernel,) = assemble(compiled.program)
     floats = set(re.findall(r"\b(?:add|mul|fma|div|sqrt|rcp)\S*\.f32", kernel.text))
     assert floats == {"div.rn.f32", "mul.rn.f32", "add.rn.f32", "sqrt.rn.f32"}
+
+
+@slow
+@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("name", ["Q4_K", "Q5_K", "Q6_K", "GPTQ", "NF4, nested", "NVFP4"])
+def test_weights_are_widened_within_the_registers(name, target):
+    linear = random_linear(FORMATS[name], (512, 2048))
+    for x in (randn(1, 2048), randn(256, 2048)):
+        assert len(fitting(quantir.compile(linear, (x,), backend="triton", target=target, cache=False))) == 1
 
 
 @functools.lru_cache(1)
