@@ -194,7 +194,29 @@ def test_bitsandbytes_blocks_may_run_across_rows():
     assert_like(runtime, bnb4(64, 5, 0), bnb4(37, 5, 1, 16), bnb4(32, 4, 1, given=np.asarray))
 
 
-@pytest.mark.parametrize("depth", [1024, 1000])
-def test_bitsandbytes_weights_stay_narrow(depth, tmp_path):
+@pytest.mark.parametrize(("depth", "most"), [(1024, 0.7), (1000, 1.25)])
+def test_bitsandbytes_weights_stay_narrow(depth, most, tmp_path):
+    """Where blocks cross rows, a scale is stored for each 8 weights."""
     compiled = quantir.compile(side_by_side([bnb4(depth, 512, 1)])[0])
-    assert saved_bytes(compiled, tmp_path) < 1.25 * depth * 512
+    assert saved_bytes(compiled, tmp_path) < most * depth * 512
+
+
+def reordered_groups(groups):
+    packed, scales = ints(u8, 512, 16, 32), pow2(512 * 16)
+    sizes = {"K": 1024, "N": 512, "bits": 4, "block_size": 64}
+    return contrib(
+        "MatMulNBits",
+        ints(i8, 3, 1024, lo=-3, hi=3).astype(f32),
+        Fixed(packed),
+        Fixed(scales),
+        None,
+        Fixed(groups),
+        **sizes,
+    )
+
+
+def test_blocks_in_activation_order_keep_one_scale_each(tmp_path):
+    shuffled = np.random.default_rng(0).permutation(np.arange(1024, dtype=np.int32) // 64)
+    assert_like(runtime, reordered_groups(shuffled), reordered_groups(shuffled // 2))
+    compiled = quantir.compile(side_by_side([reordered_groups(shuffled)])[0])
+    assert saved_bytes(compiled, tmp_path) < 0.7 * 1024 * 512

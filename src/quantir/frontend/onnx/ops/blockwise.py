@@ -14,7 +14,7 @@ from quantir.frontend.onnx.ops.quantization import block_size
 from quantir.graph import Value
 from quantir.graph.casts import cast
 from quantir.graph.contractions import add_bias, matmul
-from quantir.graph.movement import narrow, reverse, unsqueeze
+from quantir.graph.movement import narrow, reverse, take, unsqueeze
 from quantir.graph.quantization import dequantize, quantize
 from quantir.shape_library import show
 from quantir.shape_library.movement import axis_in
@@ -59,6 +59,14 @@ def _rows(g: OnnxBuilder, x: Value, count: Extent) -> Value:
     return g.reshape(x, [count, x.count // count])
 
 
+def _by_block(g: OnnxBuilder, groups: Value, size: int) -> Value | None:
+    """The order of inputs that makes blocks contiguous, so that scales stay small, if all blocks are full."""
+    if groups.read is None:
+        return None
+    order = np.argsort(groups.read(), kind="stable")
+    return g.constant(order) if np.array_equal(groups.read()[order], np.arange(len(order)) // size) else None
+
+
 def _matmul_n_bits(g: OnnxBuilder, call: Call) -> Value:
     """B has a row of K codes for each output."""
     call.ignore("accuracy_level")  # It only permits less precision.
@@ -76,11 +84,15 @@ def _matmul_n_bits(g: OnnxBuilder, call: Call) -> Value:
         zero_point = g.reshape(zero_point, scale.shape)
     else:
         zero_point = unpack(g, _rows(g, zero_point, outputs), bits, blocks)
-    if (groups := call.optional(4)) is not None:  # GPTQ's activation order: each input names its block.
-        groups, size = narrow(g, groups, 0, 0, depth), 1
+    x, groups = call[0], call.optional(4)  # GPTQ's activation order: each input names its block.
+    if groups is not None and (order := _by_block(g, groups := narrow(g, groups, 0, 0, depth), size)):
+        g.same(x.shape[-1], depth, "its input does not have K columns")
+        x, codes = take(g, x, order, x.rank - 1), take(g, codes, order, 1)
+    elif groups is not None:
         scale, zero_point = (look_up(g, p, groups, 1) if p.rank else p for p in (scale, zero_point))
+        size = 1
     weight = dequantize(g, codes, scale, zero_point, Scheme(codes.dtype.name), (1, size))
-    return add_bias(g, matmul(g, call[0], weight, transpose_rhs=True), call.optional(5))
+    return add_bias(g, matmul(g, x, weight, transpose_rhs=True), call.optional(5))
 
 
 def _gather_block_quantized(g: OnnxBuilder, call: Call) -> Value:
