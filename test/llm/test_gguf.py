@@ -69,6 +69,19 @@ def test_a_split_file_of_mixed_types_generates_and_is_cached_by_all_its_shards(t
         quantir.LanguageModel(first)
 
 
+def test_longrope_reads_a_text_again_when_it_crosses_the_switch(tmp_path):
+    factors = {"short_factor": np.linspace(1, 2, 8).tolist(), "long_factor": np.linspace(3, 20, 8).tolist()}
+    rope = {"rope_type": "longrope", "rope_theta": 1e4, **factors}
+    model = tiny("phi3", rope_parameters=rope, original_max_position_embeddings=280)
+    decoder = quantir.LanguageModel(write_model(tmp_path, model)).decoder
+    tokens, cache = (TOKENS * 20)[:300], decoder.new_cache()
+    # A prompt whose first chunk is short of the switch, a shorter one, and then across it token by token.
+    for length in (300, 279, 280, 281, 282):
+        kept = cache.rewind_to(tokens[: length - 1])
+        wanted = model(torch.tensor([tokens[:length]])).logits[0, -1].numpy()
+        assert_close(decoder.advance(cache, tokens[kept:length]), wanted)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", ["F32", "F16", "BF16", *LAYOUTS])
 def test_a_llama_decodes_in_each_tensor_type(tmp_path, kind):

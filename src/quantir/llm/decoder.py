@@ -31,13 +31,16 @@ class KeyValueCache:
     The first row is the blank that `attention` expects.
     """
 
+    is_long = False
+    """Whether the keys were rotated for a text that is past the decoder's `switch`."""
+
     def __init__(self, blanks: Sequence[Array]) -> None:
         self.tokens: list[int] = []
         self._tensors = [GrowingTensor(blank) for blank in blanks]
 
     def __setstate__(self, fields: dict[str, Any]) -> None:
         """A pickle from the time of format 1 holds plain arrays."""
-        self.tokens = fields["tokens"]
+        self.tokens, self.is_long = fields["tokens"], fields.get("is_long", False)
         self._tensors = fields.get("_tensors") or [GrowingTensor(array) for array in fields["_arrays"]]
 
     def state(self, room: int) -> list[GrowingTensor]:
@@ -59,16 +62,18 @@ class KeyValueCache:
 class Decoder:
     """`prefill` takes 2 to `PREFILL_CHUNK` tokens, and `decode` one. Each is compiled once, for any past.
 
-    They are entry points of one program, so the weights are held once.
+    They are entry points of one program, so the weights are held once. With LongRoPE, a text of more than
+    `switch` tokens has other keys from its start.
     """
 
     prefill: Compiled
     decode: Compiled
+    switch: int | None = None
 
-    def __setstate__(self, steps: dict[str, Compiled]) -> None:
+    def __setstate__(self, fields: dict[str, Any]) -> None:
         """In a pickle of format 1, the steps return their entries."""
-        for name, step in steps.items():
-            if not step.signature.updates:
+        for name, step in fields.items():
+            if isinstance(step, Compiled) and not step.signature.updates:
                 step = Compiled(step.program, with_cache_as_state(step.signature), step.threads)
             vars(self)[name] = step
 
@@ -82,10 +87,16 @@ class Decoder:
         """Add `tokens` to the text in `cache`, and return the logits of the token that follows them."""
         if not len(tokens):
             raise InputError("A step needs at least one token.")
+        length = []
+        if self.switch:
+            whole = [*cache.tokens, *tokens]
+            length = [np.array([len(whole)], np.int64)]
+            if cache.is_long != (len(whole) > self.switch):
+                tokens, cache.tokens, cache.is_long = whole, [], not cache.is_long
         for start in range(0, len(tokens), PREFILL_CHUNK):
             chunk = np.array(tokens[start : start + PREFILL_CHUNK], np.int64)
             positions = np.arange(len(cache.tokens), len(cache.tokens) + len(chunk), dtype=np.int64)
             step = self.decode if len(chunk) == 1 else self.prefill
-            logits = step(chunk, positions, cache.state(room=len(chunk)))
+            logits = step(chunk, positions, cache.state(room=len(chunk)), *length)
             cache.tokens += chunk.tolist()
         return np.asarray(logits)

@@ -22,17 +22,21 @@ from quantir.llm.attention import attend
 NAME = "quantir"
 
 _past: ContextVar[Past] = ContextVar("past")
+current_past = _past.get
 
 
 class Past(transformers.Cache):
     """The cache of one step, for the length of a `with` block. It hands keys and values back as they come.
 
-    `old` and `new` hold keys and values, alternating, in the order in which the layers attend.
+    `old` and `new` hold keys and values, alternating, in the order in which the layers attend. `length` is
+    that of the whole text, for a model that goes by it.
     """
 
-    def __init__(self, positions: torch.Tensor, old: Sequence[torch.Tensor] | None) -> None:
+    def __init__(
+        self, positions: torch.Tensor, old: Sequence[torch.Tensor] | None, length: Any = None
+    ) -> None:
         super().__init__(layers=[])
-        self.positions, self.old = positions, old
+        self.positions, self.old, self.length = positions, old, length
         self.new: list[torch.Tensor] = []
 
     def __enter__(self) -> Self:
@@ -102,7 +106,7 @@ def _attention(
         if isinstance(operand, torch.Tensor) and name not in ("position_ids", "cache_position"):
             raise UnsupportedError(f"{layer} adds `{name}` to its attention")
     query, key, value = (tensor.squeeze(0).transpose(0, 1) for tensor in (query, key, value))
-    past, mask = _past.get(), attention_mask or _Mask(causal_mask_function)
+    past, mask = current_past(), attention_mask or _Mask(causal_mask_function)
     index = len(past.new)
     old_keys, old_values = (key[:1], value[:1]) if past.old is None else past.old[index : index + 2]
     past.new += [key, value]

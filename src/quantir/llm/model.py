@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import time
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -17,6 +18,7 @@ from quantir.frontend.huggingface.checkpoint import locate, read_config
 from quantir.llm import text
 from quantir.llm.compiling import CacheSetting, Progress, compile_decoder
 from quantir.llm.decoder import KeyValueCache
+from quantir.llm.longrope import switch_of
 from quantir.llm.request import Prompt, Request
 
 _GGUF = "quantir.frontend.huggingface.gguf"
@@ -52,7 +54,7 @@ class LanguageModel:
                 f"Expected a transformers model, or its name or folder, not {type(model).__name__}."
             )
         self.tokenizer = _load_tokenizer(home if tokenizer is None else tokenizer)
-        self.decoder = compile_decoder(model, threads, cache, progress)
+        self.decoder = replace(compile_decoder(model, threads, cache, progress), switch=switch_of(config))
         config = config.get_text_config()
         self.vocabulary_size: int = config.vocab_size
         self.context_length: int | None = getattr(config, "max_position_embeddings", None)

@@ -21,6 +21,7 @@ from quantir.errors import UnsupportedError
 from quantir.frontend.torch import export_model
 from quantir.llm import interfaces
 from quantir.llm.decoder import PREFILL_CHUNK
+from quantir.llm.longrope import LongRope, switch_of
 from quantir.torch_internals import FakeTensorMode
 
 
@@ -44,7 +45,7 @@ def _check_architecture(model: Any) -> None:
     for module in model.modules():
         kinds = getattr(module, "rope_type", None)
         for kind in kinds.values() if isinstance(kinds, dict) else [kinds]:
-            if kind in ("dynamic", "longrope"):
+            if kind == "dynamic" or (kind == "longrope" and not switch_of(model.config)):
                 raise refusal(model, f"its `{kind}` rotary embedding changes with the length of the text")
 
 
@@ -56,14 +57,28 @@ class Step(torch.nn.Module):
         _check_architecture(model)
         self.model = sharing_copy(model)
         self.model.config._attn_implementation = interfaces.NAME
+        self._switch = switch_of(model.config)
+        for name, module in list(self.model.named_modules()):
+            if self._switch and getattr(module, "rope_type", None) == "longrope":
+                try:
+                    self.model.set_submodule(name, LongRope(module, self._switch))
+                except Exception as error:  # Some take other arguments, such as positions on several axes.
+                    raise refusal(model, f"its `longrope` rotary embedding is unusual ({error})") from error
         self._taken = set(inspect.signature(model.forward).parameters)
         self._cache_name = "cache" if "cache" in self._taken else "past_key_values"
 
     def forward(
-        self, tokens: torch.Tensor, positions: torch.Tensor, cache: Sequence[torch.Tensor] | None
+        self,
+        tokens: torch.Tensor,
+        positions: torch.Tensor,
+        cache: Sequence[torch.Tensor] | None,
+        length: torch.Tensor | None = None,
     ) -> tuple[torch.Tensor, list[torch.Tensor]]:
-        """The logits that follow the last of `tokens`, and the entries that they add to the cache."""
-        with interfaces.Past(positions, cache) as past:
+        """The logits that follow the last of `tokens`, and the entries that they add to the cache.
+
+        Only LongRoPE needs the `length` of the whole text.
+        """
+        with interfaces.Past(positions, cache, length) as past:
             inputs = {
                 self._cache_name: past,
                 "position_ids": positions[None],
@@ -86,14 +101,16 @@ class Step(torch.nn.Module):
     def _export(self, count: int, dynamic: dict[int, Any] | None) -> torch.export.ExportedProgram:
         cache = self._example_cache(rows=5)
         past = [{0: torch.export.Dim("past", min=1)}] * len(cache)
-        arguments = (torch.zeros(count, dtype=torch.int64), torch.arange(count), cache)
-        return export_model(self, arguments, {}, (dynamic, dynamic, past))
+        length = [torch.tensor([count])] if self._switch else []
+        arguments = (torch.zeros(count, dtype=torch.int64), torch.arange(count), cache, *length)
+        return export_model(self, arguments, {}, (dynamic, dynamic, past, *[None] * len(length)))
 
     def _example_cache(self, rows: int) -> list[torch.Tensor]:
         """A cache of zeros, with the shapes that the layers are seen to use."""
         try:
             with torch.no_grad(), FakeTensorMode(allow_non_fake_inputs=True):
-                _, entries = self(torch.zeros(1, dtype=torch.int64), torch.zeros(1, dtype=torch.int64), None)
+                zero = torch.zeros(1, dtype=torch.int64)
+                _, entries = self(zero, zero, None, zero + 1)
         except RuntimeError as error:
             raise refusal(self.model, f"it cannot be traced without its inputs' values ({error})") from error
         return [torch.zeros(rows, *entry.shape[1:], dtype=entry.dtype) for entry in entries]

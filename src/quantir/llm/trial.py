@@ -50,7 +50,7 @@ def _read_in_steps(step: Step, tokens: torch.Tensor, positions: torch.Tensor) ->
     cache: list[torch.Tensor] | None = None
     results = []
     for part in positions.split(list(_STEPS)):
-        logits, entries = step(tokens[part], part, cache)
+        logits, entries = step(tokens[part], part, cache, torch.tensor([len(tokens)]))
         if not entries:
             raise UnsupportedError("none of its layers attends")
         cache = [
