@@ -129,6 +129,7 @@ def test_the_special_tokens_of_phi_3_swallow_white_space(tmp_path):
 def test_end_tokens_are_known_by_key_and_by_text():
     keys = vocabulary("other", SPECIAL, eos_token_id=1, eot_token_id=5, eom_token_id=2**32 - 1)
     assert end_tokens(keys) == [1, 5, 2, 3, 4]
+    assert end_tokens(keys | {"tokenizer.ggml.eos_token_ids": np.array([6, 1])}) == [1, 5, 6, 2, 3, 4]
 
 
 @pytest.mark.parametrize(

@@ -56,7 +56,7 @@ def _gemma(
         period = keys.scalar(key, int, period)
         slides = [not period or (layer + 1) % period for layer in range(layers)]
     else:
-        slides = keys.numbers(key, layers, 0)
+        slides = keys.numbers(key, layers)
     share = common["hidden_size"] // common["num_attention_heads"]
     return _rms_norm(keys, common) | {
         "sliding_window": window or common["max_position_embeddings"],

@@ -70,10 +70,11 @@ class Metadata(Ledger[Any]):
             raise self.invalid(key, "an array of strings")
         return value
 
-    def numbers(self, key: str, count: int, default: float) -> list[Any]:
+    def numbers(self, key: str, count: int = 0, default: float = 0) -> list[Any]:
+        """Without a `count`, any number of them."""
         value = self.value(key, np.full(count, default))
-        if not isinstance(value, np.ndarray) or len(value) != count:
-            raise self.invalid(key, f"an array of {count} numbers")
+        if not isinstance(value, np.ndarray) or (count and len(value) != count):
+            raise self.invalid(key, f"an array of {count or 'some'} numbers")
         return list(value.tolist())
 
     def _shown(self, key: str) -> str:

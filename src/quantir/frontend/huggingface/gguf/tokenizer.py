@@ -203,10 +203,12 @@ def read_tokenizer(metadata: Mapping[str, Any]) -> GgufTokenizer:
             for role, default in (("bos", adds_bos), ("eos", False))
             if keys.scalar(f"add_{role}_token", bool, default) and f"{role}_token" in named
         ]
-        for key in ("remove_extra_whitespaces", "normalizer.nfc", "normalizer.lowercase", "add_sep_token"):
+        for key in ("remove_extra_whitespaces", "normalizer.nfc", "normalizer.lowercase"):
             keys.only(key, False)
+        for role in ("sep", "unknown", "padding", "mask"):
+            keys.only(f"add_{role}_token", False)
         keys.ignore("clean_spaces", "token_type_count")  # Text is given as the model wrote it.
-        keys.skip(*(key for key in keys if key.endswith("_token_id")))
+        keys.skip(*(key for key in keys if key.endswith(("_token_id", "_token_ids"))))
 
     # No key says that Phi-3's special tokens swallow white space. llama.cpp goes by the model's name.
     is_phi3 = re.search("phi-?3", Metadata(metadata, "general").scalar("name", str, ""), re.IGNORECASE)
@@ -223,7 +225,7 @@ def read_tokenizer(metadata: Mapping[str, Any]) -> GgufTokenizer:
 
 def _sentence_piece(keys: Metadata, tokens: Sequence[str]) -> tuple[_SentencePiece, bool]:
     keys.ignore("pre", "merges")  # The scores say the same.
-    scores = keys.numbers("scores", len(tokens), 0.0)
+    scores = keys.numbers("scores", len(tokens))
     ranks = {token: -score for token, score in zip(tokens, scores, strict=True)}
     return _SentencePiece(ranks, keys.scalar("add_space_prefix", bool, True)), True
 
@@ -253,5 +255,6 @@ def end_tokens(metadata: Mapping[str, Any]) -> list[int]:
     keys = Metadata(metadata, "tokenizer.ggml")
     tokens = keys.texts("tokens") if keys.has("tokens") else []
     named = (_token_id(keys, role, len(tokens)) for role in _END_ROLES)
+    listed = [int(index) for index in keys.numbers("eos_token_ids") if 0 <= index < len(tokens)]
     known = (index for index, token in enumerate(tokens) if token in _END_TEXTS)
-    return list(dict.fromkeys(index for index in (*named, *known) if index is not None))
+    return list(dict.fromkeys(index for index in (*named, *listed, *known) if index is not None))
