@@ -47,7 +47,8 @@ def compile_decoder(model: Any, threads: int | None, cache: CacheSetting, progre
     program, _ = find_or_build(
         store, lambda: cache_key(_digest(model, steps), codegen), build, progress, is_checkpoint
     )
-    return Decoder(**{each.name: Compiled(program, each, threads) for each in program.entry_points})
+    compiled = {each.name: Compiled(program, each, threads) for each in program.entry_points}
+    return Decoder(compiled["prefill"], compiled["decode"])
 
 
 def _export(model: Any, progress: Progress) -> dict[str, Source]:
