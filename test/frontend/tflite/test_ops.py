@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from ai_edge_litert import schema_py_generated as schema
 
+import quantir
 from quantir.frontend.onnx.walker import new_builder
 from quantir.frontend.tflite.reader import read_model
 from quantir.frontend.tflite.walker import Walker
@@ -99,3 +100,25 @@ def test_sparse_weights_are_made_dense(tmp_path):
     sparsity = schema.SparsityParametersT([0, 1, 2], [1], levels)
     stored = g.constant(g.random([kept.sum(), 4], "float32"), [6, 12], sparsity=sparsity)
     check(g, tmp_path, g.op("ADD", [g.input([6, 12]), g.op("DENSIFY", [stored])]))
+
+
+@pytest.mark.slow
+def test_a_softmax_of_many_equal_scores_is_computed(tmp_path):
+    """LiteRT stops the process on the first row, where each share is a twentieth of a step."""
+    g, x = Graph(), np.zeros((2, 5000), np.int8)
+    x[1, 7] = 127
+    path = g.save(tmp_path, g.op("SOFTMAX", [g.input(x.shape, scale=0.1)], {"beta": 1.0}, **fractions(g)))
+    ((flat, peaked),) = quantir.compile(path)(x)
+    assert (flat == -128).all()
+    np.testing.assert_array_equal(peaked, litert(path)(x[[1, 1]])[0][1])
+
+
+def test_weights_may_lie_behind_the_flatbuffer(tmp_path):
+    g = Graph("int32")
+    y = g.op("ADD", [g.input([3]), [0, 0, 0]])
+    g.model.buffers[1] = schema.BufferT(offset=4096, size=12)
+    path = g.save(tmp_path, y, y, g.inputs[0])
+    path.write_bytes(g.bytes().ljust(4096, b"\0") + np.int32([1, 2, 3]).tobytes())
+    compiled = quantir.compile(path)
+    assert [spec.name for spec in compiled.signature.outputs] == ["output0", "output1", "output2"]
+    np.testing.assert_array_equal(compiled(np.int32([5, 5, 5])), [[6, 7, 8], [6, 7, 8], [5, 5, 5]])

@@ -171,10 +171,9 @@ class _Reader:
         outputs = self.chosen(tensors, table, "Outputs")
         options: dict[str, Any] = {}
         defaults = []
-        for record in filter(None, [
-            schema.BuiltinOptionsCreator(table.BuiltinOptionsType(), table.BuiltinOptions()),
-            schema.BuiltinOptions2Creator(table.BuiltinOptions2Type(), table.BuiltinOptions2()),
-        ]):  # fmt: skip
+        older = schema.BuiltinOptionsCreator(table.BuiltinOptionsType(), table.BuiltinOptions())
+        newer = schema.BuiltinOptions2Creator(table.BuiltinOptions2Type(), table.BuiltinOptions2())
+        for record in filter(None, (older, newer)):
             self.count(sum(len(v) for v in vars(record).values() if isinstance(v, np.ndarray | bytes)))
             options |= {k: v.tolist() if isinstance(v, np.ndarray) else v for k, v in vars(record).items()}
             defaults += [key for key, value in vars(type(record)()).items() if options[key] == value]

@@ -123,10 +123,9 @@ def _fully_connected(g: Builder, node: Node) -> Value:
         raise ShapeError(f"its weight has the shape {show(weight.shape)}, but must be a matrix")
     if not node.get("keepNumDims"):
         x = g.reshape(x, [x.count // weight.shape[1], weight.shape[1]])
-    asymmetric, rounding = node.get("asymmetricQuantizeInputs", False), weight.dtype.itemsize == 1
-    return _layer(
-        g, node, Product(), x, weight, asymmetric=asymmetric, rounding="float64" if rounding else "once"
-    )
+    asymmetric = node.get("asymmetricQuantizeInputs", False)
+    rounding: Rounding = "float64" if weight.dtype.itemsize == 1 else "once"
+    return _layer(g, node, Product(), x, weight, asymmetric=asymmetric, rounding=rounding)
 
 
 def _batch_matmul(g: Builder, node: Node) -> Value:
