@@ -190,6 +190,10 @@ def _describes_timm_model(config: Path) -> bool:
 
 def _only_model_in(folder: Path) -> Path:
     files = sorted({gguf_shards(p)[0] for p in folder.iterdir() if p.suffix.lower() in _FORMAT_OF_SUFFIX})
+    # Conversions for other runtimes often lie beside a model. They count only if no other model does.
+    others = [p for p in files if p.suffix.lower() not in (".tflite", ".gguf")]
+    if any(p.suffix.lower() != ".json" or p.with_suffix(".pdiparams").exists() for p in others):
+        files = others
     # JSON and IR lie beside many models. They count only if alone, or as a Paddle program with parameters.
     models = [p for p in files if p.suffix.lower() != ".json" or p.with_suffix(".pdiparams").exists()]
     models = [p for p in models if _FORMAT_OF_SUFFIX[p.suffix.lower()] != "mlir"]
