@@ -24,6 +24,7 @@ from torch._guards import detect_fake_mode as detect_fake_mode
 from torch._higher_order_ops.wrap import wrap_with_autocast as wrap_with_autocast
 from torch._ops import HigherOrderOperator as HigherOrderOperator
 from torch._ops import OpOverload as OpOverload
+from torch._ops import OpOverloadPacket as OpOverloadPacket
 from torch._prims_common import ELEMENTWISE_TYPE_PROMOTION_KIND, elementwise_dtypes
 from torch._prims_common import type_to_dtype as type_to_dtype
 from torch._subclasses.fake_tensor import FakeTensor as FakeTensor
@@ -36,9 +37,11 @@ TorchDispatchMode = _python_dispatch.TorchDispatchMode
 is_traceable_wrapper_subclass = _python_dispatch.is_traceable_wrapper_subclass
 without_dispatch_modes = _python_dispatch._disable_current_modes
 without_dispatch = torch._C._DisableTorchDispatch
+quantized_from_codes = torch._make_per_tensor_quantized_tensor
 assume = torch._check
 qualified_name = torch.fx.node._get_qualified_name
 Convolution = nn.modules.conv._ConvNd
+QuantizableLSTMDirection = torch.ao.nn.quantizable.modules.rnn._LSTMSingleLayer
 FusedModule = torch.ao.nn.intrinsic._FusedModule
 
 
@@ -55,9 +58,11 @@ def is_composite(op: OpOverload) -> bool:
     return bool(op._can_decompose())
 
 
-def is_quantized_op(function: object) -> bool:
-    """Whether it is one of `torch.ops.quantized`, with no overload chosen."""
-    return isinstance(function, torch._ops.OpOverloadPacket) and str(function).startswith("quantized.")
+@contextmanager
+def untraced() -> Iterator[None]:
+    """Inside, ops run on real tensors and leave no trace, though a model is being exported."""
+    with DisableTorchFunction(), without_dispatch_modes():
+        yield
 
 
 def has_kernel(name: str, dispatch_key: str | None = None) -> bool:
@@ -126,6 +131,11 @@ def explicit_padding(convolution: Convolution) -> list[int]:
     return list(convolution._reversed_padding_repeated_twice)
 
 
+def script_class_name(value: torch.ScriptObject) -> str:
+    """Such as "quantized.LinearPackedParamsBase"."""
+    return str(value._type().qualified_name()).removeprefix("__torch__.torch.classes.")
+
+
 def version(tensor: torch.Tensor) -> int:
     """A counter that in-place ops increase."""
     return tensor._version
@@ -143,6 +153,25 @@ def positional_count(exported: torch.fx.GraphModule) -> int:
 def guard_sources(program: ExportedProgram) -> Sequence[str]:
     """The conditions on input sizes that a program loaded from a file has, as Python source."""
     return getattr(program, "_guards_code", None) or ()
+
+
+def scan(
+    step: Callable[..., Any], carried: Sequence[torch.Tensor], inputs: torch.Tensor
+) -> Sequence[torch.Tensor]:
+    """The op `scan` in an export, for a `step` that TorchDynamo cannot trace. It may read real tensors."""
+    from torch._higher_order_ops.utils import reenter_make_fx
+    from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
+
+    with disable_proxy_modes_tracing():
+        body = reenter_make_fx(step)(*(each.clone() for each in (*carried, inputs[0])))
+    constants: list[torch.Tensor] = []
+    for node in body.graph.find_nodes(op="get_attr"):
+        with body.graph.inserting_after(body.graph.find_nodes(op="placeholder")[-1]):
+            node.replace_all_uses_with(body.graph.placeholder(f"constant_{len(constants)}"))
+        constants.append(getattr(body, node.target).detach())  # That makes it a traced tensor.
+        body.graph.erase_node(node)
+    body.recompile()
+    return torch.ops.higher_order.scan(body, list(carried), [inputs], tuple(constants))
 
 
 def visit_dynamic_shapes(

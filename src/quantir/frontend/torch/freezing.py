@@ -14,7 +14,7 @@ import torch
 from torch import nn
 
 from quantir.errors import UnsupportedError
-from quantir.frontend.torch import legacy, recurrent
+from quantir.frontend.torch import converted, recurrent
 from quantir.frontend.torch.rules.fake_quantize import FREEZE_ADVICE
 from quantir.tables import format_names
 from quantir.torch_internals import copy_members, is_initialized, torchao_code_range
@@ -29,7 +29,9 @@ _SYMMETRIC = (torch.per_tensor_symmetric, torch.per_channel_symmetric)
 def frozen_copy(model: nn.Module) -> nn.Module:
     """The stand-in for `model`. An observer that is still collecting statistics is an error."""
     _refuse_live_observers(model)
-    return _copy(model, {})
+    copy = _copy(model, {})
+    converted.enter_mode(copy)
+    return copy
 
 
 def _derives_from(module: nn.Module, *names: str) -> bool:
@@ -91,8 +93,6 @@ def _copy(module: nn.Module, copies: dict[int, nn.Module]) -> nn.Module:
         return copies[id(module)]
     if isinstance(module, torch.jit.ScriptModule):
         return module
-    if (unpacked := legacy.replacement(module)) is not None:
-        return copies.setdefault(id(module), unpacked)
     copy = copies[id(module)] = object.__new__(type(module))
 
     def rebound(value: Any) -> Any:
@@ -109,8 +109,8 @@ def _copy(module: nn.Module, copies: dict[int, nn.Module]) -> nn.Module:
         state["forward"] = types.MethodType(_intx_forward, copy)
     elif isinstance(module, nn.RNNBase):
         state["forward"] = recurrent.as_one_op(copy.forward)
-    copies[id(module)] = legacy.adapted(copy)
-    return copies[id(module)]
+    converted.adapt(copy)
+    return copy
 
 
 def _freeze(module: Any) -> None:

@@ -17,6 +17,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from quantir.frontend.torch import autocast
+from quantir.frontend.torch.dynamic_ranges import quantized_by_its_range
 
 Cell = Callable[..., list[Tensor]]
 """From what one step's input adds to the gates, and the states, to the next states."""
@@ -44,13 +45,6 @@ CELLS: dict[str, Cell] = {
     "rnn_tanh": lambda inputs, recalled, _: [(inputs + recalled).tanh()],
     "rnn_relu": lambda inputs, recalled, _: [(inputs + recalled).relu()],
 }
-
-
-def quantized_by_its_range(x: Tensor, highest: int) -> Tensor:
-    """`x` as torch.ao's dynamic layers see it, with codes from 0 to `highest`."""
-    ops = torch.ops.quantized_decomposed
-    parameters = (*ops.choose_qparams.tensor(x, 0, highest, 6.1e-5, torch.uint8), 0, 255, torch.uint8)
-    return ops.dequantize_per_tensor.tensor(ops.quantize_per_tensor.tensor(x, *parameters), *parameters)
 
 
 @dataclass(frozen=True)
