@@ -86,7 +86,7 @@ QUANTIZERS = {
     "through_int8": lambda x: through(x, (x / S).round().clamp(-127, 127).to(torch.int8) * S),
     "through_int32": lambda x: (x / S).round().clamp(-127, 127).int().float() * S,
     "around_an_op": lambda x: through(x, torch.fake_quantize_per_tensor_affine(x, S, 0, -127, 127)),
-    "clipped_input": lambda x: (x.clamp(0, 1.5) * (15 / 1.5)).round() / (15 / 1.5),
+    "clipped_input": lambda x: (x.clamp(0.0, 1.5) * (15 / 1.5)).round() / (15 / 1.5),
     "twelve_bits": lambda x: (x / S).round().clamp(-2048, 2047) * S,
     "inverse_abs_max": by_inverse,
     "tensor_abs_max": lambda x: (x / (scale := x.abs().max() / 127)).round() * scale,
@@ -237,6 +237,17 @@ def test_an_onnx_export_runs_on_integers(folds):
     compiled = quantir.compile(onnx.load_from_string(file.getvalue()), cache=False)
     np.testing.assert_allclose(compiled(x.numpy())[0], model(x).detach(), rtol=0, atol=1e-5)
     assert len(compiled.report()) == 2 and not reasons(compiled)
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore")
+def test_each_spelling_survives_the_onnx_exporter():
+    """It folds these weights, and only bytes are recovered."""
+    names = [name for name in QUANTIZERS if name not in ("twelve_bits", "around_an_op")]
+    model, x = Layers([(QUANTIZERS[name],) * 2 for name in names]).eval(), near_ties()
+    compiled = quantir.compile(torch.onnx.export(model, (x,), verbose=False).model_proto, cache=False)
+    torch.testing.assert_close(list(map(torch.tensor, compiled(x.numpy()))), model(x), rtol=1e-5, atol=1e-4)
+    assert len(compiled.report()) == len(names) and not reasons(compiled)
 
 
 def brevitas_network(b, quant):

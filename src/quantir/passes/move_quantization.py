@@ -23,7 +23,7 @@ from quantir import arithmetic
 from quantir.dialects import build, made_by
 from quantir.graph.elementwise import Elementwise
 from quantir.graph.pooling import Pool
-from quantir.graph.quantization import Quantize
+from quantir.graph.quantization import Dequantize, Quantize
 from quantir.graph.reductions import Reduce
 from quantir.ir import builders
 from quantir.ir.constants import value_of
@@ -63,6 +63,17 @@ def dequantize_after_concat(op: ir.OpView) -> list[ir.Value] | Declined:
     are_weights = all(value_of(unmoved(piece.codes)) is not None for piece in pieces)
     joined = concatenated(op, pieces, merge_parameters=are_weights)
     return Declined("the pieces have different parameters") if joined is None else [joined.dequantize()]
+
+
+@replacement("quantir.cast")
+def dequantize_into_half(op: ir.OpView) -> list[ir.Value] | Declined:
+    """The op rounds to its result's type as the cast does, and then stands next to the contraction."""
+    dequantize, operands = made_by(op.input, Dequantize)
+    if dequantize is None or not (dequantize.scheme.storage.is_float or dequantize.scheme.table):
+        return Declined("the operand is not dequantized from small floats or a table")
+    if dequantize.dtype != np.float32 or dtype_of(op.output).name not in ("float16", "bfloat16"):
+        return Declined("it does not narrow float32 to a half float")
+    return [build(replace(dequantize, dtype=dtype_of(op.output)), *operands)]
 
 
 def _direction(quantized: Quantized) -> bool | None:
@@ -205,6 +216,7 @@ def move_quantization(module: ir.Module, options: PipelineOptions) -> None:
     patterns = [
         dequantize_after_movement,
         dequantize_after_concat,
+        dequantize_into_half,
         dequantize_after_max_pool,
         dequantize_after_relu,
         drop_round_trip,

@@ -15,6 +15,7 @@ A contraction whose quantizer has no codes gets the reason as its `why`.
 
 from __future__ import annotations
 
+import enum
 from collections.abc import Callable
 from typing import Any
 
@@ -57,8 +58,17 @@ _ROLES = {
     "quantir.embedding_bag": ("table",),
 }
 
-Outcome = bool | Declined
-"""Whether a tensor comes from codes, or why the quantizer that it comes from has none."""
+
+class Source(enum.IntEnum):
+    """What a tensor comes from."""
+
+    FLOATS = 0
+    CODES = 1
+    RAISED_CODES = 2
+
+
+Outcome = Source | Declined
+"""`Declined` is for a tensor that comes from a quantizer, and says why that has no codes."""
 
 
 def _map(function: str, first: Parameter, *others: Parameter | float) -> Parameter:
@@ -132,23 +142,23 @@ class _Raiser:
 
     def visit(self, value: ir.Value, depth: int = _DEPTH) -> Outcome:
         if value not in self.outcomes:
-            self.outcomes[value] = bool(depth) and self._raise(uncast(value), depth - 1)
+            self.outcomes[value] = self._raise(uncast(value), depth - 1) if depth else Source.FLOATS
         return self.outcomes[value]
 
     def _raise(self, value: ir.Value, depth: int) -> Outcome:
         if is_codes(value) or producer(value, *_QUANTIZED) is not None:
-            return True
+            return Source.CODES
         if isinstance(decoding := Decoding.of(value), Decoding):
             return self._replace(value, lambda: _dequantize(decoding, dtype_of(value)))
         if (inner := estimated(value)) is not None:
             return decoding or self._drop_estimator(value, inner, depth)
         outcomes = [self.visit(operand, depth) for operand in _carried(value)]
-        if True in outcomes:
-            return True
+        if sources := [outcome for outcome in outcomes if outcome and isinstance(outcome, Source)]:
+            return max(sources)
         return decoding or next(filter(None, outcomes), None) or self._explain(value, depth)
 
     def _drop_estimator(self, value: ir.Value, inner: ir.Value, depth: int) -> Outcome:
-        if (outcome := self.visit(inner, depth)) is not True:
+        if not (outcome := self.visit(inner, depth)) or isinstance(outcome, Declined):
             return outcome
         inner = self.replacements.get(inner, inner)
         if dtype_of(value).itemsize < 4:
@@ -160,18 +170,21 @@ class _Raiser:
     def _explain(self, value: ir.Value, depth: int) -> Outcome:
         """What lies before an offset is still raised, so that a weight is kept as codes."""
         for _, x, _ in applications(value, "add", "subtract"):
-            if outcome := self.visit(x, depth):
-                return Declined("an offset is added after scaling") if outcome is True else outcome
+            if (outcome := self.visit(x, depth)) is Source.RAISED_CODES:
+                return Declined("an offset is added after scaling")
+            if isinstance(outcome, Declined):
+                return outcome
         function, operands = call_of(value)
         if function in ("multiply", "divide") and any(map(is_rounded, operands)):
             return Declined("it has a scale for each element")
-        return False
+        return Source.FLOATS
 
-    def _replace(self, value: ir.Value, make: Callable[[], ir.Value]) -> bool:
+    def _replace(self, value: ir.Value, make: Callable[[], ir.Value]) -> Source:
         with ir.InsertionPoint(value.owner), value.owner.location:
             self.replacements[value] = builders.cast(make(), value.type)
         value.replace_all_uses_with(self.replacements[value])
-        return True
+        self.outcomes[self.replacements[value]] = Source.RAISED_CODES
+        return Source.RAISED_CODES
 
 
 def raise_quantizers(module: ir.Module, options: PipelineOptions) -> None:

@@ -21,7 +21,7 @@ from quantir.arithmetic.storage import storage_for_range
 from quantir.dialects import build
 from quantir.graph.quantization import Dequantize
 from quantir.ir import builders
-from quantir.ir.traversal import name_of, walk
+from quantir.ir.traversal import name_of, producer, walk
 from quantir.ir.types import dtype_of
 from quantir.passes.analysis.movement import evaluated
 from quantir.passes.clean_up import clean_up
@@ -92,7 +92,7 @@ def _dequantized(weight: Array, summed: list[int], has_groups: bool) -> ir.Value
 
 def _recover(op: ir.OpView, position: int) -> bool:
     weight, rank = op.operands[position], op.operands[position].type.rank
-    if dtype_of(weight) != np.float32 or not rank:
+    if dtype_of(weight) != np.float32 or not rank or producer(weight, "quantir.dequantize") is not None:
         return False
     try:
         quantized_operands([op.operands[1 - position]], ["input"])

@@ -305,3 +305,14 @@ func.func @view_with_another_reader(%x: tensor<2x3xf32>, %s: tensor<f32>, %z: te
       : (tensor<3x2xf32>, tensor<f32>, tensor<i8>) -> tensor<3x2xi8>
   return %y, %t : tensor<3x2xi8>, tensor<3x2xf32>
 }
+
+// CHECK-LABEL: @small_floats_cast_to_half(
+func.func @small_floats_cast_to_half(%codes: tensor<4xi8>, %scale: tensor<f32>) -> tensor<4xf16> {
+  // CHECK: "quantir.dequantize"(%arg0, {{.*}} -> tensor<4xf16>
+  // CHECK-NEXT: return
+  %zero = arith.constant dense<0> : tensor<i8>
+  %real = "quantir.dequantize"(%codes, %scale, %zero) {block = array<i64: 0>, scheme = {storage = "e4m3fn"}}
+      : (tensor<4xi8>, tensor<f32>, tensor<i8>) -> tensor<4xf32>
+  %half = "quantir.cast"(%real) {unsigned = false, unsigned_result = false} : (tensor<4xf32>) -> tensor<4xf16>
+  return %half : tensor<4xf16>
+}

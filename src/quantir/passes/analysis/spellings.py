@@ -65,6 +65,19 @@ def extreme(value: ir.Value) -> tuple[str, list[ir.Value]]:
     return function, operands
 
 
+def is_sign(value: ir.Value) -> bool:
+    """Whether it is `where(x > 0, 1, where(x < 0, -1, x))`, the sign that keeps NaN."""
+    compared = set()
+    for comparison, sign in (("greater", 1), ("less", -1)):
+        choice = operands_of(value, "where")
+        test = operands_of(choice[0], comparison) if choice else []
+        if not test or number_in(test[1]) != 0 or number_in(choice[1]) != sign:
+            return False
+        compared.add(test[0])
+        value = choice[2]
+    return compared == {value}
+
+
 def _terms(value: ir.Value, sign: int) -> list[tuple[ir.Value, int]]:
     """The two terms of a sum or a difference, with their signs."""
     function, operands = call_of(value)

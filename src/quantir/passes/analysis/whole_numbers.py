@@ -22,6 +22,7 @@ from quantir.passes.analysis.spellings import (
     ROUNDINGS,
     call_of,
     extreme,
+    is_sign,
     number_in,
     operands_of,
     uncast,
@@ -103,6 +104,8 @@ def interval(value: ir.Value) -> Interval:
 def _of_floats(value: ir.Value, function: str, operands: list[ir.Value], parts: list[Interval]) -> Interval:
     parts, dtype = parts[function == "where" :], dtype_of(value)
     is_whole = function in ROUNDINGS or (function in _KEEP_WHOLE and all(part.is_whole for part in parts))
+    if is_sign(value):
+        return Interval(-1, 1, True)
     if function == "where":
         return Interval(min(part.low for part in parts), max(part.high for part in parts), is_whole)
     if function in ("abs", "sigmoid"):
