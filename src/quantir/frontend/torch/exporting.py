@@ -7,7 +7,7 @@ import os
 import warnings
 import zipfile
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any, BinaryIO
 
 import torch
@@ -23,6 +23,7 @@ from quantir.frontend.torch.meta_kernels import register_missing_shape_functions
 from quantir.frontend.torch.respelling import Respelling
 from quantir.frontend.torch.rules import RULES
 from quantir.frontend.torch.schemas import updates_statistics
+from quantir.frontend.torch.subclasses import Interception, replace_subclasses
 from quantir.torch_internals import (
     compile_lock,
     pytree,
@@ -71,10 +72,11 @@ def export_model(
         )
     model = unwrap_compiled(model)
     stand_in = frozen_copy(model)
+    interception = Interception() if replace_subclasses(stand_in) else nullcontext()
     _warn_of_training_mode(model)
     register_missing_shape_functions()
     try:
-        program = _export_with_state(stand_in, args, kwargs, dynamic_shapes)
+        program = _export_with_state(stand_in, args, kwargs, dynamic_shapes, interception)
     except Error:
         raise
     except Exception as error:
@@ -133,9 +135,13 @@ def _export_with_state(model: torch.nn.Module, *call: Any) -> ExportedProgram:
 
 
 def _export(
-    model: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], dynamic_shapes: Any
+    model: torch.nn.Module,
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    dynamic_shapes: Any,
+    interception: Any,
 ) -> ExportedProgram:
-    with torch.no_grad(), FixedBranches(model) as branches, Respelling():
+    with torch.no_grad(), FixedBranches(model) as branches, Respelling(), interception:
         if isinstance(dynamic_shapes, dict | tuple | list):
             args, kwargs = _at_least_two(model, args, kwargs, dynamic_shapes)
         program = torch.export.export(model, args, kwargs, dynamic_shapes=dynamic_shapes, strict=False)

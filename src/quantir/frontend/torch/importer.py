@@ -38,6 +38,7 @@ from quantir.frontend.torch.saved_guards import saved_guards
 from quantir.frontend.torch.scalars import Numbers
 from quantir.frontend.torch.schemas import ImpureError, bind, has_generator, leaves_of, writes_first_argument
 from quantir.frontend.torch.state import Write
+from quantir.frontend.torch.subclasses import has_stand_in
 from quantir.frontend.torch.symbols import SYMBOLIC, Size, Symbols
 from quantir.frontend.torch.tracer import Tracer
 from quantir.graph import Value
@@ -157,6 +158,11 @@ class _Importer:
         data = self.program.state_dict.get(name or "", self.program.constants.get(name or ""))
         if not isinstance(data, Tensor):
             return None
+        if has_stand_in(data):
+            raise UnsupportedError(
+                f"`{name}` has the type {type(data).__name__}, which an exported program cannot keep narrow. "
+                "Pass the module itself to `quantir.compile`."
+            )
         if is_traceable_wrapper_subclass(data) and not self.is_functional:
             raise ImpureError
         if data.is_meta:

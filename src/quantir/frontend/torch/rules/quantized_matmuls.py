@@ -56,7 +56,7 @@ def int4_weight_mm(t: Tracer, x: Tensor, packed: Tensor, group: int, scales_and_
     if (data := t.data(packed)) is None:
         raise UnsupportedError("its packed weight must be a constant")
     with t.eagerly():
-        unpacked = _unpack_int4(data).to(torch.int8) - 8
+        unpacked = unpack_int4(data).to(torch.int8) - 8
     with t.folding():
         scales, offsets = scales_and_offsets.float().permute(2, 1, 0)
     parameters = Parameters(scales, None, [1, group])
@@ -65,7 +65,7 @@ def int4_weight_mm(t: Tracer, x: Tensor, packed: Tensor, group: int, scales_and_
     return (F.linear(wide, weight) + F.linear(wide.unflatten(1, (-1, group)).sum(-1), offsets)).to(x.dtype)
 
 
-def _unpack_int4(packed: Tensor) -> Tensor:
+def unpack_int4(packed: Tensor) -> Tensor:
     """The layout depends on this CPU, so learn it: pack each hexadecimal digit of the elements' positions."""
 
     def nibbles(data: Tensor) -> Tensor:
