@@ -85,6 +85,8 @@ QUANTIZERS = {
     "truncated": lambda x: (x / S).trunc().clamp(-127, 127) * S,
     "through_int8": lambda x: through(x, (x / S).round().clamp(-127, 127).to(torch.int8) * S),
     "through_int32": lambda x: (x / S).round().clamp(-127, 127).int().float() * S,
+    "integer_arithmetic": lambda x: (((x / S).round().int() + 77).clamp(0, 255) - 77) * S,
+    "through_uint8": lambda x: (((x / S).round() + 77).clamp(0, 255).to(torch.uint8).float() - 77) * S,
     "around_an_op": lambda x: through(x, torch.fake_quantize_per_tensor_affine(x, S, 0, -127, 127)),
     "clipped_input": lambda x: (x.clamp(0.0, 1.5) * (15 / 1.5)).round() / (15 / 1.5),
     "twelve_bits": lambda x: (x / S).round().clamp(-2048, 2047) * S,

@@ -13,7 +13,7 @@ from torch_mlir import ir
 from quantir.arithmetic.functions import kind_of
 from quantir.dialects import made_by
 from quantir.graph.elementwise import Elementwise
-from quantir.graph.op import fold
+from quantir.graph.op import DType, fold
 from quantir.graph.reductions import Reduce
 from quantir.ir.traversal import producer
 from quantir.ir.types import Shape, dtype_of, is_float, shape_of
@@ -80,7 +80,7 @@ def interval(value: ir.Value) -> Interval:
     @cache
     def of(value: ir.Value, depth: int) -> Interval:
         value = without_estimator(value)
-        if is_float(value) and (array := evaluated(value, varying)) is not None:
+        if dtype_of(value).kind != "b" and (array := evaluated(value, varying)) is not None:
             array = array.astype(np.float32) if array.itemsize < 4 else array
             if not array.size or np.isnan(low := array.min()):
                 return Interval()
@@ -93,10 +93,7 @@ def interval(value: ir.Value) -> Interval:
         parts = [of(operand, depth - 1) for operand in operands]
         if is_float(value):
             return _of_floats(uncast(value), function, operands, parts)
-        limits = np.iinfo(dtype_of(value))  # Only a cast that loses nothing is followed through integers.
-        if function == "cast" and parts[0].is_whole and parts[0].within(limits.min, limits.max):
-            return parts[0]
-        return Interval(is_whole=True)
+        return _of_integers(uncast(value), function, parts)
 
     return of(value, _DEPTH)
 
@@ -120,7 +117,23 @@ def _of_floats(value: ir.Value, function: str, operands: list[ir.Value], parts: 
         return Interval(float(low), float(high), is_whole)
     if function not in _MONOTONIC or (function == "divide" and parts[1].low <= 0 <= parts[1].high):
         return Interval()
-    # The op itself rounds its results at the corners, so these are its extremes to the last bit.
+    return _at_corners(function, parts, dtype, is_whole)
+
+
+def _of_integers(value: ir.Value, function: str, parts: list[Interval]) -> Interval:
+    """As signed numbers. Only what cannot wrap is followed."""
+    limits, found = np.iinfo(dtype_of(value)), Interval()
+    if function in _KEEP_WHOLE and function != "where" and not value.owner.opview.unsigned:
+        if function == "cast":
+            found = parts[0]
+        elif function in _MONOTONIC:
+            found = _at_corners(function, parts, np.dtype(np.float64), True)
+    fits = found.is_whole and found.within(limits.min, limits.max)
+    return found if fits else Interval(limits.min, limits.max, True)
+
+
+def _at_corners(function: str, parts: list[Interval], dtype: DType, is_whole: bool) -> Interval:
+    """The op itself rounds its results at the corners, so these are its extremes to the last bit."""
     corners = np.array(list(itertools.product(*((part.low, part.high) for part in parts)))).T.astype(dtype)
     results = fold(Elementwise(function), list(corners), dtype).astype(np.float64)
     if np.isnan(results).any():
