@@ -113,8 +113,6 @@ def _dequantize(parts: Decoding, dtype: np.dtype[Any]) -> ir.Value:
             scale = _map("divide" if parts.scaling == "multiply" else "multiply", scale, excess)
         low, high = max(span.low, -_FARTHEST_ZERO), min(span.high, _FARTHEST_ZERO)
         zero_point = parameters.converted(_map("minimum", _map("maximum", numbers, low), high), np.int32)
-    if dtype.itemsize < 4 and isinstance(zero_point, np.ndarray):
-        zero_point = zero_point.astype(np.int32)  # The check of half precision counts in its type.
     block: Any = common_block(parts.codes, parts.scale, parts.zero_point)
     op = Dequantize(Scheme(storage, scaling=parts.scaling, precision=parts.precision), block, dtype)
     return build(op, _quantize(parts, storage), scale, zero_point)

@@ -254,3 +254,18 @@ func.func @float8(%q: tensor<1x8xi8>, %w: tensor<8x2xi8>, %s: tensor<f32>) -> te
       : (tensor<1x8xf32>, tensor<8x2xf32>) -> tensor<1x2xf32>
   return %y : tensor<1x2xf32>
 }
+
+// The codes reach 127, one past which does not fit the zero point's own type.
+// CHECK-LABEL: @known_scale_is_rounded_to_half(
+func.func @known_scale_is_rounded_to_half(%q: tensor<1x8xi8>, %w: tensor<8x2xi8>) -> tensor<1x2xf16> {
+  // CHECK: why = "the input is rounded to float16 after scaling, which an integer sum would skip"
+  %s = arith.constant dense<0.1> : tensor<f32>
+  %z = arith.constant dense<0> : tensor<i8>
+  %x = "quantir.dequantize"(%q, %s, %z) {scheme = #i8, block = array<i64: 0, 0>}
+      : (tensor<1x8xi8>, tensor<f32>, tensor<i8>) -> tensor<1x8xf16>
+  %weight = "quantir.dequantize"(%w, %s, %z) {scheme = #i8, block = array<i64: 0, 0>}
+      : (tensor<8x2xi8>, tensor<f32>, tensor<i8>) -> tensor<8x2xf16>
+  %y = "quantir.matmul"(%x, %weight) {transpose_rhs = false, why = ""}
+      : (tensor<1x8xf16>, tensor<8x2xf16>) -> tensor<1x2xf16>
+  return %y : tensor<1x2xf16>
+}

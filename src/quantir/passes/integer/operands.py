@@ -138,10 +138,11 @@ def _is_exact_in(dtype: str, quantized: Quantized) -> bool:
         return False
     scale, zero_point = quantized.known
     low, high = quantized.code_range()
-    centred = np.arange(low - zero_point.max(), high - zero_point.min() + 1, dtype=np.float64)
+    least, most = low - float(zero_point.max()), high - float(zero_point.min())
     steps = np.unique(arithmetic.step_size(scale, quantized.scheme))
-    if steps.size > 256 or centred.size > 1024 or quantized.scheme.scaling in ("multiply", "abs_max"):
+    if steps.size > 256 or not most - least < 1024 or quantized.scheme.scaling in ("multiply", "abs_max"):
         return False
+    centred = np.arange(least, most + 1)
     with np.errstate(over="ignore"):
         values = np.append(np.outer(steps, centred), centred)
         return bool((values.astype(arithmetic.numpy_dtype(dtype)).astype(np.float64) == values).all())
