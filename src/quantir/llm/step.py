@@ -16,6 +16,7 @@ from typing import Any
 
 import torch
 import transformers
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from quantir.errors import UnsupportedError
 from quantir.frontend.torch import export_model
@@ -108,7 +109,10 @@ class Step(torch.nn.Module):
     def _example_cache(self, rows: int) -> list[torch.Tensor]:
         """A cache of zeros, with the shapes that the layers are seen to use."""
         try:
-            with torch.no_grad(), FakeTensorMode(allow_non_fake_inputs=True):
+            with (
+                torch.no_grad(),
+                FakeTensorMode(allow_non_fake_inputs=True, shape_env=ShapeEnv(), static_shapes=True),
+            ):
                 zero = torch.zeros(1, dtype=torch.int64)
                 _, entries = self(zero, zero, None, zero + 1)
         except RuntimeError as error:

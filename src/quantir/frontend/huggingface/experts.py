@@ -80,6 +80,8 @@ class ExpertLayers(nn.Module):
         result = torch.zeros_like(x)
         for number in range(self.num_experts):
             tokens, slots = (top_k_index == number).nonzero(as_tuple=True)
+            if isinstance(tokens.shape[0], int) and not len(tokens):
+                continue
             y = self._apply_expert(number, x[tokens]) * top_k_weights[tokens, slots, None]
             result = result.index_add(0, tokens, y.to(x.dtype))
         return result
