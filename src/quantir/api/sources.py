@@ -38,7 +38,7 @@ _FORMAT_OF_SUFFIX = {
     ".mlirbc": "mlir",
     ".gguf": "checkpoint",
 }
-_CHECKPOINT_WEIGHTS = ("model.safetensors", "model.safetensors.index.json")
+_CHECKPOINT_WEIGHTS = ("model.safetensors", "model.safetensors.index.json", "gptq_model*.safetensors")
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 _ACCEPTED = (
     "Quantir takes an nn.Module, a GraphModule, an ExportedProgram, an onnx.ModelProto, an MLIR module, or "
@@ -155,7 +155,7 @@ def find_model(path: Path) -> tuple[str, Path]:
     if path.is_dir():
         if _describes_timm_model(path / "config.json"):
             return "timm", path
-        if (path / "config.json").is_file() and any((path / name).is_file() for name in _CHECKPOINT_WEIGHTS):
+        if (path / "config.json").is_file() and any(any(path.glob(name)) for name in _CHECKPOINT_WEIGHTS):
             return "checkpoint", path
         path = _only_model_in(path)
     if not path.is_file() or not os.access(path, os.R_OK):

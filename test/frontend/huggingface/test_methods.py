@@ -192,6 +192,18 @@ def test_fp4_rounds_ties_to_even_and_saturates():
     assert torch.equal(quantir.compile(Round(), (x,))(x), wanted)
 
 
+def test_a_call_of_quantize_may_leave_out_the_block_and_the_storage(tmp_path):
+    """As those in older .pt2 files do."""
+
+    class Codes(torch.nn.Module):
+        def forward(self, x):
+            return torch.ops.quantir.quantize(x, torch.scalar_tensor(0.5), None, -8, 7, torch.int8)
+
+    x = torch.arange(-20, 20) / 4
+    torch.export.save(torch.export.export(Codes(), (x,)), tmp_path / "codes.pt2")
+    assert (2 * x).round().clamp(-8, 7).tolist() == quantir.compile(tmp_path / "codes.pt2")(x).tolist()
+
+
 # Configs
 
 AUTO_ROUND = {"autoround_version": "0.5.1", "data_type": "int", "iters": 200, "act_bits": 16, "act_sym": True}

@@ -8,14 +8,17 @@ import torch
 import transformers
 
 import quantir
+from quantir.api.sources import find_model
 from test.checkpoint_writers import (
     Method,
     awq,
     bitsandbytes,
+    dynamic_fp8,
     fp8,
     gptq,
     modelopt,
     reordered_groups,
+    unrounded,
     write_compressed,
     write_model,
     write_mxfp4_experts,
@@ -139,12 +142,25 @@ def test_a_config_may_lie_under_text_config(tmp_path):
     assert_loads(tmp_path, reference)
 
 
-def test_the_config_in_a_file_of_its_own_marks_a_model_as_quantized(tmp_path):
-    write_model(tmp_path, tiny(), gptq())
+def test_a_folder_as_auto_gptq_saved_it_loads_and_counts_as_quantized(tmp_path):
+    reference = write_model(tmp_path, tiny(), gptq())
+    (tmp_path / "model.safetensors").rename(tmp_path / "gptq_model-4bit-32g.safetensors")
     edit_config(tmp_path, quantization_config=None)
     (tmp_path / "quantize_config.json").write_text(json.dumps(gptq().config))
+    assert_loads(tmp_path, reference)
+    assert find_model(tmp_path) == ("checkpoint", tmp_path)
     with pytest.raises(quantir.UsageError, match="quantized already"):
         quantir.quantize(tmp_path, "int4")
+
+
+@pytest.mark.slow
+def test_the_disk_cache_sees_a_change_in_a_config_of_its_own(tmp_path):
+    reference = write_model(tmp_path, tiny(), gptq())
+    (path := tmp_path / "quantize_config.json").write_text("{}")
+    assert_decodes(tmp_path, reference)
+    path.write_text('{"checkpoint_format": "marlin"}')
+    with pytest.raises(quantir.UnsupportedError, match="marlin"):
+        assert_decodes(tmp_path, reference)
 
 
 # Keys and values
@@ -196,7 +212,7 @@ def test_modelopt_keeps_the_scales_of_the_cache_with_the_projections(scaled, tmp
 # Experts
 
 
-@pytest.mark.parametrize("method", ["gptq", "nf4"])
+@pytest.mark.parametrize("method", ["gptq", "weight_g_idx", "nf4"])
 @pytest.mark.parametrize("name", MIXTURES)
 def test_experts_are_read_as_a_layer_each(name, method, tmp_path):
     loaded = assert_loads(tmp_path, write_model(tmp_path, tiny(name, **MIXTURES[name]), METHODS[method]()))
@@ -216,8 +232,35 @@ def test_the_experts_of_gpt_oss_are_read_from_stacks_of_mxfp4(tmp_path):
         quantir.load_checkpoint(tmp_path)
 
 
+def round_the_inputs_of_experts(model, round_input):
+    """transformers' stacked experts have no layers to hook, so this runs each token through its own."""
+    stacked = model.model.layers[0].mlp.experts
+
+    def forward(x, numbers, weights):
+        gate, up = (stacked.gate_up_proj[numbers] @ round_input(x)[:, None, :, None])[..., 0].chunk(2, -1)
+        hidden = round_input(stacked.act_fn(gate) * up)
+        return ((stacked.down_proj[numbers] @ hidden[..., None])[..., 0] * weights[..., None]).sum(1)
+
+    stacked.forward = forward
+    return model
+
+
+def test_experts_round_their_inputs(tmp_path):
+    reference = write_model(tmp_path, tiny("qwen3_moe", **MIXTURES["qwen3_moe"]), fp8((16, 16)))
+    assert_loads(tmp_path, round_the_inputs_of_experts(reference, dynamic_fp8(16)))
+
+
 @pytest.mark.slow
-def test_experts_decode_and_compile(tmp_path):
-    reference = write_model(tmp_path, tiny("mixtral", **EXPERTS), gptq())
+@pytest.mark.parametrize(("method", "round_input"), [(gptq(), unrounded), (fp8((16, 16)), dynamic_fp8(16))])
+def test_experts_decode_and_compile(method, round_input, tmp_path):
+    reference = round_the_inputs_of_experts(
+        write_model(tmp_path, tiny("mixtral", **EXPERTS), method), round_input
+    )
     assert_close(quantir.compile(tmp_path)(input_ids=TEXT)["logits"], logits(reference))
     assert_decodes(tmp_path, reference)
+
+
+@pytest.mark.slow
+def test_gpt_oss_compiles(tmp_path):
+    write_mxfp4_experts(tmp_path, model := tiny("gpt_oss", **EXPERTS))
+    assert_close(quantir.compile(tmp_path)(input_ids=TEXT)["logits"], logits(model))

@@ -27,6 +27,7 @@ from quantir.frontend.huggingface.tensors import FileTensor, LazyTensor, open_sa
 
 WEIGHTS = "model.safetensors"
 WEIGHTS_INDEX = "model.safetensors.index.json"
+AUTO_GPTQ_WEIGHTS = "gptq_model*.safetensors"
 # The configuration and the files of the tokenizer and the preprocessor.
 COMPANIONS = ("*.json", "*.txt", "*.model", "*.spm", "*.tiktoken", "*.jinja")
 
@@ -81,7 +82,7 @@ def locate(name_or_folder: str | os.PathLike[str]) -> Path:
         raise UsageError(f"{name} is neither a folder nor the name of a Hugging Face model.")
     hub = require("huggingface_hub")
     try:
-        patterns = [*COMPANIONS, "model*.safetensors"]
+        patterns = [*COMPANIONS, "model*.safetensors", AUTO_GPTQ_WEIGHTS]
         return Path(hub.snapshot_download(name, allow_patterns=patterns, ignore_patterns="*/*"))
     except (OSError, ValueError) as error:
         reason = str(error).strip().partition("\n")[0]
@@ -123,6 +124,8 @@ def open_weights(folder: Path) -> dict[str, FileTensor]:
     if (folder / WEIGHTS).exists():
         return open_safetensors(folder / WEIGHTS)
     if not (folder / WEIGHTS_INDEX).exists():
+        if len(named := list(folder.glob(AUTO_GPTQ_WEIGHTS))) == 1:
+            return open_safetensors(named[0])
         raise InvalidModelError(
             f"{folder} has neither {WEIGHTS} nor {WEIGHTS_INDEX}. If its weights are pickled (.bin), "
             "load it with transformers and call `save_pretrained`."

@@ -26,6 +26,7 @@ from quantir.frontend.huggingface.methods.stored import (
     StoredLayer,
     Weight,
     blocks,
+    fits,
 )
 from quantir.frontend.huggingface.weights import NarrowWeight
 
@@ -94,7 +95,7 @@ def _weight(layer: StoredLayer, args: Any, compressed: bool) -> Weight:
         scale = layer.tensor("weight_scale", None, *FLOATS, FP8, torch.uint8)
         block = _block(layer, keys, by_column=transposed and scale.shape == (1, shape[1]))
         counts = blocks(shape, block)
-        if [n for n in scale.shape if n != 1] != [n for n in counts if n != 1]:
+        if not fits(scale, counts):
             raise layer.invalid(
                 "weight_scale", f"has {list(scale.shape)} scales, which do not tile {list(shape)} as {counts}"
             )

@@ -57,14 +57,13 @@ class StoredLayer:
         return f"{self.name}.{key}" in self.stored
 
     def tensor(self, key: str, shape: Sequence[int] | None = None, *dtypes: torch.dtype) -> torch.Tensor:
-        """A vector stands for a matrix of one row or column, and a single number may have any rank."""
         tensor = self.load(f"{self.name}.{key}")
         if dtypes and tensor.dtype not in dtypes:
             wanted = " or ".join(map(str, dtypes))
             raise self.invalid(key, f"is stored as {tensor.dtype}, and its format has {wanted}")
         if shape is None:
             return tensor
-        if [n for n in tensor.shape if n != 1] != [n for n in shape if n != 1]:
+        if not fits(tensor, shape):
             raise self.invalid(
                 key, f"has the sizes {list(tensor.shape)}, which do not fit the layer: it needs {list(shape)}"
             )
@@ -145,6 +144,13 @@ class Weight:
             rows, columns = (step if step < size else WHOLE for step, size in sizes)
             format_ = replace(format_, block=(rows, columns))
         return NarrowWeight.of(format_, parts)
+
+
+def fits(tensor: torch.Tensor, shape: Sequence[int]) -> bool:
+    """A vector stands for a matrix of one row or column, and a single number may have any rank."""
+    if tensor.dim() == len(shape):
+        return list(tensor.shape) == list(shape)
+    return [n for n in tensor.shape if n != 1] == [n for n in shape if n != 1]
 
 
 def blocks(shape: Sequence[int], block: Sequence[int]) -> tuple[int, int]:
