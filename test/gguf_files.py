@@ -123,7 +123,7 @@ def _metadata(config, architecture, head_size, rope):
         "rope.freq_base_swa": config.rope_parameters.get("sliding_attention", {}).get("rope_theta"),
     }
     if architecture not in ("gemma", "gemma2", "phi2"):
-        keys["rope.freq_base"] = rope["rope_theta"]
+        keys["rope.freq_base"] = float(rope["rope_theta"])
     if architecture not in ("qwen2", "phi2", "phi3"):
         keys["attention.key_length"] = keys["attention.value_length"] = head_size
     if architecture in ("llama", "mistral3", "phi2", "phi3"):

@@ -69,6 +69,7 @@ def test_a_split_file_of_mixed_types_generates_and_is_cached_by_all_its_shards(t
         quantir.LanguageModel(first)
 
 
+@pytest.mark.slow
 def test_longrope_reads_a_text_again_when_it_crosses_the_switch(tmp_path):
     factors = {"short_factor": np.linspace(1, 2, 8).tolist(), "long_factor": np.linspace(3, 20, 8).tolist()}
     rope = {"rope_type": "longrope", "rope_theta": 1e4, **factors}
@@ -145,9 +146,9 @@ def test_a_model_answers_with_the_tokenizer_and_template_in_its_file_from_the_hu
         return_dict=True,
     )
     prompt = inputs["input_ids"][0].tolist()
-    answer = model.generate(**inputs, max_new_tokens=12, do_sample=False)[0, len(prompt) :]
+    answer = model.generate(**inputs, max_new_tokens=24, do_sample=False)[0, len(prompt) :]
     wanted = tokenizer.decode(answer, skip_special_tokens=True)
     assert "Paris" in wanted
-    generation = quantir.LanguageModel(path).stream(question, max_new_tokens=12)
+    generation = quantir.LanguageModel(path).stream(question, max_new_tokens=24)
     assert generation.prompt_tokens == prompt
     assert "".join(generation) == wanted

@@ -99,9 +99,10 @@ def test_each_family_computes_what_llama_cpp_does(tmp_path, name):
         str(path), n_ctx=256, n_threads=1, logits_all=True, type_k=0, type_v=0, verbose=False
     )
     theirs.eval(TOKENS)
+    # Its GELU is a table of float16, so each layer that has one may add a rounding of 2**-11.
     loaded = load_checkpoint(path)
-    # Its GELU is a table of float16.
-    assert_close(logits(loaded), theirs.scores[: len(TOKENS)], 3e-3 if name[:4] in ("gemm", "phi2") else 2e-5)
+    roundings = loaded.config.num_hidden_layers + 4 if name.startswith(("gemma", "phi2")) else 0
+    assert_close(logits(loaded), theirs.scores[: len(TOKENS)], 2e-5 + roundings * 2**-11)
 
 
 @pytest.mark.parametrize("kind", ["F32", "F16", "BF16", *LAYOUTS])
