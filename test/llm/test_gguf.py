@@ -8,7 +8,7 @@ import transformers
 
 import quantir
 from quantir.cli.main import main
-from quantir.frontend.huggingface.gguf.blocks import LAYOUTS
+from quantir.frontend.ggml_layouts import LAYOUTS
 from test.gguf_files import (
     TOKENS,
     Token,

@@ -84,7 +84,7 @@ def test_packed_weights_stay_narrow_in_a_matmul(kind, name, tmp_path):
     )
     expected = (x @ weight.T).clip(0) ** 2
     np.testing.assert_allclose(compiled(x)[0], expected, rtol=0, atol=1e-5 * expected.max(), strict=True)
-    assert saved_bytes(compiled, tmp_path) < 1.5 * weight.size
+    assert saved_bytes(compiled, tmp_path) < 1.1 * data.size + 20_000
 
 
 @pytest.mark.parametrize("given", [np.asarray, Fixed])

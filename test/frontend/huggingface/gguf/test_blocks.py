@@ -4,7 +4,8 @@ import pytest
 import torch
 
 from quantir.arithmetic.formats import FORMATS
-from quantir.frontend.huggingface.gguf.blocks import LAYOUTS, cut
+from quantir.frontend.ggml_layouts import LAYOUTS
+from quantir.frontend.huggingface.gguf.blocks import cut
 from quantir.frontend.huggingface.weights import NarrowWeight
 
 

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 import quantir
+from quantir.frontend.ggml_layouts import LAYOUTS
 from quantir.frontend.huggingface import load_checkpoint
-from quantir.frontend.huggingface.gguf.blocks import LAYOUTS
 from test.gguf_files import TOKENS, Type, assert_close, convert, logits, tiny, write, write_model
 
 

@@ -7,7 +7,8 @@ import torch
 
 from quantir.arithmetic.formats import FORMATS
 from quantir.errors import InvalidModelError, UnsupportedError
-from quantir.frontend.huggingface.gguf.blocks import LAYOUTS, cut
+from quantir.frontend.ggml_layouts import LAYOUTS
+from quantir.frontend.huggingface.gguf.blocks import cut
 from quantir.frontend.huggingface.gguf.container import StoredTensor
 from quantir.frontend.huggingface.tensors import read
 from quantir.frontend.huggingface.weights import NarrowWeight

@@ -1,21 +1,22 @@
 """The block formats of GGUF, in DequantizePacked and in ONNX Runtime's operators on packed weights.
 
-Each format is a row that says where a block's fields lie.
+Each type is a row with its format and the places of a block's fields. The bytes may be given at run time.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 from onnx import TensorProto
 
-from quantir.arithmetic import Scheme, numpy_dtype
-from quantir.arithmetic.formats import IQ4
+from quantir.arithmetic import formats, numpy_dtype
+from quantir.arithmetic.formats import WeightFormat
 from quantir.errors import InvalidModelError, ShapeError, UnsupportedError
 from quantir.frontend.calls import Call, OnnxBuilder, Operator
+from quantir.frontend.ggml_layouts import LAYOUTS, Field, Plane, half, signed, unsigned
 from quantir.frontend.onnx.ops.casts import bitcast
 from quantir.frontend.onnx.ops.experts import ACTIVATIONS
 from quantir.frontend.onnx.ops.unsupported import refuse
@@ -38,142 +39,120 @@ _WITH_CODEBOOKS = ("iq1_m", "iq1_s", "iq2_s", "iq2_xs", "iq2_xxs", "iq3_s", "iq3
 
 
 @dataclass(frozen=True)
-class _Blocks:
-    """Reads the fields of [blocks, bytes]. Each field is a matrix with a row for each block."""
+class _Trits(Plane):
+    """Each byte is a fraction of 256 in base 3, with `width` digits. `then` has the bytes after these."""
 
-    g: OnnxBuilder
-    data: Value
-
-    def bytes(self, start: int, end: int, dtype: str = "uint8") -> Value:
-        return cast(self.g, cast(self.g, narrow(self.g, self.data, 1, start, end - start), dtype), np.int32)
-
-    def number(self, start: int, dtype: str = "float16") -> Value:
-        """A little-endian float."""
-        bits, width = self.bytes(start, start + 1), numpy_dtype(dtype).itemsize
-        for i in range(1, width):
-            bits = bits | self.g.map("shift_left", self.bytes(start + i, start + i + 1), 8 * i)
-        stored = bitcast(self.g, cast(self.g, bits, f"int{8 * width}"), dtype)
-        return cast(self.g, stored, np.float32)
-
-    def digits(self, start: int, end: int, run: int, factors: Sequence[int], function: str) -> Value:
-        """Each `run` of bytes, once for each of `factors`."""
-        count, runs = self.data.shape[0], (end - start) // run
-        spread = self.g.reshape(self.bytes(start, end), [count, runs, 1, run])
-        result = self.g.map(function, spread, self.g.constant(np.reshape(factors, (-1, 1)), np.int32))
-        return self.g.reshape(result, [count, (end - start) * len(factors)])
-
-    def codes(self, start: int, end: int, bits: int, run: int) -> Value:
-        """The lowest `bits` of a `run` of bytes come first, then its next bits, and later the next run."""
-        return self.digits(start, end, run, range(0, 8, bits), "shift_right") & (2**bits - 1)
-
-    def looked_up(self, table: Sequence[float], codes: Value) -> Value:
-        return take(self.g, self.g.constant(table, np.float32), codes, 0)
+    then: _Trits | None = None
 
 
-class _Format(NamedTuple):
-    """`fields` gives the codes, the scale of each group of them, and perhaps the offset of each group.
-
-    A code stands for itself, or for its entry in `table`.
-    """
+class _Type(NamedTuple):
+    """A block holds `elements` weights in `bytes` bytes."""
 
     elements: int
     bytes: int
-    fields: Callable[[_Blocks], tuple[Value, ...]]
-    table: Sequence[float] = ()
+    format: WeightFormat
+    fields: Mapping[str, Field]
 
 
-def _real(b: _Blocks, x: Value) -> Value:
-    return cast(b.g, x, np.float32)
+def _common(name: str, elements: int, size: int) -> _Type:
+    return _Type(elements, size, formats.FORMATS[name], LAYOUTS[name])
 
 
-def _five_bits(b: _Blocks, start: int) -> Value:
-    return b.codes(start + 4, start + 20, 4, 16) + b.codes(start, start + 4, 1, 1) * 16
+def _plain(elements: int, size: int, codes: Field, scale: Field, table: tuple[float, ...] = ()) -> _Type:
+    format_ = WeightFormat(8, "u8" if table else "i8", (1, elements), scale.dtype, table=table)
+    return _Type(elements, size, format_, {"codes": codes, "scale": scale})
 
 
-def _q2_k(b: _Blocks) -> tuple[Value, ...]:
-    scales, minima = _real(b, b.bytes(0, 16) & 15), _real(b, b.bytes(0, 16) / 16)
-    return b.codes(16, 80, 2, 32), b.number(80) * scales, -(b.number(82) * minima)
-
-
-def _q3_k(b: _Blocks) -> tuple[Value, ...]:
-    scales = b.codes(96, 104, 4, 8) + b.codes(104, 108, 2, 4) * 16 - 32
-    return b.codes(32, 96, 2, 32) + b.codes(0, 32, 1, 32) * 4 - 4, b.number(108) * _real(b, scales)
-
-
-def _six_bit_groups(b: _Blocks) -> tuple[Value, Value]:
-    """The eight scales and offsets of Q4_K and Q5_K. The last four of each lie in two pieces."""
-    shared = b.bytes(12, 16)
-    scales, minima = (
-        _real(b, concatenate(b.g, [first & 63, low + first / 64 * 16], 1))
-        for first, low in ((b.bytes(4, 8), shared & 15), (b.bytes(8, 12), shared / 16))
+def _fp4(groups: int, run: int, scales: Sequence[float]) -> _Type:
+    """These operators keep ggml's reading, in which no scale is NaN."""
+    format_ = WeightFormat(
+        4, "u8", (1, 2 * run), WeightFormat(8, "u8", table=tuple(scales)), table=_TWICE_FP4
     )
-    return b.number(0) * scales, -(b.number(2) * minima)
-
-
-def _q6_k(b: _Blocks) -> tuple[Value, ...]:
-    codes = b.codes(0, 128, 4, 64) + b.codes(128, 192, 2, 32) * 16 - 32
-    return codes, b.number(208) * _real(b, b.bytes(192, 208, "int8"))
-
-
-def _iq4_xs(b: _Blocks) -> tuple[Value, ...]:
-    scales = b.codes(4, 8, 4, 1) + b.codes(2, 4, 2, 1) * 16 - 32
-    return b.codes(8, 136, 4, 16), b.number(0) * _real(b, scales)
-
-
-def _tq1_0(b: _Blocks) -> tuple[Value, ...]:
-    """A byte is a fraction of 256 in base 3. Multiplying by a power of 3 brings a digit to the front."""
-    runs = [
-        b.digits(start, end, end - start, [3**i for i in range(count)], "multiply")
-        for start, end, count in ((0, 32, 5), (32, 48, 5), (48, 52, 4))
-    ]
-    return (concatenate(b.g, runs, 1) & 255) * 3 / 256 - 1, b.number(52)
-
-
-def _fp4(b: _Blocks, groups: int, run: int, scales: Sequence[float]) -> tuple[Value, ...]:
-    return b.codes(groups, groups + groups * run, 4, run), b.looked_up(scales, b.bytes(0, groups))
+    fields = {"scale": unsigned(Plane(0, groups)), "codes": unsigned(Plane(groups, groups * run, 4, run))}
+    return _Type(2 * groups * run, groups + groups * run, format_, fields)
 
 
 FORMATS = {
-    "iq4_nl": _Format(32, 18, lambda b: (b.codes(2, 18, 4, 16), b.number(0)), IQ4),
-    "iq4_xs": _Format(256, 136, _iq4_xs, IQ4),
-    "mxfp4": _Format(32, 17, lambda b: _fp4(b, 1, 16, _HALF_E8M0), _TWICE_FP4),
-    "nvfp4": _Format(64, 36, lambda b: _fp4(b, 4, 8, _HALF_UE4M3), _TWICE_FP4),
-    "q1_0": _Format(128, 18, lambda b: (b.codes(2, 18, 1, 1) * 2 - 1, b.number(0))),
-    "q2_0": _Format(64, 18, lambda b: (b.codes(2, 18, 2, 1) - 1, b.number(0))),
-    "q2_k": _Format(256, 84, _q2_k),
-    "q3_k": _Format(256, 110, _q3_k),
-    "q4_0": _Format(32, 18, lambda b: (b.codes(2, 18, 4, 16) - 8, b.number(0))),
-    "q4_1": _Format(32, 20, lambda b: (b.codes(4, 20, 4, 16), b.number(0), b.number(2))),
-    "q4_k": _Format(256, 144, lambda b: (b.codes(16, 144, 4, 32), *_six_bit_groups(b))),
-    "q5_0": _Format(32, 22, lambda b: (_five_bits(b, 2) - 16, b.number(0))),
-    "q5_1": _Format(32, 24, lambda b: (_five_bits(b, 4), b.number(0), b.number(2))),
-    "q5_k": _Format(
-        256, 176, lambda b: (b.codes(48, 176, 4, 32) + b.codes(16, 48, 1, 32) * 16, *_six_bit_groups(b))
+    "iq4_nl": _common("IQ4_NL", 32, 18),
+    "iq4_xs": _common("IQ4_XS", 256, 136),
+    "mxfp4": _fp4(1, 16, _HALF_E8M0),
+    "nvfp4": _fp4(4, 8, _HALF_UE4M3),
+    "q1_0": _plain(128, 18, unsigned(Plane(2, 16, 1)), half(0), table=(-1, 1)),
+    "q2_0": _plain(64, 18, signed(Plane(2, 16, 2), bias=1), half(0)),
+    "q2_k": _common("Q2_K", 256, 84),
+    "q3_k": _common("Q3_K", 256, 110),
+    "q4_0": _common("Q4_0", 32, 18),
+    "q4_1": _common("Q4_1", 32, 20),
+    "q4_k": _common("Q4_K", 256, 144),
+    "q5_0": _common("Q5_0", 32, 22),
+    "q5_1": _common("Q5_1", 32, 24),
+    "q5_k": _common("Q5_K", 256, 176),
+    "q6_k": _common("Q6_K", 256, 210),
+    "q8_0": _common("Q8_0", 32, 34),
+    "q8_1": _plain(32, 36, signed(Plane(4, 32)), half(0)),
+    "q8_k": _plain(256, 292, signed(Plane(4, 256)), Field((Plane(0, 4),), "float32")),
+    "tq1_0": _plain(
+        256, 54, signed(_Trits(0, 32, 5, then=_Trits(32, 16, 5, then=_Trits(48, 4, 4))), bias=1), half(52)
     ),
-    "q6_k": _Format(256, 210, _q6_k),
-    "q8_0": _Format(32, 34, lambda b: (b.bytes(2, 34, "int8"), b.number(0))),
-    "q8_1": _Format(32, 36, lambda b: (b.bytes(4, 36, "int8"), b.number(0))),
-    "q8_k": _Format(256, 292, lambda b: (b.bytes(4, 260, "int8"), b.number(0, "float32"))),
-    "tq1_0": _Format(256, 54, _tq1_0),
-    "tq2_0": _Format(256, 66, lambda b: (b.codes(0, 64, 2, 32) - 1, b.number(64))),
+    "tq2_0": _plain(256, 66, signed(Plane(0, 64, 2, 32), bias=1), half(64)),
 }
 
 
-def _dequantized(
-    g: OnnxBuilder, data: Value, layout: _Format, shape: Sequence[Extent], dtype: DType
-) -> Value:
-    """The blocks of `data`, as one `dequantize` of codes that fill a byte each."""
-    if shape[-1] % layout.elements != 0:
-        raise ShapeError(f"the rows of {show(shape)} do not hold whole blocks of {layout.elements}")
-    count = product(list(shape)) // layout.elements
-    g.same(data.count, count * layout.bytes, f"its input does not have the bytes of {count} blocks")
-    blocks = g.reshape(data, [count, layout.bytes])
-    codes, *parameters = layout.fields(_Blocks(g, blocks))
-    (size,) = g.integers(g.holding(layout.elements // parameters[0].shape[1]), "groups")
-    scale, *offset = (g.reshape(each, [*shape[:-1], shape[-1] // size]) for each in parameters)
-    scheme = Scheme("u8" if layout.table else "i8", table=layout.table, offset=bool(offset))
-    codes, block = g.reshape(cast(g, codes, scheme.storage.dtype), shape), [*[1] * (len(shape) - 1), size]
-    return dequantize(g, codes, scale, offset[0] if offset else None, scheme, block, dtype)
+def _plane(g: OnnxBuilder, blocks: Value, plane: Plane) -> Value:
+    """Its values in int32, with a row for each block."""
+
+    def digits(function: str, factors: Sequence[int], run: int) -> Value:
+        data, count = cast(g, narrow(g, blocks, 1, plane.start, plane.size), np.int32), blocks.shape[0]
+        runs = g.reshape(data, [count, plane.size // run, 1, run])
+        each = g.map(function, runs, g.constant(np.reshape(factors, (-1, 1)), np.int32))
+        return g.reshape(each, [count, plane.size * len(factors)])
+
+    if not isinstance(plane, _Trits):
+        return digits("shift_right", plane.shifts, plane.run) & (2**plane.width - 1)
+    # Multiplying by a power of 3 brings a digit to the front.
+    trits = (digits("multiply", [3**i for i in range(plane.width)], plane.size) & 255) * 3 / 256
+    return concatenate(g, [trits, _plane(g, blocks, plane.then)], 1) if plane.then else trits
+
+
+def _field(g: OnnxBuilder, blocks: Value, field: Field) -> Value:
+    def joined(plane: Plane, *higher: Plane) -> Value:
+        low = _plane(g, blocks, plane)
+        return low | g.map("shift_left", joined(*higher), plane.width) if higher else low
+
+    dtype, planes = numpy_dtype(field.dtype), field.planes
+    if dtype.itemsize == 1:
+        runs = [joined(*each) for each in (planes, field.then) if each]
+        return cast(g, concatenate(g, runs, 1) - field.bias, dtype)
+    bits = joined(*(Plane(planes[0].start + byte, 1) for byte in range(dtype.itemsize)))
+    number = cast(g, bitcast(g, cast(g, bits, f"int{8 * dtype.itemsize}"), dtype), np.float32)
+    return -number if field.negated else number
+
+
+def _dequantized(g: OnnxBuilder, data: Value, type_: _Type, shape: Sequence[Extent], dtype: DType) -> Value:
+    """The blocks of `data`, as a `dequantize` for each level of their format."""
+    if shape[-1] % type_.elements != 0:
+        raise ShapeError(f"the rows of {show(shape)} do not hold whole blocks of {type_.elements}")
+    count = product(list(shape)) // type_.elements
+    g.same(data.count, count * type_.bytes, f"its input does not have the bytes of {count} blocks")
+    blocks = g.reshape(data, [count, type_.bytes])
+
+    def part(name: str, format_: WeightFormat | str | None) -> Value | None:
+        if format_ is None:
+            return None
+        values = _field(g, blocks, type_.fields[name])
+        values = g.reshape(values, [*shape[:-1], shape[-1] // type_.elements * values.shape[1]])
+        if isinstance(format_, str):
+            return values
+        prefix, result = ("", dtype) if name == "codes" else (f"{name}_", np.dtype(np.float32))
+        scale, offset = part(f"{prefix}scale", format_.scale), part(f"{prefix}offset", format_.offset)
+        block = [*[1] * (len(shape) - 1), format_.block[1]]
+        return dequantize(
+            g, values, scale or g.constant(1, np.float32), offset, format_.scheme, block, result
+        )
+
+    weight = part("codes", type_.format)
+    assert weight is not None
+    return weight
 
 
 def _dequantize_packed(g: OnnxBuilder, call: Call) -> Value | list[Value]:
@@ -202,7 +181,11 @@ def _matrix(g: OnnxBuilder, call: Call, data: Value, dtype: DType) -> Value:
     kind, shape = call.need("packed_type"), (data.shape[0], call.need("K"))
     if kind in _GGML_FLOATS:
         stored = numpy_dtype(_GGML_FLOATS[kind])
-        numbers = _Blocks(g, g.reshape(data, [product(shape), stored.itemsize])).number(0, stored.name)
+        numbers = _field(
+            g,
+            g.reshape(data, [product(shape), stored.itemsize]),
+            Field((Plane(0, stored.itemsize),), stored.name),
+        )
         return cast(g, g.reshape(numbers, shape), dtype)
     if kind not in _GGML_TYPES:
         raise UnsupportedError(f"packed_type={kind} is not supported. Use one of {_GGML_TYPES}.")
