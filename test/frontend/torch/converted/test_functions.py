@@ -1,5 +1,7 @@
 """Functions of quantized tensors give eager mode's codes, ties included."""
 
+import re
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -8,7 +10,9 @@ from torch.ao.nn import quantized as nnq
 from torch.ao.nn.quantized import functional as qF
 
 import quantir
-from e2e_tests.builders import near_halves, randn
+from e2e_tests.builders import Fn, near_halves, randn
+from quantir.frontend.torch.converted import activations
+from quantir.frontend.torch.converted.operators import OPERATORS
 from test.frontend.torch.converted.models import Calling, assert_same_codes, integer_contractions
 from test.frontend.torch.eager import assert_like_eager, compiled_from
 
@@ -63,6 +67,7 @@ AVERAGES = {
     "halved": lambda x: qF.interpolate(x, 6, mode="bilinear"),
     "aligned": lambda x: qF.upsample_bilinear(x, 45),
     "nearest": lambda x: qF.upsample_nearest(x, scale_factor=2),
+    "area": lambda x: F.interpolate(x, (4, 6), mode="area"),
     "nearest_uneven": nn.Upsample(scale_factor=1.7),
     "nearest_exact": nn.Upsample((7, 17), mode="nearest-exact"),
 }
@@ -136,6 +141,7 @@ OTHERS = {
     "max_pool_in_1d": lambda x: qF.max_pool1d(x.flatten(2), 2),
     "max_pool_in_3d": lambda x: F.max_pool3d(x.unsqueeze(2), (1, 2, 2)),
     "max_pool_op": lambda x: ops.max_pool2d(x, [2, 2], [2, 2], [0, 0], [1, 1], False),
+    "max_pool_by_name": lambda x: torch.quantized_max_pool2d(x, [2, 2]),
     "pad": lambda x: F.pad(x, (1, 1), value=0.3125),
     "reflect": nn.ReflectionPad2d(1),
     "add": lambda x: ops.add(x, x.flip(2), 0.25, 5),
@@ -199,6 +205,26 @@ def test_functional_layers_take_quantized_attributes():
             return [each.dequantize() for each in results]
 
     assert integer_contractions(assert_same_codes(Layers(), randn(2, 6, 4, 4, 6))) == [True] * 4
+
+
+@slow
+def test_a_weight_that_is_rounded_to_float16_in_each_call():
+    model = Fn(lambda m, x: ops.linear_dynamic_fp16_unpacked_weight(x, m.weight, None), weight=randn(8, 16))
+    assert_like_eager(model, randn(4, 16, seed=1), atol=1e-5)
+
+
+def test_every_op_that_computes_has_a_row():
+    """The rest pack weights, describe them, write to a given result, or serve only Inductor."""
+    names = (name.partition("::") for name in torch._C._dispatch_get_all_op_names())
+    known = {
+        name.split(".")[0].replace("_relu", "")
+        for space, _, name in names
+        if space in ("quantized", "sparse")
+    }
+    rest = r"pack|cell_params|_(stride|padding|dilation|groups|transpose|out)$|^linear_with_input"
+    rows = {name.replace("_relu", "") for name in (*OPERATORS, *activations.ACTIVATIONS)}
+    assert "conv2d" in known
+    assert not [name for name in known - rows if not re.search(rest, name)]
 
 
 @pytest.mark.parametrize(

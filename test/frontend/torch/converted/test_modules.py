@@ -15,6 +15,7 @@ from torch.ao.nn.quantized import reference as nnqr
 from torch.ao.nn.sparse import quantized as sparse
 from torch.ao.quantization.backend_config import get_onednn_backend_config
 
+import quantir
 from test.frontend.torch.converted.models import (
     PER_CHANNEL,
     PER_TENSOR,
@@ -123,6 +124,14 @@ def transposed_convolutions():
     layers = convolutions("ConvTranspose", stride=2, output_padding=1)
     layers["grouped"] = nn.ConvTranspose2d(8, 4, 3, padding=1, groups=2)
     return converted(Branches(**layers), x := image()), x
+
+
+@model([True] * 3, share=0)
+def qnnpack_layers():
+    """This engine rounds each bias."""
+    torch.backends.quantized.engine = "qnnpack"
+    layers = Branches(a=nn.Conv2d(8, 8, 1), b=nn.Linear(6, 64), c=with_rank(1, nn.ConvTranspose1d(8, 8, 2)))
+    return converted(layers, x := image()), x
 
 
 class _Fusable(nn.Module):
@@ -321,6 +330,12 @@ def test_a_transposed_convolution_whose_weight_pytorch_cannot_unpack(engine):
     real = F.conv_transpose2d(first(x := image()).dequantize(), weight.dequantize(), bias, stride=2)
     actual = compiled_from(nn.Sequential(first, layer, nnq.DeQuantize()), x)(x)
     assert torch.equal(actual, torch.fake_quantize_per_tensor_affine(real, 2**-3, 128, 0, 255))
+
+
+def test_a_weight_that_pytorch_will_not_unpack_is_refused():
+    torch.backends.quantized.engine = "qnnpack"
+    with pytest.raises(quantir.UnsupportedError, match=r"cannot unpack .* of the quantized Conv3d"):
+        compiled_from(converted(nn.Conv3d(8, 8, 1), x := image(3)), x)
 
 
 NAMESPACES = "quantized quantized.dynamic quantized.reference intrinsic.quantized intrinsic.quantized.dynamic"

@@ -51,6 +51,16 @@ def test_a_graph_of_functional_layers(convert):
 
 
 @slow
+@pytest.mark.parametrize("convert", [converted_fx, reference_fx])
+def test_the_parameters_of_a_single_channel_stay_tensors(convert):
+    class Score(nn.Linear):
+        pass  # A class of the user's own is traced into functions.
+
+    x = torch.randn(64, 8)
+    assert integer_contractions(assert_same_codes(convert(Score(8, 1), x), x)) == [True]
+
+
+@slow
 @pytest.mark.parametrize("qconfig", [ao.default_dynamic_qconfig, ao.float16_dynamic_qconfig])
 def test_a_dynamically_quantized_graph(qconfig):
     class Head(Functional):

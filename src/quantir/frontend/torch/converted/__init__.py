@@ -33,27 +33,35 @@ def _is_quantized(module: nn.Module) -> bool:
     return any(cls.__module__.startswith(_PACKAGES) for cls in type(module).__mro__)
 
 
-def _parameter_names(module: nn.Module) -> Iterator[str]:
-    """The paths of the attributes that may hold the scale or the zero point of an activation."""
+def _parameters(module: nn.Module) -> Iterator[tuple[nn.Module, str]]:
+    """The owner and the name of each tensor that holds the scale or the zero point of an activation."""
     if _is_quantized(module):
-        yield from ("scale", "zero_point")
+        names = ("scale", "zero_point")
+        yield from ((module, name) for name in names if isinstance(getattr(module, name, None), Tensor))
     if isinstance(module, torch.fx.GraphModule):
         for node in module.graph.find_nodes(op="get_attr"):
-            uses = [(user.target, user.args[:1]) for user in node.users]
-            if all(always_has_a_row(op) and x != (node,) for op, x in uses):
-                yield from [str(node.target)] * bool(uses)
+            if node.users and all(always_has_a_row(u.target) and node not in u.args[:1] for u in node.users):
+                path, _, name = str(node.target).rpartition(".")
+                value = getattr(owner := module.get_submodule(path), name)
+                if type(value) is Tensor and not value.ndim:
+                    yield owner, name
 
 
 def adapt(module: nn.Module) -> None:
     """Give a module's copy stand-ins for what cannot be traced, and numbers for its parameters."""
     members = [*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)]
     for name, value in [*vars(module).items(), *members]:
-        if (stand_in := unpacked(value)) is not value:
+        try:
+            stand_in = unpacked(value)
+        except RuntimeError as error:
+            raise UnsupportedError(
+                f"PyTorch cannot unpack `{name}` of the quantized {type(module).__name__}: {error} "
+                "Convert the model with another engine, or leave that layer in float."
+            ) from error
+        if stand_in is not value:
             _replace(module, name, handles(stand_in))
-    for path, _, name in (each.rpartition(".") for each in _parameter_names(module)):
-        owner = module.get_submodule(path)
-        if isinstance(value := getattr(owner, name, None), Tensor) and value.numel() == 1:
-            _replace(owner, name, value.item())
+    for owner, name in _parameters(module):
+        _replace(owner, name, getattr(owner, name).item())
     if isinstance(module, QuantizableLSTMDirection):
         vars(module)["forward"] = types.MethodType(static_lstm.sweep, module)
 

@@ -113,4 +113,7 @@ def resize(function: Function, x: Quantized, *args: Any, **kwargs: Any) -> Quant
     if kwargs.get("mode", "").startswith("nearest"):
         return x.holding(function(x.value, *args, **kwargs))
     codes = function(x.codes.float(), *args, **kwargs).round()
+    if kwargs.get("mode") == "area":
+        rank = x.ndim - 2
+        return adaptive_average_pool(rank, getattr(F, f"adaptive_avg_pool{rank}d"), x, codes.shape[2:])
     return _result(x, codes - x.zero_point, x.channels_last)

@@ -62,8 +62,9 @@ def _is_operator(function: object) -> bool:
 
 def always_has_a_row(function: object) -> bool:
     """Whether the function is spelled otherwise even if it is given no stand-in."""
-    is_op = isinstance(function, OpOverload | OpOverloadPacket)
-    return _is_operator(function) if is_op else getattr(function, "__name__", "") in MAKERS
+    name = getattr(function, "__name__", "")
+    is_maker = name in MAKERS and function in (getattr(torch, name), Tensor.dequantize)
+    return is_maker or _is_operator(function)
 
 
 @torch.compiler.assume_constant_result

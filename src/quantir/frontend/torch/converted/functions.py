@@ -18,7 +18,7 @@ from quantir.frontend.torch.converted import averages, packed
 from quantir.frontend.torch.converted.operators import OPERATORS, Row, concatenate
 from quantir.frontend.torch.converted.tensors import Quantized, limits, quantize, real
 from quantir.frontend.torch.dynamic_ranges import choose_parameters
-from quantir.torch_internals import pytree
+from quantir.torch_internals import is_traceable_wrapper_subclass, pytree
 
 Function = Callable[..., Any]
 
@@ -77,17 +77,21 @@ def _pad(function: Function, x: Quantized, *args: Any, mode: str = "constant", *
     return x.holding(function(x.value, *args, mode=mode, **kwargs).contiguous())
 
 
+def _max_pool(rank: int, _: Function, *args: Any, **kwargs: Any) -> Any:
+    return _selected(getattr(torch, f"max_pool{rank}d"), *args, **kwargs)
+
+
 def _to(_: Function, x: Quantized, *args: Any, **kwargs: Any) -> Quantized:
     if any(isinstance(each, torch.dtype) and each != x.dtype for each in (*args, *kwargs.values())):
         raise UnsupportedError("`to` cannot change the dtype of a quantized tensor. Call `dequantize`.")
     return x.holding(x.data.to(memory_format=kwargs.get("memory_format", torch.preserve_format)))
 
 
-def _dequantize(_: Function, x: Any) -> Any:
-    """A reference model also calls this on float16."""
+def _dequantize(function: Function, x: Any) -> Any:
+    """A reference model also calls this on float16. Another library's tensor has its own meaning for it."""
     if isinstance(x, list | tuple):
-        return tuple(_dequantize(_, each) for each in x)
-    return real(x).to(torch.float32, copy=True)
+        return tuple(_dequantize(function, each) for each in x)
+    return function(x) if is_traceable_wrapper_subclass(x) else real(x).to(torch.float32, copy=True)
 
 
 def _per_tensor(_: Function, input: Tensor, scale: Any, zero_point: Any, dtype: torch.dtype) -> Quantized:
@@ -153,6 +157,7 @@ FUNCTIONS: dict[str, Row] = {
     "quantized_batch_norm": lambda _, *args: OPERATORS["batch_norm2d"](*args),
     **{f"avg_pool{rank}d": partial(averages.average_pool, rank) for rank in (1, 2, 3)},
     **{f"adaptive_avg_pool{rank}d": partial(averages.adaptive_average_pool, rank) for rank in (1, 2, 3)},
+    **{f"quantized_max_pool{rank}d": partial(_max_pool, rank) for rank in (1, 2, 3)},
     "mean": averages.mean,
     "interpolate": averages.resize,
     **{f"quantized_{kind}": partial(packed.dynamic_layers, kind) for kind in ("lstm", "gru")},

@@ -92,6 +92,9 @@ OPERATORS: dict[str, Row] = {
     "conv2d_add": _rounded(lambda x, other, weight: packed.convolve(x, weight) + other.value),
     # Dynamic layers.
     **dict.fromkeys(["linear_dynamic", "linear_dynamic_fp16", "qlinear_dynamic"], packed.dynamic_linear),
+    "linear_dynamic_fp16_unpacked_weight": lambda x, *weights: packed.dynamic_linear(
+        x, packed.pack_half(*weights)
+    ),
     **{f"{name}_dynamic": packed.dynamic_convolution for name in _CONVOLUTIONS},
     **{
         f"quantized_{kind}_cell_dynamic": partial(packed.dynamic_cell, kind)

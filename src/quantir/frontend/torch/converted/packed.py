@@ -125,8 +125,17 @@ def pack_convolution(weight: Quantized, bias: Tensor | None, *options: Any) -> P
     return Packed(weight, bias, dict(zip(names, options, strict=True)))
 
 
-def linear(x: Any, packed: Packed) -> Tensor:
-    return F.linear(real(x), *real(packed.unpack()))
+def _bias(x: Quantized, packed: Packed) -> Tensor | None:
+    """QNNPACK adds the bias to the integer sum, and so rounds it to that sum's scale."""
+    if packed.bias is None or torch.backends.quantized.engine != "qnnpack":
+        return packed.bias
+    assert isinstance(packed.weight, Quantized)
+    step = x.scale * packed.weight.scale
+    return (packed.bias * (1 / step)).round() * step
+
+
+def linear(x: Quantized, packed: Packed) -> Tensor:
+    return F.linear(x.value, real(packed.weight), _bias(x, packed))
 
 
 def convolve(x: Quantized, packed: Packed) -> Tensor:
@@ -135,7 +144,7 @@ def convolve(x: Quantized, packed: Packed) -> Tensor:
     settings = {name: n if name == "groups" else list(n)[-rank:] for name, n in packed.settings.items()}
     function = getattr(F, f"conv{'_transpose' * ('output_padding' in settings)}{rank}d")
     weight = weight.squeeze(2) if weight.ndim > x.ndim else weight
-    return as_channels_last(function(x.value, weight, packed.bias, **settings))
+    return as_channels_last(function(x.value, weight, _bias(x, packed), **settings))
 
 
 def _highest_code(reduce_range: bool) -> int:
@@ -144,8 +153,9 @@ def _highest_code(reduce_range: bool) -> int:
 
 
 def dynamic_linear(x: Tensor, packed: Packed, reduce_range: bool = False) -> Tensor:
-    is_quantized = isinstance(packed.weight, Quantized)
-    return linear(quantized_by_its_range(x, _highest_code(reduce_range)) if is_quantized else x, packed)
+    if isinstance(packed.weight, Quantized):
+        x = quantized_by_its_range(x, _highest_code(reduce_range))
+    return F.linear(x, *real(packed.unpack()))
 
 
 def dynamic_convolution(x: Tensor, packed: Packed, reduce_range: bool) -> Tensor:
