@@ -168,7 +168,7 @@ def test_the_disk_cache_sees_a_change_in_a_config_of_its_own(tmp_path):
 CACHES = {
     "fp8": FP8_CACHE,
     "int8 for each head": {"type": "int", "num_bits": 8, "strategy": "attn_head"},
-    "int4 for each token": {"type": "int", "num_bits": 4, "strategy": "token", "dynamic": True},
+    "fp8 for each token": FP8_CACHE | {"strategy": "token", "dynamic": True},
 }
 
 
@@ -187,6 +187,16 @@ def test_a_kv_cache_scheme_decodes_and_compiles(name, tmp_path):
     reference = write_compressed(tmp_path, tiny(), {"weights": {"strategy": "channel"}}, CACHES[name])
     assert_decodes(tmp_path, reference)
     assert_close(quantir.compile(tmp_path)(input_ids=TEXT)["logits"], logits(reference))
+
+
+@pytest.mark.slow
+def test_dynamic_integer_keys_and_values_compile_to_the_bits_of_the_library(tmp_path):
+    """A token's peak falls on a tie, where the last bit of a projection decides. So both get one input."""
+    scheme = {"type": "int", "num_bits": 4, "strategy": "token", "dynamic": True}
+    theirs = write_compressed(tmp_path, tiny(), "UNQUANTIZED", scheme).model.layers[0].self_attn
+    ours = quantir.load_checkpoint(tmp_path).model.layers[0].self_attn.cache_quantizer
+    pair = tuple(torch.randn(2, 2, 2, 500, 8))
+    torch.testing.assert_close(quantir.compile(ours, pair)(*pair), theirs.kv_cache(*pair), rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("scaled", [False, True])
