@@ -91,7 +91,10 @@ def _warn_of_training_mode(model: torch.nn.Module) -> None:
     active = (
         name or type(module).__name__
         for name, module in model.named_modules()
-        if isinstance(module, kinds) and module.training and getattr(module, "p", True)
+        if isinstance(module, kinds)
+        and module.training
+        and getattr(module, "p", True)
+        and not isinstance(module, torch.ao.nn.quantized.Dropout)  # It drops nothing.
     )
     if name := next(active, None):
         logger.warning(
@@ -118,6 +121,10 @@ def _examples(values: Any) -> Any:
     def copy(tensor: torch.Tensor) -> torch.Tensor:
         if tensor.layout != torch.strided:
             raise UnsupportedError("An example input is a sparse tensor. Pass its `to_dense()`.")
+        if tensor.is_quantized:
+            raise UnsupportedError(
+                f"An example input is a {tensor.dtype} tensor. Pass floats, and quantize them in the model."
+            )
         return tensor.detach().clone(memory_format=torch.contiguous_format)
 
     return pytree.tree_map_only(torch.Tensor, copy, values)

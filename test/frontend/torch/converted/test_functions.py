@@ -240,3 +240,9 @@ def test_what_has_no_row_is_refused_by_name(function, message):
     model = nn.Sequential(nnq.Quantize(0.1, 0, torch.quint8), Calling(function))
     with pytest.raises(quantir.UnsupportedError, match=message):
         compiled_from(model, randn(4))
+
+
+def test_a_quantized_example_is_refused():
+    x = torch.quantize_per_tensor(torch.ones(2), 0.1, 0, torch.quint8)
+    with pytest.raises(quantir.UnsupportedError, match=r"example input is a torch\.quint8 tensor"):
+        quantir.compile(torch.nn.ReLU(), (x,))
