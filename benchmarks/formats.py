@@ -43,8 +43,8 @@ def random_model(format_: WeightFormat, layers: int) -> tuple[transformers.PreTr
     for name in linear:
         model.set_submodule(name, torch.nn.Identity())
     model.to_empty(device="cpu").init_weights()
-    for name, layer in linear.items():
-        model.set_submodule(name, random_linear(format_, (layer.out_features, layer.in_features)))
+    for seed, (name, layer) in enumerate(linear.items()):  # Equal weights would be stored once.
+        model.set_submodule(name, random_linear(format_, (layer.out_features, layer.in_features), seed))
     return model.eval(), sum(layer.weight.numel() for layer in linear.values())
 
 

@@ -51,6 +51,9 @@ class BitFields:
         return BitFields(Constant(words.view(word).reshape(shape)), axis, bits, signed)
 
     def __getitem__(self, at: Sequence[Indexable]) -> Expr:
+        return self.as_word(at).to(I8)
+
+    def as_word(self, at: Sequence[Indexable]) -> Expr:
         """The code is shifted to the top of a word, and then down, with its sign if it has one."""
         dtype, bits, place = self.words.dtype, self.bits, index(at[self.axis])
         size = 8 * dtype.itemsize
@@ -70,7 +73,7 @@ class BitFields:
             last = word((start + bits // common - 1) // (size // common))
             joined = apply("arith.shrui", word(first), by(room * -1)) | last << by(room + size)
             top = select(at_least(room, 0), top, joined)
-        return apply("arith.shrsi" if self.signed else "arith.shrui", top, top.like(size - bits)).to(I8)
+        return apply("arith.shrsi" if self.signed else "arith.shrui", top, top.like(size - bits))
 
 
 def packed_rows(codes: Array) -> Callable[[Sequence[Indexable]], Expr] | None:

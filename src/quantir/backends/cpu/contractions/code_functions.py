@@ -53,7 +53,7 @@ class CodeFunction:
         nibbles = BitFields.of(codes, 2, I32, widths=[4])
         if nibbles and target.vector_bytes == 32 and (shuffled := self._by_shuffle(nibbles, at)):
             return shuffled
-        code = (nibbles or Constant(codes))[at].cast("extui", I32)
+        code = nibbles.as_word(at) if nibbles else Constant(codes)[at].cast("extui", I32)
         return apply(LOOK_UP_FLOAT, code, Constant(self.values[:16])[(0,)], dtype=F32)
 
     def _by_shuffle(self, nibbles: BitFields, at: Sequence[Var]) -> Expr | None:

@@ -16,7 +16,7 @@ from quantir.backends.cpu.contractions.code_functions import CodeFunction
 from quantir.loops.bit_fields import BitFields
 from quantir.loops.contractions import is_compressed, is_table_entry
 from quantir.loops.evaluate import Array, evaluate
-from quantir.loops.expr import BF16, F16, F32, I32, Computed, Const, Expr, Op, is_float
+from quantir.loops.expr import BF16, F16, F32, I8, I32, Computed, Const, Expr, Op, apply, is_float
 from quantir.loops.index import Quotient, Var, extent, index, substitute
 from quantir.loops.node import Node, find, rewrite
 from quantir.loops.ranges import Range, value_range
@@ -26,6 +26,9 @@ from quantir.runtime.targets import Target
 _NIBBLE = Range(0, 15)
 
 _SHORTEST_BLOCK, _LONGEST_BLOCK = 8, 128
+
+_EXTENSIONS = dict.fromkeys(("arith.extsi", "arith.sitofp"), "arith.extsi")
+_EXTENSIONS |= dict.fromkeys(("arith.extui", "arith.uitofp"), "arith.extui")
 
 
 @dataclass(frozen=True)
@@ -78,13 +81,16 @@ def keeps_formula(weight: Expr, grid: Sequence[Var]) -> bool:
 
 
 def repack_formula(weight: Expr, batch: Var, strip: Var, step: Var, column: Var, target: Target) -> Expr:
-    def stored(part: Expr, run: int) -> Expr:
+    def stored(part: Expr, run: int, extension: str | None = None) -> Expr:
+        """With an `extension`, the codes come as i32. LLVM would otherwise work on them in bytes, slowly."""
         runs = Var(step.size // run)
         data = evaluate([batch, strip, runs, column], substitute(part, {step: index(runs) * run}))
         at = batch, strip, index(step) // run, column
-        if run == 1 and (fields := BitFields.of(data, 2, I32)):
-            return fields[at]
-        return Constant(_narrowest(data))[at].to(part.dtype)
+        fields = BitFields.of(data, 2, I32) if run == 1 else None
+        if fields and extension and (extension == "arith.extsi" or not fields.signed):
+            return fields.as_word(at)
+        value = fields[at] if fields else Constant(_narrowest(data))[at].to(part.dtype)
+        return apply(extension, value, dtype=I32) if extension else value
 
     def repack(node: Node) -> Expr | None:
         if not isinstance(node, Load | Op) or not node.vars:
@@ -92,6 +98,10 @@ def repack_formula(weight: Expr, batch: Var, strip: Var, step: Var, column: Var,
         run = _shared_by(node, step)
         if isinstance(node, Load) and not is_table_entry(node):
             return stored(node, run)
+        if isinstance(node, Op) and node.name in _EXTENSIONS and node.dtype in (I32, F32):
+            (codes,) = node.operands
+            if isinstance(codes, Load) and codes.dtype == I8 and not is_table_entry(codes):
+                return stored(codes, run, _EXTENSIONS[node.name]).cast("sitofp", node.dtype)
         if run == 1 and (function := CodeFunction.of(node)):
             codes = evaluate([batch, strip, step, column], function.code)
             if cheaper := function.cheaper(codes, (batch, strip, step, column), target):
