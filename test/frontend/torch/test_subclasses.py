@@ -1,5 +1,8 @@
 """torchao's block-scaled floats and optimum-quanto, against the libraries' own results."""
 
+from functools import partial
+from types import SimpleNamespace
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -145,6 +148,11 @@ def test_nvfp4_activations_get_torchaos_codes(scales):
 
 def by_quanto(model, x, weights, activations=None, frozen=True, streamline=False):
     from optimum import quanto
+    from optimum.quanto.library.extensions.cpp import ext
+
+    # With its kernel in Python, quanto does not spend a minute on building one in C++.
+    in_python = partial(torch.ops.quanto.unpack.default._op_dk, torch.DispatchKey.CompositeExplicitAutograd)
+    ext._lib = SimpleNamespace(unpack=in_python)
 
     quanto.quantize(model.eval(), weights=weights, activations=activations)
     if activations:

@@ -142,7 +142,11 @@ class BitsWeight(Weight):
     def __init__(self, tensor: Any) -> None:
         if tensor.axis != 0:
             raise UnsupportedError(f"its weight is quantized along axis {tensor.axis}; quanto's layers use 0")
-        parts = {"codes": tensor._data.unpack(), "scale": tensor._scale, "shift": tensor._shift}
+        packed = (
+            tensor._data
+        )  # Its own `unpack` builds a C++ extension. Each field of the bytes holds some rows.
+        fields = [packed._data >> shift & 2**packed.bits - 1 for shift in range(0, 8, packed.bits)]
+        parts = {"codes": torch.cat(fields)[: len(packed)], "scale": tensor._scale, "shift": tensor._shift}
         super().__init__(tensor.dtype, **{name: x.reshape(len(tensor), -1) for name, x in parts.items()})
         self.shape = tensor.shape
 
