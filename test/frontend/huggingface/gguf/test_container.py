@@ -131,6 +131,8 @@ def test_a_mutated_header_loads_or_is_refused(path, seed):
         try:
             load_tokenizer(path).encode("ab c")
             assert logits(load_checkpoint(path)).shape == (17, 264)
+        except quantir.InputError as error:  # The file is still valid, but spells a letter's token otherwise.
+            assert "has no token for" in str(error)
         except quantir.Error as error:
             assert isinstance(error, quantir.InvalidModelError | quantir.UnsupportedError)
             refused += 1
