@@ -99,9 +99,9 @@ def repack_formula(weight: Expr, batch: Var, strip: Var, step: Var, column: Var,
         if isinstance(node, Load) and not is_table_entry(node):
             return stored(node, run)
         if isinstance(node, Op) and node.name in _EXTENSIONS and node.dtype in (I32, F32):
-            (codes,) = node.operands
-            if isinstance(codes, Load) and codes.dtype == I8 and not is_table_entry(codes):
-                return stored(codes, run, _EXTENSIONS[node.name]).cast("sitofp", node.dtype)
+            (load,) = node.operands
+            if isinstance(load, Load) and load.dtype == I8 and not is_table_entry(load):
+                return stored(load, run, _EXTENSIONS[node.name]).cast("sitofp", node.dtype)
         if run == 1 and (function := CodeFunction.of(node)):
             codes = evaluate([batch, strip, step, column], function.code)
             if cheaper := function.cheaper(codes, (batch, strip, step, column), target):
