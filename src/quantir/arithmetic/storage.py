@@ -6,6 +6,7 @@ own (`uint4`), which callers see, and its container (`uint8`), which holds the c
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 from functools import cache, cached_property
 from typing import Any
@@ -132,3 +133,22 @@ def from_container(codes: Array, storage: Storage) -> Array:
     """The inverse of `to_container`. The sign of `codes`' own dtype is ignored."""
     dtype = numpy_dtype(storage.dtype)
     return codes.view(dtype) if storage.is_float else codes.view(storage.container).astype(dtype, copy=False)
+
+
+def unpack_bits(data: Array, bits: int, count: int) -> Array:
+    """The first `count` unsigned codes in each row of bytes, a byte each.
+
+    Codes follow each other from the lowest bit of the first byte, and one may straddle two bytes.
+    """
+    period = math.lcm(bits, 8)  # After so many bits, a code starts a byte again.
+    runs = -(-data.shape[-1] // (period // 8))
+    if missing := runs * period // 8 - data.shape[-1]:
+        data = np.pad(data, [*[(0, 0)] * (data.ndim - 1), (0, missing)])
+    data = data.reshape(*data.shape[:-1], runs, period // 8)
+    codes = []
+    for byte, shift in (divmod(start, 8) for start in range(0, period, bits)):
+        code = data[..., byte] >> shift
+        if shift + bits > 8:
+            code |= data[..., byte + 1] << (8 - shift)
+        codes.append(code & (2**bits - 1))
+    return np.stack(codes, -1).reshape(*data.shape[:-2], runs * len(codes))[..., :count]

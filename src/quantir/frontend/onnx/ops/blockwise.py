@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import numpy as np
 
-from quantir.arithmetic import Array, Scheme, numpy_dtype
+from quantir.arithmetic import Scheme, numpy_dtype
 from quantir.arithmetic.formats import FP4, NF4
+from quantir.arithmetic.storage import unpack_bits
 from quantir.errors import InvalidModelError, ShapeError, UnsupportedError
 from quantir.frontend.calls import Call, OnnxBuilder, Operator
 from quantir.frontend.onnx.ops.casts import bitcast
@@ -19,16 +20,6 @@ from quantir.graph.quantization import dequantize, quantize
 from quantir.shape_library import show
 from quantir.shape_library.movement import axis_in
 from quantir.shape_library.symbolic import Extent
-
-
-def _fields(x: Array, bits: int, count: int) -> Array:
-    """The fields of each row of bytes, lowest bits first."""
-    if 8 % bits == 0:
-        fields = (x[..., None] >> np.arange(0, 8, bits, dtype=np.uint8)) & np.uint8(2**bits - 1)
-    else:
-        stream = np.unpackbits(x, axis=-1, count=count * bits, bitorder="little")
-        fields = np.packbits(stream.reshape(*x.shape[:-1], count, bits), axis=-1, bitorder="little")
-    return np.asarray(fields.reshape(*x.shape[:-1], -1)[..., :count])
 
 
 def unpack(g: OnnxBuilder, packed: Value, bits: int, count: Extent) -> Value:
@@ -45,7 +36,7 @@ def unpack(g: OnnxBuilder, packed: Value, bits: int, count: Extent) -> Value:
     dtype = numpy_dtype("uint2" if bits == 2 else "uint4" if bits <= 4 else "uint8")
     shape = (*packed.shape[:-1], count)
     if packed.read is not None and isinstance(count, int):
-        return g.deferred(dtype, shape, lambda: _fields(packed.contents(), bits, count).astype(dtype))
+        return g.deferred(dtype, shape, lambda: unpack_bits(packed.contents(), bits, count).astype(dtype))
     if 8 % bits:
         result = g.unknown(dtype, shape)
         g.refuse([result], f"{bits}-bit codes must be constant")
