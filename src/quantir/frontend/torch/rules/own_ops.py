@@ -14,13 +14,11 @@ from quantir.arithmetic import Scheme
 from quantir.arithmetic.scheme import Scaling
 from quantir.errors import UnsupportedError
 from quantir.frontend import narrow_ops  # noqa: F401  (registers the ops, which a .pt2 file may name)
-from quantir.frontend.torch.dtypes import name_of, to_numpy
+from quantir.frontend.torch.dtypes import name_of
 from quantir.frontend.torch.rules import affine, quantization
 from quantir.frontend.torch.rules.quantization import Parameters
 from quantir.frontend.torch.rules.table import Rules
 from quantir.frontend.torch.tracer import Tracer
-from quantir.graph import quantization as graph_quantization
-from quantir.graph.views import Alias
 
 rules = Rules("Quantir's own ops", folds=False)
 
@@ -34,13 +32,9 @@ def quantize(t: Tracer, x: Tensor, scale: Tensor, zero_point: Tensor | None, *fo
     scheme = Scheme(storage or name_of(dtype), low, high)
     if not dtype.is_floating_point:
         scheme = replace(scheme, zero_point_first=not scheme.storage.is_float, nan="zero")
-    if scheme.storage.dtype == name_of(dtype):
-        return quantization.quantize(t, x, parameters, scheme)
-    if zero_point is not None:
+    if zero_point is not None and scheme.storage.dtype != name_of(dtype):
         raise UnsupportedError(f"codes of {storage} take no zero point")
-    operands = t.value(x), t.value(scale.float()), t.g.constant(0, scheme.storage.container)
-    codes = graph_quantization.quantize(t.g, *operands, scheme, parameters.block)
-    return t.traced(t.g.apply(Alias(codes.shape, to_numpy(dtype)), codes), x.shape)
+    return quantization.quantize(t, x, parameters, scheme)
 
 
 @rules("quantir.dequantize")

@@ -53,9 +53,10 @@ def precision(dtype: torch.dtype) -> Precision:
 
 
 def quantize(t: Tracer, x: Tensor, parameters: Parameters, scheme: Scheme) -> Tensor:
+    """The codes of a type that PyTorch lacks, such as e2m1, are bytes."""
     value, scale, zero_point = _operands(t, x, parameters, scheme)
     codes = quantization.quantize(t.g, value, scale, zero_point, scheme, parameters.block)
-    dtype = to_numpy(getattr(torch, scheme.storage.dtype))
+    dtype = to_numpy(getattr(torch, scheme.storage.dtype, torch.uint8))
     return t.traced(t.g.apply(Alias(codes.shape, dtype), codes), x.shape)
 
 
