@@ -10,19 +10,15 @@ from quantir.loops.expr import I8, Computed, Expr
 from quantir.loops.graph import Graph, Stage, Statement
 from quantir.loops.node import N, Node, find, rewrite
 from quantir.loops.routines import Routine
-from quantir.loops.tensors import Constant, Load
+from quantir.loops.tensors import Constant, Load, Tensor
 
 _FEWEST_CODES = 1 << 14
 
 
-def _is_table(tensor: object) -> bool:
-    is_matrix = isinstance(tensor, Constant) and len(tensor.shape) > 1
-    return (
-        isinstance(tensor, Constant)
-        and is_matrix
-        and tensor.dtype == I8
-        and tensor.data.size >= _FEWEST_CODES
-    )
+def _is_table(tensor: Tensor) -> bool:
+    if not isinstance(tensor, Constant):
+        return False
+    return len(tensor.shape) > 1 and tensor.dtype == I8 and tensor.data.size >= _FEWEST_CODES
 
 
 def pack_tables(graph: Graph) -> Graph:

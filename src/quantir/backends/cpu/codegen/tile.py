@@ -126,10 +126,8 @@ class TileEmitter:
                 self._add_products(sums, plain, self._at(scaled.offset, start))
 
     def _add_products(self, sums: list[ir.Value], factors: Iterable[ir.Value], parameter: Expr) -> None:
-        kernel, terms = (
-            self._packed.kernel,
-            zip(sums, factors, self._vectors(parameter) * len(self._rows), strict=True),
-        )
+        kernel = self._packed.kernel
+        terms = zip(sums, factors, self._vectors(parameter) * len(self._rows), strict=True)
         sums[:] = [kernel.step(self._emit.build, kernel, *term) for term in terms]
 
     def _add_steps(self, sums: list[ir.Value], weights: Expr, first: Index, count: int) -> None:

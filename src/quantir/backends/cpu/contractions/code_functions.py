@@ -26,7 +26,10 @@ from quantir.loops.tensors import Constant, Load
 from quantir.runtime.targets import Target
 
 _FEWEST_OPS = 8
+"""A function with fewer ops than this is left as it is."""
+
 _MOST_NANS = 6
+"""Those of e5m2. A float8 may differ from a float16 only at such codes."""
 
 
 @dataclass(frozen=True)
