@@ -375,6 +375,16 @@ def sizes_and_logic(g):
     ]
 
 
+@case(FLOAT)
+def spectrogram(g):
+    x, complex64 = g.input([2, g.size(2, 5), g.size(20, 40)]), {"dtype": "complex64"}
+    z = g.op("RFFT2D", [x, [g.pick(1, 4), g.pick(16, 32)]], **complex64)
+    z = g.op("TRANSPOSE", [z, [2, 0, 1]], **complex64) if g.pick(True, False) else z
+    z = g.op("EXPAND_DIMS", [g.op("RESHAPE", [z, [2, -1]], **complex64), g.constant(1)], **complex64)
+    z = g.op("SQUEEZE", [z], **complex64)
+    return [g.op(name, [z]) for name in ("COMPLEX_ABS", "REAL", "IMAG", "CAST")]
+
+
 def add_case(g, name):
     results = CASES[name][0](g)
     g.outputs += [results] if isinstance(results, int) else results

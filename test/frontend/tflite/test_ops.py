@@ -1,15 +1,18 @@
 """Ops with random parameters against LiteRT's reference kernels."""
 
+import struct
+
 import numpy as np
 import pytest
 from ai_edge_litert import schema_py_generated as schema
+from ai_edge_litert.interpreter import OpResolverType
 
 import quantir
 from quantir.frontend.onnx.walker import new_builder
 from quantir.frontend.tflite.reader import read_model
 from quantir.frontend.tflite.walker import Walker
 from test.frontend.tflite.cases import CASES, CODES, add_case, fractions
-from test.frontend.tflite.writer import Graph, check, litert
+from test.frontend.tflite.writer import Graph, assert_same, check, litert
 
 CONTRACTIONS = ["conv", "depthwise_conv", "transposed_conv", "fully_connected", "batch_matmul"]
 
@@ -122,3 +125,23 @@ def test_weights_may_lie_behind_the_flatbuffer(tmp_path):
     compiled = quantir.compile(path)
     assert [spec.name for spec in compiled.signature.outputs] == ["output0", "output1", "output2"]
     np.testing.assert_array_equal(compiled(np.int32([5, 5, 5])), [[6, 7, 8], [6, 7, 8], [5, 5, 5]])
+
+
+@pytest.mark.parametrize(("padding", "kernel", "sizes"), [(1, 2, [10, 6]), (1, 3, [10, 6]), (2, 3, [11, 8])])
+def test_mediapipe_s_transposed_convolution_gives_what_xnnpack_does(tmp_path, padding, kernel, sizes):
+    """LiteRT has no reference kernel for it."""
+    g = Graph("float32")
+    x, y = g.input([1, 5, 6, 4]), g.tensor([1, *sizes, 3])
+    operands = [x, *g.weights(x, [3, kernel, kernel, 4])]
+    g.add("Convolution2DTransposeBias", operands, [y], custom=struct.pack("<3i", padding, 1, 2))
+    compiled = quantir.compile(path := g.save(tmp_path, y))
+    assert_same(compiled, compiled(*g.arrays), litert(path, OpResolverType.AUTO)(*g.arrays))
+
+
+@pytest.mark.parametrize("reader", [None, "EXP"])
+def test_a_complex_tensor_must_become_floats(tmp_path, reader):
+    g = Graph("float32")
+    z = g.op("RFFT2D", [g.input([1, 8]), [1, 8]], dtype="complex64", name="bins")
+    message = "`EXP_.* not supported on complex tensors" if reader else "the output 'bins' is complex"
+    with pytest.raises(quantir.UnsupportedError, match=message):
+        quantir.compile(g.save(tmp_path, g.op(reader, [z]) if reader else z))

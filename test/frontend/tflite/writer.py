@@ -146,11 +146,9 @@ class Graph:
         return path
 
 
-def litert(path):
+def litert(path, kernels=OpResolverType.BUILTIN_REF):
     """A function that runs the model on the reference kernels, and keeps its state from call to call."""
-    interpreter = Interpreter(
-        str(path), experimental_op_resolver_type=OpResolverType.BUILTIN_REF, num_threads=1
-    )
+    interpreter = Interpreter(str(path), experimental_op_resolver_type=kernels, num_threads=1)
     interpreter.allocate_tensors()
 
     def run(*arrays):

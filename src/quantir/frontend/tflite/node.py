@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Protocol, TypeAlias
 
 import numpy as np
@@ -19,6 +19,7 @@ from quantir.frontend.tflite.model import Affine, Operator, Tensor
 from quantir.graph import Builder, Value
 from quantir.graph.casts import cast
 from quantir.graph.fixed_point import requantize
+from quantir.graph.fourier import Complex
 from quantir.shape_library.symbolic import Extent
 
 Converter: TypeAlias = "Callable[[OnnxBuilder, Node], Value | Sequence[Any]]"
@@ -55,6 +56,13 @@ class Node(Call):
 
     operator: Operator
     context: Context
+
+    def optional(self, index: int) -> Value | None:
+        if isinstance(self.operand(index), Complex):
+            raise UnsupportedError(
+                "it is not supported on complex tensors. Take their parts or magnitude first."
+            )
+        return super().optional(index)
 
     def tensor(self, index: int) -> Tensor:
         """How the file declares an input."""
@@ -133,5 +141,17 @@ def by_type(plain: Converter, quantized: Converter | None = None) -> Converter:
         if quantized is None:
             raise UnsupportedError("it is not supported on quantized tensors. Leave this op in float.")
         return quantized(g, node)
+
+    return convert
+
+
+def by_parts(view: Converter) -> Converter:
+    """A converter for a view of its first input, which on a complex tensor applies to each part."""
+
+    def convert(g: OnnxBuilder, node: Node) -> Value | Sequence[Any]:
+        if not isinstance(z := node.operand(0), Complex):
+            return view(g, node)
+        parts: list[Any] = [view(g, replace(node, inputs=[part, *node.inputs[1:]])) for part in z]
+        return [Complex(*parts)]
 
     return convert

@@ -18,6 +18,7 @@ from quantir.frontend.tflite.node import Node
 from quantir.frontend.tflite.ops import CONVERTERS
 from quantir.graph import Value
 from quantir.graph.builder import MAX_OPS
+from quantir.graph.fourier import Complex
 from quantir.shape_library import show
 from quantir.shape_library.symbolic import Extent
 
@@ -37,7 +38,7 @@ class Variable:
 
 
 class Walker:
-    """A tensor holds a value, the key of a resource variable, or the refusal of the op that computes it.
+    """A tensor holds a value, a `Complex`, the key of a resource variable, or the refusal of its op.
 
     An op that fails may have been meant to write state, so all `refusals` block the model.
     """
@@ -81,6 +82,11 @@ class Walker:
                 self.refusals.append(results)
                 results = [results] * len(op.outputs)
             values.update(zip(op.outputs, results, strict=True))
+        for tensor in graph.outputs:
+            if isinstance(values.get(tensor), Complex):
+                raise UnsupportedError(
+                    f"the output {tensor.name!r} is complex. Return its parts or magnitude."
+                )
         return [self._read(tensor, values) for tensor in graph.outputs]
 
     def _attempt(self, op: Operator, values: dict[Tensor, Any]) -> Sequence[Any] | Refusal:

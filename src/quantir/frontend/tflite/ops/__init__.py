@@ -16,6 +16,7 @@ from quantir.frontend.tflite.ops import (
     recurrent,
     reductions,
     resize,
+    signal,
 )
 
 CONVERTERS: dict[str, Converter] = {
@@ -29,4 +30,5 @@ CONVERTERS: dict[str, Converter] = {
     **recurrent.CONVERTERS,
     **reductions.CONVERTERS,
     **resize.CONVERTERS,
+    **signal.CONVERTERS,
 }

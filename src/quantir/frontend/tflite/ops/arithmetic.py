@@ -17,6 +17,7 @@ from quantir.frontend.tflite.ops.normalization import quotient
 from quantir.graph import Builder, Value
 from quantir.graph.casts import cast
 from quantir.graph.fixed_point import requantize
+from quantir.graph.fourier import Complex
 from quantir.graph.movement import along, broadcast_onto, take
 from quantir.graph.quantization import dequantize, quantize
 
@@ -141,7 +142,8 @@ def _embedding(g: Builder, node: Node) -> Value:
 
 def _cast(g: Builder, node: Node) -> Value:
     node.ignore("inDataType", "outDataType")  # The tensors say them.
-    return cast(g, node[0], node.result.dtype)
+    x = node.operand(0)
+    return cast(g, x.real if isinstance(x, Complex) else node[0], node.result.dtype)
 
 
 def _power(g: OnnxBuilder, node: Node) -> Value:

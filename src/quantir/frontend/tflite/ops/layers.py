@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import struct
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -107,14 +108,31 @@ def _depthwise_conv(g: Builder, node: Node) -> Value:
     return _layer(g, node, product, x, move_axis(g, g.reshape(weight, (*weight.shape[1:], 1)), 2, 0), axis=3)
 
 
-def _transposed_conv(g: Builder, node: Node) -> Value:
-    """It is padded as the convolution of which it is the gradient."""
-    (weight, x), (_, *sizes, _) = _images(node, 1, 2), g.extents(node[0])
+def _transposed(node: Node, x: Value, weight: Value, sizes: Sequence[Extent]) -> Product:
+    """It is padded as the convolution of which it is the gradient, whose input has these sizes."""
     axes = [
         replace(axis, high=(size - 1) * axis.stride + axis.kernel - axis.low - axis.size)
         for axis, size in zip(_axes(node, sizes, weight.shape[1:3]), x.shape[1:3], strict=True)
     ]
-    return _layer(g, node, TransposedConvolution(axes), x, weight, bias_input=3, x_input=2)
+    return TransposedConvolution(axes)
+
+
+def _transposed_conv(g: Builder, node: Node) -> Value:
+    (weight, x), (_, *sizes, _) = _images(node, 1, 2), g.extents(node[0])
+    return _layer(g, node, _transposed(node, x, weight, sizes), x, weight, bias_input=3, x_input=2)
+
+
+def _mediapipe_transposed_conv(g: Builder, node: Node) -> Value:
+    """Its options are a C struct, whose paddings count from 1. Only the file states the result's size."""
+    if len(data := node.operator.custom_options) < 12:
+        raise InvalidModelError("its custom options are damaged")
+    if any(data[12:]):
+        raise UnsupportedError("it has options besides the padding and the strides")
+    padding, across, down = struct.unpack_from("<3i", data)
+    node = replace(node, attributes={"padding": padding - 1, "strideH": down, "strideW": across})
+    (x, weight), given, made = _images(node, 0, 1), node.tensor(0).shape, node.result.shape
+    sizes = [made[i] + (x.shape[i] - given[i]) * stride for i, stride in ((1, down), (2, across))]
+    return _layer(g, node, _transposed(node, x, weight, sizes), x, weight)
 
 
 def _fully_connected(g: Builder, node: Node) -> Value:
@@ -165,4 +183,5 @@ CONVERTERS: dict[str, Converter] = {
     ),
     "MAX_POOL_2D": lambda g, node: activated(g, node, _pooled(g, node, "maximum", node[0])[0]),
     "TRANSPOSE_CONV": _transposed_conv,
+    "custom Convolution2DTransposeBias": by_type(_mediapipe_transposed_conv),
 }

@@ -9,7 +9,7 @@ import numpy as np
 from quantir.arithmetic import Scheme
 from quantir.errors import InvalidModelError, ShapeError
 from quantir.frontend.calls import OnnxBuilder
-from quantir.frontend.tflite.node import Converter, Node
+from quantir.frontend.tflite.node import Converter, Node, by_parts
 from quantir.graph import Builder, Value
 from quantir.graph import movement as move
 from quantir.graph.casts import cast
@@ -57,6 +57,14 @@ def _reshape(g: OnnxBuilder, node: Node) -> Value:
 def _squeeze(g: Builder, node: Node) -> Value:
     x = node[0]
     return move.squeeze(g, x, node.get("squeezeDims") or [i for i, size in enumerate(x.shape) if size == 1])
+
+
+def _expand_dims(g: Builder, node: Node) -> Value:
+    return move.unsqueeze(g, node[0], [_axis(g, node[1], node[0].rank + 1)])
+
+
+def _transpose(g: Builder, node: Node) -> Value:
+    return move.transpose(g, node[0], [axis_in(axis, node[0].rank) for axis in g.integers(node[1], "order")])
 
 
 def _concatenate(g: Builder, node: Node) -> Value:
@@ -224,7 +232,7 @@ CONVERTERS: dict[str, Converter] = {
     "DEPTH_TO_SPACE": lambda g, node: move.move_axis(
         g, g.op("DepthToSpace", move.move_axis(g, node[0], 3, 1), blocksize=node.need("blockSize")), 1, 3
     ),
-    "EXPAND_DIMS": lambda g, node: move.unsqueeze(g, node[0], [_axis(g, node[1], node[0].rank + 1)]),
+    "EXPAND_DIMS": by_parts(_expand_dims),
     "FILL": lambda g, node: g.broadcast(g.reshape(node[1], []), _sizes(g, node[0])),
     "GATHER": _gather,
     "GATHER_ND": lambda g, node: g.op("GatherND", node[0], cast(g, node[1], np.int64)),
@@ -235,20 +243,18 @@ CONVERTERS: dict[str, Converter] = {
     "PADV2": _pad,
     "RANGE": lambda g, node: g.op("Range", *_inputs(node)),
     "RANK": lambda g, node: g.constant(node[0].rank, np.int32),
-    "RESHAPE": _reshape,
+    "RESHAPE": by_parts(_reshape),
     "REVERSE_V2": lambda g, node: move.reverse(g, node[0], g.integers(node[1], "axes")),
     "SHAPE": _shape,
-    "SLICE": _slice,
+    "SLICE": by_parts(_slice),
     "SPACE_TO_BATCH_ND": _space_to_batch,
     "SPACE_TO_DEPTH": _blocks_to_depth,
     "SPLIT": _split,
     "SPLIT_V": _split_by_sizes,
-    "SQUEEZE": _squeeze,
-    "STRIDED_SLICE": _strided_slice,
+    "SQUEEZE": by_parts(_squeeze),
+    "STRIDED_SLICE": by_parts(_strided_slice),
     "TILE": lambda g, node: move.tile(g, node[0], g.extents(node[1])),
-    "TRANSPOSE": lambda g, node: move.transpose(
-        g, node[0], [axis_in(axis, node[0].rank) for axis in g.integers(node[1], "order")]
-    ),
+    "TRANSPOSE": by_parts(_transpose),
     "UNPACK": _unpack,
     "WHERE": lambda g, node: move.move_axis(g, nonzero(g, node[0]), 0, 1),
     "ZEROS_LIKE": lambda g, node: g.broadcast(g.constant(0, node[0].dtype), node[0].shape),
