@@ -114,11 +114,6 @@ _NOT_EXPORTED = {
 }
 _QUANTIZED_MODULES = ["ao_static_eager_mode", "ao_static_fx_mode", "ao_quantize_dynamic", "ao_weight_only"]
 _GUARDED_MODULES = ["qat_stock_modules", "qat_learnable_modules", "qat_dynamic_fake_quantizer"]
-_AFFINE_OPS = [
-    "pt2e_tokens_and_groups",
-    "qat_torchao_int8_activations_int4_weights",
-    "torchao_int8_activations_int4_weights",
-]
 
 ONNX_XFAILS: dict[str, XFail] = {
     **{
@@ -131,10 +126,6 @@ ONNX_XFAILS: dict[str, XFail] = {
     ),
     **dict.fromkeys(
         _GUARDED_MODULES, XFail("export", "GuardOnDataDependent", "the module branches on a tensor's value")
-    ),
-    **dict.fromkeys(
-        _AFFINE_OPS,
-        XFail("report", "0 of 1 contractions", "the exporter dissolves torchao's ops into float arithmetic"),
     ),
     "fq_float16_wide_range": XFail("export", "ONNX allows only", "the exporter takes only 8-bit ranges"),
     "fq_qat_linear": XFail("export", "ONNX allows only", "the exporter refuses the range [-127, 127]"),
