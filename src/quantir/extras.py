@@ -20,6 +20,7 @@ _EXTRA_OF_PACKAGE = {
     "onnx": "onnx",
     "onnx_ir": "onnx",
     "onnxruntime": "onnx",
+    "regex": "hf",
     "transformers": "hf",
     "triton": "triton",
 }

@@ -12,6 +12,7 @@ import torch
 
 from quantir.errors import InvalidModelError, UnsupportedError
 from quantir.frontend.huggingface.ledger import Ledger
+from quantir.frontend.huggingface.patterns import matching_targets
 from quantir.frontend.huggingface.tensors import LazyTensor, read
 
 # What quantizers store beside a layer's `weight` or in its place, and for an attention layer's cache.
@@ -191,12 +192,10 @@ def stored_layer_names(model: Any, stored: Collection[str]) -> dict[str, str]:
 
 def ignored_layers(model: Any, ignore: Collection[str], stored: Collection[str]) -> list[str]:
     """`ignore`, and the model's names for the layers that it names as they are stored."""
-    from compressed_tensors.utils.match import match_name
-
     renamer = Renamer(model)
     layers = {key.removesuffix(".weight") for key in stored if key.endswith(".weight")}
     layers |= {each for each in ignore if not each.startswith("re:")}  # A tied head is not stored.
-    matched = (layer for layer in layers if any(match_name(layer, each) for each in ignore))
+    matched = (layer for layer in layers if matching_targets(ignore, layer))
     unscaled = sorted(layer for layer in matched if f"{layer}.weight_scale" not in stored)
     renamed = (renamer.rename(f"{layer}.weight")[0].removesuffix(".weight") for layer in unscaled)
     return list(dict.fromkeys([*ignore, *renamed]))

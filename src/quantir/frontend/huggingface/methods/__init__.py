@@ -16,6 +16,7 @@ from quantir.frontend.huggingface.methods.compressed_config import compressed_te
 from quantir.frontend.huggingface.methods.settings import ADVICE, Settings
 from quantir.frontend.huggingface.methods.stored import Load, Quantization, StoredLayer
 from quantir.frontend.huggingface.names import ignored_layers, stored_layer_names
+from quantir.frontend.huggingface.patterns import matching_targets
 from quantir.frontend.huggingface.tensors import LazyTensor
 
 __all__ = [
@@ -112,8 +113,6 @@ def read_quantized_layers(
             )
         for each in attentions:
             quantization.read_cache(each).attach(each.module)
-    if quantization.ignore:
-        is_match = require("compressed_tensors.utils").is_match
-        modules = [each for each in modules if not is_match(each.name, each.module, quantization.ignore)]
+    modules = [each for each in modules if not matching_targets(quantization.ignore, each.name, each.module)]
     layers = {each.name: quantization.read_layer(each) for each in modules}
     return {name: layer for name, layer in layers.items() if layer is not None}

@@ -1,6 +1,6 @@
 """The layers of a compressed-tensors checkpoint. A `scheme` and its `args` are that library's objects."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -28,6 +28,7 @@ from quantir.frontend.huggingface.methods.stored import (
     blocks,
     fits,
 )
+from quantir.frontend.huggingface.patterns import matching_targets
 from quantir.frontend.huggingface.weights import NarrowWeight
 
 _STORAGES = {"int8": "i8", "fp8": "e4m3fn", "fp4": "e2m1"}
@@ -39,17 +40,14 @@ def read_layer(schemes: Mapping[str, Any], compressed: bool, layer: StoredLayer)
     The converse does not hold: early releases of llm-compressor call a checkpoint of codes "frozen".
     """
     from compressed_tensors.quantization import is_cached_attention_module
-    from compressed_tensors.utils import is_narrow_match, match_targets
 
-    if not (targets := match_targets(layer.name, layer.module, schemes)):
+    if not (targets := matching_targets(schemes, layer.name, layer.module)):
         return None
     scheme = schemes[targets[0]]
     if not layer.is_layer:
         # A pattern for weights may match other modules by the way, and the format passes over those.
         rounds_activations = scheme.weights is None or is_cached_attention_module(layer.module)
-        if layer.has("weight_scale") or (
-            rounds_activations and is_narrow_match(layer.model, scheme.targets, layer.name)
-        ):
+        if layer.has("weight_scale") or (rounds_activations and _is_singled_out(layer, scheme.targets)):
             raise layer.unsupported(f"it is a quantized {type(layer.module).__name__}")
         return None
     with Settings(dict(scheme), f"The scheme of `{layer.name}`") as keys:
@@ -60,6 +58,16 @@ def read_layer(schemes: Mapping[str, Any], compressed: bool, layer: StoredLayer)
             for side in ("input", "output")
         )
     return layer.build(weight, inputs, outputs)
+
+
+def _is_singled_out(layer: StoredLayer, targets: Sequence[str]) -> bool:
+    """Whether one of the targets picks the module, but neither its parent nor a module within it."""
+    parent = layer.name.rsplit(".", 1)[0]
+    _, *within = layer.module.named_modules(prefix=layer.name)
+    own = matching_targets(targets, layer.name, layer.module)
+    for name, module in [(parent, layer.model.get_submodule(parent)), *within]:
+        own = [target for target in own if not matching_targets([target], name, module)]
+    return bool(own)
 
 
 def read_cache(args: Any, attention: StoredLayer) -> CacheQuantizer:

@@ -10,7 +10,6 @@
 GPTQ's `g_idx` gives each input its group. Its first format stores each zero point less one, modulo 2**bits.
 """
 
-import re
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
@@ -22,6 +21,7 @@ from quantir.arithmetic.formats import FORMATS, WHOLE
 from quantir.frontend.huggingface.methods.packing import centred, unpack, words_for
 from quantir.frontend.huggingface.methods.settings import Settings
 from quantir.frontend.huggingface.methods.stored import FLOATS, Quantization, StoredLayer, Weight, blocks
+from quantir.frontend.huggingface.patterns import expression
 
 _WORDS = {"int8": torch.int8, "int16": torch.int16, "int32": torch.int32, "int64": torch.int64}
 _AWQ_SLOTS = [0, 4, 1, 5, 2, 6, 3, 7]  # Where each of eight outputs lies in their word.
@@ -138,11 +138,8 @@ def _overrides(
         raise keys.invalid(key, "an object")
     found: list[tuple[Callable[[str], Any], _Layout | None]] = []
     for pattern, entries in patterns.items():
-        try:
-            expression = re.compile(pattern.removeprefix("+:").removeprefix("-:"))
-        except (re.error, RecursionError, OverflowError) as error:
-            raise keys.invalid(key, f"regular expressions ({pattern!r:.80}: {error})") from error
-        matches = expression.match if key == "dynamic" else _whole_components(expression)
+        text = pattern.removeprefix("+:").removeprefix("-:")
+        matches = expression(text) if key == "dynamic" else _whole_components(expression(text, whole=True))
         own = Settings(
             {} if pattern.startswith("-:") else entries, f"`{pattern}` of the checkpoint's `{key}`"
         )
@@ -154,9 +151,9 @@ def _overrides(
     return found
 
 
-def _whole_components(expression: re.Pattern[str]) -> Callable[[str], bool]:
+def _whole_components(matches: Callable[[str], bool]) -> Callable[[str], bool]:
     """AutoRound names a layer in full, or by a pattern for its last components."""
-    return lambda name: any(expression.fullmatch(name.split(".", n)[-1]) for n in range(name.count(".") + 1))
+    return lambda name: any(matches(name.split(".", n)[-1]) for n in range(name.count(".") + 1))
 
 
 def _read_weight(layer: StoredLayer, layout: _Layout) -> Weight:
