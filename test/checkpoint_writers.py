@@ -224,7 +224,16 @@ def modelopt(algorithm):
         stored = {"weight": pack(codes, 4, np.uint8), "weight_scale": inner, "weight_scale_2": outer}
         return stored | {"input_scale": step}, values, lambda x: to_nvfp4(x, step)[2]
 
-    sizes = {"num_bits": 4, "group_size": 16} if algorithm == "NVFP4" else {"num_bits": 8}
+    def block_weights(weight):
+        codes, scale, values = in_blocks(weight, (128, 128))
+        return {"weight": codes, "weight_scale": scale[:, None, :, None]}, values, unrounded
+
+    def nvfp4_weights(weight):
+        stored, values, _ = nvfp4(weight)
+        del stored["input_scale"]
+        return stored, values, unrounded
+
+    sizes = {"num_bits": 4, "group_size": 16} if "NVFP4" in algorithm else {"num_bits": 8}
     arguments = {"dynamic": False, "type": "float"} | sizes
     config = {
         "quant_method": "modelopt",
@@ -233,7 +242,8 @@ def modelopt(algorithm):
         "ignore": ["lm_head"],
         "producer": {"name": "modelopt", "version": "0.49.0"},
     }
-    return Method(config, {"FP8": static, "FP8_PER_CHANNEL_PER_TOKEN": per_token, "NVFP4": nvfp4}[algorithm])
+    encoders = {"FP8": static, "FP8_PB_WO": block_weights, "FP8_PER_CHANNEL_PER_TOKEN": per_token}
+    return Method(config, (encoders | {"NVFP4": nvfp4, "W4A16_NVFP4": nvfp4_weights})[algorithm])
 
 
 def write_mxfp4_experts(folder, model):

@@ -140,6 +140,7 @@ def with_zeros(weight):
 # What releases of llm-compressor write for one and the same model. These are the keywords of `write_int8`.
 SPELLINGS = {
     "codes called frozen": {"quantization_status": "frozen", "global_compression_ratio": 1.2},
+    "written by AutoRound": {"provider": "auto-round"},
     "empty features": {
         "kv_cache_scheme": None,
         "sparsity_config": {},

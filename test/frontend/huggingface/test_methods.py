@@ -45,6 +45,8 @@ METHODS = {
     "ModelOpt FP8": lambda: modelopt("FP8"),
     "ModelOpt FP8 for each token": lambda: modelopt("FP8_PER_CHANNEL_PER_TOKEN"),
     "ModelOpt NVFP4": lambda: modelopt("NVFP4"),
+    "ModelOpt NVFP4 weights": lambda: modelopt("W4A16_NVFP4"),
+    "ModelOpt FP8 weights in blocks": lambda: modelopt("FP8_PB_WO"),
 }
 OUTPUTS, INPUTS = 136, 160
 

@@ -23,7 +23,14 @@ _FORMATS = (
     "pack-quantized",
 )
 # How the checkpoint was made, and how transformers is to hold it in memory.
-_REMARKS = ("version", "global_compression_ratio", "dequantize", "run_compressed", "use_optimized_inference")
+_REMARKS = (
+    "version",
+    "provider",
+    "global_compression_ratio",
+    "dequantize",
+    "run_compressed",
+    "use_optimized_inference",
+)
 
 
 def compressed_tensors(keys: Settings) -> Quantization:

@@ -102,22 +102,33 @@ def _dynamic_fp8(layer: StoredLayer, _group_size: int) -> nn.Module:
     return layer.build(_fp8_weight(layer, "weight_scale", (1, WHOLE)), InputQuantizer("fp8"))
 
 
-def _nvfp4(layer: StoredLayer, group_size: int) -> nn.Module:
+def _block_fp8_weights(layer: StoredLayer, group_size: int) -> nn.Module:
+    return layer.build(_fp8_weight(layer, "weight_scale", (group_size, group_size)))
+
+
+def _nvfp4_weight(layer: StoredLayer, group_size: int) -> Weight:
     format_ = replace(FORMATS["NVFP4"], block=(1, group_size))
     parts = {
         "codes": layer.codes("weight", layer.shape, 4, torch.uint8),
         "scale": layer.tensor("weight_scale", blocks(layer.shape, format_.block), FP8),
         "scale_scale": layer.tensor("weight_scale_2", (), *FLOATS).float(),
     }
-    outer = layer.scale("input_scale")
+    return Weight(format_, parts)
+
+
+def _nvfp4(layer: StoredLayer, group_size: int) -> nn.Module:
+    weight, outer = _nvfp4_weight(layer, group_size), layer.scale("input_scale")
     inputs = InputQuantizer("fp4", group_size=group_size, bits=4, scale_rule="modelopt", global_scale=outer)
-    return layer.build(Weight(format_, parts), inputs)
+    return layer.build(weight, inputs)
 
 
-_ALGORITHMS: dict[str, Callable[[StoredLayer, int], nn.Module]] = {
-    "fp8": _static_fp8,
-    "fp8_per_channel_per_token": _dynamic_fp8,
-    "nvfp4": _nvfp4,
+# The reader of each `quant_algo`, and the size of its groups where the config gives none.
+_ALGORITHMS: dict[str, tuple[Callable[[StoredLayer, int], nn.Module], int]] = {
+    "fp8": (_static_fp8, 1),
+    "fp8_pb_wo": (_block_fp8_weights, 128),
+    "fp8_per_channel_per_token": (_dynamic_fp8, 1),
+    "nvfp4": (_nvfp4, 16),
+    "w4a16_nvfp4": (lambda layer, size: layer.build(_nvfp4_weight(layer, size)), 16),
 }
 
 
@@ -127,10 +138,11 @@ def modelopt(keys: Settings) -> Quantization:
     mixed = keys.choice("quant_algo", [*_ALGORITHMS, "mixed_precision", None]) == "mixed_precision"
     groups = Settings(keys.get("config_groups", {}), "The checkpoint's `config_groups`")
     weights = Settings(groups.get("group_0", {}), "The checkpoint's `group_0`").get("weights", {})
-    size = Settings(weights, "The checkpoint's `weights`").size("group_size", 16)
+    restated = Settings(weights, "The checkpoint's `weights`")
 
     def reader(own: Settings) -> Callable[[StoredLayer], nn.Module]:
-        read, group_size = _ALGORITHMS[own.choice("quant_algo", _ALGORITHMS)], own.size("group_size", size)
+        read, usual_size = _ALGORITHMS[own.choice("quant_algo", _ALGORITHMS)]
+        group_size = own.size("group_size", restated.size("group_size", usual_size))
         return lambda layer: read(layer, group_size)
 
     usual, readers = reader(keys) if "quant_algo" in keys and not mixed else None, {}
