@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import torch
 from torch_mlir import ir
+from torch_mlir.dialects import arith
 from torch_mlir.dialects import tensor as tensor_ops
 
 import quantir
@@ -335,6 +336,26 @@ def test_a_reduction_of_a_choice_that_a_constant_settles():
 
     x = np.arange(6).reshape(2, 3)
     assert list(*layers.compiled(lowered(body, x, x), "vulkan")(x, -x)) == [3, 12]
+
+
+@pytest.mark.parametrize(
+    ("op", "neutral"),
+    [
+        (arith.maxui, np.int8(0)),
+        (arith.minui, np.int8(-1)),
+        (arith.addi, np.int32(0)),
+        (arith.mulf, np.float32(1)),
+        (arith.maximumf, np.float32(-np.inf)),
+    ],
+)
+def test_a_reduction_of_an_op_that_a_constant_makes_a_copy(op, neutral):
+    def body(x):
+        same = builders.elementwise([x, constant(np.asarray(neutral))], x.type.element_type, op)
+        zero = builders.scalar(0, x.type.element_type)
+        return builders.reduced([(same, builders.loops(2))], [2], zero, scalars.add, 1)
+
+    x = np.arange(6, dtype=neutral.dtype).reshape(2, 3)
+    assert list(*layers.compiled(lowered(body, x), "vulkan")(x)) == [3, 12]
 
 
 JOIN = """

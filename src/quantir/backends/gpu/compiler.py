@@ -13,7 +13,8 @@ from quantir.backends.gpu.checks import guard_indices
 from quantir.backends.gpu.dequantize import dequantize_in_matmuls
 from quantir.backends.gpu.dispatches import (
     dispatch_serial_loops,
-    drop_settled_choices,
+    drop_copies,
+    inline_uniform_inputs,
     is_wide_reduction,
     isolate_reduced_operands,
     isolate_reductions,
@@ -85,11 +86,12 @@ def prepare(module: ir.Module, target: GpuTarget) -> Prepared:
         gather_inserts(function)
         gather_elements(function)
         fill_splats(function)
+        inline_uniform_inputs(function)
         _update_signature(function, alarms)
         run_upstream(module, "canonicalize,cse")
         while drop_empty_kernels(function):
             run_upstream(module, "canonicalize,cse")
-        drop_settled_choices(function)
+        drop_copies(function)
         layout, weights = hoist_weights(function)
         actual = add_argument(function, ir.IntegerType.get_signless(64)) if target.loop_limit else None
         zero = add_argument(function, ir.IntegerType.get_signless(32))

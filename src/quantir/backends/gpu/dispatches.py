@@ -68,24 +68,27 @@ def drop_broadcast_axes(kernel: Structured) -> None:
                 _keep_axes(kernel, position, kept)
 
 
-def _settled_choice(op: ir.OpView) -> list[ir.Value] | None:
-    """The input that a generic only copies, because it selects by a condition that is one constant."""
+def inline_uniform_inputs(function: ir.OpView) -> None:
+    """Put each input that is one constant into its kernel's body, so that `max(x, 0)` and the like fold."""
+    for kernel in map(Structured, walk(function, "linalg.generic")):
+        for value, argument in zip(kernel.inputs, kernel.body.arguments, strict=False):
+            if (number := uniform_value(value)) is not None:
+                with ir.InsertionPoint(kernel.op), kernel.op.location:
+                    argument.replace_all_uses_with(builders.scalar(number.item(), argument.type))
+
+
+def _copied_input(op: ir.OpView) -> list[ir.Value] | None:
     kernel = Structured(op)
-    select = producer(terminator(op).operands[0], "arith.select")
-    inputs = list(kernel.body.arguments)[: len(kernel.inputs)]
-    if select is None or len(op.results) != 1 or any(x not in inputs for x in select.operands):
-        return None
-    condition, *choices = map(inputs.index, select.operands)
-    if (holds := uniform_value(kernel.inputs[condition])) is None:
-        return None
-    chosen = choices[not holds]
-    return [kernel.inputs[chosen]] if kernel.indices[chosen] == kernel.indices[-1] else None
+    for value, argument, indices in zip(kernel.inputs, kernel.body.arguments, kernel.indices, strict=False):
+        if list(terminator(op).operands) == [argument] and indices == kernel.indices[-1]:
+            return [value] if value.type == op.result.type and not kernel.reductions else None
+    return None
 
 
-def drop_settled_choices(function: ir.OpView) -> None:
+def drop_copies(function: ir.OpView) -> None:
     """IREE folds one away inside a kernel that is formed here, and cannot compile what is left."""
     for op in walk(function, "linalg.generic"):
-        replace_op(op, _settled_choice)
+        replace_op(op, _copied_input)
 
 
 def _dispatch_sources(kernel: Structured) -> None:
