@@ -136,6 +136,16 @@ def script_class_name(value: torch.ScriptObject) -> str:
     return str(value._type().qualified_name()).removeprefix("__torch__.torch.classes.")
 
 
+def is_packed_by_fbgemm(transposed_convolution: torch.ScriptObject) -> bool:
+    """A packed weight names its engine only in errors, such as the one for an input of 32-bit codes."""
+    codes = quantized_from_codes(torch.zeros(1, 1, 1, 1, dtype=torch.int32), 1.0, 0)
+    try:
+        torch.ops.quantized.conv_transpose2d(codes, transposed_convolution, 1.0, 0)
+    except RuntimeError as error:
+        return "FBGEMM" in str(error)
+    return False
+
+
 def version(tensor: torch.Tensor) -> int:
     """A counter that in-place ops increase."""
     return tensor._version

@@ -319,14 +319,15 @@ def test_prelu_applies_each_channels_quantized_slope():
     assert torch.equal(compiled_from(model, x)(x), expected)
 
 
-@pytest.mark.parametrize("engine", ["x86", pytest.param("qnnpack", marks=slow)])
+@pytest.mark.parametrize("engine", ["fbgemm", "onednn", "qnnpack"])
 def test_a_transposed_convolution_whose_weight_pytorch_cannot_unpack(engine):
-    """With FBGEMM, eager mode is itself wrong here, so the formula is the reference."""
+    """With FBGEMM and oneDNN, eager mode is itself wrong here, so the formula is the reference."""
     torch.backends.quantized.engine = engine
     weight, bias = torch.quantize_per_tensor(torch.randn(8, 16, 2, 2), 2**-5, 0, torch.qint8), torch.ones(16)
     first, layer = nnq.Quantize(2**-4, 60, torch.quint8), nnq.ConvTranspose2d(8, 16, 2, stride=2)
     layer.set_weight_bias(weight, bias)
     layer.scale, layer.zero_point = 2**-3, 128
+    torch.backends.quantized.engine = "x86"  # The engine that packed the weight counts, not the current one.
     real = F.conv_transpose2d(first(x := image()).dequantize(), weight.dequantize(), bias, stride=2)
     actual = compiled_from(nn.Sequential(first, layer, nnq.DeQuantize()), x)(x)
     assert torch.equal(actual, torch.fake_quantize_per_tensor_affine(real, 2**-3, 128, 0, 255))

@@ -23,7 +23,7 @@ from quantir.frontend.torch.converted.tensors import (
 )
 from quantir.frontend.torch.dynamic_ranges import choose_parameters, quantized_by_its_range
 from quantir.frontend.torch.recurrent import recurrent
-from quantir.torch_internals import quantized_from_codes, script_class_name
+from quantir.torch_internals import is_packed_by_fbgemm, quantized_from_codes, script_class_name
 
 _HUGE = 2.0**40
 _LARGEST_HALF = torch.finfo(torch.float16).max
@@ -61,7 +61,7 @@ def _convolution(packed: Any) -> Packed:
     names = ["stride", "padding", "dilation", "groups", *["output_padding"] * packed.transpose()]
     settings = {name: getattr(packed, name)() for name in names}
     weight, bias = packed.unpack()
-    if packed.transpose() and _may_be_direct(weight, **settings):
+    if packed.transpose() and _may_be_direct(weight, **settings) and is_packed_by_fbgemm(packed):
         weight = _impulse_response(packed, weight)
     return Packed.of(weight, bias, **settings)
 
