@@ -69,7 +69,7 @@ def float_convolution(channels, size):
     return x, w, compiled_from(lambda x: F.conv2d(x, w, padding=1), x)
 
 
-@pytest.mark.parametrize(("channels", "size", "transform"), [(70, 27, "F(4,3)"), (200, 5, "F(2,3)")])
+@pytest.mark.parametrize(("channels", "size", "transform"), [(70, 27, "F(4,3)"), (200, 9, "F(2,3)")])
 def test_float_winograd_is_as_accurate_as_stated(channels, size, transform):
     x, w, compiled = float_convolution(channels, size)
     assert transform in compiled.program.contractions[0].kernel

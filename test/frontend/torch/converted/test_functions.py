@@ -192,10 +192,9 @@ def test_functional_layers_take_quantized_attributes():
             )
 
         def forward(self, x):
-            x, options = (
-                torch.quantize_per_tensor(x, 0.07, 60, torch.quint8),
-                {"scale": 0.05, "zero_point": 99},
-            )
+            # With three round scales, many sums would be exact ties, which each engine rounds its own way.
+            x = torch.quantize_per_tensor(x, 0.07137, 60, torch.quint8)
+            options = {"scale": 0.05, "zero_point": 99}
             results = (
                 qF.linear(x, self.matrix),
                 qF.conv1d(x.flatten(2), self.line, None, 2, 1, **options),
