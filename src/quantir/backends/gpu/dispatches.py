@@ -69,10 +69,13 @@ def drop_broadcast_axes(kernel: Structured) -> None:
 
 
 def inline_uniform_inputs(function: ir.OpView) -> None:
-    """Put each input that is one constant into its kernel's body, so that `max(x, 0)` and the like fold."""
+    """Put each input that is one constant into its kernel's body, so that `max(x, 0)` and the like fold.
+
+    Not in a reduction: for ROCm, IREE cannot distribute a contraction that no longer reads an operand.
+    """
     for kernel in map(Structured, walk(function, "linalg.generic")):
         for value, argument in zip(kernel.inputs, kernel.body.arguments, strict=False):
-            if (number := uniform_value(value)) is not None:
+            if not kernel.reductions and (number := uniform_value(value)) is not None:
                 with ir.InsertionPoint(kernel.op), kernel.op.location:
                     argument.replace_all_uses_with(builders.scalar(number.item(), argument.type))
 
