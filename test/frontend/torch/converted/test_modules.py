@@ -121,6 +121,8 @@ def static_layers():
 
 @model([True] * 4)
 def transposed_convolutions():
+    """On some CPUs the `x86` engine takes oneDNN's kernel, whose sums are wrong."""
+    torch.backends.quantized.engine = "fbgemm"
     layers = convolutions("ConvTranspose", stride=2, output_padding=1)
     layers["grouped"] = nn.ConvTranspose2d(8, 4, 3, padding=1, groups=2)
     return converted(Branches(**layers), x := image()), x
@@ -225,6 +227,7 @@ def dynamic_linear_layers():
 
 @model([True] * 6)
 def dynamic_convolutions():
+    torch.backends.quantized.engine = "fbgemm"  # For the transposed ones, as above.
     layers = Branches(**convolutions(), **convolutions("ConvTranspose"))
     mapping = {type(each[1]): getattr(nnqd, type(each[1]).__name__) for each in layers.layers.values()}
     return ao.quantize_dynamic(layers.eval(), set(mapping), mapping=mapping), image()
@@ -321,7 +324,7 @@ def test_prelu_applies_each_channels_quantized_slope():
 
 @pytest.mark.parametrize("engine", ["fbgemm", "onednn", "qnnpack"])
 def test_a_transposed_convolution_whose_weight_pytorch_cannot_unpack(engine):
-    """With FBGEMM and oneDNN, eager mode is itself wrong here, so the formula is the reference."""
+    """With FBGEMM or oneDNN, eager mode may itself be wrong, so the formula is the reference."""
     torch.backends.quantized.engine = engine
     weight, bias = torch.quantize_per_tensor(torch.randn(8, 16, 2, 2), 2**-5, 0, torch.qint8), torch.ones(16)
     first, layer = nnq.Quantize(2**-4, 60, torch.quint8), nnq.ConvTranspose2d(8, 16, 2, stride=2)
