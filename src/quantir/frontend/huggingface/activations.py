@@ -29,17 +29,18 @@ def to_codes(
     storage: CodeType,
     bits: int,
     block: list[int] | None = None,
+    narrow_range: bool = False,
 ) -> torch.Tensor:
-    low, high = _code_range(storage, bits)
+    low, high = _code_range(storage, bits, narrow_range)
     name = "e2m1" if storage == "fp4" else None
     codes: torch.Tensor = quantize(x, scale, zero_point, low, high, _DTYPES[storage], block, name)
     return codes
 
 
-def _code_range(storage: CodeType, bits: int) -> tuple[int, int]:
+def _code_range(storage: CodeType, bits: int, narrow_range: bool) -> tuple[int, int]:
     if storage in _LARGEST:
         return -_LARGEST[storage], _LARGEST[storage]
-    return -(2 ** (bits - 1)), 2 ** (bits - 1) - 1
+    return -(2 ** (bits - 1)) + narrow_range, 2 ** (bits - 1) - 1
 
 
 @dataclass(frozen=True)
@@ -49,6 +50,7 @@ class InputQuantizer:
     A `scale` and a `zero_point` are for the whole tensor, or as tuples for each head of keys or values.
     Without a `scale`, one is chosen on each call: for each token, for each `group_size` of a token's
     features, or for the whole tensor. A zero point is then chosen with it, unless it is `symmetric`.
+    A `narrow_range` leaves out the least integer code, so that the largest magnitude has a code of its own.
     A symmetric scale follows from the largest magnitude `p`, the largest code `m` and the `global_scale` `g`:
 
     | `scale_rule` | Scale                                                                         |
@@ -69,6 +71,7 @@ class InputQuantizer:
     bits: int = 8
     scale_rule: ScaleRule = "float32"
     global_scale: float = 1.0
+    narrow_range: bool = False
 
     def __call__(self, x: torch.Tensor) -> torch.Tensor:
         if self.scale is None:
@@ -76,14 +79,14 @@ class InputQuantizer:
         else:
             scale, zero_point = _constant(self.scale), _constant(self.zero_point) if self.zero_point else None
         block = [*[1] * (x.dim() - 1), self.group_size] if self.group_size else None
-        codes = to_codes(x, scale, zero_point, self.storage, self.bits, block)
+        codes = to_codes(x, scale, zero_point, self.storage, self.bits, block, self.narrow_range)
         values: torch.Tensor = dequantize(
             codes, scale, zero_point, block, "e2m1" if self.storage == "fp4" else None
         )
         return values
 
     def _choose_parameters(self, x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor | None]:
-        low, high = _code_range(self.storage, self.bits)
+        low, high = _code_range(self.storage, self.bits, self.narrow_range)
         if self.symmetric:
             return self._symmetric_scale(self._largest(x.abs()), (high - low) / 2), None
         below, above = self._largest(-x).clamp(min=0), self._largest(x).clamp(min=0)
@@ -113,6 +116,10 @@ class InputQuantizer:
             case "ue8m0":
                 return _power_of_two(_nonzero(peak / largest), carry=(1 << 23) - 1)
         return _nonzero(peak / largest)
+
+
+BLOCK_INT8 = InputQuantizer("int8", group_size=32, narrow_range=True)
+"""Codes from -127 to 127, with a float32 scale for each 32. The CPU has integer kernels for such blocks."""
 
 
 def _constant(value: float | tuple[float, ...]) -> torch.Tensor:
