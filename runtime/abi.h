@@ -24,7 +24,7 @@ struct quantir_call {
    * NULL if there is no memory. */
   void *(*reserve)(quantir_call *, int64_t slot, int64_t bytes);
   /* Row-major storage for a result, aligned for its element type. It overlaps nothing that the code reads.
-   * If it is NULL, the code returns QUANTIR_NO_MEMORY. */
+   * If it is NULL, the code returns QUANTIR_NO_MEMORY. Code that updates state in place asks for none. */
   void *(*output)(quantir_call *, int64_t index, const int64_t *dims);
   /* As `reserve`, but it keeps the slot's contents, and a slot that grows bit by bit is seldom copied. */
   void *(*grow)(quantir_call *, int64_t slot, int64_t bytes);

@@ -56,7 +56,8 @@ workspace *workspace_new(const entry_point *);
 void workspace_free(workspace *, const entry_point *);
 
 /* Checks the inputs, runs the code, and returns a status. A call that succeeds updates the inputs that are
- * state, and the first size of those that it appends to. One that fails leaves their elements as they were.
+ * state, and the first size of those that it appends to. One that fails leaves their elements as they were,
+ * unless the code writes them in place.
  * Either way, the caller takes or frees the storage in the workspace's `results`. */
 int32_t entry_point_call(const entry_point *, workspace *, tensor *inputs, int threads, timings,
                          interrupter);

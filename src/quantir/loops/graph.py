@@ -13,6 +13,7 @@ from quantir.loops.index import Index, Indexable, Symbol, Var, index, substitute
 from quantir.loops.nests import C, LoopKernel, Nest, TiledNest
 from quantir.loops.routines import Routine
 from quantir.loops.tensors import Load, Tensor, tensors_read
+from quantir.runtime.signature import Update
 
 
 @dataclass(frozen=True)
@@ -110,6 +111,22 @@ class SizeBinding(Scalar):
 
 
 @dataclass(frozen=True, eq=False)
+class Move:
+    """`result` takes over the memory and the contents of `source`. The next statement may write to it."""
+
+    source: Tensor
+    result: Tensor
+
+    @property
+    def reads(self) -> list[Tensor]:
+        return [self.source]
+
+    @property
+    def writes(self) -> list[Tensor]:
+        return [self.result]
+
+
+@dataclass(frozen=True, eq=False)
 class Compound:
     """A statement that holds graphs, which may read the tensors and sizes before it. See `loops.regions`."""
 
@@ -131,7 +148,7 @@ class Compound:
         return replace(self, regions=tuple(map(step, self.regions)))
 
 
-Statement = Compound | Stage | Scalar | Routine | Nest | TiledNest[Any] | LoopKernel
+Statement = Compound | Stage | Scalar | Move | Routine | Nest | TiledNest[Any] | LoopKernel
 
 Stages = Mapping[Tensor, Stage]
 """The stage that defines each tensor. Inputs, constants and the results of routines have none."""
@@ -139,11 +156,15 @@ Stages = Mapping[Tensor, Stage]
 
 @dataclass(frozen=True, eq=False)
 class Graph:
-    """`statements` are in an order in which they can run. Each output has a statement of its own."""
+    """`statements` are in an order in which they can run. Each output has a statement of its own.
+
+    `updates` say which outputs go into which inputs.
+    """
 
     inputs: tuple[Tensor, ...]
     statements: tuple[Statement, ...]
     outputs: tuple[Tensor, ...]
+    updates: tuple[Update, ...] = ()
 
     @cached_property
     def stages(self) -> Stages:

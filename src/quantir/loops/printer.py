@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 
 from quantir.loops import expr as exprs
-from quantir.loops.graph import Check, Graph, SizeBinding, Stage, Statement, TiledStage, UnrolledStage
+from quantir.loops.graph import Check, Graph, Move, SizeBinding, Stage, Statement, TiledStage, UnrolledStage
 from quantir.loops.index import Index, Quotient, Var
 from quantir.loops.nests import (
     Instruction,
@@ -69,7 +69,8 @@ class _Printer:
         return self._tensors.get(tensor, "<undefined>")
 
     def declare(self, tensor: Tensor, prefix: str = "t") -> str:
-        self._tensors[tensor] = self._fresh(prefix)
+        if tensor not in self._tensors:
+            self._tensors[tensor] = self._fresh(prefix)
         return f"{self.tensor(tensor)} = {_type(tensor.dtype)}[{self._list(tensor.shape)}]"
 
     def _for(self, loops: Iterable[Var], keyword: str = "for") -> str:
@@ -90,6 +91,8 @@ class _Printer:
                 self.line(f"check {self._value(statement.expr)} else {json.dumps(statement.message)}")
             case SizeBinding():
                 self.line(f"size {statement.symbol} = {self._value(statement.expr)}")
+            case Move():
+                self.line(f"move {self.declare(statement.result)} from {self.tensor(statement.source)}")
             case Continue():
                 self.line(f"continue if {self._value(statement.expr)}")
             case Branch():

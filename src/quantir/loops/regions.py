@@ -10,6 +10,7 @@ from dataclasses import dataclass
 
 from quantir.loops.graph import Compound, Scalar
 from quantir.loops.index import Index, Symbol
+from quantir.loops.tensors import Tensor
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,10 +26,13 @@ class Loop(Compound):
 
     The second region may read the variables. Each of its outputs replaces one, or if that `appends`, is
     added to it as rows. `counter` is the number of iterations that have ended.
+
+    A variable that is `in_place` reaches its output through moves, and so needs no second buffer.
     """
 
     counter: Symbol
     appends: tuple[bool, ...]
+    in_place: frozenset[Tensor] = frozenset()
 
 
 @dataclass(frozen=True, eq=False)

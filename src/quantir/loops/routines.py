@@ -17,6 +17,9 @@ from quantir.loops.nests import Block, Instruction, Nest, Prefetch, Rows
 from quantir.loops.node import Node
 from quantir.loops.tensors import Load, Tensor
 
+COPIES_PER_INSTRUCTION = 4
+"""In the cost of a routine that starts by copying a tensor."""
+
 
 class Variable(Tensor):
     """Scratch of one element, which a back end can keep in a register.

@@ -6,7 +6,17 @@ from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 
 from quantir.loops.expr import BOOL, Expr, Guard, Op, Reduce
-from quantir.loops.graph import Check, Compound, Graph, Scalar, SizeBinding, Stage, Statement, TiledStage
+from quantir.loops.graph import (
+    Check,
+    Compound,
+    Graph,
+    Move,
+    Scalar,
+    SizeBinding,
+    Stage,
+    Statement,
+    TiledStage,
+)
 from quantir.loops.index import Symbol, Var
 from quantir.loops.nests import (
     Block,
@@ -35,8 +45,8 @@ class Form:
 
 
 STAGES = Form("stages", (Scalar, Compound, Stage, Routine), flat=False)
-NESTS = Form("nests", (Scalar, Compound, Nest, TiledNest, Routine), flat=True)
-KERNELS = Form("kernels", (Scalar, Compound, LoopKernel, TiledNest), flat=True)
+NESTS = Form("nests", (Scalar, Compound, Move, Nest, TiledNest, Routine), flat=True)
+KERNELS = Form("kernels", (Scalar, Compound, Move, LoopKernel, TiledNest), flat=True)
 
 _SAME_TYPES = frozenset(f"arith.{name}{kind}" for name in ("add", "sub", "mul") for kind in "if")
 
@@ -68,12 +78,19 @@ class _Verifier:
         self.written = set(graph.inputs)
         self._symbols = set(find(Symbol, *(size for tensor in graph.inputs for size in tensor.shape)))
         self._form = form
+        self._just_moved: set[Tensor] = set()
 
     def statement(self, statement: Statement) -> None:
         if not isinstance(statement, self._form.statements):
             raise VerificationError(f"a graph of {self._form.name} holds no {type(statement).__name__}")
-        _require(self.written.isdisjoint(statement.writes), "it writes a tensor that is already written")
+        fresh = set(statement.writes) - self._just_moved
+        _require(self.written.isdisjoint(fresh), "it writes a tensor that is already written")
+        self._just_moved = {statement.result} if isinstance(statement, Move) else set()
         match statement:
+            case Move(source=source, result=result):
+                _require(source in self.written, "it moves a tensor that no earlier statement writes")
+                _require(source.bytes is result.bytes, "it moves a tensor into one of another size")
+                self.written.add(result)
             case Scalar():
                 self._expression([statement.expr], ())
                 tests = isinstance(statement, Check | Continue)

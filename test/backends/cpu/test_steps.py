@@ -40,8 +40,8 @@ def source(tmp_path):
 
 def test_no_step_changes_the_graph_that_it_is_given():
     printed = [(graph, print_graph(graph)) for _, graph in run_steps()]
-    # It has no reduction to split, no table, no loop, and no large result.
-    assert len({text for _, text in printed}) == len(printed) - 4
+    # It has no reduction to split, no table, no loop, no scatter, and no large result.
+    assert len({text for _, text in printed}) == len(printed) - 5
     assert [print_graph(graph) for graph, _ in printed] == [text for _, text in printed]
 
 

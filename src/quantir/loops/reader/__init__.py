@@ -27,7 +27,7 @@ def read_module(
     for argument, spec in zip(body.arguments, signature.inputs, strict=True):
         reader.add_input(argument, spec)
     outputs = list(map(reader.stored, reader.read_block(body)))
-    return Graph(tuple(reader.inputs), tuple(reader.statements), tuple(outputs))
+    return Graph(tuple(reader.inputs), tuple(reader.statements), tuple(outputs), signature.updates)
 
 
 def read_contraction(op: ir.OpView) -> tuple[Contraction | None, tuple[Var, ...], list[Expr]]:

@@ -15,6 +15,7 @@ from typing import NamedTuple
 from quantir.loops.expr import Computed, Expr, Fold, Op, Reduce
 from quantir.loops.graph import Compound, Graph, Stage, Stages, Statement, TiledStage
 from quantir.loops.index import Index, Var, extent, substitute
+from quantir.loops.nests import Nest
 from quantir.loops.node import Node, find, rewrite, walk
 from quantir.loops.routines import Routine
 from quantir.loops.tensors import Load, Tensor
@@ -44,6 +45,7 @@ def inline_stages(graph: Graph) -> Graph:
     needed: set[Tensor] = set(graph.outputs)
     inlined: dict[Tensor, Stage] = {}
     kept: list[Statement] = []
+    lookups = _lookups_in_scattered(graph)
 
     def read_from(stage: Stage, site: _Site, chain: int) -> None:
         values = dict(zip(stage.vars, site.indices, strict=True))
@@ -60,7 +62,7 @@ def inline_stages(graph: Graph) -> Graph:
                 sites[load.tensor][_Site(each, (), load.indices)] = 0
         elif not isinstance(each, Stage):
             needed.update(each.reads)
-        elif each.tensor not in needed and _should_inline(each, sites[each.tensor]):
+        elif each.tensor not in needed and each not in lookups and _should_inline(each, sites[each.tensor]):
             inlined[each.tensor] = each
             for site, chain in sites[each.tensor].items():
                 read_from(each, site, chain + 1)
@@ -72,6 +74,20 @@ def inline_stages(graph: Graph) -> Graph:
         kept.append(each)
 
     return graph.with_statements(_expanded(each, inlined) for each in reversed(kept))
+
+
+def _lookups_in_scattered(graph: Graph) -> set[Stage]:
+    """The gathers from a tensor that is scattered into. Inlined, they might keep its old value alive."""
+
+    def viewed(tensor: Tensor) -> Tensor:
+        while (stage := graph.stages.get(tensor)) and isinstance(stage.expr, Load) and is_cheap(stage):
+            tensor = stage.expr.tensor
+        return tensor
+
+    firsts = (each.body[0] for each in graph.statements if isinstance(each, Routine))
+    targets = {viewed(x.expr.tensor) for x in firsts if isinstance(x, Nest) and isinstance(x.expr, Load)}
+    readers = (x for x in graph.stages.values() if targets and not targets.isdisjoint(map(viewed, x.reads)))
+    return {stage for stage in readers if find(Computed, stage.expr)}
 
 
 def _expanded(statement: Statement, inlined: Stages) -> Statement:

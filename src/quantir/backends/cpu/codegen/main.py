@@ -19,7 +19,7 @@ from quantir.backends.cpu.schedule.kernels import Kernel
 from quantir.backends.cpu.schedule.memory import MemoryPlan
 from quantir.backends.weights import WeightStore
 from quantir.loops.expr import BOOL, I32, I64, TRUE, Expr, Fault, at_least, guard, select, value_of
-from quantir.loops.graph import Check, Compound, Graph, SizeBinding
+from quantir.loops.graph import Check, Compound, Graph, Move, SizeBinding
 from quantir.loops.index import Index, Indexable, Symbol, index
 from quantir.loops.node import find
 from quantir.loops.regions import Branch, Continue, Loop
@@ -120,6 +120,8 @@ class Main(Frame):
                     self._branch(statement)
                 case Loop():
                     self._loop(statement)
+                case Move():
+                    pass  # Both tensors have the same home.
                 case _:
                     self._launch(self._launches[id(statement)])
 
@@ -135,7 +137,7 @@ class Main(Frame):
         self.block = rest
 
     def _loop(self, loop: Loop) -> None:
-        self._add_cells(*loop.variables, *loop.symbols, loop.counter)
+        self._add_cells(*(x for x in loop.variables if x not in loop.in_place), *loop.symbols, loop.counter)
         (setup, body), head, rest = loop.regions, self._new_block(), self._new_block()
         self._assign(loop, setup)
         self._update({loop.counter: index(0)})
@@ -146,7 +148,7 @@ class Main(Frame):
             if appends:
                 self._providers[output] = functools.partial(self._rows_behind, variable, output)
                 changes |= _sizes_of(loop, variable, (variable.shape[0] + output.shape[0], *output.shape[1:]))
-            else:
+            elif variable not in loop.in_place:
                 own, spare = map(value_of, self._memory.variables[variable])
                 slot = select(at_least(index(loop.counter) % 2, 1), own, spare)
                 self._providers[output] = functools.partial(self._allocate, _RESERVE, slot, output.bytes)
@@ -165,6 +167,8 @@ class Main(Frame):
         """Run a region whose outputs become the variables of `owner`."""
         changes: dict[Argument, Tensor | Index] = {}
         for variable, output in zip(owner.variables, region.outputs, strict=True):
+            if variable not in self._memory.variables:  # It is updated in place, and so never moves.
+                continue
             slot = self._memory.variables[variable][0]
             self._providers[output] = functools.partial(self._allocate, _RESERVE, slot, output.bytes)
             changes |= {variable: output, **_sizes_of(owner, variable, output.shape)}

@@ -18,7 +18,7 @@ from collections.abc import Callable, Mapping
 from quantir.backends.cpu.legalize.rewrites import legalize
 from quantir.backends.cpu.schedule import nests
 from quantir.backends.cpu.schedule.routines import routine_kernel
-from quantir.loops.graph import Compound, Graph, Scalar, Statement
+from quantir.loops.graph import Compound, Graph, Move, Scalar, Statement
 from quantir.loops.index import ONE, Index, Var, extent, flatten, is_within, substitute, unflatten
 from quantir.loops.nests import LoopKernel, Nest, TiledNest
 from quantir.loops.node import Node, rewrite
@@ -154,7 +154,7 @@ def form_kernels(graph: Graph, target: Target, threads: int) -> Graph:
     kernels: list[Statement] = []
     while pending:
         match statement := pending.popleft():
-            case Compound():
+            case Compound() | Move():
                 kernels.append(statement)
             case Scalar():
                 kernels.append(dataclasses.replace(statement, expr=legalize(statement.expr, target)))

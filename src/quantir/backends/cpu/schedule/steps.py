@@ -9,6 +9,7 @@ from torch_mlir import ir
 from quantir.backends.cpu.contractions.planning import plan_contractions
 from quantir.backends.cpu.options import CpuOptions
 from quantir.backends.cpu.schedule.grouping import form_kernels
+from quantir.backends.cpu.schedule.in_place import update_in_place
 from quantir.backends.cpu.schedule.streaming import stream_results
 from quantir.ir.context import entered
 from quantir.loops.graph import Graph
@@ -16,7 +17,7 @@ from quantir.loops.printer import print_graph
 from quantir.loops.reader import read_module
 from quantir.loops.transforms.planning import Report
 from quantir.loops.transforms.steps import Transform, apply_each, in_each_region, to_nests
-from quantir.loops.verifier import KERNELS
+from quantir.loops.verifier import KERNELS, NESTS
 from quantir.runtime.signature import Signature
 from quantir.runtime.targets import find_target
 
@@ -31,6 +32,7 @@ def run_steps(
             lambda graph: plan_contractions(graph, target, options, report),
             lambda contraction: contraction.for_all_batches(target, threads),
         ),
+        Transform("update-in-place", update_in_place, NESTS),
         Transform("form-kernels", in_each_region(form_kernels, options.machine, threads), KERNELS),
         Transform("stream-results", stream_results, KERNELS),
     ]

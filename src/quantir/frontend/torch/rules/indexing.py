@@ -14,6 +14,7 @@ from quantir.frontend.torch.rules.table import Rules
 from quantir.frontend.torch.symbols import Size, same
 from quantir.frontend.torch.tracer import Tracer
 from quantir.graph import movement
+from quantir.graph.indexing import INDEXED
 from quantir.torch_internals import OpOverload
 
 aten = torch.ops.aten
@@ -130,6 +131,17 @@ def index(t: Tracer, x: Tensor, indices: list[Tensor | None]) -> Tensor:
     return picked.reshape((*merged.shape[:place], *flat.shape, *merged.shape[place + 1 :]))
 
 
+def _put_on_several_axes(t: Tracer, x: Tensor, indices: dict[int, Tensor], values: Tensor) -> Tensor:
+    """For indices whose axes come first in `values`. `x` is not transposed, so it may be updated in place."""
+    wrapped = [torch.where(at < 0, at.long() + x.shape[axis], at.long()) for axis, at in indices.items()]
+    positions = torch.broadcast_tensors(*wrapped)
+    whole, rank = [axis for axis in range(x.ndim) if axis not in indices], positions[0].ndim
+    shape = (*positions[0].shape, *(x.shape[axis] for axis in whole))
+    values = values.reshape(values.shape[max(values.ndim - len(shape), 0) :]).expand(shape)
+    follows = [INDEXED if axis in indices else rank + whole.index(axis) for axis in range(x.ndim)]
+    return t.build(x.shape, movement.scatter, x, values, positions, follows, "")
+
+
 @rules("aten.index_put", "aten._unsafe_index_put")
 def index_put(t: Tracer, x: Tensor, indices: list[Tensor | None], values: Tensor, accumulate: bool) -> Tensor:
     values, mask = values.to(x.dtype), indices[-1]
@@ -141,6 +153,15 @@ def index_put(t: Tracer, x: Tensor, indices: list[Tensor | None], values: Tensor
     ):
         mask = mask.bool().reshape(*mask.shape, *[1] * (x.ndim - len(indices) + 1 - mask.ndim))
         return torch.where(mask, x + values.reshape(()) if accumulate else values.reshape(()), x)
+    given = {axis: index for axis, index in enumerate(indices) if index is not None}
+    is_in_front = 0 in given or len(given) <= max(given) - min(given)
+    if (
+        len(given) > 1
+        and is_in_front
+        and not accumulate
+        and all(i.dtype not in _MASKS for i in given.values())
+    ):
+        return _put_on_several_axes(t, x, given, values)
     flat, axes, place = _flat_index(t, x, indices)
     order = _order(x, axes, place)
     moved = x.permute(order)

@@ -15,7 +15,7 @@ from quantir.loops.nests import Instruction, Nest
 from quantir.loops.node import find, rewrite
 from quantir.loops.reader.state import Reader
 from quantir.loops.reader.views import in_bounds, out_of_range
-from quantir.loops.routines import For, Routine
+from quantir.loops.routines import COPIES_PER_INSTRUCTION, For, Routine
 from quantir.loops.tensors import Load, Tensor
 
 _UPDATE_COST = 4
@@ -50,7 +50,7 @@ def scatter(reader: Reader, initial: Tensor, loops: Sequence[Var], place: Load, 
     for var in reversed(loops[rows : len(loops) - len(inner)]):
         updates = For((updates,), var)
     copy = Nest((), result[everywhere], initial[everywhere]).over(axes, values)
-    cost = extent(loops[rows:]) * _UPDATE_COST + product(result.shape[rows:]) // 4
+    cost = extent(loops[rows:]) * _UPDATE_COST + product(result.shape[rows:]) // COPIES_PER_INSTRUCTION
     reader.statements.append(
         Routine(reader.node, row, (copy, updates), (), cost, column if column in axes else None)
     )
