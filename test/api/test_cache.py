@@ -1,5 +1,7 @@
 import contextlib
+import dataclasses
 import functools
+import mmap
 import os
 import shutil
 from concurrent.futures import ThreadPoolExecutor
@@ -17,6 +19,7 @@ import quantir
 from e2e_tests.builders import Fn
 from quantir.api.cache import Cache, source_digest
 from quantir.api.fingerprint import fingerprint_program
+from quantir.api.model_files import checkpoint_digest
 from test.api.models import BATCH, Classifier, features
 from test.api.test_backends import DOUBLE
 from test.processes import in_new_python
@@ -218,6 +221,57 @@ def test_readers_see_whole_entries_while_writers_race(tmp_path):
     with ThreadPoolExecutor(4) as pool:
         assert set(pool.map(write_and_read, range(40))) <= {0, 1, 2, 3}
     assert [path.name for path in tmp_path.iterdir()] == [f"{key}.quantir"]
+
+
+def flip(path, position):
+    with path.open("r+b") as file:
+        file.seek(position)
+        byte = file.read(1)[0]
+        file.seek(position)
+        file.write(bytes([byte ^ 1]))
+
+
+def test_a_large_entry_is_mapped_with_its_attachments_and_still_checked(tmp_path):
+    cache, key = Cache(tmp_path, 1 << 30), "0" * 64
+    weights = np.arange(5 << 20).view(np.uint8)
+    program = dataclasses.replace(probe("count").program, weights=weights, attachments={"about": b"{}"})
+    cache.put(key, program, SIGNATURE)
+    found = cache.get(key).program
+    assert isinstance(found.weights.base.base.obj, mmap.mmap)
+    assert np.array_equal(found.weights, weights) and found.attachments == {"about": b"{}"}
+
+    (path,) = tmp_path.iterdir()
+    for position in (100, 20 << 20, path.stat().st_size - 33):
+        flip(path, position)
+        assert cache.get(key) is None
+        flip(path, position)
+        assert cache.get(key) is not None
+    os.truncate(path, 35 << 20)
+    assert cache.get(key) is None
+
+
+def test_data_is_checked_and_evicted_like_a_program(tmp_path):
+    cache, (a, b, c) = Cache(tmp_path, 2500), (letter * 64 for letter in "abc")
+    for age, key in enumerate((a, b)):
+        cache.put_data(key, key[0].encode() * 1000)
+        os.utime(tmp_path / f"{key}.data", (age, age))
+    assert cache.get_data(a) == b"a" * 1000
+    cache.put_data(c, b"c" * 1000)
+    flip(tmp_path / f"{c}.data", 500)
+    assert [cache.get_data(key) for key in (a, b, c)] == [b"a" * 1000, None, None]
+
+
+def test_a_checkpoints_digest_sees_every_byte_of_the_model_and_no_other_file(tmp_path):
+    (tmp_path / "config.json").write_text("{}")
+    (weights := tmp_path / "model.safetensors").write_bytes(bytes(9 << 20))
+    digests = [checkpoint_digest(tmp_path)]
+    (tmp_path / "notes.json").write_text("{}")
+    assert checkpoint_digest(tmp_path) == digests[0]
+    for position in (0, 4 << 20, (9 << 20) - 1):
+        flip(weights, position)
+        digests.append(checkpoint_digest(tmp_path))
+    (tmp_path / "quantize_config.json").touch()
+    assert len({*digests, checkpoint_digest(tmp_path)}) == 5
 
 
 def test_the_least_recently_used_entry_goes_and_other_files_stay(tmp_path):

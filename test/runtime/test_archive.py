@@ -38,7 +38,9 @@ def with_manifest(data, old, new):
 @pytest.mark.parametrize("mapped", [True, False])
 def test_everything_survives_a_round_trip(tmp_path, mapped):
     model = changed(
-        probe("count"), contractions=(Contraction("a/\n\u00e9", "conv", "1x2", False, "fma", "why"),)
+        probe("count"),
+        contractions=(Contraction("a/\n\u00e9", "conv", "1x2", False, "fma", "why"),),
+        attachments={"notes": b"\0\xff", "empty": b""},
     )
     nested = Tree("dict", (Tree("tensor"), Tree("constant", value=float("inf"))), (0, "0"))
     signature = dataclasses.replace(

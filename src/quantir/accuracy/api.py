@@ -18,8 +18,8 @@ from quantir.accuracy.pytorch.pair import TorchPair
 from quantir.accuracy.report import AccuracyReport
 from quantir.api.model_files import is_onnx, paths_among
 from quantir.errors import UsageError
+from quantir.frontend.checkpoint_files import locate
 from quantir.frontend.huggingface import load_checkpoint
-from quantir.frontend.huggingface.checkpoint import locate
 from quantir.frontend.torch import export_model
 from quantir.quantizer.calibration import Batch, CalibrationData
 

@@ -1,7 +1,12 @@
 """The disk cache of compiled models, and of their kernels.
 
-An entry is a .quantir or .kernel file named by its key. It is written whole and checked when read, so any
-number of processes may share a folder without locks. A cache that cannot be used costs time and nothing else.
+An entry is a file named by its key. It is written whole and checked when read, so any number of processes
+may share a folder without locks. A cache that cannot be used costs time and nothing else.
+
+- A .quantir entry is a program, with BLAKE3 in place of the format's slower checksum. A large one is mapped.
+  Bytes that must come and go with the program, such as a description of the model, are its `attachments`.
+- A .data entry is any bytes under a key of their own, such as a tokenizer: see `get_data` and `put_data`.
+- A .kernel entry is the code of one kernel.
 """
 
 from __future__ import annotations
@@ -22,6 +27,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
+from quantir.api.digests import digest_of
 from quantir.errors import ArchiveError, UsageError
 from quantir.files import PARTIAL_SUFFIX, atomic_write
 from quantir.runtime import archive
@@ -32,6 +38,7 @@ from quantir.runtime.targets import host_architecture
 logger = logging.getLogger(__name__)
 
 _TOOLS = (
+    "gguf",
     "iree-base-compiler",
     "llvmlite",
     "ml_dtypes",
@@ -39,14 +46,18 @@ _TOOLS = (
     "onnx",
     "onnx-ir",
     "sympy",
+    "tokenizers",
     "torch",
     "torch-mlir",
     "torchao",
+    "transformers",
 )
 _DEFAULT_MEGABYTES = 4096
-_ENTRY = re.compile(r"[0-9a-f]{64}\.(quantir|kernel)")
+_ENTRY = re.compile(r"[0-9a-f]{64}\.(quantir|data|kernel)")
 _MOST_KERNELS = 4096
 """They are so small that the limit on bytes would let the folder grow too long to list."""
+_MAPPED_FROM_BYTES = 32 << 20
+"""A smaller entry is copied in milliseconds, holds no file open, and gets huge pages on any file system."""
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
 _PARTIAL = re.compile(rf"\.[0-9a-f]{{16}}{re.escape(PARTIAL_SUFFIX)}")
 _ABANDONED_AFTER_SECONDS = 3600
@@ -85,9 +96,12 @@ def _torch_settings() -> tuple[object, ...]:
 
 def source_digest(package: Path) -> str:
     digest = hashlib.sha256()
-    for path in sorted(package.rglob("*")):
-        if path.is_file() and "__pycache__" not in path.parts:
-            digest.update(hashlib.sha256(os.fsencode(path.relative_to(package)) + path.read_bytes()).digest())
+    for folder, folders, names in os.walk(package):  # `rglob` would take twice as long.
+        folders[:] = sorted(set(folders) - {"__pycache__"})
+        for path in filter(os.path.isfile, (os.path.join(folder, name) for name in sorted(names))):
+            with open(path, "rb", buffering=0) as file:
+                name = os.fsencode(path.removeprefix(str(package)))
+                digest.update(hashlib.sha256(name + file.read()).digest())
     return digest.hexdigest()
 
 
@@ -127,9 +141,8 @@ class Cache:
     def get(self, key: str) -> archive.Archive | None:
         path = self.folder / f"{key}.quantir"
         try:
-            # A copy gets huge pages, as freshly packed weights do, so a cached model runs at the same speed.
-            entry = archive.read(path, mapped=False)
-        except ArchiveError:
+            entry = archive.read(path, mapped=path.stat().st_size >= _MAPPED_FROM_BYTES, checksum=digest_of)
+        except (ArchiveError, OSError):
             return None
         with contextlib.suppress(OSError):
             os.utime(path)
@@ -139,32 +152,45 @@ class Cache:
         if program.weights.size + len(program.code) > self.limit_bytes:
             return
         try:
-            archive.write(self.folder / f"{key}.quantir", program, signature, sync=False)
+            archive.write(self.folder / f"{key}.quantir", program, signature, sync=False, checksum=digest_of)
             self._trim()
         except (ArchiveError, OSError) as error:
             logger.warning("The model was not cached: %s", error)
 
+    def get_data(self, key: str) -> bytes | None:
+        return self._read(self.folder / f"{key}.data")
+
+    def put_data(self, key: str, data: bytes) -> None:
+        if len(data) <= self.limit_bytes:
+            self._write({self.folder / f"{key}.data": data}, "Part of the model was")
+
     def get_kernel(self, digest: str) -> bytes | None:
-        path = self._kernel_path(digest)
-        try:
-            data = path.read_bytes() if path.is_file() else b""
-            os.utime(path)
-        except OSError:
-            return None
-        checksum, code = data[:_CHECKSUM_BYTES], data[_CHECKSUM_BYTES:]
-        return code if hashlib.sha256(code).digest() == checksum else None
+        return self._read(self._kernel_path(digest))
 
     def put_kernels(self, kernels: Mapping[str, bytes]) -> None:
-        try:
-            for digest, code in kernels.items():
-                with atomic_write(self._kernel_path(digest), sync=False) as file:
-                    file.write(hashlib.sha256(code).digest() + code)
-            self._trim()
-        except OSError as error:
-            logger.warning("The kernels were not cached: %s", error)
+        self._write({self._kernel_path(digest): code for digest, code in kernels.items()}, "The kernels were")
 
     def _kernel_path(self, digest: str) -> Path:
         return self.folder / f"{hashlib.sha256(f'{digest}{_compiler_digest()}'.encode()).hexdigest()}.kernel"
+
+    def _read(self, path: Path) -> bytes | None:
+        try:
+            stored = path.read_bytes() if path.is_file() else b""
+        except OSError:
+            return None
+        with contextlib.suppress(OSError):
+            os.utime(path)
+        checksum, data = stored[:_CHECKSUM_BYTES], stored[_CHECKSUM_BYTES:]
+        return data if hashlib.sha256(data).digest() == checksum else None
+
+    def _write(self, entries: Mapping[Path, bytes], subject: str) -> None:
+        try:
+            for path, data in entries.items():
+                with atomic_write(path, sync=False) as file:
+                    file.write(hashlib.sha256(data).digest() + data)
+            self._trim()
+        except OSError as error:
+            logger.warning("%s not cached: %s", subject, error)
 
     def _trim(self) -> None:
         """Drop the entries that were used longest ago, and what killed writers left. Other files stay."""

@@ -12,8 +12,10 @@ from functools import cached_property
 from pathlib import Path
 
 from quantir import extras
+from quantir.api.digests import file_digest
 from quantir.errors import Error
 from quantir.files import StrPath, check_outputs, gguf_shards
+from quantir.frontend.checkpoint_files import CONFIG_FILES
 
 MODEL_SUFFIXES = (
     ".data",
@@ -27,6 +29,7 @@ MODEL_SUFFIXES = (
     ".tflite",
 )
 _READ_IN_A_FOLDER = (*MODEL_SUFFIXES, ".jinja", ".mlir", ".mlirbc", ".model", ".spm", ".tiktoken", ".txt")
+_DECIDE_THE_MODEL = ("config.json", "adapter_config.json", *CONFIG_FILES, "*.safetensors*")
 
 
 def is_onnx(model: object) -> bool:
@@ -88,9 +91,21 @@ class ModelFiles:
         return digest.hexdigest()
 
 
-def file_digest(path: Path) -> bytes:
-    with path.open("rb") as file:  # Running a saved model imports this module, and must not need blake3.
-        return bytes(hashlib.file_digest(file, extras.require("blake3").blake3).digest())
+def checkpoint_digest(model: Path, patterns: Iterable[str] = _DECIDE_THE_MODEL) -> str:
+    """A hash of a GGUF file's shards, or of the files in a checkpoint's folder that match `patterns`."""
+    if model.is_file():
+        named = [("", path) for path in gguf_shards(model)]
+    else:
+        paths = sorted({path for pattern in patterns for path in model.glob(pattern)})
+        named = [(str(path.relative_to(model)), path) for path in paths]
+    digests = [(name, _digest_if_readable(path)) for name, path in named]
+    return hashlib.sha256(repr(digests).encode()).hexdigest()
+
+
+def _digest_if_readable(path: Path) -> bytes | None:
+    with suppress(OSError):  # Loading the model says what is wrong.
+        return file_digest(path) if path.is_file() else None
+    return None
 
 
 def _external_data(model: Path, checked: bool = False) -> Iterable[Path]:

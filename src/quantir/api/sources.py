@@ -19,6 +19,7 @@ from quantir.api.model_files import ModelFiles
 from quantir.errors import UsageError
 from quantir.extras import is_instance
 from quantir.files import gguf_shards
+from quantir.frontend.checkpoint_files import locate
 from quantir.frontend.dimensions import check_dims, with_fixed_sizes
 from quantir.runtime import archive, tensors
 from quantir.runtime.nesting import Parameters
@@ -149,7 +150,7 @@ def _open(
 def find_model(path: Path) -> tuple[str, Path]:
     """The format of the model at `path`, and its file if `path` is the folder around it."""
     if _is_hub_name(path):
-        path = extras.require("quantir.frontend.huggingface.checkpoint").locate(str(path))
+        path = locate(str(path))
     if not os.path.exists(path):
         raise UsageError(f"There is no file or folder {path}.")
     if path.is_dir():

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import hashlib
 import json
@@ -9,7 +10,7 @@ import mmap
 import os
 import stat
 import struct
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, BinaryIO
 
@@ -57,6 +58,16 @@ class Archive:
     producer: str
 
 
+Checksum = Callable[[Iterable[bytes | memoryview]], bytes]
+
+
+def _sha256(parts: Iterable[bytes | memoryview]) -> bytes:
+    checksum = hashlib.sha256()
+    for part in parts:
+        checksum.update(part)
+    return checksum.digest()
+
+
 def is_archive(path: StrPath) -> bool:
     """Whether `path` is named as a saved model, or starts as one."""
     if os.fspath(path).endswith(".quantir") or not os.path.isfile(path):
@@ -65,8 +76,13 @@ def is_archive(path: StrPath) -> bool:
         return file.read(len(MAGIC)) == MAGIC
 
 
-def write(path: StrPath, program: Program, signature: Signature, *, sync: bool = True) -> None:
-    """Save the whole program, with `signature` as the entry point that `quantir.load` gives."""
+def write(
+    path: StrPath, program: Program, signature: Signature, *, sync: bool = True, checksum: Checksum = _sha256
+) -> None:
+    """Save the whole program, with `signature` as the entry point that `quantir.load` gives.
+
+    With another `checksum` than the format's, only a reader that is given the same one opens the file.
+    """
     data: list[bytes | memoryview] = [program.weights.data]
     manifest = _encode_manifest(program, signature, data)
     header = _HEADER.pack(MAGIC, VERSION, len(manifest), len(program.code), sum(map(len, data)))
@@ -74,26 +90,26 @@ def write(path: StrPath, program: Program, signature: Signature, *, sync: bool =
     parts: list[bytes | memoryview] = [header, manifest, program.code, padding, *data]
     try:
         with atomic_write(path, sync=sync) as file:
-            file.writelines([*parts, _checksum(parts)])
+            file.writelines([*parts, checksum(parts)])
     except BrokenPipeError:
         raise
     except OSError as error:
         raise ArchiveError(f"Cannot write {os.fspath(path)}: {error.strerror}.") from error
 
 
-def read(path: StrPath, *, mapped: bool = True) -> Archive:
+def read(path: StrPath, *, mapped: bool = True, checksum: Checksum = _sha256) -> Archive:
     """Check and open a file. The weights are a mapping of it, or a copy if `mapped` is false."""
     try:
         if not stat.S_ISREG(os.stat(path).st_mode):
             raise ArchiveError("it is not a regular file")
         with open(path, "rb") as file:
-            return _read(file, mapped)
+            return _read(file, mapped, checksum)
     except (OSError, ArchiveError) as error:
         reason = error.strerror if isinstance(error, OSError) else error
         raise ArchiveError(f"Cannot load {os.fspath(path)}: {reason}.") from error
 
 
-def _read(file: BinaryIO, mapped: bool) -> Archive:
+def _read(file: BinaryIO, mapped: bool, checksum: Checksum) -> Archive:
     header = file.read(_HEADER.size)
     if not header.startswith(MAGIC):
         raise ArchiveError("it is not a saved Quantir model. `quantir compile` makes one from a model file")
@@ -116,7 +132,7 @@ def _read(file: BinaryIO, mapped: bool) -> Archive:
         raise ArchiveError(f"it is {problem}: it has {size:,} bytes, and its header says {expected:,}")
 
     data = _contents(file, size, mapped)
-    if _checksum([data[:end].data]) != data[end:].tobytes():
+    if checksum([data[:end].data]) != data[end:].tobytes():
         raise ArchiveError("it is damaged: its checksum does not match. Copy it or compile it again")
     try:
         if manifest_bytes > _LARGEST_MANIFEST:
@@ -125,9 +141,14 @@ def _read(file: BinaryIO, mapped: bool) -> Archive:
         listed = manifest["entry_points"] if version > 1 else [manifest["signature"]]
         code, weights = data[code_start:code_end].tobytes(), data[weights_start:end]
         first, *others = (_decode_signature(each, weights) for each in listed)
+        attachments = {
+            name: weights[slice(*place)].tobytes()
+            for name, place in manifest["program"].get("attachments", {}).items()
+        }
         weights = weights[: manifest.get("buffers_start")]
         entry_points = (first, *others) if others else ()
-        program = _decode(Program, manifest["program"], code=code, weights=weights, entry_points=entry_points)
+        given = {"code": code, "weights": weights, "entry_points": entry_points, "attachments": attachments}
+        program = _decode(Program, manifest["program"], **given)
         return Archive(program, first, version, manifest["producer"])
     except (AttributeError, KeyError, RecursionError, TypeError, ValueError) as error:
         raise ArchiveError(f"its manifest is malformed ({type(error).__name__}: {error})") from error
@@ -135,7 +156,10 @@ def _read(file: BinaryIO, mapped: bool) -> Archive:
 
 def _contents(file: BinaryIO, size: int, mapped: bool) -> NDArray[np.uint8]:
     if mapped:
-        return np.frombuffer(mmap.mmap(file.fileno(), size, access=mmap.ACCESS_READ), np.uint8)
+        mapping = mmap.mmap(file.fileno(), size, access=mmap.ACCESS_READ)
+        with contextlib.suppress(AttributeError, OSError):  # Not every system has huge pages for files.
+            mapping.madvise(mmap.MADV_HUGEPAGE)
+        return np.frombuffer(mapping, np.uint8)
     memory = np.empty(size + _WEIGHT_ALIGNMENT, np.uint8)
     data = memory[-memory.ctypes.data % _WEIGHT_ALIGNMENT :][:size]
     file.seek(0)
@@ -143,15 +167,8 @@ def _contents(file: BinaryIO, size: int, mapped: bool) -> NDArray[np.uint8]:
     return data
 
 
-def _checksum(parts: Iterable[bytes | memoryview]) -> bytes:
-    checksum = hashlib.sha256()
-    for part in parts:
-        checksum.update(part)
-    return checksum.digest()
-
-
 def _encode_manifest(program: Program, signature: Signature, data: list[bytes | memoryview]) -> bytes:
-    """The contents of buffers are appended to `data`, and the manifest says where they start and end."""
+    """Attachments and buffers are appended to `data`, and the manifest says where each starts and ends."""
 
     def encode(value: Any) -> Any:
         if not isinstance(value, bytes):

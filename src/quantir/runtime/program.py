@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -48,6 +49,8 @@ class Program:
 
     For the CPU, `code` holds relocatable objects for the target named `target`, which needs the CPU
     `features`. It asks for `slots` blocks of working memory, and reports a failure as an index into `faults`.
+
+    `attachments` are named bytes saved with the program, for whoever drives it. They change no result.
     """
 
     backend: str
@@ -60,10 +63,11 @@ class Program:
     kernels: tuple[Kernel, ...] = ()
     faults: tuple[str, ...] = ()
     entry_points: tuple[Signature, ...] = ()
+    attachments: Mapping[str, bytes] = field(default_factory=dict, repr=False)
 
     def __setstate__(self, fields: dict[str, Any]) -> None:
         """Unpickled weights are aligned here, once, or else each entry point would make its own copy."""
-        vars(self).update(fields, weights=aligned_weights(fields["weights"]))
+        vars(self).update({"attachments": {}} | fields, weights=aligned_weights(fields["weights"]))
 
 
 def aligned_weights(weights: NDArray[np.uint8]) -> NDArray[np.uint8]:

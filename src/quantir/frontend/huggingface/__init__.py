@@ -9,7 +9,8 @@ from torch import nn
 
 from quantir.errors import InvalidModelError
 from quantir.extras import require
-from quantir.frontend.huggingface.checkpoint import locate, open_checkpoint, open_weights, read_config
+from quantir.frontend.checkpoint_files import locate, read_config
+from quantir.frontend.huggingface.checkpoint import open_checkpoint, open_weights
 from quantir.frontend.huggingface.layers import (
     QuantizedLinear,
     acts_as,

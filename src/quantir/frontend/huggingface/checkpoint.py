@@ -1,9 +1,7 @@
 """Open a Hugging Face checkpoint as a model without weights, and the place of each weight on disk."""
 
 import contextlib
-import json
 import os
-import re
 import threading
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -13,9 +11,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from quantir.errors import InvalidModelError, UnsupportedError, UsageError
+from quantir.errors import InvalidModelError, UnsupportedError
 from quantir.extras import require
-from quantir.files import gguf_shards
+from quantir.frontend.checkpoint_files import AUTO_GPTQ_WEIGHTS, WEIGHTS, WEIGHTS_INDEX, locate, read_config
 from quantir.frontend.huggingface.methods import (
     Quantization,
     fit_model,
@@ -24,14 +22,6 @@ from quantir.frontend.huggingface.methods import (
 )
 from quantir.frontend.huggingface.names import under_model_names
 from quantir.frontend.huggingface.tensors import FileTensor, LazyTensor, open_safetensors
-
-WEIGHTS = "model.safetensors"
-WEIGHTS_INDEX = "model.safetensors.index.json"
-AUTO_GPTQ_WEIGHTS = "gptq_model*.safetensors"
-# The configuration and the files of the tokenizer and the preprocessor.
-COMPANIONS = ("*.json", "*.txt", "*.model", "*.spm", "*.tiktoken", "*.jinja")
-
-_HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 
 
 @dataclass(frozen=True)
@@ -65,58 +55,6 @@ def open_checkpoint(name_or_folder: str | os.PathLike[str]) -> Checkpoint:
     if quantization:
         quantization = fit_model(model, quantization, stored)
     return Checkpoint(folder, config, model, under_model_names(model, stored), quantization)
-
-
-def locate(name_or_folder: str | os.PathLike[str]) -> Path:
-    """A checkpoint's folder, which for a name is in the Hugging Face cache, or else a GGUF file."""
-    name = os.fspath(name_or_folder)
-    if os.path.isdir(name):
-        return _gguf_in(Path(name)) or Path(name)
-    if name.lower().endswith(".gguf"):
-        if not os.path.isfile(name):
-            raise UsageError(f"There is no file {name}.")
-        return Path(name)
-    if os.path.exists(name):
-        raise UsageError(f"{name} is a file. Pass a .gguf, or the folder with config.json and the weights.")
-    if not isinstance(name_or_folder, str) or not _HUB_NAME.fullmatch(name):
-        raise UsageError(f"{name} is neither a folder nor the name of a Hugging Face model.")
-    hub = require("huggingface_hub")
-    try:
-        patterns = [*COMPANIONS, "model*.safetensors", AUTO_GPTQ_WEIGHTS]
-        return Path(hub.snapshot_download(name, allow_patterns=patterns, ignore_patterns="*/*"))
-    except (OSError, ValueError) as error:
-        reason = str(error).strip().partition("\n")[0]
-        raise UsageError(
-            f"{name} is not a folder, and the Hugging Face Hub did not serve it: {reason}"
-        ) from error
-
-
-def _gguf_in(folder: Path) -> Path | None:
-    """A checkpoint comes before a conversion of it that lies in its folder."""
-    if (folder / "config.json").exists() and any(
-        (folder / name).exists() for name in (WEIGHTS, WEIGHTS_INDEX)
-    ):
-        return None
-    models = sorted({gguf_shards(path)[0] for path in folder.glob("*.[gG][gG][uU][fF]")})
-    if len(models) > 1:
-        listed = ", ".join(path.name for path in models)
-        raise UsageError(f"The folder {folder} holds several models. Name one: {listed}.")
-    return locate(models[0]) if models else None
-
-
-def read_config(folder: Path, name: str = "config.json") -> dict[str, Any]:
-    if folder.is_file():
-        raise UsageError(f"{folder} is a GGUF file, and this needs a checkpoint with a config.json.")
-    path = folder / name
-    try:
-        config = json.loads(path.read_bytes())
-    except FileNotFoundError:
-        raise InvalidModelError(f"{folder} has no {name}, so it is not a Hugging Face model.") from None
-    except (OSError, ValueError, RecursionError) as error:
-        raise InvalidModelError(f"{path} cannot be read as JSON: {error}") from error
-    if not isinstance(config, dict):
-        raise InvalidModelError(f"{path} should hold a JSON object.")
-    return config
 
 
 def open_weights(folder: Path) -> dict[str, FileTensor]:

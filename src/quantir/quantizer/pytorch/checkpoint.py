@@ -13,7 +13,7 @@ from torch import nn
 
 from quantir.errors import Error, UsageError
 from quantir.files import atomic_write
-from quantir.frontend.huggingface.checkpoint import COMPANIONS, WEIGHTS, WEIGHTS_INDEX, read_config
+from quantir.frontend.checkpoint_files import COMPANIONS, WEIGHTS, WEIGHTS_INDEX, read_config
 from quantir.frontend.huggingface.layers import is_transposed_linear
 from quantir.frontend.huggingface.tensors import LazyTensor, byte_count, write_safetensors
 from quantir.quantizer.engine import Layer, Tensors

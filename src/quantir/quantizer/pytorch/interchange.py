@@ -10,7 +10,8 @@ import torch
 
 from quantir.errors import UnsupportedError
 from quantir.extras import require
-from quantir.frontend.huggingface.checkpoint import model_class, open_weights, read_config
+from quantir.frontend.checkpoint_files import read_config
+from quantir.frontend.huggingface.checkpoint import model_class, open_weights
 from quantir.frontend.huggingface.names import Renamer
 from quantir.frontend.huggingface.tensors import LazyTensor, read
 from quantir.quantizer.engine import Layer, logger

@@ -12,7 +12,8 @@ import torch
 from torch import nn
 
 from quantir.errors import InvalidModelError, UnsupportedError, UsageError
-from quantir.frontend.huggingface.checkpoint import locate, open_checkpoint, read_config
+from quantir.frontend.checkpoint_files import locate, read_config
+from quantir.frontend.huggingface.checkpoint import open_checkpoint
 from quantir.frontend.huggingface.layers import QuantizedLayer, acts_as, is_transposed_linear
 from quantir.frontend.huggingface.methods import quantization_config
 from quantir.frontend.huggingface.names import Renamer, tensor_ledger

@@ -9,6 +9,7 @@ from torch import nn
 
 from quantir.errors import InvalidModelError, UnsupportedError
 from quantir.extras import require
+from quantir.frontend.checkpoint_files import CONFIG_FILES
 from quantir.frontend.huggingface.experts import unstack_stored_experts
 from quantir.frontend.huggingface.methods import floats, gptq
 from quantir.frontend.huggingface.methods.bitsandbytes import bitsandbytes
@@ -20,7 +21,6 @@ from quantir.frontend.huggingface.patterns import matching_targets
 from quantir.frontend.huggingface.tensors import LazyTensor
 
 __all__ = [
-    "CONFIG_FILES",
     "Quantization",
     "fit_model",
     "quantization_config",
@@ -39,12 +39,6 @@ METHODS: dict[str, Callable[[Settings], Quantization]] = {
     "mxfp4": floats.mxfp4,
     "mxfp8": floats.mxfp8,
     "sparseml": compressed_tensors,  # Its first name.
-}
-# The files in which tools put the config before transformers had a key for it, and the method of each.
-CONFIG_FILES = {
-    "quantize_config.json": "gptq",
-    "quant_config.json": "awq",
-    "hf_quant_config.json": "modelopt",
 }
 
 
