@@ -6,6 +6,7 @@ after that one stay contiguous, so a vector of words gives a vector of codes, al
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -20,6 +21,9 @@ from quantir.loops.tensors import Constant
 WIDTHS = (2, 3, 4, 5, 6)
 
 _LONGEST_RUN = 128
+
+_CODES_AT_ONCE = 1 << 18
+"""So many, and their temporaries, stay in the cache."""
 
 
 @dataclass(frozen=True)
@@ -41,12 +45,13 @@ class BitFields:
         period = size // math.gcd(size, bits)
         runs = codes.view(np.uint8).reshape(-1, period, math.prod(codes.shape[axis + 1 :]))
         words = np.zeros((len(runs), period * bits // size, runs.shape[2]), f"u{word.itemsize}")
-        for place in range(period):
-            first, shift = divmod(place * bits, size)
-            field = (runs[:, place] & (2**bits - 1)).astype(words.dtype, copy=False)
-            words[:, first] |= field << shift
+        count = max(_CODES_AT_ONCE // runs[0].size, 1)
+        for start, place in itertools.product(range(0, len(runs), count), range(period)):
+            part, (first, shift) = slice(start, start + count), divmod(place * bits, size)
+            field = (runs[part, place] & (2**bits - 1)).astype(words.dtype, copy=False)
+            words[part, first] |= field << shift
             if shift + bits > size:
-                words[:, first + 1] |= field >> size - shift
+                words[part, first + 1] |= field >> size - shift
         shape = (*codes.shape[:axis], -1, *codes.shape[axis + 1 :])
         return BitFields(Constant(words.view(word).reshape(shape)), axis, bits, signed)
 

@@ -3,28 +3,25 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
-from quantir.loops.evaluate import is_evaluable
 from quantir.loops.expr import BF16, F16, F32, Computed, Expr, Op, Reduce, is_float
 from quantir.loops.graph import Stage, Stages
 from quantir.loops.index import ONE, Var, extent
-from quantir.loops.node import Node, find, rewrite
+from quantir.loops.node import Node, find
 from quantir.loops.ranges import Range, value_range
 from quantir.loops.tensors import Constant, Load, tensors_read
+from quantir.loops.weights import Stack, spell_out_weight
 
 _MULTIPLY = {"arith.addi": "arith.muli", "arith.addf": "arith.mulf"}
-
-_LONGEST_RECIPE = 32
-"""How many stages deep the making of a weight from constants is followed."""
 
 
 @dataclass(frozen=True)
 class Contraction:
     """The sum over `k` of `lhs * rhs`. Only `lhs` varies along `rows`, and only `rhs` along `columns`.
 
-    If one side is a weight it is `rhs`, spelled out down to its constants. Half precision is widened to
-    float32.
+    If one side is a weight it is `rhs`, spelled out down to its constants, and over the axes of its `stack`.
+    Half precision is widened to float32.
     """
 
     node: str
@@ -34,6 +31,7 @@ class Contraction:
     k: tuple[Var, ...]
     lhs: Expr
     rhs: Expr
+    stack: Stack = field(default_factory=Stack)
 
 
 def match_contraction(stage: Stage, stages: Stages) -> Contraction | None:
@@ -46,10 +44,11 @@ def match_contraction(stage: Stage, stages: Stages) -> Contraction | None:
     lhs, rhs = (side.to(F32) if side.dtype in (F16, BF16) else side for side in total.body.operands)
     if not lhs.vars & rhs.vars >= set(total.over):
         return None
-    if weight := _spell_out_weight(rhs, stages):
-        rhs = weight
-    elif (weight := _spell_out_weight(lhs, stages)) and not _has_window(lhs):
-        lhs, rhs = rhs, weight
+    stack = Stack()
+    if weight := spell_out_weight(rhs, stages):
+        rhs, stack = weight
+    elif (weight := spell_out_weight(lhs, stages)) and not _has_window(lhs):
+        lhs, (rhs, stack) = rhs, weight
     return Contraction(
         stage.tensor.node,
         batch=tuple(var for var in loops if var in rhs.vars and var in lhs.vars),
@@ -58,6 +57,7 @@ def match_contraction(stage: Stage, stages: Stages) -> Contraction | None:
         k=total.over,
         lhs=lhs,
         rhs=rhs,
+        stack=stack,
     )
 
 
@@ -101,21 +101,3 @@ def shift_into(side: Expr, k: Sequence[Var], exact: Range) -> tuple[Expr, Expr |
 
 def _has_window(side: Expr) -> bool:
     return any(len(position.vars) > 1 for load in find(Load, side) for position in load.indices)
-
-
-def _spell_out_weight(side: Expr, stages: Stages) -> Expr | None:
-    """`side` in terms of constants alone, if elementwise ops and views are all that lead from them to it."""
-
-    def inline(node: Node) -> Expr | None:
-        if isinstance(node, Load) and node.tensor in stages:
-            return stages[node.tensor].at(node.indices)
-        return None
-
-    for _ in range(_LONGEST_RECIPE):
-        sources = [tensor for tensor in tensors_read(side) if not isinstance(tensor, Constant)]
-        if not sources:
-            return side if is_evaluable(side) else None
-        if not all(tensor in stages and not find(Reduce, stages[tensor].expr) for tensor in sources):
-            return None
-        side = rewrite(side, inline)
-    return None

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -23,6 +25,7 @@ from quantir.loops.expr import (
 )
 from quantir.loops.index import Index, Quotient, Var, is_within, linearize, substitute
 from quantir.loops.node import Node, find, walk
+from quantir.loops.reindex import split_loops
 from quantir.loops.tensors import Constant, Load
 
 Array = NDArray[Any]
@@ -31,7 +34,7 @@ _SLAB = 1 << 20
 """About how many elements are computed at once, which bounds the temporaries."""
 
 
-def is_evaluable(expr: Expr) -> bool:
+def is_evaluable(expr: Expr | Index) -> bool:
     """Whether `expr` reads only constants and runs over static ranges."""
     return all(map(_is_evaluable, walk(expr)))
 
@@ -51,19 +54,23 @@ def _is_evaluable(node: Node) -> bool:
 
 def evaluate(variables: Sequence[Var], expr: Expr) -> Array:
     """The array whose element at `variables` is `expr`."""
+    result = np.empty([var.size.estimate() for var in variables], expr.dtype)
+    if result.size > _SLAB:  # With no division in its position, an operand is a view.
+        variables, values = split_loops(variables, [expr])
+        expr = substitute(expr, values)
     grid = [*variables, *(var for reduce in find(Reduce, expr) for var in reduce.over)]
     sizes = [var.size.estimate() for var in grid]
-    result = np.empty(sizes[: len(variables)], expr.dtype)
+    target = result.reshape(sizes[: len(variables)])
     ranges = dict(zip(grid, np.ogrid[tuple(map(slice, sizes))] if grid else (), strict=True))
-    axis = next((axis for axis, size in enumerate(result.shape) if size > 1), None)
-    if axis is None:
-        result[...] = _Evaluator(ranges).value(expr).reshape(result.shape)
-        return result
-    step = max(_SLAB * sizes[axis] // max(int(np.prod(sizes)), 1), 1)
-    for start in range(0, sizes[axis], step):
-        slab = (*[slice(None)] * axis, slice(start, start + step))
-        values = _Evaluator({**ranges, grid[axis]: ranges[grid[axis]][slab]}).value(expr)
-        result[slab] = values.reshape(values.shape[: len(variables)])
+    steps = [max(_SLAB // max(math.prod(sizes[axis + 1 :]), 1), 1) for axis in range(target.ndim)]
+    cuts = [
+        [slice(at, at + step) for at in range(0, size, step)]
+        for size, step in zip(sizes, steps, strict=False)
+    ]
+    for slab in itertools.product(*cuts):
+        part = {var: ranges[var][(*[slice(None)] * axis, slab[axis])] for axis, var in enumerate(variables)}
+        array = _Evaluator(ranges | part).value(expr)
+        target[slab] = array.reshape(array.shape[: target.ndim])
     return result
 
 

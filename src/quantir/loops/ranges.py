@@ -38,8 +38,8 @@ def _range(expr: Expr, depth: int) -> Range | None:
     match expr:
         case Const():
             return Range(int(expr.value), int(expr.value))
-        case Load(tensor=Constant(data=data)) if data.size:
-            return Range(int(data.min()), int(data.max()))
+        case Load(tensor=Constant() as tensor) if tensor.data.size:
+            return Range(*tensor.extremes)
         case Guard() | Op(name="arith.select"):
             a, b = (value_range(side, depth) for side in expr.parts[1:] if isinstance(side, Expr))
             return Range(min(a.low, b.low), max(a.high, b.high))

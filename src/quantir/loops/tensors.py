@@ -43,6 +43,11 @@ class Constant(Tensor):
         super().__init__(tuple(map(index, data.shape)), data.dtype)
         self.data = np.asarray(data, order="C")
 
+    @cached_property
+    def extremes(self) -> tuple[int, int]:
+        """The least and the greatest of its integers."""
+        return int(self.data.min()), int(self.data.max())
+
 
 class VariableLengthConstant(Constant):
     """A flat constant whose length only other constants tell. Kernels that differ in it share code."""

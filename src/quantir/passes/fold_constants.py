@@ -9,6 +9,12 @@ Only the last values of a constant subgraph are stored, so a weight may be widen
 quantized. A value stays an op if it is a weight in a wider type than the one it is kept in, which a back end
 widens inside its kernel, or if it is large and larger than the constants it is made from, as a broadcast is.
 
+A slice that an index picks from a constant at run time counts as a constant too. What is made from it is
+computed for every slice, and becomes a slice of a new stack:
+
+    %row  = tensor.extract_slice %weights[%layer]    =>    %gain = tensor.extract_slice %gains[%layer]
+    %gain = quantir.elementwise "add" %row, 1.0
+
 Without `precompute_scales`, reductions are not folded, so a weight's scale and codes are found on every call.
 """
 
@@ -16,10 +22,11 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
 from torch_mlir import ir
 
 from quantir.arithmetic import Array
@@ -32,7 +39,8 @@ from quantir.ir import builders
 from quantir.ir.constants import constant, value_of
 from quantir.ir.traversal import name_of, producer, walk
 from quantir.ir.types import dtype_of, element_of
-from quantir.passes.analysis.movement import MOVEMENTS, foldable, sole_element, unmoved
+from quantir.passes.analysis.movement import MOVEMENTS, RESHAPES, foldable, sole_element, unmoved
+from quantir.passes.analysis.stacks import Pick, picked_from, picks_of, slice_at
 from quantir.passes.clean_up import clean_up
 from quantir.passes.options import PipelineOptions
 
@@ -48,6 +56,9 @@ UNPACKING = 8
 MAX_EXTRA_ELEMENTS = 1 << 24
 """How many elements an op may work on beyond those of its operands. This bounds the memory of folding."""
 
+MAX_SLICES = 1 << 15
+"""The most slices of a stack that are computed, one by one."""
+
 _WEIGHT_OPERANDS = {"quantir.gather": 1, "quantir.embedding_bag": 1} | {
     f"quantir.{name}": 2 for name in ("matmul", "conv", "int_matmul", "int_conv")
 }
@@ -56,10 +67,18 @@ _WEIGHT_OPERANDS = {"quantir.gather": 1, "quantir.embedding_bag": 1} | {
 
 @dataclass(frozen=True)
 class _Cost:
-    """The fewest bytes in which a constant value can be kept, and the element size at which it is kept."""
+    """The fewest bytes in which a constant value can be kept, and the element size at which it is kept.
+
+    A value with `picks` is the slice that those pick, and the bytes are those of one slice.
+    """
 
     bytes: int
     itemsize: int
+    picks: tuple[Pick, ...] = ()
+
+    @property
+    def slices(self) -> int:
+        return math.prod(pick.count for pick in self.picks)
 
 
 def _count(value: ir.Value) -> int:
@@ -96,6 +115,14 @@ def _weights_behind(op: ir.OpView) -> list[ir.Value]:
     return operands if name == "tensor.concat" else operands[:1] if name in MOVEMENTS else []
 
 
+def _is_slice_as_it_is(value: ir.Value, is_weight: bool) -> bool:
+    """Whether a new stack would only be a copy. Back ends rearrange a weight anyway, as they pack it."""
+    views_ = MOVEMENTS if is_weight else (*RESHAPES, "tensor.extract_slice")
+    while (op := producer(value, *views_)) is not None:
+        value = op.operands[0]
+    return producer(value, "arith.constant") is not None
+
+
 class _Folder:
     """Finds a module's constant values, chooses which to store, and computes only those."""
 
@@ -118,19 +145,32 @@ class _Folder:
             if _tensors([result]) and not isinstance(element_of(result), ir.ComplexType | ir.IndexType):
                 self.costs[result] = _Cost(_bytes(result), dtype_of(result).itemsize)
             return
-        if not len(op.operands) or op.operands[0] not in self.costs or (plan := foldable(op)) is None:
+        if not len(op.operands) or op.operands[0] not in self.costs:
+            return
+        if picks := picks_of(op):
+            source = self.costs[op.source]
+            cost = _Cost(0, source.itemsize, tuple(dict.fromkeys([*source.picks, *picks])))
+            if cost.slices <= MAX_SLICES:
+                self.plans[result] = views.Reshape(tuple(result.type.shape)), [op.source]
+                self.costs[result] = replace(cost, bytes=source.bytes * source.slices // cost.slices)
+            return
+        if (plan := foldable(op)) is None:
             return
         definition, data = plan[0], _tensors(plan[1])
         if not all(value in self.costs for value in data):
             return
         if isinstance(definition, Reduce | Composite) and not self.options.precompute_scales:
             return
-        if _count(result) > MAX_EXTRA_ELEMENTS + UNPACKING * sum(map(_count, data)):
+        widest = max((self.costs[value] for value in data), key=lambda cost: len(cost.picks))
+        if not all(set(self.costs[value].picks) <= set(widest.picks) for value in data):
+            return
+        held = sum(_count(value) * self.costs[value].slices for value in data)
+        if _count(result) * widest.slices > (0 if widest.picks else MAX_EXTRA_ELEMENTS) + UNPACKING * held:
             return
         self.plans[result] = plan
         size = min(_bytes(result), sum(self.costs[value].bytes for value in set(data)))
         kept_at = max(self.costs[value].itemsize for value in _bulk(definition, data))
-        self.costs[result] = _Cost(size, min(dtype_of(result).itemsize, kept_at))
+        self.costs[result] = _Cost(size, min(dtype_of(result).itemsize, kept_at), widest.picks)
 
     def _choose(self) -> set[ir.Value]:
         """Walk back from the ops that need an input, and stop at the first values that are worth storing."""
@@ -157,9 +197,12 @@ class _Folder:
         cost, size, itemsize = self.costs[value], _bytes(value), dtype_of(value).itemsize
         if is_weight and itemsize > cost.itemsize:
             return False
+        if cost.picks and _is_slice_as_it_is(value, is_weight):
+            return False
         if isinstance(self.plans[value][0], views.Broadcast):
             return size <= SMALL_BROADCAST_BYTES
-        return size <= max(SMALL_BYTES, cost.bytes * (UNPACKING if itemsize == 1 else 1))
+        small = max(SMALL_BYTES // cost.slices, min(SMALL_BYTES, 2 * cost.bytes))  # A stack may double.
+        return size <= max(small, cost.bytes * (UNPACKING if itemsize == 1 else 1))
 
     def _store(self, stored: set[ir.Value]) -> None:
         """Evaluate in program order, dropping each array after its last use."""
@@ -175,6 +218,8 @@ class _Folder:
             return x if not isinstance(x, ir.Value) else known[x] if x in known else value_of(x)
 
         for result in reversed(needed):
+            if self.costs[result].picks:
+                continue
             definition, operands = self.plans[result]
             arrays = [array for array in map(read, operands) if array is not None]
             if len(arrays) == len(operands) and not definition.fails(*map(Value.of, arrays)):
@@ -188,6 +233,39 @@ class _Folder:
                 uses[value] -= 1
                 if not uses[value]:
                     known.pop(value, None)
+        stacks = {x: self._stack_of(x, read) for x in reversed(needed) if x in stored and self.costs[x].picks}
+        for result, stack in stacks.items():
+            if stack is not None:
+                with ir.InsertionPoint(result.owner), result.owner.location:
+                    result.replace_all_uses_with(picked_from(stack, self.costs[result].picks))
+
+    def _stack_of(self, result: ir.Value, read: Callable[[Array | ir.Value], Array | None]) -> Array | None:
+        """The value of `result` for each position of its picks, unless one of them fails."""
+
+        def compute(
+            x: Array | ir.Value, at: dict[Pick, int], known: dict[ir.Value, Array | None]
+        ) -> Array | None:
+            if not isinstance(x, ir.Value) or not self.costs[x].picks:
+                return read(x)
+            if x not in known:
+                definition, operands = self.plans[x]
+                arrays = [array for each in operands if (array := compute(each, at, known)) is not None]
+                if len(arrays) < len(operands) or definition.fails(*map(Value.of, arrays)):
+                    known[x] = None
+                elif (cut := producer(x)) is not None and picks_of(cut):
+                    known[x] = slice_at(cut, arrays[0], at)
+                else:
+                    known[x] = fold(definition, arrays, dtype_of(x))
+            return known[x]
+
+        picks = self.costs[result].picks
+        counts = [pick.count for pick in picks]
+        stack = np.empty([*counts, *result.type.shape], dtype_of(result))
+        for position in np.ndindex(*counts):
+            if (array := compute(result, dict(zip(picks, position, strict=True)), {})) is None:
+                return None
+            stack[position] = array
+        return stack
 
 
 def _materialize(array: Array) -> ir.Value:

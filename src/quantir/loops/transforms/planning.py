@@ -109,7 +109,7 @@ class Planner(ABC):
             return self.untiled
         assert isinstance(stage.expr, Reduce)
         total, name = self.contract(replace(contraction, k=order_k(contraction.lhs, contraction.k)))
-        initial, total = stage.expr.initial, total.to(stage.expr.dtype)
+        initial, total = stage.expr.initial, contraction.stack.picked(total).to(stage.expr.dtype)
         self._add(replace(stage, expr=total if is_const(initial, 0) else initial + total))
         return name
 
@@ -121,9 +121,8 @@ class Planner(ABC):
         """A depthwise convolution is vectorized across channels, so its weights get channels innermost."""
         rhs = contraction.rhs
         if contraction.batch and is_evaluable(rhs):
-            rhs = self._tabulate(
-                [*contraction.k, *contraction.batch, *contraction.columns], rhs, contraction.node
-            )
+            loops = [*contraction.stack.axes, *contraction.k, *contraction.batch, *contraction.columns]
+            rhs = self._tabulate(loops, rhs, contraction.node)
         return sum_over(contraction.k, contraction.lhs * rhs)
 
     def _sums(self, contraction: Contraction, tiled: TiledContraction) -> Expr:
@@ -146,7 +145,7 @@ class Planner(ABC):
 
     def _correction(self, contraction: Contraction, offset: Expr, other: Expr) -> Expr:
         total = sum_over(contraction.k, other)
-        loops = [*contraction.batch, *contraction.rows, *contraction.columns]
+        loops = [*contraction.stack.axes, *contraction.batch, *contraction.rows, *contraction.columns]
         if is_evaluable(offset * total):
             return self._tabulate(loops, offset * total, contraction.node)
         return offset * self._tabulate(loops, total, contraction.node)

@@ -147,7 +147,7 @@ def evaluated(value: ir.Value, varying: set[ir.Value] | None = None) -> Array | 
 
 def uniform_value(value: ir.Value) -> Array | None:
     """The one element, as a 0-d array, that a constant or a view of one holds everywhere."""
-    while (view := producer(value, *REARRANGEMENTS, "linalg.fill")) is not None:
+    while (view := producer(value, *REARRANGEMENTS, "tensor.extract_slice", "linalg.fill")) is not None:
         value = view.operands[0]
     if isinstance(value.type, ir.ShapedType):
         array = value_of(value)

@@ -26,7 +26,7 @@ from quantir.graph.movement import take
 from quantir.graph.op import fold
 from quantir.ir import builders
 from quantir.ir.types import Shape, dtype_of, element_of, shape_of, tensor_type
-from quantir.passes.analysis.movement import Axes, contents, sole_element, uniform_value
+from quantir.passes.analysis.movement import Axes, contents, sole_element, uniform_value, unmoved
 
 Parameter: TypeAlias = Array | ir.Value
 
@@ -38,6 +38,11 @@ def parameter(value: ir.Value) -> Parameter:
     if uniform is not None:
         return uniform
     return value if array is None else array
+
+
+def possible_values(p: Parameter) -> Array | None:
+    """An array that has all the elements of `p`, such as the constant stack that it is a slice of."""
+    return contents(unmoved(p)) if isinstance(p, ir.Value) else p
 
 
 def shape(p: Parameter) -> Shape:

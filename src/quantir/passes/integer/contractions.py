@@ -23,9 +23,11 @@ import numpy as np
 from torch_mlir import ir
 
 from quantir import dialects
+from quantir.arithmetic import Array
 from quantir.dialects.emitter import decomposed
 from quantir.graph.attention import NOT_QUANTIZED
 from quantir.graph.contractions import IntConv, IntMatmul, Rescale
+from quantir.graph.elementwise import Elementwise
 from quantir.graph.reductions import Reduce
 from quantir.ir import builders
 from quantir.ir.constants import is_zero
@@ -47,13 +49,20 @@ MIN_GROUP = 16
 def _rescale(total: ir.Value, first: Parameter, second: Parameter, dtype: np.dtype[np.generic]) -> ir.Value:
     """Known scales are multiplied now, unless that makes a large table or leaves float32's normal range."""
     scales = [scale for scale in (first, second) if not parameters.is_all(scale, 1)]
-    if isinstance(first, np.ndarray) and isinstance(second, np.ndarray) and len(scales) == 2:
+    if len(scales) == 2 and (products := _known_products(first, second)) is not None:
         limits = np.finfo(np.float32)
-        if np.broadcast(first, second).size == max(first.size, second.size):
-            product = np.asarray(first.astype(np.float64) * second)
-            if ((product == 0) | (np.abs(product) >= limits.tiny) & (np.abs(product) <= limits.max)).all():
-                scales = [product.astype(np.float32)]
+        if ((products == 0) | (np.abs(products) >= limits.tiny) & (np.abs(products) <= limits.max)).all():
+            scales = [parameters.applied(Elementwise("multiply"), first, second)]
     return dialects.build(Rescale(dtype), total, *scales)
+
+
+def _known_products(first: Parameter, second: Parameter) -> Array | None:
+    """Those of two known scales, if they make no larger table. One number may meet each slice of a stack."""
+    a, b = map(parameters.possible_values, (first, second))
+    is_picked = isinstance(first, ir.Value) or isinstance(second, ir.Value)
+    if a is None or b is None or (is_picked and a.ndim and b.ndim):
+        return None
+    return np.asarray(a.astype(np.float64) * b) if np.broadcast(a, b).size == max(a.size, b.size) else None
 
 
 def _summed_axes(lhs: Quantized, rhs: Quantized, transpose_rhs: bool) -> tuple[int, int]:

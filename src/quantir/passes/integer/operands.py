@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from torch_mlir import ir
 
 from quantir import arithmetic
+from quantir.arithmetic import Array
 from quantir.graph.attention import NOT_QUANTIZED
 from quantir.ir.locations import describe
 from quantir.ir.traversal import producer
@@ -127,16 +128,16 @@ def _check_arithmetic(quantized: Quantized, role: str) -> None:
             raise StaysFloat(
                 f"the {role} is rounded to {dtype} after scaling, which an integer sum would skip"
             )
-    step = step_of(quantized)
-    if isinstance(step, np.ndarray) and not np.isfinite(step).all():
+    scales = parameters.possible_values(quantized.scale)
+    if scales is not None and not np.isfinite(step_of(replace(quantized, scale=scales))).all():
         raise StaysFloat(f"the {role} has a scale that is not finite")
 
 
 def _is_exact_in(dtype: str, quantized: Quantized) -> bool:
     """Whether every code dequantizes to the same number as it would in float32."""
-    if quantized.known is None or quantized.scheme.storage.bits > 8:
+    scale, zero_point = parameters.possible_values(quantized.scale), _possible_zero_points(quantized)
+    if scale is None or zero_point is None or quantized.scheme.storage.bits > 8:
         return False
-    scale, zero_point = quantized.known
     low, high = quantized.code_range()
     least, most = low - float(zero_point.max()), high - float(zero_point.min())
     steps = np.unique(arithmetic.step_size(scale, quantized.scheme))
@@ -148,16 +149,27 @@ def _is_exact_in(dtype: str, quantized: Quantized) -> bool:
         return bool((values.astype(arithmetic.numpy_dtype(dtype)).astype(np.float64) == values).all())
 
 
+def _possible_zero_points(quantized: Quantized) -> Array | None:
+    found = parameters.possible_values(quantized.zero_point)
+    if found is None or found is quantized.zero_point:
+        return found
+    return arithmetic.code_values(found, quantized.scheme.storage)
+
+
 def _integer_zero_point(quantized: Quantized, role: str) -> tuple[Parameter, int, int]:
     """The zero point in the narrowest type that is known to hold it, with its least and greatest value."""
     zero_point, container = quantized.zero_point, quantized.scheme.storage.container
     own = np.iinfo(container)
-    if isinstance(zero_point, np.ndarray):
-        numbers = zero_point.astype(np.float64)
-        if not (np.abs(numbers) < 2**31).all() or (numbers % 1).any():
+    if (numbers := _possible_zero_points(quantized)) is not None:
+        low, high = (float(numbers.min()), float(numbers.max())) if numbers.size else (0.0, 0.0)
+        if not -(2**31) < low <= high < 2**31 or (numbers.dtype.kind not in "iu" and (numbers % 1).any()):
             raise StaysFloat(f"the {role}'s zero point is not a 32-bit integer")
-        low, high = (int(numbers.min()), int(numbers.max())) if numbers.size else (0, 0)
-        return numbers.astype(container if own.min <= low and high <= own.max else np.int32), low, high
+        dtype = container if own.min <= low and high <= own.max else np.dtype(np.int32)
+        if isinstance(zero_point, np.ndarray):
+            return numbers.astype(np.float64).astype(dtype), int(low), int(high)
+        if is_float(zero_point):
+            zero_point = parameters.converted(zero_point, np.int32)
+        return parameters.converted(zero_point, f"i{dtype.itemsize}"), int(low), int(high)
     if element_of(zero_point) == element_of(quantized.codes):
         return zero_point, own.min, own.max
     narrow = trace(zero_point)

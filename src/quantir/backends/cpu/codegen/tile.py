@@ -147,12 +147,14 @@ class TileEmitter:
         """Add the weights that were taken out of the panel, one column of the tile's vectors at a time."""
         emit, packed, kernel = self._emit, self._packed, self._packed.kernel
         vectors, width = packed.tile.vectors, kernel.lanes * kernel.group
-        in_batch = (outliers.starts.size - 1) // packed.batch.size
+        in_batch = (outliers.starts.size - 1) // (packed.batch.size * self._rhs.slices)
         step = Var(extent(packed.k))
-        entry = Var(extent([packed.batch, self._rhs.panel, step]) * vectors)
+        entry = Var(extent([packed.batch, self._rhs.panel, step]) * vectors * self._rhs.slices)
         lhs = self._lhs(unflatten(step, packed.k))
         for vector in range(vectors):
-            number = in_batch * packed.batch + least(index(self._rhs.panel) * vectors + vector, in_batch - 1)
+            number = in_batch * self._rhs.batch + least(
+                index(self._rhs.panel) * vectors + vector, in_batch - 1
+            )
             start, stop = (index_of(outliers.starts[(number + end,)].to(I64)) for end in (0, 1))
             column = sums[vector::vectors]
             with emit.loop(entry, column, start, stop):
@@ -193,13 +195,13 @@ class TileEmitter:
         iteration = self._number * iterations + flatten(loops)
         strips = math.ceil(rhs.lane.size.estimate() / rhs.strip_lanes)
         for weights in tensors_read(*(load for load in find(Load, *parts) if rhs.step in load.vars)):
-            size = weights.bytes.estimate()
+            size = weights.bytes.estimate() // rhs.slices
             is_strips = isinstance(weights, Constant) and len(weights.shape) > 1
             if not is_strips or (tiles > 1 and stays_close(size, emit.target)):
                 continue
             batches, in_batch = (count.estimate() for count in weights.shape[:2])
-            strip_bytes = size // (batches * in_batch)
-            first = index(packed.batch) * in_batch + rhs.lane.size * rhs.panel // rhs.strip_lanes
+            strip_bytes = weights.bytes.estimate() // (batches * in_batch)
+            first = rhs.batch * in_batch + rhs.lane.size * rhs.panel // rhs.strip_lanes
             if tiles > 1 or strips * strip_bytes <= min(emit.target.l2_bytes, size) // 8:
                 stride = math.ceil(strips * strip_bytes / (iterations * tiles))
                 starts = [(first + strips * packed.blocking.group) * strip_bytes + iteration * stride]

@@ -49,6 +49,7 @@ def suits_pairs(contraction: Contraction, target: Target) -> bool:
     if (
         not target.has("avx2")
         or contraction.columns
+        or contraction.stack.axes
         or len(contraction.batch) != 1
         or contraction.rhs.dtype != I32
     ):

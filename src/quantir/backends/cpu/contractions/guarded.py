@@ -142,13 +142,15 @@ def run_lengths(steps: int) -> tuple[int, ...]:
 
 
 def guard_for(strips: Array, columns: int, kernel: MicroKernel) -> WeightBounds:
-    """`strips` are the packed weights, as `[batch, strip, step, lane]`. Past `columns` they are padding."""
-    weights = strips[0].view(np.uint8) if kernel.lhs.centered else strips[0]
-    center = round(float(weights[0].mean())) if kernel.lhs.centered else 0
+    """`strips` are the packed weights, as `[slice, strip, step, lane]`. Past `columns` they are padding."""
+    slices = strips.view(np.uint8) if kernel.lhs.centered else strips
+    weights = slices.reshape(-1, *slices.shape[2:])
+    center = round(float(slices[:, 0].mean())) if kernel.lhs.centered else 0
     lengths = run_lengths(steps := weights.shape[1])
-    whole = columns * kernel.group // weights.shape[-1]
-    parts = [weights[first:whole][:_STRIPS_AT_ONCE] for first in range(0, whole, _STRIPS_AT_ONCE)]
-    parts.append(weights[whole:, :, : columns * kernel.group % weights.shape[-1]])
+    whole, rest = divmod(columns * kernel.group, weights.shape[-1])
+    firsts = range(0, whole, _STRIPS_AT_ONCE)
+    parts = [each[first:whole][:_STRIPS_AT_ONCE] for each in slices for first in firsts]
+    parts += [each[whole:, :, :rest] for each in slices]
     squares = [_largest_squares(part, center, lengths) for part in parts if part.size]
     magnitude = max(int(weights.max()), -int(weights.min()), 1)
     pair = min(Range.of(I16).high // magnitude, 512)

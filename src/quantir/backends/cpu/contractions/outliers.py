@@ -28,8 +28,8 @@ _SAMPLED_VECTORS = 8
 class Outliers:
     """The extra steps for outlier weights: entry `e` multiplies the vector `weights[e]` at step `steps[e]`.
 
-    The vectors of sums are numbered by batch, strip and place in the strip. Number `v` takes the entries from
-    `starts[v]` up to `starts[v + 1]`. All three tables are flat.
+    The vectors of sums are numbered by slice, batch, strip and place in the strip. Number `v` takes the
+    entries from `starts[v]` up to `starts[v + 1]`. All three tables are flat.
     """
 
     starts: Constant
@@ -49,10 +49,11 @@ def extra_steps(contraction: Contraction, weights: Expr, kernel: MicroKernel) ->
     column = Var(min(columns, _SAMPLED_VECTORS * kernel.lanes))
     spread = unflatten(index(column) * (columns // column.size.estimate()), contraction.columns)
     sample = substitute(weights, {**spread, **dict.fromkeys(contraction.batch, 0)})
-    data = evaluate([column, *contraction.k], sample)
+    data = evaluate([*contraction.stack.axes, column, *contraction.k], sample)
     padding = [(0, 0)] * (data.ndim - 1) + [(0, -data.shape[-1] % kernel.group)]
-    pairs = could_saturate(np.pad(data, padding).reshape(len(data), -1, kernel.group))
-    return float(np.logical_or.reduceat(pairs, range(0, len(pairs), kernel.lanes)).any(-1).mean())
+    shape = contraction.stack.size, column.size.estimate(), -1, kernel.group
+    pairs = could_saturate(np.pad(data, padding).reshape(shape))
+    return float(np.logical_or.reduceat(pairs, range(0, shape[1], kernel.lanes), 1).any(-1).mean())
 
 
 def split_pairs(strips: Array, kernel: MicroKernel) -> tuple[Array, Outliers | None]:

@@ -10,8 +10,8 @@ from quantir.backends.cpu.contractions.guarded import WeightBounds
 from quantir.backends.cpu.contractions.microkernels import MicroKernel
 from quantir.backends.cpu.contractions.outliers import Outliers
 from quantir.backends.cpu.contractions.tiling import WIDEST_GROUP, Blocking, Problem, Tile, choose_blocking
-from quantir.loops.expr import Expr
-from quantir.loops.index import Var, substitute
+from quantir.loops.expr import Expr, index_of, value_of
+from quantir.loops.index import Index, Var, substitute
 from quantir.loops.nests import TiledContraction
 from quantir.loops.tensors import Load, Tensor, tensors_read
 from quantir.runtime.targets import Target
@@ -25,6 +25,8 @@ class Panels:
     columns. It reads packed tensors, whose strips hold `strip_lanes` elements for each step, and may widen
     what it reads. Runs of `unroll` steps share the words that they read, and runs of `block` steps a
     scale and an offset.
+
+    The packed tensors hold the batches of each of a stack's `slices`. `batch` numbers the one to read.
     """
 
     panel: Var
@@ -32,6 +34,8 @@ class Panels:
     lane: Var
     expr: Expr
     strip_lanes: int
+    batch: Index
+    slices: int = 1
     unroll: int = 1
     outliers: Outliers | None = None
     guard: WeightBounds | None = None
@@ -76,7 +80,8 @@ class PackedContraction(TiledContraction):
         return (self.rhs.panel, self.rhs.step, self.rhs.lane), self.rhs.expr
 
     def map(self, change: Callable[[Expr], Expr]) -> PackedContraction:
-        lhs, rhs = cast(Load, change(self.lhs)), replace(self.rhs, expr=change(self.rhs.expr))
+        batch = index_of(change(value_of(self.rhs.batch)))
+        lhs, rhs = cast(Load, change(self.lhs)), replace(self.rhs, expr=change(self.rhs.expr), batch=batch)
         return replace(self, lhs=lhs, rhs=rhs, zero_point=self.zero_point and change(self.zero_point))
 
     def beside(self, lead: PackedContraction) -> PackedContraction | None:

@@ -3,6 +3,7 @@
 A weight is packed now, and stays as narrow as its values allow; the kernel widens it. Its strips have a width
 that the CPU level sets, so kernels with any tile can share it. A tile's panel of columns is a view of one
 strip or several. An activation is packed by a stage of its own at run time, with a strip for each panel.
+The slices of a stack of weights are packed as further batches.
 """
 
 from __future__ import annotations
@@ -50,9 +51,10 @@ def pack_rhs(
     column = Var(_strip_columns(width.estimate(), kernel, target) if is_weight else columns)
     strip, step, member = Var(width.ceil_div(column.size)), Var(extent(steps)), Var(group)
     n, k = flatten([strip, column]), index(steps[-1]) * group + member
-    element = substitute(
-        side, {**unflatten(batch, contraction.batch), **unflatten(n, contraction.columns), inner: k}
-    )
+    stack, batches = contraction.stack, [*contraction.stack.axes, *contraction.batch]
+    picked = stack.number * batch.size + batch
+    batch = Var(extent(batches)) if stack.axes else batch
+    element = substitute(side, {**unflatten(batch, batches), **unflatten(n, contraction.columns), inner: k})
     padded = guard(at_least(width - 1, n) & at_least(inner.size - 1, k), element, const(0, side.dtype))
     element, padded = (substitute(expr, unflatten(step, steps)) for expr in (element, padded))
     lane, grid = Var(column.size * group), (batch, strip, step, column, member)
@@ -61,7 +63,8 @@ def pack_rhs(
         packed = Stage.of(
             [*grid[:3], lane], substitute(padded, unflatten(lane, grid[3:])), contraction.node, stored=True
         )
-        return Panels(strip, step, lane, packed[batch, strip, step, lane], lane.size.estimate()), [packed]
+        whole = packed[batch, strip, step, lane]
+        return Panels(strip, step, lane, whole, lane.size.estimate(), picked), [packed]
     outliers = bounds = None
     if keeps_formula(element, grid):
         expr, lane = repack_formula(element, batch, strip, step, column, target), column
@@ -78,9 +81,10 @@ def pack_rhs(
     # A panel that overhangs the last strip reads that one again, for sums that nothing uses.
     panel, across = Var(width.ceil_div(columns)), Var(columns * group)
     place = flatten([panel, across])
-    viewed = substitute(expr, {strip: least(place // lane.size, strip.size - 1), lane: place % lane.size})
+    view = {batch: picked, strip: least(place // lane.size, strip.size - 1), lane: place % lane.size}
+    viewed, lanes = substitute(expr, view), lane.size.estimate()
     unroll, block = _steps_per_word(expr, step), steps_per_block(expr, step)
-    return Panels(panel, step, across, viewed, lane.size.estimate(), unroll, outliers, bounds, block), []
+    return Panels(panel, step, across, viewed, lanes, picked, stack.size, unroll, outliers, bounds, block), []
 
 
 def _strip_columns(columns: int, kernel: MicroKernel, target: Target) -> int:

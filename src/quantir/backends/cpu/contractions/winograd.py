@@ -73,7 +73,9 @@ def choose_winograd(contraction: Contraction, direct: MicroKernel, target: Targe
     dtype = contraction.lhs.dtype
     if dtype == F32 and any(tensor.dtype != F32 for tensor in tensors_read(contraction.rhs)):
         return None  # The weights are stored narrower, and are to stay so.
-    if contraction.batch or dtype not in TRANSFORMS or [tap.size.static for tap in taps] != [3, 3]:
+    if contraction.batch or contraction.stack.axes:
+        return None
+    if dtype not in TRANSFORMS or [tap.size.static for tap in taps] != [3, 3]:
         return None
     height, width = (_slides_with(contraction, tap) for tap in taps)
     if height is None or width is None or height is width or not is_evaluable(contraction.rhs):

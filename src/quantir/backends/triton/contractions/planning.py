@@ -157,7 +157,7 @@ class _Planner(Planner):
         lhs, rhs = substitute(substitute(lhs, {run: padded}), at | values), substitute(rhs, at | values)
         grid = [batch, column, *taps, *inner]
         if is_evaluable(rhs) and extent(grid).static is not None:
-            rhs = pack_weight(rhs, grid)
+            rhs = contraction.stack.picked(pack_weight(rhs, [*contraction.stack.axes, *grid]))
         else:
             self._add(packed := Stage.of(grid, rhs, contraction.node, stored=True))
             rhs = packed[grid]

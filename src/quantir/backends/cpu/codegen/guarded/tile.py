@@ -56,11 +56,12 @@ class GuardedTiles:
 
         assert isinstance(rhs.expr, Load)
         share, ahead = self._prefetch(rows, number)
+        first_strip = rhs.batch * rhs.panel.size + first_panel
         places = [
             substitute(rhs.expr, {rhs.panel: first_panel, rhs.step: 0, rhs.lane: 0}),
             result,
-            self._guard.risky[(first_panel * mask_words(self._steps),)],
-            *(table[(first_panel * packed.tile.columns,)] for table in [self._guard.totals] if table),
+            self._guard.risky[(first_strip * mask_words(self._steps),)],
+            *(table[(first_strip * packed.tile.columns,)] for table in [self._guard.totals] if table),
         ]
         counts = [least(rhs.panel.size - first_panel, packed.blocking.group), ahead]
         own = [*map(emit.address, places), *map(emit.value, counts)]
