@@ -21,6 +21,7 @@ _EXTRA_OF_PACKAGE = {
     "onnx_ir": "onnx",
     "onnxruntime": "onnx",
     "regex": "hf",
+    "tokenizers": "hf",
     "transformers": "hf",
     "triton": "triton",
 }

@@ -11,7 +11,7 @@ from quantir.frontend.huggingface.gguf.container import read_contents
 from quantir.frontend.huggingface.gguf.model import build_model
 from quantir.frontend.huggingface.gguf.tokenizer import GgufTokenizer, read_tokenizer
 
-__all__ = ["load_config", "load_model", "load_tokenizer"]
+__all__ = ["GgufTokenizer", "load_config", "load_model", "load_tokenizer"]
 
 
 def load_model(path: Path) -> nn.Module:

@@ -6,18 +6,16 @@ SentencePiece vocabulary into ranked merges, which break ties in another way.
 
 from __future__ import annotations
 
-import heapq
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import transformers
 from gguf import TokenType
 from tokenizers import Regex, pre_tokenizers
-from transformers.convert_slow_tokenizer import bytes_to_unicode
 
-from quantir.errors import InputError, UnsupportedError
+from quantir.errors import UnsupportedError
+from quantir.frontend.ggml_vocabulary import BytePairs, SentencePiece, Vocabulary
 from quantir.frontend.huggingface.gguf.metadata import Metadata
 from quantir.frontend.huggingface.gguf.pre_tokenizers import PRE_TOKENIZERS
 
@@ -28,99 +26,27 @@ _END_TEXTS = {
     *("<|fim_pad|>", "<|repo_name|>", "<|file_sep|>"),
 }
 _END_ROLES = ("eos", "eot", "eom", "fim_pad", "fim_rep", "fim_sep")
-_HIDDEN = (TokenType.CONTROL, TokenType.UNKNOWN)
-_SPACE = "\N{LOWER ONE EIGHTH BLOCK}"
-_BYTE_OF_LETTER = {letter: bytes([byte]) for byte, letter in bytes_to_unicode().items()}
-_BYTE_TOKEN = re.compile("<0x([0-9A-Fa-f]{2})>")
 # By `tokenizer.ggml.model`, the tokens of a file that names none.
 _DEFAULT_IDS = {"llama": {"unknown": 0, "bos": 1, "eos": 2}, "gpt2": {}}
 
 
-def _merge(word: str, rank: Callable[[str, str], float | None]) -> list[str]:
-    """From its characters, join the neighbours of the lowest rank, leftmost first, while any have a rank."""
-    pieces = ["", *word, ""]
-    before, after = list(range(-1, len(pieces) - 1)), list(range(1, len(pieces) + 1))
-    queue: list[tuple[float, int, str, str]] = []
-
-    def offer(left: int) -> None:
-        pair = pieces[left], pieces[after[left]]
-        if all(pair) and (found := rank(*pair)) is not None:
-            heapq.heappush(queue, (found, left, *pair))
-
-    for left in range(1, len(word)):
-        offer(left)
-    while queue:
-        _, left, first, second = heapq.heappop(queue)
-        if (pieces[left], pieces[right := after[left]]) == (first, second):
-            pieces[left], pieces[right] = first + second, ""
-            after[left], before[after[right]] = after[right], left
-            offer(before[left])
-            offer(left)
-    return list(filter(None, pieces))
+# Older pickles have the rules under these names.
+_SentencePiece, _BytePairs = SentencePiece, BytePairs
 
 
-def _utf8(text: str) -> bytes:
-    return text.encode(errors="surrogateescape")
-
-
-@dataclass(frozen=True)
-class _SentencePiece:
-    """Pieces join if they make a token, by its score. A character that has no token is spelled in bytes."""
-
-    ranks: dict[str, float]
-    space_prefix: bool
-
-    def split(self, text: str) -> Iterator[str]:
-        spelled = (" " * self.space_prefix + text).replace(" ", _SPACE)
-        for piece in _merge(spelled, lambda left, right: self.ranks.get(left + right)):
-            yield from [piece] if piece in self.ranks else (f"<0x{byte:02X}>" for byte in _utf8(piece))
-
-    def spell(self, token: str) -> bytes:
-        return _utf8(token.replace(_SPACE, " "))
-
-
-@dataclass(frozen=True)
-class _BytePairs:
-    """Each byte is written as a letter. A merge is two pieces with a space between them."""
-
-    ranks: dict[str, int]
-    words: Any
-    whole_words: frozenset[str]
-    space_prefix = False
-
-    def split(self, text: str) -> Iterator[str]:
-        for word, _ in self.words.pre_tokenize_str(text):
-            is_whole = word in self.whole_words
-            yield from (
-                [word] if is_whole else _merge(word, lambda left, right: self.ranks.get(f"{left} {right}"))
-            )
-
-    def spell(self, token: str) -> bytes:
-        return b"".join(_BYTE_OF_LETTER.get(letter) or _utf8(letter) for letter in token)
-
-
-class GgufTokenizer(transformers.PreTrainedTokenizer):
-    """Control and user-defined tokens are found first, the longest first, and `rule` splits what is between.
-
-    Those in `greedy` swallow the white space after them.
-    """
-
+class GgufTokenizer(Vocabulary, transformers.PreTrainedTokenizer):
     model_input_names = ["input_ids", "attention_mask"]  # noqa: RUF012
 
     def __init__(
         self,
         tokens: Sequence[str],
         types: Sequence[int],
-        rule: _SentencePiece | _BytePairs,
+        rule: SentencePiece | BytePairs,
         greedy: Callable[[str], bool],
         **options: Any,
     ) -> None:
-        self._tokens, self._types, self._rule = tokens, types, rule
-        self._ids = {token: index for index, token in enumerate(tokens)}
-        kinds = (*_HIDDEN, TokenType.USER_DEFINED)
-        whole = [token for token, kind in zip(tokens, types, strict=True) if token and kind in kinds]
-        self._whole = {token: greedy(token) for token in sorted(whole, key=lambda each: -len(_utf8(each)))}
-        super().__init__(token_type_ids_pattern="all_zeros", **options)
+        Vocabulary.__init__(self, tokens, types, rule, greedy)
+        transformers.PreTrainedTokenizer.__init__(self, token_type_ids_pattern="all_zeros", **options)
 
     @property
     def vocab_size(self) -> int:
@@ -129,55 +55,17 @@ class GgufTokenizer(transformers.PreTrainedTokenizer):
     def get_vocab(self) -> dict[str, int]:
         return dict(self._ids)
 
-    def tokenize(self, text: str, **_: Any) -> list[str]:
-        parts = [text]  # Text and whole tokens alternate.
-        for token in (token for token in self._whole if token in text):
-            parts = [
-                each
-                for place, part in enumerate(parts)
-                for each in ([part] if place % 2 else self._cut(part, token))
-            ]
-        return [
-            token
-            for place, part in enumerate(parts)
-            if part
-            for token in ([part] if place % 2 else self._rule.split(part))
-        ]
-
-    def _cut(self, text: str, token: str) -> list[str]:
-        return re.split(f"({re.escape(token)})" + r"\s*" * self._whole[token], text, flags=re.ASCII)
-
     def _convert_token_to_id(self, token: str) -> int:
-        if token in self._ids:
-            return self._ids[token]
-        if self.unk_token is None:
-            raise InputError(f"The model's vocabulary has no token for {token!r}.")
-        return self._ids[str(self.unk_token)]
+        return self.id_of(token, self.unk_token)
 
     def _convert_id_to_token(self, index: int) -> str:
         return self._tokens[index]
 
     def convert_tokens_to_string(self, tokens: list[str]) -> str:
-        return self._decode([self._ids[token] for token in tokens])
+        return self.text_of([self._ids[token] for token in tokens])
 
     def _decode(self, token_ids: int | list[int], skip_special_tokens: bool = False, **_: Any) -> str:
-        """An embedding may have more rows than there are tokens. Those have no text."""
-        ids = [token_ids] if isinstance(token_ids, int) else token_ids
-        shown = [
-            index
-            for index in ids
-            if index < len(self._tokens) and not (skip_special_tokens and self._types[index] in _HIDDEN)
-        ]
-        text = b"".join(map(self._spell, shown)).decode(errors="replace")
-        return text.removeprefix(" " * self._rule.space_prefix)
-
-    def _spell(self, index: int) -> bytes:
-        token, kind = self._tokens[index], self._types[index]
-        if kind == TokenType.BYTE and (byte := _BYTE_TOKEN.fullmatch(token)):
-            return bytes.fromhex(byte[1])
-        if token in self._whole:
-            return _utf8(token)
-        return b"" if kind == TokenType.UNUSED else self._rule.spell(token)
+        return self.text_of([token_ids] if isinstance(token_ids, int) else token_ids, skip_special_tokens)
 
 
 def read_tokenizer(metadata: Mapping[str, Any]) -> GgufTokenizer:
@@ -223,14 +111,14 @@ def read_tokenizer(metadata: Mapping[str, Any]) -> GgufTokenizer:
     )
 
 
-def _sentence_piece(keys: Metadata, tokens: Sequence[str]) -> tuple[_SentencePiece, bool]:
+def _sentence_piece(keys: Metadata, tokens: Sequence[str]) -> tuple[SentencePiece, bool]:
     keys.ignore("pre", "merges")  # The scores say the same.
     scores = keys.numbers("scores", len(tokens))
     ranks = {token: -score for token, score in zip(tokens, scores, strict=True)}
-    return _SentencePiece(ranks, keys.scalar("add_space_prefix", bool, True)), True
+    return SentencePiece(ranks, keys.scalar("add_space_prefix", bool, True)), True
 
 
-def _byte_pairs(keys: Metadata, tokens: Sequence[str], advice: str) -> tuple[_BytePairs, bool]:
+def _byte_pairs(keys: Metadata, tokens: Sequence[str], advice: str) -> tuple[BytePairs, bool]:
     keys.ignore("scores", "add_space_prefix")  # llama.cpp applies them only to SentencePiece.
     if (name := keys.scalar("pre", str, "") or "default") not in PRE_TOKENIZERS:
         raise UnsupportedError(f"Quantir does not know its pre-tokenizer, {name!r:.80}. {advice}")
@@ -240,7 +128,7 @@ def _byte_pairs(keys: Metadata, tokens: Sequence[str], advice: str) -> tuple[_By
         [*splits, pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)]
     )
     ranks = {merge: rank for rank, merge in reversed(list(enumerate(keys.texts("merges"))))}
-    return _BytePairs(ranks, words, frozenset(tokens if row.whole_words else ())), row.adds_bos
+    return BytePairs(ranks, words, frozenset(tokens if row.whole_words else ())), row.adds_bos
 
 
 def _token_id(keys: Metadata, role: str, count: int) -> int | None:
