@@ -114,9 +114,19 @@ class _Cursor:
             raise InvalidModelError(f"It claims {count} {what}, and the limit is {most}.")
         return count
 
-    def text(self) -> str:
-        """A token may be part of a character."""
-        return self.take(_LENGTH.unpack(self.take(8))[0]).decode(errors="surrogateescape")
+    def texts(self, count: int) -> list[str]:
+        """A token may be part of a character. There may be a million, so the loop calls no method."""
+        self.expect(count * _LENGTH.size)
+        texts, data, at, end, unpack = [], self.data, self.at, self._end, _LENGTH.unpack_from
+        for _ in range(count):
+            start = at + 8
+            if start > end or (stop := start + unpack(data, at)[0]) > end:
+                self.at = at
+                self.expect(self.number("<Q"))
+            texts.append(data[start:stop].decode("utf-8", "surrogateescape"))
+            at = stop
+        self.at = at
+        return texts
 
     def name(self) -> str:
         return self.take(self.count("<Q", "bytes of name", _MOST_NAME_BYTES)).decode(errors="replace")
@@ -124,12 +134,11 @@ class _Cursor:
     def value(self) -> Any:
         kind = self.number("<I")
         if kind != GGUFValueType.ARRAY:
-            return self.text() if kind == GGUFValueType.STRING else self.number(_scalar_code(kind))
+            return self.texts(1)[0] if kind == GGUFValueType.STRING else self.number(_scalar_code(kind))
         kind, count = self.number("<I"), self.count("<Q", "elements", MOST_ELEMENTS - self._elements)
         self._elements += count
         if kind == GGUFValueType.STRING:
-            self.expect(count * _LENGTH.size)
-            return [self.text() for _ in range(count)]
+            return self.texts(count)
         dtype = np.dtype(_scalar_code(kind))
         return np.frombuffer(self.take(count * dtype.itemsize), dtype)
 

@@ -56,7 +56,7 @@ def read_narrow(
         return NarrowWeight(read_floats(tensor, shape, heads))
     check_shape(tensor, shape)
     whole = read_floats(scale, (1,))[0].float() if scale else torch.ones(())
-    parts = cut(tensor.type, _in_halves(read(tensor.data), heads))
+    parts = cut(tensor.type, _in_halves(read(tensor.data), heads) if heads else tensor.data)
     return NarrowWeight.of(FORMATS[tensor.type], {"scale_scale": whole} | parts)
 
 
