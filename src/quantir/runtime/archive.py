@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import hashlib
 import json
@@ -156,10 +155,7 @@ def _read(file: BinaryIO, mapped: bool, checksum: Checksum) -> Archive:
 
 def _contents(file: BinaryIO, size: int, mapped: bool) -> NDArray[np.uint8]:
     if mapped:
-        mapping = mmap.mmap(file.fileno(), size, access=mmap.ACCESS_READ)
-        with contextlib.suppress(AttributeError, OSError):  # Not every system has huge pages for files.
-            mapping.madvise(mmap.MADV_HUGEPAGE)
-        return np.frombuffer(mapping, np.uint8)
+        return np.frombuffer(mmap.mmap(file.fileno(), size, access=mmap.ACCESS_READ), np.uint8)
     memory = np.empty(size + _WEIGHT_ALIGNMENT, np.uint8)
     data = memory[-memory.ctypes.data % _WEIGHT_ALIGNMENT :][:size]
     file.seek(0)
