@@ -16,11 +16,10 @@ from quantir.loops.graph import TiledStage
 from quantir.loops.index import ZERO, Index, Var, delinearize, index, linearize, product
 from quantir.loops.nests import TiledContraction
 from quantir.loops.node import find
+from quantir.loops.reader.routines.attention_masks import mask_by_lanes, masked_score
 from quantir.loops.reader.routines.attention_operands import (
     broadcast_place,
     common_batch,
-    mask_by_lanes,
-    masked_score,
     two_matmuls,
 )
 from quantir.loops.reader.routines.writer import check_sizes

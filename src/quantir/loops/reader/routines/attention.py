@@ -1,36 +1,29 @@
 """Attention in tiles, with an online softmax, so that no more than one block of scores ever exists.
 
-A row of the routine is one head's block of queries. They lie in the lanes of vectors, so keys and values are
-read in place, and no step has to combine lanes. For each block of keys:
+A row of the routine is a block of queries. They lie in the lanes of vectors, so keys and values are read in
+place, and no step has to combine lanes. For each block of keys:
 
     scores = mask(keys @ queries)
     peak'  = max(peak, scores)
     totals = totals * exp(peak - peak') + [values, 1].T @ exp(scores - peak')
 
-The column of ones gives the sum that `totals` are divided by at the end. A few queries, as in decoding, would
-leave most lanes empty. They run the same steps one at a time, with channels and keys in the lanes.
+The column of ones gives the sum that `totals` are divided by at the end. A few queries would leave most lanes
+empty, so they get their totals from `attention_decoding`.
 """
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from functools import partial
-
-import ml_dtypes
 
 from quantir.graph.attention import Attention
 from quantir.loops.expr import (
-    F32,
     I32,
-    SOFTMAX_EXP,
     Carried,
-    DType,
+    Computed,
     Expr,
     Fold,
-    Reduce,
-    apply,
     at_least,
     const,
     guard,
@@ -39,21 +32,23 @@ from quantir.loops.expr import (
     select,
     value_of,
 )
-from quantir.loops.index import ONE, Index, Indexable, Var, delinearize, index, product
+from quantir.loops.index import ZERO, Index, Var, delinearize, index, product, substitute
+from quantir.loops.node import Node, find, rewrite
+from quantir.loops.reader.routines.attention_decoding import attend_by_ranges, merge
+from quantir.loops.reader.routines.attention_masks import Visible, mask_by_lanes, masked_score, visible_keys
 from quantir.loops.reader.routines.attention_operands import (
     Element,
-    Span,
+    Operand,
+    Operands,
     clamped,
-    common_batch,
-    mask_by_lanes,
-    masked_score,
-    matrices,
-    spans,
+    read_operands,
     two_matmuls,
 )
-from quantir.loops.reader.routines.writer import Writer, check_sizes, greatest, routine
+from quantir.loops.reader.routines.attention_steps import Heads, ordered_dot, softmax_exp
+from quantir.loops.reader.routines.writer import Matrix, Writer, greatest, routine
 from quantir.loops.reader.state import Reader
 from quantir.loops.tensors import Load, Tensor
+from quantir.loops.transforms.accesses import accesses
 
 _FEWEST_FOR_A_BLOCK = 3
 _NARROW, _WIDE = 16, 32
@@ -72,153 +67,180 @@ _TILE = 6
 def attention(
     reader: Reader, op: Attention, query: Tensor, key: Tensor, value: Tensor, *masks: Tensor
 ) -> Tensor:
-    dtype = query.dtype if query.dtype.itemsize >= 4 else F32
-    (queries, depth), (keys, width) = query.shape[-2:], value.shape[-2:]
-    check_sizes(reader, key.shape[-2:], (keys, depth))
-    batch, block = common_batch(query, key, value), _choose_block(queries)
-    blocks = queries.ceil_div(block)
-    padded = Tensor((*batch, blocks * block, width), dtype, reader.node)
-    reused = (blocks.static or 0) >= _BLOCKS_TO_COPY_FOR
-    read = partial(matrices, reader, batch=batch, dtype=dtype, reused=reused)
-    operands = read(query, reused=False), spans(reader, key, value, read)
-    shape = (*batch, queries, keys)
+    queries = query.shape[-2]
+    lanes = _choose_block(queries)
+    blocks, is_few = queries.ceil_div(lanes), at_least(_FEWEST_FOR_A_BLOCK - 1, queries)
+    x = read_operands(
+        reader, op, query, key, value, masks, reused=(blocks.static or 0) >= _BLOCKS_TO_COPY_FOR
+    )
+    padded = Tensor((*x.batch, blocks * lanes, x.width), x.dtype, reader.node)
+    visible = [visible_keys(reader, op, masks, x.scores, lanes, span) for span in x.spans]
 
-    matmuls = two_matmuls(batch, queries, keys, depth, width)
-    with routine(reader, product(batch) * blocks, keys * (depth + width) * block // 8, matmuls) as r:
-        *place, number = delinearize(r.row, [*batch, blocks])
-        head = _Head(r, op, dtype, place, (queries, keys, depth, width), padded, *operands)
-        few = at_least(_FEWEST_FOR_A_BLOCK - 1, queries)
-        if block == 1 or queries.static is None:
-            with r.when(few), r.loop(ONE if block == 1 else queries) as lane:
-                head.attend(
-                    number + lane, 1, [mask_by_lanes(reader, mask, shape, number, 1) for mask in masks]
-                )
-        if block > 1:
-            by_lanes = [mask_by_lanes(reader, mask, shape, number, block) for mask in masks]
+    partials, few = [], queries
+    if lanes == 1 or queries.static is None:
+        few = queries if lanes == 1 else reader.bound(select(is_few, value_of(queries), value_of(0)))
+        partials = [
+            attend_by_ranges(reader, x, few, *pair, lanes) for pair in zip(x.spans, visible, strict=True)
+        ]
+
+    # Heads that share a block of half floats widen it once.
+    count = x.sharing if lanes > 1 and any(span.is_narrow for span in x.spans) else 1
+    work = x.keys * (x.depth + x.width) * (lanes * count) // 8 if lanes > 1 else x.width * 2
+    matmuls = two_matmuls(x.batch, queries, x.keys, x.depth, x.width)
+    with routine(reader, product(x.groups(count)) * blocks, work, matmuls) as r:
+        *group, number = delinearize(r.row, [*x.groups(count), blocks])
+        heads = Heads(group, count)
+        if partials:
+            with r.when(is_few), r.loop(count) as member, r.loop(1 if lanes == 1 else few) as lane:
+                at = [*heads.place(member), number + lane]
+                _divide(r, x, merge(r, x, partials, at), 1, padded, at)
+        if lanes > 1:
+            by_lanes = [mask_by_lanes(reader, mask, x.scores, number, lanes) for mask in masks]
             with r.when(at_least(queries, _FEWEST_FOR_A_BLOCK)):
-                head.attend(number * block, block, by_lanes)
-    return reader.define((*batch, queries, width), lambda at: padded[at].to(query.dtype))
+                _Block(r, x, heads, number, lanes, by_lanes).attend(visible, padded)
+    return reader.define((*x.batch, queries, x.width), lambda at: padded[at].to(query.dtype))
 
 
-@dataclass(frozen=True)
-class _Head:
-    r: Writer
-    op: Attention
-    dtype: DType
-    place: Sequence[Index]
-    sizes: tuple[Index, Index, Index, Index]
-    result: Tensor
-    query: Element
-    spans: Sequence[Span]
+class _Block:
+    """The same block of queries in each of `heads`. Lanes past the last query repeat it."""
 
-    def attend(self, first: Index, lanes: int, masks: Sequence[Element]) -> None:
-        """The queries from `first` on. Lanes past the last query repeat it."""
-        r, (queries, _, depth, width), tile = self.r, self.sizes, _TILE if lanes > 1 else 1
-        query, scores, totals = (self._matrix(rows, lanes) for rows in (depth, _KEYS, width + tile))
-        peak, decay = (self._matrix(1, lanes) for _ in range(2))
+    def __init__(
+        self, r: Writer, x: Operands, heads: Heads, number: Index, lanes: int, masks: Sequence[Element]
+    ) -> None:
+        self.r, self.x, self.heads, self.number, self.lanes, self.masks = r, x, heads, number, lanes, masks
+        self.first = number * lanes
+        self.query, self.totals, self.peak = map(self._for_each_head, (x.depth, x.width + _TILE, index(1)))
+        self.scores, self.decay = (r.matrix(rows, lanes, x.dtype) for rows in (_KEYS, 1))
 
-        def score(span: Span, own: Index, lane: Index) -> Expr:
-            key = span.start + own
-            total = _dot(depth, lanes, lambda c: (span.key(self.place, own, c), query(c, lane)))
-            total = masked_score(self.op, total, [mask(self.place, first + lane, key) for mask in masks])
-            if not self.op.causal or lanes == 1:
-                return total
-            is_seen = value_of(lane).to(I32).compare("sge", value_of(greatest(key - first, 0)).to(I32))
-            return select(is_seen, total, total.like(-math.inf))
+    def _for_each_head(self, rows: Index) -> Callable[[Index, Index, Index], Load]:
+        matrix = self.r.matrix(rows * self.heads.count, self.lanes, self.x.dtype)
+        return lambda head, row, lane: matrix(head * rows + row, lane)
 
-        def score_block(span: Span, start: Index, count: Index) -> None:
-            last = span.stop - span.start - 1
-            r.nest(
-                [count.ceil_div(tile), lanes],
-                tile,
-                lambda t, lane, k: (
-                    scores(t * tile + k, lane),
-                    score(span, least(start + t * tile + k, last) if tile > 1 else start + t, lane),
-                ),
-            )
-
-        def weigh_block(count: Index) -> None:
-            r.fill(lanes, lambda lane: (decay(0, lane), peak(0, lane)))
-            r.fill(
-                lanes,
-                lambda lane: (
-                    peak(0, lane),
-                    _largest(count, lanes, peak(0, lane), lambda k: scores(k, lane)),
-                ),
-            )
-            r.fill(lanes, lambda lane: (decay(0, lane), _exp(decay(0, lane) - peak(0, lane))))
-            r.nest(
-                [count, lanes], 1, lambda k, lane, _: (scores(k, lane), _exp(scores(k, lane) - peak(0, lane)))
-            )
-
-        def add_block(span: Span, start: Index, count: Index) -> None:
-            def add(c: Index, lane: Index, factor: Callable[[Index, Index], Expr]) -> tuple[Load, Expr]:
-                total = _dot(count, lanes, lambda k: (factor(start + k, c), scores(k, lane)))
-                return totals(c, lane), multiply_add(totals(c, lane), decay(0, lane), total)
-
-            def value_or_one(key: Index, c: Index) -> Expr:
-                return guard(at_least(c, width), const(1, self.dtype), value(key, c))
-
-            value, rest = partial(span.value, self.place), width % tile
-            r.nest([width // tile, lanes], tile, lambda t, lane, c: add(t * tile + c, lane, value))
-            r.nest(
-                [lanes], (rest + 1).static or tile, lambda lane, c: add(width - rest + c, lane, value_or_one)
-            )
-
-        r.nest(
-            [depth],
-            lanes,
-            lambda c, lane: (
-                query(c, lane),
-                self.query(self.place, clamped(first + lane, queries, lanes), c),
-            ),
-        )
-        r.nest([width + tile, lanes], 1, lambda c, lane, _: (totals(c, lane), const(0, self.dtype)))
-        # A finite start keeps a block of hidden keys from giving -inf - -inf.
-        r.fill(lanes, lambda lane: (peak(0, lane), const(ml_dtypes.finfo(self.dtype).min, self.dtype)))
-        for span in self.spans:
-            stop = least(span.stop, first + lanes) if self.op.causal else span.stop
-            with r.blocks(0, stop - span.start, _KEYS) as (start, count):
+    def attend(self, visible: Sequence[Visible], result: Tensor) -> None:
+        r, x, heads, lanes = self.r, self.x, self.heads, self.lanes
+        with r.loop(heads.count) as head:
+            self._start(head)
+        for span, seen in zip(x.spans, visible, strict=True):
+            first, end = heads.visible(seen, self.number)
+            end = least(end, self.first + lanes - span.start) if x.op.causal else end
+            with r.when(span.check(heads.first)), r.blocks(first, end, _KEYS) as (start, count):
                 count = r.counter(count) if count.static is None else count
-                score_block(span, start, count)
-                weigh_block(count)
-                add_block(span, start, count)
-        self._finish(first, lanes, totals)
+                keys, values = (
+                    self._rows(span.key, start, count, x.depth),
+                    self._rows(span.value, start, count, x.width),
+                )
+                with r.loop(heads.count) as head:
+                    self._score(head, keys, span.start + start, count)
+                    self._weigh(head, count)
+                    self._add(head, values, count)
+        with r.loop(heads.count) as head:
+            _divide(r, x, partial(self.totals, head), lanes, result, [*heads.place(head), self.first])
 
-    def _finish(self, first: Index, lanes: int, totals: Callable[[Indexable, Indexable], Load]) -> None:
-        _, keys, _, width = self.sizes
-        run = math.gcd(width.static or 1, lanes, 8)
+    def _start(self, head: Index) -> None:
+        r, x, lanes, place = self.r, self.x, self.lanes, self.heads.place(head)
 
-        def output(c: Index, lane: Index) -> tuple[Load, Expr]:
-            total = totals(width, lane)
-            is_defined = total.compare("ogt", 0) if self.op.zero_nan else at_least(keys, 1)
-            mean = select(is_defined, totals(c, lane) * (total.like(1) / total), total.like(0))
-            return self.result[*self.place, first + lane, c], mean
+        def transpose(c: Index, lane: Index) -> tuple[Load, Expr]:
+            return self.query(head, c, lane), x.query(place, clamped(self.first + lane, x.queries, lanes), c)
 
-        self.r.nest([width // run, lanes], run, lambda t, lane, c: output(t * run + c, lane))
+        r.nest([x.depth], lanes, transpose)
+        r.nest(
+            [x.width + _TILE, lanes], 1, lambda c, lane, _: (self.totals(head, c, lane), const(0, x.dtype))
+        )
+        r.fill(lanes, lambda lane: (self.peak(head, ZERO, lane), x.least_peak))
 
-    def _matrix(self, rows: Indexable, lanes: int) -> Callable[[Indexable, Indexable], Load]:
-        array = self.r.array(index(rows) * lanes, self.dtype)
-        return lambda row, lane: array[(index(row) * lanes + lane,)]
+    def _rows(
+        self, operand: Operand, start: Index, count: Index, channels: Index
+    ) -> Callable[[Index, Index], Expr]:
+        """A block of keys or values. Each element is broadcast, so half floats are widened beforehand."""
+
+        def element(row: Index, c: Index) -> Expr:
+            return operand(self.heads.first, start + row, c)
+
+        if operand.stored_as == self.x.dtype:
+            return element
+        wide = self.r.matrix(_KEYS, channels, self.x.dtype)
+        self.r.nest([count, channels], 1, lambda row, c, _: (wide(row, c), element(row, c)))
+        return wide
+
+    def _score(self, head: Index, keys: Callable[[Index, Index], Expr], start: Index, count: Index) -> None:
+        x, row, own_lane = self.x, Var(_KEYS), Var(self.lanes)
+        entries = [mask(self.heads.place(head), self.first + own_lane, start + row) for mask in self.masks]
+        entries = [self._without_gathers(entry, own_lane, row) for entry in entries]
+
+        def score(t: Index, lane: Index, k: Index) -> tuple[Load, Expr]:
+            own = least(t * _TILE + k, count - 1)
+            total = ordered_dot(x.depth, lambda c: (keys(own, c), self.query(head, c, lane)))
+            total = masked_score(
+                x.op, total, [substitute(each, {row: own, own_lane: lane}) for each in entries]
+            )
+            if x.op.causal:
+                is_seen = (
+                    value_of(lane)
+                    .to(I32)
+                    .compare("sge", value_of(greatest(start + own - self.first, 0)).to(I32))
+                )
+                total = select(is_seen, total, total.like(-math.inf))
+            return self.scores(t * _TILE + k, lane), total
+
+        self.r.nest([count.ceil_div(_TILE), self.lanes], _TILE, score)
+
+    def _without_gathers(self, entry: Expr, lane: Var, key: Var) -> Expr:
+        """What a mask reads for each query, such as its position, is fetched once for a block of keys."""
+        fetched: dict[Node, Load] = {}
+        for load, _, is_plain in accesses(entry):
+            if is_plain and lane in load.vars and key not in load.vars and find(Computed, load):
+                fetched[load] = self.r.array(self.lanes, load.dtype)[(lane,)]
+                self.r.fill(self.lanes, partial(_assignment, fetched[load], load, lane))
+        return rewrite(entry, fetched.get)
+
+    def _weigh(self, head: Index, count: Index) -> None:
+        r, lanes, scores = self.r, self.lanes, self.scores
+        peak, decay = partial(self.peak, head, ZERO), partial(self.decay, ZERO)
+        r.fill(lanes, lambda lane: (decay(lane), peak(lane)))
+        r.fill(lanes, lambda lane: (peak(lane), _largest(count, peak(lane), lambda k: scores(k, lane))))
+        r.fill(lanes, lambda lane: (decay(lane), softmax_exp(decay(lane) - peak(lane))))
+        r.nest(
+            [count, lanes], 1, lambda k, lane, _: (scores(k, lane), softmax_exp(scores(k, lane) - peak(lane)))
+        )
+
+    def _add(self, head: Index, values: Callable[[Index, Index], Expr], count: Index) -> None:
+        r, width, lanes = self.r, self.x.width, self.lanes
+
+        def add(c: Index, lane: Index, factor: Callable[[Index, Index], Expr]) -> tuple[Load, Expr]:
+            total, old = (
+                ordered_dot(count, lambda k: (factor(k, c), self.scores(k, lane))),
+                self.totals(head, c, lane),
+            )
+            return old, multiply_add(old, self.decay(ZERO, lane), total)
+
+        def value_or_one(key: Index, c: Index) -> Expr:
+            return guard(at_least(c, width), const(1, self.x.dtype), values(key, c))
+
+        rest = width % _TILE
+        r.nest([width // _TILE, lanes], _TILE, lambda t, lane, c: add(t * _TILE + c, lane, values))
+        r.nest([lanes], (rest + 1).static or _TILE, lambda lane, c: add(width - rest + c, lane, value_or_one))
 
 
-def _exp(x: Expr) -> Expr:
-    return apply(SOFTMAX_EXP if x.dtype == F32 else "math.exp", x)
+def _assignment(place: Load, value: Expr, var: Var, at: Index) -> tuple[Load, Expr]:
+    return substitute(place, {var: at}), substitute(value, {var: at})
 
 
-def _dot(count: Index, lanes: int, factors: Callable[[Index], tuple[Expr, Expr]]) -> Expr:
-    """Each lane sums in order. A lone query's terms may themselves be spread over lanes."""
-    a, b = factors(index(var := Var(count)))
-    if lanes == 1:
-        return Reduce("arith.addf", (var,), a * b, a.like(0))
-    return Fold((var,), [total := Carried(a.dtype)], [a.like(0)], [multiply_add(a, b, total)])
+def _divide(r: Writer, x: Operands, totals: Matrix, lanes: int, result: Tensor, at: Sequence[Index]) -> None:
+    """Store the results of `lanes` queries, of which the first is `at`."""
+    run = math.gcd(x.width.static or 1, lanes, 8)
+
+    def output(c: Index, lane: Index) -> tuple[Load, Expr]:
+        total = totals(x.width, lane)
+        is_defined = total.compare("ogt", 0) if x.op.zero_nan else at_least(x.keys, 1)
+        mean = select(is_defined, totals(c, lane) * (total.like(1) / total), total.like(0))
+        return result[*at[:-1], at[-1] + lane, c], mean
+
+    r.nest([x.width // run, lanes], run, lambda t, lane, c: output(t * run + c, lane))
 
 
-def _largest(count: Index, lanes: int, initial: Expr, term: Callable[[Index], Expr]) -> Expr:
+def _largest(count: Index, initial: Expr, term: Callable[[Index], Expr]) -> Expr:
     """It need not see a NaN, which reaches the result through its own exponential."""
     x = term(index(var := Var(count)))
-    if lanes == 1:
-        return Reduce("arith.maximumf", (var,), x, initial)
     return Fold((var,), [top := Carried(x.dtype)], [initial], [select(x.compare("ogt", top), x, top)])
 
 

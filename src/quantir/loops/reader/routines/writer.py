@@ -33,6 +33,9 @@ from quantir.loops.reader.views import element
 from quantir.loops.routines import For, If, Routine, Variable, While
 from quantir.loops.tensors import Load, Tensor
 
+Matrix = Callable[[Index, Index], Load]
+"""An element of scratch, from its row and column."""
+
 
 def below(a: Indexable, b: Indexable) -> Expr:
     return value_of(a).compare("slt", value_of(b))
@@ -89,6 +92,10 @@ class Writer:
     def array(self, size: Indexable, dtype: DType) -> Tensor:
         self.scratch.append(Variable(dtype) if index(size) is ONE else Tensor((index(size),), dtype))
         return self.scratch[-1]
+
+    def matrix(self, rows: Indexable, columns: Indexable, dtype: DType) -> Matrix:
+        array = self.array(index(rows) * columns, dtype)
+        return lambda row, column: array[(row * columns + column,)]
 
     def let(self, value: Expr) -> Load:
         """A new variable, which starts as `value`."""
