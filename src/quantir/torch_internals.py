@@ -166,14 +166,20 @@ def guard_sources(program: ExportedProgram) -> Sequence[str]:
 
 
 def scan(
-    step: Callable[..., Any], carried: Sequence[torch.Tensor], inputs: torch.Tensor
+    step: Callable[..., Any],
+    carried: Sequence[torch.Tensor],
+    inputs: torch.Tensor,
+    others: Sequence[torch.Tensor] = (),
 ) -> Sequence[torch.Tensor]:
-    """The op `scan` in an export, for a `step` that TorchDynamo cannot trace. It may read real tensors."""
+    """The op `scan` in an export, for a `step` that TorchDynamo cannot trace. It may read real tensors.
+
+    Its arguments are the carried tensors, a row of `inputs`, and `others`.
+    """
     from torch._higher_order_ops.utils import reenter_make_fx
     from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
 
     with disable_proxy_modes_tracing():
-        body = reenter_make_fx(step)(*(each.clone() for each in (*carried, inputs[0])))
+        body = reenter_make_fx(step)(*(each.clone() for each in (*carried, inputs[0], *others)))
     constants: list[torch.Tensor] = []
     for node in body.graph.find_nodes(op="get_attr"):
         with body.graph.inserting_after(body.graph.find_nodes(op="placeholder")[-1]):
@@ -181,7 +187,7 @@ def scan(
         constants.append(getattr(body, node.target).detach())  # That makes it a traced tensor.
         body.graph.erase_node(node)
     body.recompile()
-    return torch.ops.higher_order.scan(body, list(carried), [inputs], tuple(constants))
+    return torch.ops.higher_order.scan(body, list(carried), [inputs], (*others, *constants))
 
 
 def visit_dynamic_shapes(

@@ -70,17 +70,23 @@ class Stacked(nn.Module):
 class Routed(Stacked):
     """The data picks one of each layer's experts."""
 
+    def __init__(self, layers, shape, pick):
+        super().__init__(layers, shape)
+        self.pick = pick
+
     def forward(self, x, experts):
         def step(x, chosen, *rows):
-            expert = chosen.item()
-            torch._check(expert >= 0)
-            return self.call([row.select(0, expert) for row in rows], x)
+            return self.call([self.pick(row, chosen) for row in rows], x)
 
         return scan(step, x, [experts, *self.buffers()])
 
 
 def activations(rows):
     return torch.randn(rows, SHAPE[1], generator=torch.Generator().manual_seed(0)).relu()
+
+
+def kernels(compiled):
+    return [each.kernel for each in compiled.report()]
 
 
 def assert_close(found, wanted):
@@ -106,17 +112,30 @@ def test_a_stack_gets_the_kernels_of_a_plain_weight(kind, inputs, rows):
     layers, x = [layer_of(kind, inputs, seed) for seed in range(LAYERS)], activations(rows)
     plain, stacked = (quantir.compile(each, (x,), cache=False) for each in (layers[0], Stacked(layers)))
     assert_close(stacked(x), torch.stack([layer(x) for layer in layers]))
-    assert [each.kernel for each in stacked.report()] == [each.kernel for each in plain.report()]
+    assert kernels(stacked) == kernels(plain)
     assert stacked.program.weights.size <= 1.05 * LAYERS * plain.program.weights.size
 
 
-@pytest.mark.parametrize("inputs", ["float", "groups"])
-def test_the_data_picks_from_the_stack_of_each_layer(inputs):
-    layers, x = [layer_of("GPTQ", inputs, seed) for seed in range(6)], activations(2)
-    compiled = quantir.compile(Routed(layers, (2, 3)), (x, torch.tensor([0, 0])), cache=False)
+def by_slice(stack, number):
+    at = number.item()
+    torch._check(at >= 0)
+    return stack.narrow(0, at, 1)[0]
+
+
+def by_gather(stack, number):
+    return stack.index_select(0, number[None])[0]
+
+
+@pytest.mark.parametrize(
+    ("inputs", "pick"), [("float", by_gather), ("groups", by_gather), ("groups", by_slice)]
+)
+def test_the_data_picks_from_the_stack_of_each_layer(inputs, pick):
+    layers, x = [layer_of("GPTQ", inputs, seed) for seed in range(6)], activations(1)
+    compiled = quantir.compile(Routed(layers, (2, 3), pick), (x, torch.tensor([0, 0])), cache=False)
     for first, second in ((2, 0), (1, 2)):
         wanted = torch.stack([layers[first](x), layers[3 + second](x)])
         assert_close(compiled(x, torch.tensor([first, second])), wanted)
+    assert kernels(compiled) == kernels(quantir.compile(layers[0], (x,), cache=False))
     assert compiled.program.weights.size < 6 * np.prod(SHAPE) * 0.7
     with pytest.raises(quantir.InputError):
         compiled(x, torch.tensor([0, 3]))

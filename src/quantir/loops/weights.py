@@ -14,8 +14,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from quantir.loops.evaluate import is_evaluable
-from quantir.loops.expr import Computed, Expr, Reduce
-from quantir.loops.graph import Stages
+from quantir.loops.expr import Computed, Expr, Fault, Guard, Reduce
+from quantir.loops.graph import Check, Stages
 from quantir.loops.index import Index, Var, extent, flatten, index, substitute
 from quantir.loops.node import N, Node, find, rewrite
 from quantir.loops.tensors import Constant, Load
@@ -26,9 +26,13 @@ _LONGEST_RECIPE = 32
 
 @dataclass(frozen=True)
 class Stack:
-    """The index that picks along each axis of a stack. A plain weight is a stack with no axes."""
+    """The index that picks along each axis of a stack. A plain weight is a stack with no axes.
+
+    Where a gather picks, `checks` must pass before the weight is read.
+    """
 
     picks: Mapping[Var, Index] = field(default_factory=dict)
+    checks: tuple[Check, ...] = ()
 
     @property
     def axes(self) -> tuple[Var, ...]:
@@ -53,8 +57,10 @@ def spell_out_weight(side: Expr, stages: Stages) -> tuple[Expr, Stack] | None:
     for _ in range(_LONGEST_RECIPE):
         sources = [load.tensor for load in _elements(side) if not isinstance(load.tensor, Constant)]
         if not sources:
-            weight, stack = _over_stack(side)
-            return (weight, stack) if is_evaluable(weight) else None
+            unguarded, checks = _without_checks(side)
+            weight, picks = _over_stack(unguarded)
+            is_sound = is_evaluable(weight) and not (checks and find(Guard, weight))
+            return (weight, Stack(picks, checks)) if is_sound else None
         if not all(tensor in stages and not find(Reduce, stages[tensor].expr) for tensor in sources):
             return None
         side = rewrite(side, lambda node: _inlined(node, stages))
@@ -62,7 +68,21 @@ def spell_out_weight(side: Expr, stages: Stages) -> tuple[Expr, Stack] | None:
 
 
 def _is_pick(node: Node) -> bool:
-    return isinstance(node, Computed) and not node.vars and node.bounds() is None
+    """Whether this is an index that is the same for all elements of the weight."""
+    is_index = isinstance(node, Computed) and node.bounds() is None
+    return not node.vars and is_index
+
+
+def _without_checks(side: Expr) -> tuple[Expr, tuple[Check, ...]]:
+    checks: list[Check] = []
+
+    def unguarded(node: Node) -> Node | None:
+        if isinstance(node, Guard) and isinstance(node.otherwise, Fault) and not node.condition.vars:
+            checks.append(Check(node.condition, node.otherwise.message))
+            return rewrite(node.then, unguarded)
+        return node if _is_pick(node) else None
+
+    return rewrite(side, unguarded), tuple(checks)
 
 
 def _elements(side: Expr) -> list[Load]:
@@ -90,7 +110,7 @@ def _picks_of(load: Load) -> dict[Index, Index]:
     return {at: size for at, size in axes if not at.vars and not is_evaluable(at)}
 
 
-def _over_stack(side: Expr) -> tuple[Expr, Stack]:
+def _over_stack(side: Expr) -> tuple[Expr, dict[Var, Index]]:
     """One constant must have all the axes, or the packed weight would be larger than what it is made of."""
     loads = _elements(side)
     variables = {at: Var(size) for at, size in max(map(_picks_of, loads), key=len, default={}).items()}
@@ -108,5 +128,5 @@ def _over_stack(side: Expr) -> tuple[Expr, Stack]:
         ]
 
     if not variables:
-        return side, Stack()
-    return rewrite(side, generalized), Stack({var: at for at, var in variables.items()})
+        return side, {}
+    return rewrite(side, generalized), {var: at for at, var in variables.items()}

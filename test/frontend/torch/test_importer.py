@@ -173,6 +173,7 @@ def test_a_program_that_was_decomposed_already_compiles():
 
 def test_every_rule_names_a_real_op_once():
     import torchao.quantization  # noqa: F401  (registers its ops)
+    import transformers.integrations.moe  # noqa: F401
 
     assert sum(len(family.by_name) for family in FAMILIES) == len(RULES)
     assert [str(aten_op(name)).removesuffix(".default") for name in RULES] == list(RULES)

@@ -11,6 +11,7 @@ from quantir.errors import InvalidModelError
 from quantir.extras import require
 from quantir.frontend.checkpoint_files import locate, read_config
 from quantir.frontend.huggingface.checkpoint import open_checkpoint, open_weights
+from quantir.frontend.huggingface.experts import stack_expert_layers
 from quantir.frontend.huggingface.layers import (
     QuantizedLinear,
     acts_as,
@@ -23,6 +24,7 @@ from quantir.frontend.huggingface.methods import (
     read_quantization,
     read_quantized_layers,
 )
+from quantir.frontend.huggingface.mixtures import float_experts, is_plain_mixture
 from quantir.frontend.huggingface.names import tensor_ledger
 from quantir.frontend.huggingface.tensors import LazyTensor, read
 from quantir.frontend.huggingface.weights import NarrowWeight
@@ -33,9 +35,9 @@ __all__ = ["load_checkpoint"]
 def load_checkpoint(name_or_folder: str | os.PathLike[str], model: nn.Module | None = None) -> nn.Module:
     """Load a checkpoint from a folder, a GGUF file or the Hugging Face Hub, in eval mode and in float32.
 
-    Quantized layers keep their codes, and 16-bit linear and embedding weights their 16 bits: the compiled
-    kernels widen them. The architecture is the one that config.json names. For a checkpoint of another
-    kind of module, pass an instance as `model`; it is left unchanged.
+    Quantized layers keep their codes, and 16-bit linear, expert and embedding weights their 16 bits: the
+    compiled kernels widen them. The architecture is the one that config.json names. For a checkpoint of
+    another kind of module, pass an instance as `model`; it is left unchanged.
     """
     folder = locate(name_or_folder)
     if model is None and folder.is_file():
@@ -51,8 +53,9 @@ def load_checkpoint(name_or_folder: str | os.PathLike[str], model: nn.Module | N
     with tensor_ledger(stored) as tensors:
         replacements = _load_tensors(model, tensors, quantization)
     # Only now, since transformers asks the model for its own layers when it splits a fused weight.
-    for name, layer in replacements.items():
-        model.set_submodule(name, layer)
+    for name in list(replacements):
+        model.set_submodule(name, replacements.pop(name))
+    stack_expert_layers(model)
     return model.eval()
 
 
@@ -95,9 +98,11 @@ def _load_tensors(
 
 
 def _keep_16_bits(module: nn.Module, parameters: Mapping[str, torch.Tensor]) -> nn.Module | None:
-    weight = parameters.get("weight")
+    weight = parameters.get("down_proj" if is_plain_mixture(module) else "weight")
     if weight is None or weight.dtype not in (torch.float16, torch.bfloat16):
         return None
+    if is_plain_mixture(module):
+        return float_experts(module, parameters)
     if isinstance(module, nn.Embedding) and len(list(module.parameters())) == 1:
         return embedding_with(module, NarrowWeight(weight))
     if is_transposed_linear(module):

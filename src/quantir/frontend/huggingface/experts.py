@@ -3,12 +3,21 @@
 import math
 import re
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
 
 from quantir.errors import InvalidModelError
+from quantir.frontend.huggingface.mixtures import (
+    StackedExperts,
+    add_expert,
+    apply_expert,
+    is_plain_mixture,
+    routing,
+    stack_layers,
+)
 from quantir.frontend.huggingface.names import QUANTIZATION_KEY, Renamer
 from quantir.frontend.huggingface.tensors import FileTensor, LazyTensor
 
@@ -57,7 +66,7 @@ def unstack_experts(model: Any, tensors: dict[str, LazyTensor]) -> None:
 
 
 class ExpertLayers(nn.Module):
-    """Stands for a module of stacked experts. Each expert is a child, and sees only its own tokens."""
+    """Stands for a module of stacked experts. Each expert is a child, and is compiled on its own."""
 
     def __init__(self, stacked: Any, split_gate: bool) -> None:
         super().__init__()
@@ -77,21 +86,31 @@ class ExpertLayers(nn.Module):
     def forward(
         self, x: torch.Tensor, top_k_index: torch.Tensor, top_k_weights: torch.Tensor
     ) -> torch.Tensor:
-        result = torch.zeros_like(x)
-        for number in range(self.num_experts):
-            tokens, slots = (top_k_index == number).nonzero(as_tuple=True)
-            if isinstance(tokens.shape[0], int) and not len(tokens):
-                continue
-            y = self._apply_expert(number, x[tokens]) * top_k_weights[tokens, slots, None]
-            result = result.index_add(0, tokens, y.to(x.dtype))
-        return result
+        total = torch.zeros_like(x)
+        for number, (chosen, weights) in enumerate(
+            zip(*routing(top_k_index, top_k_weights, self.num_experts), strict=True)
+        ):
+            if torch.compiler.is_exporting() or chosen.any():
+                layers = self.get_submodule(str(number)).children()
+                total = add_expert(total, partial(apply_expert, layers, self.activation), x, chosen, weights)
+        return total
 
-    def _apply_expert(self, number: int, x: torch.Tensor) -> torch.Tensor:
-        *first, down = self.get_submodule(str(number)).children()
-        stacked, hidden = self.activation, [layer(x) for layer in first]
-        joined = torch.cat(hidden, -1) if stacked.is_concatenated else torch.stack(hidden, -1).flatten(-2)
-        y: torch.Tensor = down(stacked._apply_gate(joined) if stacked.has_gate else stacked.act_fn(joined))
-        return y
+    def stacked(self) -> StackedExperts | None:
+        """The same experts, if all are quantized alike."""
+        experts = [
+            dict(self.get_submodule(str(number)).named_children()) for number in range(self.num_experts)
+        ]
+        layers = {
+            key: layer for key in experts[0] if (layer := stack_layers([each[key] for each in experts]))
+        }
+        return StackedExperts(layers, self.activation).eval() if len(layers) == len(experts[0]) else None
+
+
+def stack_expert_layers(model: nn.Module) -> None:
+    """Stack the experts that have become quantized layers, one mixture at a time, to bound the memory."""
+    for name in [name for name, module in model.named_modules() if isinstance(module, ExpertLayers)]:
+        layers: Any = model.get_submodule(name)
+        model.set_submodule(name, layers.stacked() or layers)
 
 
 def unstack_stored_experts(model: Any, stored: dict[str, LazyTensor]) -> None:
@@ -104,7 +123,7 @@ def unstack_stored_experts(model: Any, stored: dict[str, LazyTensor]) -> None:
         if found := _EXPERT_WEIGHT.fullmatch(renamer.expert_weight(key, *renamer.rename(key))):
             layers.setdefault(found[1], set()).add(found[2])
     for name, module in list(model.named_modules()):
-        if name in layers and not getattr(module, "has_post_expert_norm", True):
+        if name in layers and is_plain_mixture(module):
             model.set_submodule(name, ExpertLayers(module, "gate_up_proj" not in layers[name]).eval())
 
 

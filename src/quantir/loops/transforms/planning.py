@@ -108,6 +108,7 @@ class Planner(ABC):
             self._add(stage)
             return self.untiled
         assert isinstance(stage.expr, Reduce)
+        self.statements += contraction.stack.checks
         total, name = self.contract(replace(contraction, k=order_k(contraction.lhs, contraction.k)))
         initial, total = stage.expr.initial, contraction.stack.picked(total).to(stage.expr.dtype)
         self._add(replace(stage, expr=total if is_const(initial, 0) else initial + total))

@@ -12,8 +12,10 @@ from quantir.frontend.torch.rules.table import Rules
 from quantir.frontend.torch.tracer import Tracer
 from quantir.graph import Builder, Value
 from quantir.graph.contractions import matmul
-from quantir.graph.control_flow import branch, repeat, row_of
-from quantir.graph.movement import narrow, overwrite
+from quantir.graph.control_flow import repeat, row_of
+from quantir.graph.indexing import INDEXED
+from quantir.graph.movement import narrow, scatter
+from quantir.graph.selection import flat_nonzero
 from quantir.shape_library.symbolic import Extent
 
 rules = Rules("Grouped matmuls")
@@ -21,18 +23,16 @@ rules = Rules("Grouped matmuls")
 
 def _by_groups(g: Builder, x: Value, weights: Value, starts: Value, counts: Value) -> Value:
     """The weight of a group with no rows is not read. Rows after the last group are zeros."""
+    groups = flat_nonzero(g, counts)
 
-    def multiply(group: Extent, result: Value) -> list[Value]:
-        start, count = (row_of(g, each, group) for each in (starts, counts))
-
-        def filled() -> list[Value]:
-            rows = narrow(g, x, 0, g.size_in(start), g.size_in(count))
-            return [overwrite(g, result, matmul(g, rows, row_of(g, weights, group)), 0, g.size_in(start))]
-
-        return branch(g, count > 0, filled, lambda: [result])
+    def multiply(number: Extent, result: Value) -> list[Value]:
+        group = g.size_in(row_of(g, groups, number))
+        start, count = (g.size_in(row_of(g, each, group)) for each in (starts, counts))
+        products = matmul(g, narrow(g, x, 0, start, count), row_of(g, weights, group))
+        return [scatter(g, result, products, [g.iota(count) + start], (INDEXED, 1), "")]
 
     zeros = g.broadcast(g.constant(0, x.dtype), [x.shape[0], weights.shape[2]])
-    return repeat(g, weights.shape[0], [zeros], multiply)[0]
+    return repeat(g, groups.count, [zeros], multiply)[0]
 
 
 @rules("aten._grouped_mm")
@@ -46,3 +46,9 @@ def grouped_matmul(
     counts = ends.long().diff(prepend=torch.zeros(1, dtype=torch.int64))
     t.require((counts >= 0) & (ends <= x.shape[0]), "its offsets must ascend, and lie within the rows")
     return t.build((x.shape[0], weights.shape[2]), _by_groups, x, weights, ends - counts, counts)
+
+
+@rules("transformers.grouped_mm_fallback")
+def grouped_matmul_of_transformers(t: Tracer, x: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
+    """What transformers exports for weights other than bfloat16."""
+    return grouped_matmul(t, x, weights, ends, None, None)
