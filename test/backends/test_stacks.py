@@ -130,13 +130,14 @@ def by_gather(stack, number):
     ("inputs", "pick"), [("float", by_gather), ("groups", by_gather), ("groups", by_slice)]
 )
 def test_the_data_picks_from_the_stack_of_each_layer(inputs, pick):
-    layers, x = [layer_of("GPTQ", inputs, seed) for seed in range(6)], activations(1)
+    layers, x = [layer_of("Q4_0", inputs, seed) for seed in range(6)], activations(1)
     compiled = quantir.compile(Routed(layers, (2, 3), pick), (x, torch.tensor([0, 0])), cache=False)
     for first, second in ((2, 0), (1, 2)):
         wanted = torch.stack([layers[first](x), layers[3 + second](x)])
         assert_close(compiled(x, torch.tensor([first, second])), wanted)
-    assert kernels(compiled) == kernels(quantir.compile(layers[0], (x,), cache=False))
-    assert compiled.program.weights.size < 6 * np.prod(SHAPE) * 0.7
+    plain = quantir.compile(layers[0], (x,), cache=False)
+    assert kernels(compiled) == kernels(plain)
+    assert compiled.program.weights.size <= 1.05 * 6 * plain.program.weights.size
     with pytest.raises(quantir.InputError):
         compiled(x, torch.tensor([0, 3]))
 
