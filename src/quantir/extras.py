@@ -22,6 +22,8 @@ _EXTRA_OF_PACKAGE = {
     "onnxruntime": "onnx",
     "regex": "hf",
     "tokenizers": "hf",
+    "soundfile": "hf",
+    "soxr": "hf",
     "transformers": "hf",
     "triton": "triton",
 }

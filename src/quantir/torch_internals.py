@@ -30,6 +30,7 @@ from torch._prims_common import type_to_dtype as type_to_dtype
 from torch._subclasses.fake_tensor import FakeTensor as FakeTensor
 from torch._subclasses.fake_tensor import FakeTensorMode as FakeTensorMode
 from torch.export import ExportedProgram, dynamic_shapes
+from torch.nn.utils import stateless
 from torch.utils import _python_dispatch, _pytree
 
 pytree = _pytree
@@ -39,10 +40,16 @@ without_dispatch_modes = _python_dispatch._disable_current_modes
 without_dispatch = torch._C._DisableTorchDispatch
 quantized_from_codes = torch._make_per_tensor_quantized_tensor
 assume = torch._check
+with_tensors = stateless._reparametrize_module
 qualified_name = torch.fx.node._get_qualified_name
 Convolution = nn.modules.conv._ConvNd
 QuantizableLSTMDirection = torch.ao.nn.quantizable.modules.rnn._LSTMSingleLayer
 FusedModule = torch.ao.nn.intrinsic._FusedModule
+
+
+def write_count(tensor: torch.Tensor) -> int:
+    """How often the tensor, or a view of it, was written in place. Inference mode does not count."""
+    return 0 if tensor.is_inference() else tensor._version
 
 
 # Operators and the dispatcher

@@ -10,6 +10,7 @@ END = 256
 TEMPLATE = "{% for m in messages %}[{{ m.role }}]{{ m.content }}{% endfor %}{{ '>' * add_generation_prompt }}"
 
 ARCHITECTURES = {
+    "bloom": {},  # It has attention code of its own, with a bias that grows with the distance.
     "gemma2": {"sliding_window": 4, "attn_logit_softcapping": 2.0},
     "gemma3_text": {"sliding_window": 4},
     # Its last two layers attend with the keys and values of the first two.
@@ -24,7 +25,10 @@ ARCHITECTURES = {
     },
     "gpt2": {"scale_attn_by_inverse_layer_idx": True},
     "gpt_neox": {},
+    "gpt_oss": {"num_local_experts": 4, "num_experts_per_tok": 2, "sliding_window": 4},
+    "gptj": {"rotary_dim": 4},
     "granite": {},
+    "lfm2": {"num_hidden_layers": 3, "layer_types": ["conv", "conv", "full_attention"]},
     "llama": {"sliding_window": 4},  # Llama has no window, and ignores the key.
     # It attends within chunks, and scales its queries by their position in the cache.
     "llama4_text": {
@@ -34,12 +38,22 @@ ARCHITECTURES = {
         "attention_chunk_size": 4,
         "floor_scale": 3,
     },
+    "mamba": {"state_size": 4},
+    "mamba2": {"num_heads": 8, "n_groups": 2, "state_size": 8, "chunk_size": 8},
     "mistral": {"sliding_window": 4},
+    "mixtral": {"num_local_experts": 4},
     "olmo2": {},
     "phi": {},
     "phi3": {},
     "qwen2": {"use_sliding_window": True, "sliding_window": 3, "max_window_layers": 1},
     "qwen3": {},
+    "qwen3_5_text": {
+        "layer_types": ["linear_attention", "full_attention"],
+        "linear_key_head_dim": 8,
+        "linear_value_head_dim": 8,
+        "linear_num_key_heads": 2,
+        "linear_num_value_heads": 4,
+    },
 }
 
 

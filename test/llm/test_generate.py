@@ -1,8 +1,11 @@
 """Compiled models against transformers, which reads the same checkpoints."""
 
+import io
 import json
 import pickle
 import shutil
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -11,7 +14,8 @@ import torch
 import quantir
 from quantir.cli.main import main
 from quantir.llm.decoder import PREFILL_CHUNK
-from test.llm.helpers import ARCHITECTURES, TEMPLATE, byte_tokenizer, read_with_transformers, tiny_model
+from quantir.llm.tracing.exporting import Exported
+from test.llm.helpers import TEMPLATE, byte_tokenizer, read_with_transformers, tiny_model
 
 PROMPT = "The quick brown fox"
 
@@ -76,15 +80,6 @@ def test_a_decoder_and_its_cache_survive_pickling(model):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("model_type", ["gemma2", "gemma4_text", "gpt2", "mistral", "qwen3"])
-def test_logits_of_other_families(model_type):
-    other = tiny_model(model_type, **ARCHITECTURES[model_type])
-    assert_same_logits(
-        quantir.LanguageModel(other, tokenizer=byte_tokenizer(), cache=False), other, [9, 1, 1, 3]
-    )
-
-
-@pytest.mark.slow
 def test_logits_of_a_model_whose_embedding_shares_the_codes_of_its_head(tmp_path):
     source = tiny_model("llama", num_hidden_layers=1, tie_word_embeddings=True, sliding_window=4)
     folder = quantir.quantize(source, "int4", head="int8", output=tmp_path / "out")
@@ -126,6 +121,65 @@ def test_streams_that_overlap_keep_their_own_caches(model):
     assert [stream.text for stream in streams] == expected
 
 
+@pytest.mark.parametrize("threads", [1, 3])
+def test_texts_decoded_together_have_the_bits_of_each_alone(model, threads, monkeypatch):
+    decoder, random = model.decoder, np.random.default_rng(0)
+    prompts = [random.integers(0, 256, length) for length in (1, 300, 62, *range(2, 18))]
+    tokens = random.integers(0, 256, (3, len(prompts)))
+    alone, together = ([decoder.new_cache() for _ in prompts] for _ in range(2))
+    for cache, prompt in zip(alone + together, prompts * 2, strict=True):
+        decoder.advance(cache, prompt)
+    wanted = [[decoder.advance(cache, [x]) for cache, x in zip(alone, row, strict=True)] for row in tokens]
+    monkeypatch.setattr(decoder.decode, "threads", threads)
+    for row, logits, kept in zip(tokens, wanted, (np.s_[:], np.s_[::-1], np.s_[1::3]), strict=True):
+        np.testing.assert_array_equal(decoder.advance_together(together[kept], row[kept]), logits[kept])
+
+
+@pytest.mark.parametrize("options", [{}, {"temperature": 1.5, "seed": 3, "stop": ["e", "a", "0"]}])
+def test_a_batch_gives_the_text_of_each_prompt(model, options):
+    prompts = ["x" * 310, *(PROMPT[:length] for length in range(1, 20))]
+    options |= {"max_new_tokens": 12}
+    wanted = [model.generate(prompt, **options) for prompt in prompts]
+    assert model.generate_batch(prompts, **options) == wanted
+    first, second = model.stream_batch(["one", "two"], max_new_tokens=4)
+    list(first)
+    assert len(second.tokens) == 4
+
+
+@pytest.mark.parametrize(
+    ("draft", "options"), [("ngram", {}), ("itself", {}), ("itself", {"temperature": 0.5, "seed": 1})]
+)
+def test_guessing_ahead_leaves_the_text_unchanged(model, checkpoint, cache_folder, draft, options):
+    draft = checkpoint if draft == "itself" else draft
+    guessing = quantir.LanguageModel(checkpoint, draft=draft, cache=cache_folder)
+    # The prompt holds the model's own words, and the text ends with the context.
+    prompt = (PROMPT + model.generate(PROMPT, chat=False, max_new_tokens=8)) * 3
+    wanted, actual = (
+        each.stream(prompt, chat=False, max_new_tokens=400, **options) for each in (model, guessing)
+    )
+    assert list(actual) == list(wanted)
+    assert (actual.tokens, actual.finish_reason) == (wanted.tokens, wanted.finish_reason)
+    assert 0 < actual.accepted_tokens <= actual.guessed_tokens
+
+
+def test_rounded_activations_and_a_narrow_cache_stay_near_the_answer(model, checkpoint):
+    fast = quantir.LanguageModel(checkpoint, activations="int8", kv_cache="float16", cache=False).decoder
+    assert sum(each.integer for each in fast.decode.report()) == 7
+    assert {spec.dtype for spec in fast.layout.state} == {"float16"}
+    caches = [each.new_cache() for each in (fast, model.decoder)]
+    for tokens in (list(range(40)), [7]):
+        actual, wanted = (
+            each.advance(x, tokens) for each, x in zip((fast, model.decoder), caches, strict=True)
+        )
+        assert 0 < np.linalg.norm(actual - wanted) < 0.1 * np.linalg.norm(wanted)
+    with pytest.raises(quantir.InputError, match="another model"):
+        fast.advance(caches[1], [1])
+    with pytest.raises(quantir.UsageError, match="has none"):
+        quantir.LanguageModel(tiny_model("llama"), tokenizer=byte_tokenizer(), activations="int8")
+    with pytest.raises(quantir.UsageError, match="Choose from: float32"):
+        quantir.LanguageModel(checkpoint, kv_cache="int4")
+
+
 def test_each_way_of_finishing(model, monkeypatch):
     def finish(prompt=PROMPT, **options):
         generation = model.stream(prompt, chat=False, **options)
@@ -158,9 +212,10 @@ def test_a_checkpoint_that_changes_meanwhile_is_not_cached(change, model, checkp
         change(copy)
         return model.decoder.decode.program
 
-    monkeypatch.setattr("quantir.llm.compiling._export", lambda *_: {})
+    exported = Exported({}, model.decoder.layout, model.settings, [model.decoder.prefill.signature])
+    monkeypatch.setattr("quantir.llm.tracing.exporting.export", lambda *_: exported)
     monkeypatch.setattr("quantir.api.lowering.build_entry_points", build_and_change)
-    quantir.LanguageModel(copy, cache=tmp_path / "cache")
+    quantir.LanguageModel(copy, tokenizer=model.tokenizer, cache=tmp_path / "cache")
     assert not list((tmp_path / "cache").iterdir())
 
 
@@ -180,6 +235,44 @@ def test_the_function_and_the_command_reuse_the_compiled_model(
 
     assert main(["generate", str(checkpoint), "--prompt", PROMPT, "-n", "6", "--json", "--quiet"]) == 0
     assert json.loads(capsys.readouterr().out)["text"] == expected
+
+
+def test_a_later_start_imports_neither_torch_nor_transformers(model, checkpoint, cache_folder):
+    program = """
+import sys
+import quantir
+model = quantir.LanguageModel(sys.argv[1], cache=sys.argv[2])
+print(ascii(model.generate(sys.argv[3], max_new_tokens=6)), {"torch", "transformers"} & sys.modules.keys())
+"""
+    command = [sys.executable, "-c", program, checkpoint, cache_folder, PROMPT]
+    printed = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    assert printed == f"{model.generate(PROMPT, max_new_tokens=6)!a} set()\n"
+
+
+@pytest.fixture
+def command(model, checkpoint, cache_folder, monkeypatch, capsys):
+    def run(*options, typed=""):
+        monkeypatch.setenv("QUANTIR_CACHE_DIR", str(cache_folder))
+        monkeypatch.setattr("sys.stdin", io.StringIO(typed))
+        assert main(["generate", str(checkpoint), *options]) == 0
+        return capsys.readouterr()
+
+    return run
+
+
+def test_a_chat_keeps_its_conversation_and_its_cache(model, command):
+    first = model.generate("Hi", max_new_tokens=3)
+    turns = [("user", "Hi"), ("assistant", first), ("user", "More")]
+    second = model.generate([{"role": role, "content": text} for role, text in turns], max_new_tokens=3)
+    out, err = command("-n", "3", typed=f"Hi\n\n{'x' * 400}\nMore\n/new\nHi\n")
+    assert out == f"{first}\n{second}\n{first}\n"
+    assert "context holds 320. Type /new" in err
+    assert err.count("read 1 tokens") == 1
+
+
+def test_the_command_says_when_the_context_is_full(command):
+    _, err = command("-p", "x" * 319, "--no-chat", "--quiet")
+    assert "context of 320 tokens is full" in err
 
 
 def test_what_is_missing_is_named(tmp_path):

@@ -57,7 +57,7 @@ def test_a_split_file_of_mixed_types_generates_and_is_cached_by_all_its_shards(t
     def exported(*_):
         raise NotImplementedError
 
-    monkeypatch.setattr("quantir.llm.compiling._export", exported)
+    monkeypatch.setattr("quantir.llm.tracing.exporting.export", exported)
     main(["generate", str(last), "--prompt", "ab", "-n", "4", "--json"])
     answer = json.loads(capsys.readouterr().out)
     assert ours.tokenizer.decode(answer["prompt_tokens"]) == "[user]ab>"

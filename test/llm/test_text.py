@@ -8,6 +8,11 @@ from quantir.llm.request import Request
 from test.llm.helpers import TEMPLATE, byte_fallback_tokenizer, byte_tokenizer
 
 
+def pieces_of(tokenizer, prompt, tokens):
+    detokenizer = text.Detokenizer(tokenizer, prompt)
+    return list(filter(None, [*map(detokenizer.add, tokens), detokenizer.rest]))
+
+
 @pytest.mark.parametrize(
     ("request_", "expected"),
     [
@@ -40,9 +45,7 @@ def test_prompts_that_cannot_be_encoded(template, request_, message):
 
 def test_pieces_never_split_a_character():
     tokenizer, written = byte_tokenizer(), "né 日本 🙂!"
-    assert list(text.decode(tokenizer, tokenizer.encode("日本語"), tokenizer.encode(written))) == list(
-        written
-    )
+    assert list(pieces_of(tokenizer, tokenizer.encode("日本語"), tokenizer.encode(written))) == list(written)
 
 
 @pytest.mark.parametrize("make", [byte_fallback_tokenizer, byte_tokenizer, transformers.ByT5Tokenizer])
@@ -51,7 +54,7 @@ def test_pieces_never_split_a_character():
 def test_characters_spelt_in_bytes_are_streamed_whole(make, prompt, written):
     tokenizer = make()
     before, whole = (tokenizer.encode(each, add_special_tokens=False) for each in (prompt, prompt + written))
-    pieces = list(text.decode(tokenizer, before, whole[len(before) :]))
+    pieces = list(pieces_of(tokenizer, before, whole[len(before) :]))
     assert "".join(pieces) == written
     assert len(pieces) >= len(written) - 1
 
@@ -59,19 +62,19 @@ def test_characters_spelt_in_bytes_are_streamed_whole(make, prompt, written):
 def test_a_stray_byte_does_not_spoil_the_characters_before_it():
     tokenizer = byte_fallback_tokenizer()
     tokens = tokenizer.convert_tokens_to_ids(["<0xC3>", "<0xA9>", "<0xE6>", "a"])
-    assert "".join(text.decode(tokenizer, tokenizer.encode("say"), tokens)) == "é\N{REPLACEMENT CHARACTER}a"
+    assert "".join(pieces_of(tokenizer, tokenizer.encode("say"), tokens)) == "é\N{REPLACEMENT CHARACTER}a"
 
 
 def test_half_a_character_at_the_end_is_not_lost():
     tokenizer = byte_tokenizer()
-    assert "".join(text.decode(tokenizer, [0], tokenizer.encode("a日")[:-1])) == "a\N{REPLACEMENT CHARACTER}"
+    assert "".join(pieces_of(tokenizer, [0], tokenizer.encode("a日")[:-1])) == "a\N{REPLACEMENT CHARACTER}"
 
 
 def test_spaces_that_belong_to_tokens_are_kept():
     pieces = Tokenizer(models.WordLevel({"▁one": 0, "▁two": 1, "s": 2}, unk_token="s"))
     pieces.decoder = decoders.Metaspace()
     tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=pieces)
-    assert list(text.decode(tokenizer, [0], [1, 2, 0])) == [" two", "s", " one"]
+    assert list(pieces_of(tokenizer, [0], [1, 2, 0])) == [" two", "s", " one"]
 
 
 @pytest.mark.parametrize(
@@ -87,5 +90,6 @@ def test_spaces_that_belong_to_tokens_are_kept():
 )
 def test_text_ends_before_the_first_stop(pieces, stops, expected, stopped):
     stopper = text.Stopper(stops)
-    assert list(stopper.cut(pieces)) == expected
+    shown = [stopper.add(piece) for piece in pieces if not stopper.stopped]
+    assert list(filter(None, [*shown, not stopper.stopped and stopper.add("", is_last=True)])) == expected
     assert stopper.stopped == stopped

@@ -28,7 +28,8 @@ COMMANDS = {
     "devices": "list the CPU and the GPUs that models can run on here",
     "shapes": "print the dtype and symbolic shape of every value of an ONNX or TFLite model",
     "compare": "find the layers where a quantized model lost its accuracy",
-    "generate": "generate text with a language model",
+    "generate": "generate text with a language model, or chat with it",
+    "transcribe": "turn speech into text with a Whisper model",
 }
 
 FAILED, MISUSED = 1, 2

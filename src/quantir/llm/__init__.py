@@ -1,5 +1,6 @@
 """Text generation with a compiled language model.
 
-`step` turns a transformers model into a function of new tokens and past keys and values, `compiling` compiles
-it, `decoder` runs it and keeps the cache, and `model` adds the tokenizer and the loop that chooses tokens.
+`tracing` turns a transformers model into steps over new tokens and a cache, and `compiling` compiles those or
+finds them on disk. `decoder` runs them on a `cache`, `writing` chooses tokens, `generation` makes text of
+those, and `model` holds it all. Only `tracing`, `loading` and `speech` import PyTorch or transformers.
 """

@@ -1,102 +1,125 @@
-"""A language model's two entry points, and the cache of keys and values that is their state."""
+"""A language model's entry points, on tokens and caches."""
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from typing import Any, cast
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from quantir.api.compiled import Compiled
-from quantir.arithmetic import Array, numpy_dtype
 from quantir.errors import InputError
-from quantir.runtime.signature import Signature, Tree, Update
-from quantir.runtime.state import GrowingTensor
+from quantir.llm.appending import AppendingDecoder
+from quantir.llm.cache import KeyValueCache as KeyValueCache
+from quantir.llm.cache import pooled
+from quantir.llm.layout import PREFILL_CHUNK as PREFILL_CHUNK
+from quantir.llm.layout import Layout
 
-# A prompt is read this many tokens at a time, which bounds the memory of the activations.
-PREFILL_CHUNK = 256
-
-
-def with_cache_as_state(step: Signature) -> Signature:
-    """From `logits, entries = step(tokens, positions, cache)` to a step that appends the entries itself."""
-    updates = tuple(Update(output + 1, output, appends=True) for output in range(1, len(step.outputs)))
-    return replace(step, updates=updates, results=Tree("tensor"))
-
-
-class KeyValueCache:
-    """The keys and values of `tokens`: a tensor of [position, head, channel] for each of both, in each layer.
-
-    The first row is the blank that `attention` expects.
-    """
-
-    is_long = False
-    """Whether the keys were rotated for a text that is past the decoder's `switch`."""
-
-    def __init__(self, blanks: Sequence[Array]) -> None:
-        self.tokens: list[int] = []
-        self._tensors = [GrowingTensor(blank) for blank in blanks]
-
-    def __setstate__(self, fields: dict[str, Any]) -> None:
-        """A pickle from the time of format 1 holds plain arrays."""
-        self.tokens, self.is_long = fields["tokens"], fields.get("is_long", False)
-        self._tensors = fields.get("_tensors") or [GrowingTensor(array) for array in fields["_arrays"]]
-
-    def state(self, room: int) -> list[GrowingTensor]:
-        """The rows of `tokens`, with room for so many more."""
-        for tensor in self._tensors:
-            tensor.length = len(self.tokens) + 1
-            tensor.reserve(room)
-        return self._tensors
-
-    def rewind_to(self, tokens: Sequence[int]) -> int:
-        """Keep what `tokens` begins with, and return how much that is."""
-        pairs = enumerate(zip(self.tokens, tokens, strict=False))
-        shared = next((at for at, (old, new) in pairs if old != new), min(len(self.tokens), len(tokens)))
-        del self.tokens[shared:]
-        return shared
+Logits = NDArray[np.float32]
 
 
 @dataclass(frozen=True)
 class Decoder:
-    """`prefill` takes 2 to `PREFILL_CHUNK` tokens, and `decode` one. Each is compiled once, for any past.
+    """Entry points of one program, which holds the weights once. Each works after a past of any length.
 
-    They are entry points of one program, so the weights are held once. With LongRoPE, a text of more than
-    `switch` tokens has other keys from its start.
+    `decode` takes single tokens. `prefill` takes a run of one text, as long as its signature allows. With an
+    encoder, `encode` takes the source and the text's first token.
     """
 
-    prefill: Compiled
+    layout: Layout
     decode: Compiled
-    switch: int | None = None
+    prefill: Compiled | None = None
+    encode: Compiled | None = None
 
     def __setstate__(self, fields: dict[str, Any]) -> None:
-        """In a pickle of format 1, the steps return their entries."""
-        for name, step in fields.items():
-            if isinstance(step, Compiled) and not step.signature.updates:
-                step = Compiled(step.program, with_cache_as_state(step.signature), step.threads)
-            vars(self)[name] = step
+        if "layout" not in fields:
+            object.__setattr__(self, "__class__", AppendingDecoder)
+            return self.__setstate__(fields)
+        vars(self).update(fields)
 
-    def new_cache(self) -> KeyValueCache:
-        _logits, *entries = self.decode.signature.outputs
-        # The entry that decoding adds has the shape of a blank row, and no symbolic size.
-        blanks = [np.zeros(cast(tuple[int, ...], entry.shape), numpy_dtype(entry.dtype)) for entry in entries]
-        return KeyValueCache(blanks)
+    def new_cache(self, source: ArrayLike | None = None) -> KeyValueCache:
+        """An empty text. A model with an encoder needs its `source`: tokens, or the features of a sound."""
+        if (source is None) != (self.encode is None):
+            raise InputError(
+                f"This model has {'an encoder, so' if self.encode else 'no encoder, and no'} "
+                f"`source` is needed."
+            )
+        if source is not None:
+            source = np.array(source, np.float32 if self.layout.source_length else np.int64, ndmin=1)
+        return KeyValueCache(self.layout, source)
 
-    def advance(self, cache: KeyValueCache, tokens: Sequence[int]) -> NDArray[np.float32]:
+    def advance(self, cache: KeyValueCache, tokens: Sequence[int]) -> Logits:
         """Add `tokens` to the text in `cache`, and return the logits of the token that follows them."""
         if not len(tokens):
             raise InputError("A step needs at least one token.")
-        length = []
-        if self.switch:
-            whole = [*cache.tokens, *tokens]
-            length = [np.array([len(whole)], np.int64)]
-            if cache.is_long != (len(whole) > self.switch):
-                tokens, cache.tokens, cache.is_long = whole, [], not cache.is_long
-        for start in range(0, len(tokens), PREFILL_CHUNK):
-            chunk = np.array(tokens[start : start + PREFILL_CHUNK], np.int64)
-            positions = np.arange(len(cache.tokens), len(cache.tokens) + len(chunk), dtype=np.int64)
-            step = self.decode if len(chunk) == 1 else self.prefill
-            logits = step(chunk, positions, cache.state(room=len(chunk)), *length)
-            cache.tokens += chunk.tolist()
-        return np.asarray(logits)
+        unread, length = np.array(tokens, np.int64), len(cache.tokens) + len(tokens)
+        if self._crosses_switch(len(cache.tokens), length):
+            unread = np.array([*cache.tokens, *unread], np.int64)
+            cache.clear()
+        while len(unread):
+            step, count = self._next_step(cache, len(unread))
+            logits = self._run(step, [cache], unread[None, :count], [len(cache.tokens)], [length])
+            unread = unread[count:]
+        return logits[0]
+
+    def advance_together(self, caches: Sequence[KeyValueCache], tokens: Sequence[int]) -> Logits:
+        """Add a token to each cache, and return [token, logit], with the bits that `advance` gives for each.
+
+        A cache that is named several times gets its tokens in that order.
+        """
+        if len(caches) != len(tokens) or not len(tokens):
+            raise InputError(f"A step needs a token for each cache: found {len(tokens)} for {len(caches)}.")
+        results, rows = [], self.layout.rows
+        for start in range(0, len(tokens), rows):
+            results += self._advance_rows(caches[start : start + rows], tokens[start : start + rows])
+        return results[0] if len(results) == 1 else np.concatenate(results)
+
+    def _advance_rows(self, caches: Sequence[KeyValueCache], tokens: Sequence[int]) -> list[Logits]:
+        positions, added = [], Counter[int]()
+        for cache in caches:
+            positions.append(len(cache.tokens) + added[id(cache)])
+            added[id(cache)] += 1
+        in_order = len(added) < len(caches) and self.layout.has("fixed")
+        if in_order or self.encode or any(self._crosses_switch(at, at + 1) for at in positions):
+            return [self.advance(cache, [token])[None] for cache, token in zip(caches, tokens, strict=True)]
+        column = np.array(tokens, np.int64)[:, None]
+        return [self._run(self.decode, caches, column, positions, [at + 1 for at in positions])]
+
+    def _crosses_switch(self, before: int, after: int) -> bool:
+        return self.layout.switch is not None and 0 < before <= self.layout.switch < after
+
+    def _next_step(self, cache: KeyValueCache, unread: int) -> tuple[Compiled, int]:
+        """The entry point that reads on, and how many tokens it takes."""
+        if self.encode and not cache.tokens:
+            return self.encode, 1
+        if self.prefill and unread > 1:
+            fixed = self.prefill.signature.inputs[0].shape[1]
+            if not isinstance(fixed, int):
+                return self.prefill, min(unread, PREFILL_CHUNK)
+            if unread >= fixed:
+                return self.prefill, fixed
+        return self.decode, 1
+
+    def _run(
+        self,
+        step: Compiled,
+        caches: Sequence[KeyValueCache],
+        tokens: NDArray[np.int64],
+        starts: Sequence[int],
+        lengths: Sequence[int],
+    ) -> Logits:
+        """A row of `tokens` for each cache. `lengths` are those of the whole texts."""
+        if any(cache.layout != self.layout for cache in caches):
+            raise InputError("This cache is for another model. Take one from this decoder's `new_cache`.")
+        end = max(starts) + tokens.shape[1]
+        state, places = pooled(caches, end)
+        source = caches[0].source
+        sources = [source[None]] if source is not None and step is self.encode else []
+        rows = np.array([places, starts, lengths], np.int64)
+        logits: Logits = step(tokens, rows, np.arange(end, dtype=np.int64), state, *sources)
+        for cache, row in zip(caches, tokens.tolist(), strict=True):
+            cache.tokens += row
+        return logits

@@ -2,65 +2,118 @@
 
 from __future__ import annotations
 
+import functools
 import os
-import time
-from collections.abc import Iterator
-from dataclasses import replace
+from collections.abc import Iterable
 from pathlib import Path
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any
 
-import numpy as np
-import transformers
-
-from quantir.errors import InputError, InvalidModelError, UsageError
-from quantir.extras import require
-from quantir.frontend.huggingface.checkpoint import locate, read_config
-from quantir.llm import text
-from quantir.llm.compiling import CacheSetting, Progress, compile_decoder
+from quantir.api.cache import Cache, cache_key
+from quantir.errors import UnsupportedError, UsageError
+from quantir.extras import is_instance, require
+from quantir.frontend.checkpoint_files import locate
+from quantir.llm.compiling import CacheSetting, Progress, compile_model, files_digest
 from quantir.llm.decoder import KeyValueCache
-from quantir.llm.longrope import switch_of
+from quantir.llm.drafting import Drafter, ModelDrafter, NgramDrafter
+from quantir.llm.generation import Generation as Generation
+from quantir.llm.layout import Precision
 from quantir.llm.request import Prompt, Request
+from quantir.llm.settings import Settings
+from quantir.llm.writing import Writer
 
-_GGUF = "quantir.frontend.huggingface.gguf"
-_TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "tokenizer.model", "vocab.json")
+if TYPE_CHECKING:
+    from quantir.llm.speech import Audio, Transcript
+
+NGRAMS = "ngram"
+_TOKENIZER_FILES = (
+    "*token*",
+    "*vocab*",
+    "merges.txt",
+    "*.model",
+    "*.spm",
+    "*.jinja",
+    "*chat_template*/*.jinja",
+)
 
 
 class LanguageModel:
-    """A decoder-only transformers model, compiled once for prompts and texts of any length.
+    """A transformers model that writes text, compiled once for prompts and texts of any length.
 
     Args:
         model: A name on the Hugging Face Hub, a checkpoint's folder, a GGUF file, or a transformers model.
         tokenizer: A tokenizer, or its name or folder. By default, the one that lies with the model.
+        activations: "int8" rounds the inputs of quantized layers in blocks, for integer kernels.
+        kv_cache: The type of stored keys and values: "float32", "float16" or "bfloat16".
+        draft: For speculative decoding: "ngram", or a smaller model with the same tokenizer.
         threads, cache, progress: As for `quantir.compile`.
     """
+
+    settings = Settings()
+    draft: LanguageModel | str | None = None
+    _thawed: Any = None
 
     def __init__(
         self,
         model: Any,
         *,
         tokenizer: Any = None,
+        activations: str = "float",
+        kv_cache: str = "float32",
+        draft: Any = None,
         threads: int | None = None,
         cache: CacheSetting = True,
         progress: Progress = lambda message: None,
     ) -> None:
+        precision, store = Precision(activations, kv_cache), Cache.open(cache)
         if isinstance(model, str | os.PathLike):
             home = model = locate(model)
-            config, end = _read_settings(model)
-        elif isinstance(model, transformers.PreTrainedModel):
-            home, config = model.name_or_path, model.config
-            end = getattr(getattr(model, "generation_config", None), "eos_token_id", None)
+        elif is_instance(model, "transformers.modeling_utils", "PreTrainedModel"):
+            home = model.name_or_path
         else:
             raise UsageError(
                 f"Expected a transformers model, or its name or folder, not {type(model).__name__}."
             )
-        self.tokenizer = _load_tokenizer(home if tokenizer is None else tokenizer)
-        self.decoder = replace(compile_decoder(model, threads, cache, progress), switch=switch_of(config))
-        config = config.get_text_config()
-        self.vocabulary_size: int = config.vocab_size
-        self.context_length: int | None = getattr(config, "max_position_embeddings", None)
-        ends = (end, getattr(config, "eos_token_id", None), self.tokenizer.eos_token_id)
-        self.end_tokens = {int(token) for each in ends if each is not None for token in np.atleast_1d(each)}
+        self._tokenizer_source = home if tokenizer is None else tokenizer
+        compiled = compile_model(model, precision, threads, store, progress, lambda: self.tokenizer)
+        self.decoder, self.settings = compiled.decoder, compiled.settings
+        if store and isinstance(self._tokenizer_source, Path) and tokenizer is None:
+            self._thaw_or_freeze_tokenizer(store, compiled.key)
+        self.vocabulary_size = self.settings.vocabulary_size
+        self.context_length = self.settings.context_length
+        self.end_tokens = {*self.settings.end_tokens, self.quickest_tokenizer().eos_token_id} - {None}
         self._spare_caches: list[KeyValueCache] = []
+        if draft is not None:
+            self._check_speculation()
+            if draft != NGRAMS and not isinstance(draft, LanguageModel):
+                options: dict[str, Any] = {"threads": threads, "cache": cache, "progress": progress}
+                draft = LanguageModel(
+                    draft, tokenizer=self.quickest_tokenizer(), kv_cache=kv_cache, **options
+                )
+            if isinstance(draft, LanguageModel) and draft.decoder.encode:
+                raise UsageError("The `draft` has an encoder. Take a decoder-only model.")
+            self.draft = draft
+
+    @functools.cached_property
+    def tokenizer(self) -> Any:
+        """The transformers tokenizer. A model from the disk cache loads it only if this is read."""
+        source = self._tokenizer_source
+        is_name = isinstance(source, str | os.PathLike)
+        return require("quantir.llm.loading").load_tokenizer(source) if is_name else source
+
+    def quickest_tokenizer(self) -> Any:
+        """`tokenizer`, or until that is loaded, one from the disk cache that gives the same results."""
+        return self.tokenizer if self._thawed is None or "tokenizer" in vars(self) else self._thawed
+
+    def _thaw_or_freeze_tokenizer(self, store: Cache, model_key: str) -> None:
+        home, tokenizing = self._tokenizer_source, require("quantir.llm.tokenizing")
+        key = cache_key(model_key, "" if home.is_file() else files_digest(home, _TOKENIZER_FILES))
+        if data := store.get_data(key):
+            self._thawed = None if "tokenizer" in vars(self) else tokenizing.thaw(data)
+        elif data := tokenizing.freeze(self.tokenizer):
+            store.put_data(key, data)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"tokenizer": self.tokenizer, "_thawed": None}
 
     def generate(self, prompt: Prompt, **options: Any) -> str:
         """The answer to `prompt`, or its continuation. The options are those of `quantir.generate`."""
@@ -70,6 +123,27 @@ class LanguageModel:
         """The same as `generate`, in pieces as they are made."""
         return Generation(self, Request.from_options(prompt, options))
 
+    def generate_batch(self, prompts: Iterable[Prompt], **options: Any) -> list[str]:
+        """What `generate` gives for each prompt. The texts are decoded together, which is faster."""
+        return ["".join(each) for each in self.stream_batch(prompts, **options)]
+
+    def stream_batch(self, prompts: Iterable[Prompt], **options: Any) -> list[Generation]:
+        """A `stream` for each prompt. Taking a piece from one of them moves the others on too."""
+        if isinstance(prompts, str):
+            raise UsageError("A batch is a list of prompts, and this is one string.")
+        batch: list[Writer] = []
+        return [Generation(self, Request.from_options(prompt, options), batch) for prompt in prompts]
+
+    def transcribe(
+        self, audio: Audio, *, language: str | None = None, task: str = "transcribe"
+    ) -> Transcript:
+        """What is said in a sound file, or in samples at 16 kHz. The task "translate" gives English."""
+        if not self.decoder.layout.source_length:
+            raise UsageError("This model takes a prompt, and not sound. Use `generate`, or a Whisper model.")
+        listener = require("quantir.llm.speech").Listener(self.decoder, self.settings, self.tokenizer)
+        transcript: Transcript = listener.transcribe(audio, language, task)
+        return transcript
+
     def take_cache(self) -> KeyValueCache:
         """The last text's cache, unless another text has taken it, so that a conversation is read once."""
         try:
@@ -78,91 +152,22 @@ class LanguageModel:
             return self.decoder.new_cache()
 
     def return_cache(self, cache: KeyValueCache) -> None:
-        self._spare_caches = [cache]
+        self._spare_caches = [] if self.decoder.encode else [cache]
 
-
-class Generation(Iterator[str]):
-    """An iterator over pieces of text. The work is done as they are taken, and the attributes follow along.
-
-    `finish_reason` is None until the text is over: the model wrote its "end" token, a "stop" text came up,
-    the "length" asked for was reached, or the model's "context" is full.
-    """
-
-    def __init__(self, model: LanguageModel, request: Request) -> None:
-        self.prompt_tokens = text.encode(model.tokenizer, request)
-        self.reused_tokens = 0
-        self.tokens: list[int] = []
-        self.text = ""
-        self.finish_reason: Literal["end", "stop", "length", "context"] | None = None
-        self.prefill_seconds = self.decode_seconds = 0.0
-        if model.context_length and len(self.prompt_tokens) > model.context_length:
-            raise InputError(
-                f"The prompt has {len(self.prompt_tokens)} tokens, "
-                f"and the model's context holds {model.context_length}."
-            )
-        if max(self.prompt_tokens) >= model.vocabulary_size:
-            raise InputError(
-                f"The prompt has token {max(self.prompt_tokens)}, and the model knows "
-                f"{model.vocabulary_size} tokens. Use the model's own tokenizer."
-            )
-        self._pieces = self._run(model, request)
-
-    def __next__(self) -> str:
-        return next(self._pieces)
-
-    def _run(self, model: LanguageModel, request: Request) -> Iterator[str]:
-        cache = model.take_cache()
-        try:
-            pieces = text.decode(
-                model.tokenizer, self.prompt_tokens, self._choose_tokens(model, request, cache)
-            )
-            stopper = text.Stopper(request.stop_texts)
-            for piece in stopper.cut(pieces):
-                self.text += piece
-                yield piece
-            if stopper.stopped:
-                self.finish_reason = "stop"
-        finally:
-            model.return_cache(cache)
-
-    def _choose_tokens(self, model: LanguageModel, request: Request, cache: KeyValueCache) -> Iterator[int]:
-        random = np.random.default_rng(request.sampling.seed)
-        # The prompt's last token is always run, since the cache keeps no logits.
-        self.reused_tokens = cache.rewind_to(self.prompt_tokens[:-1])
-        unread = self.prompt_tokens[self.reused_tokens :]
-        while len(self.tokens) < request.max_new_tokens:
-            if len(cache.tokens) == model.context_length:
-                self.finish_reason = "context"
-                return
-            start = time.perf_counter()
-            token = request.sampling.choose(model.decoder.advance(cache, unread), cache.tokens, random)
-            if self.tokens:
-                self.decode_seconds += time.perf_counter() - start
-            else:
-                self.prefill_seconds = time.perf_counter() - start
-            self.tokens.append(token)
-            if token in model.end_tokens:
-                self.finish_reason = "end"
-                return
-            yield token
-            unread = [token]
-        self.finish_reason = "length"
-
-    @property
-    def tokens_per_second(self) -> float | None:
-        """The rate of decoding. The first token comes from prefill, and does not count."""
-        return (len(self.tokens) - 1) / self.decode_seconds if self.decode_seconds else None
-
-    def to_dict(self) -> dict[str, Any]:
-        public = {name: value for name, value in vars(self).items() if not name.startswith("_")}
-        return public | {"tokens_per_second": self.tokens_per_second}
-
-    def summary(self) -> str:
-        rate = f" at {self.tokens_per_second:.1f} tokens/s" if self.tokens_per_second else ""
-        return (
-            f"read {len(self.prompt_tokens)} tokens in {self.prefill_seconds:.2f} s, "
-            f"wrote {len(self.tokens)}{rate} (finished by: {self.finish_reason})"
+    def new_drafter(self) -> Drafter | None:
+        if not isinstance(draft := self.draft, LanguageModel):
+            return None if draft is None else NgramDrafter()
+        return ModelDrafter(
+            draft.decoder, min(self.vocabulary_size, draft.vocabulary_size), draft.context_length
         )
+
+    def _check_speculation(self) -> None:
+        layout = self.decoder.layout
+        if layout.has("fixed") or layout.rows == 1:
+            reason = (
+                "keeps a state that cannot go back" if layout.has("fixed") else "decodes one token at a time"
+            )
+            raise UnsupportedError(f"This model {reason}, so it cannot check guesses. Leave out `draft`.")
 
 
 def generate(
@@ -170,6 +175,9 @@ def generate(
     prompt: Prompt,
     *,
     tokenizer: Any = None,
+    activations: str = "float",
+    kv_cache: str = "float32",
+    draft: Any = None,
     threads: int | None = None,
     cache: CacheSetting = True,
     **options: Any,
@@ -180,37 +188,13 @@ def generate(
     `repetition_penalty` and `seed`. To stream, or to keep the compiled model, use `LanguageModel`.
     """
     request = Request.from_options(prompt, options)
-    return "".join(
-        Generation(LanguageModel(model, tokenizer=tokenizer, threads=threads, cache=cache), request)
+    compiled = LanguageModel(
+        model,
+        tokenizer=tokenizer,
+        activations=activations,
+        kv_cache=kv_cache,
+        draft=draft,
+        threads=threads,
+        cache=cache,
     )
-
-
-def _read_settings(folder: Path) -> tuple[Any, Any]:
-    """A checkpoint's configuration, and the end tokens of its generation settings."""
-    if folder.is_file():
-        return require(_GGUF).load_config(folder), None
-    read_config(folder)  # Says best what is wrong with a missing or malformed file.
-    try:
-        config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
-    except Exception as error:  # A configuration's faults surface as any type.
-        raise InvalidModelError(f"{folder}: transformers cannot read config.json: {error}") from error
-    name = "generation_config.json"
-    return config, read_config(folder, name).get("eos_token_id") if (folder / name).exists() else None
-
-
-def _load_tokenizer(source: Any) -> Any:
-    if not isinstance(source, str | os.PathLike):
-        return source
-    if os.fspath(source).lower().endswith(".gguf") and os.path.isfile(source):
-        return require(_GGUF).load_tokenizer(Path(source))
-    # Given a folder with no tokenizer, transformers makes an empty one.
-    if not source or (
-        os.path.isdir(source) and not any(Path(source, name).exists() for name in _TOKENIZER_FILES)
-    ):
-        raise UsageError(
-            f"There is no tokenizer with {source or 'this model'}. Name one with the option `tokenizer`."
-        )
-    try:
-        return transformers.AutoTokenizer.from_pretrained(source, trust_remote_code=False)
-    except Exception as error:  # The tokenizers library raises plain Exception.
-        raise UsageError(f"The tokenizer of {source} cannot be loaded: {error}") from error
+    return "".join(Generation(compiled, request))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from quantir.errors import UsageError
@@ -28,52 +28,58 @@ def encode(tokenizer: Any, request: Request) -> list[int]:
     return list(tokenizer.encode(text, add_special_tokens=False, verbose=False))
 
 
-def decode(tokenizer: Any, prompt: Sequence[int], tokens: Iterable[int]) -> Iterator[str]:
-    """The text that `tokens` add to `prompt`, in pieces that never split a character.
+def shared_length(first: Sequence[int], second: Sequence[int]) -> int:
+    """The number of tokens with which both begin."""
+    pairs = enumerate(zip(first, second, strict=False))
+    return next((at for at, (a, b) in pairs if a != b), min(len(first), len(second)))
+
+
+class Detokenizer:
+    """The text that tokens add to `prompt`, in pieces that never split a character.
 
     A token's text depends on its neighbours: it may hold part of a character, or a space that is dropped at
     the start of a text. So each piece is the difference that new tokens make to those just before them. Those
     begin where a character does: at the start of the prompt, and then at the start of the last piece.
     """
 
-    def text_of(part: list[int]) -> str:
-        return str(tokenizer.decode(part, skip_special_tokens=True, clean_up_tokenization_spaces=False))
+    def __init__(self, tokenizer: Any, prompt: Sequence[int]) -> None:
+        self._tokenizer, self._shown, self._pending = tokenizer, list(prompt), list[int]()
+        self._before = self._text_of(self._shown)
+        self.rest = ""
+        """What the last tokens give if no more follow."""
 
-    shown, before, piece = list(prompt), text_of(list(prompt)), ""
-    pending: list[int] = []
-    for token in tokens:
-        pending.append(token)
-        after = text_of(shown + pending)
+    def add(self, token: int) -> str:
+        pending = self._pending = [*self._pending, token]
+        after, before = self._text_of(self._shown + pending), self._before
         # To some tokenizers one bad byte spoils the whole run of bytes, and the characters shown with it.
-        piece = after[len(before) :] if after.startswith(before) else text_of(pending)
-        if piece and not piece.endswith(_UNFINISHED_CHARACTER):
-            yield piece
-            shown, before, pending, piece = pending, text_of(pending), [], ""
-    if piece:
-        yield piece
+        piece = self.rest = after[len(before) :] if after.startswith(before) else self._text_of(pending)
+        if not piece or piece.endswith(_UNFINISHED_CHARACTER):
+            return ""
+        self._shown, self._before, self._pending, self.rest = pending, self._text_of(pending), [], ""
+        return piece
+
+    def _text_of(self, tokens: list[int]) -> str:
+        return str(
+            self._tokenizer.decode(tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+        )
 
 
 class Stopper:
     """Ends a text just before the first of `stops`."""
 
     def __init__(self, stops: Sequence[str]) -> None:
-        self._stops = stops
+        self._stops, self._held = stops, ""
         self.stopped = False
 
-    def cut(self, pieces: Iterable[str]) -> Iterator[str]:
-        """Text that may turn out to begin a stop is held back until that is known."""
-        held = ""
-        for piece in pieces:
-            held += piece
-            if found := [held.index(stop) for stop in self._stops if stop in held]:
-                held, self.stopped = held[: min(found)], True
-                break
-            safe = next((at for at in range(len(held)) if self._may_begin_stop(held[at:])), len(held))
-            if safe:
-                yield held[:safe]
-                held = held[safe:]
-        if held:
-            yield held
+    def add(self, piece: str, *, is_last: bool = False) -> str:
+        """What can be shown now. Text that may turn out to begin a stop is held back until that is known."""
+        held = self._held + piece
+        if found := [held.index(stop) for stop in self._stops if stop in held]:
+            self.stopped = True
+            return held[: min(found)]
+        safe = next((at for at in range(len(held)) if self._may_begin_stop(held[at:])), len(held))
+        self._held = held[safe:]
+        return held if is_last else held[:safe]
 
     def _may_begin_stop(self, text: str) -> bool:
         return any(stop.startswith(text) for stop in self._stops)

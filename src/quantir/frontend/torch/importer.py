@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import operator
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -24,7 +24,7 @@ from quantir.dialects.emitter import IrBuilder, finish_function, new_function
 from quantir.errors import CompilerError, Error, InvalidModelError, UnsupportedError, naming
 from quantir.frontend.imported import Imported
 from quantir.frontend.seeding import SeedingEmitter
-from quantir.frontend.torch import autocast, state, storage
+from quantir.frontend.torch import autocast, inline_scans, state, storage
 from quantir.frontend.torch.boundary import SCALAR_DTYPES, Leaf, signature_of
 from quantir.frontend.torch.dtypes import as_dtype, to_array, to_numpy
 from quantir.frontend.torch.exporting import exclusively, functionalize
@@ -200,13 +200,34 @@ class _Importer:
         values = dict(zip(graph.find_nodes(op="placeholder"), operands, strict=True))
         buffers = self.program.graph_signature.inputs_to_buffers if graph is self.program.graph else {}
         needed = live_nodes(graph, buffers)
-        for node in graph.nodes:
-            if node.op == "get_attr":
-                values[node] = operator.attrgetter(str(node.target))(graph_module)
-            elif node.op == "call_function" and node in needed:
-                with location_of(node):
-                    values[node] = self._node(node, values)
+        for node in graph.find_nodes(op="get_attr", sort=False):
+            values[node] = operator.attrgetter(str(node.target))(graph_module)
+        self._run_nodes(
+            (node for node in graph.nodes if node.op == "call_function" and node in needed), values
+        )
         return torch.fx.map_arg(graph.output_node().args[0], values.get)
+
+    def _run_nodes(self, nodes: Iterator[Node], values: dict[Node, Any]) -> None:
+        for node in nodes:
+            with location_of(node):
+                if node.target is inline_scans.BEGIN:
+                    self._inline_scan(node, nodes, values)
+                else:
+                    values[node] = self._node(node, values)
+
+    def _inline_scan(self, begin: Node, nodes: Iterator[Node], values: dict[Node, Any]) -> None:
+        """Takes the nodes of the body from `nodes`, with the mark that ends it."""
+        body = []
+        while (end := next(nodes)).target is not inline_scans.END:
+            body.append(end)
+
+        def walk(_: object, operands: Sequence[Any]) -> Any:
+            values[begin] = operands
+            self._run_nodes(iter(body), values)
+            return torch.fx.map_arg(end.args[0], values.get)
+
+        operands: Any = torch.fx.map_arg(begin.args, values.get)
+        values[end] = REGIONS["scan"](self.tracer, walk, None, *operands, ())
 
     def _node(self, node: Node, values: dict[Node, Any]) -> Any:
         try:
