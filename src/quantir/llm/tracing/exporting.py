@@ -17,6 +17,7 @@ from quantir.errors import Error, UnsupportedError, UsageError
 from quantir.frontend.huggingface import load_checkpoint
 from quantir.frontend.huggingface.activations import BLOCK_INT8
 from quantir.frontend.huggingface.layers import QuantizedLinear
+from quantir.frontend.huggingface.mixtures import stack_float_experts
 from quantir.frontend.imported import Imported
 from quantir.frontend.torch import export_model
 from quantir.llm.layout import MOST_ROWS, PREFILL_CHUNK, Layout, Precision
@@ -92,6 +93,7 @@ def prepare_step(model: Any, precision: Precision, progress: Callable[[str], obj
         if not isinstance(model, transformers.GenerationMixin):
             raise UnsupportedError("it has no head that predicts tokens")
         model = sharing_copy(model)
+        stack_float_experts(model)
         if precision.activations == "int8":
             _round_activations(model)
         observed = Step(quick_copy(model))
