@@ -36,11 +36,11 @@ Term = tuple[Monomial, int]
 
 
 class Symbol(Atom):
-    """A size that is known only at run time."""
+    """A size that is known only at run time. Cost models may take it to be at most `limit`."""
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, limit: int | None = None) -> None:
         super().__init__()
-        self.name = name
+        self.name, self.limit = name, limit
         self.quotients: list[Quotient] = []
 
     def bounds(self) -> tuple[Index, Index]:

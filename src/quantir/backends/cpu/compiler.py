@@ -105,5 +105,5 @@ def _describe(kernel: Kernel) -> program.Kernel:
     lead = kernel.contractions[0]
     work = total(extent([*each.loops, *each.k]) * each.kernel.group for each in kernel.contractions)
     return program.Kernel(
-        kernel.node, lead.description, not is_float(lead.sums.dtype), work.static or 0, traffic
+        kernel.node, lead.description, not is_float(lead.kernel.accumulator), work.static or 0, traffic
     )

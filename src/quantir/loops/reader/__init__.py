@@ -25,7 +25,7 @@ def read_module(
     body = ir.SymbolTable(module.operation)[function].regions[0].blocks[0]
     reader = Reader({**_READERS, **routines.call_readers(own or {})})
     for argument, spec in zip(body.arguments, signature.inputs, strict=True):
-        reader.add_input(argument, spec)
+        reader.add_input(argument, spec, signature.ranges)
     outputs = list(map(reader.stored, reader.read_block(body)))
     return Graph(tuple(reader.inputs), tuple(reader.statements), tuple(outputs), signature.updates)
 

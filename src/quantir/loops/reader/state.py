@@ -19,6 +19,8 @@ from quantir.loops.node import find
 from quantir.loops.tensors import Tensor
 from quantir.runtime.signature import TensorSpec
 
+Ranges = Mapping[str, tuple[int, int | None]]
+
 OpReader = Callable[["Reader", ir.OpView], Any]
 """Gives the meaning of an op's result, a tensor or an expression; a list of them; or None if it has none."""
 
@@ -140,7 +142,7 @@ class Reader:
         variables = [Var(index(size)) for size in shape]
         return self.add(Stage.of(variables, element(tuple(map(index, variables))), self.node))
 
-    def add_input(self, argument: ir.BlockArgument, spec: TensorSpec) -> None:
+    def add_input(self, argument: ir.BlockArgument, spec: TensorSpec, ranges: Ranges) -> None:
         """Dimensions that the signature names alike share a symbol: the runtime checks them."""
         shape = []
         for axis, (size, named) in enumerate(zip(argument.type.shape, spec.shape, strict=True)):
@@ -150,6 +152,7 @@ class Reader:
                 shape.append(index(named))
             else:
                 name = named or f"{spec.name}.shape[{axis}]"
-                shape.append(self._symbols.setdefault(name, index(Symbol(name))))
+                _, limit = ranges.get(name, (0, None))
+                shape.append(self._symbols.setdefault(name, index(Symbol(name, limit))))
         tensor = self.values[argument] = Tensor(tuple(shape), scalar_type(argument.type), spec.name)
         self.inputs.append(tensor)

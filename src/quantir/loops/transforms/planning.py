@@ -52,8 +52,9 @@ def plan_each(
         kernel, tensor, origin = planner.plan(statement, contraction), statement.tensor, statement.origin
         if origin:
             shape = _shape(_sizes(contraction) if contraction else tensor.shape)
-            integer = not is_float(tensor.dtype)
-            report(program.Contraction(tensor.node, origin.op, shape, integer, kernel, origin.why))
+            integer = not is_float(tensor.dtype) or kernel in planner.on_integers
+            why = "" if integer else origin.why
+            report(program.Contraction(tensor.node, origin.op, shape, integer, kernel, why))
     return graph.with_statements(planner.statements)
 
 
@@ -95,6 +96,8 @@ class Planner(ABC):
     def __init__(self) -> None:
         self.statements: list[Statement] = []
         self.stages: dict[Tensor, Stage] = {}
+        self.on_integers: set[str] = set()
+        """The kernels that compute a float contraction from the codes of its operands."""
         self._staged: dict[tuple[object, ...], Stage] = {}
         self._canonical: dict[tuple[int, Index], Var] = {}
 

@@ -1,13 +1,15 @@
 """Finding the last steps of a quantize, for a back end to spell more cheaply.
 
 fptosi(clamp(roundeven(scaled) + zero_point, low, high))
+
+One with no zero point may also send NaN to 0, which is the same as doing so to `scaled`.
 """
 
 from __future__ import annotations
 
 from typing import NamedTuple
 
-from quantir.loops.expr import F32, I8, I16, I32, Const, Expr, Op, const
+from quantir.loops.expr import F32, I8, I16, I32, Const, Expr, Op, apply, const, is_const, select
 from quantir.loops.ranges import Range, value_range
 from quantir.loops.transforms.division import without_division
 
@@ -32,7 +34,20 @@ def match_quantize(expr: Expr) -> Quantize | None:
         or (expr.dtype, expr.operands[0].dtype) != (I32, F32)
     ):
         return None
-    upper = _bounded(expr.operands[0], "olt")
+    match expr.operands[0]:
+        case Op(name="arith.select", operands=(Op(predicate="uno") as test, zero, clamped)):
+            found = _match_clamp(clamped)
+            if not found or not is_const(zero, 0) or not is_const(found.zero_point, 0):
+                return None
+            x = found.scaled
+            if set(test.operands) != {apply("math.roundeven", x)} or not found.codes.covers(Range(0, 0)):
+                return None
+            return found._replace(scaled=select(x.compare("uno", x), zero, x))
+    return _match_clamp(expr.operands[0])
+
+
+def _match_clamp(expr: Expr) -> Quantize | None:
+    upper = _bounded(expr, "olt")
     lower = upper and _bounded(upper[0], "ogt")
     if not upper or not lower or lower[1] > upper[1]:
         return None

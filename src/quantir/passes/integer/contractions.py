@@ -139,12 +139,20 @@ def _grouped_matmul(
     )
 
 
+def _is_block_int8(x: Quantized) -> bool:
+    """Whether `x` is rounded in blocks to codes from -127 to 127, as the input of a language model's layer is."""
+    is_symmetric = x.code_range() == (-127, 127) and parameters.is_all(x.zero_point, 0)
+    return is_symmetric and parameters.varies(x.scale, x.rank - 1)
+
+
 def _form_matmul(op: ir.OpView) -> ir.Value:
     is_layer = op.rhs.type.rank == 2
     roles = ("input", "weight") if is_layer else ("left operand", "right operand")
     lhs, rhs = quantized_operands((op.lhs, op.rhs), roles)
     sides = list(zip((lhs, rhs), _summed_axes(lhs, rhs, op.transpose_rhs), strict=True))
     if group := _group_size(sides, roles):
+        if is_layer and _is_block_int8(lhs) and rhs.scheme.storage.bits <= 8:
+            raise StaysFloat("the input has a scale for each block, which only a back end's kernel can apply")
         return _grouped_matmul(op, lhs, rhs, roles, group)
     return _scaled_matmul(lhs, rhs, roles, op.transpose_rhs, dtype_of(op.output))
 

@@ -4,18 +4,19 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 
 from torch_mlir import ir
 
 from quantir.backends.cpu.codegen.emitter import Emitter
 from quantir.backends.cpu.contractions.outliers import Outliers
-from quantir.backends.cpu.contractions.packed import PackedContraction, Panels
+from quantir.backends.cpu.contractions.packed import PackedContraction
 from quantir.backends.cpu.contractions.tiling import stays_close
 from quantir.backends.cpu.contractions.widening import Scaled
 from quantir.loops.contractions import sum_over
 from quantir.loops.expr import I64, Expr, index_of, is_float, least
-from quantir.loops.index import ZERO, Index, Var, extent, flatten, index, substitute, unflatten
+from quantir.loops.index import ONE, ZERO, Index, Var, extent, flatten, index, substitute, unflatten
 from quantir.loops.node import find
 from quantir.loops.tensors import Constant, Load, tensors_read
 from quantir.runtime.targets import CACHE_LINE
@@ -24,29 +25,38 @@ AHEAD = 4096
 """In bytes: about what memory delivers while one request is under way."""
 
 
-class TileEmitter:
-    """Emits the tile at `first_row`, which is the `number`th of its task to read the panel `rhs`.
+@dataclass(frozen=True)
+class Pass:
+    """One run along K, for `rows` rows from `first_row` on, and `vectors` of a panel from `first_vector` on.
 
-    It computes `rows` rows, which may be fewer than a tile has.
+    It is the `number`th of the `count` passes that its task makes over the panel.
     """
 
+    first_row: Index
+    rows: int
+    first_vector: Index
+    vectors: int
+    number: Index
+    count: Index
+
+
+class TileEmitter:
+    """Emits one pass of `packed`. It reads the weights of `source`, which may have been widened."""
+
     def __init__(
-        self,
-        emit: Emitter,
-        packed: PackedContraction,
-        rhs: Panels,
-        first_row: Index,
-        number: Index,
-        rows: int,
+        self, emit: Emitter, packed: PackedContraction, source: PackedContraction, part: Pass
     ) -> None:
-        self._emit, self._packed, self._rhs, self._number = emit, packed, rhs, number
-        self._rows = [Var(packed.row.size) for _ in range(rows)]
+        self._emit, self._packed, self._source, self._pass = emit, packed, source, part
+        rhs = self._rhs = source.rhs
+        self._rows = [Var(packed.row.size) for _ in range(part.rows)]
         for offset, row in enumerate(self._rows):
-            emit.bind(row, emit.value(least(first_row + offset, packed.row.size - 1)))
+            emit.bind(row, emit.value(least(part.first_row + offset, packed.row.size - 1)))
+        self._first_columns = [
+            (part.first_vector + each) * packed.kernel.lanes for each in range(part.vectors)
+        ]
         *self._outer, self._inner = packed.k
         self._unroll = rhs.unroll if self._inner.size % rhs.unroll is ZERO else 1
-        has_blocks = rhs.block > 1 and self._inner.size % rhs.block is ZERO
-        self._block = rhs.block if has_blocks and packed.tile.has_room_to_scale(emit.target) else 0
+        self._block = rhs.block if rhs.block > 1 and self._inner.size % rhs.block is ZERO else 0
         self._length = max(self._unroll, self._block)
         self._run = Var(self._inner.size // self._length)
 
@@ -79,15 +89,14 @@ class TileEmitter:
 
     def _places(self, result: Load) -> list[ir.Value]:
         emit, packed = self._emit, self._packed
-        columns = range(0, packed.tile.columns, packed.kernel.lanes)
+        columns = range(0, self._pass.vectors * packed.kernel.lanes, packed.kernel.lanes)
         starts = (row * packed.width + column for row in range(len(self._rows)) for column in columns)
         return [emit.build.offset(emit.address(result), start, result.dtype) for start in starts]
 
     def _zeros(self) -> list[ir.Value]:
-        build, kernel, tile = self._emit.build, self._packed.kernel, self._packed.tile
-        return [build.splat(build.constant(0, kernel.accumulator), kernel.lanes)] * (
-            len(self._rows) * tile.vectors
-        )
+        build, kernel = self._emit.build, self._packed.kernel
+        zero = build.splat(build.constant(0, kernel.accumulator), kernel.lanes)
+        return [zero] * (self._pass.rows * self._pass.vectors)
 
     def _steps(self, sums: list[ir.Value]) -> None:
         """Add one run of steps to `sums`."""
@@ -116,7 +125,7 @@ class TileEmitter:
                 self._add_steps(partial, scaled.codes, start + index(word) * count, count)
 
             totals = (sum_over([member], term) for term in self._lhs({self._inner: start + member}))
-            spread = [total for total in totals for _ in range(self._packed.tile.vectors)]
+            spread = [total for total in totals for _ in range(self._pass.vectors)]
             if scaled.zero_point:
                 negated = (emit.build.splat(emit.value(total * -1), kernel.lanes) for total in spread)
                 self._add_products(partial, negated, self._at(scaled.zero_point, start))
@@ -131,13 +140,18 @@ class TileEmitter:
         sums[:] = [kernel.step(self._emit.build, kernel, *term) for term in terms]
 
     def _add_steps(self, sums: list[ir.Value], weights: Expr, first: Index, count: int) -> None:
-        emit, kernel = self._emit, self._packed.kernel
+        kernel = self._packed.kernel
+        for place, left, right in self._operands(weights, first, count):
+            sums[place] = kernel.step(self._emit.build, kernel, sums[place], left, right)
+
+    def _operands(self, weights: Expr, first: Index, count: int) -> Iterator[tuple[int, ir.Value, ir.Value]]:
+        """For `count` steps, the place of each sum and the two vectors that are multiplied for it."""
         for step in (first + member for member in range(count)):
             right = self._vectors(self._at(weights, step))
             for r, element in enumerate(self._lhs({self._inner: step})):
                 left = self._broadcast_group(element)
                 for place, vector in enumerate(right, r * len(right)):
-                    sums[place] = kernel.step(emit.build, kernel, sums[place], left, vector)
+                    yield place, left, vector
 
     def _at(self, weights: Expr, step: Index) -> Expr:
         """For that step of the innermost loop."""
@@ -172,11 +186,11 @@ class TileEmitter:
         return [substitute(self._packed.lhs, {**at, self._packed.row: row}) for row in self._rows]
 
     def _vectors(self, expr: Expr) -> list[ir.Value]:
-        """`expr` across the panel."""
-        width = self._packed.kernel.lanes * self._packed.kernel.group
-        starts = range(0, self._packed.tile.vectors * width, width)
-        with self._emit.lanes(width) as lane:
-            return [self._emit.vector(substitute(expr, {self._rhs.lane: index(lane) + at})) for at in starts]
+        """`expr` across the columns of this pass."""
+        kernel = self._packed.kernel
+        with self._emit.lanes(kernel.lanes * kernel.group) as lane:
+            places = (first * kernel.group + lane for first in self._first_columns)
+            return [self._emit.vector(substitute(expr, {self._rhs.lane: at})) for at in places]
 
     def _broadcast_group(self, first: Load) -> ir.Value:
         emit, build, kernel = self._emit, self._emit.build, self._packed.kernel
@@ -185,26 +199,32 @@ class TileEmitter:
         return build.broadcast_word(emit.address(first), kernel.lanes, first.dtype)
 
     def _prefetch_weights(self, parts: Sequence[Expr], loops: Sequence[Var]) -> None:
-        """Each tile that reads a panel fetches its share of the matching panel of the next group.
+        """Each pass over a panel fetches its share of the matching panel of the next group.
 
-        For a lone tile, a panel that is large beside the cache or the whole weight is too far to look ahead.
+        For a lone pass, a panel that is large beside the cache or the whole weight is too far to look ahead.
         It then fetches ahead of itself in each strip.
         """
         emit, packed, rhs = self._emit, self._packed, self._packed.rhs
-        tiles, iterations = packed.blocking.tiles, extent(loops).estimate()
-        iteration = self._number * iterations + flatten(loops)
+        passes, iterations = self._pass.count, extent(loops).estimate()
+        iteration, is_shared = self._pass.number * iterations + flatten(loops), passes is not ONE
         strips = math.ceil(rhs.lane.size.estimate() / rhs.strip_lanes)
-        for weights in tensors_read(*(load for load in find(Load, *parts) if rhs.step in load.vars)):
+        along_k = {rhs.step, *([packed.scales.block] if packed.scales else [])}
+        for weights in tensors_read(*(load for load in find(Load, *parts) if load.vars & along_k)):
             size = weights.bytes.estimate() // rhs.slices
             is_strips = isinstance(weights, Constant) and len(weights.shape) > 1
-            if not is_strips or (tiles > 1 and stays_close(size, emit.target)):
+            if not is_strips or (is_shared and stays_close(size, emit.target)):
                 continue
             batches, in_batch = (count.estimate() for count in weights.shape[:2])
             strip_bytes = weights.bytes.estimate() // (batches * in_batch)
             first = rhs.batch * in_batch + rhs.lane.size * rhs.panel // rhs.strip_lanes
-            if tiles > 1 or strips * strip_bytes <= min(emit.target.l2_bytes, size) // 8:
-                stride = math.ceil(strips * strip_bytes / (iterations * tiles))
-                starts = [(first + strips * packed.blocking.group) * strip_bytes + iteration * stride]
+            if is_shared or strips * strip_bytes <= min(emit.target.l2_bytes, size) // 8:
+                share = index(math.ceil(strips * strip_bytes / iterations)).ceil_div(passes)
+                stride = (
+                    share.estimate(unknown=1)
+                    if passes.static
+                    else math.ceil(strips * strip_bytes / iterations / packed.tile.parts)
+                )
+                starts = [(first + strips * packed.blocking.group) * strip_bytes + iteration * share]
             else:  # Past the end of a strip, it goes on in the matching one of the next panel.
                 stride = math.ceil(strip_bytes / iterations)
                 along = iteration * stride + AHEAD // strips

@@ -23,21 +23,20 @@ import math
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 
+from quantir.backends.cpu.codegen.block_tile import BlockTileEmitter
 from quantir.backends.cpu.codegen.emitter import Emitter
 from quantir.backends.cpu.codegen.guarded.tile import GuardedTiles
 from quantir.backends.cpu.codegen.loop_kernel import emit_nest
-from quantir.backends.cpu.codegen.tile import TileEmitter
-from quantir.backends.cpu.contractions.packed import PackedContraction, Panels
+from quantir.backends.cpu.codegen.tile import Pass, TileEmitter
+from quantir.backends.cpu.contractions.packed import PackedContraction
+from quantir.backends.cpu.contractions.tiling import TILES_TO_WIDEN_FOR
 from quantir.backends.cpu.schedule.kernels import TiledKernel
-from quantir.loops.expr import Computed, at_least, least
-from quantir.loops.index import ZERO, Index, Symbol, Var, delinearize, extent, flatten, index, substitute
+from quantir.loops.expr import Computed, Expr, at_least, least
+from quantir.loops.index import ONE, ZERO, Index, Symbol, Var, delinearize, extent, flatten, index, substitute
 from quantir.loops.nests import VectorNest
 from quantir.loops.node import Node, find, rewrite
 from quantir.loops.tensors import Load, Tensor
 from quantir.runtime.targets import CACHE_LINE
-
-_TILES_TO_WIDEN_FOR = 4
-"""With fewer tiles than this to read a panel, each widens it for itself."""
 
 _FAR_APART = 256
 """In elements."""
@@ -71,30 +70,35 @@ def emit_tiled_kernel(emit: Emitter, kernel: TiledKernel, task: Var) -> None:
             emit.bind(panel, emit.value(first + member))
             yield
 
-    def compute_tile(packed: PackedContraction, rhs: Panels, rows: int) -> None:
+    def compute_tile(packed: PackedContraction, source: PackedContraction, rows: int, tiles: Index) -> None:
+        """`tiles` of them read each panel in this task."""
         number, sums = index(tile) - first_tile, held[packed.sums]
-        if tiles := guarded.get(packed.sums):
+        if guard := guarded.get(packed.sums):
             is_new = at_least(first_group, group)
-            tiles.compute(first_row, number, rows, is_new, index(group) * blocking.group, sums[(0,)])
+            guard.compute(first_row, number, rows, is_new, index(group) * blocking.group, sums[(0,)])
             return
-        emitter = TileEmitter(emit, packed, rhs, first_row, number, rows)
+        part = Var(lead.tile.parts if rows > 1 else 1)
+        vectors = lead.tile.vectors // part.size.estimate()
+        number = (ZERO if tiles is ONE else number) * part.size + part
+        one = Pass(first_row, rows, index(part) * vectors, vectors, number, tiles * part.size)
+        emitter = (BlockTileEmitter if packed.scales else TileEmitter)(emit, packed, source, one)
         start = flatten(batches) * (lead.tile.rows * lead.width) + index(member) * lead.tile.columns
-        with emit.loops(batches), each_panel():
-            emitter.compute(sums[(start,)])
+        with emit.loops(batches), each_panel(), emit.loop(part):
+            emitter.compute(sums[(start + one.first_vector * packed.kernel.lanes,)])
 
+    tiles = tile.size if lead.problem.few_rows else index(blocking.tiles)
     with emit.loop(group, start=first_group, stop=least(first_group + groups, group.size)):
-        panels = [_widen_panels(emit, packed, member, each_panel) for packed in kernel.contractions]
+        sources = [_widen_panels(emit, packed, member, each_panel) for packed in kernel.contractions]
         with emit.loop(tile, start=first_tile, stop=least(first_tile + blocking.tiles, tile.size)):
             _prefetch_for_epilogue(emit, kernel, first_row, first_column)
-            for packed, rhs in zip(kernel.contractions, panels, strict=True):
+            for packed, source in zip(kernel.contractions, sources, strict=True):
                 if not _may_have_one_row(packed):
-                    compute_tile(packed, rhs, lead.tile.rows)
+                    compute_tile(packed, source, lead.tile.rows, tiles)
                     continue
-                alone = dataclasses.replace(packed, blocking=dataclasses.replace(blocking, tiles=1))
-                with emit.when(at_least(1, packed.row.size)):
-                    compute_tile(alone, packed.rhs, rows=1)
-                with emit.when(at_least(packed.row.size, 2)):
-                    compute_tile(packed, rhs, lead.tile.rows)
+                with emit.when(at_least(first_row + 1, packed.row.size)):
+                    compute_tile(packed, packed, 1, ONE)
+                with emit.when(at_least(packed.row.size, first_row + 2)):
+                    compute_tile(packed, source, lead.tile.rows, tiles)
             _epilogue(emit, kernel, held, first_row, group)
 
 
@@ -108,21 +112,34 @@ def _widen_panels(
     packed: PackedContraction,
     member: Var,
     each_panel: Callable[[], AbstractContextManager[None]],
-) -> Panels:
+) -> PackedContraction:
     """`each_panel` loops over those of a group, and numbers them in `member`."""
-    rhs = packed.rhs
-    if isinstance(rhs.expr, Load) or packed.all_batches or packed.blocking.tiles < _TILES_TO_WIDEN_FOR:
-        return rhs
-    scratch = emit.provide(Tensor((extent([member, rhs.step, rhs.lane]),), rhs.expr.dtype))
-    place, run = scratch[(flatten([member, rhs.step, rhs.lane]),)], Var(rhs.step.size // rhs.unroll)
-    lanes = rhs.lane.size.estimate()
-    contiguous = math.gcd(lanes, rhs.strip_lanes)
-    runs = least(run.size, run.size * (packed.row.size - 1)) if _may_have_one_row(packed) else run.size
-    with each_panel(), emit.loop(run, stop=runs), emit.lanes(contiguous) as lane:
-        for within, first in itertools.product(range(rhs.unroll), range(0, lanes, contiguous)):
-            values = {rhs.step: index(run) * rhs.unroll + within, rhs.lane: index(lane) + first}
-            emit.store(substitute(place, values), substitute(rhs.expr, values))
-    return dataclasses.replace(rhs, expr=place, unroll=1, block=1)
+    rhs, scales = packed.rhs, packed.scales
+    is_shared = packed.blocking.tiles >= TILES_TO_WIDEN_FOR and not packed.problem.few_rows
+    if not is_shared or packed.all_batches or rhs.block > 1 or (isinstance(rhs.expr, Load) and not scales):
+        return packed
+
+    def widened(expr: Expr, step: Var, lane: Var, unroll: int, strip_lanes: int) -> Expr:
+        if isinstance(expr, Load):
+            return expr
+        scratch = emit.provide(Tensor((extent([member, step, lane]),), expr.dtype))
+        place, run = scratch[(flatten([member, step, lane]),)], Var(step.size // unroll)
+        lanes = lane.size.estimate()
+        contiguous = math.gcd(lanes, strip_lanes)
+        runs = least(run.size, run.size * (packed.row.size - 1)) if _may_have_one_row(packed) else run.size
+        with each_panel(), emit.loop(run, stop=runs), emit.lanes(contiguous) as position:
+            for within, first in itertools.product(range(unroll), range(0, lanes, contiguous)):
+                values = {step: index(run) * unroll + within, lane: index(position) + first}
+                emit.store(substitute(place, values), substitute(expr, values))
+        return place
+
+    expr = widened(rhs.expr, rhs.step, rhs.lane, rhs.unroll, rhs.strip_lanes)
+    if not scales:
+        return dataclasses.replace(packed, rhs=dataclasses.replace(rhs, expr=expr, unroll=1))
+    columns = rhs.strip_lanes // packed.kernel.group
+    parameters = {each: widened(each, scales.block, scales.column, 1, columns) for each in scales.of_weight}
+    scales = scales.map(lambda each: parameters.get(each, each))
+    return dataclasses.replace(packed, rhs=dataclasses.replace(rhs, expr=expr), scales=scales)
 
 
 def _prefetch_for_epilogue(emit: Emitter, kernel: TiledKernel, first_row: Index, first_column: Index) -> None:

@@ -99,7 +99,13 @@ def _add_neighbours(build: Builder, value: ir.Value, count: int) -> ir.Value:
 
 def _dot(intrinsic: str) -> MultiplyAccumulate:
     """Four byte products go straight into a 32-bit sum, with no narrower value in between."""
-    return lambda build, _, sums, a, b: build.intrinsic(intrinsic, sums.type, sums, a, b)
+    return lambda build, kernel, sums, a, b: build.intrinsic(
+        intrinsic, sums.type, sums, *_unsigned_first(kernel, a, b)
+    )
+
+
+def _unsigned_first(kernel: MicroKernel, a: ir.Value, b: ir.Value) -> tuple[ir.Value, ir.Value]:
+    return (b, a) if kernel.rhs.extension == "extui" else (a, b)
 
 
 def _word_pairs(madd: str) -> MultiplyAccumulate:
@@ -126,8 +132,7 @@ class BytePairs:
         """The sum of each pair of products, saturated to 16 bits."""
         words = build.type(I16, 2 * kernel.lanes)
         if self.pmaddubsw:
-            unsigned, signed = (b, a) if kernel.lhs.centered else (a, b)
-            return build.intrinsic(self.pmaddubsw, words, unsigned, signed)
+            return build.intrinsic(self.pmaddubsw, words, *_unsigned_first(kernel, a, b))
         pairs = _add_neighbours(build, _products(build, kernel, a, b), 2)
         for name, bound in zip(("arith.maxsi", "arith.minsi"), Range.of(I16), strict=True):
             pairs = build.elementwise(name, pairs, build.constant(bound, I32))
@@ -142,14 +147,32 @@ class BytePairs:
         return build.op("arith.addi", sums, _add_neighbours(build, build.op("arith.muli", *wide), 2))
 
 
+def _moving_signs(pairs: BytePairs, psignb: str | None = None) -> MultiplyAccumulate:
+    """`|b|` is unsigned, and `a` takes the sign of `b`. That needs |a| <= 127, and 2 * 128 * 127 = 32512."""
+
+    def step(build: Builder, kernel: MicroKernel, sums: ir.Value, a: ir.Value, b: ir.Value) -> ir.Value:
+        if psignb:
+            signed = build.intrinsic(psignb, a.type, a, b)
+        else:
+            negated = build.elementwise("arith.subi", build.constant(0, I8), a)
+            signed = build.op("arith.select", build.compare("slt", b, 0, I8), negated, a)
+        return pairs(build, kernel, sums, build.op("math.absi", b), signed)
+
+    return step
+
+
 U8, _S8, _S7 = Operand(I8, Range.of(np.uint8)), Operand(I8, Range.of(I8)), Operand(I8, Range(-64, 64))
+_U7, _NARROW = Operand(I8, Range(0, 127)), Operand(I8, Range(-127, 127))
 _PAIRS = Operand(I8, Range.of(I8), small_pairs=True)
 _GUARDED, _CENTERED = (Operand(I8, Range.of(codes), guarded=True) for codes in (np.uint8, I8))
 _S16, _S32 = Operand(I16, Range.of(I16)), Operand(I32, Range.of(I32))
 
 _MADD_128, _MADD_256, _MADD_512 = "x86.sse2.pmadd.wd", "x86.avx2.pmadd.wd", "x86.avx512.pmaddw.d.512"
+_BYTES_128 = BytePairs("x86.ssse3.pmadd.ub.sw.128", _MADD_128)
 _BYTES_256 = BytePairs("x86.avx2.pmadd.ub.sw", _MADD_256)
 _BYTES_512 = BytePairs("x86.avx512.pmaddubs.w.512", _MADD_512)
+_SIGNS_128 = _moving_signs(_BYTES_128, "x86.ssse3.psign.b.128")
+_SIGNS_256, _SIGNS_512 = _moving_signs(_BYTES_256, "x86.avx2.psign.b"), _moving_signs(_BYTES_512)
 
 _SPECIALIZED = (  # The fastest come first.
     MicroKernel("avx512-vpdpbusd", ("avx512vnni",), U8, _S8, I32, 16, 4, _dot("x86.avx512.vpdpbusd.512")),
@@ -169,6 +192,25 @@ _SPECIALIZED = (  # The fastest come first.
     MicroKernel("sse2-pmaddwd", ("sse2",), _S16, _S16, I32, 4, 2, _word_pairs(_MADD_128), 1),
     MicroKernel("neon-sdot", ("dotprod",), _S8, _S8, I32, 4, 4, _dot("aarch64.neon.sdot")),
 )
+
+_FOR_BLOCKS = (  # The activations are signed. With weights below 128, a pair is at most 2 * 127 * 128 = 32512.
+    MicroKernel(
+        "avx512-vpdpbusd-blocks", ("avx512vnni",), _S8, U8, I32, 16, 4, _dot("x86.avx512.vpdpbusd.512")
+    ),
+    MicroKernel("avx512-vpmaddubsw-blocks", ("avx512bw",), _S8, _U7, I32, 16, 4, _BYTES_512, 2, 1.25),
+    MicroKernel("avx512-signs-blocks", ("avx512bw",), _NARROW, _S8, I32, 16, 4, _SIGNS_512, 4, 2),
+    MicroKernel("avx-vpdpbusd-blocks", ("avxvnni",), _S8, U8, I32, 8, 4, _dot("x86.avx512.vpdpbusd.256")),
+    MicroKernel("avx2-vpmaddubsw-blocks", ("avx2",), _S8, _U7, I32, 8, 4, _BYTES_256, 2, 1.25),
+    MicroKernel("avx2-signs-blocks", ("avx2",), _NARROW, _S8, I32, 8, 4, _SIGNS_256, 4, 2),
+    MicroKernel("ssse3-pmaddubsw-blocks", ("ssse3",), _S8, _U7, I32, 4, 4, _BYTES_128, 2, 1.25),
+    MicroKernel("ssse3-signs-blocks", ("ssse3",), _NARROW, _S8, I32, 4, 4, _SIGNS_128, 4, 2),
+    MicroKernel("neon-sdot-blocks", ("dotprod",), _S8, _S8, I32, 4, 4, _dot("aarch64.neon.sdot")),
+)
+
+
+def block_kernels(target: Target) -> list[MicroKernel]:
+    """The kernels that `target` has for a block of signed bytes, fastest first. See `block_scaled.py`."""
+    return [kernel for kernel in _FOR_BLOCKS if target.has(*kernel.features)]
 
 
 def microkernels(target: Target, accumulator: DType) -> list[MicroKernel]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import cast
+from typing import Any, cast
 
 from quantir.backends.cpu.contractions.guarded import WeightBounds
 from quantir.backends.cpu.contractions.microkernels import MicroKernel
@@ -43,12 +43,44 @@ class Panels:
 
 
 @dataclass(frozen=True)
+class BlockScales:
+    """What makes floats of the integer sums of each `block`. See `block_scaled.py`.
+
+    A `column` of a panel has a `scale`, and perhaps a `zero_point` and an `offset`, which multiply a row's
+    `lhs_sum`. A row has an `lhs_scale`, and an integer `correction` for the bias of the weight's codes.
+    Runs of `narrow_steps` add up in 16 bits.
+    """
+
+    block: Var
+    column: Var
+    narrow_steps: int
+    scale: Expr
+    zero_point: Expr | None
+    offset: Expr | None
+    lhs_scale: Expr
+    lhs_sum: Expr | None
+    correction: Expr | None
+
+    @property
+    def of_weight(self) -> list[Expr]:
+        return [each for each in (self.scale, self.zero_point, self.offset) if each]
+
+    @property
+    def expressions(self) -> dict[str, Expr]:
+        return {name: value for name, value in vars(self).items() if isinstance(value, Expr)}
+
+    def map(self, change: Callable[[Expr], Expr]) -> BlockScales:
+        changed: dict[str, Any] = {name: change(value) for name, value in self.expressions.items()}
+        return replace(self, **changed)
+
+
+@dataclass(frozen=True)
 class PackedContraction(TiledContraction):
     """A contraction that a micro-kernel computes from packed panels.
 
     `k` runs over the micro-kernel's steps, and `lhs` is the first element of a step's group. With a `chunk`,
     the kernel's sums are added to those in memory after that many steps. A centered left side has a
-    `zero_point`, for each row.
+    `zero_point`, for each row. With `scales`, the kernel's sums are those of a block.
     """
 
     rhs: Panels
@@ -58,13 +90,15 @@ class PackedContraction(TiledContraction):
     problem: Problem
     chunk: int | None = None
     zero_point: Expr | None = None
+    scales: BlockScales | None = None
 
     @property
     def reads(self) -> list[Tensor]:
         tables = [
             table for each in (self.rhs.outliers, self.rhs.guard) if each for table in vars(each).values()
         ]
-        return [*super().reads, *filter(None, tables), *tensors_read(*filter(None, [self.zero_point]))]
+        parameters = [self.zero_point, *(self.scales.expressions.values() if self.scales else ())]
+        return [*super().reads, *filter(None, tables), *tensors_read(*filter(None, parameters))]
 
     @property
     def width(self) -> int:
@@ -82,7 +116,11 @@ class PackedContraction(TiledContraction):
     def map(self, change: Callable[[Expr], Expr]) -> PackedContraction:
         batch = index_of(change(value_of(self.rhs.batch)))
         lhs, rhs = cast(Load, change(self.lhs)), replace(self.rhs, expr=change(self.rhs.expr), batch=batch)
-        return replace(self, lhs=lhs, rhs=rhs, zero_point=self.zero_point and change(self.zero_point))
+        zero_point, scales = (
+            self.zero_point and change(self.zero_point),
+            self.scales and self.scales.map(change),
+        )
+        return replace(self, lhs=lhs, rhs=rhs, zero_point=zero_point, scales=scales)
 
     def beside(self, lead: PackedContraction) -> PackedContraction | None:
         if (self.tile, self.sums.shape) != (lead.tile, lead.sums.shape):
@@ -104,4 +142,5 @@ class PackedContraction(TiledContraction):
         task = f"tasks of {self.blocking.tiles}x{self.blocking.panels} tiles"
         task += f" in groups of {self.blocking.group}" if self.blocking.group > 1 else ""
         chunks = f", chunks of {self.chunk} steps" if self.chunk else ""
+        chunks += f", {self.scales.block.size} blocks" if self.scales else ""
         return f"{self.description}, {task}{chunks}{', all batches' if self.all_batches else ''}"

@@ -8,8 +8,13 @@ The slices of a stack of weights are packed as further batches.
 
 from __future__ import annotations
 
+import itertools
+import math
 from collections.abc import Sequence
 
+import numpy as np
+
+from quantir.backends.cpu.contractions.block_scaled import LONGEST_BLOCK, BlockScaled
 from quantir.backends.cpu.contractions.guarded import VECTORS, guard_for
 from quantir.backends.cpu.contractions.microkernels import MicroKernel
 from quantir.backends.cpu.contractions.outliers import split_pairs
@@ -20,6 +25,7 @@ from quantir.loops.contractions import Contraction
 from quantir.loops.evaluate import Array, evaluate, is_evaluable
 from quantir.loops.expr import (
     I8,
+    I32,
     Expr,
     IndexValue,
     at_least,
@@ -29,11 +35,14 @@ from quantir.loops.expr import (
     least,
 )
 from quantir.loops.graph import Stage
-from quantir.loops.index import Var, extent, flatten, index, substitute, unflatten
+from quantir.loops.index import Index, Var, extent, flatten, index, substitute, unflatten
 from quantir.loops.node import find
 from quantir.loops.ranges import Range
 from quantir.loops.tensors import Constant
 from quantir.runtime.targets import Target
+
+_SLAB = 1 << 19
+"""About how many codes are packed at once, so that they stay in the cache."""
 
 
 def pack_rhs(
@@ -85,6 +94,59 @@ def pack_rhs(
     viewed, lanes = substitute(expr, view), lane.size.estimate()
     unroll, block = _steps_per_word(expr, step), steps_per_block(expr, step)
     return Panels(panel, step, across, viewed, lanes, picked, stack.size, unroll, outliers, bounds, block), []
+
+
+def pack_blocks(
+    contraction: Contraction, blocks: BlockScaled, batch: Var, block: Var, columns: int, target: Target
+) -> tuple[Panels, Var, list[Expr | None]]:
+    """A block-scaled weight's panels; and for each `block` and column of one, the parameters of `Scaled`."""
+    width, (k,), kernel, stack = extent(contraction.columns), contraction.k, blocks.kernel, contraction.stack
+    batches, picked = [*stack.axes, *contraction.batch], stack.number * batch.size + batch
+    matrix, column = Var(extent(batches)), Var(_strip_columns(width.estimate(), kernel, target))
+    strip, n = Var(width.ceil_div(column.size)), Var(width)
+    panel, step, lane = Var(width.ceil_div(columns)), Var(k.size // kernel.group), Var(columns * kernel.group)
+    across, strip_lanes = Var(columns), column.size.estimate() * kernel.group
+
+    def of_matrix(expr: Expr) -> Expr:
+        return substitute(expr, {**unflatten(matrix, batches), **unflatten(n, contraction.columns)})
+
+    def strip_of(place: Index, lanes: Index | int) -> tuple[Index, Index]:
+        return least(place // lanes, strip.size - 1), place % lanes
+
+    def parameter(expr: Expr) -> Expr:
+        in_strips = substitute(of_matrix(expr), {n: least(flatten([strip, column]), width - 1)})
+        number, within = strip_of(flatten([panel, across]), column.size)
+        at = {matrix: picked, strip: number, k: index(block) * blocks.length, column: within}
+        return substitute(repack_formula(in_strips, matrix, strip, k, column, target), at)
+
+    weight, (number, within) = blocks.weight, strip_of(flatten([panel, lane]), strip_lanes)
+    words = _codes_in_strips(of_matrix(weight.codes), (matrix, n, k), column.size.estimate(), blocks.bits)
+    expr = (BitFields(words, 2, blocks.bits, False) if blocks.bits < 8 else words)[
+        picked, number, step, within
+    ]
+    panels = Panels(panel, step, lane, expr, strip_lanes, picked, stack.size, LONGEST_BLOCK // kernel.group)
+    parameters = (weight.scale, weight.zero_point, weight.offset)
+    return panels, across, [each and parameter(each) for each in parameters]
+
+
+def _codes_in_strips(codes: Expr, grid: tuple[Var, Var, Var], columns: int, bits: int) -> Constant:
+    """Unsigned `codes` in groups of four, as `BitFields` has them along the steps.
+
+    A language model has a billion. So they go a slab at a time, and each group moves as one word.
+    """
+    matrix, n, k = grid
+    matrices, width, length = (var.size.estimate() for var in grid)
+    words = np.empty((matrices, math.ceil(width / columns), length * bits // 32, 4 * columns), I8)
+    slab = max(_SLAB // (columns * length), 1) * columns
+    for number, first in itertools.product(range(matrices), range(0, width, slab)):
+        part = Var(min(slab, width - first))
+        data = evaluate([part, k], substitute(codes, {matrix: number, n: index(part) + first})).view(I32)
+        if missing := -len(data) % columns:
+            data = np.pad(data, ((0, missing), (0, 0)))
+        strips = np.ascontiguousarray(data.reshape(-1, columns, length // 4).swapaxes(1, 2)).view(I8)
+        fields = BitFields.of(strips, 1, I8, widths=[bits]) if bits < 8 else None
+        words[number, first // columns :][: len(strips)] = fields.words.data if fields else strips
+    return Constant(words)
 
 
 def _strip_columns(columns: int, kernel: MicroKernel, target: Target) -> int:

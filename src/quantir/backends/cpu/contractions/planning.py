@@ -6,26 +6,34 @@ import dataclasses
 from collections.abc import Set
 from functools import partial
 
+from quantir.backends.cpu.contractions.block_scaled import BlockScaled, match_block_scaled
 from quantir.backends.cpu.contractions.depthwise import dot_in_pairs, suits_pairs
 from quantir.backends.cpu.contractions.encoding import Choice, choose_kernel, encode
 from quantir.backends.cpu.contractions.guarded import after_sums
 from quantir.backends.cpu.contractions.microkernels import U8
-from quantir.backends.cpu.contractions.packed import PackedContraction
-from quantir.backends.cpu.contractions.packing import pack_rhs
-from quantir.backends.cpu.contractions.tiling import Problem, choose_blocking, choose_tile
+from quantir.backends.cpu.contractions.packed import BlockScales, PackedContraction
+from quantir.backends.cpu.contractions.packing import pack_blocks, pack_rhs
+from quantir.backends.cpu.contractions.tiling import (
+    FEW_ROWS,
+    TILES_TO_WIDEN_FOR,
+    Problem,
+    choose_block_tile,
+    choose_blocking,
+    choose_tile,
+)
 from quantir.backends.cpu.contractions.widening import Scaled
 from quantir.backends.cpu.contractions.winograd import Winograd, choose_winograd, winograd_stages
 from quantir.backends.cpu.options import CpuOptions
-from quantir.loops.contractions import Contraction, match_contraction
-from quantir.loops.expr import I8, Expr, is_float
+from quantir.loops.contractions import Contraction, match_contraction, sum_over
+from quantir.loops.expr import F32, I8, I32, Expr, is_float
 from quantir.loops.graph import Graph
-from quantir.loops.index import ZERO, Var, extent, index, substitute, unflatten
+from quantir.loops.index import ZERO, Symbol, Var, extent, index, substitute, unflatten
 from quantir.loops.tensors import Load, Tensor
 from quantir.loops.transforms.planning import Planner, Report, plan_each, suits_tiles
 from quantir.loops.transforms.staging import join_run
 from quantir.runtime.targets import Target
 
-_FEW_ROWS = 96
+_ASSUMED_ROWS = 96
 
 
 def plan_contractions(graph: Graph, target: Target, options: CpuOptions, report: Report) -> Graph:
@@ -35,7 +43,9 @@ def plan_contractions(graph: Graph, target: Target, options: CpuOptions, report:
 def _problem(contraction: Contraction, lhs: Load) -> Problem:
     """Dynamic sizes are taken to be small here, so that a small call still has tasks for every thread."""
     batch, rows = extent(contraction.batch), extent(contraction.rows)
-    assumed = rows.static or max(rows.estimate(unknown=1), _FEW_ROWS)
+    limit = rows.atom.limit if isinstance(rows.atom, Symbol) else None
+    few = limit if limit and limit <= FEW_ROWS else None
+    assumed = rows.static or few or max(rows.estimate(unknown=1), _ASSUMED_ROWS)
     outermost = next((position for position in lhs.indices if position.vars), ZERO)
     return Problem(
         batch.estimate(unknown=1),
@@ -44,6 +54,7 @@ def _problem(contraction: Contraction, lhs: Load) -> Problem:
         extent(contraction.k).estimate(),
         lhs_bytes=max(lhs.tensor.bytes.estimate() * assumed // (batch * rows).estimate(), 1),
         interleaved=outermost.vars.isdisjoint(contraction.batch),
+        few_rows=bool(few),
     )
 
 
@@ -53,9 +64,14 @@ class _Planner(Planner):
     def __init__(self, target: Target, options: CpuOptions, summed: Set[Tensor]) -> None:
         super().__init__()
         self._target, self._options, self._summed = target, options, summed
+        self._members: dict[int, Var] = {}  # So that equal sums are equal expressions, and share a stage.
 
     def contract(self, contraction: Contraction) -> tuple[Expr, str]:
-        choice = choose_kernel(contraction, self._target, self._summed) if suits_tiles(contraction) else None
+        if not suits_tiles(contraction):
+            return self._as_loops(contraction), self.untiled
+        if blocks := match_block_scaled(contraction, self.stages, self._target):
+            return self._as_blocks(contraction, blocks)
+        choice = choose_kernel(contraction, self._target, self._summed)
         if choice is None:
             return self._as_loops(contraction), self.untiled
         if winograd := choose_winograd(contraction, choice.kernel, self._target):
@@ -78,6 +94,57 @@ class _Planner(Planner):
         name = self.plan(sums, match_contraction(sums, self.stages))
         self._add(outputs)
         return total, f"{name}, Winograd F({winograd.transform.outputs},3)"
+
+    def _as_blocks(self, contraction: Contraction, blocks: BlockScaled) -> tuple[Expr, str]:
+        kernel, target = blocks.kernel.emulated() if self._options.emulate else blocks.kernel, self._target
+        batch, row, column = (
+            Var(extent(loops)) for loops in (contraction.batch, contraction.rows, contraction.columns)
+        )
+        (k,) = contraction.k
+        block, weight = Var(k.size // blocks.length), blocks.weight
+        at = {**unflatten(batch, contraction.batch), **unflatten(row, contraction.rows)}
+
+        def each_block(expr: Expr) -> Expr:
+            return substitute(self._stage(expr, dataclasses.replace(contraction, k=(block,)), 1)[0], at)
+
+        codes, _ = self._stage(blocks.codes, contraction, kernel.group)
+        problem, step = _problem(contraction, codes), index(block) * blocks.length
+        tile = choose_block_tile(kernel, target, problem)
+        panels, across, (scale, zero_point, offset) = pack_blocks(
+            contraction, blocks, batch, block, tile.columns, target
+        )
+        assert scale is not None
+        lhs_scale = each_block(substitute(blocks.scale, {k: step}))
+        total = self._block_sums(contraction, codes, block, blocks.length)
+        lhs_sum = each_block(total.cast("sitofp", F32)) if weight.zero_point or weight.offset else None
+        correction = each_block(total * -blocks.bias) if blocks.bias else None
+        scales = BlockScales(
+            block, across, blocks.narrow_steps, scale, zero_point, offset, lhs_scale, lhs_sum, correction
+        )
+        blocking = choose_blocking(kernel, tile, problem, target, self._options.threads, decodes=True)
+        first = substitute(codes, {**at, k: index(panels.step) * kernel.group})
+        sums = Tensor((batch.size, row.size, column.size), F32, contraction.node)
+        packed = PackedContraction(
+            sums,
+            batch,
+            row,
+            column,
+            (panels.step,),
+            first,
+            panels,
+            kernel,
+            tile,
+            blocking,
+            problem,
+            scales=scales,
+        )
+        self.on_integers.add(packed.description)
+        return self._sums(contraction, packed), packed.description
+
+    def _block_sums(self, contraction: Contraction, codes: Load, block: Var, length: int) -> Expr:
+        member = self._members.setdefault(length, Var(length))
+        term = substitute(codes, {contraction.k[0]: index(block) * length + member})
+        return sum_over([member], term.to(I32))
 
     def _as_tiles(self, contraction: Contraction, choice: Choice) -> tuple[Expr, str]:
         kernel, lhs, rhs = choice.kernel, choice.lhs, choice.rhs
@@ -102,13 +169,15 @@ class _Planner(Planner):
         )
         *outer, inner = contraction.k
         groups = Var(inner.size.ceil_div(kernel.group))
-        rows, columns, scaled = row.size.estimate(), column.size.estimate(), bool(Scaled.of(rhs))
-        tile = choose_tile(kernel, self._target, rows, columns, self._options.threads, scaled)
         problem = _problem(contraction, lhs)
+        tile = choose_tile(kernel, self._target, problem, self._options.threads, bool(Scaled.of(rhs)))
         panels, packing = pack_rhs(
             contraction, rhs, batch, [*outer, groups], tile.columns, kernel, self._target
         )
         self._add(*packing)
+        # Scaling a block's sum rounds otherwise than scaling each code, so threads must have no say in this.
+        is_short = tile.has_room_to_scale(self._target) and problem.rows < TILES_TO_WIDEN_FOR * tile.rows
+        panels = panels if is_short or problem.few_rows else dataclasses.replace(panels, block=1)
         decodes = is_float(kernel.accumulator) and not isinstance(panels.expr, Load)
         blocking = choose_blocking(kernel, tile, problem, self._target, self._options.threads, decodes)
         at = {**unflatten(batch, contraction.batch), **unflatten(row, contraction.rows)}

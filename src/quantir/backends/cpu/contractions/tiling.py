@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from quantir.backends.cpu.contractions.guarded import VECTORS
 from quantir.backends.cpu.contractions.microkernels import MicroKernel
@@ -16,6 +16,15 @@ from quantir.runtime.targets import Target
 
 MOST_ROWS = 8
 """Each row of a tile has a pointer, and x86 has no registers for more."""
+
+FEW_ROWS = 16
+"""A run-time number of rows that never passes this is planned for as one row is: the weights set the pace."""
+
+TILES_TO_WIDEN_FOR = 4
+"""With fewer tiles than this to read a panel, each widens it for itself."""
+
+_SHORT_ROWS, _SHORT_VECTORS = 4, 2
+"""The sums in 16 registers that leave room to widen weights."""
 
 _SUMS_IN_FLIGHT = 10
 """A tile with fewer sums than this waits on its own results."""
@@ -45,11 +54,15 @@ _LEAST_STEPS_PER_TASK = 4000
 
 @dataclass(frozen=True)
 class Tile:
-    """The sums that stay in registers: `rows` by `vectors` of them, which make `columns` columns."""
+    """The sums that stay in registers: `rows` by `vectors` of them, which make `columns` columns.
+
+    A tile may be as wide as suits a lone row. With more rows, it then takes its columns in several `parts`.
+    """
 
     rows: int
     vectors: int
     columns: int
+    parts: int = 1
 
     def has_room_to_scale(self, target: Target) -> bool:
         """Whether each sum can have two more registers: for a word of codes, and their sum before scaling."""
@@ -58,7 +71,10 @@ class Tile:
 
 @dataclass(frozen=True)
 class Problem:
-    """A contraction's sizes. `lhs_bytes` counts one batch. If `interleaved`, each row holds all batches."""
+    """A contraction's sizes. `lhs_bytes` counts one batch. If `interleaved`, each row holds all batches.
+
+    With `few_rows`, a call has any number of rows up to `rows`.
+    """
 
     batch: int
     rows: int
@@ -66,10 +82,13 @@ class Problem:
     k: int
     lhs_bytes: int
     interleaved: bool
+    few_rows: bool = False
 
     def batches_joined(self) -> Problem:
         """The problem that tasks face if each tile runs through all batches."""
-        return Problem(1, self.rows, self.columns, self.batch * self.k, self.batch * self.lhs_bytes, False)
+        return replace(
+            self, batch=1, k=self.batch * self.k, lhs_bytes=self.batch * self.lhs_bytes, interleaved=False
+        )
 
 
 @dataclass(frozen=True)
@@ -89,10 +108,10 @@ class Blocking:
     group: int = 1
 
 
-def choose_tile(
-    kernel: MicroKernel, target: Target, rows: int, columns: int, threads: int, scaled: bool
-) -> Tile:
+def choose_tile(kernel: MicroKernel, target: Target, problem: Problem, threads: int, scaled: bool) -> Tile:
     """`scaled` weights are codes times a scale. A lone row scales sums, and not each code."""
+    starts_alone = problem.few_rows and not (kernel.lhs.guarded or kernel.rhs.small_pairs)
+    rows, columns = 1 if starts_alone else problem.rows, problem.columns
 
     def fits(tile: Tile) -> bool:
         if scaled and rows == 1 and not tile.has_room_to_scale(target):
@@ -109,7 +128,17 @@ def choose_tile(
 
     widths = (VECTORS,) if kernel.lhs.guarded else (1, 2, 3, 4, *(6, 8) * (rows == 1))
     shapes = itertools.product(range(1, min(rows, MOST_ROWS) + 1), widths)
-    return min(filter(fits, (Tile(mr, nv, nv * kernel.lanes) for mr, nv in shapes)), key=cost)
+    tiles = list(filter(fits, (Tile(mr, nv, nv * kernel.lanes) for mr, nv in shapes)))
+    if not starts_alone:
+        return min(tiles, key=cost)
+    tile = min((tile for tile in tiles if tile.vectors % _SHORT_VECTORS == 0), key=cost)
+    return replace(tile, rows=min(problem.rows, _SHORT_ROWS), parts=tile.vectors // _SHORT_VECTORS)
+
+
+def choose_block_tile(kernel: MicroKernel, target: Target, problem: Problem) -> Tile:
+    """For a block-scaled contraction. Its blocks are independent, so even a lone row needs no more sums."""
+    vectors = _SHORT_VECTORS * (target.vector_registers // 16 if problem.rows > FEW_ROWS else 1)
+    return Tile(min(problem.rows, _SHORT_ROWS), vectors, vectors * kernel.lanes)
 
 
 def choose_blocking(
@@ -117,6 +146,9 @@ def choose_blocking(
 ) -> Blocking:
     """With `decodes`, each task computes its float weights from codes."""
     tiles, panels = math.ceil(problem.rows / tile.rows), math.ceil(problem.columns / tile.columns)
+    if problem.few_rows:
+        alone = replace(problem, rows=1, lhs_bytes=max(problem.lhs_bytes // problem.rows, 1), few_rows=False)
+        return replace(choose_blocking(kernel, replace(tile, rows=1), alone, target, threads), tiles=tiles)
     steps = problem.batch * tiles * panels * tile.rows * tile.vectors * (problem.k // kernel.group + 8)
     tasks = max(min(threads * _TASKS_PER_THREAD, steps // _LEAST_STEPS_PER_TASK), 1)
     wanted = math.ceil(tasks / problem.batch)

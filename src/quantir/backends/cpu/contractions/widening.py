@@ -70,7 +70,7 @@ class Scaled:
 def steps_per_block(weight: Expr, step: Var) -> int:
     """A power of two of steps that share the weight's parameters, or 1."""
     scaled = Scaled.of(weight)
-    block = math.gcd(_LONGEST_BLOCK, *(_shared_by(each, step) for each in scaled.parameters)) if scaled else 1
+    block = math.gcd(_LONGEST_BLOCK, *(shared_by(each, step) for each in scaled.parameters)) if scaled else 1
     return block if block >= _SHORTEST_BLOCK else 1
 
 
@@ -95,7 +95,7 @@ def repack_formula(weight: Expr, batch: Var, strip: Var, step: Var, column: Var,
     def repack(node: Node) -> Expr | None:
         if not isinstance(node, Load | Op) or not node.vars:
             return None
-        run = _shared_by(node, step)
+        run = shared_by(node, step)
         if isinstance(node, Load) and not is_table_entry(node):
             return stored(node, run)
         if isinstance(node, Op) and node.name in _EXTENSIONS and node.dtype in (I32, F32):
@@ -118,7 +118,7 @@ def repack_formula(weight: Expr, batch: Var, strip: Var, step: Var, column: Var,
     return rewrite(weight, repack)
 
 
-def _shared_by(part: Expr, step: Var) -> int:
+def shared_by(part: Expr, step: Var) -> int:
     """How many steps in a row give `part` one value, as in a scale's block."""
     count = step.size.estimate()
     divisors = {math.gcd(count, quotient.divisor.estimate()) for quotient in find(Quotient, part)}
