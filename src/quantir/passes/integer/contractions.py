@@ -6,7 +6,8 @@
 
 That holds when the codes and zero points are integers and no scale varies along a summed axis. Scales may be
 negative, and parameters may be computed at run time. Where groups of a matmul's summed axis each have a
-scale, every group is an integer sum of its own, and those are scaled and added as floats.
+scale, every group is an integer sum of its own, and those are scaled and added as floats. But a layer whose
+input is in blocks of int8 stays whole: its weight keeps its format, and a back end scales inside its kernel.
 
 The integer sum is exact. It is `i32` if the ranges of the codes, or the known weights, prove that it fits,
 and `i64` otherwise. A contraction that stays in floats gets the reason as its `why`. Attention on
@@ -140,7 +141,7 @@ def _grouped_matmul(
 
 
 def _is_block_int8(x: Quantized) -> bool:
-    """Whether `x` is rounded in blocks to codes from -127 to 127, as the input of a language model's layer is."""
+    """Whether `x` is rounded in blocks to codes from -127 to 127, as a language model's activations are."""
     is_symmetric = x.code_range() == (-127, 127) and parameters.is_all(x.zero_point, 0)
     return is_symmetric and parameters.varies(x.scale, x.rank - 1)
 
@@ -152,7 +153,7 @@ def _form_matmul(op: ir.OpView) -> ir.Value:
     sides = list(zip((lhs, rhs), _summed_axes(lhs, rhs, op.transpose_rhs), strict=True))
     if group := _group_size(sides, roles):
         if is_layer and _is_block_int8(lhs) and rhs.scheme.storage.bits <= 8:
-            raise StaysFloat("the input has a scale for each block, which only a back end's kernel can apply")
+            raise StaysFloat("the input is int8 in blocks, and this target has no kernel for such a product")
         return _grouped_matmul(op, lhs, rhs, roles, group)
     return _scaled_matmul(lhs, rhs, roles, op.transpose_rhs, dtype_of(op.output))
 

@@ -68,7 +68,7 @@ class BlockTileEmitter(TileEmitter):
                 ]
 
         def in_row(expr: Expr, number: int) -> ir.Value:
-            at = {self._packed.row: self._rows[number], scales.block: block}
+            at = {self._packed.row: index(self._rows[number]), scales.block: block}
             return build.splat(emit.value(substitute(expr, at)), lanes)
 
         scale, zero_point, offset = (

@@ -218,11 +218,11 @@ class TileEmitter:
             strip_bytes = weights.bytes.estimate() // (batches * in_batch)
             first = rhs.batch * in_batch + rhs.lane.size * rhs.panel // rhs.strip_lanes
             if is_shared or strips * strip_bytes <= min(emit.target.l2_bytes, size) // 8:
-                share = index(math.ceil(strips * strip_bytes / iterations)).ceil_div(passes)
-                stride = (
-                    share.estimate(unknown=1)
-                    if passes.static
-                    else math.ceil(strips * strip_bytes / iterations / packed.tile.parts)
+                whole = math.ceil(strips * strip_bytes / iterations)
+                # If the passes are more than the fewest there can be, what they fetch overlaps.
+                share, stride = (
+                    index(whole).ceil_div(passes),
+                    math.ceil(whole / (passes.static or packed.tile.parts)),
                 )
                 starts = [(first + strips * packed.blocking.group) * strip_bytes + iteration * share]
             else:  # Past the end of a strip, it goes on in the matching one of the next panel.

@@ -10,7 +10,7 @@ after block, so a row's result does not depend on the tile that computes it.
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from quantir.backends.cpu.contractions.microkernels import BytePairs, MicroKernel, block_kernels
 from quantir.backends.cpu.contractions.widening import Scaled, shared_by
@@ -34,8 +34,8 @@ _SHORTEST_BLOCK = 16
 class BlockScaled:
     """A contraction as blocks of `length` terms, for `kernel`.
 
-    The activations are the bytes `codes` times `scale`. The weight's codes are bytes too, which `bias` has
-    been added to so that they fit `bits` bits. No product is larger than `largest`.
+    The activations are the bytes `codes` times `scale`. The weight's codes are bytes that fit `bits`
+    bits, and each stands for itself less `bias`. No product is larger than `largest`.
     """
 
     kernel: MicroKernel
@@ -81,7 +81,7 @@ def match_block_scaled(contraction: Contraction, stages: Stages, target: Target)
         bias = unsigned if bits < 8 or kernel.rhs.exact.low == 0 else unsigned - 128
         stored = Range(values.low + bias, values.high + bias)
         if kernel.lhs.exact.covers(inputs) and kernel.rhs.exact.covers(stored):
-            biased = Scaled(weight.codes.to(I8) + bias, weight.scale, weight.zero_point, weight.offset)
+            biased = replace(weight, codes=weight.codes.to(I8) + bias)
             largest = inputs.magnitude * stored.magnitude
             return BlockScaled(kernel, length, codes, scale, biased, bias + zero_point, bits, largest)
     return None
@@ -92,7 +92,9 @@ def _on_integers(weight: Scaled) -> tuple[Scaled, int] | None:
     match weight.codes:
         case Op(name="arith.uitofp", operands=(byte,)) if byte.dtype == I8:
             codes, zero_point = byte.cast("extui", I32), weight.zero_point
-        case Op(name="arith.sitofp", operands=(Op(name="arith.subi", operands=(codes, subtracted)),)):
+        case Op(name="arith.sitofp", operands=(Op(name="arith.subi", operands=(codes, subtracted)),)) if (
+            codes.dtype == I32
+        ):
             zero_point = subtracted.cast("sitofp", F32)
         case Op(name="arith.sitofp", operands=(codes,)):
             zero_point = weight.zero_point
@@ -100,9 +102,10 @@ def _on_integers(weight: Scaled) -> tuple[Scaled, int] | None:
             return None
     if not isinstance(codes.to(I8), Load):
         return None
-    is_number = isinstance(zero_point, Const) and abs(zero_point.value) <= 256
-    number = int(zero_point.value) if is_number and isinstance(zero_point, Const) else 0
-    return Scaled(codes.to(I32), weight.scale, None if is_number else zero_point, weight.offset), number
+    found = Scaled(codes.to(I32), weight.scale, offset=weight.offset)
+    if isinstance(zero_point, Const) and abs(zero_point.value) <= 256:
+        return found, int(zero_point.value)
+    return replace(found, zero_point=zero_point), 0
 
 
 def _through_views(expr: Expr, stages: Stages) -> Expr:

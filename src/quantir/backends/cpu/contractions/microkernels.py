@@ -193,7 +193,8 @@ _SPECIALIZED = (  # The fastest come first.
     MicroKernel("neon-sdot", ("dotprod",), _S8, _S8, I32, 4, 4, _dot("aarch64.neon.sdot")),
 )
 
-_FOR_BLOCKS = (  # The activations are signed. With weights below 128, a pair is at most 2 * 127 * 128 = 32512.
+# The activations are signed. With weights below 128, a pair is at most 2 * 127 * 128 = 32512.
+_FOR_BLOCKS = (
     MicroKernel(
         "avx512-vpdpbusd-blocks", ("avx512vnni",), _S8, U8, I32, 16, 4, _dot("x86.avx512.vpdpbusd.512")
     ),

@@ -19,7 +19,7 @@ from quantir.backends.cpu.contractions.guarded import VECTORS, guard_for
 from quantir.backends.cpu.contractions.microkernels import MicroKernel
 from quantir.backends.cpu.contractions.outliers import split_pairs
 from quantir.backends.cpu.contractions.packed import Panels
-from quantir.backends.cpu.contractions.widening import keeps_formula, repack_formula, steps_per_block
+from quantir.backends.cpu.contractions.widening import Scaled, keeps_formula, repack_formula, steps_per_block
 from quantir.loops.bit_fields import BitFields
 from quantir.loops.contractions import Contraction
 from quantir.loops.evaluate import Array, evaluate, is_evaluable
@@ -98,8 +98,8 @@ def pack_rhs(
 
 def pack_blocks(
     contraction: Contraction, blocks: BlockScaled, batch: Var, block: Var, columns: int, target: Target
-) -> tuple[Panels, Var, list[Expr | None]]:
-    """A block-scaled weight's panels; and for each `block` and column of one, the parameters of `Scaled`."""
+) -> tuple[Panels, Var, Scaled]:
+    """A block-scaled weight's panels, a panel's column, and the parameters of that column in a `block`."""
     width, (k,), kernel, stack = extent(contraction.columns), contraction.k, blocks.kernel, contraction.stack
     batches, picked = [*stack.axes, *contraction.batch], stack.number * batch.size + batch
     matrix, column = Var(extent(batches)), Var(_strip_columns(width.estimate(), kernel, target))
@@ -121,16 +121,15 @@ def pack_blocks(
 
     weight, (number, within) = blocks.weight, strip_of(flatten([panel, lane]), strip_lanes)
     words = _codes_in_strips(of_matrix(weight.codes), (matrix, n, k), column.size.estimate(), blocks.bits)
-    expr = (BitFields(words, 2, blocks.bits, False) if blocks.bits < 8 else words)[
-        picked, number, step, within
-    ]
-    panels = Panels(panel, step, lane, expr, strip_lanes, picked, stack.size, LONGEST_BLOCK // kernel.group)
-    parameters = (weight.scale, weight.zero_point, weight.offset)
-    return panels, across, [each and parameter(each) for each in parameters]
+    codes = BitFields(words, 2, blocks.bits, signed=False) if blocks.bits < 8 else words
+    expr, unroll = codes[picked, number, step, within], LONGEST_BLOCK // kernel.group
+    zero_point, offset = (each and parameter(each) for each in (weight.zero_point, weight.offset))
+    scaled = Scaled(expr, parameter(weight.scale), zero_point, offset)
+    return Panels(panel, step, lane, expr, strip_lanes, picked, stack.size, unroll), across, scaled
 
 
 def _codes_in_strips(codes: Expr, grid: tuple[Var, Var, Var], columns: int, bits: int) -> Constant:
-    """Unsigned `codes` in groups of four, as `BitFields` has them along the steps.
+    """`codes` in groups of four, as `BitFields` has them along the steps.
 
     A language model has a billion. So they go a slab at a time, and each group moves as one word.
     """

@@ -27,7 +27,7 @@ from quantir.backends.cpu.options import CpuOptions
 from quantir.loops.contractions import Contraction, match_contraction, sum_over
 from quantir.loops.expr import F32, I8, I32, Expr, is_float
 from quantir.loops.graph import Graph
-from quantir.loops.index import ZERO, Symbol, Var, extent, index, substitute, unflatten
+from quantir.loops.index import ZERO, Index, Symbol, Var, extent, index, substitute, unflatten
 from quantir.loops.tensors import Load, Tensor
 from quantir.loops.transforms.planning import Planner, Report, plan_each, suits_tiles
 from quantir.loops.transforms.staging import join_run
@@ -56,6 +56,14 @@ def _problem(contraction: Contraction, lhs: Load) -> Problem:
         interleaved=outermost.vars.isdisjoint(contraction.batch),
         few_rows=bool(few),
     )
+
+
+def _flat_loops(contraction: Contraction) -> tuple[tuple[Var, Var, Var], dict[Var, Index]]:
+    """One loop each over the batch, the rows and the columns; and the left side's loops in their terms."""
+    batch, row, column = (
+        Var(extent(loops)) for loops in (contraction.batch, contraction.rows, contraction.columns)
+    )
+    return (batch, row, column), {**unflatten(batch, contraction.batch), **unflatten(row, contraction.rows)}
 
 
 class _Planner(Planner):
@@ -97,54 +105,40 @@ class _Planner(Planner):
 
     def _as_blocks(self, contraction: Contraction, blocks: BlockScaled) -> tuple[Expr, str]:
         kernel, target = blocks.kernel.emulated() if self._options.emulate else blocks.kernel, self._target
-        batch, row, column = (
-            Var(extent(loops)) for loops in (contraction.batch, contraction.rows, contraction.columns)
+        (k,), (loops, at) = contraction.k, _flat_loops(contraction)
+        block, member = (
+            Var(k.size // blocks.length),
+            self._members.setdefault(blocks.length, Var(blocks.length)),
         )
-        (k,) = contraction.k
-        block, weight = Var(k.size // blocks.length), blocks.weight
-        at = {**unflatten(batch, contraction.batch), **unflatten(row, contraction.rows)}
+        codes, _ = self._stage(blocks.codes, contraction, kernel.group)
+        problem = _problem(contraction, codes)
+        tile = choose_block_tile(kernel, target, problem)
+        panels, column, weight = pack_blocks(contraction, blocks, loops[0], block, tile.columns, target)
 
-        def each_block(expr: Expr) -> Expr:
+        def staged(expr: Expr) -> Expr:
             return substitute(self._stage(expr, dataclasses.replace(contraction, k=(block,)), 1)[0], at)
 
-        codes, _ = self._stage(blocks.codes, contraction, kernel.group)
-        problem, step = _problem(contraction, codes), index(block) * blocks.length
-        tile = choose_block_tile(kernel, target, problem)
-        panels, across, (scale, zero_point, offset) = pack_blocks(
-            contraction, blocks, batch, block, tile.columns, target
-        )
-        assert scale is not None
-        lhs_scale = each_block(substitute(blocks.scale, {k: step}))
-        total = self._block_sums(contraction, codes, block, blocks.length)
-        lhs_sum = each_block(total.cast("sitofp", F32)) if weight.zero_point or weight.offset else None
-        correction = each_block(total * -blocks.bias) if blocks.bias else None
+        start = index(block) * blocks.length
+        total = sum_over([member], substitute(codes, {k: start + member}).to(I32))
         scales = BlockScales(
-            block, across, blocks.narrow_steps, scale, zero_point, offset, lhs_scale, lhs_sum, correction
+            block,
+            column,
+            blocks.narrow_steps,
+            weight.scale,
+            weight.zero_point,
+            weight.offset,
+            lhs_scale=staged(substitute(blocks.scale, {k: start})),
+            lhs_sum=staged(total.cast("sitofp", F32)) if weight.zero_point or weight.offset else None,
+            correction=staged(total * -blocks.bias) if blocks.bias else None,
         )
         blocking = choose_blocking(kernel, tile, problem, target, self._options.threads, decodes=True)
-        first = substitute(codes, {**at, k: index(panels.step) * kernel.group})
-        sums = Tensor((batch.size, row.size, column.size), F32, contraction.node)
+        lhs = substitute(codes, {**at, k: index(panels.step) * kernel.group})
+        sums = Tensor(tuple(var.size for var in loops), F32, contraction.node)
         packed = PackedContraction(
-            sums,
-            batch,
-            row,
-            column,
-            (panels.step,),
-            first,
-            panels,
-            kernel,
-            tile,
-            blocking,
-            problem,
-            scales=scales,
+            sums, *loops, (panels.step,), lhs, panels, kernel, tile, blocking, problem, scales=scales
         )
         self.on_integers.add(packed.description)
         return self._sums(contraction, packed), packed.description
-
-    def _block_sums(self, contraction: Contraction, codes: Load, block: Var, length: int) -> Expr:
-        member = self._members.setdefault(length, Var(length))
-        term = substitute(codes, {contraction.k[0]: index(block) * length + member})
-        return sum_over([member], term.to(I32))
 
     def _as_tiles(self, contraction: Contraction, choice: Choice) -> tuple[Expr, str]:
         kernel, lhs, rhs = choice.kernel, choice.lhs, choice.rhs
@@ -164,9 +158,7 @@ class _Planner(Planner):
 
     def _pack(self, contraction: Contraction, choice: Choice, lhs: Load) -> PackedContraction:
         kernel, rhs = choice.kernel.emulated() if self._options.emulate else choice.kernel, choice.rhs.stored
-        batch, row, column = (
-            Var(extent(loops)) for loops in (contraction.batch, contraction.rows, contraction.columns)
-        )
+        (batch, row, column), at = _flat_loops(contraction)
         *outer, inner = contraction.k
         groups = Var(inner.size.ceil_div(kernel.group))
         problem = _problem(contraction, lhs)
@@ -180,7 +172,6 @@ class _Planner(Planner):
         panels = panels if is_short or problem.few_rows else dataclasses.replace(panels, block=1)
         decodes = is_float(kernel.accumulator) and not isinstance(panels.expr, Load)
         blocking = choose_blocking(kernel, tile, problem, self._target, self._options.threads, decodes)
-        at = {**unflatten(batch, contraction.batch), **unflatten(row, contraction.rows)}
         first = substitute(lhs, {**at, inner: index(groups) * kernel.group})
         sums = Tensor((batch.size, row.size, column.size), contraction.lhs.dtype, contraction.node)
         k, zero_point = (*outer, groups), choice.lhs.zero_point
