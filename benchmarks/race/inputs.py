@@ -50,15 +50,20 @@ def photos(split: Split) -> Arrays:
     return {"pixel_values": np.ascontiguousarray(np.stack(crops).transpose(0, 3, 1, 2))}
 
 
-def passages(split: Split, model: str, tokens: int = TOKENS) -> Arrays:
-    """Passages of Python's language reference, each cut to `tokens` tokens by `model`'s tokenizer."""
+def prose() -> str:
+    """The longer paragraphs of Python's language reference."""
     from pydoc_data.topics import topics
 
+    blocks = (block for _, topic in sorted(topics.items()) for block in topic.split("\n\n"))
+    paragraphs = [" ".join(block.split()) for block in blocks if not block.startswith(" ")]
+    return " ".join(text for text in dict.fromkeys(paragraphs) if len(text) > 200)
+
+
+def passages(split: Split, model: str, tokens: int = TOKENS) -> Arrays:
+    """Passages of Python's language reference, each cut to `tokens` tokens by `model`'s tokenizer."""
     from transformers import AutoTokenizer
 
-    blocks = (block for _, topic in sorted(topics.items()) for block in topic.split("\n\n"))
-    prose = [" ".join(block.split()) for block in blocks if not block.startswith(" ")]
-    words = " ".join(text for text in dict.fromkeys(prose) if len(text) > 200).split()
+    words = prose().split()
     starts = range(tokens * (split == "evaluation"), 2 * tokens * SAMPLES, 2 * tokens)
     # Every fourth passage is short, so that the attention mask has padding to hide.
     chosen = [" ".join(words[at : at + tokens // (2 if n % 4 == 3 else 1)]) for n, at in enumerate(starts)]

@@ -1,0 +1,1 @@
+"""Text generation by Quantir and by llama.cpp, from the same GGUF files."""
