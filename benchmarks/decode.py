@@ -23,6 +23,8 @@ import quantir
 from benchmarks import timing
 from benchmarks.race.prepare import DEFAULT_CACHE
 from quantir.api.profile import measure_machine
+from quantir.frontend.huggingface.checkpoint import open_weights
+from quantir.frontend.huggingface.tensors import byte_count
 
 PROMPT = "Explain, step by step and at length, how a compiler turns source code into a program that runs."
 TARGET = 8
@@ -49,6 +51,13 @@ def int4_checkpoint(model: str, head: str) -> Path:
 
 def load_in_float32(source: str | Path) -> Any:
     return transformers.AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32)
+
+
+def bytes_for_a_token(checkpoint: Path) -> int:
+    """All the weights, but for an embedding that is not also the head."""
+    tensors = open_weights(checkpoint)
+    is_tied = not any(name.startswith("lm_head.") for name in tensors)
+    return sum(byte_count(each) for name, each in tensors.items() if is_tied or "embed_tokens" not in name)
 
 
 def time_eager(model: Any, prompt: list[int], tokens: int) -> tuple[float, float]:
@@ -103,8 +112,7 @@ def main() -> int:
         checks.append((error < LOGIT_TOLERANCE, f"{path.name}: logits within {error:.1e} of transformers'"))
         model.end_tokens = set()
         turns[path.name] = partial(time_compiled, model)
-        kernels = [each for each in model.decoder.decode.program.kernels if each.entry_point == "decode"]
-        weight_bytes[path.name] = sum(kernel.bytes_moved for kernel in kernels if kernel.multiply_adds)
+        weight_bytes[path.name] = bytes_for_a_token(path)
 
     times: dict[str, list[tuple[float, float]]] = {name: [] for name in turns}
     for _ in range(options.rounds):
