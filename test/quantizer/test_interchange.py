@@ -3,11 +3,12 @@
 import pytest
 import torch
 import transformers
+from safetensors.torch import load_file
 from torch import nn
 
 import quantir
 from test.llm.helpers import read_with_transformers, tiny_model
-from test.quantizer.models import decibels, token_ids
+from test.quantizer.models import decibels, edit_weights, token_ids
 
 TEXT = token_ids(1, 17)
 
@@ -84,3 +85,18 @@ def test_an_int8_head_makes_a_tied_model_smaller(model_type, tmp_path, caplog):
     torch.testing.assert_close(quantir.load_checkpoint(narrow)(TEXT).logits, theirs, rtol=0, atol=1e-5)
     assert 25 < decibels(theirs, quantir.load_checkpoint(plain)(TEXT).logits) < 60
     assert not remarks(caplog)
+
+
+@pytest.mark.parametrize("stored_twice", [False, True])
+def test_an_embedding_that_is_tied_to_an_int8_head_is_stored_once(stored_twice, tmp_path):
+    tiny_model("llama", tie_word_embeddings=True, num_hidden_layers=1).save_pretrained(tmp_path / "float")
+    if stored_twice:
+        head, table = "lm_head.weight", "model.embed_tokens.weight"
+        edit_weights(tmp_path / "float", lambda tensors: tensors.update({head: tensors[table].clone()}))
+    folder = quantir.quantize(tmp_path / "float", "int4", head="int8", output=tmp_path / "out")
+    tables = [each for each in load_file(folder / "model.safetensors").values() if each.shape == (257, 32)]
+    assert [each.dtype for each in tables] == [torch.int8]
+    loaded = quantir.load_checkpoint(folder)
+    assert loaded.lm_head.narrow_weight.codes is loaded.model.embed_tokens.narrow_weight.codes
+    theirs = read_with_transformers(folder)(TEXT).logits
+    torch.testing.assert_close(loaded(TEXT).logits, theirs, rtol=0, atol=1e-4)

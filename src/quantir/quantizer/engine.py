@@ -32,7 +32,8 @@ class Layer:
     """A linear layer or convolution to quantize.
 
     `weight` has its outputs on the first axis, or if it is `transposed` on the last of two.
-    A language model's head is quantized without data, and its input stays float.
+    A language model's head is quantized without data, and its input stays float. The same layer of all
+    the experts of a mixture is one `family`.
     """
 
     name: str
@@ -40,6 +41,7 @@ class Layer:
     format: WeightFormat
     transposed: bool = False
     is_head: bool = False
+    family: str | None = None
 
     def obstacle(self) -> str | None:
         """Why the layer must stay float, if it must."""
@@ -77,6 +79,8 @@ def quantize_layers(
             release_memory()
 
     for statistics in calibration:
+        if recipe.static:
+            statistics |= _borrowed_ranges(layers, statistics)
         for name in list(statistics):
             quantize(layers[positions[name]], statistics.pop(name))
 
@@ -91,6 +95,20 @@ def quantize_layers(
     if not quantized:
         raise UnsupportedError("The calibration data reached none of the layers that can be quantized.")
     return quantized
+
+
+def _borrowed_ranges(
+    layers: Sequence[Layer], seen: Mapping[str, InputStatistics]
+) -> dict[str, InputStatistics]:
+    """An expert that no token chose takes the range that its family's inputs have together."""
+    ranges: dict[str | None, InputStatistics] = {}
+    for layer in layers:
+        if layer.family and (own := seen.get(layer.name)):
+            joint = ranges.setdefault(layer.family, InputStatistics())
+            joint.low, joint.high = min(joint.low, own.low), max(joint.high, own.high)
+    return {
+        each.name: ranges[each.family] for each in layers if each.family in ranges and each.name not in seen
+    }
 
 
 def _quantize(layer: Layer, seen: InputStatistics | None, recipe: Recipe) -> Tensors:

@@ -30,16 +30,20 @@ _PARTS = {"blocks": "weight_blocks", "scales": "weight_scales", "bias": "bias"}
 
 
 @dataclass(frozen=True)
-class _ExpertWeight:
+class ExpertWeight:
+    """One layer's [output, input], in a stack of those, or if that `is_transposed` of [input, output]."""
+
     stack: LazyTensor
     expert: int
     first_output: int
     shape: tuple[int, ...]
     dtype: torch.dtype
+    is_transposed: bool = True
 
     def __getitem__(self, rows: slice, /) -> torch.Tensor:
-        weights = self.stack[self.expert : self.expert + 1][0].T
-        return weights.narrow(0, self.first_output, self.shape[0])[rows].contiguous()
+        weights = self.stack[self.expert : self.expert + 1][0]
+        weights = weights.T if self.is_transposed else weights
+        return weights.narrow(0, self.first_output, self.shape[0])[rows]
 
 
 def unstack_experts(model: Any, tensors: dict[str, LazyTensor]) -> None:
@@ -57,7 +61,7 @@ def unstack_experts(model: Any, tensors: dict[str, LazyTensor]) -> None:
                 continue
             count, inputs, outputs = *stack.shape[:2], stack.shape[2] // len(layers)
             tensors |= {
-                f"{name}.{expert}.{layer}.weight": _ExpertWeight(
+                f"{name}.{expert}.{layer}.weight": ExpertWeight(
                     stack, expert, position * outputs, (outputs, inputs), stack.dtype
                 )
                 for expert in range(count)
@@ -96,7 +100,7 @@ class ExpertLayers(nn.Module):
         return total
 
     def stacked(self) -> StackedExperts | None:
-        """The same experts, if all are quantized alike."""
+        """The same experts, if each of their layers is stored alike in all."""
         experts = [
             dict(self.get_submodule(str(number)).named_children()) for number in range(self.num_experts)
         ]

@@ -152,14 +152,14 @@ class _StaticQuantizer(nn.Module):
         return values
 
 
-def _sharing_copy(module: nn.Module) -> Any:
-    return copy.deepcopy(module, {id(each): each for each in module.buffers()})
+def _sharing_copy(layer: nn.Linear | QuantizedLinear) -> QuantizedLinear:
+    if isinstance(layer, nn.Linear):
+        return QuantizedLinear(NarrowWeight(layer.weight.detach()), layer.bias, None).eval()
+    return copy.deepcopy(layer, {id(each): each for each in layer.buffers()})
 
 
 def stack_layers(layers: Sequence[Any]) -> nn.Module | None:
-    """One layer whose tensors stack those of `layers`, if they are quantized and differ in nothing else."""
-    if not all(isinstance(layer, QuantizedLinear) for layer in layers):
-        return None
+    """One layer whose tensors stack those of `layers`, if they differ in nothing but their contents."""
     layers = list(map(_sharing_copy, layers))
     for role in ("input_quantizer", "output_quantizer"):
         found = [getattr(layer, role) for layer in layers]

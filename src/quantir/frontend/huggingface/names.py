@@ -13,7 +13,7 @@ import torch
 from quantir.errors import InvalidModelError, UnsupportedError
 from quantir.frontend.huggingface.ledger import Ledger
 from quantir.frontend.huggingface.patterns import matching_targets
-from quantir.frontend.huggingface.tensors import LazyTensor, read
+from quantir.frontend.huggingface.tensors import LazyTensor, are_equal, read
 
 # What quantizers store beside a layer's `weight` or in its place, and for an attention layer's cache.
 QUANTIZATION_KEY = re.compile(
@@ -122,6 +122,11 @@ class _ConvertedTensor:
         return tensor[rows]
 
 
+def stored_parts(tensor: LazyTensor) -> dict[str, LazyTensor]:
+    """The stored tensors that transformers makes this one from, if it does, by their names in the file."""
+    return {key: part for key, _, part in tensor.sources} if isinstance(tensor, _ConvertedTensor) else {}
+
+
 def under_model_names(model: Any, stored: Mapping[str, LazyTensor]) -> dict[str, LazyTensor]:
     """Each name of a tied parameter gets the same tensor. A tensor that the model lacks keeps its place."""
     from transformers.core_model_loading import dot_natural_key
@@ -166,6 +171,7 @@ def under_model_names(model: Any, stored: Mapping[str, LazyTensor]) -> dict[str,
                     f"The checkpoint has no `{name}`, which {type(model).__name__} needs."
                 )
             tensors[name] = by_parameter[id(parameter)]
+    _tie_equal_copies(model, tensors)
     # The shape of codes is for their reader to check.
     codes = {
         f"{extra[1]}.weight"
@@ -178,6 +184,14 @@ def under_model_names(model: Any, stored: Mapping[str, LazyTensor]) -> dict[str,
     with tensor_ledger({key: stored[key] for key in strays}) as leftovers:
         leftovers.skip(*_harmless(model, strays, buffers, expected))
     return tensors
+
+
+def _tie_equal_copies(model: Any, tensors: dict[str, LazyTensor]) -> None:
+    """Some files store a tied weight under each of its names."""
+    first: dict[int, LazyTensor] = {}
+    for name, parameter in model.named_parameters(remove_duplicate=False):
+        if name in tensors and (other := first.setdefault(id(parameter), tensors[name])) is not tensors[name]:
+            tensors[name] = other if are_equal(other, tensors[name]) else tensors[name]
 
 
 def _quantized_modules(renamer: Renamer, stored: Collection[str]) -> dict[str, str]:

@@ -92,6 +92,14 @@ def row_chunks(tensor: LazyTensor, elements: int = CHUNK_ELEMENTS) -> Iterator[t
         yield tensor[start : start + step]
 
 
+def are_equal(first: LazyTensor, second: LazyTensor) -> bool:
+    """Whether they have the same type and bits. Neither is read whole."""
+    if (first.dtype, tuple(first.shape)) != (second.dtype, tuple(second.shape)):
+        return False
+    pairs = zip(row_chunks(first), row_chunks(second), strict=True)
+    return all(bytes(as_bytes(a)) == bytes(as_bytes(b)) for a, b in pairs)
+
+
 def open_safetensors(path: Path) -> dict[str, FileTensor]:
     """List a file's tensors, reading none."""
     try:

@@ -22,14 +22,15 @@ from quantir.quantizer.request import Request
 
 def quantize_pytorch(model: nn.Module | str | os.PathLike[str], request: Request) -> nn.Module | Path:
     if request.output is not None:
-        output = _to_checkpoint(model, request, request.output)
-        interchange.warn_if_unreadable(output)
-        return output
+        source = _to_checkpoint(model, request, request.output)
+        interchange.warn_if_unreadable(request.output, has_experts=bool(source.mixtures))
+        return request.output
     if isinstance(model, nn.Module):
         return _to_module(model, request)
     with tempfile.TemporaryDirectory(prefix="quantir-") as folder:
         output = Path(folder, "model")
-        return load_checkpoint(_to_checkpoint(model, replace(request, output=output), output))
+        _to_checkpoint(model, replace(request, output=output), output)
+        return load_checkpoint(output)
 
 
 def _to_module(model: nn.Module, request: Request) -> nn.Module:
@@ -38,10 +39,10 @@ def _to_module(model: nn.Module, request: Request) -> nn.Module:
     batches = _batches(source, request)
     with request.job((), (), batches) as job:
         layers = _quantize(source, layers, batches, request, lambda _layer, result: result, job)
-        return module.build_module(model, layers, source.tied_embedding(layers), request.recipe, job)
+        return module.build_module(model, source, layers, request.recipe, job)
 
 
-def _to_checkpoint(model: nn.Module | str | os.PathLike[str], request: Request, output: Path) -> Path:
+def _to_checkpoint(model: nn.Module | str | os.PathLike[str], request: Request, output: Path) -> Source:
     if output.suffix.lower() == ".onnx":
         raise UsageError(
             "A PyTorch model is written as a folder. For ONNX, export it and quantize that file."
@@ -64,7 +65,7 @@ def _to_checkpoint(model: nn.Module | str | os.PathLike[str], request: Request, 
     with opened as job:
         layers = _quantize(source, layers, batches, request, checkpoint.encode, job)
         checkpoint.write_checkpoint(source, layers, request.recipe, job, output)
-    return output
+    return source
 
 
 def _batches(source: Source, request: Request) -> list[Batch]:

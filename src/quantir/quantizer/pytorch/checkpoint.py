@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import nn
 
 from quantir.errors import Error, UsageError
@@ -25,18 +26,23 @@ from quantir.quantizer.rounding import pack_nibbles
 
 SHARD_BYTES = 4 << 30
 
+_EXPERTS = r"re:.*experts\.\d+\.\w+$"
+
 
 def encode(layer: Layer, result: Tensors) -> Tensors:
     codes, scale, zero_point = result["codes"], result["scale"], result.get("zero_point")
     if layer.transposed:
         codes, scale, zero_point = codes.T, scale.T, None if zero_point is None else zero_point.T
     tensors = {"weight_scale": scale}
-    if layer.format.storage == "int4":
-        tensors |= {"weight_packed": _pack(codes), "weight_shape": torch.tensor(codes.shape)}
+    if _is_packed(layer):
+        tensors |= {
+            "weight_packed": _pack(codes, layer.format.bits),
+            "weight_shape": torch.tensor(codes.shape),
+        }
     else:
         tensors["weight"] = codes
     if zero_point is not None:  # The format packs those of groups, down the rows, but not those of blocks.
-        tensors["weight_zero_point"] = zero_point if layer.transposed else _pack(zero_point.T).T
+        tensors["weight_zero_point"] = zero_point if layer.transposed else _pack(zero_point.T, 4).T
     if "input" in result:
         tensors["input_scale"] = result["input"][:1].to(scale.dtype)
         if layer.format.storage == "int8":
@@ -44,9 +50,21 @@ def encode(layer: Layer, result: Tensors) -> Tensors:
     return tensors
 
 
-def _pack(codes: torch.Tensor) -> torch.Tensor:
-    """Eight codes to an int32, each plus 8."""
-    return pack_nibbles(codes + 8, multiple=8).contiguous().view(torch.int32)
+def _has_own_group(layer: Layer) -> bool:
+    """transformers reads the integer codes of experts only if they are packed, even those of 8 bits."""
+    return layer.format.storage == "int8" and layer.family is not None
+
+
+def _is_packed(layer: Layer) -> bool:
+    return layer.format.storage == "int4" or _has_own_group(layer)
+
+
+def _pack(codes: torch.Tensor, bits: int) -> torch.Tensor:
+    """Eight codes of 4 bits to an int32, or four of 8 bits, each plus half of their range."""
+    packed = (
+        pack_nibbles(codes + 8, multiple=8) if bits == 4 else F.pad(codes ^ -128, (0, -codes.shape[1] % 4))
+    )
+    return packed.flatten().view(torch.int32).reshape(len(codes), -1)
 
 
 def check_replaceable(output: Path) -> None:
@@ -133,13 +151,17 @@ def _write_json(path: Path, contents: Mapping[str, Any]) -> None:
 
 def _quantization_config(source: Source, layers: Sequence[Layer], recipe: Recipe) -> dict[str, Any]:
     model, embedding = source.model, source.tied_embedding(layers)
-    body = [layer for layer in layers if not layer.is_head]
+    body = [layer for layer in layers if not layer.is_head and not _has_own_group(layer)]
     # One pattern for both spellings, since transformers warns of a target that matches nothing.
     tied = [f"re:({'|'.join(map(re.escape, spellings(model, [embedding])))})$"] if embedding else []
     groups = [_group(layer, [layer.name, *tied], None) for layer in layers if layer.is_head]
-    if body:
+    if body:  # transformers gives experts that have no group of their own the first one.
         target = "Conv1D" if body[0].transposed else "Linear"
-        groups.append(_group(body[0], [target], _input_arguments(recipe)))
+        groups.insert(
+            0 if source.mixtures else len(groups), _group(body[0], [target], _input_arguments(recipe))
+        )
+    if expert := next(filter(_has_own_group, layers), None):
+        groups.append(_group(expert, [_EXPERTS], _input_arguments(recipe)))
     quantized = {layer.name for layer in layers}
     left_in_float = [
         name
@@ -154,7 +176,7 @@ def _quantization_config(source: Source, layers: Sequence[Layer], recipe: Recipe
         "config_groups": {f"group_{index}": group for index, group in enumerate(groups)},
         "ignore": spellings(model, left_in_float),
     }
-    if must_expand(model, layers):
+    if must_expand(source, layers):
         config["dequantize"] = True
     return config
 
@@ -172,8 +194,10 @@ def _group(layer: Layer, targets: list[str], inputs: dict[str, Any] | None) -> d
         weights |= {"strategy": "block", "block_structure": [format.group_size, 1]}
     elif format.group_size:
         weights |= {"strategy": "group", "group_size": format.group_size}
-    names = {"int4": "pack", "int8": "int" if inputs else "naive", "fp8": "float"}
-    name = f"{names[format.storage]}-quantized"
+    kind = (
+        "pack" if _is_packed(layer) else "float" if format.storage == "fp8" else "int" if inputs else "naive"
+    )
+    name = f"{kind}-quantized"
     return {"targets": targets, "format": name, "weights": weights, "input_activations": inputs}
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import logging
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -18,6 +19,7 @@ from quantir.quantizer.engine import Layer, logger
 from quantir.quantizer.pytorch.source import Source, hollow_copy
 
 _REMARKS_ON_META = "compressed_tensors.compressors"  # The package that logs about tensors without data.
+_REMARKS_ON_TARGETS = "compressed_tensors.utils.match"  # It finds no layers for stacked experts.
 
 
 def spellings(model: Any, names: Sequence[str]) -> list[str]:
@@ -42,20 +44,29 @@ def stored_form(source: Source, tensors: Mapping[str, LazyTensor]) -> Mapping[st
     altered = {
         name: read(tensors[name]) for name in tensors if name in renamer.expected and renamer.alters(name)
     }
-    kept = {name: tensor for name, tensor in tensors.items() if name not in altered}
+    experts = {name: stored for each in source.mixtures for name, stored in each.stored_names.items()}
+
+    def stored_name(name: str) -> str:
+        layer, _, key = name.rpartition(".")
+        return f"{experts[layer]}.{key}" if layer in experts else name
+
+    kept = {stored_name(name): tensor for name, tensor in tensors.items() if name not in altered}
     return kept | revert_weight_conversion(source.model, altered) if altered else kept
 
 
-def must_expand(model: Any, layers: Sequence[Layer]) -> bool:
+def must_expand(source: Source, layers: Sequence[Layer]) -> bool:
     """Whether transformers can load these layers only by dequantizing them as it reads.
 
     compressed-tensors has no module for Conv1D. And a packed layer has no `weight`, for which the
     initialization of some architectures, such as T5, asks even when there is nothing to initialize.
     """
-    packed = [layer.name for layer in layers if layer.format.storage == "int4"]
+    model = source.model
+    packed = [layer.name for layer in layers if layer.format.storage == "int4" and not layer.family]
     if layers[0].transposed or not packed or not hasattr(model, "initialize_weights"):
         return layers[0].transposed
     probe: Any = hollow_copy(model)
+    for mixture in source.mixtures:
+        probe.set_submodule(mixture.name, hollow_copy(mixture.stacked))
     for name in packed:
         del probe.get_submodule(name).weight
     for module in probe.modules():
@@ -70,7 +81,7 @@ def must_expand(model: Any, layers: Sequence[Layer]) -> bool:
 def check_head(source: Source, layers: Sequence[Layer]) -> None:
     """When it dequantizes as it reads, transformers takes every layer to be of the first group."""
     if any(layer.is_head for layer in layers) and (
-        source.config.get("is_encoder_decoder") or must_expand(source.model, layers)
+        source.config.get("is_encoder_decoder") or must_expand(source, layers)
     ):
         raise UnsupportedError(
             f"transformers cannot read a {type(source.model).__name__} with a quantized head. "
@@ -78,7 +89,7 @@ def check_head(source: Source, layers: Sequence[Layer]) -> None:
         )
 
 
-def warn_if_unreadable(folder: Path) -> None:
+def warn_if_unreadable(folder: Path, has_experts: bool) -> None:
     config = read_config(folder)
     if "model_type" not in config:
         logger.warning(
@@ -88,6 +99,7 @@ def warn_if_unreadable(folder: Path) -> None:
         )
         return
     quantization = config["quantization_config"]
+    rounds = any(group["input_activations"] for group in quantization["config_groups"].values())
     if problem := _try_loading(folder):
         logger.warning(
             "transformers %s cannot load %s, which `quantir.load_checkpoint` and `quantir.compile` read: %s",
@@ -95,11 +107,14 @@ def warn_if_unreadable(folder: Path) -> None:
             folder,
             problem,
         )
-    elif quantization.get("dequantize") and any(
-        group["input_activations"] for group in quantization["config_groups"].values()
-    ):
+    elif quantization.get("dequantize") and rounds:
         logger.warning(
             "transformers will leave the activations of %s in float, where Quantir rounds them.", folder
+        )
+    elif rounds and has_experts:
+        logger.warning(
+            "transformers will leave the experts' activations of %s in float, where Quantir rounds them.",
+            folder,
         )
 
 
@@ -137,9 +152,12 @@ def _quietly(transformers: Any) -> Iterator[None]:
     transformers.logging.set_verbosity_error()
     theirs = require("compressed_tensors").logger
     theirs.disable(_REMARKS_ON_META)
+    matching = logging.getLogger(_REMARKS_ON_TARGETS)
+    was_disabled, matching.disabled = matching.disabled, True
     try:
         with contextlib.redirect_stderr(io.StringIO()):
             yield
     finally:
+        matching.disabled = was_disabled
         theirs.enable(_REMARKS_ON_META)
         transformers.logging.set_verbosity(verbosity)

@@ -21,6 +21,7 @@ from torch import nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from quantir.errors import UnsupportedError
+from quantir.frontend.huggingface.experts import ExpertLayers
 from quantir.quantizer.calibration import Batch
 from quantir.quantizer.engine import Calibration, Layer
 from quantir.quantizer.job import Job, fingerprint
@@ -73,13 +74,18 @@ def calibrate_layerwise(
                 _forget(job, index, len(batches))
 
 
+def _is_indivisible(module: nn.Module) -> bool:
+    """Which experts run depends on the batch."""
+    return isinstance(module, ExpertLayers) or not list(module.children())
+
+
 def _find_blocks(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.Module]]:
-    """Modules that are repeated in a list, and all that have weights and no children."""
+    """Modules that are repeated in a list, and all that have weights and cannot be divided."""
     repeats = collections.Counter(type(child) for child in module.children())
     for name, child in module.named_children():
         if next(child.parameters(), None) is None:
             continue
-        if (isinstance(module, _LISTS) and repeats[type(child)] > 1) or not list(child.children()):
+        if (isinstance(module, _LISTS) and repeats[type(child)] > 1) or _is_indivisible(child):
             yield prefix + name, child
         yield from _find_blocks(child, f"{prefix}{name}.")
 

@@ -15,17 +15,21 @@ from quantir.frontend.huggingface.tensors import read
 from quantir.frontend.huggingface.weights import NarrowWeight
 from quantir.quantizer.engine import Layer
 from quantir.quantizer.job import Job
-from quantir.quantizer.pytorch.source import CONVOLUTIONS
+from quantir.quantizer.pytorch.source import CONVOLUTIONS, Source
 from quantir.quantizer.recipe import Recipe
 
 
 def build_module(
-    original: nn.Module, layers: Sequence[Layer], embedding: str | None, recipe: Recipe, job: Job
+    original: nn.Module, source: Source, layers: Sequence[Layer], recipe: Recipe, job: Job
 ) -> nn.Module:
-    """`embedding` names the one that shares the head's codes."""
     replacements: dict[int, nn.Module] = {}
+    embedding = source.tied_embedding(layers)
+    mixtures = [each.with_weights(original, source.tensors) for each in source.mixtures]
+    modules = dict(original.named_modules(remove_duplicate=False))
+    for mixture, experts in zip(source.mixtures, mixtures, strict=True):
+        modules |= experts.named_modules(prefix=mixture.name)
     for layer in layers:
-        module = original.get_submodule(layer.name)
+        module = modules[layer.name]
         tensors = {key: read(tensor) for key, tensor in job.layer(layer.name).items()}
         kernel = layer.weight.shape[2:]
         codes = tensors["codes"].unflatten(1, (-1, *kernel))
@@ -45,5 +49,8 @@ def build_module(
             tied = original.get_submodule(embedding)
             assert isinstance(tied, nn.Embedding)
             replacements[id(tied)] = embedding_with(tied, weight)
+    for mixture, experts in zip(source.mixtures, mixtures, strict=True):
+        quantized = copy.deepcopy(experts, dict(replacements))
+        replacements[id(original.get_submodule(mixture.name))] = quantized.stacked() or quantized
     # Seeding the memo swaps every reference to a layer, and never copies its float weight.
     return copy.deepcopy(original, replacements).eval()

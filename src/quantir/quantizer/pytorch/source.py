@@ -4,7 +4,7 @@ import collections
 import copy
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -16,9 +16,11 @@ from quantir.frontend.checkpoint_files import locate, read_config
 from quantir.frontend.huggingface.checkpoint import open_checkpoint
 from quantir.frontend.huggingface.layers import QuantizedLayer, acts_as, is_transposed_linear
 from quantir.frontend.huggingface.methods import quantization_config
+from quantir.frontend.huggingface.mixtures import is_plain_mixture
 from quantir.frontend.huggingface.names import Renamer, tensor_ledger
 from quantir.frontend.huggingface.tensors import LazyTensor
-from quantir.quantizer.engine import Layer, select, warn_about
+from quantir.quantizer.engine import Layer, select
+from quantir.quantizer.pytorch.mixtures import Mixture
 from quantir.quantizer.recipe import Recipe
 from quantir.torch_internals import Convolution
 
@@ -29,13 +31,15 @@ CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
 class Source:
     """`model` is the quantizer's own, and its parameters hold no data: that is in `tensors`.
 
-    `config` is the contents of config.json, and `folder` where the files that go with it are.
+    `config` is the contents of config.json, and `folder` where the files that go with it are. `mixtures` has
+    those whose experts have become layers of `model`.
     """
 
     model: nn.Module
     tensors: dict[str, LazyTensor]
     config: dict[str, Any]
     folder: Path | None
+    mixtures: list[Mixture] = field(default_factory=list)
 
     @property
     def head(self) -> nn.Module | None:
@@ -112,13 +116,34 @@ def _folder_of(name: str) -> Path | None:
     return Path(cached).parent if isinstance(cached, str) else None
 
 
+def _split_experts(source: Source, recipe: Recipe) -> tuple[list[Mixture], dict[str, str]]:
+    """Give layers to the mixtures that have any to quantize. Returns all, and the family of every layer."""
+    names = [name for name, module in source.model.named_modules() if is_plain_mixture(module)]
+    renamer = Renamer(source.model) if names and source.config else None
+    mixtures, families = [Mixture.of(source.model, name, renamer) for name in names], {}
+    for mixture in mixtures:
+        layers = mixture.as_layers()
+        own = {name: f"{mixture.name}.{key}" for name, _, key, _ in mixture.each_layer(layers)}
+        if not all(map(recipe.excludes, own)) and any(
+            not Layer(name, layer.weight, recipe.weight_format()).obstacle()
+            for name, _, _, layer in mixture.each_layer(layers)
+        ):
+            mixture.split(layers, source.tensors)
+            source.model.set_submodule(mixture.name, layers)
+            source.mixtures.append(mixture)
+        families |= own
+    return mixtures, families
+
+
 def find_layers(source: Source, recipe: Recipe, for_checkpoint: bool) -> list[Layer]:
+    """This gives the experts of `source` layers of their own."""
+    mixtures, families = _split_experts(source, recipe)
     modules = {
         name: module
         for name, module in source.model.named_modules()
         if isinstance(module, (nn.Linear, Convolution)) or is_transposed_linear(module)
     }
-    recipe.check_exclusions(modules)
+    recipe.check_exclusions([*modules, *families])
     head = source.head
     has_transposed = any(map(is_transposed_linear, modules.values()))
     if recipe.head != "float" and head is None:
@@ -130,6 +155,8 @@ def find_layers(source: Source, recipe: Recipe, for_checkpoint: bool) -> list[La
     layers, obstacles = [], {}
     for name, module in modules.items():
         if recipe.excludes(name) or (module is head and recipe.head == "float"):
+            continue
+        if any(mixture.is_router(name, module) for mixture in mixtures):
             continue
         weight, transposed = source.tensors.get(key_of(name, "weight")), is_transposed_linear(module)
         if weight is None or not (transposed or acts_as(module, nn.Linear, *CONVOLUTIONS)):
@@ -143,10 +170,12 @@ def find_layers(source: Source, recipe: Recipe, for_checkpoint: bool) -> list[La
         elif renamer and renamer.alters(key_of(name, "weight")):
             obstacles[name] = "transformers rearranges their weights as it loads them"
         else:
-            layers.append(
-                Layer(name, weight, recipe.weight_format(module is head), transposed, module is head)
-            )
+            format_ = recipe.weight_format(module is head)
+            layers.append(Layer(name, weight, format_, transposed, module is head, families.get(name)))
 
     stacks = [name for name, each in source.model.named_parameters() if each.dim() == 3 and "experts" in name]
-    warn_about(dict.fromkeys(stacks, "experts stacked in one tensor are not supported"), "left in float")
+    plain = tuple(f"{mixture.name}." for mixture in mixtures)
+    for name in (name for name in stacks if not recipe.excludes(name)):
+        known = f"groups of {recipe.group_size} do not divide their inputs"
+        obstacles[name] = known if name.startswith(plain) else "this kind of stacked experts is not supported"
     return select(layers, obstacles)
