@@ -11,11 +11,13 @@ therefore depends neither on the threads nor on how many hidden keys follow thos
 
 from __future__ import annotations
 
+import functools
 import math
+import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from quantir.loops.expr import Expr, Reduce, const, least, multiply_add
+from quantir.loops.expr import I64, Expr, Reduce, const, index_of, least, multiply_add
 from quantir.loops.index import ZERO, Index, Var, delinearize, index, product
 from quantir.loops.reader.routines.attention_masks import Visible, mask_by_lanes, masked_score
 from quantir.loops.reader.routines.attention_operands import Element, Operand, Operands, Span
@@ -103,63 +105,94 @@ class _Range:
             r.store(result(head, width + 1), peak)
 
         with r.loop(steps) as step:
-            self._prefetch(self.span.value, step, width)
-            first, count = step * _STEP, r.counter(least(self.count - step * _STEP, _STEP))
-
-            def add(channel: Index, head: Index) -> tuple[Load, Expr]:
-                def factors(k: Index) -> tuple[Expr, Expr]:
-                    return self.span.value(heads.first, self.start + first + k, channel), scores(
-                        head, first + k
-                    )
-
-                return result(head, channel), result(head, channel) + ordered_dot(count, factors)
-
-            r.nest([width], heads.count, add)
+            self._add_values(scores, step * _STEP, result)
 
     def _multiply_keys(self, scores: Matrix, steps: Index) -> None:
-        r, x, heads, depth, keys = self.r, self.x, self.heads, self.x.depth, self.span.key
+        r, x, heads, depth = self.r, self.x, self.heads, self.x.depth
         query = r.matrix(heads.count, depth, x.dtype)
-        r.nest(
-            [heads.count, depth],
-            1,
-            lambda head, c, _: (query(head, c), x.query(heads.place(head), self.query, c)),
-        )
-        if not keys.is_contiguous or not depth.static or depth.static % _LANES:
 
-            def whole(head: Index, key: Index, _: Index) -> tuple[Load, Expr]:
-                term = keys(heads.first, self.start + key, index(c := Var(depth))) * query(head, index(c))
-                return scores(head, key), Reduce("arith.addf", (c,), term, term.like(0))
+        def fetch(head: Index, c: Index, _: Index) -> tuple[Load, Expr]:
+            return query(head, c), x.query(heads.place(head), self.query, c)
 
-            r.nest([heads.count, self.count], 1, whole)
-            return
+        def multiply(head: Index, key: Index, _: Index) -> tuple[Load, Expr]:
+            c = index(channel := Var(depth))
+            term = self.span.key(heads.first, self.start + key, c) * query(head, c)
+            return scores(head, key), Reduce("arith.addf", (channel,), term, term.like(0))
 
-        tile = math.gcd(1 << (_SUMS // heads.count).bit_length() - 1, _STEP)
-        sums = r.matrix(heads.count * _STEP, _LANES, x.dtype)
-        with r.loop(steps) as step:
-            self._prefetch(keys, step, depth)
+        r.nest([heads.count, depth], 1, fetch)
+        if self.span.key.is_contiguous and depth % _LANES is ZERO:
+            with r.loop(steps) as step:
+                self._add_lanes(self._multiply_by_lanes(query, step * _STEP), scores, step * _STEP)
+        else:
+            r.nest([heads.count, self.count], 1, multiply)
 
-            def by_lanes(t: Index, lane: Index, member: Index) -> tuple[Load, Expr]:
-                own, head = t * tile + member // heads.count, member % heads.count
-                key = self.start + least(step * _STEP + own, self.count - 1)
-                total = ordered_dot(
-                    depth // _LANES,
-                    lambda c: (keys(heads.first, key, c * _LANES + lane), query(head, c * _LANES + lane)),
-                )
-                return sums(head * _STEP + own, lane), total
+    def _multiply_by_lanes(self, query: Matrix, first: Index) -> Matrix:
+        """The partial sums of each head's scores for a step of keys. Those past the last key repeat it."""
+        r, heads, depth, keys = self.r, self.heads, self.x.depth, self.span.key
+        sums, rows = r.matrix(heads.count * _STEP, _LANES, self.x.dtype), r.array(_STEP, I64)
+        r.fill(_STEP, lambda own: (rows[(own,)], self.start + least(first + own, self.count - 1)))
+        tile = self._side_by_side(_STEP)
+        with r.loop(_STEP // tile) as number:
 
-            def across_lanes(head: Index, own: Index, _: Index) -> tuple[Load, Expr]:
-                term = sums(head * _STEP + own, index(lane := Var(_LANES)))
-                return scores(head, step * _STEP + own), Reduce("arith.addf", (lane,), term, term.like(0))
+            def multiply(lane: Index, member: Index) -> tuple[Load, Expr]:
+                own, head = number * tile + member // heads.count, member % heads.count
 
-            r.nest([_STEP // tile, _LANES], tile * heads.count, by_lanes)
-            r.nest([heads.count, _STEP], 1, across_lanes)
+                def factors(part: Index) -> tuple[Expr, Expr]:
+                    c = part * _LANES + lane
+                    return keys(heads.first, index_of(rows[(own,)]), c), query(head, c)
 
-    def _prefetch(self, operand: Operand, step: Index, channels: Index) -> None:
+                return sums(head * _STEP + own, lane), ordered_dot(depth // _LANES, factors)
+
+            self._prefetch(keys, first + number * tile, tile, depth)
+            r.nest([_LANES], tile * heads.count, multiply)
+        return sums
+
+    def _add_lanes(self, sums: Matrix, scores: Matrix, first: Index) -> None:
+        """Transposed, the partial sums of several scores are added side by side."""
+        r, count = self.r, self.heads.count
+        columns = r.matrix(count * _STEP, _LANES, self.x.dtype)
+
+        def transpose(square: Index, lane: Index, row: Index) -> tuple[Load, Expr]:
+            return columns(square * _LANES + lane, row), sums(square * _LANES + row, lane)
+
+        def add(head: Index, part: Index, own: Index, _: Index) -> tuple[Load, Expr]:
+            terms = (columns(head * _STEP + part * _LANES + lane, own) for lane in range(_LANES))
+            return scores(head, first + part * _LANES + own), functools.reduce(operator.add, terms)
+
+        r.nest([count * _STEP // _LANES, _LANES], _LANES, transpose)
+        r.nest([count, _STEP // _LANES, _LANES], 1, add)
+
+    def _add_values(self, weights: Matrix, first: Index, totals: Matrix) -> None:
+        """A step of values, in strips of channels."""
+        r, heads, width, values = self.r, self.heads, self.x.width, self.span.value
+        count = r.counter(least(self.count - first, _STEP))
+        lanes, vectors, strips = width, 1, 1
+        if width.static and width.static % _LANES == 0:
+            lanes, vectors = index(_LANES), self._side_by_side(width.static // _LANES)
+            strips = width.static // _LANES // vectors
+        with r.loop(strips) as strip:
+
+            def add(lane: Index, member: Index) -> tuple[Load, Expr]:
+                c, head = (strip * vectors + member // heads.count) * lanes + lane, member % heads.count
+
+                def factors(k: Index) -> tuple[Expr, Expr]:
+                    return values(heads.first, self.start + first + k, c), weights(head, first + k)
+
+                return totals(head, c), totals(head, c) + ordered_dot(count, factors)
+
+            rows = -(-_STEP // strips)
+            self._prefetch(values, first + strip * rows, rows, width)
+            r.nest([lanes], vectors * heads.count, add)
+
+    def _side_by_side(self, count: int) -> int:
+        """The most of `count` vectors that divides it, and whose sums for all heads fit the registers."""
+        return next(each for each in range(_SUMS // self.heads.count, 0, -1) if count % each == 0)
+
+    def _prefetch(self, operand: Operand, first: Index, rows: int, channels: Index) -> None:
         if operand.is_contiguous and channels.static:
-            with self.r.loop(_STEP) as own:
-                for channel in range(0, channels.static, CACHE_LINE // operand.stored_as.itemsize):
-                    key = self.start + step * _STEP + own + _AHEAD
-                    self.r.prefetch(operand(self.heads.first, key, index(channel)))
+            with self.r.loop(rows) as own:
+                for c in range(0, channels.static, CACHE_LINE // operand.stored_as.itemsize):
+                    self.r.prefetch(operand(self.heads.first, self.start + first + own + _AHEAD, index(c)))
 
 
 def merge(r: Writer, x: Operands, partials: Sequence[Tensor], at: Sequence[Index]) -> Matrix:
