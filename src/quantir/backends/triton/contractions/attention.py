@@ -16,7 +16,7 @@ from quantir.loops.graph import TiledStage
 from quantir.loops.index import ZERO, Index, Var, delinearize, index, linearize, product
 from quantir.loops.nests import TiledContraction
 from quantir.loops.node import find
-from quantir.loops.reader.routines.attention_masks import mask_by_lanes, masked_score
+from quantir.loops.reader.routines.attention_masks import mask_by_lanes, masked_score, scaled_score
 from quantir.loops.reader.routines.attention_operands import (
     broadcast_place,
     common_batch,
@@ -94,7 +94,9 @@ def read_attention(
         rhs,
         narrowest(element(value, position, column)).to(value.dtype),
         total,
-        masked_score(op, total, [entry(place, index(row), index(position)) for entry in entries]),
+        masked_score(
+            op, scaled_score(op, total), [entry(place, index(row), index(position)) for entry in entries]
+        ),
         matmuls=two_matmuls(heads, queries, keys, depth, width),
     )
     reader.statements.append(sums := TiledStage.holding(fused))

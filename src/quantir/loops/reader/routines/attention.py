@@ -35,7 +35,13 @@ from quantir.loops.expr import (
 from quantir.loops.index import ZERO, Index, Var, delinearize, index, product, substitute
 from quantir.loops.node import Node, find, rewrite
 from quantir.loops.reader.routines.attention_decoding import attend_by_ranges, merge
-from quantir.loops.reader.routines.attention_masks import Visible, mask_by_lanes, masked_score, visible_keys
+from quantir.loops.reader.routines.attention_masks import (
+    Visible,
+    mask_by_lanes,
+    masked_score,
+    scaled_score,
+    visible_keys,
+)
 from quantir.loops.reader.routines.attention_operands import (
     Element,
     Operand,
@@ -121,8 +127,12 @@ class _Block:
         with r.loop(heads.count) as head:
             self._start(head)
         for span, seen in zip(x.spans, visible, strict=True):
-            first, end = heads.visible(seen, self.number)
-            end = least(end, self.first + lanes - span.start) if x.op.causal else end
+            first, end, clear = heads.visible(seen, self.number)
+            if x.op.causal:
+                end, clear = (
+                    least(end, self.first + lanes - span.start),
+                    least(clear, self.first - span.start),
+                )
             with r.when(span.check(heads.first)), r.blocks(first, end, _KEYS) as (start, count):
                 count = r.counter(count) if count.static is None else count
                 keys, values = (
@@ -130,7 +140,10 @@ class _Block:
                     self._rows(span.value, start, count, x.width),
                 )
                 with r.loop(heads.count) as head:
-                    self._score(head, keys, span.start + start, count)
+                    self._score(head, keys, count)
+                    if self.masks or x.op.causal:
+                        skipped = ZERO if clear is ZERO else r.counter(greatest(clear - start, 0))
+                        self._mask(head, span.start + start, skipped, count)
                     self._weigh(head, count)
                     self._add(head, values, count)
         with r.loop(heads.count) as head:
@@ -162,27 +175,32 @@ class _Block:
         self.r.nest([count, channels], 1, lambda row, c, _: (wide(row, c), element(row, c)))
         return wide
 
-    def _score(self, head: Index, keys: Callable[[Index, Index], Expr], start: Index, count: Index) -> None:
-        x, row, own_lane = self.x, Var(_KEYS), Var(self.lanes)
+    def _score(self, head: Index, keys: Callable[[Index, Index], Expr], count: Index) -> None:
+        def score(t: Index, lane: Index, k: Index) -> tuple[Load, Expr]:
+            own = least(t * _TILE + k, count - 1)
+            total = ordered_dot(self.x.depth, lambda c: (keys(own, c), self.query(head, c, lane)))
+            return self.scores(t * _TILE + k, lane), scaled_score(self.x.op, total)
+
+        self.r.nest([count.ceil_div(_TILE), self.lanes], _TILE, score)
+
+    def _mask(self, head: Index, start: Index, skipped: Index, count: Index) -> None:
+        """The scores of the keys from `start` on, but for the first few, which all the queries see."""
+        op, row, own_lane = self.x.op, Var(_KEYS), Var(self.lanes)
         entries = [mask(self.heads.place(head), self.first + own_lane, start + row) for mask in self.masks]
         entries = [self._without_gathers(entry, own_lane, row) for entry in entries]
 
-        def score(t: Index, lane: Index, k: Index) -> tuple[Load, Expr]:
-            own = least(t * _TILE + k, count - 1)
-            total = ordered_dot(x.depth, lambda c: (keys(own, c), self.query(head, c, lane)))
-            total = masked_score(
-                x.op, total, [substitute(each, {row: own, own_lane: lane}) for each in entries]
+        def mask(k: Index, lane: Index, _: Index) -> tuple[Load, Expr]:
+            place, at = self.scores(skipped + k, lane), {row: skipped + k, own_lane: lane}
+            # Adding zero keeps LLVM from making a masked store of the choice, which is slow on AMD's CPUs.
+            score = masked_score(op, place + 0.0, [substitute(each, at) for each in entries])
+            if not op.causal:
+                return place, score
+            first_to_see = value_of(greatest(start + skipped + k - self.first, 0)).to(I32)
+            return place, select(
+                value_of(lane).to(I32).compare("sge", first_to_see), score, score.like(-math.inf)
             )
-            if x.op.causal:
-                is_seen = (
-                    value_of(lane)
-                    .to(I32)
-                    .compare("sge", value_of(greatest(start + own - self.first, 0)).to(I32))
-                )
-                total = select(is_seen, total, total.like(-math.inf))
-            return self.scores(t * _TILE + k, lane), total
 
-        self.r.nest([count.ceil_div(_TILE), self.lanes], _TILE, score)
+        self.r.nest([count - skipped, self.lanes], 1, mask)
 
     def _without_gathers(self, entry: Expr, lane: Var, key: Var) -> Expr:
         """What a mask reads for each query, such as its position, is fetched once for a block of keys."""

@@ -19,7 +19,7 @@ from dataclasses import dataclass
 
 from quantir.loops.expr import I64, Expr, Reduce, const, index_of, least, multiply_add
 from quantir.loops.index import ZERO, Index, Var, delinearize, index, product
-from quantir.loops.reader.routines.attention_masks import Visible, mask_by_lanes, masked_score
+from quantir.loops.reader.routines.attention_masks import Visible, mask_by_lanes, masked_score, scaled_score
 from quantir.loops.reader.routines.attention_operands import Element, Operand, Operands, Span
 from quantir.loops.reader.routines.attention_steps import Heads, ordered_dot, softmax_exp
 from quantir.loops.reader.routines.writer import Matrix, Writer, greatest, routine
@@ -54,7 +54,7 @@ def attend_by_ranges(
     with routine(reader, product([*groups, queries, ranges]), cost) as r:
         *place, query, number = delinearize(r.row, [*groups, queries, ranges])
         heads = Heads(place, x.sharing)
-        first, end = heads.visible(visible, query // block)
+        first, end, _ = heads.visible(visible, query // block)
         end = least(end, query + 1 - span.start) if x.op.causal else end
         start = r.counter(greatest(first, number * _RANGE))
         count = r.counter(greatest(least(end, (number + 1) * _RANGE) - start, 0))
@@ -88,7 +88,9 @@ class _Range:
 
             def mask(key: Index) -> tuple[Load, Expr]:
                 at = heads.place(head), self.query, self.span.start + self.start + key
-                return scores(head, key), masked_score(x.op, scores(head, key), [each(*at) for each in masks])
+                return scores(head, key), masked_score(
+                    x.op, scaled_score(x.op, scores(head, key)), [each(*at) for each in masks]
+                )
 
             # Hidden scores fill the last step, so that the softmax needs only whole vectors.
             r.fill(self.count, mask)

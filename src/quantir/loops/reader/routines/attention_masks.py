@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 from quantir.graph.attention import Attention
 from quantir.loops.expr import (
@@ -30,16 +31,28 @@ from quantir.loops.tensors import Constant, Load, Tensor
 _DEEPEST_MASK = 8
 """How many stages deep a mask's formula is followed."""
 
-Visible = Callable[[Sequence[Index], Index], tuple[Index, Index]]
-"""From a place in the batch and a block of queries, the range of a span outside which they see no key."""
+
+class Seen(NamedTuple):
+    """Some queries see no key of a span but those from `first` up to `end`. Below `clear` they see all."""
+
+    first: Index
+    end: Index
+    clear: Index
+
+
+Visible = Callable[[Sequence[Index], Index], Seen]
+"""From a place in the batch and the number of a block of queries."""
+
+
+def scaled_score(op: Attention, product: Expr) -> Expr:
+    """From a query's product with a key, to what the masks apply to."""
+    if op.scale != 1:
+        product = product / op.scale if op.divides else product * op.scale
+    return apply("math.tanh", product / op.softcap) * op.softcap if op.softcap else product
 
 
 def masked_score(op: Attention, score: Expr, masks: Sequence[Expr]) -> Expr:
-    """What the softmax is taken of, from a query's product with a key. Causality is left to the caller."""
-    if op.scale != 1:
-        score = score / op.scale if op.divides else score * op.scale
-    if op.softcap:
-        score = apply("math.tanh", score / op.softcap) * op.softcap
+    """What the softmax is taken of. Causality is left to the caller."""
     for mask in masks:
         is_choice = mask.dtype == BOOL
         score = select(mask, score, score.like(op.hidden)) if is_choice else score + mask.to(score.dtype)
@@ -70,7 +83,7 @@ def visible_keys(
     """The ranges are stages of their own, so that heads share them, and so do the iterations of a loop."""
     mask = next((each for each in masks if _can_hide(reader, op, each)), None)
     if mask is None or ONE in (mask.size, *mask.shape[-1:], span.size):
-        return lambda place, block: (ZERO, span.size)
+        return lambda place, block: Seen(ZERO, span.size, ZERO if masks else span.size)
     (*outer, query, key), entry = _entry(mask)
     formula = _spelled_out(reader, entry, query, key)
     queries, lanes = (query.size, lanes) if query in formula.vars else (ONE, 1)
@@ -79,17 +92,20 @@ def visible_keys(
     seen = substitute(formula if mask.dtype == BOOL else formula.compare("une", -math.inf), at)
     dtype, loops = I32 if span.size.static else I64, (own,) if lanes == 1 else (lane, own)
 
-    def extreme(combiner: str, position: Index, otherwise: Index) -> Tensor:
+    def extreme(combiner: str, counts: Expr, position: Index, otherwise: Index) -> Tensor:
         initial = value_of(otherwise).to(dtype)
-        found = Reduce(combiner, loops, select(seen, value_of(position).to(dtype), initial), initial)
+        found = Reduce(combiner, loops, select(counts, value_of(position).to(dtype), initial), initial)
         return reader.add(Stage.of([*outer, blocks], found.to(I64), mask.node, stored=True))
 
-    first, end = extreme("arith.minsi", index(own), span.size), extreme("arith.maxsi", index(own) + 1, ZERO)
+    first = extreme("arith.minsi", seen, index(own), span.size)
+    end = extreme("arith.maxsi", seen, index(own) + 1, ZERO)
+    clear = extreme("arith.minsi", seen.compare("eq", False), index(own), span.size)
     locate = broadcast_place(reader, [var.size for var in (*outer, query, key)], shape)
 
-    def visible(place: Sequence[Index], block: Index) -> tuple[Index, Index]:
+    def visible(place: Sequence[Index], block: Index) -> Seen:
         at = [*locate(*place, ZERO, ZERO)[:-2], ZERO if queries is ONE else block]
-        return index_of(first[at]), index_of(end[at])
+        only_hides = mask.dtype == BOOL and len(masks) == 1
+        return Seen(index_of(first[at]), index_of(end[at]), index_of(clear[at]) if only_hides else ZERO)
 
     return visible
 

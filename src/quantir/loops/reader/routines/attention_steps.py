@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from quantir.loops.expr import F32, SOFTMAX_EXP, Carried, Expr, Fold, apply, least, multiply_add
 from quantir.loops.index import ZERO, Index, Var, index
-from quantir.loops.reader.routines.attention_masks import Visible
+from quantir.loops.reader.routines.attention_masks import Seen, Visible
 from quantir.loops.reader.routines.writer import greatest
 
 
@@ -26,11 +26,10 @@ class Heads:
     def first(self) -> list[Index]:
         return self.place(ZERO)
 
-    def visible(self, visible: Visible, block: Index) -> tuple[Index, Index]:
-        """The range that holds all that any of them sees."""
+    def visible(self, visible: Visible, block: Index) -> Seen:
+        """What their queries see together."""
         ranges = dict.fromkeys(visible(self.place(index(member)), block) for member in range(self.count))
-        firsts, ends = zip(*ranges, strict=True)
-        return functools.reduce(least, firsts), functools.reduce(greatest, ends)
+        return Seen(*map(functools.reduce, (least, greatest, least), zip(*ranges, strict=True)))
 
 
 def softmax_exp(x: Expr) -> Expr:
