@@ -172,6 +172,10 @@ class TiledContraction(ABC):
     def right_side(self) -> tuple[tuple[Var, ...], Expr]:
         """The loops that run over the right side of one batch, and its element."""
 
+    def weight_parts(self, column: Var, place: Var) -> list[Expr]:
+        """What is read for a weight's `column`, with K cut into equal parts and at the start of `place`."""
+        return []
+
     @abstractmethod
     def map(self, change: Callable[[Expr], Expr]) -> Self:
         """This contraction with each of its expressions changed."""

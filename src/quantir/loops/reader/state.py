@@ -12,11 +12,23 @@ from torch_mlir import ir
 from quantir.errors import UnsupportedError
 from quantir.ir.locations import describe, node_name
 from quantir.ir.types import dtype_of, element_of
-from quantir.loops.expr import TRUE, Computed, DType, Expr, at_least, index_of, value_of
+from quantir.loops.expr import (
+    BOOL,
+    TRUE,
+    Computed,
+    Const,
+    DType,
+    Expr,
+    Op,
+    Reduce,
+    at_least,
+    index_of,
+    value_of,
+)
 from quantir.loops.graph import Check, SizeBinding, Stage, Statement
 from quantir.loops.index import Index, Indexable, Symbol, Var, index, is_nonnegative
 from quantir.loops.node import find
-from quantir.loops.tensors import Tensor
+from quantir.loops.tensors import Load, Tensor
 from quantir.runtime.signature import TensorSpec
 
 Ranges = Mapping[str, tuple[int, int | None]]
@@ -113,13 +125,27 @@ class Reader:
     def bound(self, value: Expr) -> Index:
         """A symbol for an i64 that is not negative."""
         if value not in self._symbols:
-            symbol = self.new_symbol()
+            symbol = self.new_symbol(self._limit(value))
             self.statements.append(SizeBinding(value, symbol))
             self._symbols[value] = index(symbol)
         return self._symbols[value]
 
-    def new_symbol(self) -> Symbol:
-        return Symbol(f"size{self.next_number()}")
+    def new_symbol(self, limit: int | None = None) -> Symbol:
+        return Symbol(f"size{self.next_number()}", limit)
+
+    def _limit(self, size: Expr) -> int | None:
+        """That of a count of the true elements along an axis, such as the tokens that chose one expert."""
+        match size:
+            case Op(name="arith.maxsi", operands=(count, Const(value=0))):
+                return self._limit(count)
+            case Load(indices=()) if size.tensor in self.stages:
+                return self._limit(self.stages[size.tensor].expr)
+            case Reduce(combiner="arith.addi", over=(var,), body=term, initial=Const(value=0)):
+                while isinstance(term, Load) and term.tensor in self.stages:
+                    term = self.stages[term.tensor].at(term.indices)
+                if isinstance(term, Op) and term.name == "arith.extui" and term.operands[0].dtype == BOOL:
+                    return var.size.atom.limit if isinstance(var.size.atom, Symbol) else var.size.static
+        return None
 
     def check(self, condition: Expr, problem: str) -> None:
         if condition not in self._checked:

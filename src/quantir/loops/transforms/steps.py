@@ -41,7 +41,7 @@ def to_nests(plan: Callable[[Graph], Graph], for_all_batches: Callable[[Any], An
         Transform("split-reductions", in_each_region(split_whole_reductions), STAGES),
         Transform("fuse-epilogues", in_each_region(fuse_epilogues), STAGES),
         Transform("inline-stages", in_each_region(inline_stages), STAGES),
-        Transform("pack-tables", in_each_region(pack_tables), STAGES),
+        Transform("pack-tables", pack_tables, STAGES),
         Transform("merge-contractions", in_each_region(merge_contractions, for_all_batches), STAGES),
         Transform("hoist-invariants", in_each_region(hoist_invariants), STAGES),
         Transform("assign-layouts", assign_layouts, NESTS),

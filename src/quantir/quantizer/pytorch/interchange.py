@@ -100,7 +100,9 @@ def warn_if_unreadable(folder: Path, has_experts: bool) -> None:
         return
     quantization = config["quantization_config"]
     rounds = any(group["input_activations"] for group in quantization["config_groups"].values())
-    if problem := _try_loading(folder):
+    is_symmetric = quantization["config_groups"]["group_0"]["weights"]["symmetric"]
+    untried = "it takes no zero points for experts" if has_experts and not is_symmetric else None
+    if problem := untried or _try_loading(folder):
         logger.warning(
             "transformers %s cannot load %s, which `quantir.load_checkpoint` and `quantir.compile` read: %s",
             require("transformers").__version__,

@@ -120,7 +120,7 @@ def _split_experts(source: Source, recipe: Recipe) -> tuple[list[Mixture], dict[
     """Give layers to the mixtures that have any to quantize. Returns all, and the family of every layer."""
     names = [name for name, module in source.model.named_modules() if is_plain_mixture(module)]
     renamer = Renamer(source.model) if names and source.config else None
-    mixtures, families = [Mixture.of(source.model, name, renamer) for name in names], {}
+    mixtures, families = [Mixture.of(source.model, name, renamer) for name in names], dict[str, str]()
     for mixture in mixtures:
         layers = mixture.as_layers()
         own = {name: f"{mixture.name}.{key}" for name, _, key, _ in mixture.each_layer(layers)}

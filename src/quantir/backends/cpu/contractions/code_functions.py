@@ -21,7 +21,7 @@ from quantir.loops.contractions import is_table_entry
 from quantir.loops.evaluate import Array, evaluate
 from quantir.loops.expr import F16, F32, I8, I16, I32, Computed, Expr, Op, apply, value_of
 from quantir.loops.index import Var, index
-from quantir.loops.node import find, rewrite
+from quantir.loops.node import Node, find, rewrite
 from quantir.loops.tensors import Constant, Load
 from quantir.runtime.targets import Target
 
@@ -77,6 +77,11 @@ class CodeFunction:
             if differs.sum() <= _MOST_NANS and not differs[codes.data.view(np.uint8)].any():
                 return _through_half(codes[at], *form)
         return None
+
+
+def as_codes(node: Node) -> Expr | None:
+    """A rule that skips the shuffle of a word's codes, so that the shifts after it give a code itself."""
+    return node.operands[0] if isinstance(node, Op) and node.name == LOOK_UP_BYTES else None
 
 
 def _through_half(byte: Expr, shift: int, unit: int) -> Expr:

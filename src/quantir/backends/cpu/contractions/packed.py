@@ -6,13 +6,15 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, cast
 
+from quantir.backends.cpu.contractions.code_functions import as_codes
 from quantir.backends.cpu.contractions.guarded import WeightBounds
 from quantir.backends.cpu.contractions.microkernels import MicroKernel
 from quantir.backends.cpu.contractions.outliers import Outliers
 from quantir.backends.cpu.contractions.tiling import WIDEST_GROUP, Blocking, Problem, Tile, choose_blocking
 from quantir.loops.expr import Expr, index_of, value_of
-from quantir.loops.index import Index, Var, substitute
+from quantir.loops.index import ONE, Index, Var, delinearize, index, substitute
 from quantir.loops.nests import TiledContraction
+from quantir.loops.node import rewrite
 from quantir.loops.tensors import Load, Tensor, tensors_read
 from quantir.runtime.targets import Target
 
@@ -112,6 +114,20 @@ class PackedContraction(TiledContraction):
 
     def right_side(self) -> tuple[tuple[Var, ...], Expr]:
         return (self.rhs.panel, self.rhs.step, self.rhs.lane), self.rhs.expr
+
+    def weight_parts(self, column: Var, place: Var) -> list[Expr]:
+        rhs, scales, group = self.rhs, self.scales, self.kernel.group
+        depth = rhs.step.size * group
+        if self.batch.size is not ONE or rhs.slices > 1 or len(self.k) > 1 or depth.static is None:
+            return []
+        k, (panel, within) = (
+            depth // place.size * place,
+            delinearize(column, [rhs.panel.size, index(self.tile.columns)]),
+        )
+        at = {rhs.panel: panel, rhs.step: k // group, rhs.lane: within * group + k % group}
+        at |= {scales.block: k // (depth // scales.block.size), scales.column: within} if scales else {}
+        parts = [rhs.expr, *(scales.of_weight if scales else ())]
+        return [rewrite(substitute(part, at), as_codes) for part in parts]
 
     def map(self, change: Callable[[Expr], Expr]) -> PackedContraction:
         batch = index_of(change(value_of(self.rhs.batch)))
