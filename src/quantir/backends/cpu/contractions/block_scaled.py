@@ -12,9 +12,9 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass, replace
 
+from quantir.backends.cpu.contractions.codes import bits_for
 from quantir.backends.cpu.contractions.microkernels import BytePairs, MicroKernel, block_kernels
 from quantir.backends.cpu.contractions.widening import Scaled, shared_by
-from quantir.loops.bit_fields import WIDTHS
 from quantir.loops.contractions import Contraction
 from quantir.loops.evaluate import is_evaluable
 from quantir.loops.expr import F32, I8, I16, I32, Const, Expr, Op
@@ -73,8 +73,7 @@ def match_block_scaled(contraction: Contraction, stages: Stages, target: Target)
         return None
 
     inputs, values = _code_range(codes, stages), value_range(weight.codes)
-    needed = max(values.high, ~values.low).bit_length() + (values.low < 0)
-    bits = next((width for width in WIDTHS if width >= needed), 8)
+    bits = bits_for(values)
     unsigned = 1 << bits - 1 if values.low < 0 else 0
     for kernel in block_kernels(target):
         assert kernel.lhs.exact and kernel.rhs.exact

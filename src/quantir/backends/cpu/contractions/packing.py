@@ -8,13 +8,10 @@ The slices of a stack of weights are packed as further batches.
 
 from __future__ import annotations
 
-import itertools
-import math
 from collections.abc import Sequence
 
-import numpy as np
-
 from quantir.backends.cpu.contractions.block_scaled import LONGEST_BLOCK, BlockScaled
+from quantir.backends.cpu.contractions.codes import in_groups
 from quantir.backends.cpu.contractions.guarded import VECTORS, guard_for
 from quantir.backends.cpu.contractions.microkernels import MicroKernel
 from quantir.backends.cpu.contractions.outliers import split_pairs
@@ -25,7 +22,6 @@ from quantir.loops.contractions import Contraction
 from quantir.loops.evaluate import Array, evaluate, is_evaluable
 from quantir.loops.expr import (
     I8,
-    I32,
     Expr,
     IndexValue,
     at_least,
@@ -40,9 +36,6 @@ from quantir.loops.node import find
 from quantir.loops.ranges import Range
 from quantir.loops.tensors import Constant
 from quantir.runtime.targets import Target
-
-_SLAB = 1 << 19
-"""About how many codes are packed at once, so that they stay in the cache."""
 
 
 def pack_rhs(
@@ -87,10 +80,9 @@ def pack_rhs(
         expr = (nibbles or Constant(data))[batch, strip, step, lane]
         expr = expr if bounds else expr.to(side.dtype)
 
-    # A panel that overhangs the last strip reads that one again, for sums that nothing uses.
     panel, across = Var(width.ceil_div(columns)), Var(columns * group)
-    place = flatten([panel, across])
-    view = {batch: picked, strip: least(place // lane.size, strip.size - 1), lane: place % lane.size}
+    number, within = _in_strips(flatten([panel, across]), strip, lane.size)
+    view = {batch: picked, strip: number, lane: within}
     viewed, lanes = substitute(expr, view), lane.size.estimate()
     unroll, block = _steps_per_word(expr, step), steps_per_block(expr, step)
     return Panels(panel, step, across, viewed, lanes, picked, stack.size, unroll, outliers, bounds, block), []
@@ -100,52 +92,33 @@ def pack_blocks(
     contraction: Contraction, blocks: BlockScaled, batch: Var, block: Var, columns: int, target: Target
 ) -> tuple[Panels, Var, Scaled]:
     """A block-scaled weight's panels, a panel's column, and the parameters of that column in a `block`."""
-    width, (k,), kernel, stack = extent(contraction.columns), contraction.k, blocks.kernel, contraction.stack
+    width, (k,), stack = extent(contraction.columns), contraction.k, contraction.stack
+    weight, group = blocks.weight, blocks.kernel.group
     batches, picked = [*stack.axes, *contraction.batch], stack.number * batch.size + batch
-    matrix, column = Var(extent(batches)), Var(_strip_columns(width.estimate(), kernel, target))
-    strip, n = Var(width.ceil_div(column.size)), Var(width)
-    panel, step, lane = Var(width.ceil_div(columns)), Var(k.size // kernel.group), Var(columns * kernel.group)
-    across, strip_lanes = Var(columns), column.size.estimate() * kernel.group
-
-    def of_matrix(expr: Expr) -> Expr:
-        return substitute(expr, {**unflatten(matrix, batches), **unflatten(n, contraction.columns)})
-
-    def strip_of(place: Index, lanes: Index | int) -> tuple[Index, Index]:
-        return least(place // lanes, strip.size - 1), place % lanes
+    matrix, column = Var(extent(batches)), Var(_strip_columns(width.estimate(), blocks.kernel, target))
+    strip, panel, across = Var(width.ceil_div(column.size)), Var(width.ceil_div(columns)), Var(columns)
+    grid = {
+        **unflatten(matrix, batches),
+        **unflatten(least(flatten([strip, column]), width - 1), contraction.columns),
+    }
 
     def parameter(expr: Expr) -> Expr:
-        in_strips = substitute(of_matrix(expr), {n: least(flatten([strip, column]), width - 1)})
-        number, within = strip_of(flatten([panel, across]), column.size)
+        number, within = _in_strips(flatten([panel, across]), strip, column.size)
         at = {matrix: picked, strip: number, k: index(block) * blocks.length, column: within}
-        return substitute(repack_formula(in_strips, matrix, strip, k, column, target), at)
+        return substitute(repack_formula(substitute(expr, grid), matrix, strip, k, column, target), at)
 
-    weight, (number, within) = blocks.weight, strip_of(flatten([panel, lane]), strip_lanes)
-    words = _codes_in_strips(of_matrix(weight.codes), (matrix, n, k), column.size.estimate(), blocks.bits)
-    codes = BitFields(words, 2, blocks.bits, signed=False) if blocks.bits < 8 else words
-    expr, unroll = codes[picked, number, step, within], LONGEST_BLOCK // kernel.group
+    step, lane, lanes = Var(k.size // group), Var(columns * group), column.size * group
+    number, within = _in_strips(flatten([panel, lane]), strip, lanes)
+    codes = in_groups(substitute(weight.codes, grid), (matrix, strip, column, k), blocks.bits)
+    expr = codes[picked, number, step, within]
     zero_point, offset = (each and parameter(each) for each in (weight.zero_point, weight.offset))
-    scaled = Scaled(expr, parameter(weight.scale), zero_point, offset)
-    return Panels(panel, step, lane, expr, strip_lanes, picked, stack.size, unroll), across, scaled
+    panels = Panels(panel, step, lane, expr, lanes.estimate(), picked, stack.size, LONGEST_BLOCK // group)
+    return panels, across, Scaled(expr, parameter(weight.scale), zero_point, offset)
 
 
-def _codes_in_strips(codes: Expr, grid: tuple[Var, Var, Var], columns: int, bits: int) -> Constant:
-    """`codes` in groups of four, as `BitFields` has them along the steps.
-
-    A language model has a billion. So they go a slab at a time, and each group moves as one word.
-    """
-    matrix, n, k = grid
-    matrices, width, length = (var.size.estimate() for var in grid)
-    words = np.empty((matrices, math.ceil(width / columns), length * bits // 32, 4 * columns), I8)
-    slab = max(_SLAB // (columns * length), 1) * columns
-    for number, first in itertools.product(range(matrices), range(0, width, slab)):
-        part = Var(min(slab, width - first))
-        data = evaluate([part, k], substitute(codes, {matrix: number, n: index(part) + first})).view(I32)
-        if missing := -len(data) % columns:
-            data = np.pad(data, ((0, missing), (0, 0)))
-        strips = np.ascontiguousarray(data.reshape(-1, columns, length // 4).swapaxes(1, 2)).view(I8)
-        fields = BitFields.of(strips, 1, I8, widths=[bits]) if bits < 8 else None
-        words[number, first // columns :][: len(strips)] = fields.words.data if fields else strips
-    return Constant(words)
+def _in_strips(place: Index, strip: Var, lanes: Index) -> tuple[Index, Index]:
+    """A panel that overhangs the last strip reads that one again, for sums that nothing uses."""
+    return least(place // lanes, strip.size - 1), place % lanes
 
 
 def _strip_columns(columns: int, kernel: MicroKernel, target: Target) -> int:

@@ -13,7 +13,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from quantir.backends.cpu.contractions.code_functions import CodeFunction
-from quantir.loops.bit_fields import BitFields
+from quantir.backends.cpu.contractions.codes import in_words
 from quantir.loops.contractions import is_compressed, is_table_entry
 from quantir.loops.evaluate import Array, evaluate
 from quantir.loops.expr import BF16, F16, F32, I8, I32, Computed, Const, Expr, Op, apply, is_float
@@ -26,6 +26,9 @@ from quantir.runtime.targets import Target
 _NIBBLE = Range(0, 15)
 
 _SHORTEST_BLOCK, _LONGEST_BLOCK = 8, 128
+
+_SAMPLE = 1024
+"""So many scales rule out most types, which saves converting all."""
 
 _EXTENSIONS = dict.fromkeys(("arith.extsi", "arith.sitofp"), "arith.extsi")
 _EXTENSIONS |= dict.fromkeys(("arith.extui", "arith.uitofp"), "arith.extui")
@@ -83,13 +86,15 @@ def keeps_formula(weight: Expr, grid: Sequence[Var]) -> bool:
 def repack_formula(weight: Expr, batch: Var, strip: Var, step: Var, column: Var, target: Target) -> Expr:
     def stored(part: Expr, run: int, extension: str | None = None) -> Expr:
         """With an `extension`, the codes come as i32. LLVM would otherwise work on them in bytes, slowly."""
-        runs = Var(step.size // run)
-        data = evaluate([batch, strip, runs, column], substitute(part, {step: index(runs) * run}))
-        at = batch, strip, index(step) // run, column
-        fields = BitFields.of(data, 2, I32) if run == 1 else None
+        runs, at = Var(step.size // run), (batch, strip, index(step) // run, column)
+        fields = in_words(part, (batch, strip, column, step)) if run == 1 else None
         if fields and extension and (extension == "arith.extsi" or not fields.signed):
             return fields.as_word(at)
-        value = fields[at] if fields else Constant(_narrowest(data))[at].to(part.dtype)
+        if fields:
+            value = fields[at]
+        else:
+            data = evaluate([batch, strip, runs, column], substitute(part, {step: index(runs) * run}))
+            value = Constant(_narrowest(data))[at].to(part.dtype)
         return apply(extension, value, dtype=I32) if extension else value
 
     def repack(node: Node) -> Expr | None:
@@ -131,6 +136,13 @@ def shared_by(part: Expr, step: Var) -> int:
 
 def _narrowest(data: Array) -> Array:
     """Scales often come from a 16-bit type."""
+    sample = data.flat[:_SAMPLE]
     with np.errstate(over="ignore"):
-        halves = (data.astype(dtype) for dtype in (BF16, F16) if data.dtype == F32)
-        return next((half for half in halves if np.array_equal(half.astype(F32), data)), data)
+        for dtype in (BF16, F16) if data.dtype == F32 else ():
+            if _holds(sample.astype(dtype), sample) and _holds(half := data.astype(dtype), data):
+                return half
+    return data
+
+
+def _holds(half: Array, data: Array) -> bool:
+    return np.array_equal(half.astype(F32), data)
