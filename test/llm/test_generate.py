@@ -242,7 +242,8 @@ def test_a_later_start_imports_neither_torch_nor_transformers(model, checkpoint,
 import sys
 import quantir
 model = quantir.LanguageModel(sys.argv[1], cache=sys.argv[2])
-print(ascii(model.generate(sys.argv[3], max_new_tokens=6)), {"torch", "transformers"} & sys.modules.keys())
+slow = {"huggingface_hub", "ml_dtypes", "torch", "torch_mlir", "transformers"}
+print(ascii(model.generate(sys.argv[3], max_new_tokens=6)), slow & sys.modules.keys())
 """
     command = [sys.executable, "-c", program, checkpoint, cache_folder, PROMPT]
     printed = subprocess.run(command, capture_output=True, text=True, check=True).stdout

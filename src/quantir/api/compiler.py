@@ -2,39 +2,22 @@
 
 from __future__ import annotations
 
-import gc
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 from quantir import extras
 from quantir.api.cache import Cache, cache_key, find_or_build
+from quantir.api.collecting import collecting_seldom
 from quantir.api.compiled import Compiled
 from quantir.api.model_files import paths_among
 from quantir.api.sources import open_source
 from quantir.runtime.backends import find_backend
 from quantir.runtime.seeds import check_seed
 
-_OBJECTS_PER_COLLECTION = 200_000
 
-
-@contextmanager
-def _collecting_seldom() -> Iterator[None]:
-    """Most of the objects that compiling makes stay alive, and Python would search them again and again."""
-    thresholds = gc.get_threshold()
-    is_raised = 0 < thresholds[0] < _OBJECTS_PER_COLLECTION
-    if is_raised:
-        gc.set_threshold(_OBJECTS_PER_COLLECTION)
-    try:
-        yield
-    finally:
-        if is_raised:
-            gc.set_threshold(*thresholds)
-
-
-@_collecting_seldom()
+@collecting_seldom()
 def compile(
     model: Any,
     args: Sequence[Any] = (),

@@ -29,7 +29,13 @@ MODEL_SUFFIXES = (
     ".tflite",
 )
 _READ_IN_A_FOLDER = (*MODEL_SUFFIXES, ".jinja", ".mlir", ".mlirbc", ".model", ".spm", ".tiktoken", ".txt")
-_DECIDE_THE_MODEL = ("config.json", "adapter_config.json", *CONFIG_FILES, "*.safetensors*")
+_DECIDE_THE_MODEL = (
+    "config.json",
+    "adapter_config.json",
+    "generation_config.json",
+    *CONFIG_FILES,
+    "*.safetensors*",
+)
 
 
 def is_onnx(model: object) -> bool:

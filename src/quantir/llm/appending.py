@@ -10,20 +10,21 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from quantir.api.compiled import Compiled
-from quantir.arithmetic import Array, numpy_dtype
 from quantir.errors import InputError
 from quantir.llm.layout import PREFILL_CHUNK, Layout
 from quantir.llm.text import shared_length
 from quantir.runtime.signature import Tree, Update
 from quantir.runtime.state import GrowingTensor
+from quantir.runtime.tensors import numpy_dtype
 
 
 class AppendingCache:
     """Each tensor is [position, head, channel], and begins with a blank row."""
 
-    def __init__(self, blanks: Sequence[Array]) -> None:
+    def __init__(self, blanks: Sequence[NDArray[Any]]) -> None:
         self.__setstate__({"tokens": [], "_arrays": blanks})
 
     def __setstate__(self, fields: dict[str, Any]) -> None:
@@ -54,7 +55,7 @@ class AppendingDecoder:
         entries: Any = self.decode.signature.outputs[1:]
         return AppendingCache([np.zeros(entry.shape, numpy_dtype(entry.dtype)) for entry in entries])
 
-    def advance(self, cache: AppendingCache, tokens: Sequence[int]) -> Array:
+    def advance(self, cache: AppendingCache, tokens: Sequence[int]) -> NDArray[Any]:
         if not len(tokens):
             raise InputError("A step needs at least one token.")
         length = []
@@ -71,7 +72,7 @@ class AppendingDecoder:
             cache.tokens += chunk.tolist()
         return np.asarray(logits)
 
-    def advance_together(self, caches: Sequence[AppendingCache], tokens: Sequence[int]) -> Array:
+    def advance_together(self, caches: Sequence[AppendingCache], tokens: Sequence[int]) -> NDArray[Any]:
         return np.stack([self.advance(cache, [token]) for cache, token in zip(caches, tokens, strict=True)])
 
 

@@ -6,11 +6,12 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
-from quantir.arithmetic import Array, numpy_dtype
 from quantir.llm.appending import AppendingCache
 from quantir.llm.layout import Layout
 from quantir.llm.text import shared_length
+from quantir.runtime.tensors import numpy_dtype
 
 _FIRST_CAPACITY = 64
 
@@ -33,7 +34,7 @@ class KeyValueCache:
     its own texts, so caches can be used from different threads whatever they have shared.
     """
 
-    def __init__(self, layout: Layout, source: Array | None = None) -> None:
+    def __init__(self, layout: Layout, source: NDArray[Any] | None = None) -> None:
         self.layout, self.source = layout, source
         self.clear()
 
@@ -71,7 +72,7 @@ class KeyValueCache:
         self.pool, self.place = pool, place
 
 
-def pooled(caches: Sequence[KeyValueCache], length: int) -> tuple[list[Array], list[int]]:
+def pooled(caches: Sequence[KeyValueCache], length: int) -> tuple[list[NDArray[Any]], list[int]]:
     """State with room for `length` tokens in each of `caches`, and the place of each on its first axis."""
     first = caches[0]
     if length > first.pool.capacity or any(each.pool is not first.pool for each in caches):

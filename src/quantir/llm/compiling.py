@@ -8,17 +8,15 @@ from __future__ import annotations
 
 import json
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from quantir.api.cache import Cache, cache_key, find_or_build
 from quantir.api.compiled import Compiled
-from quantir.api.digests import file_digest
+from quantir.api.model_files import checkpoint_digest
 from quantir.extras import require
-from quantir.files import gguf_shards
-from quantir.frontend.checkpoint_files import CONFIG_FILES
 from quantir.llm.decoder import Decoder
 from quantir.llm.layout import Layout, Precision
 from quantir.llm.settings import Settings
@@ -29,8 +27,6 @@ from quantir.runtime.signature import Signature
 CacheSetting = bool | str | os.PathLike[str]
 Progress = Callable[[str], object]
 
-_MODEL_FILES = ("config.json", "generation_config.json", *CONFIG_FILES, "*.safetensors*")
-
 
 @dataclass(frozen=True)
 class CompiledModel:
@@ -39,11 +35,6 @@ class CompiledModel:
     decoder: Decoder
     settings: Settings
     key: str
-
-
-def files_digest(folder: Path, patterns: Iterable[str]) -> str:
-    paths = sorted({path for pattern in patterns for path in folder.glob(pattern) if path.is_file()})
-    return repr([(path.name, file_digest(path)) for path in paths])
 
 
 def compile_model(
@@ -66,7 +57,9 @@ def compile_model(
         return require("quantir.llm.tracing.exporting").export(model, settings, precision, progress)
 
     def key() -> str:
-        keys.append(cache_key(exported.digest() if exported else _digest(model), precision, codegen))
+        keys.append(
+            cache_key(exported.digest() if exported else checkpoint_digest(model), precision, codegen)
+        )
         return keys[-1]
 
     def build() -> tuple[Program, Signature]:
@@ -83,11 +76,3 @@ def compile_model(
     steps = {each.name: Compiled(program, each, threads) for each in program.entry_points or [first]}
     decoder = Decoder(Layout.from_json(description["layout"]), **steps)
     return CompiledModel(decoder, Settings(**description["settings"]), "".join(sorted(set(keys))))
-
-
-def _digest(path: Path) -> str:
-    return (
-        repr(list(map(file_digest, gguf_shards(path))))
-        if path.is_file()
-        else files_digest(path, _MODEL_FILES)
-    )

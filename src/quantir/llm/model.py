@@ -9,10 +9,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from quantir.api.cache import Cache, cache_key
+from quantir.api.collecting import collecting_seldom
+from quantir.api.model_files import checkpoint_digest
 from quantir.errors import UnsupportedError, UsageError
 from quantir.extras import is_instance, require
 from quantir.frontend.checkpoint_files import locate
-from quantir.llm.compiling import CacheSetting, Progress, compile_model, files_digest
+from quantir.llm.compiling import CacheSetting, Progress, compile_model
 from quantir.llm.decoder import KeyValueCache
 from quantir.llm.drafting import Drafter, ModelDrafter, NgramDrafter
 from quantir.llm.generation import Generation as Generation
@@ -52,6 +54,7 @@ class LanguageModel:
     draft: LanguageModel | str | None = None
     _thawed: Any = None
 
+    @collecting_seldom()
     def __init__(
         self,
         model: Any,
@@ -106,7 +109,7 @@ class LanguageModel:
 
     def _thaw_or_freeze_tokenizer(self, store: Cache, model_key: str) -> None:
         home, tokenizing = self._tokenizer_source, require("quantir.llm.tokenizing")
-        key = cache_key(model_key, "" if home.is_file() else files_digest(home, _TOKENIZER_FILES))
+        key = cache_key(model_key, "" if home.is_file() else checkpoint_digest(home, _TOKENIZER_FILES))
         if data := store.get_data(key):
             self._thawed = None if "tokenizer" in vars(self) else tokenizing.thaw(data)
         elif data := tokenizing.freeze(self.tokenizer):
