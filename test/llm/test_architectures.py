@@ -90,7 +90,7 @@ def test_a_model_with_a_state_takes_no_draft():
 @pytest.mark.parametrize("model_type", ["t5", *slow("bart")])
 def test_an_encoder_and_a_decoder(model_type):
     sizes = {"d_model": 32, "d_kv": 8, "d_ff": 32, "encoder_ffn_dim": 32, "decoder_ffn_dim": 32}
-    layers = {"num_hidden_layers": 3, "num_decoder_layers": 3, "decoder_layers": 2}
+    layers = {"num_hidden_layers": 3, "num_decoder_layers": 3, "decoder_layers": 3}
     sizes["decoder_attention_heads"] = 4
     tokens = {"decoder_start_token_id": 0, "pad_token_id": 0, "forced_eos_token_id": 256}
     options = sizes | layers | tokens | {"init_std": 0.5, "initializer_factor": 2.0}
