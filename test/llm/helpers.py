@@ -11,6 +11,14 @@ TEMPLATE = "{% for m in messages %}[{{ m.role }}]{{ m.content }}{% endfor %}{{ '
 
 ARCHITECTURES = {
     "bloom": {},  # It has attention code of its own, with a bias that grows with the distance.
+    # It writes to views, so it is traced twice, and its keys are wider than its values.
+    "deepseek_v3": {
+        **dict.fromkeys(("kv_lora_rank", "q_lora_rank", "qk_rope_head_dim", "qk_nope_head_dim"), 8),
+        **dict.fromkeys(("n_group", "topk_group", "first_k_dense_replace"), 1),
+        **dict.fromkeys(("n_routed_experts", "num_key_value_heads", "v_head_dim"), 4),
+        "num_experts_per_tok": 2,
+        "moe_intermediate_size": 32,
+    },
     "gemma2": {"sliding_window": 4, "attn_logit_softcapping": 2.0},
     "gemma3_text": {"sliding_window": 4},
     # Its last two layers attend with the keys and values of the first two.

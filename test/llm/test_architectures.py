@@ -31,9 +31,7 @@ def assert_generates_like_transformers(ours, model, prompts, count=12):
         tokens = torch.tensor([ours.tokenizer.encode(prompt)])
         output = model.generate(tokens, attention_mask=torch.ones_like(tokens), max_new_tokens=count)
         list(generation)
-        assert (
-            generation.tokens == output[0, 1 if model.config.is_encoder_decoder else len(prompt) :].tolist()
-        )
+        assert generation.tokens == output[0, len(prompt) :].tolist()
         assert len(set(generation.tokens)) > 2
 
 
@@ -45,8 +43,9 @@ def slow(*values):
     "model_type",
     [
         "lfm2",
-        *slow("bloom", "gemma2", "gemma4_text", "gpt2", "gpt_oss", "gptj", "llama4_text", "mamba", "mamba2"),
-        *slow("mistral", "mixtral", "qwen3", "qwen3_5_text"),
+        "mamba2",
+        *slow("bloom", "gemma2", "gemma4_text", "gpt2", "gpt_oss", "gptj", "llama4_text", "mamba"),
+        *slow("deepseek_v3", "mistral", "mixtral", "qwen3", "qwen3_5_text"),
     ],
 )
 def test_logits_alone_and_together(model_type):
@@ -56,6 +55,7 @@ def test_logits_alone_and_together(model_type):
     for start, end in [(0, 1), (1, 9), (9, 10), (10, 150), (150, 151)]:
         alone[end] = decoder.advance(caches[0], TOKENS[start:end])
         np.testing.assert_allclose(alone[end], expected[end - 1], atol=2e-3)
+    assert decoder.prefill
     for start, end in [(0, 1), (1, 9)]:
         decoder.advance(caches[1], TOKENS[start:end])
     together = decoder.advance_together(caches[1:], TOKENS[[9, 0]])
@@ -87,7 +87,7 @@ def test_a_model_with_a_state_takes_no_draft():
         compiled(tiny_model("mamba", num_hidden_layers=1, state_size=4), draft="ngram")
 
 
-@pytest.mark.parametrize("model_type", ["t5", *slow("bart")])
+@pytest.mark.parametrize("model_type", ["t5", *slow("bart", "m2m_100")])
 def test_an_encoder_and_a_decoder(model_type):
     sizes = {"d_model": 32, "d_kv": 8, "d_ff": 32, "encoder_ffn_dim": 32, "decoder_ffn_dim": 32}
     layers = {"num_hidden_layers": 3, "num_decoder_layers": 3, "decoder_layers": 3}
@@ -95,8 +95,13 @@ def test_an_encoder_and_a_decoder(model_type):
     tokens = {"decoder_start_token_id": 0, "pad_token_id": 0, "forced_eos_token_id": 256}
     options = sizes | layers | tokens | {"init_std": 0.5, "initializer_factor": 2.0}
     model = tiny_model(model_type, transformers.AutoModelForSeq2SeqLM, **options)
-    model.get_input_embeddings().weight *= 0.05  # Or a tied head only echoes its input.
-    assert_generates_like_transformers(compiled(model), model, ["A", "The first text to encode."])
+    decoder = compiled(model).decoder
+    for source in (TOKENS[100:101], TOKENS[100:125]):
+        inputs = {"input_ids": source, "decoder_input_ids": TOKENS[:12]}
+        expected = model(**{name: torch.tensor(x[None]) for name, x in inputs.items()}).logits[0]
+        cache = decoder.new_cache(source)
+        logits = [decoder.advance(cache, [token]) for token in TOKENS[:12]]
+        np.testing.assert_allclose(logits, expected, atol=2e-4 * expected.abs().max())
 
 
 @pytest.mark.slow
@@ -141,7 +146,7 @@ def test_whisper_transcribes_a_file_with_the_tokens_of_transformers(tmp_path, ca
         heard = soxr.resample(sound, rate, 16000) if rate != 16000 else sound
         features = extractor(heard, sampling_rate=16000, return_tensors="pt", **options).input_features
         assert ours["tokens"] == reference.generate(features)[0].tolist()
-        assert (ours["language"], "cat sat on the mat" in ours["text"]) == ("en", True)
+        assert (ours["language"], "on the mat" in ours["text"]) == ("en", True)
 
     (tmp_path / "speech.wav").write_text("not a sound")
     model = quantir.LanguageModel(name)

@@ -66,8 +66,8 @@ def test_prefill_and_decode_hold_one_copy_of_the_weights(model):
     prefill, decode = model.decoder.prefill, model.decoder.decode
     assert prefill.program is decode.program is prefill.entry_point("decode").program
     assert [each.kernel for each in prefill.report()] != [each.kernel for each in decode.report()]
-    # 18,432 codes of 4 bits, an embedding and a padded head of 16 bits, and a little for scales and norms.
-    weights = 18_432 // 2 + 2 * 32 * (257 + 272)
+    # 18,432 codes of 4 bits, a padded head of 16 bits that is the embedding too, and some scales and norms.
+    weights = 18_432 // 2 + 2 * 32 * 272
     assert weights <= prefill.program.weights.size < weights + 18_432 // 4
 
 

@@ -6,6 +6,7 @@ import transformers
 from torch import nn
 
 import quantir
+from quantir.frontend.torch.liveness import live_nodes
 from quantir.llm.layout import MOST_ROWS, Precision
 from quantir.llm.tracing.exporting import prepare_step
 from quantir.llm.tracing.repeats import find_repeats
@@ -25,7 +26,7 @@ def test_text_read_in_pieces_gives_the_logits_of_the_whole(model_type):
     tokens = torch.randint(0, 256, (12,))
     expected = model(tokens[None], use_cache=False).logits[0]
     state = step.empty_state(texts=2, capacity=13)
-    for positions in torch.arange(12).split([5, 1, 4, 1, 1] if prepared(model).takes_runs else 1):
+    for positions in torch.arange(12).split([5, 1, 4, 1, 1]):
         rows = torch.tensor([[1], [positions[0]], [12]])
         logits, state = step(tokens[None, positions], rows, torch.arange(positions[-1] + 1), state)
         torch.testing.assert_close(logits[0], expected[positions[-1]], atol=1e-4, rtol=0)
@@ -40,8 +41,24 @@ def test_texts_share_a_step_unless_the_model_asks_for_the_length_of_the_past(mod
 
 
 def test_tokens_are_read_singly_if_a_run_of_them_would_forget_the_state():
-    assert not prepared(tiny_model("mamba", state_size=4)).takes_runs
-    assert prepared(tiny_model("llama")).takes_runs
+    def forget(_, args, kwargs):
+        is_later_run = (
+            kwargs["cache"] is not None and kwargs["cache"].get_seq_length() and args[0].shape[1] > 1
+        )
+        return args, kwargs | ({"cache": None} if is_later_run else {})
+
+    model = tiny_model("mamba", state_size=4)
+    assert prepared(model).takes_runs
+    model.backbone.layers[1].mixer.register_forward_pre_hook(forget, with_kwargs=True)
+    assert not prepared(model).takes_runs
+
+
+def test_only_the_recurrence_of_a_layer_takes_the_tokens_one_by_one():
+    step = prepared(tiny_model("mamba2", num_hidden_layers=1, **ARCHITECTURES["mamba2"]))
+    inputs = torch.arange(7)[None], torch.tensor([[0], [0], [7]]), torch.arange(7), step.empty_state(1, 7)
+    graph = torch.export.export(step, inputs).graph
+    linears = [node for node in live_nodes(graph) if node.target is torch.ops.aten.linear.default]
+    assert sorted(node.meta["val"].shape[1] for node in linears) == [1, 7, 7]  # The head has one row.
 
 
 def test_the_model_is_left_as_it_was():

@@ -95,7 +95,9 @@ class Listener:
             tokens += written
             seek += heard or self._window
         text = self._tokenizer.decode(
-            [x for x in tokens if x < self._first_timestamp], skip_special_tokens=True
+            [x for x in tokens if x < self._first_timestamp],
+            skip_special_tokens=True,
+            clean_up_tokenization_spaces=False,
         )
         name = next((name for name, token in settings.languages.items() if token == language_token), None)
         return Transcript(text.strip(), tokens, name, len(samples) / rate, time.perf_counter() - start)

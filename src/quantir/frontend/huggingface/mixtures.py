@@ -95,7 +95,7 @@ class _Step:
 
         def row(stack: Tensor) -> Tensor:
             """As a slice, of which the compiler folds what it can. `select` would be a gather."""
-            return stack.narrow(0, at, 1).squeeze(0)
+            return stack.narrow_copy(0, at, 1).squeeze(0)
 
         own = {
             name: row(tensor) if name.startswith("layers.") else tensor

@@ -32,6 +32,9 @@ from quantir.torch_internals import (
     visit_dynamic_shapes,
 )
 
+_LONGEST_REASON = 2000
+"""PyTorch lists every guard that a dynamic size breaks, which can fill hundreds of lines."""
+
 logger = logging.getLogger(__name__)
 
 register_quantized_decomposed_ops()
@@ -218,6 +221,8 @@ def _explain(error: Exception, model: torch.nn.Module, *, has_examples: bool) ->
             "The model returns a key-value cache, which torch.export cannot trace. Set "
             "`model.config.use_cache = False`, or pass `use_cache=False` in `kwargs`."
         )
+    if len(text) > _LONGEST_REASON:
+        text = f"{text[:_LONGEST_REASON]} ..."
     return InvalidModelError(
         f"torch.export cannot trace the model with these inputs{where}. {type(error).__name__}: {text}"
     )

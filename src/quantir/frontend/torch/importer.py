@@ -217,14 +217,16 @@ class _Importer:
 
     def _inline_scan(self, begin: Node, nodes: Iterator[Node], values: dict[Node, Any]) -> None:
         """Takes the nodes of the body from `nodes`, with the mark that ends it."""
-        body = []
-        while (end := next(nodes)).target is not inline_scans.END:
-            body.append(end)
+        body, depth = [], 1
+        while depth:
+            body.append(node := next(nodes))
+            depth += (node.target is inline_scans.BEGIN) - (node.target is inline_scans.END)
+        end = body.pop()
 
         def walk(_: object, operands: Sequence[Any]) -> Any:
             values[begin] = operands
             self._run_nodes(iter(body), values)
-            return torch.fx.map_arg(end.args[0], values.get)
+            return torch.fx.map_arg(end.args[:2], values.get)
 
         operands: Any = torch.fx.map_arg(begin.args, values.get)
         values[end] = REGIONS["scan"](self.tracer, walk, None, *operands, ())

@@ -33,7 +33,7 @@ def attend(
 ) -> Tensor:
     """Heads of the query that share a key head meet it by broadcasting.
 
-    `sinks` has a score for each head, which is that of one more key, with a value of zero.
+    `sinks` is a column of scores: those of one more key, whose value is zero.
     """
     heads = keys.shape[1]
 
@@ -46,7 +46,7 @@ def attend(
     if bias is not None:
         bias, visible = grouped(bias if visible is None else torch.where(visible, bias, -torch.inf)), None
     if sinks is not None and bias is not None:
-        column = grouped(sinks.reshape(1, -1, 1, 1)).expand(*query.shape[:-1], 1)
+        column = grouped(sinks).expand(*query.shape[:-1], 1)
         bias = torch.cat([column, bias.expand(*query.shape[:-1], -1)], -1)
         keys, values = (torch.cat([x.new_zeros(*x.shape[:3], 1, x.shape[4]), x], 3) for x in (keys, values))
     scores = query @ keys.mT * scale

@@ -13,7 +13,7 @@ import transformers
 from torch.export import Dim, ExportedProgram
 
 from quantir.api.sources import Source, open_source
-from quantir.errors import Error, UnsupportedError, UsageError
+from quantir.errors import Error, InvalidModelError, UnsupportedError, UsageError
 from quantir.frontend.huggingface import load_checkpoint
 from quantir.frontend.huggingface.activations import BLOCK_INT8
 from quantir.frontend.huggingface.layers import QuantizedLinear
@@ -28,6 +28,7 @@ from quantir.llm.tracing.step import Step, example_source, sharing_copy
 from quantir.llm.tracing.trial import Trial, quick_copy
 from quantir.runtime.signature import Signature, Tree, Update
 
+_FIXED_RUN = 16
 _STATE_INPUT = 3
 """The state follows the tokens, the rows and the keys."""
 
@@ -67,7 +68,13 @@ def export(
     steps = {}
     for name, (rows, count, source) in _entry_points(step).items():
         progress(f"exporting {name}")
-        program = _export(step, rows, count, source)
+        try:
+            program = _export(step, rows, count, source, settings.context_length)
+        except InvalidModelError:
+            if name != "prefill":
+                raise
+            progress(f"torch.export needs a fixed length, so prompts are read {_FIXED_RUN} tokens at a time")
+            program = _export(step, rows, _FIXED_RUN, source, settings.context_length)
         steps[name] = open_source(program, (), None, None), step.written(encodes=source is not None)
     return Exported(steps, step.layout, settings)
 
@@ -127,16 +134,18 @@ def _entry_points(step: Step) -> dict[str, tuple[Any, Any, torch.Tensor | None]]
     decode = {"decode": (Dim("rows", min=1, max=MOST_ROWS) if step.layout.rows > 1 else 1, 1, None)}
     if (source := example_source(step.model)) is not None:
         return {"encode": (1, 1, source), **decode}
-    if not step.takes_runs or any(site.role.startswith("recurrence") for site in step.sites):
+    if not step.takes_runs:
         return {**decode}
     return {"prefill": (1, Dim("tokens", min=2, max=PREFILL_CHUNK), None), **decode}
 
 
-def _export(step: Step, rows: Any, count: Any, source: torch.Tensor | None) -> ExportedProgram:
+def _export(
+    step: Step, rows: Any, count: Any, source: torch.Tensor | None, context: int | None
+) -> ExportedProgram:
     shape = [size if isinstance(size, int) else 3 for size in (rows, count)]
     texts = Dim.STATIC if isinstance(rows, int) else Dim("texts", min=1)
     rows, count = (Dim.STATIC if isinstance(size, int) else size for size in (rows, count))
-    source_length = Dim.STATIC if step.layout.source_length else Dim("source", min=1)
+    source_length = Dim.STATIC if step.layout.source_length else Dim("source", min=1, max=context)
     positions = {"text": {3: Dim.DYNAMIC}, "source": {3: source_length}, "fixed": {}}
     tokens, numbers = torch.zeros(shape, dtype=torch.int64), torch.zeros(3, shape[0], dtype=torch.int64)
     state = step.empty_state(texts=1 if texts is Dim.STATIC else 4, capacity=shape[1] + 10)

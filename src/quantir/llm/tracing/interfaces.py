@@ -56,6 +56,7 @@ def _attention(
     softcap: float | None = None,
     position_bias: Tensor | None = None,
     s_aux: Tensor | None = None,
+    sinks: Tensor | None = None,
     **options: Any,
 ) -> tuple[Tensor, None]:
     """From [row, head, position, channel] to [row, position, head, channel]."""
@@ -72,7 +73,8 @@ def _attention(
     elif attention_mask is not None:
         bias = attention_mask if bias is None else bias + attention_mask
     scale = query.shape[-1] ** -0.5 if scaling is None else scaling
-    output = attend(query, key, value, scale=scale, visible=visible, bias=bias, softcap=softcap, sinks=s_aux)
+    sinks = sinks if s_aux is None else s_aux.reshape(1, -1, 1, 1)
+    output = attend(query, key, value, scale=scale, visible=visible, bias=bias, softcap=softcap, sinks=sinks)
     return output.transpose(1, 2).contiguous(), None
 
 

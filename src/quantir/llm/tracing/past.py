@@ -10,18 +10,23 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 import transformers
 from torch import Tensor
 
+from quantir.errors import UnsupportedError
 from quantir.frontend.torch.inline_scans import begin_scan, end_scan
 from quantir.llm.layout import Span
 from quantir.llm.tracing.attention import read_entries, write_entries
 
 _past: ContextVar[Past | None] = ContextVar("past", default=None)
 current_past = _past.get
+
+
+class StateIsClosed(Exception):
+    """Ends a call at the point where it would carry a state from token to token."""
 
 
 class Site(NamedTuple):
@@ -57,6 +62,9 @@ class Past(transformers.Cache):
         """By its `id`, each additive mask with the same mask as booleans."""
         self.weights: list[Tensor] = []
         """Within a loop, the iteration's row of each stack."""
+        self.recurrences_used: list[int] = []
+        """The layer of each use of a recurrent state."""
+        self._is_closed = False
         self._lent: dict[Site, Tensor] = {}
         self._loop: str | None = None
         self._slots = 1
@@ -67,14 +75,14 @@ class Past(transformers.Cache):
         outer = _past.set(self)
         try:
             yield
-            self._take_back()
+            self.take_back()
         finally:
             _past.reset(outer)
 
     # Loops over layers.
 
     def begin_loop(self, name: str, hidden: Tensor, stacks: Sequence[Tensor]) -> Tensor:
-        self._take_back()
+        self.take_back()
         self._loop, self._slots = name, stacks[0].shape[0]
         sites, slots = self._written_in_loop(), torch.arange(self._slots)
         (hidden, *state), (self._slot, *self.weights) = begin_scan(
@@ -84,9 +92,9 @@ class Past(transformers.Cache):
         return hidden
 
     def end_loop(self, hidden: Tensor) -> Tensor:
-        self._take_back()
+        self.take_back()
         sites = self._written_in_loop()
-        hidden, *state = end_scan([hidden, *map(self.state.__getitem__, sites)])
+        hidden, *state = end_scan([hidden, *map(self.state.__getitem__, sites)], [], [])
         self.state.update(zip(sites, state, strict=True))
         self._loop, self._slots, self._slot = None, 1, self._only_slot
         return hidden
@@ -103,7 +111,9 @@ class Past(transformers.Cache):
         return self.rows.earlier
 
     def get_query_offset(self, layer_idx: int = 0) -> Any:
-        return self.rows.positions[:, :1]
+        """A column, or for a lone row one number, which is all that some models can take."""
+        starts = self.rows.positions[:, :1]
+        return starts[0, 0] if isinstance(starts.shape[0], int) and len(starts) == 1 else starts
 
     def get_mask_sizes(self, query_length: int, layer_idx: int) -> tuple[int, int]:
         return self.rows.keys.shape[0], 0
@@ -127,9 +137,29 @@ class Past(transformers.Cache):
         state = self.state[Site("source", layer, role, self._loop)]
         return read_entries(state, self.rows.texts, self._slot, state.shape[3])
 
+    def update_compressed_states(self, *_: Any, **__: Any) -> NoReturn:
+        raise UnsupportedError("it compresses its keys, or picks among them with an index")
+
+    get_compression_tail = update_compressed_states
+
     # States of a fixed size. Zeros stand for an empty past.
 
+    def fixed_sites(self, layer: int) -> list[Site]:
+        return [site for site in self.state if (site.span, site.layer) == ("fixed", layer)]
+
+    @contextmanager
+    def closed(self) -> Iterator[None]:
+        """A recurrent state can be fetched, as layers do first. Anything more raises `StateIsClosed`."""
+        self._is_closed = True
+        try:
+            yield
+        finally:
+            self._is_closed = False
+            self._lent.clear()
+
     def get_conv_state(self, layer_idx: int, state_idx: int = 0) -> Tensor | None:
+        if self._is_closed:
+            raise StateIsClosed
         return self._lend(Site("fixed", layer_idx, f"convolution {state_idx}", self._loop))
 
     def update_conv_state(
@@ -137,18 +167,22 @@ class Past(transformers.Cache):
     ) -> Tensor:
         """The inputs that the convolution has kept, and the new ones."""
         site = Site("fixed", layer_idx, f"convolution {state_idx}", self._loop)
-        if (kept := self._lend(site)) is None:
+        if (kept := self.get_conv_state(layer_idx, state_idx)) is None:
             kept = conv_states.new_zeros(*conv_states.shape[:-1], conv_kernel_size or conv_states.shape[-1])
         inputs = torch.cat([kept, conv_states], -1)
         self._write(site, inputs[..., -kept.shape[-1] :])
         return inputs
 
     def get_recurrent_state(self, layer_idx: int, state_idx: int = 0) -> Tensor | None:
+        self.recurrences_used.append(layer_idx)
         return self._lend(Site("fixed", layer_idx, f"recurrence {state_idx}", self._loop))
 
     def update_recurrent_state(
         self, recurrent_states: Tensor, layer_idx: int, state_idx: int = 0, **_: Any
     ) -> Tensor:
+        if self._is_closed:
+            raise StateIsClosed
+        self.recurrences_used.append(layer_idx)
         self._write(Site("fixed", layer_idx, f"recurrence {state_idx}", self._loop), recurrent_states)
         return recurrent_states
 
@@ -164,7 +198,7 @@ class Past(transformers.Cache):
             self._lent[site] = self.state[site][self.rows.texts, self._slot[None]]
         return self._lent.get(site)
 
-    def _take_back(self) -> None:
+    def take_back(self) -> None:
         for site, tensor in list(self._lent.items()):
             self._write(site, tensor)
 

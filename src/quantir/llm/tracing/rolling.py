@@ -30,17 +30,21 @@ def roll(model: nn.Module, repeats: Sequence[Repeat]) -> None:
                 rows = [operator.attrgetter(name)(layer).detach() for layer in layers[place :: repeat.period]]
                 stacks.register_buffer(f"{place}_{number}", torch.stack(rows))
         for number, layer in enumerate(layers):
-            kind: type = type(layer)
-            layer.__class__ = _subclass(kind, _Body if number < repeat.period else _Skipped)
+            give_role(layer, _Body if number < repeat.period else _Skipped)
             layer.repeat_and_place = repeat, number % repeat.period
             for name, _ in list(layer.named_children()) if number >= repeat.period else ():
                 delattr(layer, name)
         layers[0].stacked_weights = stacks
 
 
+def give_role(module: nn.Module, role: type) -> None:
+    """Put the methods of `role` before its own. A model may still ask for its class, or its attributes."""
+    kind: type = type(module)
+    module.__class__ = _subclass(kind, role)
+
+
 @functools.cache
 def _subclass(layer: type, role: type) -> type:
-    """A model may ask for the class of a layer, or for its attributes."""
     return type(layer.__name__, (role, layer), {})
 
 

@@ -22,6 +22,7 @@ from transformers.modeling_outputs import BaseModelOutput
 from quantir.llm.layout import Layout, StateSpec
 from quantir.llm.tracing import interfaces
 from quantir.llm.tracing.past import Past, PastWithSource, Rows, Site
+from quantir.llm.tracing.recurrences import finding_mixers, scan_tokens_in
 from quantir.llm.tracing.rotary import replace_rotaries
 
 _CACHE_ARGUMENTS = ("cache", "past_key_values", "cache_params")
@@ -67,7 +68,7 @@ class Step(torch.nn.Module):
         }
         self._taken = set(inspect.signature(model.forward).parameters)
         self._cache_name = next((name for name in _CACHE_ARGUMENTS if name in self._taken), "cache")
-        self._encoded_width = 0
+        self._encoded_width, self._mixers = 0, dict[str, int]()
         self.sites: list[Site] = []
         self.layout = Layout(())
         self.takes_runs = True
@@ -79,7 +80,9 @@ class Step(torch.nn.Module):
         count = 3 if source is None else 1
         rows = self.rows_of(torch.tensor([[0], [0], [count]]), count, torch.arange(count))
         state: dict[Site, Tensor] = {}
-        self.run(torch.arange(count)[None], rows, state, source)
+        with finding_mixers(self.model) as self._mixers:
+            self.run(torch.arange(count)[None], rows, state, source)
+        scan_tokens_in(self.model, self._mixers)
         self.sites, specs = list(state), []
         for site, tensor in state.items():
             shape = tensor.shape[1:] if site.span == "fixed" else (*tensor.shape[1:3], tensor.shape[4])
@@ -94,6 +97,7 @@ class Step(torch.nn.Module):
         specs = (spec if spec.span == "fixed" else replace(spec, dtype=narrow) for spec in other.layout.state)
         self.sites, self._encoded_width = other.sites, other._encoded_width
         self.layout = replace(other.layout, state=tuple(specs), rows=rows)
+        scan_tokens_in(self.model, other._mixers)
 
     def empty_state(self, texts: int, capacity: int) -> list[Tensor]:
         source = self.layout.source_length or len(_EXAMPLE_SOURCE)
