@@ -49,7 +49,7 @@ def test_tokens_are_read_singly_if_a_run_of_them_would_forget_the_state():
 
     model = tiny_model("mamba", state_size=4)
     assert prepared(model).takes_runs
-    model.backbone.layers[1].mixer.register_forward_pre_hook(forget, with_kwargs=True)
+    model.backbone.layers[0].mixer.register_forward_pre_hook(forget, with_kwargs=True)
     assert not prepared(model).takes_runs
 
 

@@ -28,6 +28,9 @@ from quantir.llm.tracing.step import Step, example_source, sharing_copy
 from quantir.llm.tracing.trial import Trial, quick_copy
 from quantir.runtime.signature import Signature, Tree, Update
 
+_HEAD_INT8 = replace(BLOCK_INT8, group_size=16)
+"""The head's rounding goes straight into the logits. It has few rows, so shorter blocks cost little time."""
+
 _FIXED_RUN = 16
 _STATE_INPUT = 3
 """The state follows the tokens, the rows and the keys."""
@@ -125,8 +128,9 @@ def _round_activations(model: Any) -> None:
             f'`activations="int8"` needs integer weights, and this {type(model).__name__} has none. '
             "Quantize it first, or leave the option out."
         )
+    head = model.get_output_embeddings()
     for layer in layers:
-        layer.input_quantizer = layer.input_quantizer or BLOCK_INT8
+        layer.input_quantizer = layer.input_quantizer or (_HEAD_INT8 if layer is head else BLOCK_INT8)
 
 
 def _entry_points(step: Step) -> dict[str, tuple[Any, Any, torch.Tensor | None]]:
