@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 from quantir.backends.cpu.contractions.guarded import VECTORS
 from quantir.backends.cpu.contractions.microkernels import MicroKernel
 from quantir.loops.expr import is_float
-from quantir.runtime.targets import Target
+from quantir.runtime.targets import CACHE_LINE, Target
 
 MOST_ROWS = 8
 """Each row of a tile has a pointer, and x86 has no registers for more."""
@@ -136,8 +136,12 @@ def choose_tile(kernel: MicroKernel, target: Target, problem: Problem, threads: 
 
 
 def choose_block_tile(kernel: MicroKernel, target: Target, problem: Problem) -> Tile:
-    """For a block-scaled contraction. Its blocks are independent, so even a lone row needs no more sums."""
-    vectors = _SHORT_VECTORS * (target.vector_registers // 16 if problem.rows > FEW_ROWS else 1)
+    """For a block-scaled contraction. Its blocks are independent, so even a lone row needs no more sums.
+
+    Few rows wait for memory, which is fastest as one stream. So their tile is as wide as a strip.
+    """
+    narrow = _SHORT_VECTORS if target.vector_bytes < CACHE_LINE else 1
+    vectors = _SHORT_VECTORS * (target.vector_registers // 16) if problem.rows > FEW_ROWS else narrow
     return Tile(min(problem.rows, _SHORT_ROWS), vectors, vectors * kernel.lanes)
 
 
