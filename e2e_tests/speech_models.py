@@ -77,13 +77,18 @@ def whisper_detector() -> str:
     return _packaged("faster-whisper", ".onnx")
 
 
-@functools.cache
-def _windows(rate: int) -> Array:
-    """A sentence with faint noise around it, in steps of 32 ms, each with the 4 ms before it."""
+def recording(rate: int = 16000) -> Array:
+    """A sentence with faint noise around it."""
     (audio,) = onnx_runtime(piper())(**piper_feeds(LONG))
     audio = np.pad(scipy.signal.resample_poly(audio.ravel(), rate, _PIPER_RATE), rate // 2)
-    audio = (audio + 1e-3 * np.random.default_rng(0).standard_normal(audio.size)).astype(np.float32)
-    return np.lib.stride_tricks.sliding_window_view(audio, rate * 36 // 1000)[:: rate * 32 // 1000].copy()
+    return (audio + 1e-3 * np.random.default_rng(0).standard_normal(audio.size)).astype(np.float32)
+
+
+@functools.cache
+def _windows(rate: int) -> Array:
+    """The recording in steps of 32 ms, each with the 4 ms before it."""
+    windows = np.lib.stride_tricks.sliding_window_view(recording(rate), rate * 36 // 1000)
+    return windows[:: rate * 32 // 1000].copy()
 
 
 def listen_chunk_by_chunk(model: Model, rate: int = 16000, batch: int = 1) -> tuple[Array, Array]:

@@ -172,6 +172,27 @@ def batch(case: Case) -> Iterator[Row]:
     yield Row(f"{TOGETHER} texts over one", gains, True, 3, absolute=True)
 
 
+def _writing_rate(model: quantir.LanguageModel, text: str, count: int) -> float:
+    generation = model.stream(text, max_new_tokens=count)
+    list(generation)
+    return generation.tokens_per_second
+
+
+def speculation(case: Case) -> Iterator[Row]:
+    """With n-grams, on a passage to copy and on a question. llama.cpp's figure is that of plain decoding."""
+    if case.model not in TRAINED:
+        return
+    guessing = case.compile(draft="ngram", **NARROW)
+    texts = {"copying": f"Repeat this text exactly:\n\n{prose()[:600]}", "answering": "Why is the sky blue?"}
+    for task, text in texts.items():
+        turns = _decoding_turns(case, len(guessing.stream(text).prompt_tokens))
+        models = {OURS: guessing, "alone": case.ours}
+        turns |= {name: partial(_writing_rate, each, text, 128) for name, each in models.items()}
+        rates = case.in_turn(turns)
+        yield Row(f"Plain {task}, tokens/s", rates | {OURS: rates["alone"]}, True)
+        yield Row(f"Speculative {task}, tokens/s", rates, True)
+
+
 def _log_probabilities(texts: Texts, tokens: Sequence[int]) -> np.ndarray:
     """The first half is read as a prompt, and the second is decoded and scored."""
     texts.rewind(0)
@@ -203,7 +224,7 @@ def divergence(case: Case) -> Iterator[Row]:
 
 
 # `start` comes first, while the cache is empty.
-MEASURES = {each.__name__: each for each in (start, prompt, decode, past, batch, divergence)}
+MEASURES = {each.__name__: each for each in (start, prompt, decode, past, batch, speculation, divergence)}
 
 
 def parse_arguments() -> argparse.Namespace:

@@ -9,6 +9,7 @@ import torch
 import transformers
 
 import quantir
+from e2e_tests.speech_models import recording
 from quantir.cli.main import main
 from test.llm.helpers import ARCHITECTURES, byte_tokenizer, tiny_model
 
@@ -110,34 +111,15 @@ def test_t5_translates():
     assert model.generate("translate English to German: The house is wonderful.") == "Das Haus ist wunderbar."
 
 
-def speech():
-    """A sentence at 22,050 Hz, from a text-to-speech model."""
-    import onnxruntime
-    from huggingface_hub import hf_hub_download
-
-    name = "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
-    with open(hf_hub_download("rhasspy/piper-voices", f"{name}.json"), "rb") as file:
-        table = json.load(file)["phoneme_id_map"]
-    phonemes = "^\u00f0\u0259 k\u02c8\u00e6t s\u02c8\u00e6t \u0251\u02d0n\u00f0\u0259 m\u02c8\u00e6t.$"
-    ids = [number for phoneme in phonemes for number in (*table[phoneme], 0)]
-    session = onnxruntime.InferenceSession(hf_hub_download("rhasspy/piper-voices", name))
-    feeds = {
-        "input": np.int64([ids]),
-        "input_lengths": np.int64([len(ids)]),
-        "scales": np.float32([0, 1.2, 0]),
-    }
-    return session.run(None, feeds)[0].ravel()
-
-
 @pytest.mark.slow
 def test_whisper_transcribes_a_file_with_the_tokens_of_transformers(tmp_path, capsys, monkeypatch):
     import soxr
 
-    name, sentence = "openai/whisper-tiny", np.pad(speech(), 11025)
+    name, sentence = "openai/whisper-tiny", recording(22050)
     monkeypatch.setenv("QUANTIR_CACHE_DIR", str(tmp_path / "cache"))
     extractor = transformers.AutoFeatureExtractor.from_pretrained(name)
     reference = transformers.WhisperForConditionalGeneration.from_pretrained(name)
-    for repeats, rate in [(1, 16000), (1, 44100), (20, 16000)]:
+    for repeats, rate in [(1, 16000), (1, 44100), (12, 16000)]:
         sound = soxr.resample(np.tile(sentence, repeats), 22050, rate)
         soundfile.write(tmp_path / "speech.wav", np.stack([sound, sound], 1), rate, "FLOAT")
         assert main(["transcribe", name, str(tmp_path / "speech.wav"), "--json"]) == 0
@@ -146,7 +128,7 @@ def test_whisper_transcribes_a_file_with_the_tokens_of_transformers(tmp_path, ca
         heard = soxr.resample(sound, rate, 16000) if rate != 16000 else sound
         features = extractor(heard, sampling_rate=16000, return_tensors="pt", **options).input_features
         assert ours["tokens"] == reference.generate(features)[0].tolist()
-        assert (ours["language"], "on the mat" in ours["text"]) == ("en", True)
+        assert (ours["language"], "small boat" in ours["text"]) == ("en", True)
 
     (tmp_path / "speech.wav").write_text("not a sound")
     model = quantir.LanguageModel(name)
