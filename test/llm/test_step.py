@@ -75,6 +75,7 @@ def test_the_model_is_left_as_it_was():
     ("model_type", "options", "slots"),
     [
         ("llama", {}, [6]),
+        ("mamba2", ARCHITECTURES["mamba2"], [6]),
         ("gemma2", {"sliding_window": 4}, [3, 3]),
         ("qwen2", ARCHITECTURES["qwen2"], [1, 5]),
         ("gpt2", {"scale_attn_by_inverse_layer_idx": True}, [1] * 6),

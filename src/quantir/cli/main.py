@@ -35,7 +35,7 @@ COMMANDS = {
 FAILED, MISUSED = 1, 2
 _TRACEBACK_HELP = "show the Python traceback of an error"
 # Importing torchao warns about CUDA extensions that Quantir does not use, and about its own use of PyTorch.
-_NOISY_LOGGERS = ("torchao", "torch.utils._pytree")
+_NOISY_LOGGERS = ("torchao", "torch.utils._pytree", "transformers.integrations.hub_kernels")
 
 
 def command_parser(name: str) -> argparse.ArgumentParser:

@@ -65,7 +65,8 @@ class Past(transformers.Cache):
         self.recurrences_used: list[int] = []
         """The layer of each use of a recurrent state."""
         self._is_closed = False
-        self._lent: dict[Site, Tensor] = {}
+        self.lent: dict[Site, Tensor] = {}
+        """The rows of fixed states that the layers are working on, which `state` does not have yet."""
         self._loop: str | None = None
         self._slots = 1
         self._slot = self._only_slot = rows.texts.new_zeros(())
@@ -75,14 +76,14 @@ class Past(transformers.Cache):
         outer = _past.set(self)
         try:
             yield
-            self.take_back()
+            self._take_back()
         finally:
             _past.reset(outer)
 
     # Loops over layers.
 
     def begin_loop(self, name: str, hidden: Tensor, stacks: Sequence[Tensor]) -> Tensor:
-        self.take_back()
+        self._take_back()
         self._loop, self._slots = name, stacks[0].shape[0]
         sites, slots = self._written_in_loop(), torch.arange(self._slots)
         (hidden, *state), (self._slot, *self.weights) = begin_scan(
@@ -92,7 +93,7 @@ class Past(transformers.Cache):
         return hidden
 
     def end_loop(self, hidden: Tensor) -> Tensor:
-        self.take_back()
+        self._take_back()
         sites = self._written_in_loop()
         hidden, *state = end_scan([hidden, *map(self.state.__getitem__, sites)], [], [])
         self.state.update(zip(sites, state, strict=True))
@@ -144,18 +145,19 @@ class Past(transformers.Cache):
 
     # States of a fixed size. Zeros stand for an empty past.
 
-    def fixed_sites(self, layer: int) -> list[Site]:
-        return [site for site in self.state if (site.span, site.layer) == ("fixed", layer)]
+    def lend_all(self, layer: int) -> dict[Site, Any]:
+        return {site: self._lend(site) for site in self.state if (site.span, site.layer) == ("fixed", layer)}
 
     @contextmanager
     def closed(self) -> Iterator[None]:
         """A recurrent state can be fetched, as layers do first. Anything more raises `StateIsClosed`."""
+        self._take_back()
         self._is_closed = True
         try:
             yield
         finally:
             self._is_closed = False
-            self._lent.clear()
+            self.lent.clear()
 
     def get_conv_state(self, layer_idx: int, state_idx: int = 0) -> Tensor | None:
         if self._is_closed:
@@ -170,7 +172,7 @@ class Past(transformers.Cache):
         if (kept := self.get_conv_state(layer_idx, state_idx)) is None:
             kept = conv_states.new_zeros(*conv_states.shape[:-1], conv_kernel_size or conv_states.shape[-1])
         inputs = torch.cat([kept, conv_states], -1)
-        self._write(site, inputs[..., -kept.shape[-1] :])
+        self._keep(site, inputs[..., -kept.shape[-1] :])
         return inputs
 
     def get_recurrent_state(self, layer_idx: int, state_idx: int = 0) -> Tensor | None:
@@ -183,7 +185,7 @@ class Past(transformers.Cache):
         if self._is_closed:
             raise StateIsClosed
         self.recurrences_used.append(layer_idx)
-        self._write(Site("fixed", layer_idx, f"recurrence {state_idx}", self._loop), recurrent_states)
+        self._keep(Site("fixed", layer_idx, f"recurrence {state_idx}", self._loop), recurrent_states)
         return recurrent_states
 
     def increase_count(self, layer_idx: int, state_idx: int) -> None:
@@ -194,16 +196,22 @@ class Past(transformers.Cache):
 
     def _lend(self, site: Site) -> Tensor | None:
         """The model may write to what it is lent, so that is stored again when the layers are done."""
-        if site in self.state and site not in self._lent:
-            self._lent[site] = self.state[site][self.rows.texts, self._slot[None]]
-        return self._lent.get(site)
+        if site in self.state and site not in self.lent:
+            self.lent[site] = self.state[site][self.rows.texts, self._slot[None]]
+        return self.lent.get(site)
 
-    def take_back(self) -> None:
-        for site, tensor in list(self._lent.items()):
+    def _keep(self, site: Site, tensor: Tensor) -> None:
+        if site in self.state:
+            self.lent[site] = tensor
+        else:
             self._write(site, tensor)
 
+    def _take_back(self) -> None:
+        for site, tensor in self.lent.items():
+            self._write(site, tensor)
+        self.lent.clear()
+
     def _write(self, site: Site, tensor: Tensor) -> None:
-        self._lent.pop(site, None)
         if site not in self.state:
             self._create(site, tensor.shape[1:], tensor.dtype)
         state = self.state[site]

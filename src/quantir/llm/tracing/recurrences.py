@@ -74,7 +74,7 @@ class _Mixer(nn.Module):
         self, past: Past, run: Callable[[Tensor], Any], hidden: Tensor, early: dict[nn.Module, Tensor]
     ) -> Any:
         """`early` has the results of the linear layers that do not wait for the state."""
-        sites = past.fixed_sites(self.layer_in_cache)
+        initial = past.lend_all(self.layer_in_cache)
         finish: Callable[[Tensor], Tensor] = nn.Identity()
         others: list[Any] = []
         spec: Any = None
@@ -88,17 +88,15 @@ class _Mixer(nn.Module):
                 calls.append((layer, inputs[0], y))
                 return known.get(layer)
 
-            past.state.update(zip(sites, state, strict=True))
+            past.lent.update(zip(initial, state, strict=True))
             with self._watching(on_linear):
                 (result, *others), spec = pytree.tree_flatten(run(token))
-            past.take_back()
             finish, result = next(((layer, x) for layer, x, y in calls if y is result), (finish, result))
-            return [past.state[site] for site in sites], result[:, 0]
+            return [past.lent[site].to(x.dtype) for site, x in initial.items()], result[:, 0]
 
-        past.take_back()
         stacks = [x.transpose(0, 1) for x in (hidden, *early.values())]
-        state, results = scan(step, [past.state[site] for site in sites], stacks)
-        past.state.update(zip(sites, state, strict=True))
+        state, results = scan(step, list(initial.values()), stacks)
+        past.lent.update(zip(initial, state, strict=True))
         return pytree.tree_unflatten([finish(results.transpose(0, 1)), *others], spec)
 
     @contextmanager
