@@ -28,6 +28,7 @@ SIZES = {
 }
 TOKENS = np.random.default_rng(0).integers(3, 259, 17).tolist()
 _ARCHITECTURES = {"mistral": "llama", "ministral3": "mistral3", "gemma3_text": "gemma3", "phi": "phi2"}
+_ARCHITECTURES |= {"mixtral": "llama", "qwen3_moe": "qwen3moe"}
 # The types that the gguf package cannot write, and the offsets in a block of their float16 scales.
 _SCALE_OFFSETS = {
     Type.Q2_K: (80, 82),
@@ -57,7 +58,7 @@ def blocks_of(values, kind, random):
     blocks = random.integers(0, 256, (values.size // size, length), dtype=np.uint8)
     if kind == Type.NVFP4:
         blocks[:, :4] = random.integers(0x10, 0x20, (len(blocks), 4))
-        return blocks.reshape(len(values), -1)
+        return blocks.reshape(*values.shape[:-1], -1)
     if kind not in _SCALE_OFFSETS:
         return gguf.quants.quantize(values, kind)
 
@@ -71,7 +72,7 @@ def blocks_of(values, kind, random):
     ratio = -with_scales(1, 0).mean() / with_scales(0, 1).mean() if len(_SCALE_OFFSETS[kind]) == 2 else 0
     scale = values.std() / with_scales(1, ratio).std() * random.uniform(0.5, 1.5, (len(blocks), 1))
     with_scales(scale, scale * ratio)
-    return blocks.reshape(len(values), -1)
+    return blocks.reshape(*values.shape[:-1], -1)
 
 
 def byte_vocabulary(size):
@@ -113,6 +114,9 @@ def _metadata(config, architecture, head_size, rope):
         "context_length": config.max_position_embeddings,
         "embedding_length": config.hidden_size,
         "feed_forward_length": config.intermediate_size,
+        "expert_count": getattr(config, "num_local_experts", None),
+        "expert_used_count": getattr(config, "num_experts_per_tok", None),
+        "expert_feed_forward_length": getattr(config, "moe_intermediate_size", None),
         "attention.head_count": config.num_attention_heads,
         "attention.head_count_kv": config.num_key_value_heads,
         "attention.layer_norm_rms_epsilon": getattr(config, "rms_norm_eps", None),
@@ -151,6 +155,16 @@ def _metadata(config, architecture, head_size, rope):
     return {"general.architecture": architecture} | in_namespace(architecture, **keys)
 
 
+def _stored_parameters(model):
+    """A tied head is not listed, and the file has none. Experts have a tensor for each of their layers."""
+    for name, parameter in model.named_parameters():
+        if name.endswith("experts.gate_up_proj"):
+            for layer, half in zip(("gate", "up"), parameter.chunk(2, 1), strict=True):
+                yield name.replace("gate_up_proj", f"{layer}_proj.weight"), half
+        else:
+            yield name.replace("experts.down_proj", "experts.down_proj.weight"), parameter
+
+
 def convert(model, kind="F32", **kind_by_tensor):
     """The metadata, and each tensor's data and type. `model` is left with the weights that they stand for."""
     config, random = model.config, np.random.default_rng(0)
@@ -166,13 +180,14 @@ def convert(model, kind="F32", **kind_by_tensor):
             tensors[f"rope_factors_{length}.weight"] = np.float32(rope[f"{length}_factor"]), Type.F32
 
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH[architecture.upper()], config.num_hidden_layers)
-    for name, parameter in model.named_parameters():  # A tied head is not listed, and the file has none.
+    for name, parameter in _stored_parameters(model):
         name = names.get_name(name, try_suffixes=(".weight", ".bias"))
         role, rows = name.split(".")[-2], np.arange(len(parameter))
         if architecture in ("llama", "mistral3") and role in ("attn_q", "attn_k"):
             rows = rows.reshape(-1, 2, head_size // 2).swapaxes(1, 2).reshape(-1)
         shift = np.float32(architecture.startswith("gemma") and role.endswith("norm"))
-        stored_as = Type[kind_by_tensor.get(role, kind)] if parameter.dim() == 2 else Type.F32
+        stored_as = Type[kind_by_tensor.get(role, kind)] if parameter.dim() > 1 else Type.F32
+        stored_as = Type.F32 if role == "ffn_gate_inp" else stored_as
         blocks = blocks_of(parameter.numpy()[rows] + shift, stored_as, random)
         tensors[name] = blocks, stored_as
         parameter[rows] = torch.from_numpy(gguf.quants.dequantize(blocks, stored_as) - shift)

@@ -43,6 +43,15 @@ def assert_decodes_like(decoder, model):
     assert_close(np.stack(steps), logits(model)[ends - 1])
 
 
+def test_a_mixture_of_experts_generates(tmp_path):
+    experts = {"num_local_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 256}
+    model = tiny("qwen3_moe", **WIDE, **experts, head_dim=64, norm_topk_prob=True, num_hidden_layers=2)
+    path = write_model(tmp_path, model, "Q4_K", ffn_down_exps="Q6_K")
+    decoder = quantir.LanguageModel(path, cache=False).decoder
+    assert_decodes_like(decoder, model)
+    assert decoder.decode.program.weights.size < 1.2 * path.stat().st_size
+
+
 def test_a_split_file_of_mixed_types_generates_and_is_cached_by_all_its_shards(tmp_path, capsys, monkeypatch):
     model = tiny(**WIDE, rope_parameters={"rope_type": "llama3", "rope_theta": 5e5, **LLAMA3})
     metadata, tensors = convert(model, "Q4_K", attn_v="Q6_K", attn_k="Q8_0", ffn_up="F16", output="Q5_0")

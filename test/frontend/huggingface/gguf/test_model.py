@@ -37,6 +37,7 @@ GEMMA3_ROPE = {
     "full_attention": {"rope_type": "linear", "factor": 8.0, "rope_theta": 1e6},
     "sliding_attention": {"rope_type": "default", "rope_theta": 500.0},
 }
+EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2, "head_dim": 16, "num_hidden_layers": 2}
 NARROW = {"hidden_size": 32, "intermediate_size": 32, "initializer_range": 0.05}
 FAMILIES = {
     "llama": ("llama", {"num_hidden_layers": 2}),
@@ -49,6 +50,8 @@ FAMILIES = {
         "ministral3",
         yarn(mscale=1.0, mscale_all_dim=1.0, beta_fast=8.0, llama_4_scaling_beta=0.5) | {"head_dim": 16},
     ),
+    "mixtral": ("mixtral", EXPERTS),
+    "qwen3 with experts": ("qwen3_moe", EXPERTS | {"moe_intermediate_size": 32, "norm_topk_prob": True}),
     "qwen2": ("qwen2", rope("default") | {"tie_word_embeddings": True}),
     "qwen3": ("qwen3", {"head_dim": 32, "rms_norm_eps": 1e-3}),
     "qwen3, yarn": ("qwen3", yarn() | {"head_dim": 32}),
@@ -78,7 +81,7 @@ def family(name):
 
 
 def float_matrices(model):
-    tensors = [each for each in model.state_dict().items() if not each[0].endswith("scale")]
+    tensors = [each for each in model.state_dict().items() if not each[0].endswith(("scale", ".gate.weight"))]
     return [name for name, tensor in tensors if tensor.dim() == 2 and tensor.dtype == torch.float32]
 
 
@@ -173,7 +176,7 @@ def test_keys_that_other_converters_write_are_applied(tmp_path, model_type, opti
         ({"llama.rope.scaling.type": "new"}, quantir.UnsupportedError, "type` is 'new'"),
         ({"llama.rope.dimension_count": 8}, quantir.UnsupportedError, "dimension_count` is 8"),
         ({"llama.feed_forward_length": [256, 128]}, quantir.UnsupportedError, "differs between layers"),
-        ({"llama.expert_count": 8}, quantir.UnsupportedError, "mixture of experts"),
+        ({"llama.expert_count": 8}, quantir.InvalidModelError, "expert_count` is 8"),
         ({"general.architecture": "mamba"}, quantir.UnsupportedError, "'mamba'. Quantir supports 'llama'"),
         ({"general.type": "adapter"}, quantir.UnsupportedError, "'adapter'"),
         ({"llama.block_count": 2**31}, quantir.InvalidModelError, "block_count` is 2147483648"),

@@ -32,6 +32,8 @@ def _windowed(keys: Metadata, common: Settings) -> Settings:
 def _llama(keys: Metadata, common: Settings) -> Settings:
     """Mistral is Llama with a window, and without the rule that the heads divide the hidden size."""
     settings = _windowed(keys, common)
+    if "num_local_experts" in common:
+        return settings | {"model_type": "mixtral"}
     is_mistral = settings["sliding_window"] or common["hidden_size"] % common["num_attention_heads"]
     return settings | ({"model_type": "mistral"} if is_mistral else {})
 
@@ -44,6 +46,14 @@ def _mistral3(keys: Metadata, common: Settings) -> Settings:
         "original_max_position_embeddings": original,
     }
     return _windowed(keys, common) | {"rope_parameters": common["rope_parameters"] | scaling}
+
+
+def _qwen3_moe(keys: Metadata, common: Settings) -> Settings:
+    if "num_local_experts" not in common:
+        raise keys.invalid("expert_count", "at least 1")
+    share = common["intermediate_size"] // common["num_experts_per_tok"]
+    width = keys.positive("expert_feed_forward_length", int, share)
+    return _rms_norm(keys, common) | {"moe_intermediate_size": width, "norm_topk_prob": True}
 
 
 def _gemma(
@@ -98,7 +108,7 @@ class Architecture:
 
     If `interleaved`, the two halves of each query and key head are stored as alternating rows. Each norm's
     weight is stored plus `norm_shift`. With `rotary_factors`, tensors may divide the rotary frequencies, and
-    with `partial_rotary`, the rotation may leave out a part of each head.
+    with `partial_rotary`, the rotation may leave out a part of each head. With `experts`, it may have some.
     """
 
     model_type: str
@@ -107,13 +117,15 @@ class Architecture:
     norm_shift: float = 0
     rotary_factors: bool = False
     partial_rotary: bool = False
+    experts: bool = False
 
 
 ARCHITECTURES = {
-    "llama": Architecture("llama", _llama, interleaved=True, rotary_factors=True),
+    "llama": Architecture("llama", _llama, interleaved=True, rotary_factors=True, experts=True),
     "mistral3": Architecture("ministral3", _mistral3, interleaved=True, rotary_factors=True),
     "qwen2": Architecture("qwen2"),
     "qwen3": Architecture("qwen3"),
+    "qwen3moe": Architecture("qwen3_moe", _qwen3_moe, experts=True),
     "gemma": Architecture("gemma", norm_shift=1),
     "gemma2": Architecture("gemma2", _gemma2, norm_shift=1),
     "gemma3": Architecture("gemma3_text", _gemma3, norm_shift=1),
@@ -138,15 +150,17 @@ def describe(contents: Contents) -> Description:
     with Metadata(contents.metadata, "prism", advice):  # Weights with a Hadamard transform folded in.
         pass
     with Metadata(contents.metadata, name, advice) as keys:
-        if keys.scalar("expert_count", int, 0):
-            raise UnsupportedError("It is a mixture of experts, which Quantir does not read from GGUF.")
         architecture = ARCHITECTURES[general.only("architecture", *ARCHITECTURES)]
-        keys.only("expert_used_count", 0)
         keys.only("attention.causal", True)
         keys.only("pooling_type", 0)
         keys.only("tensor_data_layout", "reference", "Meta AI original pth")
 
         settings = _sizes(keys, contents.tensors)
+        if architecture.experts and keys.scalar("expert_count", int, 0):
+            settings |= _expert_counts(keys, contents.tensors)
+        else:
+            keys.only("expert_count", 0)
+            keys.only("expert_used_count", 0)
         factors = contents.tensors if architecture.rotary_factors else {}
         rotary = read_rotary(keys, settings, factors, architecture.partial_rotary)
         settings["rope_parameters"] = rotary.parameters
@@ -163,12 +177,21 @@ def describe(contents: Contents) -> Description:
     return Description(name, config, rotary)
 
 
+def _expert_counts(keys: Metadata, tensors: Mapping[str, StoredTensor]) -> Settings:
+    stored = max((each.shape[0] for each in tensors.values() if len(each.shape) == 3), default=0)
+    if keys.positive("expert_count", int) != stored:
+        raise keys.invalid("expert_count", f"{stored}, by the stacked tensors in the file")
+    if (used := keys.positive("expert_used_count", int)) > stored:
+        raise keys.invalid("expert_used_count", f"at most the {stored} experts")
+    return {"num_local_experts": stored, "num_experts_per_tok": used}
+
+
 def _sizes(keys: Metadata, tensors: Mapping[str, StoredTensor]) -> Settings:
     """Each size is held against the tensors, so that no model is built that is larger than its file."""
     if not (embedding := tensors.get("token_embd.weight")) or len(embedding.shape) != 2:
         raise InvalidModelError("The file has no matrix `token_embd.weight`.")
     vocabulary, hidden = embedding.shape
-    rows = max(each.shape[0] for each in tensors.values() if each.shape[1:] == (hidden,))
+    rows = max(each.shape[-2] for each in tensors.values() if each.shape[1:][-1:] == (hidden,))
 
     def size(key: str, most: int, default: int | None = None) -> int:
         if (value := keys.positive(key, int, default)) > most:

@@ -1,5 +1,6 @@
 """Filling a transformers model from a GGUF file, one tensor at a time, undoing what the converter did."""
 
+from dataclasses import replace
 from typing import Any
 
 import gguf
@@ -9,6 +10,7 @@ from torch import nn
 
 from quantir.errors import InvalidModelError
 from quantir.frontend.huggingface.checkpoint import parameters_on_meta
+from quantir.frontend.huggingface.experts import ExpertLayers
 from quantir.frontend.huggingface.gguf.architectures import ARCHITECTURES, Description, describe
 from quantir.frontend.huggingface.gguf.container import Contents, StoredTensor
 from quantir.frontend.huggingface.gguf.weights import (
@@ -20,6 +22,7 @@ from quantir.frontend.huggingface.gguf.weights import (
 )
 from quantir.frontend.huggingface.layers import QuantizedLinear, embedding_with
 from quantir.frontend.huggingface.ledger import Ledger
+from quantir.frontend.huggingface.mixtures import is_plain_mixture
 from quantir.frontend.huggingface.weights import NarrowWeight
 from quantir.tables import printable
 
@@ -45,7 +48,9 @@ def build_model(contents: Contents) -> nn.Module:
         tensors.skip(*description.rotary.tensors)
         loader = _Loader(description, tensors)
         for name, module in list(model.named_modules()):
-            if list(module.parameters(recurse=False)):
+            if is_plain_mixture(module):
+                model.set_submodule(name, loader.fill_experts(name, module))
+            elif list(module.parameters(recurse=False)):
                 model.set_submodule(name, loader.fill(name, module))
     loaded: nn.Module = model.eval()
     return loaded
@@ -76,6 +81,8 @@ class _Loader:
 
         if layer == "output" and self._config.tie_word_embeddings and self._table is not None:
             weight = self._table
+        elif role == "ffn_gate_inp":  # A router reads its weight itself.
+            weight = nn.Parameter(read_floats(self._find(layer, "weight"), shape).float(), False)
         else:
             weight = self._read_weight(layer, shape, heads)
         if isinstance(module, nn.Embedding):
@@ -88,6 +95,19 @@ class _Loader:
             module.bias = nn.Parameter(bias, requires_grad=False)
         filled: nn.Module = module
         return filled
+
+    def fill_experts(self, name: str, module: Any) -> nn.Module:
+        """The file stacks each layer of the experts on a leading axis."""
+        experts = ExpertLayers(module, split_gate=True)
+        for key, first in list(experts.get_submodule("0").named_children()):
+            stack = self._find(self._names.get_name(f"{name}.{key}"), "weight")
+            rows, columns = first.get_parameter("weight").shape
+            check_shape(stack, (experts.num_experts, rows, columns))
+            stack = replace(stack, shape=(experts.num_experts * rows, columns))
+            for number in range(experts.num_experts):
+                weight = read_narrow(rows_of(stack, number * rows, rows), (rows, columns))
+                experts.set_submodule(f"{number}.{key}", QuantizedLinear(weight, None, None))
+        return experts.stacked() or experts
 
     def _read_weight(self, layer: str, shape: torch.Size, heads: int) -> NarrowWeight | nn.Parameter:
         tensor = self._find(layer, "weight")
