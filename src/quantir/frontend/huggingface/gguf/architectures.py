@@ -3,6 +3,7 @@
 A key that the file leaves out has llama.cpp's default, which is not always transformers'.
 """
 
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -191,7 +192,7 @@ def _sizes(keys: Metadata, tensors: Mapping[str, StoredTensor]) -> Settings:
     if not (embedding := tensors.get("token_embd.weight")) or len(embedding.shape) != 2:
         raise InvalidModelError("The file has no matrix `token_embd.weight`.")
     vocabulary, hidden = embedding.shape
-    rows = max(each.shape[-2] for each in tensors.values() if each.shape[1:][-1:] == (hidden,))
+    rows = max(math.prod(each.shape[:-1]) for each in tensors.values() if each.shape[1:][-1:] == (hidden,))
 
     def size(key: str, most: int, default: int | None = None) -> int:
         if (value := keys.positive(key, int, default)) > most:
