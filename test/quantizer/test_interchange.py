@@ -97,6 +97,6 @@ def test_an_embedding_that_is_tied_to_an_int8_head_is_stored_once(stored_twice, 
     tables = [each for each in load_file(folder / "model.safetensors").values() if each.shape == (257, 32)]
     assert [each.dtype for each in tables] == [torch.int8]
     loaded = quantir.load_checkpoint(folder)
-    assert loaded.lm_head.narrow_weight.codes is loaded.model.embed_tokens.narrow_weight.codes
+    assert loaded.lm_head.narrow_weight.codes.is_set_to(loaded.model.embed_tokens.narrow_weight.codes)
     theirs = read_with_transformers(folder)(TEXT).logits
     torch.testing.assert_close(loaded(TEXT).logits, theirs, rtol=0, atol=1e-4)
