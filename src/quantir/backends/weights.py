@@ -11,6 +11,7 @@ from blake3 import blake3
 from numpy.typing import NDArray
 
 from quantir.runtime.program import ALIGNMENT
+from quantir.runtime.side_by_side import map_side_by_side
 
 
 def aligned(size: int) -> int:
@@ -38,6 +39,6 @@ class WeightStore:
         with contextlib.suppress(AttributeError, OSError):  # Not every system has huge pages.
             pages.madvise(mmap.MADV_HUGEPAGE)
         block = np.frombuffer(pages, np.uint8)[: self._size]
-        for offset, raw in self._distinct.values():
-            block[offset : offset + raw.size] = raw
+        pairs = [(block[offset : offset + raw.size], raw) for offset, raw in self._distinct.values()]
+        map_side_by_side(lambda pair: np.copyto(*pair), pairs)
         return block

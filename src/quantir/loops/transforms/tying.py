@@ -19,6 +19,7 @@ from quantir.loops.index import Index, Var, index, linearize, substitute
 from quantir.loops.nests import TiledContraction
 from quantir.loops.node import Node, rewrite, walk
 from quantir.loops.tensors import Constant
+from quantir.runtime.side_by_side import map_side_by_side
 
 Read = Callable[[Sequence[Index]], Expr]
 
@@ -69,10 +70,11 @@ def _fitted(part: Expr, row: Var, place: Var, data: Array) -> Expr | None:
     if not is_float(data.dtype):
         first = evaluate([], substitute(part, {row: 0, place: 0}))
         part += (data[:1, 0] - first).item()
-    starts = [0, *range(_FIRST_ROWS, len(data), _ROWS_AT_ONCE)]
-    for start, stop in zip(starts, [*starts[1:], len(data)], strict=True):
-        some = Var(stop - start)
+
+    def agrees(start: int, count: int = _ROWS_AT_ONCE) -> bool:
+        some = Var(len(wanted := data[start : start + count]))
         found = evaluate([some, place], substitute(part, {row: index(some) + start}))
-        if not np.array_equal(found.view(np.uint8), data[start:stop].view(np.uint8)):
-            return None
-    return part
+        return np.array_equal(found.view(np.uint8), wanted.view(np.uint8))
+
+    rest = range(_FIRST_ROWS, len(data), _ROWS_AT_ONCE)
+    return part if agrees(0, _FIRST_ROWS) and all(map_side_by_side(agrees, rest)) else None

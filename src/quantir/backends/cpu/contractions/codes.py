@@ -6,6 +6,7 @@ transposed as single bytes: a float kernel's are packed along K first, and an in
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable
 from functools import partial
 
@@ -17,6 +18,7 @@ from quantir.loops.expr import I8, I32, Expr
 from quantir.loops.index import Var, index, substitute
 from quantir.loops.ranges import Range, value_range
 from quantir.loops.tensors import Constant
+from quantir.runtime.side_by_side import map_side_by_side
 
 Grid = tuple[Var, Var, Var, Var]
 """The loops over a weight: its batch, its strip, the column in the strip, and K."""
@@ -54,11 +56,14 @@ def _by_slabs(codes: Expr, grid: Grid, pack: Callable[[Array], Array]) -> Consta
     batches, strips, columns, length = (var.size.estimate() for var in grid)
     sample, count = pack(np.zeros((1, columns, length), I8)), max(_SLAB // (columns * length), 1)
     packed = np.empty((batches, strips, *sample.shape[1:]), sample.dtype)
-    for number in range(batches):
-        for first in range(0, strips, count):
-            part = Var(min(count, strips - first))
-            slab = evaluate([part, column, k], substitute(codes, {batch: number, strip: index(part) + first}))
-            packed[number, first : first + count] = pack(slab)
+
+    def fill(place: tuple[int, int]) -> None:
+        number, first = place
+        part = Var(min(count, strips - first))
+        slab = evaluate([part, column, k], substitute(codes, {batch: number, strip: index(part) + first}))
+        packed[number, first : first + count] = pack(slab)
+
+    map_side_by_side(fill, list(itertools.product(range(batches), range(0, strips, count))))
     return Constant(packed)
 
 
