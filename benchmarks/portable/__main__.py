@@ -34,8 +34,11 @@ _RUNTIME = (
     "*.py",
     "api/__init__.py",
     "api/compiled.py",
+    "api/digests.py",
     "api/model_files.py",
     "api/report.py",
+    "frontend/__init__.py",
+    "frontend/checkpoint_files.py",
     "runtime/**/*.py",
 )
 _JUDGE = ("__init__.py", "compare.py", "framework.py")

@@ -127,7 +127,7 @@ def test_whisper_transcribes_a_file_with_the_tokens_of_transformers(tmp_path, ca
         options = {"truncation": False, "padding": "longest"} if repeats > 1 else {}
         heard = soxr.resample(sound, rate, 16000) if rate != 16000 else sound
         features = extractor(heard, sampling_rate=16000, return_tensors="pt", **options).input_features
-        assert ours["tokens"] == reference.generate(features)[0].tolist()
+        assert ours["tokens"] == reference.generate(features, return_timestamps=repeats > 1)[0].tolist()
         assert (ours["language"], "small boat" in ours["text"]) == ("en", True)
 
     (tmp_path / "speech.wav").write_text("not a sound")

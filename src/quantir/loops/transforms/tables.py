@@ -16,7 +16,7 @@ from quantir.loops.routines import Routine
 from quantir.loops.tensors import Constant, Load, Tensor
 from quantir.loops.transforms.tying import Read, read_from_weight
 
-_FEWEST_ELEMENTS, _FEWEST_CODES = 1 << 10, 1 << 14
+_FEWEST_ELEMENTS, _FEWEST_CODES = 1 << 9, 1 << 14
 
 
 def _is_table(tensor: Tensor) -> bool:
