@@ -154,6 +154,13 @@ Stages = Mapping[Tensor, Stage]
 """The stage that defines each tensor. Inputs, constants and the results of routines have none."""
 
 
+def through_stages(expr: Expr, stages: Stages) -> Expr:
+    """The formula that `expr` comes to, if it only loads an element of a stage, or of a view of one."""
+    while isinstance(expr, Load) and expr.tensor in stages:
+        expr = stages[expr.tensor].at(expr.indices)
+    return expr
+
+
 @dataclass(frozen=True, eq=False)
 class Graph:
     """`statements` are in an order in which they can run. Each output has a statement of its own.

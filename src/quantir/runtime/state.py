@@ -9,7 +9,7 @@ import itertools
 import math
 import operator
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from types import SimpleNamespace
 from typing import Any
 
@@ -85,21 +85,19 @@ def check_unshared(values: Sequence[Any], specs: Sequence[TensorSpec], written: 
     places = {
         at: _addresses(x) for at, x in enumerate(values) if isinstance(x, np.ndarray) or tensors.is_torch(x)
     }
-    for pair in _neighbours(places):
-        for at, other in (pair, pair[::-1]):
-            if at in written and share_memory(places[at], places[other]):
-                raise InputError(
-                    f"A call updates `{specs[at].name}` in place, but it shares memory with "
-                    f"`{specs[other].name}`. Pass a copy of one."
-                )
+    if _are_allocated_apart(places.values()):  # A model may have hundreds, and so too many pairs.
+        return
+    for at, other in itertools.product(written, places):
+        if at != other and share_memory(places[at], places[other]):
+            raise InputError(
+                f"A call updates `{specs[at].name}` in place, but it shares memory with "
+                f"`{specs[other].name}`. Pass a copy of one."
+            )
 
 
-def _neighbours(places: Mapping[int, NDArray[Any]]) -> Iterator[tuple[int, int]]:
-    """The pairs that may overlap. Arrays of different allocations cannot, and a model may have hundreds."""
-    owners = {at: x.base if isinstance(x.base, np.ndarray) else x for at, x in places.items()}
-    if all(x.flags.owndata for x in owners.values()) and len(set(map(id, owners.values()))) == len(owners):
-        return iter(())
-    return itertools.combinations(places, 2)
+def _are_allocated_apart(arrays: Iterable[NDArray[Any]]) -> bool:
+    owners = [x.base if isinstance(x.base, np.ndarray) else x for x in arrays]
+    return all(x.flags.owndata for x in owners) and len(set(map(id, owners))) == len(owners)
 
 
 def share_memory(first: tensors.Tensor, second: tensors.Tensor) -> bool:

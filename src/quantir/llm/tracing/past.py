@@ -37,6 +37,10 @@ class Site(NamedTuple):
     role: str
     loop: str | None
 
+    def is_written(self, encodes: bool) -> bool:
+        """Only the step that `encodes` writes the keys and values of a source."""
+        return encodes or self.span != "source"
+
 
 @dataclass(frozen=True)
 class Rows:
@@ -100,11 +104,8 @@ class Past(transformers.Cache):
         self._loop, self._slots, self._slot = None, 1, self._only_slot
         return hidden
 
-    def is_written(self, site: Site) -> bool:
-        return self.encodes or site.span != "source"
-
     def _written_in_loop(self) -> list[Site]:
-        return [site for site in self.state if site.loop == self._loop and self.is_written(site)]
+        return [site for site in self.state if site.loop == self._loop and site.is_written(self.encodes)]
 
     # Keys and values.
 

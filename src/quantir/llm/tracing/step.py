@@ -124,7 +124,7 @@ class Step(torch.nn.Module):
         return logits, [named[self.sites[at]] for at in self.written(encodes=source is not None)]
 
     def written(self, *, encodes: bool) -> list[int]:
-        return [at for at, site in enumerate(self.sites) if encodes or site.span != "source"]
+        return [at for at, site in enumerate(self.sites) if site.is_written(encodes)]
 
     @staticmethod
     def rows_of(rows: Tensor, count: int, keys: Tensor) -> Rows:

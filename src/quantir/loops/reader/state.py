@@ -25,7 +25,7 @@ from quantir.loops.expr import (
     index_of,
     value_of,
 )
-from quantir.loops.graph import Check, SizeBinding, Stage, Statement
+from quantir.loops.graph import Check, SizeBinding, Stage, Statement, through_stages
 from quantir.loops.index import Index, Indexable, Symbol, Var, index, is_nonnegative
 from quantir.loops.node import find
 from quantir.loops.tensors import Load, Tensor
@@ -141,8 +141,7 @@ class Reader:
             case Load(indices=()) if size.tensor in self.stages:
                 return self._limit(self.stages[size.tensor].expr)
             case Reduce(combiner="arith.addi", over=(var,), body=term, initial=Const(value=0)):
-                while isinstance(term, Load) and term.tensor in self.stages:
-                    term = self.stages[term.tensor].at(term.indices)
+                term = through_stages(term, self.stages)
                 if isinstance(term, Op) and term.name == "arith.extui" and term.operands[0].dtype == BOOL:
                     return var.size.atom.limit if isinstance(var.size.atom, Symbol) else var.size.static
         return None

@@ -53,8 +53,9 @@ def _reader(table: Constant, element: Expr, row: Var, place: Var) -> Read:
 
 def _candidates(roots: Sequence[Expr], row: Var, dtype: np.dtype[Any]) -> Iterator[Expr]:
     for node in reversed(list(walk(*(rewrite(root, _without_clamps) for root in roots)))):
-        is_like = isinstance(node, Expr) and node.dtype != BOOL and is_float(node.dtype) == is_float(dtype)
-        if is_like and isinstance(node, Expr) and row in node.vars and is_evaluable(node):
+        if not isinstance(node, Expr) or node.dtype == BOOL or is_float(node.dtype) != is_float(dtype):
+            continue
+        if row in node.vars and is_evaluable(node):
             yield node if node.dtype == dtype else (node.to(F32) if is_float(dtype) else node).to(dtype)
 
 

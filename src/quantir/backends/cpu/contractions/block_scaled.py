@@ -18,7 +18,7 @@ from quantir.backends.cpu.contractions.widening import Scaled, shared_by
 from quantir.loops.contractions import Contraction
 from quantir.loops.evaluate import is_evaluable
 from quantir.loops.expr import F32, I8, I16, I32, Const, Expr, Op
-from quantir.loops.graph import Stages
+from quantir.loops.graph import Stages, through_stages
 from quantir.loops.ranges import Range, value_range
 from quantir.loops.tensors import Load
 from quantir.loops.transforms.quantizes import match_quantize
@@ -60,7 +60,7 @@ def match_block_scaled(contraction: Contraction, stages: Stages, target: Target)
     k, *others = contraction.k
     if others or contraction.lhs.dtype != F32 or (k.size.static or 1) % LONGEST_BLOCK:
         return None
-    match _through_views(contraction.lhs, stages):
+    match through_stages(contraction.lhs, stages):
         case Op(name="arith.mulf", operands=(Op(name="arith.sitofp", operands=(codes,)), scale)):
             weight = Scaled.of(contraction.rhs) if is_evaluable(contraction.rhs) else None
         case _:
@@ -107,14 +107,8 @@ def _on_integers(weight: Scaled) -> tuple[Scaled, int] | None:
     return replace(found, zero_point=zero_point), 0
 
 
-def _through_views(expr: Expr, stages: Stages) -> Expr:
-    while isinstance(expr, Load) and expr.tensor in stages:
-        expr = stages[expr.tensor].at(expr.indices)
-    return expr
-
-
 def _code_range(codes: Expr, stages: Stages) -> Range:
-    match _through_views(codes, stages):
+    match through_stages(codes, stages):
         case Op(name="arith.trunci", operands=(wide,)):
             if (quantize := match_quantize(wide)) and Range.of(I8).covers(quantize.codes):
                 return quantize.codes

@@ -25,7 +25,7 @@ from quantir.loops.expr import (
     guard,
     least,
 )
-from quantir.loops.graph import Stage
+from quantir.loops.graph import Stage, through_stages
 from quantir.loops.index import ONE, ZERO, Index, Var, index, is_nonnegative, linearize, product, substitute
 from quantir.loops.nests import Matmul
 from quantir.loops.node import find
@@ -249,8 +249,7 @@ def _parts(reader: Reader, tensor: Tensor) -> list[Tensor]:
     """The two tensors of which it is a concatenation along the positions, through any views; or itself."""
     *batch, position, channel = variables = [Var(size) for size in tensor.shape]
     expr: Expr = tensor[variables]
-    while isinstance(expr, Load) and expr.tensor in reader.stages:
-        expr = reader.stages[expr.tensor].at(expr.indices)
+    expr = through_stages(expr, reader.stages)
     if not isinstance(expr, Guard) or not isinstance(expr.condition, NonNegative):
         return [tensor]
     seam = index(position) - expr.condition.index
