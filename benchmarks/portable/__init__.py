@@ -1,1 +1,1 @@
-"""A folder that checks and times the Triton back end on a GPU machine with only torch, Triton and NumPy."""
+"""A folder that checks and times a GPU back end on a machine with only torch, Triton and NumPy."""

@@ -1,10 +1,11 @@
-"""Write a folder that checks and times the Triton back end on a machine with only torch, Triton and NumPy.
+"""Write a folder that checks and times a GPU back end on a machine with only torch, Triton and NumPy.
 
     python -m benchmarks.portable FOLDER --target sm_90
     python FOLDER/run.py --output figures.json            # there
 
 It holds Quantir's runtime, compiled models with the answers of eager PyTorch or of ONNX's reference, and the
-float models that they are timed beside. The conformance suite's cases are among them.
+float models that they are timed beside. The conformance suite's cases are among them. The back ends that go
+through IREE also need its runtime there.
 """
 
 from __future__ import annotations
@@ -27,7 +28,6 @@ from benchmarks.portable import quantized
 from benchmarks.portable.models import WORKLOADS, Workload
 from e2e_tests.configs import CONFIGS
 from e2e_tests.framework import Case
-from quantir.runtime.triton.targets import TARGETS
 
 _HERE = Path(__file__).parent
 _RUNTIME = (
@@ -73,11 +73,11 @@ def _plain(value: Any) -> Any:
     return value.clone() if isinstance(value, torch.Tensor) else value
 
 
-def _write_workload(folder: Path, workload: Workload, target: str) -> None:
+def _write_workload(folder: Path, workload: Workload, device: dict[str, Any]) -> None:
     """The answers are for a few samples, from the first to the last."""
     inputs = workload.inputs(workload.batch)
     model = quantized.quantized(workload, workload.batch)
-    compiled = quantir.compile(model, inputs, backend="triton", target=target, cache=False)
+    compiled = quantir.compile(model, inputs, **device, cache=False)
     rows = torch.linspace(0, workload.batch - 1, _CHECKED_ROWS).long().unique()
     few, simulated = [x[rows] for x in inputs], quantized.quantized(workload, len(rows))
     answers = {
@@ -89,7 +89,7 @@ def _write_workload(folder: Path, workload: Workload, target: str) -> None:
     _save(folder / "models" / workload.name, compiled, answers)
 
 
-def _write_case(folder: Path, case: Case, target: str) -> None:
+def _write_case(folder: Path, case: Case, device: dict[str, Any]) -> None:
     torch.manual_seed(0)
     example = case.example()
     calls = [(example.args, example.kwargs), *((args, {}) for args in example.other_args)]
@@ -104,7 +104,7 @@ def _write_case(folder: Path, case: Case, target: str) -> None:
         "unquantized": results(example.float_model),
     }
     options = example.compiler_arguments()
-    compiled = quantir.compile(example.model, backend="triton", target=target, cache=False, **options)
+    compiled = quantir.compile(example.model, **device, cache=False, **options)
     _save(folder / "cases" / case.name, compiled, answers)
 
 
@@ -113,13 +113,15 @@ def main(arguments: list[str] | None = None) -> None:
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("folder", type=Path, help="which must not exist yet")
-    parser.add_argument("--target", choices=TARGETS, default="sm_90")
+    parser.add_argument("--backend", choices=("triton", "cuda", "rocm", "vulkan"), default="triton")
+    parser.add_argument("--target", help="such as sm_90")
     parser.add_argument("--size", choices=WORKLOADS, default="full", help="`small` suits the interpreter")
     parser.add_argument("--filter", default="", metavar="REGEX", help="keep the models and cases that match")
     options = parser.parse_args(arguments)
     if options.folder.exists():
         parser.error(f"{options.folder} exists already")
 
+    device = {"backend": options.backend, "target": options.target}
     options.folder.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=options.folder.parent) as scratch:
         _copy_code(folder := Path(scratch, "folder"))
@@ -128,10 +130,10 @@ def main(arguments: list[str] | None = None) -> None:
         for workload in workloads:
             print(workload.name, flush=True)
             with torch.no_grad():
-                _write_workload(folder, workload, options.target)
+                _write_workload(folder, workload, device)
         for case in cases:
-            _write_case(folder, case, options.target)
-        contents = {"size": options.size, "target": options.target, "quantir": quantir.__version__}
+            _write_case(folder, case, device)
+        contents = {"size": options.size, **device, "quantir": quantir.__version__}
         contents |= {"models": [each.name for each in workloads], "cases": [each.name for each in cases]}
         (folder / "contents.json").write_text(json.dumps(contents, indent=1))
         size = sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())

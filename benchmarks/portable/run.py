@@ -1,4 +1,4 @@
-"""Check Quantir's Triton kernels against stored answers on this machine's GPU, and time them beside PyTorch.
+"""Check Quantir's kernels against stored answers on this machine's GPU, and time them beside PyTorch.
 
 It needs torch, Triton and NumPy. With TRITON_INTERPRET=1 it runs on the CPU, where the times mean nothing.
 The figures are written after each step, so a run that is cut short leaves those that it had. The exit status
