@@ -15,6 +15,7 @@ import contextlib
 import functools
 import hashlib
 import importlib.metadata
+import importlib.util
 import logging
 import math
 import os
@@ -27,7 +28,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from quantir.api.digests import digest_of
+from quantir import plugins
+from quantir.api.digests import digest_of, file_digest
 from quantir.errors import ArchiveError, UsageError
 from quantir.files import PARTIAL_SUFFIX, atomic_write
 from quantir.runtime import archive
@@ -64,9 +66,29 @@ _ABANDONED_AFTER_SECONDS = 3600
 
 
 def cache_key(model_digest: str, *settings: object) -> str:
-    """The key for a model compiled with `settings`, by this very source code and these tools."""
+    """The key for a model compiled with `settings`, by this very source code, these tools and plug-ins."""
     surroundings = _compiler_digest(), host_architecture(), _float_environment(), _torch_settings()
-    return hashlib.sha256(repr((model_digest, settings, surroundings)).encode()).hexdigest()
+    extensions = _plugins_digest(os.environ.get(plugins.SWITCH)), plugins.added_in_process()
+    return hashlib.sha256(repr((model_digest, settings, surroundings, extensions)).encode()).hexdigest()
+
+
+@functools.cache
+def _plugins_digest(chosen: str | None) -> str:
+    """Each entry point, its version, and its package's Python source, which an editable install may change."""
+    points = plugins.installed()
+    specs = map(importlib.util.find_spec, sorted({point.module.partition(".")[0] for point in points}))
+    paths = [
+        Path(path)
+        for spec in specs
+        if spec
+        for path in spec.submodule_search_locations or [spec.origin or ""]
+    ]
+    sources = [
+        source_digest(path, ".py") if path.is_dir() else file_digest(path).hex()
+        for path in paths
+        if path.exists()
+    ]
+    return repr(([(p.group, p.name, p.value, p.dist and p.dist.version) for p in points], sources))
 
 
 def _float_environment() -> bytes:
@@ -94,11 +116,12 @@ def _torch_settings() -> tuple[object, ...]:
     )
 
 
-def source_digest(package: Path) -> str:
+def source_digest(package: Path, suffix: str = "") -> str:
     digest = hashlib.sha256()
     for folder, folders, names in os.walk(package):  # `rglob` would take twice as long.
         folders[:] = sorted(set(folders) - {"__pycache__"})
-        for path in filter(os.path.isfile, (os.path.join(folder, name) for name in sorted(names))):
+        paths = (os.path.join(folder, name) for name in sorted(names) if name.endswith(suffix))
+        for path in filter(os.path.isfile, paths):
             with open(path, "rb", buffering=0) as file:
                 name = os.fsencode(path.removeprefix(str(package)))
                 digest.update(hashlib.sha256(name + file.read()).digest())

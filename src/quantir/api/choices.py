@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from quantir.errors import UsageError
 
-STAGES = ("imported", "optimized", "linalg")
+STAGES = ("imported", "optimized", "linalg", "named-linalg", "tosa")
 
 
 def check_choice(option: str, value: object, choices: Sequence[str]) -> None:

@@ -14,9 +14,9 @@ from numpy.typing import NDArray
 from quantir import extras
 from quantir.api.model_files import check_spares
 from quantir.api.report import Report
-from quantir.errors import UnsupportedError, UsageError
+from quantir.errors import UnavailableError, UnsupportedError, UsageError
 from quantir.runtime import archive, nesting, state, tensors
-from quantir.runtime.backends import Executable, find_backend
+from quantir.runtime.backends import BACKENDS, Executable, find_backend
 from quantir.runtime.buffers import Buffers
 from quantir.runtime.defaults import with_defaults
 from quantir.runtime.examples import example_inputs
@@ -152,7 +152,11 @@ class Compiled:
         return executable.run(inputs, self._threads)
 
     def _link(self) -> Executable:
-        backend = find_backend(self.program.backend)
+        if (backend := BACKENDS.get(self.program.backend)) is None:
+            raise UnavailableError(
+                f"The model was compiled for the back end {self.program.backend!r}, which is not installed. "
+                "Install the plug-in that provides it."
+            )
         self._interface = None if backend.checks_sizes else Interface(self.signature)
         # Racing threads each link a copy, and all but one are dropped. A lock would not survive a fork.
         self._executable = executable = self._executable or backend.executable(self.program, self.signature)

@@ -41,9 +41,10 @@ _FORMAT_OF_SUFFIX = {
 }
 _CHECKPOINT_WEIGHTS = ("model.safetensors", "model.safetensors.index.json", "gptq_model*.safetensors")
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
+_IR_TEXT = re.compile(r'\n|func\.func[ "]')
 _ACCEPTED = (
-    "Quantir takes an nn.Module, a GraphModule, an ExportedProgram, an onnx.ModelProto, an MLIR module, or "
-    "the path of a .pt2, an .onnx, a .tflite, an .mlir, a .gguf, a Paddle .pdmodel or .json, a folder that "
+    "Quantir takes an nn.Module, a GraphModule, an ExportedProgram, an onnx.ModelProto, MLIR as a module, text or "
+    "bytecode, or the path of a .pt2, an .onnx, a .tflite, an .mlir, a .gguf, a Paddle .pdmodel or .json, a folder that "
     "holds one model, or the name of a Hugging Face checkpoint."
 )
 
@@ -100,6 +101,10 @@ def open_source(model: Any, args: Any, kwargs: Any, dynamic_shapes: Any, dims: A
 
 
 def _format_of(model: Any) -> tuple[str, Any]:
+    if isinstance(model, bytes | bytearray | memoryview):
+        return "mlir", bytes(model)
+    if isinstance(model, str) and _IR_TEXT.search(model) and not os.path.exists(model):
+        return "mlir", model.encode(errors="surrogateescape")
     if isinstance(model, str | os.PathLike):
         return find_model(Path(model))
     if is_instance(model, "onnx", "ModelProto"):

@@ -1,4 +1,4 @@
-"""Scaling integers by a real number as TFLite does, in NumPy.
+"""Scaling integers by a real number as TFLite and TOSA do, in NumPy.
 
 A real number is held as a `multiplier` and a `shift`, and stands for `multiplier * 2**(shift - 31)`.
 """
@@ -13,7 +13,7 @@ from numpy.typing import ArrayLike
 from quantir.arithmetic.functions import round_half_away
 from quantir.arithmetic.storage import Array
 
-Rounding = Literal["twice", "once", "float64"]
+Rounding = Literal["twice", "single", "once", "float64"]
 
 MIN_SHIFT, MAX_SHIFT = -31, 30
 
@@ -44,6 +44,9 @@ def scale(x: Array, multiplier: Array, shift: Array | None, rounding: str = "twi
     """`x` times the real number, rounded as `graph.fixed_point.Requantize` says."""
     if shift is None:
         return round_half_away(np.asarray(x.astype(np.float64) * multiplier))
+    if rounding == "single":
+        count = 31 - shift.astype(np.int64)
+        return (x.astype(np.int64) * multiplier + (1 << (count - 1))) >> count
     if rounding == "once":
         count = 31 - 16 - shift.astype(np.int64)
         reduced = np.minimum(high_multiply(multiplier, 1, 16), 2**15 - 1)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import dataclasses
+import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,7 @@ import quantir
 from quantir.api.compiled import Compiled
 from quantir.cli.arrays import INPUT_HELP, Arrays, add_input_option
 from quantir.cli.output import Progress
+from quantir.cli.paths import STANDARD_STREAM
 from quantir.errors import UsageError
 from quantir.runtime import archive
 from quantir.runtime.backends import BACKENDS
@@ -21,8 +23,21 @@ from quantir.runtime.targets import TARGETS
 
 SOURCE_HELP = (
     "a .pt2, an .onnx, a .tflite, an .mlir, a .gguf, a Paddle .pdmodel or .json, a folder that holds one "
-    "model, or the name of a Hugging Face checkpoint"
+    "model, the name of a Hugging Face checkpoint, or - for MLIR on standard input"
 )
+
+
+def read_if_piped(model: Path) -> Path | bytes:
+    """A pipe can be read only once, and has no suffix, so it holds MLIR."""
+    if str(model) == STANDARD_STREAM:
+        if sys.stdin is None or sys.stdin.isatty():
+            raise UsageError("The model - is MLIR on standard input, but nothing is piped into that.")
+        return sys.stdin.buffer.read()
+    return model.read_bytes() if is_piped(model) else model
+
+
+def is_piped(model: Path) -> bool:
+    return str(model) in (STANDARD_STREAM, "/dev/stdin") or model.is_fifo()
 
 
 def _dimension(text: str) -> tuple[str, int | str]:
@@ -36,7 +51,9 @@ def add_compile_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--threads", type=int, metavar="N", help="threads for one call (default: all usable)")
     parser.add_argument("-q", "--quiet", action="store_true", help="show no progress")
     group = parser.add_argument_group("compiling")
-    group.add_argument("--backend", choices=BACKENDS, help="where the model runs (default: cpu)")
+    group.add_argument(
+        "--backend", type=str, help=f"{', '.join(BACKENDS.built_in)}, or a plug-in's (default: cpu)"
+    )
     group.add_argument(
         "--target",
         type=str,
@@ -58,6 +75,9 @@ def add_compile_options(parser: argparse.ArgumentParser) -> None:
         action="store_false",
         help="quantize weights on every call, where the model does, and not once",
     )
+    group.add_argument(
+        "--fixed-point", action="store_true", help="compute in integers throughout, as TOSA does"
+    )
     group.add_argument("--no-cache", dest="cache", action="store_false", help="do not use the disk cache")
 
 
@@ -76,20 +96,31 @@ def compile_options(arguments: argparse.Namespace) -> dict[str, Any]:
         "target": arguments.target,
         "threads": arguments.threads,
         "precompute_scales": arguments.precompute_scales,
+        "fixed_point": arguments.fixed_point,
     }
 
 
 def compile_model(arguments: argparse.Namespace, examples: Arrays, progress: Progress) -> Compiled:
     options = compile_options(arguments)
-    return quantir.compile(arguments.model, *examples, **options, cache=arguments.cache, progress=progress)
+    return quantir.compile(
+        read_if_piped(arguments.model), *examples, **options, cache=arguments.cache, progress=progress
+    )
 
 
 def open_flat(arguments: argparse.Namespace, examples: Arrays) -> Compiled:
     """Load or compile `arguments.model`, so that it takes flat inputs and returns a tuple."""
-    if not archive.is_archive(arguments.model):
+    if is_piped(arguments.model) or not archive.is_archive(arguments.model):
         examples = ([], {}) if arguments.dims else examples
         compiled = compile_model(arguments, examples, Progress(arguments.quiet))
-    elif arguments.backend or arguments.target or arguments.dims or not arguments.precompute_scales:
+    elif any(
+        (
+            arguments.backend,
+            arguments.target,
+            arguments.dims,
+            arguments.fixed_point,
+            not arguments.precompute_scales,
+        )
+    ):
         raise UsageError(f"{arguments.model} is compiled already, so options for compiling cannot change it.")
     else:
         compiled = quantir.load(arguments.model)

@@ -55,10 +55,10 @@ def field_of(op: ir.OpView, name: str) -> Any:
     """The inverse of `attribute_for`."""
     attribute = op.attributes[name]
     try:
-        if name == "scheme":
+        if not isinstance(attribute, ir.DictAttr):
+            return decode(attribute)
+        if "storage" in attribute or name == "scheme":
             return _scheme(**decode(attribute))
-        if name == "window":
-            return Window(**decode(attribute)).completed(op.operands[0].type.rank - 2)
+        return Window(**decode(attribute)).completed(op.operands[0].type.rank - 2)
     except (TypeError, ValueError) as error:
         raise InvalidModelError(f"{attribute} is not a {name}: {error}") from error
-    return decode(attribute)

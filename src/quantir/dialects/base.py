@@ -6,6 +6,7 @@ import inspect
 import sys
 import threading
 import types
+import typing
 from collections.abc import Iterable, Sequence
 from functools import partial
 from typing import Any, TypeAlias, cast
@@ -14,16 +15,16 @@ from torch_mlir import ir
 from torch_mlir.dialects import ext
 
 from quantir import graph
-from quantir.arithmetic import Array, numpy_dtype
+from quantir.arithmetic import Array, Scheme, numpy_dtype
 from quantir.dialects.attributes import attribute_for, field_of
-from quantir.errors import Error, ShapeError
+from quantir.errors import Error, ShapeError, UsageError
 from quantir.graph.contractions import Rescale
 from quantir.graph.op import Op, Type, Value
 from quantir.graph.quantization import FakeQuantizeCachemask
 from quantir.ir.constants import constant
 from quantir.ir.traversal import producer
 from quantir.ir.types import dtype_of, element_of, element_type, shape_of, tensor_type
-from quantir.shape_library import compatible, show
+from quantir.shape_library import Window, compatible, show
 
 Tensor: Any = ext.Operand[ir.RankedTensorType]
 Result: Any = ext.Result[ir.RankedTensorType]
@@ -32,13 +33,14 @@ Operand: TypeAlias = ir.Value | Array
 """An array becomes a constant."""
 
 _ATTRIBUTES = {
-    "bool": ir.IntegerAttr,
-    "int": ir.IntegerAttr,
-    "float": ir.FloatAttr,
-    "str": ir.StringAttr,
-    "tuple[int, ...]": Any,
-    "Scheme": ir.DictAttr,
-    "Window": ir.DictAttr,
+    bool: ir.IntegerAttr,
+    int: ir.IntegerAttr,
+    float: ir.FloatAttr,
+    str: ir.StringAttr,
+    tuple[int, ...]: Any,
+    tuple[float, ...]: Any,
+    Scheme: ir.DictAttr,
+    Window: ir.DictAttr,
 }
 """The attribute that holds each type of a record's fields."""
 
@@ -59,7 +61,9 @@ def load(context: ir.Context | None = None) -> None:
     """Load the dialect into a context, by default the current one, unless it is there already."""
     context = context or ir.Context.current
     if not context.is_dialect_loaded(Quantir.name):
+        records = list(graph.OPS.values())
         with _loading, context, ir.Location.unknown():
+            OP_CLASSES.update({each: _declare(each) for each in records if each not in OP_CLASSES})
             Quantir.load()
             del Quantir._mlir_module  # It would keep the context, and so the weights, alive.
 
@@ -98,6 +102,18 @@ def _operand_type(parameter: inspect.Parameter) -> Any:
     return Tensor if parameter.default is parameter.empty else Tensor | None
 
 
+def _attribute_fields(definition: type[Op]) -> dict[str, Any]:
+    hints = typing.get_type_hints(definition)
+    fields = {f.name: hints[f.name] for f in dataclasses.fields(definition) if f.name not in _OF_RESULT}
+    for name, kind in fields.items():
+        if kind not in _ATTRIBUTES:
+            raise UsageError(
+                f"The field `{name}` of the op {definition.name} is a {kind}. An attribute is a bool, an int, "
+                "a float, a str, a tuple[int, ...], a tuple[float, ...], a Scheme or a Window."
+            )
+    return fields
+
+
 def _declare(definition: type[Op]) -> type:
     """Add an op to the dialect. The parameters of `infer` are its operands, and its fields its attributes.
 
@@ -105,9 +121,7 @@ def _declare(definition: type[Op]) -> type:
     """
     _, *parameters = inspect.signature(definition.infer).parameters.values()
     operands = {parameter.name: _operand_type(parameter) for parameter in parameters}
-    attributes = {
-        f.name: _ATTRIBUTES[str(f.type)] for f in dataclasses.fields(definition) if f.name not in _OF_RESULT
-    }
+    attributes = {name: _ATTRIBUTES[kind] for name, kind in _attribute_fields(definition).items()}
     results = dict.fromkeys(["output", "mask"] if definition is FakeQuantizeCachemask else ["output"], Result)
     members = {"__doc__": definition.__doc__, "__annotations__": operands | attributes | results}
     name = f"{definition.__name__}Op"
@@ -116,7 +130,8 @@ def _declare(definition: type[Op]) -> type:
     )
 
 
-OP_CLASSES = {definition: _declare(definition) for definition in graph.OPS.values()}
+OP_CLASSES = {definition: _declare(definition) for definition in graph.OPS.built_in.values()}
+"""The ops of plug-ins join these when the dialect is loaded."""
 
 
 def _result_types(definition: Op, operands: Iterable[ir.Value]) -> list[Type]:
@@ -149,6 +164,8 @@ def create(definition: Op, operands: Sequence[ir.Value | None], *results: ir.Typ
     given = [x for x in operands if x is not None]
     rank = given[0].type.rank
     attributes = {name: attribute_for(value, rank) for name, value in definition.attributes().items()}
+    if graph.OPS.get(definition.name) is not type(definition):
+        raise UsageError(f"The op {definition.name} is not registered. Add its class to {graph.OPS.group}.")
     if isinstance(definition, Rescale):  # Its bounds are float32, and it says which of five operands it has.
         attributes = {name: ir.FloatAttr.get_f32(getattr(definition, name)) for name in attributes}
         present = [x is not None for x in operands] + [False] * (5 - len(operands))

@@ -25,7 +25,7 @@ class Composite(Op):
     decompose: ClassVar[Callable[..., Value]]
 
     def expand(self, g: Builder, *operands: Value) -> Value:
-        return cast(g, self.decompose(g, *(widened(g, x) for x in operands)), operands[0].dtype)
+        return cast(g, self.decompose(g, *(widened(g, x) for x in operands)), self.infer(*operands)[1])
 
     def evaluate(self, *arrays: Array) -> Array:
         g = Builder(folds_all=True)

@@ -25,7 +25,7 @@ def save(root: ir.Operation) -> Path:
 
 
 @contextmanager
-def reproducible(module: ir.Module, what: str, *flags: str) -> Iterator[None]:
+def reproducible(module: ir.Module, what: str, *flags: str, owner: str = "Quantir") -> Iterator[None]:
     """If the block fails through no fault of the model, save `module` as it is now and raise `CompilerError`.
 
     `flags` make `quantir-opt` do what the block does. Copying a module is cheap, since weights are shared.
@@ -44,5 +44,5 @@ def reproducible(module: ir.Module, what: str, *flags: str) -> Iterator[None]:
         except OSError as failure:
             advice = f"The IR could not be saved: {failure}"
         raise CompilerError(
-            f"{what} failed, which is a bug in Quantir. {type(error).__name__}: {detail}\n{advice}"
+            f"{what} failed, which is a bug in {owner}. {type(error).__name__}: {detail}\n{advice}"
         ) from error

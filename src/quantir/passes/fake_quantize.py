@@ -29,12 +29,16 @@ def drop_unused_mask(op: ir.OpView) -> list[ir.Value] | Declined:
     return [build(FakeQuantize(op.scheme, op.block), *op.operands), op.mask]
 
 
+def as_pair(op: ir.OpView) -> list[ir.Value]:
+    codes = build(Quantize(op.scheme, op.block), *op.operands)
+    return [build(Dequantize(op.scheme, op.block, dtype_of(op.output)), codes, op.scale, op.zero_point)]
+
+
 @replacement("quantir.fake_quantize")
 def split_into_pair(op: ir.OpView) -> list[ir.Value] | Declined:
     if all(name_of(user) == "func.return" for user in data_users(op.output)):
         return Declined("nothing could use the codes")
-    codes = build(Quantize(op.scheme, op.block), *op.operands)
-    return [build(Dequantize(op.scheme, op.block, dtype_of(op.output)), codes, op.scale, op.zero_point)]
+    return as_pair(op)
 
 
 def decompose_cachemask(module: ir.Module, options: PipelineOptions) -> None:

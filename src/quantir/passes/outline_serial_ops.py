@@ -24,11 +24,10 @@ from quantir.ir.rewriting import replace_op
 from quantir.ir.traversal import entry_function, walk
 from quantir.passes.options import PipelineOptions
 
-_OUTLINED = [f"quantir.{name}" for name, op in graph.OPS.items() if op.outlined]
-
 
 def outline_serial_ops(module: ir.Module, options: PipelineOptions) -> None:
     """Move each sort, scan, attention and the like into a function that carries its name."""
     symbols = ir.SymbolTable(module.operation)
-    for op in walk(entry_function(module), *_OUTLINED):
+    names = [f"quantir.{name}" for name, op in graph.OPS.items() if op.outlined]
+    for op in walk(entry_function(module), *names):
         replace_op(op, lambda op: outline(op, module, symbols))

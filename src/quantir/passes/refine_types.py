@@ -41,7 +41,6 @@ def _refined_types(op: QuantirOp) -> list[ir.Type]:
     ]
 
 
-@replacement(*Quantir.operations)
 def refine(op: QuantirOp) -> list[ir.Value] | Declined:
     operands = [_most_precise(operand) for operand in op.operands]
     is_static = all(result.type.has_static_shape for result in op.results)
@@ -57,4 +56,4 @@ def refine(op: QuantirOp) -> list[ir.Value] | Declined:
 
 def refine_types(module: ir.Module, options: PipelineOptions) -> None:
     """Apply the shape library's rules until no op learns another size."""
-    apply_patterns(module, [refine], fold=False)
+    apply_patterns(module, [replacement(*Quantir.operations)(refine)], fold=False)

@@ -7,12 +7,13 @@ compiler, and with no other back end's packages.
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass, field
 from functools import partial
 from typing import Any, Protocol
 
 from quantir import extras
 from quantir.errors import UnsupportedError, UsageError
+from quantir.plugins import Registry, expect
 from quantir.runtime import gpu, state
 from quantir.runtime.program import Program
 from quantir.runtime.signature import Signature
@@ -66,10 +67,11 @@ class CodegenOptions:
 
 @dataclass(frozen=True)
 class Backend:
-    """One way to turn a module at the `linalg` stage into a `Program`, and to run that.
+    """One way to turn a module into a `Program`, and to run that. Only `compile` and `link` are required.
 
     Attributes:
         name: What `backend=` takes, and what its programs hold in `Program.backend`.
+        stage: The stage of the module that it takes.
         resolve_target: The full name of a target, or of the default for None. Raises `UsageError`.
         compile: Generates the program. The device need not be present.
         emitters: The forms in which it prints its code, under the names that `--emit` takes.
@@ -83,11 +85,13 @@ class Backend:
     """
 
     name: str
-    resolve_target: Callable[[str | None], str]
+    _: KW_ONLY
     compile: Callable[[Any, Signature, CodegenOptions], Program]
-    emitters: Mapping[str, Callable[[Any, Signature, CodegenOptions], str]]
     link: Callable[[Program, Signature], Executable]
-    devices: Callable[[], Sequence[str]]
+    stage: str = "linalg"
+    resolve_target: Callable[[str | None], str] = lambda target: target or "default"
+    emitters: Mapping[str, Callable[[Any, Signature, CodegenOptions], str]] = field(default_factory=dict)
+    devices: Callable[[], Sequence[str]] = tuple
     why_not_here: Callable[[Program], str | None] | None = None
     uses_threads: bool = False
     times_kernels: bool = False
@@ -103,6 +107,12 @@ class Backend:
                 name = signature.inputs[update.input].name
                 raise UnsupportedError(f"The {self.name} back end cannot append rows to the state `{name}`.")
         return _CopyingUpdates(self.link(program, signature), signature)
+
+    def emitter(self, form: str) -> Callable[[Any, Signature, CodegenOptions], str]:
+        if form not in self.emitters:
+            forms = ", ".join(self.emitters) or "no code"
+            raise UsageError(f"The {self.name} back end prints {forms}, and not {form}.")
+        return self.emitters[form]
 
     def options(self, target: str | None, threads: int | None) -> CodegenOptions:
         """Check what the caller asked for, and fill in this machine's defaults."""
@@ -167,7 +177,11 @@ _TRITON = Backend(
     devices=_deferred(_TRITON_DEVICES, "describe_devices"),
 )
 
-BACKENDS = {backend.name: backend for backend in (_CPU, *map(_through_iree, gpu.DRIVERS), _TRITON)}
+BACKENDS: Registry[str, Backend] = Registry(
+    "backends",
+    lambda backend: [(expect(backend, Backend).name, backend)],
+    (_CPU, *map(_through_iree, gpu.DRIVERS), _TRITON),
+)
 
 
 def find_backend(name: object) -> Backend:

@@ -30,7 +30,10 @@ class Contraction:
 
 @dataclass(frozen=True)
 class Kernel:
-    """One step of a program, with the work it does (0 where that depends on dynamic sizes)."""
+    """One step of a program, with the work it does (0 where that depends on dynamic sizes).
+
+    Steps with the same code share its `symbol`.
+    """
 
     node: str
     description: str
@@ -39,6 +42,7 @@ class Kernel:
     bytes_moved: int = 0
     entry_point: str = MAIN
     tasks: int = 0
+    symbol: str = ""
 
 
 @dataclass(frozen=True)

@@ -26,7 +26,7 @@ from quantir.runtime.signature import Signature
 
 
 def import_mlir(
-    source: Path | ir.Module, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
+    source: Path | ir.Module | bytes, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
 ) -> Imported:
     """Example inputs fix the sizes that the function's types leave open."""
     module = read_module(source)
@@ -41,12 +41,12 @@ def import_mlir(
             shapes = [spec.shape for spec in _with_examples(input_signature(function), args, kwargs).inputs]
             return import_ops(list(block.arguments), body, list(terminator.operands), shapes)
         unknown = [op for op in walk(module) if not _is_known(name_of(op))]
-        refuse_ops(unknown, "It takes the torch and quantir dialects, and linalg on tensors.")
+        refuse_ops(unknown, "It takes the torch, TOSA and quantir dialects, and linalg on tensors.")
         return Imported(module, _with_examples(signature_of(function), args, kwargs))
 
 
 def _is_known(name: str) -> bool:
-    return is_allowed_op(name) or name.startswith(("quantir.", "torch.", "torch_c.", "tm_tensor."))
+    return is_allowed_op(name) or name.startswith(("quantir.", "torch.", "torch_c.", "tm_tensor.", "tosa."))
 
 
 def _with_examples(signature: Signature, args: Sequence[Any], kwargs: Mapping[str, Any] | None) -> Signature:

@@ -26,13 +26,18 @@ _BYTECODE = b"ML\xefR"
 _NO_BRACKETS = re.compile(rb'"[^"\\\n]*(?:\\.[^"\\\n]*)*"|//[^\n]*|->|>=')
 
 
-def read_module(source: Path | ir.Module) -> ir.Module:
+def read_module(source: Path | ir.Module | bytes) -> ir.Module:
     """A module in a context of its own. Its only public function becomes `@main`.
 
     Calls are inlined, but for those of outlined ops.
     """
     name = str(source) if isinstance(source, Path) else "The module"
-    data = source.read_bytes().removeprefix(codecs.BOM_UTF8) if isinstance(source, Path) else bytecode(source)
+    data = bytecode(source) if isinstance(source, ir.Module) else source
+    data = (data.read_bytes() if isinstance(data, Path) else data).removeprefix(codecs.BOM_UTF8)
+    if not data.strip():
+        raise InvalidModelError(
+            f"{name} is empty. If it comes through a pipe, the command before has failed."
+        )
     if not data.startswith(_BYTECODE) and _depth(data) > DEEPEST:
         raise UnsupportedError(f"{name} nests brackets more than {DEEPEST} deep.")
     try:

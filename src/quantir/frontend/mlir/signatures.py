@@ -7,7 +7,7 @@ func.func @main(%arg0: tensor<?x8xi8>) -> tensor<?x8xf32> attributes {signature 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
 from torch_mlir import ir
@@ -38,6 +38,15 @@ def record_signature(module: ir.Module, signature: Signature) -> None:
     }
     with module.context:
         entry_function(module).attributes[ATTRIBUTE] = _encode(fields | {k: v for k, v in state.items() if v})
+
+
+def in_32_bits(signature: Signature) -> Signature:
+    """That of the function in TOSA, which has no int64."""
+    inputs, outputs = (
+        tuple(replace(spec, dtype="int32") if spec.dtype == "int64" else spec for spec in specs)
+        for specs in (signature.inputs, signature.outputs)
+    )
+    return replace(signature, inputs=inputs, outputs=outputs)
 
 
 def signature_of(function: ir.OpView) -> Signature:

@@ -59,6 +59,7 @@ def export_model(
     given = tuple(args), dict(kwargs or {})
     args, kwargs = _examples(given)
     if is_file := isinstance(model, str | os.PathLike):
+        RULES.load()  # A plug-in may define ops that the file uses.
         model = _load(model)
     if isinstance(model, ExportedProgram):
         specialize = is_file and (args or kwargs) and model.range_constraints

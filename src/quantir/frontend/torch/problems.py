@@ -41,4 +41,6 @@ class Problems:
             if len(places) > LISTED_PLACES:
                 lines.append(f"      and {len(places) - LISTED_PLACES} more")
         lines.append("Rewrite these with supported ops (docs/pytorch-ops.md), or move them out of the model.")
+        if any(not op.startswith(("aten.", "prims.")) for op, _ in self._places):
+            lines.append("A plug-in can give a custom op its rule (docs/extending.md).")
         raise UnsupportedError("\n".join(lines))

@@ -33,6 +33,17 @@ def _round_twice(x: ir.Value, multiplier: ir.Value, shift: ir.Value, may_shift_l
     return subtract(arith.xori(magnitude, sign), sign)
 
 
+def _round_single(x: ir.Value, multiplier: ir.Value, shift: ir.Value, may_shift_left: bool) -> ir.Value:
+    """If every shift is to the right, the product's high word is rounded, which gives the same."""
+    i64 = element_type("int64")
+    product = multiply(convert(x, i64), convert(multiplier, i64))
+    if may_shift_left:
+        count = convert(subtract(like(31, shift), shift), i64)
+        return arith.shrsi(add(product, _half(count)), count)
+    halves = arith.shrsi(convert(shift_right(product, 31), x.type), subtract(like(-1, shift), shift))
+    return add(arith.shrsi(halves, like(1, x)), arith.andi(halves, like(1, x)))
+
+
 def _round_once(x: ir.Value, multiplier: ir.Value, shift: ir.Value) -> ir.Value:
     count = subtract(like(15, x), convert(shift, x.type))
     reduced = arith.shrsi(add(convert(multiplier, x.type), 1 << 15), like(16, x))
@@ -42,7 +53,7 @@ def _round_once(x: ir.Value, multiplier: ir.Value, shift: ir.Value) -> ir.Value:
 def lower_requantize(op: Requantize, result: ir.Value, *operands: ir.Value) -> ir.Value:
     i32, low, high = element_type("int32"), op.low - op.zero_point, op.high - op.zero_point
     shifts = value_of(operands[-1])
-    may_shift_left = shifts is None or bool((shifts > 0).any())
+    may_shift_left = shifts is None or bool((shifts > (-1 if op.rounding == "single" else 0)).any())
 
     def body(x: ir.Value, multiplier: ir.Value, shift: ir.Value) -> ir.Value:
         if op.rounding == "float64":
@@ -51,7 +62,9 @@ def lower_requantize(op: Requantize, result: ir.Value, *operands: ir.Value) -> i
             if op.rounding == "once":
                 scaled = _round_once(x, multiplier, shift)
             else:
-                scaled = _round_twice(x, multiplier, shift, may_shift_left)
+                scaled = (_round_single if op.rounding == "single" else _round_twice)(
+                    x, multiplier, shift, may_shift_left
+                )
             if scaled.type != i32 or high - low < 2**32 - 1:
                 scaled = arith.minsi(arith.maxsi(scaled, like(low, scaled)), like(high, scaled))
         code = convert(scaled, i32)

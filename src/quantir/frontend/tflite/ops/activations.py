@@ -12,7 +12,7 @@ from quantir.arithmetic import Array
 from quantir.frontend.tflite.model import Affine
 from quantir.frontend.tflite.node import Converter, Node, Range, by_type, centred, clamped, to_result
 from quantir.frontend.tflite.ops import tables
-from quantir.graph import Builder, Value
+from quantir.graph import Builder, Value, fixed_point
 from quantir.graph.casts import cast
 from quantir.graph.movement import take
 
@@ -33,6 +33,8 @@ def _tabulated(results: Callable[[Array, Affine, Affine], Array], g: Builder, no
     source, target = node.tensor(0).affine, node.result.affine
     codes = np.arange(256**source.dtype.itemsize).astype(source.dtype).astype(np.int64)
     table = results(codes, source, target).clip(*target.bounds).astype(target.dtype)
+    if source.dtype.itemsize == target.dtype.itemsize == 1:
+        return fixed_point.look_up(g, node[0], np.roll(table, 128))
     return look_up(g, table, cast(g, cast(g, node[0], f"u{source.dtype.itemsize}"), np.int32))
 
 

@@ -11,17 +11,9 @@ import numpy as np
 
 from quantir.graph import Builder, Value
 from quantir.graph.casts import cast
-from quantir.graph.fixed_point import requantize
-from quantir.graph.movement import unsqueeze
-from quantir.graph.reductions import reduce
+from quantir.graph.fixed_point import requantize, top_bit
 
 _INT32_MAX = 2**31 - 1
-
-
-def top_bit(g: Builder, x: Value) -> Value:
-    """The floor of the base-2 logarithm of positive integers, in their dtype."""
-    powers = g.constant(2 ** np.arange(1, 8 * x.dtype.itemsize - 1), x.dtype)
-    return reduce(g, "add", cast(g, unsqueeze(g, x, [-1]) >= powers, x.dtype), [-1], keep=False)
 
 
 def times(g: Builder, a: Value, b: Value | int, shift: int = 0) -> Value:
@@ -33,11 +25,8 @@ def times(g: Builder, a: Value, b: Value | int, shift: int = 0) -> Value:
 
 
 def _raised(g: Builder, x: Value, shift: int) -> Value:
-    return (
-        cast(g, g.clip(cast(g, x, np.int64) * 2**shift, -_INT32_MAX - 1, _INT32_MAX), np.int32)
-        if shift
-        else x
-    )
+    most = _INT32_MAX >> shift
+    return g.where(x > most, _INT32_MAX, g.clip(x, -most - 1, most) * 2**shift) if shift else x
 
 
 def shift_rounding(g: Builder, x: Value, count: Value | int) -> Value:
@@ -50,9 +39,8 @@ def shift_away(g: Builder, x: Value, count: int) -> Value:
     return shift_rounding(g, x - cast(g, x < 0, x.dtype), count)
 
 
-def reciprocal(g: Builder, x: Value) -> Value:
-    """Q0 of the reciprocal of an int64 that has 31 fractional bits, and is from 1 up to 2."""
-    half = cast(g, x / 2, np.int32)
+def reciprocal(g: Builder, half: Value) -> Value:
+    """Q0 of the reciprocal of a Q1 from 1 up to 2."""
     estimate = round(48 / 17 * 2**29) + times(g, half, round(-32 / 17 * 2**29))
     for _ in range(3):
         estimate = estimate + times(g, estimate, 2**29 - times(g, half, estimate), 2)
@@ -92,5 +80,5 @@ def logarithm(g: Builder, x: Value) -> Value:
     square = times(g, gap, gap)
     above = times(g, gap, fraction) + times(g, times(g, gap, square), q0(11 / 240 * root))
     below = times(g, middle, q0(2 / root - root) + gap + times(g, square, q0(root / 20)))
-    inverse = reciprocal(g, cast(g, below + times(g, gap, q0(root / 4)), np.int64) + 2**31)
+    inverse = reciprocal(g, g.map("shift_right", below + times(g, gap, q0(root / 4)), 1) + 2**30)
     return _raised(g, times(g, exponent, q0(math.log(2))) + times(g, shift_away(g, above, 6), inverse), 1)

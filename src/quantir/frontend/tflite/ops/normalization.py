@@ -17,14 +17,14 @@ from quantir.frontend.tflite.ops.fractions import (
     shift_away,
     shift_rounding,
     times,
-    top_bit,
 )
 from quantir.graph import Builder, Value
 from quantir.graph.casts import cast
 from quantir.graph.composites import softmax
-from quantir.graph.fixed_point import requantize
+from quantir.graph.fixed_point import requantize, top_bit
 from quantir.graph.movement import take
 from quantir.graph.reductions import reduce, require_all
+from quantir.shape_library.symbolic import at_most
 
 
 def _gaps(g: Builder, x: Value) -> Value:
@@ -39,9 +39,12 @@ def _softmax(g: Builder, node: Node) -> Value:
         return _softmax16(g, node)
     low, high = node.result.affine.bounds
     powers = look_up(g, tables.exp_of_gaps(node.scale(0) * node.get("beta", 0)), _gaps(g, x))
-    total = reduce(g, "add", cast(g, shift_rounding(g, powers, 12), np.int64), [-1])  # In Q12, but wider.
+    wide = np.int32 if at_most(x.shape[-1], 2**12 - 1) else np.int64
+    total = reduce(g, "add", cast(g, shift_rounding(g, powers, 12), wide), [-1])  # In Q12.
     excess = top_bit(g, total) - 19
-    shares = times(g, powers, reciprocal(g, g.map("shift_right", total * 2**12, excess)))
+    left, right = (g.map("maximum", count, 0) for count in (11 - excess, excess - 11))
+    mantissa = g.map("shift_right", g.map("shift_left", total, left), right)
+    shares = times(g, powers, reciprocal(g, cast(g, mantissa, np.int32)))
     codes = shift_rounding(g, shares, cast(g, excess, np.int32) + (31 - 8 * dtype.itemsize))
     return cast(g, g.map("minimum", codes + low, high), dtype)
 
@@ -90,7 +93,7 @@ def quotient(g: Builder, node: Node) -> Value:
     require_all(g, ~b.equals(0), "it divides by zero")
     a, b = g.where(b < 0, -a, a), abs(b)
     top, room = top_bit(g, b), 30 - top_bit(g, abs(a))
-    inverse = reciprocal(g, g.map("shift_left", cast(g, b, np.int64), cast(g, 31 - top, np.int64)))
+    inverse = reciprocal(g, g.map("shift_left", b, 30 - top))
     multiplier, shift = quantize_multiplier(node.ratio(0) / node.scale(1))
     unscaled, count = times(g, g.map("shift_left", a, room), inverse), g.clip(top + room - int(shift), 0, 32)
     factors = g.constant(multiplier), -g.map("minimum", count, 31)

@@ -9,10 +9,10 @@ import numpy as np
 from quantir.arithmetic.fixed_point import quantize_multiplier
 from quantir.frontend.calls import OnnxBuilder
 from quantir.frontend.tflite.node import Converter, Node, by_type, to_result
-from quantir.frontend.tflite.ops.fractions import top_bit
 from quantir.graph import Builder, Value
 from quantir.graph.casts import cast
 from quantir.graph.composites import mean
+from quantir.graph.fixed_point import top_bit
 from quantir.graph.movement import squeeze, take_along
 from quantir.graph.ordering import top_k
 from quantir.graph.reductions import position_of, reduce

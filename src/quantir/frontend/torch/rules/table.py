@@ -34,6 +34,11 @@ def aten_op(name: str) -> OpOverload:
     return op
 
 
+def _plain(name: str) -> str:
+    """PyTorch also spells an op "namespace::name", and with its default overload."""
+    return name.replace("::", ".").removesuffix(".default")
+
+
 class Rules:
     """The rules of one family of ops, which is one section of the page of supported ops."""
 
@@ -48,7 +53,7 @@ class Rules:
 
         def register(convert: Convert) -> Convert:
             rule = Rule((lambda *given: convert(*given)[0]) if first else convert, self.folds and folds)
-            self.by_name.update(dict.fromkeys(names, rule))
+            self.by_name.update(dict.fromkeys(map(_plain, names), rule))
             return convert
 
         return register

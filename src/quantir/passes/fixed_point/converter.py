@@ -1,0 +1,266 @@
+"""The walk that gives each float op its integer form, and decides which stay floats."""
+
+from __future__ import annotations
+
+import logging
+import math
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+from torch_mlir import ir
+
+from quantir import arithmetic
+from quantir.arithmetic import Array, Scheme
+from quantir.dialects import definition_of
+from quantir.dialects.emitter import IrBuilder
+from quantir.errors import UnsupportedError
+from quantir.graph import Op, Value
+from quantir.graph.contractions import IntConv, IntMatmul
+from quantir.graph.elementwise import Cast, Elementwise, Select
+from quantir.graph.fixed_point import Requantize, look_up
+from quantir.graph.quantization import Dequantize, Quantize, quantize
+from quantir.ir.locations import describe
+from quantir.ir.traversal import name_of, producer, users
+from quantir.ir.types import dtype_of, is_float
+from quantir.passes.analysis.bounds import Bounds
+from quantir.passes.analysis.movement import contents, uniform_value
+from quantir.passes.analysis.quantized import Quantized
+from quantir.passes.analysis.static import record_of
+from quantir.passes.fixed_point import curves, reals
+from quantir.passes.fixed_point.curves import BYTES, Curve
+from quantir.passes.fixed_point.limits import Limit, find_limits, range_of
+from quantir.passes.fixed_point.reals import EXTREME, LIMIT, NoFixedPoint, Real, Term, Unbounded
+from quantir.passes.fixed_point.rules import RULES, Site
+
+logger = logging.getLogger(__name__)
+
+MOST_INTEGER = 2**15
+"""Where an integer input saturates, if it is turned into floats that meet a quantized layer's."""
+
+_MAKE_CODES = (Dequantize, IntConv, IntMatmul, Quantize, Requantize)
+_NEED_CODES = (IntConv, IntMatmul, Quantize)
+_MOST_TERMS = 16
+
+
+class Converter:
+    """Builds each op's integer form before it. The float ops die, unless a result of the model needs them."""
+
+    def __init__(self, ops: Sequence[ir.OpView]) -> None:
+        self.g, self.bounds, self.limits = IrBuilder(), Bounds(), find_limits(ops)
+        self.reals: dict[ir.Value, Real] = {}
+        self.curves: dict[ir.Value, Curve] = {}
+        self.quantized: set[ir.Value] = set()
+        """What depends on codes. Anything else may stay in floats, at the model's front."""
+        self.obstacles: dict[ir.Value, str] = {}
+        """What depends on codes by way of an op that stays in floats, and why that one does."""
+        self.before_codes: set[ir.Value] = set()
+        for op in reversed(ops):
+            if isinstance(definition_of(op), _NEED_CODES) or not self.before_codes.isdisjoint(op.results):
+                self.before_codes.update(op.operands)
+
+    def convert(self, op: ir.OpView) -> None:
+        record, operands = record_of(op)
+        result, tensors = op.results[0], list(op.operands)
+        if isinstance(record, _MAKE_CODES) or not self.quantized.isdisjoint(tensors):
+            self.quantized.add(result)
+        obstacle = next((self.obstacles[x] for x in tensors if x in self.obstacles), None)
+        try:
+            if isinstance(record, Quantize) and self._quantize(op, record):
+                return
+            if obstacle is not None and isinstance(record, Elementwise | Select | Cast):
+                self._follow(op, record)  # A table of codes may still serve, as for `1 / x`.
+            elif obstacle is None and self._is_convertible(op, record):
+                self._note(op, self._converted(op, record, operands))
+        except NoFixedPoint as reason:
+            what = getattr(record, "function", "") or name_of(op).partition(".")[2]
+            obstacle = (
+                obstacle or f"{describe(op.location)} ({what}) cannot be computed in integers: {reason}"
+            )
+        if obstacle and result in self.quantized:
+            self.obstacles[result] = obstacle
+            if isinstance(record, _NEED_CODES):
+                raise UnsupportedError(
+                    f"{obstacle}. Quantize its input and its result statically, to 8 bits, or cut the model there."
+                )
+
+    def _is_convertible(self, op: ir.OpView, record: Op | None) -> bool:
+        """A float op is left alone if it reads the model's float inputs, and no codes."""
+        if isinstance(record, Quantize) or not any(map(is_float, (*op.operands, *op.results))):
+            return False
+        floats = [x for x in op.operands if is_float(x) and producer(x, "tensor.empty") is None]
+        is_known = [x in self.reals or contents(x) is not None for x in floats]
+        return bool(op.operands) and (op.results[0] in self.quantized or all(is_known))
+
+    def _converted(self, op: ir.OpView, record: Any, operands: Sequence[Any]) -> Real | Value:
+        result = op.results[0]
+        limit, is_last = self.limits.get(result, Limit()).size, result not in self.before_codes
+        site = Site(self.g, op, partial(self._real, op), self.bounds, limit, is_last)
+        curve = self._follow(op, record) if isinstance(record, Elementwise | Select | Cast) else None
+        curve = curve if is_float(result) else None
+        is_sum = getattr(record, "function", "") in ("add", "subtract", "maximum", "minimum")
+        if curve and not is_sum and sum(uniform_value(x) is None for x in op.operands) > 1:
+            with suppress(NoFixedPoint):  # One table does better than a product, as for `x * sigmoid(x)`.
+                return curves.tabulate(self.g, curve, limit, level=True)
+        if type(record) not in RULES:
+            raise NoFixedPoint("it has no integer form")
+        try:
+            return RULES[type(record)](site, record, *operands)
+        except Unbounded:
+            if is_last or result not in self.quantized:
+                raise
+            return RULES[type(record)](replace(site, real=partial(self._bounded, op)), record, *operands)
+        except NoFixedPoint:
+            if curve is None:
+                raise
+            return curves.tabulate(self.g, curve, limit)
+
+    def _note(self, op: ir.OpView, converted: Real | Value) -> None:
+        result = op.results[0]
+        if isinstance(converted, Value):
+            self._replace(result, converted)
+            return
+        # A sum that several ops read, such as a residual stream, is computed once.
+        is_shared = len(converted.terms) > 1 and len(users(result)) > 1 and converted.reach < EXTREME
+        is_long = len(converted.terms) > _MOST_TERMS
+        self.reals[result] = reals.rounded(self.g, converted) if is_shared or is_long else converted
+
+    def _replace(self, old: ir.Value, value: Value) -> None:
+        old.replace_all_uses_with(new := self.g.unwrap(value))
+        if old in self.quantized:
+            self.quantized.add(new)
+        if old in self.curves:
+            self.curves[new] = self.curves[old]
+
+    def _real(self, op: ir.OpView, value: ir.Value | Array) -> Real:
+        if (array := value if isinstance(value, np.ndarray) else contents(value)) is not None:
+            return Real.constant(array)
+        if value in self.reals:
+            return self.reals[value]
+        if op.results[0] not in self.before_codes:
+            raise NoFixedPoint("it reads a float input")
+        # No calibration says how large it is. See "Unquantized inputs" in docs/tosa.md.
+        ranges = [256 * range_of(user) for user in users(value) if name_of(user) == "quantir.quantize"]
+        sums = [16 * self._reach(x) for x in op.operands if x != value]
+        reach = max(each for each in (64, *ranges, *sums) if each < math.inf)
+        logger.warning(
+            "%s reads floats that are not quantized. In fixed point they saturate at %.3g.",
+            describe(op.location),
+            reach,
+        )
+        step = 2.0 ** math.ceil(math.log2(reach / 2**28))
+        scheme = Scheme("i32", -(2**28), 2**28, "multiply")
+        codes = quantize(self.g, self.g.wrap(value), self.g.constant(1 / step, np.float32), None, scheme)
+        return Real.of(codes, step, (-(2**28), 2**28), step)
+
+    def _reach(self, value: ir.Value) -> float:
+        if value in self.reals:
+            return self.reals[value].reach
+        user = next((each for each in users(value) if name_of(each) == "quantir.rescale"), None)
+        if (
+            user is None
+            or user.accumulator != value
+            or user.scale is None
+            or (scale := contents(user.scale)) is None
+        ):
+            return 0.0
+        return self.bounds.of(value)[1] * float(np.abs(scale).max())
+
+    def _bounded(self, op: ir.OpView, value: ir.Value | Array) -> Real:
+        def bounded(term: Term) -> Term:
+            if math.isfinite(term.reach):
+                return term
+            logger.warning(
+                "%s reads an integer input as floats. In fixed point it saturates at %d.",
+                describe(op.location),
+                MOST_INTEGER,
+            )
+            return Term(
+                self.g.clip(term.value, -MOST_INTEGER, MOST_INTEGER),
+                term.scale,
+                (-MOST_INTEGER, MOST_INTEGER),
+            )
+
+        x = self._real(op, value)
+        return replace(x, terms=tuple(map(bounded, x.terms)))
+
+    def _follow(self, op: ir.OpView, record: Op) -> Curve | None:
+        operands = [self._curve(x) if (number := uniform_value(x)) is None else number for x in op.operands]
+        known = [x for x in operands if x is not None]
+        dtype = dtype_of(op.results[0])
+        if len(known) < len(operands) or dtype.kind in "iu":
+            return None
+        if (curve := curves.through(record, known, dtype)) and curve.real.shape == tuple(
+            op.results[0].type.shape
+        ):
+            self.curves[op.results[0]] = curve
+        return self.curves.get(op.results[0])
+
+    def _curve(self, value: ir.Value) -> Curve | None:
+        """The function that `value` is of an earlier tensor, or else of itself."""
+        if value in self.curves or value not in self.reals:
+            return self.curves.get(value)
+        real, quantized = self.reals[value], Quantized.of(value)
+        if (
+            quantized
+            and quantized.known
+            and quantized.is_per_tensor
+            and dtype_of(quantized.codes).itemsize == 1
+        ):
+            scale, zero_point = (each.reshape(()) for each in quantized.known)
+            points = arithmetic.dequantize(BYTES, scale, zero_point, quantized.scheme, (), quantized.dtype)
+            self.curves[value] = Curve(value, real, points, points, self.g.wrap(quantized.codes))
+        elif real.reach < EXTREME:
+            self.curves[value] = Curve.of_real(value, real)
+        return self.curves.get(value)
+
+    def _quantize(self, op: ir.OpView, record: Quantize) -> bool:
+        """Whether the op now has an integer form. One that reads a float input needs none."""
+        quantized, scheme, curve = (
+            Quantized.under(op, op.output, dtype_of(op.input)),
+            record.scheme,
+            self.curves.get(op.input),
+        )
+        if quantized.known is None:
+            raise NoFixedPoint("its scale is computed at run time")
+        if scheme.storage.is_float:
+            raise NoFixedPoint(f"its codes are {scheme.storage.dtype}")
+        container, shape = scheme.storage.container, op.output.type.shape
+        scale, zero_point = (arithmetic.spread(each, shape, quantized.block) for each in quantized.known)
+        if (
+            curve
+            and curve.codes
+            and curve.root != op.input
+            and quantized.is_per_tensor
+            and container.itemsize == 1
+        ):
+            table = arithmetic.quantize(curve.samples, scale.reshape(()), zero_point.reshape(()), scheme)
+            self._replace(op.output, look_up(self.g, curve.codes, arithmetic.to_container(table)))
+            return True
+        if op.input not in self.reals:
+            return False
+        with np.errstate(divide="ignore"):
+            steps = reals.scale(self.g, self._bounded(op, op.input), 1 / arithmetic.step_size(scale, scheme))
+        zero = int(zero_point.flat[0])
+        if (zero_point != zero).any():
+            steps = reals.add(self.g, steps, Real.constant(zero_point.astype(np.float64) - zero))
+        bounds = max(scheme.quant_min, -LIMIT), min(scheme.quant_max, LIMIT)
+        self._replace(op.output, reals.to_codes(self.g, steps, container, zero, bounds))
+        return True
+
+    def release(self, ops: Sequence[ir.OpView]) -> None:
+        """Give the float ops that are still needed their operands, from the integers."""
+        needed = set(ops[-1].operands)
+        for op in reversed(ops[:-1]):
+            if needed.isdisjoint(op.results):
+                continue
+            result = op.results[0]
+            is_plain = isinstance(definition_of(op), Dequantize) or result not in self.quantized
+            if result in self.reals and not is_plain and self.reals[result].reach < EXTREME:
+                with ir.InsertionPoint(op), op.location:
+                    self._replace(result, reals.to_floats(self.g, self.reals[result], dtype_of(result)))
+            else:
+                needed.update(op.operands)
