@@ -1,18 +1,27 @@
-"""The cases that are known to fail, for each configuration of `python -m e2e_tests`. Data only.
+"""The cases that are known to fail, for each configuration of `quantir conformance`. Data only.
 
 An entry reads `"case_name": XFail(stage="compile", match="groups > 1", why="needs a grouped scatter")`.
 A case that passes, fails in another way, or no longer exists turns the run red.
 """
 
-from e2e_tests.expectations import XFail
-from e2e_tests.outside.onnx_node import xfails as onnx_node
-from e2e_tests.outside.opinfo import xfails as opinfo
+from quantir.conformance.expectations import XFail
+from quantir.conformance.outside.onnx_node import xfails as onnx_node
+from quantir.conformance.outside.opinfo import xfails as opinfo
 
 CPU_XFAILS: dict[str, XFail] = {}
 
 LINALG_XFAILS: dict[str, XFail] = {}
+NAMED_LINALG_XFAILS = LINALG_XFAILS
+
+AVX2_XFAILS: dict[str, XFail] = {}
 
 TRITON_XFAILS: dict[str, XFail] = {}
+TRITON_COMPILE_XFAILS = TRITON_GPU_XFAILS = TRITON_XFAILS
+
+VULKAN_XFAILS: dict[str, XFail] = {}
+
+CUDA_XFAILS: dict[str, XFail] = {}
+CUDA_COMPILE_XFAILS = ROCM_XFAILS = ROCM_COMPILE_XFAILS = CUDA_XFAILS
 
 # The sets of the outside suites are long, and lie beside their cases.
 ONNX_NODE_XFAILS = TRITON_ONNX_NODE_XFAILS = onnx_node.XFAILS

@@ -1,7 +1,7 @@
-"""What fixed point costs in accuracy and time, and whether outside tools give the CPU back end's bits for its TOSA.
+"""What fixed point costs in accuracy and time, and whether outside tools give the same bits for its TOSA.
 
-Each model is quantized to static int8 by PyTorch's X86 quantizer and by ONNX Runtime's, which quantizes more ops.
-Accuracy is the signal-to-noise ratio against the float model, on 16 samples that calibration did not see.
+Each model is quantized to static int8 by PyTorch's X86 quantizer and by ONNX Runtime's. Accuracy is the
+signal-to-noise ratio against the float model, on 16 samples that calibration did not see.
 """
 
 from __future__ import annotations

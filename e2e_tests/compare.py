@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from e2e_tests.framework import Allowance, SuiteError
+from .framework import Allowance, SuiteError
 
 Array = NDArray[Any]
 

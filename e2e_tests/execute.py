@@ -10,11 +10,12 @@ from typing import Any
 
 import torch
 
-from e2e_tests.compare import Mismatch, compare, is_tensor, leaves, reinterpret, to_numpy
-from e2e_tests.configs import Config
-from e2e_tests.expectations import Outcome, Stage
-from e2e_tests.framework import Case
 from quantir.runtime.program import Contraction
+
+from .compare import Mismatch, compare, is_tensor, leaves, reinterpret, to_numpy
+from .configs import Config
+from .expectations import Outcome, Stage
+from .framework import Case, optional_package
 
 Call = tuple[tuple[Any, ...], dict[str, Any]]
 
@@ -34,7 +35,10 @@ def execute(case: Case, config: Config, announce: Callable[[Stage], None] = lamb
         return Outcome(case.name, stages[-1], str(error), seconds=time.perf_counter() - start)
     except Exception as error:
         message = f"{type(error).__name__}: {error}"
-        return Outcome(case.name, stages[-1], message, traceback.format_exc(), time.perf_counter() - start)
+        missing = optional_package(error) if stages[-1] in ("build", "reference") else ""
+        return Outcome(
+            case.name, stages[-1], message, traceback.format_exc(), time.perf_counter() - start, missing
+        )
     return Outcome(case.name, seconds=time.perf_counter() - start)
 
 

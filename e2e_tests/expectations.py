@@ -8,7 +8,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Literal, get_args
 
-from e2e_tests.framework import SuiteError
+from .framework import SuiteError
 
 Stage = Literal["build", "reference", "export", "compile", "report", "run", "compare"]
 """The steps of a case, in order. Only configurations that go through another format have "export"."""
@@ -23,6 +23,8 @@ class Outcome:
     message: str = ""
     details: str = ""
     seconds: float = 0.0
+    missing: str = ""
+    """The package that the case needs for its model or its reference, if that is not installed."""
 
 
 @dataclass(frozen=True)
@@ -47,18 +49,21 @@ class Verdict(enum.Enum):
     XFAIL = "failed as expected"
     FAIL = "failed"
     XPASS = "passed unexpectedly"
+    SKIP = "skipped"
 
     @property
     def green(self) -> bool:
-        return self in (Verdict.PASS, Verdict.XFAIL)
+        return self in (Verdict.PASS, Verdict.XFAIL, Verdict.SKIP)
 
 
 def judge(outcome: Outcome, expected: XFail | None) -> tuple[Verdict, str]:
     """The verdict on an outcome, with a line that explains it."""
+    if outcome.missing:
+        return Verdict.SKIP, f"it needs {outcome.missing}, which the extra `conformance` installs"
     if outcome.stage is None:
         if expected is None:
             return Verdict.PASS, ""
-        return Verdict.XPASS, "remove it from xfail_sets.py"
+        return Verdict.XPASS, "remove it from the expected failures"
     failure = f"[{outcome.stage}] {outcome.message}"
     if expected is None:
         return Verdict.FAIL, failure
@@ -66,11 +71,13 @@ def judge(outcome: Outcome, expected: XFail | None) -> tuple[Verdict, str]:
         return Verdict.XFAIL, expected.why
     return (
         Verdict.FAIL,
-        f"{failure}\nxfail_sets.py expects another failure: [{expected.stage}] {expected.match}",
+        f"{failure}\nanother failure was expected: [{expected.stage}] {expected.match}",
     )
 
 
 def check_names(xfails: Mapping[str, XFail], names: Collection[str]) -> None:
     """Refuse expected failures of cases that the configuration does not have."""
     if unknown := sorted(set(xfails) - set(names)):
-        raise SuiteError(f"xfail_sets.py names cases that this configuration lacks: {', '.join(unknown)}")
+        raise SuiteError(
+            f"the expected failures name cases that this configuration lacks: {', '.join(unknown)}"
+        )

@@ -17,10 +17,31 @@ import random
 import re
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, overload
 
+from quantir import extras
+from quantir.errors import UsageError
 
-class SuiteError(Exception):
+CASES = f"{__package__}.cases"
+
+QUANTIZATION = (
+    "convolution",
+    "fake_quantize",
+    "float8",
+    "matmul",
+    "narrow_types",
+    "onnx_quantization",
+    "pooling",
+    "pt2e",
+    "qat",
+    "quantize",
+    "stock_quantizers",
+)
+"""The families about quantization ops and integer contractions, which a new back end should pass first."""
+
+
+class SuiteError(UsageError):
     """The suite itself is written or called wrongly."""
 
 
@@ -96,6 +117,7 @@ class Case:
     allowance: Allowance | None = None
     bitwise: bool = False
     slow: bool = False
+    is_stand_in: bool = False
 
     def example(self) -> Example:
         built = self.build()
@@ -129,11 +151,29 @@ def case(build: Builder | None = None, /, **claims: Any) -> Case | Callable[[Bui
     return decorate if build is None else decorate(build)
 
 
-def discover(package: str = "e2e_tests.cases") -> dict[str, Case]:
+def optional_package(error: BaseException) -> str:
+    """The package whose absence caused the error, if Quantir itself does not need it."""
+    cause = error if isinstance(error, ModuleNotFoundError) else error.__cause__
+    name = (cause.name or "").partition(".")[0] if isinstance(cause, ModuleNotFoundError) else ""
+    return name if extras.is_optional(name) else ""
+
+
+def _members(package: str, family: str) -> Iterable[object]:
+    """A family that needs a missing package has one case, which fails in the same way."""
+    load = partial(importlib.import_module, f"{package}.{family}")
+    try:
+        return vars(load()).values()
+    except Exception as error:
+        if not optional_package(error):
+            raise
+        return [Case(family, family, load, is_stand_in=True)]  # type: ignore[arg-type]
+
+
+def discover(package: str = CASES) -> dict[str, Case]:
     """Every case that a module of `package` holds, by itself or in a list, by name."""
     found: dict[str, Case] = {}
     for entry in pkgutil.iter_modules(importlib.import_module(package).__path__):
-        for value in vars(importlib.import_module(f"{package}.{entry.name}")).values():
+        for value in _members(package, entry.name):
             for item in value if isinstance(value, list) else [value]:
                 if isinstance(item, Case) and (first := found.setdefault(item.name, item)) is not item:
                     raise SuiteError(f"two cases are named {item.name}: in {first.family} and {item.family}")

@@ -4,8 +4,9 @@ import importlib
 import textwrap
 from pathlib import Path
 
-from e2e_tests.framework import discover
 from quantir.frontend.torch.rules import FAMILIES
+
+from .framework import discover
 
 PAGE = Path(__file__).parent.parent / "docs" / "pytorch-ops.md"
 

@@ -4,7 +4,7 @@ import copy
 
 import torch
 
-from e2e_tests.framework import Example
+from .framework import Example
 
 
 def x86(**config):

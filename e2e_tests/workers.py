@@ -19,9 +19,9 @@ from multiprocessing.connection import Connection, wait
 from pathlib import Path
 from typing import Any
 
-from e2e_tests.configs import Config
-from e2e_tests.expectations import Outcome, Stage
-from e2e_tests.framework import discover
+from .configs import Config
+from .expectations import Outcome, Stage
+from .framework import discover
 
 _PRELOAD = ["torch", "torch._dynamo", "torch.ao.quantization.fx._decomposed"]
 _START_SECONDS = 600.0
@@ -38,7 +38,7 @@ def _serve(connection: Connection, config: Config, log: Path) -> None:
 
     import torch
 
-    from e2e_tests.execute import execute
+    from .execute import execute
 
     torch.set_num_threads(1)
     cases = discover(config.package)

@@ -6,10 +6,10 @@ import torch
 from torch import nn
 from torch.export import Dim
 
-from e2e_tests import onnx_builders
-from e2e_tests.builders import Fn, randn, seeded
-from e2e_tests.framework import Allowance, Example, case
-from e2e_tests.onnx_builders import runtime
+from .. import onnx_builders
+from ..builders import Fn, randn, seeded
+from ..framework import Allowance, Example, case
+from ..onnx_builders import runtime
 
 ROUNDING = Allowance("sums and transcendental functions round differently", relative=1e-5, absolute=1e-5)
 

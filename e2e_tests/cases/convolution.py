@@ -3,7 +3,7 @@
 import torch
 import torch.nn.functional as F
 
-from e2e_tests.builders import (
+from ..builders import (
     I8,
     I32,
     U8,
@@ -14,7 +14,7 @@ from e2e_tests.builders import (
     pow2,
     zeros,
 )
-from e2e_tests.framework import case
+from ..framework import case
 
 
 def _conv(weight_shape, **options):

@@ -3,7 +3,7 @@
 import torch
 import torch.nn.functional as F
 
-from e2e_tests.builders import (
+from ..builders import (
     I32,
     INF,
     NAN,
@@ -16,7 +16,7 @@ from e2e_tests.builders import (
     randn,
     zeros,
 )
-from e2e_tests.framework import case
+from ..framework import case
 
 
 @case(bitwise=True)

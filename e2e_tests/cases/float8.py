@@ -3,8 +3,8 @@
 import torch
 import torch.nn.functional as F
 
-from e2e_tests.builders import INF, NAN, U8, Fn, randn
-from e2e_tests.framework import FLOAT_SUMS, Example, case
+from ..builders import INF, NAN, U8, Fn, randn
+from ..framework import FLOAT_SUMS, Example, case
 
 E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
 KINDS = (E4M3, E5M2, torch.float8_e4m3fnuz, torch.float8_e5m2fnuz)

@@ -3,7 +3,7 @@
 import torch
 import torch.nn.functional as F
 
-from e2e_tests.builders import (
+from ..builders import (
     I8,
     U8,
     Fn,
@@ -15,7 +15,7 @@ from e2e_tests.builders import (
     randn,
     zeros,
 )
-from e2e_tests.framework import Example, case
+from ..framework import Example, case
 
 
 @case(integer=True)

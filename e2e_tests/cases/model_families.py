@@ -4,9 +4,9 @@ import torch
 from torch import nn
 from torch.export import Dim
 
-from e2e_tests.builders import I8, U8, randn
-from e2e_tests.framework import WHOLE_MODEL, Allowance, Example, case
-from e2e_tests.quantizers import contractions, pt2e, spec, torchao
+from ..builders import I8, U8, randn
+from ..framework import WHOLE_MODEL, Allowance, Example, case
+from ..quantizers import contractions, pt2e, spec, torchao
 
 FLOAT_MODEL = Allowance("sums and transcendental functions round differently, in many layers", relative=2e-5)
 ENCODER = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 4, "intermediate_size": 64}

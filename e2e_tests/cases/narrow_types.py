@@ -3,7 +3,7 @@
 import torch
 import torch.nn.functional as F
 
-from e2e_tests.builders import (
+from ..builders import (
     I8,
     U8,
     Fn,
@@ -11,7 +11,7 @@ from e2e_tests.builders import (
     pow2,
     qd,
 )
-from e2e_tests.framework import case
+from ..framework import case
 
 
 @case

@@ -3,8 +3,8 @@
 import ml_dtypes
 import numpy as np
 
-from e2e_tests.framework import FLOAT_SUMS, Allowance, Example, case
-from e2e_tests.onnx_builders import (
+from ..framework import FLOAT_SUMS, Allowance, Example, case
+from ..onnx_builders import (
     build,
     f32,
     i8,

@@ -3,8 +3,8 @@
 import ml_dtypes
 import numpy as np
 
-from e2e_tests.framework import case
-from e2e_tests.onnx_builders import DQ, Q, build, f32, halves, i8, i32, ints, node, pow2, randn, u8
+from ..framework import case
+from ..onnx_builders import DQ, Q, build, f32, halves, i8, i32, ints, node, pow2, randn, u8
 
 
 @case(source="onnx")

@@ -7,8 +7,8 @@ from pathlib import Path
 import numpy as np
 import onnx
 
-from e2e_tests.framework import WHOLE_MODEL, Allowance, Example, case
-from e2e_tests.onnx_builders import (
+from ..framework import WHOLE_MODEL, Allowance, Example, case
+from ..onnx_builders import (
     f32,
     i32,
     i64,

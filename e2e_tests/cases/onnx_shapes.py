@@ -2,8 +2,8 @@
 
 from onnx import TensorProto, helper
 
-from e2e_tests.framework import FLOAT_SUMS, case
-from e2e_tests.onnx_builders import DQ, Q, build, f32, i8, i64, ints, node, randn, runtime, u8
+from ..framework import FLOAT_SUMS, case
+from ..onnx_builders import DQ, Q, build, f32, i8, i64, ints, node, randn, runtime, u8
 
 
 def _sized(nodes, shape, sizes, outputs=("y",), **constants):

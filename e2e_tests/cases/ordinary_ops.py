@@ -5,8 +5,8 @@ import torch.nn.functional as F
 from torch import nn
 from torch.export import Dim
 
-from e2e_tests.builders import I8, I32, INF, NAN, U8, U16, Fn, ints, randn, seeded
-from e2e_tests.framework import Allowance, Example, case
+from ..builders import I8, I32, INF, NAN, U8, U16, Fn, ints, randn, seeded
+from ..framework import Allowance, Example, case
 
 ROUNDING = Allowance("sums and transcendental functions round differently", relative=1e-5, absolute=1e-6)
 ANY = Dim.DYNAMIC

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import numpy as np
 
-from e2e_tests.framework import WHOLE_MODEL, Allowance, Example, case
+from ..framework import WHOLE_MODEL, Allowance, Example, case
 
 MODELS = Path(__file__).parents[1] / "paddle_models"
 FLOAT_OPS = Allowance("sums are regrouped, and exp, erf and tanh differ in their last bits", relative=2e-6)

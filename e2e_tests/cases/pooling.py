@@ -2,7 +2,7 @@
 
 import torch.nn.functional as F
 
-from e2e_tests.builders import (
+from ..builders import (
     I8,
     U8,
     Fn,
@@ -10,7 +10,7 @@ from e2e_tests.builders import (
     ints,
     q,
 )
-from e2e_tests.framework import case
+from ..framework import case
 
 
 @case

@@ -5,9 +5,9 @@ import torch.nn.functional as F
 from torch import nn
 from torch.export import Dim
 
-from e2e_tests.builders import I8, I16, U8, U16, Fn, ints, pow2, qd, randn, seeded
-from e2e_tests.framework import FLOAT_SUMS, WHOLE_MODEL, Example, case
-from e2e_tests.quantizers import affine_spec, contractions, pt2e, spec, x86
+from ..builders import I8, I16, U8, U16, Fn, ints, pow2, qd, randn, seeded
+from ..framework import FLOAT_SUMS, WHOLE_MODEL, Example, case
+from ..quantizers import affine_spec, contractions, pt2e, spec, x86
 
 
 def _linear(activations, weights):

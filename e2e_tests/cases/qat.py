@@ -8,9 +8,9 @@ from torch import nn
 from torch.ao import quantization as ao
 from torch.export import Dim
 
-from e2e_tests import quantizers
-from e2e_tests.builders import I32, Fn, aten, fq, pow2, randn, seeded
-from e2e_tests.framework import FLOAT_SUMS, WHOLE_MODEL, Example, case
+from .. import quantizers
+from ..builders import I32, Fn, aten, fq, pow2, randn, seeded
+from ..framework import FLOAT_SUMS, WHOLE_MODEL, Example, case
 
 
 def _observed(module, *inputs):

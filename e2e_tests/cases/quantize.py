@@ -2,7 +2,7 @@
 
 import torch
 
-from e2e_tests.builders import (
+from ..builders import (
     I8,
     INF,
     NAN,
@@ -20,7 +20,7 @@ from e2e_tests.builders import (
     qd,
     randn,
 )
-from e2e_tests.framework import case
+from ..framework import case
 
 
 @case

@@ -2,8 +2,8 @@
 
 import torch
 
-from e2e_tests.builders import Fn, randn
-from e2e_tests.framework import Allowance, case
+from ..builders import Fn, randn
+from ..framework import Allowance, case
 
 ROUNDING = Allowance("a transform's error is relative to its whole signal", relative=1e-5, absolute=5e-5)
 

@@ -2,11 +2,11 @@
 
 import torch
 
-from e2e_tests.builders import (
+from ..builders import (
     randn,
     seeded,
 )
-from e2e_tests.framework import FLOAT_SUMS, case
+from ..framework import FLOAT_SUMS, case
 
 
 def _pt2e(module, x, **config):

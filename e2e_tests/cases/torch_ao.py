@@ -6,8 +6,8 @@ import torch
 from torch import nn
 from torch.ao import quantization as ao
 
-from e2e_tests.builders import randn, seeded
-from e2e_tests.framework import FLOAT_SUMS, WHOLE_MODEL, Example, case
+from ..builders import randn, seeded
+from ..framework import FLOAT_SUMS, WHOLE_MODEL, Example, case
 
 
 class _Residual(nn.Module):

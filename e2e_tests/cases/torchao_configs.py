@@ -4,9 +4,9 @@ import torch
 from torch import nn
 from torch.export import Dim
 
-from e2e_tests.builders import I8, Fn, ints, pow2, randn, seeded
-from e2e_tests.framework import FLOAT_SUMS, Allowance, Example, case
-from e2e_tests.quantizers import torchao
+from ..builders import I8, Fn, ints, pow2, randn, seeded
+from ..framework import FLOAT_SUMS, Allowance, Example, case
+from ..quantizers import torchao
 
 BFLOAT16 = Allowance("a sum that is taken in another order may round to the next bfloat16", relative=2.0**-7)
 DYNAMIC = {

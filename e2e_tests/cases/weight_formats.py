@@ -2,11 +2,12 @@
 
 import torch
 
-from e2e_tests.builders import randn
-from e2e_tests.framework import FLOAT_SUMS, case
-from e2e_tests.random_weights import random_linear
 from quantir.arithmetic.formats import FORMATS
 from quantir.frontend.huggingface.layers import QuantizedEmbedding
+
+from ..builders import randn
+from ..framework import FLOAT_SUMS, case
+from ..random_weights import random_linear
 
 
 @case(allowance=FLOAT_SUMS)

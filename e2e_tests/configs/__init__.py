@@ -3,14 +3,20 @@
 from __future__ import annotations
 
 import importlib
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
-import xfail_sets
-from e2e_tests.expectations import XFail, check_names
-from e2e_tests.framework import Case, Example, discover
+import quantir
+from quantir.plugins import Registry, expect
+from quantir.runtime.backends import BACKENDS
 from quantir.runtime.program import Contraction
+
+from ..expectations import XFail, check_names
+from ..framework import CASES, Case, Example, SuiteError, discover, matching
+
+_ROOT = __name__.rpartition(".")[0]
 
 
 @dataclass(frozen=True)
@@ -32,87 +38,121 @@ Compiler = Callable[[Example], Executable]
 
 @dataclass(frozen=True)
 class Config:
-    """`compile` and `export` name functions as "module:function", so that only their users import them.
+    """`compile` turns an `Example` into an `Executable`. Without it, `name` is a back end's.
 
-    `export` turns an `Example` into another, and `compile` turns one into an `Executable`. The
-    configuration has the cases of `package` whose models come from one of `sources`. CI leaves out the
-    configurations with `needs_gpu`. A case may take `timeout` seconds.
+    `export` first turns an example into another. `expected` maps the names of cases to their `XFail`. Each of
+    the three may be given as "module:name", so that only its users import it.
+
+    The configuration has the cases of `package` whose models come from one of `sources`, and in whose
+    "family/name" `filter` occurs. CI leaves out those with `needs_gpu`. A case may take `timeout` seconds.
     """
 
     name: str
-    compile: str
-    export: str | None = None
-    package: str = "e2e_tests.cases"
+    compile: str | Compiler | None = None
+    export: str | Callable[[Example], Example] | None = None
+    package: str = CASES
     sources: tuple[str, ...] = ("torch", "onnx", "paddle")
     needs_gpu: bool = False
     timeout: float = 300.0
+    filter: str = ""
+    expected: str | Mapping[str, XFail] = field(default_factory=dict)
 
     def exported(self, example: Example) -> Example:
-        return _function(self.export)(example) if self.export else example
+        return _resolved(self.export)(example) if self.export else example
 
     def compiled(self, example: Example) -> Executable:
-        executable: Executable = _function(self.compile)(example)
+        compile_ = _resolved(self.compile) if self.compile else partial(compile_for, self.name)
+        executable: Executable = compile_(example)
         return executable
 
     def cases(self) -> list[Case]:
-        return [case for case in discover(self.package).values() if case.source in self.sources]
+        cases = matching(discover(self.package).values(), self.filter)
+        return [case for case in cases if case.source in self.sources]
 
     def xfails(self) -> dict[str, XFail]:
-        """The set `NAME_XFAILS` of xfail_sets.py, checked against the configuration's cases."""
-        xfails: dict[str, XFail] = getattr(xfail_sets, f"{self.name.upper().replace('-', '_')}_XFAILS", {})
-        check_names(xfails, [case.name for case in self.cases()])
+        """Checked against the configuration's cases, if all of those can be loaded."""
+        xfails, cases = dict(_resolved(self.expected)), self.cases()
+        if not any(case.is_stand_in for case in cases):
+            check_names(xfails, [case.name for case in cases])
         return xfails
 
 
-def _function(path: str) -> Any:
-    module, _, name = path.partition(":")
-    return getattr(importlib.import_module(module), name)
+def _resolved(given: Any) -> Any:
+    if not isinstance(given, str):
+        return given
+    module, _, name = given.partition(":")
+    try:
+        return getattr(importlib.import_module(module, _ROOT), name)
+    except (AttributeError, ImportError) as error:
+        raise SuiteError(f"{given} cannot be loaded: {error}") from error
 
 
-CONFIGS = {
-    config.name: config
-    for config in [
-        Config("cpu", "e2e_tests.configs.native:compile_for_cpu"),
-        Config("avx2", "e2e_tests.configs.native:compile_for_avx2"),
-        Config("linalg", "e2e_tests.configs.linalg:compile_with_upstream"),
-        Config(
-            "onnx",
-            "e2e_tests.configs.through_onnx:compile_exported",
-            export="e2e_tests.configs.through_onnx:export",
-            sources=("torch",),
-        ),
-        Config(
-            "torch-mlir",
-            "e2e_tests.configs.through_onnx:compile_exported",
-            export="e2e_tests.configs.through_mlir:export",
-            sources=("torch",),
-        ),
-        Config(
-            "onnx-node", "e2e_tests.configs.native:compile_for_cpu", package="e2e_tests.outside.onnx_node"
-        ),
-        Config(
-            "opinfo", "e2e_tests.outside.opinfo.samples:compile_samples", package="e2e_tests.outside.opinfo"
-        ),
-        Config("triton", "e2e_tests.configs.triton:interpreted"),
-        Config(
-            "triton-onnx-node", "e2e_tests.configs.triton:interpreted", package="e2e_tests.outside.onnx_node"
-        ),
-        Config(
-            "triton-opinfo",
-            "e2e_tests.configs.triton:interpreted_samples",
-            package="e2e_tests.outside.opinfo",
-            timeout=1800.0,
-        ),
-        Config("triton-compile", "e2e_tests.configs.triton:assembled"),
-        Config("triton-gpu", "e2e_tests.configs.triton:on_device", needs_gpu=True),
-        Config("vulkan", "e2e_tests.configs.gpu:vulkan"),
-        *(
-            Config(name, f"e2e_tests.configs.gpu:{name}", needs_gpu=True)
-            for name in ("cuda", "rocm", "metal")
-        ),
-        *(
-            Config(f"{name}-compile", f"e2e_tests.configs.gpu:{name}_compile")
-            for name in ("cuda", "rocm", "metal")
-        ),
-    ]
-}
+def compile_for(backend: str, example: Example, target: str | None = None) -> Executable:
+    """`quantir.compile`, as a user calls it."""
+    arguments = example.compiler_arguments()
+    compiled = quantir.compile(example.model, backend=backend, target=target, cache=False, **arguments)
+    return Executable(compiled, compiled.report().contractions)
+
+
+compile_for_cpu = partial(compile_for, "cpu")
+
+
+def _compile_only(backend: str, example: Example) -> Executable:
+    return replace(compile_for(backend, example), call=None)
+
+
+def _own(name: str, compile: str | Compiler | None = None, **fields: Any) -> Config:
+    """Its expected failures are the set `NAME_XFAILS` of xfail_sets.py."""
+    return Config(
+        name,
+        compile,
+        expected=f"quantir.conformance.xfail_sets:{name.upper().replace('-', '_')}_XFAILS",
+        **fields,
+    )
+
+
+_BUILT_IN = [
+    _own("cpu"),
+    _own("avx2", partial(compile_for, "cpu", target="x86-64-v3")),
+    _own("linalg", ".configs.linalg:compile_with_upstream"),
+    _own("named-linalg", ".configs.linalg:compile_named"),
+    _own(
+        "onnx",
+        ".configs.through_onnx:compile_exported",
+        export=".configs.through_onnx:export",
+        sources=("torch",),
+    ),
+    _own(
+        "torch-mlir",
+        ".configs.through_onnx:compile_exported",
+        export=".configs.through_mlir:export",
+        sources=("torch",),
+    ),
+    _own("onnx-node", compile_for_cpu, package=f"{_ROOT}.outside.onnx_node"),
+    _own("opinfo", ".outside.opinfo.samples:compile_samples", package=f"{_ROOT}.outside.opinfo"),
+    _own("triton", ".configs.triton:interpreted"),
+    _own("triton-onnx-node", ".configs.triton:interpreted", package=f"{_ROOT}.outside.onnx_node"),
+    _own(
+        "triton-opinfo",
+        ".outside.opinfo.samples:interpret_samples",
+        package=f"{_ROOT}.outside.opinfo",
+        timeout=1800.0,
+    ),
+    _own("triton-compile", ".configs.triton:assembled"),
+    _own("triton-gpu", partial(compile_for, "triton"), needs_gpu=True),
+    _own("vulkan"),
+    *(_own(name, needs_gpu=True) for name in ("cuda", "rocm", "metal")),
+    *(_own(f"{name}-compile", partial(_compile_only, name)) for name in ("cuda", "rocm", "metal")),
+]
+
+CONFIGS: Registry[str, Config] = Registry(
+    "conformance", lambda config: [(expect(config, Config).name, config)], _BUILT_IN
+)
+
+
+def find_config(name: str) -> Config:
+    """Every back end has one, with no expected failures unless it brings its own."""
+    if name not in CONFIGS and name not in BACKENDS:
+        names = ", ".join(dict.fromkeys((*CONFIGS, *BACKENDS)))
+        raise SuiteError(f"There is no configuration or back end {name!r}. Choose from: {names}.")
+    return CONFIGS.get(name) or Config(name)

@@ -11,9 +11,10 @@ import numpy as np
 import torch
 from triton.runtime.interpreter import InterpreterBuilder
 
-from e2e_tests.compare import Mismatch
 from quantir.runtime.triton.call import allocate
 from quantir.runtime.triton.interpreter import InterpretedKernel
+
+from ..compare import Mismatch
 
 
 class _Checker:
@@ -49,7 +50,7 @@ def _before(owner: type, name: str, hook: Callable[..., None]) -> Any:
 
 def _poisoned(*arguments: Any) -> torch.Tensor:
     tensor = allocate(*arguments)
-    tensor.untyped_storage().fill_(0xFF)
+    tensor.untyped_storage().fill_(0xFF)  # type: ignore[attr-defined]
     return tensor
 
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import ctypes
 import io
-from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -18,15 +18,16 @@ from torch_mlir.execution_engine import ExecutionEngine
 from torch_mlir.passmanager import PassManager
 
 import quantir
-from e2e_tests.compare import Array, is_tensor, leaves, to_numpy
-from e2e_tests.configs import Executable
-from e2e_tests.framework import Example
 from quantir.frontend.mlir.signatures import signature_of
-from quantir.ir.traversal import entry_function
+from quantir.ir.traversal import entry_function, walk
+from quantir.passes.contract import contractions_of
 from quantir.runtime.buffers import Buffers
-from quantir.runtime.program import Contraction
 from quantir.runtime.seeds import Seeds
 from quantir.runtime.state import write
+
+from ..compare import Array, is_tensor, leaves, to_numpy
+from ..framework import Example
+from . import Executable
 
 _BUFFERIZE = (
     "convert-elementwise-to-linalg",
@@ -51,13 +52,13 @@ _TO_LLVM = (
 )
 
 
-def compile_with_upstream(example: Example) -> Executable:
-    lowered = quantir.lower(example.model, to="linalg", **example.compiler_arguments())
+def compile_with_upstream(example: Example, stage: str = "linalg") -> Executable:
+    lowered = quantir.lower(example.model, to=stage, **example.compiler_arguments())
     bytecode = io.BytesIO()
     lowered.operation.write_bytecode(bytecode)
     with ir.Context(), ir.Location.unknown():
         module = ir.Module.parse(bytecode.getvalue())
-        contractions = list(_contractions(module))
+        contractions = contractions_of(module, "loops")
         signature = signature_of(entry_function(module))
         main = Main(module)
     buffers, seeds = Buffers(signature).arrays, Seeds(0)
@@ -77,26 +78,11 @@ def compile_with_upstream(example: Example) -> Executable:
     return Executable(call, contractions, flat=True, signless=True)
 
 
-def _operations(module: ir.Module) -> list[ir.Operation]:
-    found = []
-
-    def visit(op: ir.Operation) -> ir.WalkResult:
-        found.append(op)
-        return ir.WalkResult.ADVANCE
-
-    module.operation.walk(visit)
-    return found
-
-
-def _contractions(module: ir.Module) -> Iterator[Contraction]:
-    """A contraction is integer if its sum is, whatever its annotation says."""
-    for op in _operations(module):
-        if "quantir.contraction" in op.attributes:
-            note, result = op.attributes["quantir.contraction"], op.results[0].type
-            integer = isinstance(result.element_type, ir.IntegerType)
-            yield Contraction(
-                str(op.location), note["op"].value, str(result), integer, "loops", note["why"].value
-            )
+def compile_named(example: Example) -> Executable:
+    """The named ops carry no report, so Quantir reads them back to make one."""
+    lowered = quantir.lower(example.model, to="named-linalg", **example.compiler_arguments())
+    report = quantir.compile(lowered, cache=False).report()
+    return replace(compile_with_upstream(example, "named-linalg"), contractions=report.contractions)
 
 
 def _run_passes(module: ir.Module, passes: tuple[str, ...]) -> None:
@@ -105,11 +91,10 @@ def _run_passes(module: ir.Module, passes: tuple[str, ...]) -> None:
 
 def _spell_out_copies(module: ir.Module) -> None:
     """A strided `memref.copy` calls MLIR's support library, which the wheel does not ship."""
-    for op in _operations(module):
-        if op.name == "memref.copy":
-            with ir.InsertionPoint(op), op.location:
-                linalg.copy(op.operands[0], outs=[op.operands[1]])
-            op.erase()
+    for op in walk(module, "memref.copy"):
+        with ir.InsertionPoint(op), op.location:
+            linalg.copy(op.operands[0], outs=[op.operands[1]])
+        op.operation.erase()
 
 
 def _descriptor(rank: int) -> type[ctypes.Structure]:

@@ -7,8 +7,9 @@ from torch import nn
 from torch_mlir import fx, ir
 from torch_mlir.dialects import func
 
-from e2e_tests.framework import Example
 from quantir.frontend.torch import export_model
+
+from ..framework import Example
 
 
 def export(example: Example) -> Example:

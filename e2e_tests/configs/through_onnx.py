@@ -9,9 +9,9 @@ from typing import Any
 
 import torch
 
-from e2e_tests.compare import is_tensor, leaves, to_numpy
-from e2e_tests.configs import Executable, native
-from e2e_tests.framework import Example
+from ..compare import is_tensor, leaves, to_numpy
+from ..framework import Example
+from . import Executable, compile_for_cpu
 
 OPSET = 21
 
@@ -24,7 +24,7 @@ def export(example: Example) -> Example:
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     try:
         with warnings.catch_warnings(action="ignore"):
-            program = torch.onnx.export(
+            program: Any = torch.onnx.export(
                 example.model,
                 example.args,
                 kwargs=example.kwargs,
@@ -44,9 +44,10 @@ def export(example: Example) -> Example:
 
 
 def compile_exported(example: Example) -> Executable:
-    executable = native.compile_for_cpu(example)
+    executable = compile_for_cpu(example)
 
     def call(*args: Any, **kwargs: Any) -> Any:
+        assert executable.call
         return executable.call(*(to_numpy(value) for _, value in leaves([args, kwargs]) if is_tensor(value)))
 
     return Executable(call, executable.contractions, flat=True)

@@ -4,21 +4,18 @@ from __future__ import annotations
 
 import os
 from dataclasses import replace
-from functools import partial
 from typing import Any
 from unittest import mock
 
-from e2e_tests.compare import Mismatch
-from e2e_tests.configs import Executable
-from e2e_tests.configs.checked_memory import checked_memory
-from e2e_tests.configs.native import compile_for
-from e2e_tests.framework import Example
 from quantir.backends.triton.assembly import assemble
 from quantir.runtime.triton.targets import find_target
 
-TARGETS = ("sm_80", "sm_90", "gfx942")
+from ..compare import Mismatch
+from ..framework import Example
+from . import Executable, compile_for
+from .checked_memory import checked_memory
 
-on_device = partial(compile_for, "triton")
+TARGETS = ("sm_80", "sm_90", "gfx942")
 
 
 def interpreted(example: Example) -> Executable:
@@ -31,12 +28,6 @@ def interpreted(example: Example) -> Executable:
             return executable.call(*args, **kwargs)
 
     return replace(executable, call=call)
-
-
-def interpreted_samples(example: Example) -> Executable:
-    from e2e_tests.outside.opinfo.samples import compile_samples  # It takes seconds to import.
-
-    return compile_samples(example, interpreted)
 
 
 def assembled(example: Example) -> Executable:

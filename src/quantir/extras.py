@@ -13,6 +13,7 @@ _EXTRA_OF_PACKAGE = {
     "ai_edge_litert": "tflite",
     "compressed_tensors": "hf",
     "flatbuffers": "tflite",
+    "expecttest": "conformance",
     "gguf": "hf",
     "google": "onnx",
     "huggingface_hub": "hf",
@@ -20,7 +21,9 @@ _EXTRA_OF_PACKAGE = {
     "onnx": "onnx",
     "onnx_ir": "onnx",
     "onnxruntime": "onnx",
+    "onnxscript": "conformance",
     "regex": "hf",
+    "scipy": "conformance",
     "tokenizers": "hf",
     "soundfile": "hf",
     "soxr": "hf",
@@ -38,6 +41,10 @@ def explain_missing(error: ModuleNotFoundError) -> UnavailableError:
         f"This needs the module `{error.name}`, which is not installed. "
         f"Run `pip install '{target}'` in Quantir's source folder."
     )
+
+
+def is_optional(package: str) -> bool:
+    return package in _EXTRA_OF_PACKAGE
 
 
 def is_instance(value: object, module: str, name: str) -> bool:

@@ -107,9 +107,9 @@ def passes_to(stage: str, options: PipelineOptions | None = None) -> list[str]:
     for name, each in list(waiting.items()):
         if each.before not in PASSES and each.after not in (*PASSES, *STAGES):
             raise UsageError(
-                f"The pass {name} of {PASSES.owner(name)} is placed at {each.before or each.after!r}, which is "
-                f"no pass. It may go after one of the stages {', '.join(STAGES)}, or before or after a pass "
-                "that `quantir-opt --list-passes` shows."
+                f"The pass {name} of {PASSES.owner(name)} is placed at {each.before or each.after!r}. It may "
+                f"go after one of the stages {', '.join(STAGES)}, or before or after a pass that "
+                "`quantir-opt --list-passes` shows."
             )
 
     def placed(side: str, point: str) -> Iterator[str]:

@@ -15,7 +15,8 @@ from typing import Any, TypeVar
 
 from quantir.errors import UnavailableError, UsageError
 
-Key, Entry = TypeVar("Key"), TypeVar("Entry")
+Key = TypeVar("Key")
+Entry = TypeVar("Entry")
 _Kind = TypeVar("_Kind")
 
 PREFIX = "quantir."
@@ -62,7 +63,7 @@ def expect(value: object, kind: type[_Kind]) -> _Kind:
 
 
 class Registry(MutableMapping[Key, Entry]):
-    """Entries by name. `entries_of` gives those of one contribution: what an entry point names, or `add` takes.
+    """Entries by name. `entries_of` gives those of one contribution, which an entry point names.
 
     A list or tuple is several contributions. Two with one name are an error, but with `replaceable` an
     outside entry takes the place of a built-in one.
@@ -129,7 +130,7 @@ class Registry(MutableMapping[Key, Entry]):
         return list(self._entries_of(contribution))
 
     def load(self) -> None:
-        """Read the entry points, once. A plug-in that looks into the registry meanwhile sees what is built in."""
+        """Read the entry points, once. A plug-in that looks in here meanwhile sees what is built in."""
         if self._is_loaded:
             return
         with _lock:

@@ -7,7 +7,6 @@ import pytest
 import torch
 
 import quantir
-import xfail_sets
 from e2e_tests import __main__ as command
 from e2e_tests.builders import Fn, fq, randn
 from e2e_tests.compare import Mismatch, compare, reinterpret
@@ -25,7 +24,9 @@ from e2e_tests.framework import (
     discover,
     share_of,
 )
+from e2e_tests.reports import report
 from e2e_tests.workers import Pool
+from quantir.conformance import xfail_sets
 from quantir.ir.traversal import walk
 from quantir.runtime.program import Contraction
 
@@ -140,7 +141,7 @@ def test_empty_claims_are_refused():
 def test_an_expected_failure_is_one_specific_failure(outcome, verdict, capsys):
     expected = XFail("compile", "groups > 1", "needs a scatter")
     assert judge(outcome, expected)[0] is verdict
-    assert command.report([outcome], {"c": expected}) == (verdict is Verdict.XFAIL)
+    assert report([outcome], {"c": expected}) == (verdict is Verdict.XFAIL)
     assert f"1 {verdict.value}" in capsys.readouterr().out
 
 
@@ -155,7 +156,7 @@ def test_the_command_refuses_unknown_names_and_empty_selections(monkeypatch, cap
 
 def test_every_set_of_expected_failures_has_a_configuration():
     sets = {name.removesuffix("_XFAILS") for name in vars(xfail_sets) if name.endswith("_XFAILS")}
-    assert sets <= {name.upper().replace("-", "_") for name in CONFIGS}
+    assert sets == {name.upper().replace("-", "_") for name in CONFIGS}
 
 
 def outcome_of(call, kinds=(), **claims):

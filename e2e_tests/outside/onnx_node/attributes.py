@@ -5,9 +5,9 @@ import random
 
 import numpy as np
 
-from e2e_tests.framework import Case
-from e2e_tests.onnx_builders import Dynamic, Fixed, f32, i32, i64, ints, randn, runtime, use
-from e2e_tests.outside.onnx_node.sweeps import ROUNDING, example
+from ...framework import Case
+from ...onnx_builders import Dynamic, Fixed, f32, i32, i64, ints, randn, runtime, use
+from .sweeps import ROUNDING, example
 
 NODES = 16
 

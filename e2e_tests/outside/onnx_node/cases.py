@@ -1,7 +1,7 @@
 """Every node test as the onnx package gives it, and again with its small inputs as initializers."""
 
-from e2e_tests.outside.onnx_node.node_tests import node_case, node_tests, parameters
-from e2e_tests.outside.onnx_node.xfails import NEED_CONSTANTS, XFAILS
+from .node_tests import node_case, node_tests, parameters
+from .xfails import NEED_CONSTANTS, XFAILS
 
 
 def _gains_from_constants(name):

@@ -7,8 +7,8 @@ from collections import defaultdict
 
 import onnx
 
-from e2e_tests.outside.onnx_node.node_tests import as_array, has_tensors_only, node_tests
-from e2e_tests.outside.onnx_node.xfails import XFAILS
+from .node_tests import as_array, has_tensors_only, node_tests
+from .xfails import XFAILS
 
 _LEFT_OUT_DOMAINS = ("ai.onnx.ml", "ai.onnx.preview.training")
 

@@ -9,9 +9,9 @@ import ml_dtypes
 import numpy as np
 import onnx
 
-from e2e_tests.framework import Allowance, Case
-from e2e_tests.onnx_builders import Fixed, i64, reference, use
-from e2e_tests.outside.onnx_node.sweeps import example
+from ...framework import Allowance, Case
+from ...onnx_builders import Fixed, i64, reference, use
+from .sweeps import example
 
 OPSET = 28
 INTEGERS = ("int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64")

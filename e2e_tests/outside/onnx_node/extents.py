@@ -2,9 +2,9 @@
 
 import functools
 
-from e2e_tests.framework import Case
-from e2e_tests.onnx_builders import Dynamic, Fixed, f32, i8, i32, i64, randn, reference, u8, use
-from e2e_tests.outside.onnx_node.sweeps import ROUNDING, example
+from ...framework import Case
+from ...onnx_builders import Dynamic, Fixed, f32, i8, i32, i64, randn, reference, u8, use
+from .sweeps import ROUNDING, example
 
 _UNARY = "Abs Acosh Elu Erf Exp Gelu HardSwish Identity IsNaN Relu Round Shape Shrink Sign Size Softplus"
 _REDUCTIONS = "L1 L2 LogSum Max Min Prod Sum"

@@ -8,8 +8,8 @@ import numpy as np
 import onnx
 from onnx import numpy_helper
 
-from e2e_tests.framework import Allowance, Case, Example
-from e2e_tests.onnx_builders import reference
+from ...framework import Allowance, Case, Example
+from ...onnx_builders import reference
 
 EXACT = re.compile(r"(de|dynamic)?quantizelinear|qlinear|(conv|matmul)integer|cast")
 

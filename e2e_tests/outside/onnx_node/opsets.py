@@ -5,9 +5,9 @@ import functools
 import numpy as np
 import onnx
 
-from e2e_tests.framework import Case
-from e2e_tests.onnx_builders import Dynamic, Fixed, f32, i32, i64, randn, runtime, use
-from e2e_tests.outside.onnx_node.sweeps import ROUNDING, example
+from ...framework import Case
+from ...onnx_builders import Dynamic, Fixed, f32, i32, i64, randn, runtime, use
+from .sweeps import ROUNDING, example
 
 OLDEST = 7
 X = randn(2, 3, 4)

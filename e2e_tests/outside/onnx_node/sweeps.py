@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from e2e_tests.framework import Allowance, Example
-from e2e_tests.onnx_builders import side_by_side
+from ...framework import Allowance, Example
+from ...onnx_builders import side_by_side
 
 ROUNDING = Allowance("functions and sums are rounded otherwise", absolute=1e-5, relative=1e-5)
 

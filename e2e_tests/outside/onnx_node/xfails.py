@@ -1,6 +1,6 @@
 """The node tests that do not pass, by reason. Data only."""
 
-from e2e_tests.expectations import Stage, XFail
+from ...expectations import Stage, XFail
 
 
 def _failing(stage: Stage, match: str, why: str, names: str) -> dict[str, XFail]:

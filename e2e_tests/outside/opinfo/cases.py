@@ -11,8 +11,8 @@ import torch
 from torch.testing._internal.common_methods_invocations import op_db
 from torch.testing._internal.opinfo.core import BinaryUfuncInfo, UnaryUfuncInfo
 
-from e2e_tests.framework import Allowance, Case, Example
-from e2e_tests.outside.opinfo.samples import Samples, draw_samples
+from ...framework import Allowance, Case, Example
+from .samples import Samples, draw_samples
 
 KINDS = (
     ((torch.float32,), 12),

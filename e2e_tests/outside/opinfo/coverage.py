@@ -14,10 +14,10 @@ from collections import Counter
 
 import torch
 
-from e2e_tests.framework import Case
-from e2e_tests.outside.opinfo.cases import CASES
-from e2e_tests.outside.opinfo.samples import Samples
-from e2e_tests.outside.opinfo.xfails import XFAILS
+from ...framework import Case
+from .cases import CASES
+from .samples import Samples
+from .xfails import XFAILS
 
 _LEFT_OUT = re.compile(r"^linalg\.|^special\.|sparse")
 

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from e2e_tests.compare import Mismatch
-from e2e_tests.framework import Allowance
+from ...compare import Mismatch
+from ...framework import Allowance
 
 DRAWS = 1000
 _RANKS = 120

@@ -16,11 +16,11 @@ from torch.testing._internal.common_utils import set_rng_seed
 from torch.utils import _pytree as pytree
 
 import quantir
-from e2e_tests.compare import compare, to_numpy
-from e2e_tests.configs import Compiler, Executable
-from e2e_tests.configs.native import compile_for_cpu
-from e2e_tests.framework import Allowance, Example, SuiteError
-from e2e_tests.outside.opinfo.draws import DRAWS, Draws, Reseeding, compare_distributions
+
+from ...compare import compare, to_numpy
+from ...configs import Compiler, Executable, compile_for_cpu
+from ...framework import Allowance, Example, SuiteError
+from .draws import DRAWS, Draws, Reseeding, compare_distributions
 
 _ROUND_EVERY_STEP = (
     "grid_sampler_2d",
@@ -192,3 +192,9 @@ def compile_samples(example: Example, compiler: Compiler = compile_for_cpu) -> E
             assert call is not None
             compare(call(*alone.args), alone.model.reference(*alone.args), alone.model.allowance)
         raise
+
+
+def interpret_samples(example: Example) -> Executable:
+    from ...configs.triton import interpreted  # Only this configuration needs Triton.
+
+    return compile_samples(example, interpreted)

@@ -3,7 +3,7 @@
 `op-a,b` stands for the cases `op-a` and `op-b`. Any sample of a case that does compile must still be right.
 """
 
-from e2e_tests.expectations import XFail
+from ...expectations import XFail
 
 
 def _refused(match: str, why: str, names: str) -> dict[str, XFail]:

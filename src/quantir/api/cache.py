@@ -74,7 +74,7 @@ def cache_key(model_digest: str, *settings: object) -> str:
 
 @functools.cache
 def _plugins_digest(chosen: str | None) -> str:
-    """Each entry point, its version, and its package's Python source, which an editable install may change."""
+    """Each entry point, its version, and its package's source, which an editable install may change."""
     points = plugins.installed()
     specs = map(importlib.util.find_spec, sorted({point.module.partition(".")[0] for point in points}))
     paths = [
@@ -119,7 +119,7 @@ def _torch_settings() -> tuple[object, ...]:
 def source_digest(package: Path, suffix: str = "") -> str:
     digest = hashlib.sha256()
     for folder, folders, names in os.walk(package):  # `rglob` would take twice as long.
-        folders[:] = sorted(set(folders) - {"__pycache__"})
+        folders[:] = sorted(set(folders) - {"__pycache__", "conformance"})
         paths = (os.path.join(folder, name) for name in sorted(names) if name.endswith(suffix))
         for path in filter(os.path.isfile, paths):
             with open(path, "rb", buffering=0) as file:

@@ -38,8 +38,9 @@ def compile(
 
     Args:
         model: An `nn.Module`, `GraphModule`, `ExportedProgram`, `onnx.ModelProto`; an MLIR module, its text
-            or its bytecode; or the path of a `.pt2`, an `.onnx`, a `.tflite`, an `.mlir`, a `.gguf`, a Paddle `.pdmodel` or `.json`, or a
-            folder with one model; or the name of a Hugging Face checkpoint, such as one of timm's.
+            or its bytecode; or the path of a `.pt2`, an `.onnx`, a `.tflite`, an `.mlir`, a `.gguf`, a
+            Paddle `.pdmodel` or `.json`, or a folder with one model; or the name of a Hugging Face
+            checkpoint, such as one of timm's.
         args: Example inputs by position. For a file they are optional, and fix its symbolic dimensions.
         kwargs: Example inputs by name.
         backend: "cpu", "triton", "vulkan", "cuda", "rocm", "metal", or that of a plug-in.

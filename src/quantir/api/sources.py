@@ -43,9 +43,9 @@ _CHECKPOINT_WEIGHTS = ("model.safetensors", "model.safetensors.index.json", "gpt
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 _IR_TEXT = re.compile(r'\n|func\.func[ "]')
 _ACCEPTED = (
-    "Quantir takes an nn.Module, a GraphModule, an ExportedProgram, an onnx.ModelProto, MLIR as a module, text or "
-    "bytecode, or the path of a .pt2, an .onnx, a .tflite, an .mlir, a .gguf, a Paddle .pdmodel or .json, a folder that "
-    "holds one model, or the name of a Hugging Face checkpoint."
+    "Quantir takes an nn.Module, a GraphModule, an ExportedProgram, an onnx.ModelProto, MLIR as a module, "
+    "text or bytecode, or the path of a .pt2, an .onnx, a .tflite, an .mlir, a .gguf, a Paddle .pdmodel or "
+    ".json, a folder that holds one model, or the name of a Hugging Face checkpoint."
 )
 
 

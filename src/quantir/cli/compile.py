@@ -41,7 +41,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--emit",
         type=str,
         metavar="FORM",
-        help=f"write the IR of a stage ({', '.join(STAGES)}), or the back end's code (assembly, loops, source)",
+        help=f"write the IR of a stage ({', '.join(STAGES)}), or the back end's assembly, loops or source",
     )
     parser.add_argument("--bytecode", action="store_true", help="write that IR as bytecode, as for a .mlirbc")
     parser.add_argument("--locations", action="store_true", help="keep the layers' names in IR that is text")

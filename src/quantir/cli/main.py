@@ -30,6 +30,7 @@ COMMANDS = {
     "compare": "find the layers where a quantized model lost its accuracy",
     "generate": "generate text with a language model, or chat with it",
     "transcribe": "turn speech into text with a Whisper model",
+    "conformance": "check a back end against PyTorch, ONNX and Paddle",
 }
 
 FAILED, MISUSED = 1, 2

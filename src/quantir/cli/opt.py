@@ -7,12 +7,11 @@ or --cse, with options as in --canonicalize="top-down=false".
 from __future__ import annotations
 
 import argparse
-import io
+import inspect
 import logging
 import re
 import sys
-import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 from pathlib import Path
 
@@ -20,20 +19,22 @@ from torch_mlir import ir
 from torch_mlir.passmanager import PassManager
 
 from quantir import __version__, dialects, pipeline
-from quantir.cli import paths
+from quantir.cli import instrumentation, paths
 from quantir.cli.expectations import Diagnostic, check_diagnostics, diagnostics_of, with_notes
+from quantir.cli.instrumentation import Instrumentation
 from quantir.cli.output import entry_point
 from quantir.errors import Error, UsageError
 from quantir.files import atomic_write
+from quantir.frontend.mlir.reading import bytecode
 from quantir.frontend.mlir.signatures import signature_of
 from quantir.ir.context import entered, new_context, run_upstream
 from quantir.ir.traversal import entry_function
-from quantir.passes.options import PipelineOptions
-from quantir.runtime.backends import find_backend
+from quantir.passes.options import Pass, PipelineOptions, Placed
+from quantir.runtime.backends import Backend, find_backend
 from quantir.runtime.signature import Signature
 
 SEPARATOR = "// -----"
-_DIALECTS = "affine,arith,builtin,cf,func,linalg,math,quantir,scf,tensor,tm_tensor,torch,torch_c"
+_DIALECTS = "affine,arith,builtin,cf,func,linalg,math,quantir,scf,tensor,tm_tensor,torch,torch_c,tosa"
 _THREADS = 2  # The same on every machine, so that a test can check what is printed.
 _SWITCHES = {
     "split-input-file": f"treat the parts between '{SEPARATOR}' lines as separate inputs",
@@ -43,23 +44,41 @@ _SWITCHES = {
     "mlir-print-debuginfo": "print locations",
     "mlir-print-local-scope": "print maps and locations in place, not as aliases",
     "mlir-print-op-generic": "print every op in generic form",
-    "mlir-print-ir-before-all": "print the IR to stderr before each pass",
-    "mlir-print-ir-after-all": "print the IR to stderr after each pass",
-    "mlir-timing": "print the time of each pass to stderr",
+    **instrumentation.SWITCHES,
+    "dump-pass-pipeline": "print the passes that will run to stderr",
+    "list-passes": "list the passes of Quantir and of its plug-ins, and exit",
     "mlir-disable-threading": "accepted for compatibility: passes always run on one thread",
     "show-dialects": "list the dialects that Quantir's stages use, and exit",
     "explain": "print to stderr why each pattern declined an op",
     "no-precompute-scales": "leave the scales and codes of float weights to be computed at run time",
+    "fixed-point": "have --to compute in integers throughout",
 }
+
+
+def _summary(each: Pass) -> str:
+    """The first sentence of its docstring, or of its module's."""
+    function = each.function if isinstance(each, Placed) else each
+    text = function.__doc__ or getattr(inspect.getmodule(function), "__doc__", None) or ""
+    return re.split(r"(?<=\.)\s|\n\n", text.strip())[0].replace("\n", " ")
+
+
+def _listed_passes() -> str:
+    width = max(map(len, pipeline.PASSES))
+    return "\n".join(f"  --{name:{width}}  {_summary(each)}" for name, each in pipeline.PASSES.items())
+
+
+def _options(arguments: argparse.Namespace) -> PipelineOptions:
+    return PipelineOptions(
+        not arguments.no_precompute_scales, arguments.fixed_point, arguments.backend or "cpu"
+    )
 
 
 def _parser() -> argparse.ArgumentParser:
     stages = "\n".join(f"  --to={stage}" for stage in list(pipeline.STAGES)[1:])
-    passes = "\n".join(f"  --{name}" for name in pipeline.PASSES)
     parser = argparse.ArgumentParser(
         prog="quantir-opt",
         description=__doc__,
-        epilog=f"passes:\n{passes}\n\nall the passes from an imported model to a stage:\n{stages}",
+        epilog=f"passes:\n{_listed_passes()}\n\nall the passes from an imported model to a stage:\n{stages}",
         formatter_class=argparse.RawDescriptionHelpFormatter,
         allow_abbrev=False,
     )
@@ -116,14 +135,16 @@ def _split_pipeline(text: str) -> Iterator[str]:
         raise UsageError(f"the brackets of the pipeline {text!r} do not match")
 
 
-def _steps(flags: Sequence[str], text: str | None) -> list[str]:
+def _steps(flags: Sequence[str], text: str | None, options: PipelineOptions) -> list[str]:
     """Each step is the name of one of Quantir's passes, or the text of an upstream pipeline."""
     elements = list(_split_pipeline(text or ""))
     for flag in flags:
         name, _, value = flag.lstrip("-").partition("=")
         if not flag.startswith("-"):
             raise UsageError(f"there can be only one input, but {flag} is a second")
-        elements += pipeline.passes_to(value) if name == "to" else [f"{name}{{{value}}}" if value else name]
+        elements += (
+            pipeline.passes_to(value, options) if name == "to" else [f"{name}{{{value}}}" if value else name]
+        )
     return [element if element in pipeline.PASSES else _anchored(element) for element in elements]
 
 
@@ -150,35 +171,32 @@ def _text(module: ir.Module, arguments: argparse.Namespace) -> bytes:
     return text.rstrip(b"\n") + b"\n"
 
 
-def _dump(when: str, step: str, text: Callable[[], str], arguments: argparse.Namespace) -> None:
-    named = getattr(arguments, f"mlir_print_ir_{when}").split(",")
-    if getattr(arguments, f"mlir_print_ir_{when}_all") or step in named:
-        print(f"// -----// IR Dump {when.title()} {step} //----- //", text(), sep="\n", file=sys.stderr)
-
-
-def _checked_signature(module: ir.Module) -> Signature:
-    pipeline.run_passes(module, ["check-contract"], PipelineOptions(), save_reproducer=False)
+def _signature(module: ir.Module, stage: str = "linalg") -> Signature:
+    if stage.endswith("linalg"):
+        pipeline.run_passes(module, ["check-contract"], PipelineOptions(), save_reproducer=False)
     with entered(module):
         return signature_of(entry_function(module))
 
 
-def _assembly(module: ir.Module, backend: str, target: str | None) -> str:
-    generator = find_backend(backend)
-    options = generator.options(target, _THREADS)
-    return generator.emitters["assembly"](module, _checked_signature(module), options)
+def _assembly(module: ir.Module, backend: Backend, target: str | None) -> str:
+    """A back end that prints no assembly still compiles, so that a failure can be repeated."""
+    arguments = module, _signature(module, backend.stage), backend.options(target, _THREADS)
+    if printer := backend.emitters.get("assembly"):
+        return printer(*arguments)
+    return f"// The {backend.name} back end made {len(backend.compile(*arguments).code):,} bytes of code.\n"
 
 
-def _loops(module: ir.Module, arguments: argparse.Namespace) -> str:
+def _loops(module: ir.Module, arguments: argparse.Namespace, watch: Instrumentation) -> str:
     # Imported late, since the back end would double the time that a lit test of a pass takes.
     from quantir.backends.cpu.options import CpuOptions
     from quantir.backends.cpu.schedule.steps import run_steps
     from quantir.loops.printer import print_graph
     from quantir.loops.reader import read_module
 
-    signature, names = _checked_signature(module), []
+    signature, names = _signature(module), []
     with entered(module):
         for name, graph in run_steps(read_module(module, signature), CpuOptions(arguments.target, _THREADS)):
-            _dump("after", name, partial(print_graph, graph), arguments)
+            watch.dump("after", name, partial(print_graph, graph))
             if name == arguments.to_loops:
                 return print_graph(graph)
             names.append(name)
@@ -186,7 +204,11 @@ def _loops(module: ir.Module, arguments: argparse.Namespace) -> str:
 
 
 def _transform(
-    source: bytes, steps: Sequence[str], arguments: argparse.Namespace, diagnostics: list[Diagnostic]
+    source: bytes,
+    steps: Sequence[str],
+    arguments: argparse.Namespace,
+    watch: Instrumentation,
+    diagnostics: list[Diagnostic],
 ) -> bytes:
     """Errors are raised. Warnings and remarks are added to `diagnostics`."""
 
@@ -198,30 +220,20 @@ def _transform(
     context.attach_diagnostic_handler(collect)
     context.allow_unregistered_dialects = arguments.allow_unregistered_dialect
     dialects.load(context)
-    module = ir.Module.parse(source, context)
-    options = PipelineOptions(precompute_scales=not arguments.no_precompute_scales)
-
-    def text() -> str:
-        return _text(module, arguments).decode()
-
+    with watch.timing("Parser"):
+        module = ir.Module.parse(source, context)
     for step in steps:
-        _dump("before", step, text, arguments)
-        start = time.perf_counter()
-        if step in pipeline.PASSES:
-            pipeline.run_passes(module, [step], options, save_reproducer=False)
-        else:
-            run_upstream(module, step)
-        if arguments.mlir_timing:
-            print(f"{time.perf_counter() - start:8.4f} s  {step}", file=sys.stderr)
-        _dump("after", step, text, arguments)
-    if arguments.backend:
-        return _assembly(module, arguments.backend, arguments.target).encode()
-    if arguments.to_loops:
-        return _loops(module, arguments).encode()
-    if not arguments.emit_bytecode:
-        return _text(module, arguments)
-    module.operation.write_bytecode(bytecode := io.BytesIO())
-    return bytecode.getvalue()
+        with watch.running(step, module, lambda: _text(module, arguments).decode(errors="replace")):
+            if step in pipeline.PASSES:
+                pipeline.run_passes(module, [step], _options(arguments), save_reproducer=False)
+            else:
+                run_upstream(module, step)
+    with watch.timing("Output"):
+        if arguments.backend:
+            return _assembly(module, find_backend(arguments.backend), arguments.target).encode()
+        if arguments.to_loops:
+            return _loops(module, arguments, watch).encode()
+        return bytecode(module) if arguments.emit_bytecode else _text(module, arguments)
 
 
 def _parts(source: bytes, split: bool) -> Iterator[bytes]:
@@ -233,15 +245,19 @@ def _parts(source: bytes, split: bool) -> Iterator[bytes]:
 
 
 def _run(arguments: argparse.Namespace, flags: Sequence[str]) -> int:
-    steps = _steps(flags, arguments.pass_pipeline)
+    steps = _steps(flags, arguments.pass_pipeline, _options(arguments))
+    if arguments.dump_pass_pipeline:
+        print(f"builtin.module({','.join(steps)})", file=sys.stderr)
+    if arguments.emit_bytecode and arguments.output == "-" and sys.stdout.isatty():
+        raise UsageError("bytecode is not for a terminal; give -o, or pipe it into another command")
     if arguments.output != "-":
         paths.check_file(Path(arguments.output))
     source = sys.stdin.buffer.read() if arguments.input == "-" else Path(arguments.input).read_bytes()
-    outputs, problems = [], []
+    outputs, problems, watch = [], [], Instrumentation(arguments)
     for part in _parts(source, arguments.split_input_file):
         diagnostics: list[Diagnostic] = []
         try:
-            outputs.append(_transform(part, steps, arguments, diagnostics))
+            outputs.append(_transform(part, steps, arguments, watch, diagnostics))
         except (ir.MLIRError, Error) as error:
             outputs.append(b"")
             if arguments.verify_diagnostics:
@@ -255,6 +271,7 @@ def _run(arguments: argparse.Namespace, flags: Sequence[str]) -> int:
                 print(
                     f"{arguments.input}:{each.line or '?'}: {each.severity}: {each.message}", file=sys.stderr
                 )
+    watch.finish()
     for problem in problems:
         print(f"quantir-opt: error: {problem}", file=sys.stderr)
     result = f"\n{SEPARATOR}\n".encode().join(outputs)
@@ -266,22 +283,26 @@ def _run(arguments: argparse.Namespace, flags: Sequence[str]) -> int:
     return 1 if problems else 0
 
 
-@entry_point
-def main(argv: Sequence[str]) -> int:
+def _main(argv: Sequence[str]) -> int:
     parser = _parser()
     arguments, flags = parser.parse_known_args(argv)
-    if arguments.show_dialects:
-        print("Available Dialects:", _DIALECTS)
+    if arguments.show_dialects or arguments.list_passes:
+        print(_listed_passes() if arguments.list_passes else f"Available Dialects: {_DIALECTS}")
         return 0
     if arguments.explain:
         logging.basicConfig(format="%(message)s")
         logging.getLogger("quantir.patterns").setLevel(logging.DEBUG)
+    with paths.guarded(parser, arguments):
+        return _run(arguments, flags)
+
+
+@entry_point
+def main(argv: Sequence[str]) -> int:
     try:
-        with paths.guarded(parser, arguments):
-            return _run(arguments, flags)
+        return _main(argv)
     except BrokenPipeError:
         raise
-    except (UsageError, OSError) as error:
+    except (Error, OSError) as error:
         print(f"quantir-opt: error: {error}", file=sys.stderr)
         return 1
 

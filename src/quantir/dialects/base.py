@@ -108,8 +108,8 @@ def _attribute_fields(definition: type[Op]) -> dict[str, Any]:
     for name, kind in fields.items():
         if kind not in _ATTRIBUTES:
             raise UsageError(
-                f"The field `{name}` of the op {definition.name} is a {kind}. An attribute is a bool, an int, "
-                "a float, a str, a tuple[int, ...], a tuple[float, ...], a Scheme or a Window."
+                f"The field `{name}` of the op {definition.name} is a {kind}. An attribute is a bool, "
+                "an int, a float, a str, a tuple[int, ...], a tuple[float, ...], a Scheme or a Window."
             )
     return fields
 

@@ -13,7 +13,10 @@ A pattern runs with the insertion point just before its op and with that op's lo
 from __future__ import annotations
 
 import logging
-from collections.abc import Callable, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 
@@ -105,6 +108,20 @@ def _cast(value: ir.Value, type_: ir.Type) -> ir.Value:
     return from_builtin(to_builtin(value), type_)
 
 
+_tally: ContextVar[Counter[tuple[str, str]] | None] = ContextVar("tally", default=None)
+
+
+@contextmanager
+def counting_patterns() -> Iterator[Counter[tuple[str, str]]]:
+    """Counts, by each pattern's name, how often it "applied" and "declined" within the block."""
+    tally: Counter[tuple[str, str]] = Counter()
+    token = _tally.set(tally)
+    try:
+        yield tally
+    finally:
+        _tally.reset(token)
+
+
 def apply_patterns(module: ir.Module, patterns: Sequence[Pattern], *, fold: bool = True) -> None:
     """Rewrite until nothing matches, erasing dead ops and, with `fold`, running ops' own folders."""
     errors: list[BaseException] = []
@@ -124,6 +141,8 @@ def apply_patterns(module: ir.Module, patterns: Sequence[Pattern], *, fold: bool
                 error.add_note(f"while rewriting {describe(location)}")
                 errors.append(error)
                 return True
+            if (tally := _tally.get()) is not None:
+                tally[function.__name__, "applied" if declined is None else "declined"] += 1
             if declined is not None and logger.isEnabledFor(logging.DEBUG):
                 logger.debug("%s declined %s: %s", function.__name__, describe(location), declined.reason)
             return declined is not None

@@ -16,11 +16,12 @@ from torch_mlir.dialects import func
 
 from quantir.dialects.outlined import is_outlined
 from quantir.errors import CompilerError
-from quantir.ir.locations import describe
+from quantir.ir.locations import describe, node_name
 from quantir.ir.traversal import ENTRY, name_of, producer, terminator, walk
-from quantir.ir.types import spelling_of
+from quantir.ir.types import is_float, shape_of, spelling_of
 from quantir.passes.lowering import CONTRACTION
 from quantir.passes.options import PipelineOptions
+from quantir.runtime.program import Contraction
 
 _DIALECTS = frozenset({"arith", "math", "tensor", "linalg", "scf"})
 _OPS = frozenset({"builtin.module", "func.func", "func.call", "func.return", "cf.assert", "affine.apply"})
@@ -69,6 +70,25 @@ def _violations(module: ir.Module) -> Iterator[str]:
             yield f"{name} makes {op.results[0].type}, from {describe(op.location)}"
         elif CONTRACTION in op.attributes and not _is_contraction(op):
             yield f"{name} is marked as a contraction but is none, from {describe(op.location)}"
+
+
+def contractions_of(module: ir.Module, kernel: str) -> tuple[Contraction, ...]:
+    """The rows of a report, for a back end that runs each matmul and convolution as the module says it."""
+    found = []
+    for op in walk(module, "linalg.generic"):
+        if CONTRACTION in op.attributes:
+            note, sums = op.attributes[CONTRACTION], op.results[0]
+            shape = "x".join(str(size or "?") for size in shape_of(sums))
+            row = (
+                node_name(op.location),
+                note["op"].value,
+                shape,
+                not is_float(sums),
+                kernel,
+                note["why"].value,
+            )
+            found.append(Contraction(*row))
+    return tuple(found)
 
 
 def check_contract(module: ir.Module, options: PipelineOptions) -> None:

@@ -2,9 +2,9 @@
 
     %sum = quantir.int_matmul %a, %b, %za, %zb    =>    %sum = linalg.quantized_matmul ins(%a, %b, %za, %zb)
 
-Those ops read signed codes, so unsigned ones and their zero point are taken less half of their range. They have
-one zero point for each operand, and no padding. A contraction with more zero points, or with groups in three
-dimensions, is left to `lower-quantir`.
+Those ops read signed codes, so unsigned ones and their zero point are taken less half of their range. They
+have one zero point for each operand, and no padding. A contraction with more zero points, or with groups in
+three dimensions, is left to `lower-quantir`.
 """
 
 from __future__ import annotations

@@ -14,7 +14,7 @@ from quantir.errors import UsageError
 class PipelineOptions:
     """`precompute_scales` computes a weight's abs-max, scale and codes at compile time, not on every call.
 
-    `fixed_point` asks for integer arithmetic throughout. `backend` names the one that the module is meant for.
+    `fixed_point` asks for integer arithmetic throughout. `backend` names the one that the module is for.
     """
 
     precompute_scales: bool = True

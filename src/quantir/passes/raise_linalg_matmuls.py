@@ -19,7 +19,7 @@ from quantir import dialects
 from quantir.dialects.emitter import IrBuilder
 from quantir.graph import Value
 from quantir.graph.contractions import Conv, IntConv, IntMatmul, Matmul, matmul
-from quantir.graph.movement import transpose
+from quantir.graph.movement import narrow, transpose
 from quantir.ir.rewriting import Declined, apply_patterns, replacement
 from quantir.ir.traversal import name_of, producer
 from quantir.ir.types import dtype_of, is_float, tensor_type
@@ -58,6 +58,7 @@ def _zero_points(g: IrBuilder, op: ir.OpView) -> list[Value]:
     for codes, zero in zip((lhs, rhs), given or (None, None), strict=True):
         known = np.zeros((), np.int8) if zero is None else uniform_value(zero)
         if known is None:
+            assert zero is not None
             zeros.append(g.wrap(tensor.from_elements(tensor_type([], zero.type), [zero])))
         else:
             zeros.append(g.constant(narrow if (narrow := known.astype(dtype_of(codes))) == known else known))
@@ -100,25 +101,22 @@ def raise_convolution(op: ir.OpView) -> list[ir.Value] | Declined:
         x_axes, weight_axes = x_axes.replace("c", "g"), weight_axes.replace("c", "g")
         result_axes = result_axes.replace("f", "g")
     spatial = [letter for letter in "dhw" if letter in x_axes]
-    steps = (
+    strides, dilations = (
         tuple(map(int, op.attributes[name])) if name in op.attributes else ()
         for name in ("strides", "dilations")
     )
     groups = weight.type.shape[weight_axes.index("g")] if "g" in weight_axes else 1
-    window = Window(*steps, groups=groups).completed(len(spatial))
+    window = Window(strides, dilations, groups=groups).completed(len(spatial))
     operands = [
         _arranged(g, g.wrap(x), x_axes, ["n", *spatial, "gc"]),
         _arranged(g, g.wrap(weight), weight_axes, ["gfm", *spatial, "c"]),
     ]
-    sizes = [init.type.shape[result_axes.index(letter)] for letter in spatial]
-    for axis, size in enumerate(sizes):
-        _, offset, stride = window.extent(axis, weight.type.shape[weight_axes.index(spatial[axis])])
-        if size < 0 or (operands[0].shape[axis + 1] + offset) // stride != size:
-            return Declined("its result is not known to cover the whole input")
     if is_plain:
         total = g.apply(Conv(dtype_of(init), window), *operands)
     else:
         total = g.apply(IntConv(dtype_of(init), True, True, window), *operands, *_zero_points(g, op))
+    for axis, letter in enumerate(spatial, 1):  # The op computes only as many windows as its result has.
+        total = narrow(g, total, axis, 0, g.wrap(init).shape[result_axes.index(letter)])
     axes = ["n", *spatial, *(letter for letter in "gfm" if letter in result_axes)]
     channels = [weight.type.shape[weight_axes.index(letter)] for letter in axes[len(spatial) + 1 :]]
     split = g.reshape(total, [*total.shape[:-1], *channels])

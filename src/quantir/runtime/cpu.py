@@ -13,10 +13,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from quantir.errors import InputError, OutOfMemoryError, UnavailableError
-from quantir.runtime import _native, targets
+from quantir.runtime import _native, perf_map, targets
 from quantir.runtime.interface import Interface
 from quantir.runtime.native_tables import native_tables
-from quantir.runtime.objects import split_objects
+from quantir.runtime.objects import function_sizes, split_objects
 from quantir.runtime.program import ALIGNMENT, Program, aligned_weights
 from quantir.runtime.signature import Signature
 from quantir.runtime.state import GrowingTensor
@@ -65,7 +65,7 @@ class CpuExecutable:
         self._dtypes = [_container(spec.dtype) for spec in signature.returned]
         self._interface = Interface(signature)
         self._runner = _native.Runner(
-            self._link(program.code, entry_symbol(signature)),
+            self._link(program, entry_symbol(signature)),
             _guarded_weights(program.weights, guard) if guard else aligned_weights(program.weights),
             program.slots,
             native_tables(self._interface),
@@ -99,21 +99,27 @@ class CpuExecutable:
             outcome[at] = np.ndarray(shape, self._dtypes[at], block)
         return outcome
 
-    def _link(self, code: bytes, symbol: str) -> int:
+    def _link(self, program: Program, symbol: str) -> int:
         """The address of `symbol`. Each model has its own JIT: a shared one grows with every library."""
         _initialize_llvm()
         # JITLink keeps an object's sections together. The default linker maps each wherever there is room,
         # and aborts the process if they land more than 2 GiB apart.
         jit = llvm.create_lljit_compiler(use_jit_link=True, suppress_errors=True)
         builder = llvm.JITLibraryBuilder().add_current_process().export_symbol(symbol)
-        for each in split_objects(code):
+        sizes: dict[str, int] = {}
+        for each in split_objects(program.code):
             builder.add_object_img(each)
+            sizes.update(function_sizes(each) if perf_map.is_wanted() else ())
+        for name in sizes:
+            builder.export_symbol(name)
         try:
             library = builder.link(jit, "model")
         except RuntimeError as error:
             raise UnavailableError(f"The model's code cannot be linked on this system: {error}") from error
         # Not at exit, when a daemon thread may still be inside the code.
         weakref.finalize(self, _unlink, library, jit).atexit = False
+        if sizes:
+            perf_map.record({name: (library[name], size) for name, size in sizes.items()}, program.kernels)
         address: int = library[symbol]
         return address
 

@@ -51,11 +51,10 @@ class ProgramBuilder:
         contractions: list[program.Contraction] = []
         graph = schedule(graph, self._options, contractions.append)
         memory = plan_memory(graph, self._options.isolate_buffers)
-        self._emitter.emit(entry_symbol(signature), graph, memory)
+        launches = self._emitter.emit(entry_symbol(signature), graph, memory)
         kernels = [
-            replace(_describe(each), tasks=each.tasks.static or 0)
-            for each in graph.walk()
-            if isinstance(each, Kernel)
+            replace(_describe(each.kernel), tasks=each.kernel.tasks.static or 0, symbol=each.function)
+            for each in launches
         ]
         self._signatures.append(signature)
         self._contractions += [replace(each, entry_point=signature.name) for each in contractions]

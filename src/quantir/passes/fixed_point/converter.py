@@ -84,7 +84,7 @@ class Converter:
             self.obstacles[result] = obstacle
             if isinstance(record, _NEED_CODES):
                 raise UnsupportedError(
-                    f"{obstacle}. Quantize its input and its result statically, to 8 bits, or cut the model there."
+                    f"{obstacle}. Quantize around it statically, to 8 bits, or cut the model there."
                 )
 
     def _is_convertible(self, op: ir.OpView, record: Op | None) -> bool:

@@ -1,9 +1,9 @@
 """Any function of one tensor as a lookup table, however many ops spell it.
 
-The ops are evaluated on samples of that tensor, their root. If the root is dequantized from 8 bits, the samples
-are all of its values, and the table is exact. Otherwise the function is taken apart into a straight line on each
-side of zero, and a rest that is level far from zero, as it is for GELU, SiLU, tanh and their kin. The rest
-is interpolated from 513 points.
+The ops are evaluated on samples of that tensor, their root. If the root is dequantized from 8 bits, the
+samples are all of its values, and the table is exact. Otherwise the function is taken apart into a straight
+line on each side of zero, and a rest that is level far from zero, as it is for GELU, SiLU, tanh and their
+kin. The rest is interpolated from 513 points.
 """
 
 from __future__ import annotations
@@ -31,7 +31,7 @@ _SPANS = 16
 """How many ranges are tried for the interpolated part. Each is half of the one before."""
 
 _TOLERANCE = 2.0**-11
-"""Of interpolation, as a share of the table's largest entry. Before a quantize, it is half a step of 8 bits."""
+"""Of interpolation, as a share of the table's largest entry. Before a quantize, up to half a step."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -73,7 +73,7 @@ def through(op: Op, operands: Sequence[Curve | Array], dtype: DType) -> Curve | 
 
 
 def tabulate(g: Builder, curve: Curve, limit: float, *, level: bool = False) -> Real:
-    """The function, where it is within `limit`. With `level`, only if its rest is level on a part of the range."""
+    """The function, where it is within `limit`. With `level`, only if its rest levels off."""
     with suppress(NoFixedPoint):
         if not curve.codes:  # Cutting a function off may make it level, as for `exp`, or may bend its line.
             return _tabulated(g, curve, curve.samples, limit, level)

@@ -101,7 +101,7 @@ def multiply(g: Builder, a: Real, b: Real) -> Real:
 
 
 def divide(g: Builder, a: Real, b: Real, limit: float) -> Real:
-    """The divisor is shifted to between 1 and 2, where a table has its reciprocal. A divisor of 0 saturates."""
+    """The divisor is shifted to between 1 and 2, where a table has its reciprocal. 0 counts as a step."""
     if not b.terms:
         with np.errstate(divide="ignore"):
             return scale(g, a, np.broadcast_to(1 / b.offset.clip(*b.clamp), b.shape))

@@ -29,7 +29,8 @@ def quantize_before_padding(op: ir.OpView) -> list[ir.Value] | Declined:
         return Declined("it is not a quantize of a padded tensor with one constant scale")
     (record, (source, filler)), g = found, IrBuilder()
     assert isinstance(record, views.Pad)
-    code = arithmetic.quantize(filler, *(each.reshape(()) for each in quantized.known), op.scheme)
+    scale, zero_point = (each.reshape(()) for each in quantized.known)
+    code = arithmetic.quantize(filler, scale, zero_point, op.scheme)
     codes = g.wrap(dialects.build(Quantize(op.scheme, op.block), source, op.scale, op.zero_point))
     return [g.unwrap(g.apply(record, codes, g.constant(code.view(codes.dtype))))]
 

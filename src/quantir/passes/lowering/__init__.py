@@ -115,8 +115,8 @@ def lower_ops(module: ir.Module, kept: Container[ir.Value] = ()) -> None:
             continue
         if name_of(op) not in LOWERINGS:
             raise UnsupportedError(
-                f"{describe(op.location)}: {name_of(op)} has no lowering to linalg. Give the op a `decompose`, "
-                f"or an entry in {LOWERINGS.group}."
+                f"{describe(op.location)}: {name_of(op)} has no lowering to linalg. Give the op a "
+                f"`decompose`, or an entry in {LOWERINGS.group}."
             )
         replace_op(op, LOWERINGS[name_of(op)])
 

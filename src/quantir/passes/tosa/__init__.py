@@ -4,8 +4,8 @@
     %total = quantir.elementwise "add" %sum, %bias    =>    %total = tosa.conv2d %x, %w, %bias, %zx, %zw
     %codes = quantir.requantize %total, %m, %shift          %codes = tosa.rescale %total, %m, %shift, ...
 
-Unsigned bytes are held less 128, and int64 becomes int32, in the function's type too. TOSA cannot report a fault,
-so checks of values, such as that of an index, are dropped. The result is checked by `tosa-validate`.
+Unsigned bytes are held less 128, and int64 becomes int32, in the function's type too. TOSA cannot report a
+fault, so checks of values, such as that of an index, are dropped. The result is checked by `tosa-validate`.
 """
 
 from __future__ import annotations
@@ -22,7 +22,6 @@ from quantir.errors import UnsupportedError, naming
 from quantir.graph.contractions import Conv, IntConv, IntMatmul, Matmul
 from quantir.ir.context import run_upstream
 from quantir.ir.locations import describe
-from quantir.ir.rewriting import replace_op
 from quantir.ir.traversal import ENTRY, entry_function, name_of, op_names, producer, terminator, walk
 from quantir.ir.types import dtype_of, tensor_type
 from quantir.passes.analysis.bounds import peak
@@ -30,7 +29,6 @@ from quantir.passes.analysis.static import record_of, static_ops
 from quantir.passes.clean_up import clean_up
 from quantir.passes.fold_constants import fold_constants
 from quantir.passes.lowering import decompose_ops
-from quantir.passes.lowering.contractions import expand_transposed
 from quantir.passes.options import PipelineOptions
 from quantir.passes.tosa import builders as tosa
 from quantir.passes.tosa import elementwise, movement, quantization, windows
@@ -39,8 +37,8 @@ from quantir.passes.tosa.tensors import Tensors, narrowed
 CONVERTERS = elementwise.CONVERTERS | movement.CONVERTERS | quantization.CONVERTERS | windows.CONVERTERS
 
 VALIDATE = (
-    "tosa-attach-target{specification_version=1.0 level=8k profiles=pro_int,pro_fp extensions=int16,doubleround},"
-    "tosa-validate{strict-op-spec-alignment}"
+    "tosa-attach-target{specification_version=1.0 level=8k profiles=pro_int,pro_fp "
+    "extensions=int16,doubleround},tosa-validate{strict-op-spec-alignment}"
 )
 """What a result may use. The float profile is for its two ends."""
 
@@ -66,8 +64,9 @@ def _check_quantized(ops: Sequence[ir.OpView]) -> None:
     if floats and not any(isinstance(record, IntConv | IntMatmul) for _, record in records):
         op, record = floats[0]
         raise UnsupportedError(
-            f"No matmul or convolution of the model runs on integers, and TOSA is written for integer hardware. "
-            f"{describe(op.location)} stays in floats because {record.why}. Quantize the model statically, to int8."
+            "No matmul or convolution of the model runs on integers, and TOSA is written for integer "
+            f"hardware. {describe(op.location)} stays in floats because {record.why}. "
+            "Quantize the model statically, to int8."
         )
 
 

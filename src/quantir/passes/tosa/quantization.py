@@ -53,7 +53,7 @@ def _rescale(
 
 
 def _multiplied(t: Tensors, op: Requantize, x: ir.Value, multiplier: ir.Value, shift: ir.Value) -> Tensor:
-    """For what `tosa.rescale` does not define: multipliers that are negative or computed, and large results."""
+    """For what `tosa.rescale` does not define: negative or computed multipliers, and large results."""
     known = uniform_value(shift)
     if op.rounding == "single" or known == 0:
         if known is None:

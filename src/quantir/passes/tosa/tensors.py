@@ -1,7 +1,7 @@
 """What each tensor of the graph has become in TOSA.
 
-TOSA's integers are signed. So an unsigned byte is held *flipped*, less 128, from the op that makes it to those
-that read it. An int64 is held as an int32.
+TOSA's integers are signed. So an unsigned byte is held *flipped*, less 128, from the op that makes it to
+those that read it. An int64 is held as an int32.
 """
 
 from __future__ import annotations

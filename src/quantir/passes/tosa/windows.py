@@ -51,7 +51,7 @@ def _matmul(lhs: Tensor, rhs: Tensor, zeros: ZeroPoints, transpose_rhs: bool, dt
 
 
 def _fitted(x: Tensor, kernel: Sequence[int], window: Window) -> tuple[Tensor, list[int], list[int]]:
-    """TOSA wants the last window to end where the padded input does. This gives its pads and result's sizes."""
+    """TOSA wants the last window to end where the padded input does. Gives the pads and the new sizes."""
     pads, sizes = [], []
     for axis, taps in enumerate(kernel):
         size, (_, offset, stride) = shape_of(x)[axis + 1], window.extent(axis, taps)
@@ -186,8 +186,8 @@ def _pool(t: Tensors, op: Pool, result: ir.Value, x: ir.Value) -> Tensor | Held:
     """Bytes in the layout of a convolution take one op. Any others take one for each tap of each axis."""
     rows = list(zip(op.kernel, op.strides, op.dilations, op.pad_low, op.pad_high, strict=True))
     if len(rows) == 4 and rows[0] == rows[3] == (1, 1, 1, 0, 0):
-        kernel, *fields = zip(*rows[1:3], strict=True)
-        window, channels = Window(*fields), x.type.shape[3]
+        kernel, strides, dilations, low, high = zip(*rows[1:3], strict=True)
+        window, channels = Window(strides, dilations, low, high), x.type.shape[3]
         if op.function == "add" and (codes := t.codes(x)):
             ones = np.ones((channels, *kernel, 1), INT8)
             return _convolve(codes[0], ones, (codes[1], 0), replace(window, groups=channels), INT32)

@@ -45,7 +45,8 @@ class ProgramEmitter:
         self._compiler = compiler
         self._subroutines: dict[Subroutine, str] = {}
 
-    def emit(self, symbol: str, graph: Graph, memory: MemoryPlan) -> None:
+    def emit(self, symbol: str, graph: Graph, memory: MemoryPlan) -> list[Launch]:
+        """Gives the launch of each kernel, in the graph's order."""
         build = Builder()
         functions: dict[Hashable, _Function] = {}
 
@@ -70,6 +71,7 @@ class ProgramEmitter:
         with ir.InsertionPoint(main.block):
             main.finish()
         self._compiler.add(module)
+        return [launches[id(each)] for each in graph.walk() if isinstance(each, Kernel)]
 
     def _emit_kernel(self, build: Builder, kernel: Kernel, user: Fingerprint) -> _Function:
         module = ir.Module.create()

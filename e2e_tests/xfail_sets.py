@@ -1,0 +1,1 @@
+../xfail_sets.py
