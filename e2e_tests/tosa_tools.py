@@ -66,4 +66,4 @@ def in_iree(module, arrays):
         portable_text(module), target_backends=["llvm-cpu"], input_type="tosa", extra_args=flags
     )
     results = runtime.load_vm_flatbuffer(code, driver="local-sync").main(*as_inputs(module, arrays))
-    return [np.array(each) for each in (results if isinstance(results, tuple | list) else [results])]
+    return [each.to_host().copy() for each in (results if isinstance(results, tuple | list) else [results])]

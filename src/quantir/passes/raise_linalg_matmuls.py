@@ -61,7 +61,7 @@ def _zero_points(g: IrBuilder, op: ir.OpView) -> list[Value]:
             assert zero is not None
             zeros.append(g.wrap(tensor.from_elements(tensor_type([], zero.type), [zero])))
         else:
-            zeros.append(g.constant(narrow if (narrow := known.astype(dtype_of(codes))) == known else known))
+            zeros.append(g.constant(code if (code := known.astype(dtype_of(codes))) == known else known))
     return zeros
 
 

@@ -72,7 +72,10 @@ class Converter:
             if isinstance(record, Quantize) and self._quantize(op, record):
                 return
             if obstacle is not None and isinstance(record, Elementwise | Select | Cast):
-                self._follow(op, record)  # A table of codes may still serve, as for `1 / x`.
+                # A function may have a table though a part of it has none, as `log1p(exp(x))` does.
+                if (curve := self._follow(op, record)) and is_float(result):
+                    self._note(op, curves.tabulate(self.g, curve, self.limits.get(result, Limit()).size))
+                    return
             elif obstacle is None and self._is_convertible(op, record):
                 self._note(op, self._converted(op, record, operands))
         except NoFixedPoint as reason:

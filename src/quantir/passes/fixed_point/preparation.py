@@ -38,13 +38,13 @@ def quantize_before_padding(op: ir.OpView) -> list[ir.Value] | Declined:
 @replacement("quantir.requantize")
 def requantize_in_integers(op: ir.OpView) -> list[ir.Value] | Declined:
     """A product in float64 gets the next larger multiplier of 31 bits, so that ties still go away from 0."""
-    ratio = contents(op.multiplier)
-    if op.rounding != "float64" or dtype_of(op.input) != np.int32 or ratio is None or (ratio < 0).any():
+    sums, ratio = op.operands[0], contents(op.operands[1])
+    if op.rounding != "float64" or dtype_of(sums) != np.int32 or ratio is None or (ratio < 0).any():
         return Declined("it does not multiply 32-bit sums by a constant in float64")
     fraction, exponent = np.frexp(ratio)
     ratio, g = np.ldexp(np.floor(fraction * 2.0**31) + (ratio > 0), exponent - 31), IrBuilder()
-    x = g.wrap(op.input)
-    if peak(Bounds().of(op.input)) * ratio.max() > LIMIT:
+    x = g.wrap(sums)
+    if peak(Bounds().of(sums)) * ratio.max() > LIMIT:
         most = g.constant(np.minimum(LIMIT / np.maximum(ratio, 2**-31), 2**31 - 1), np.int32)
         x = g.clip(x, -most, most)
     return [

@@ -167,7 +167,7 @@ def unclamped(g: Builder, x: Real) -> Real:
 def add(g: Builder, a: Real, b: Real) -> Real:
     a, b = unclamped(g, a), unclamped(g, b)
     shape, offset = np.broadcast_shapes(a.shape, b.shape), np.asarray(a.offset + b.offset)
-    return Real(shape, a.terms + b.terms, offset, resolution=max(a.resolution, b.resolution))
+    return _centred(g, Real(shape, a.terms + b.terms, offset, resolution=max(a.resolution, b.resolution)))
 
 
 def scale(g: Builder, x: Real, factor: ArrayLike) -> Real:
@@ -178,7 +178,28 @@ def scale(g: Builder, x: Real, factor: ArrayLike) -> Real:
         x = unclamped(g, x)
     low, high = sorted(end * float(factor) for end in x.clamp) if x.is_clamped else x.clamp
     terms = tuple(replace(term, scale=np.asarray(term.scale * factor)) for term in x.terms)
-    return Real(shape, terms, np.asarray(x.offset * factor), (low, high), x.resolution * _largest(factor))
+    offset, resolution = np.asarray(x.offset * factor), x.resolution * _largest(factor)
+    return _centred(g, Real(shape, terms, offset, (low, high), resolution))
+
+
+def _centred(g: Builder, x: Real) -> Real:
+    """A huge offset, as of `(1 - mask) * -1e30`, would swallow any other. So it joins the integers."""
+    if x.offset.ndim or abs(x.offset) < EXTREME:
+        return x
+    for term in x.terms:
+        if (
+            not term.scale.ndim
+            and term.step
+            and (count := float(x.offset) / term.step).is_integer()
+            and abs(count) < 2**16
+        ):
+            moved = Term(
+                term.value + int(count), term.scale, (term.bounds[0] + count, term.bounds[1] + count)
+            )
+            return replace(
+                x, terms=tuple(moved if each is term else each for each in x.terms), offset=np.zeros(())
+            )
+    return replace(x, resolution=max(x.resolution, abs(float(x.offset)) * 2**-52))
 
 
 def clamp(x: Real, low: float, high: float) -> Real:

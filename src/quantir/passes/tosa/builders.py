@@ -103,6 +103,11 @@ def broadcast(x: Tensor, shape: Sequence[int]) -> Tensor:
     x = at_rank(x, len(shape))
     if shape_of(x) == tuple(shape):
         return x
+    if len(shape) > _MOST_AXES:
+        for axis, (own, size) in enumerate(zip(shape_of(x), shape, strict=True)):
+            rows = reshape(x, [math.prod(shape[:axis]), own, -1])
+            x = broadcast(rows, [shape_of(rows)[0], size, shape_of(rows)[2]])
+        return reshape(x, shape)
     return op("tile", [x, _shape(np.floor_divide(shape, shape_of(x)).tolist())], shape, dtype_of(x))
 
 

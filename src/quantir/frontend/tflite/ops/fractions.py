@@ -75,7 +75,7 @@ def logarithm(g: Builder, x: Value) -> Value:
     first = times(g, g.map("shift_left", x, room), q0(0.5**0.5), 1)
     fraction = g.where(more_room > room, first, g.map("minimum", first, g.map("shift_left", x, room)))
     exponent = g.map("maximum", (11 - room) * 2**25 + 2**23, (12 - more_room) * 2**25 - 2**23)  # Q6
-    middle = cast(g, shift_rounding(g, cast(g, fraction, np.int64) + q0(1 / root), 1), np.int32)
+    middle = q0(1 / root) + shift_rounding(g, fraction - q0(1 / root), 1)
     gap = 2 * (fraction - q0(1 / root))
     square = times(g, gap, gap)
     above = times(g, gap, fraction) + times(g, times(g, gap, square), q0(11 / 240 * root))

@@ -32,6 +32,12 @@ def _gaps(g: Builder, x: Value) -> Value:
     return cast(g, cast(g, reduce(g, "maximum", x, [-1]) - x, f"u{x.dtype.itemsize}"), np.int32)
 
 
+def _total(g: Builder, powers: Value) -> Value:
+    """The sum of each row of Q0, in Q12. It is an int64 if the row is so long that it may not fit."""
+    wide = np.int32 if at_most(powers.shape[-1], 2**12 - 1) else np.int64
+    return reduce(g, "add", cast(g, shift_rounding(g, powers, 12), wide), [-1])
+
+
 def _softmax(g: Builder, node: Node) -> Value:
     """The result's scale is one over its number of codes, and its zero point the least of them."""
     x, dtype = node[0], node.result.dtype
@@ -39,8 +45,7 @@ def _softmax(g: Builder, node: Node) -> Value:
         return _softmax16(g, node)
     low, high = node.result.affine.bounds
     powers = look_up(g, tables.exp_of_gaps(node.scale(0) * node.get("beta", 0)), _gaps(g, x))
-    wide = np.int32 if at_most(x.shape[-1], 2**12 - 1) else np.int64
-    total = reduce(g, "add", cast(g, shift_rounding(g, powers, 12), wide), [-1])  # In Q12.
+    total = _total(g, powers)
     excess = top_bit(g, total) - 19
     left, right = (g.map("maximum", count, 0) for count in (11 - excess, excess - 11))
     mantissa = g.map("shift_right", g.map("shift_left", total, left), right)
@@ -76,8 +81,7 @@ def _log_softmax(g: Builder, node: Node) -> Value:
             f"its output must be 8-bit codes with a scale of 1/16 and a zero point of {high}"
         )
     gaps = _gaps(g, x)
-    powers = shift_rounding(g, look_up(g, tables.exp_of_gaps(node.scale(0)), gaps), 12)
-    total = g.map("minimum", reduce(g, "add", cast(g, powers, np.int64), [-1]), 2**31 - 1)
+    total = g.map("minimum", _total(g, look_up(g, tables.exp_of_gaps(node.scale(0)), gaps)), 2**31 - 1)
     log = logarithm(g, cast(g, total, np.int32))
     exponents, counts = tables.scaled_gaps(node.scale(0))
     # Anything below -16 gets the least code, so raising it to that changes nothing and avoids overflow.
