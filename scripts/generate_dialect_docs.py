@@ -79,12 +79,16 @@ def _blocks() -> Iterator[str]:
     yield from ("## Windows", _text(Window))
     yield f"Its fields are {', '.join(f'`{name}`' for name in Window.__dataclass_fields__)}."
     yield "## The pipeline"
-    yield "Each stage follows from the one before it. `quantir-opt --to=STAGE` runs all the passes up to one."
+    yield (
+        "`quantir-opt --to=STAGE` runs all the passes up to a stage. `rescale-in-fixed-point` runs only with "
+        "`--fixed-point`, or on the way to `tosa`."
+    )
     stages = [
-        f"| `{stage}` | {', '.join(f'`{pass_name(each)}`' for each in passes) or 'The frontend'} |"
-        for stage, passes in pipeline.STAGES.items()
+        f"| `{name}` | {f'`{stage.follows}`' if stage.follows else 'A model'} | "
+        f"{', '.join(f'`{pass_name(each)}`' for each in stage.passes) or 'The frontend'} |"
+        for name, stage in pipeline.STAGES.items()
     ]
-    yield "\n".join(["| Stage | Made by |", "|---|---|", *stages])
+    yield "\n".join(["| Stage | From | Made by |", "|---|---|---|", *stages])
     for function in pipeline.PASSES.values():
         yield from _pass(function)
     yield from ("## The back-end contract", _text(contract))

@@ -25,6 +25,7 @@ from quantir.passes.fold_constants import fold_constants
 from quantir.passes.fuse_epilogues import fuse_epilogues
 from quantir.passes.integer.contractions import form_integer_contractions
 from quantir.passes.join_composites import join_composites
+from quantir.passes.lower_foreign import lower_foreign
 from quantir.passes.lowering import lower_quantir
 from quantir.passes.move_quantization import move_quantization
 from quantir.passes.named_linalg import name_quantized_contractions
@@ -37,7 +38,7 @@ from quantir.passes.raise_torch_ops import raise_contractions, raise_torch_ops
 from quantir.passes.recover_weight_codes import recover_weight_codes
 from quantir.passes.refine_types import refine_types
 from quantir.passes.torch_lowering import lower_torch
-from quantir.passes.tosa import convert_to_tosa, lower_tosa
+from quantir.passes.tosa import convert_to_tosa
 from quantir.plugins import Registry
 
 if TYPE_CHECKING:
@@ -61,7 +62,7 @@ _OPTIMIZE = (
     raise_contractions,
     raise_torch_ops,
     lower_torch,
-    lower_tosa,
+    lower_foreign,
     # The rest run on the graph.
     refine_types,
     clean_up,

@@ -1,5 +1,6 @@
 """quantir-opt's flags, and the reproducers that it replays."""
 
+import re
 import shlex
 
 import pytest
@@ -122,3 +123,41 @@ def test_a_compiler_fault_prints_the_command_that_repeats_it(monkeypatch, tmp_pa
     assert program == "quantir-opt"
     with pytest.raises(ZeroDivisionError, match="on purpose"):
         opt.main(arguments)
+
+
+def dumps(printed):
+    return re.findall(r"IR Dump (.*) //-", printed)
+
+
+@pytest.mark.parametrize(
+    "flags", [["--mlir-print-ir-after-change"], ["--mlir-print-ir-after-all", "--mlir-print-ir-after-change"]]
+)
+def test_ir_is_printed_after_the_passes_that_changed_it(flags, source, capsys):
+    assert opt.main([source, "--cse", "--refine-types", "--lower-quantir", "--check-contract", *flags]) == 0
+    assert dumps(capsys.readouterr().err) == ["After lower-quantir"]
+
+
+def test_ir_is_printed_after_the_pass_that_failed(source, capsys):
+    assert opt.main([source, "--cse", "--check-contract", "--mlir-print-ir-after-failure"]) == 1
+    printed = capsys.readouterr().err
+    assert dumps(printed) == ["After check-contract Failed"] and '"quantir.matmul"' in printed
+
+
+def test_statistics_and_times_name_each_pass(source, capsys):
+    assert (
+        opt.main([source, "--refine-types", "--lower-quantir", "--mlir-pass-statistics", "--mlir-timing"])
+        == 0
+    )
+    printed = capsys.readouterr().err
+    assert (
+        "refine-types\n  (S) 1 refine - declined\nlower-quantir\n  (S) 1 quantir.matmul - ops removed"
+        in printed
+    )
+    assert re.findall(r"%\)  (.*)", printed) == ["Parser", "refine-types", "lower-quantir", "Output", "Total"]
+
+
+def test_the_list_of_passes_describes_each(capsys):
+    assert opt.main(["--list-passes"]) == 0
+    rows = [line.split(maxsplit=1) for line in capsys.readouterr().out.splitlines()]
+    assert [flag for flag, _ in rows] == [f"--{name}" for name in pipeline.PASSES]
+    assert len({summary for _, summary in rows}) == len(rows)

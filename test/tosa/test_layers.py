@@ -213,6 +213,8 @@ def test_models_that_are_not_static_int8_are_refused():
     batch = {0: torch.export.Dim("batch")}
     with pytest.raises(quantir.UnsupportedError, match="needs fixed sizes"):
         quantir.lower(model, args, dynamic_shapes=((batch, batch),), to="tosa")
+    with pytest.raises(quantir.UnsupportedError, match="lowered to linalg already"):
+        quantir.compile(quantir.lower(model, args), fixed_point=True)
     linear, x = torch.nn.Linear(8, 8), randn(2, 8)
     with pytest.raises(
         quantir.UnsupportedError, match="No matmul or convolution of the model runs on integers"
@@ -228,3 +230,28 @@ def test_fixed_point_must_be_asked_for():
         module = quantir.lower(model, args, to="optimized", fixed_point=setting)
         assert bool(walk(module, "quantir.requantize")) == setting
         assert setting == all(dtype_of(op.results[0]).kind != "f" for op in walk(module) if op.results)
+
+
+def test_positions_from_a_running_count_index_a_table():
+    """As in RoBERTa. The importer guards the index with a constant of 64 bits."""
+
+    def fn(m, ids):
+        kept = (ids != 1).int()
+        positions = (kept.cumsum(1).int() * kept).long() + 1
+        return q(m.table.gather(0, positions[:, :6].T) + m.table[ids].sum((1, 2)), 0.1, 0, I8)
+
+    model, ids = Fn(fn, table=randn(12, 2)), torch.tensor([[5, 3, 9, 2, 7, 1, 1], [4, 4, 8, 6, 0, 2, 3]])
+    gaps, _ = differences(model, (ids,))
+    assert gaps.max() <= 1
+
+
+def test_a_first_layer_that_is_not_quantized_stays_in_floats_with_a_warning(caplog):
+    model = Fn(
+        lambda m, x: sums(m, q(x @ m.first, 0.0173, 121, U8)),
+        w=ints(I8, 8, 8),
+        bias=randn(8),
+        first=randn(4, 8),
+    )
+    module = quantir.lower(model, (randn(2, 4),), to="tosa")
+    assert op_counts(module)["matmul"] == 2
+    assert "not quantized, and stay in floats: `matmul`" in caplog.text

@@ -72,7 +72,8 @@ def test_each_kind_of_convolution_has_the_same_bits(name):
 def test_a_float_input_is_quantized_exactly_as_onnx_does():
     """TOSA has no division, and a product with the reciprocal gives other codes near ties."""
     model = onnx.parser.parse_model("""<ir_version: 10, opset_import: ["": 21]>
-        m (float[765] x) => (uint8[765] y) <float s = {0.0137}, uint8 z = {101}> { y = QuantizeLinear(x, s, z) }""")
+        m (float[765] x) => (uint8[765] y) <float s = {0.0137}, uint8 z = {101}>
+        { y = QuantizeLinear(x, s, z) }""")
     ties = (np.arange(255, dtype=np.float32) - 100.5) * np.float32(0.0137)
     x = np.concatenate([ties, np.nextafter(ties, np.float32(9)), np.nextafter(ties, np.float32(-9))])
     (expected,) = onnx.reference.ReferenceEvaluator(model).run(None, {"x": x})

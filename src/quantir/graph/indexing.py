@@ -17,6 +17,9 @@ from quantir.shape_library import Shape, compatible, show
 INDEXED = -1
 """In `follows`, an axis of the source whose position an index tensor gives."""
 
+OUT_OF_BOUNDS = -(2**62)
+"""An importer selects this in place of an index that must fail. It stays negative if a size is added."""
+
 
 @dataclass(frozen=True)
 class Iota(Op):

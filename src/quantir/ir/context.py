@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from torch_mlir import ir
+from torch_mlir._mlir_libs import _stablehlo
 from torch_mlir.passmanager import PassManager
 
 
@@ -14,6 +15,7 @@ def new_context() -> ir.Context:
     from torch_mlir.dialects import torch as torch_dialect  # It is slow to import.
 
     context = ir.Context()
+    _stablehlo.register_dialect(context, load=False)
     torch_dialect.register_dialect(context)
     with context, ir.Location.unknown():
         # The bindings can load torch_c and tm_tensor only as the dependencies of a pass.

@@ -42,8 +42,18 @@ def split_into_pair(op: ir.OpView) -> list[ir.Value] | Declined:
 
 
 def decompose_cachemask(module: ir.Module, options: PipelineOptions) -> None:
+    """Replace a cachemask op by plain `fake_quantize` if its mask is unused.
+
+        %y, %mask = quantir.fake_quantize_cachemask %x    =>    %y = quantir.fake_quantize %x
+
+    No bit changes.
+    """
     apply_patterns(module, [drop_unused_mask], fold=False)
 
 
 def split_fake_quantize(module: ir.Module, options: PipelineOptions) -> None:
+    """Spell `fake_quantize` as `quantize` and `dequantize`, so that its codes are a value.
+
+    That is the op's definition. One whose result the function only returns stays whole.
+    """
     apply_patterns(module, [drop_unused_mask, split_into_pair])

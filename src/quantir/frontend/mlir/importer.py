@@ -20,6 +20,7 @@ from quantir.frontend.mlir.signatures import ATTRIBUTE, signature_of
 from quantir.ir.context import entered
 from quantir.ir.traversal import entry_function, name_of, walk
 from quantir.passes.contract import is_allowed_op
+from quantir.passes.lower_foreign import PREFIXES
 from quantir.runtime.interface import Interface
 from quantir.runtime.nesting import Parameters
 from quantir.runtime.signature import Signature
@@ -41,12 +42,12 @@ def import_mlir(
             shapes = [spec.shape for spec in _with_examples(input_signature(function), args, kwargs).inputs]
             return import_ops(list(block.arguments), body, list(terminator.operands), shapes)
         unknown = [op for op in walk(module) if not _is_known(name_of(op))]
-        refuse_ops(unknown, "It takes the torch, TOSA and quantir dialects, and linalg on tensors.")
+        refuse_ops(unknown, "It takes the quantir, torch, TOSA and StableHLO dialects, and linalg.")
         return Imported(module, _with_examples(signature_of(function), args, kwargs))
 
 
 def _is_known(name: str) -> bool:
-    return is_allowed_op(name) or name.startswith(("quantir.", "torch.", "torch_c.", "tm_tensor.", "tosa."))
+    return is_allowed_op(name) or name.startswith(("quantir.", "torch.", "torch_c.", "tm_tensor.", *PREFIXES))
 
 
 def _with_examples(signature: Signature, args: Sequence[Any], kwargs: Mapping[str, Any] | None) -> Signature:

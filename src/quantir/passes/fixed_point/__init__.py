@@ -14,6 +14,7 @@ from __future__ import annotations
 from torch_mlir import ir
 
 from quantir.dialects import definition_of
+from quantir.errors import UnsupportedError
 from quantir.ir.rewriting import apply_patterns
 from quantir.ir.types import is_float
 from quantir.passes.analysis.static import static_ops
@@ -22,14 +23,17 @@ from quantir.passes.fixed_point import preparation
 from quantir.passes.fixed_point.converter import Converter
 from quantir.passes.fixed_point.rules import RULES
 from quantir.passes.fold_constants import fold_constants
-from quantir.passes.lowering import decompose_ops
+from quantir.passes.lowering import CONTRACTION, decompose_ops
 from quantir.passes.options import PipelineOptions
 
 _SUBJECT = "Fixed-point arithmetic"
 
 
 def rescale_in_fixed_point(module: ir.Module, options: PipelineOptions) -> None:
-    static_ops(module, _SUBJECT)  # For its errors.
+    if any(CONTRACTION in op.attributes for op in static_ops(module, _SUBJECT)):
+        raise UnsupportedError(
+            f"{_SUBJECT} starts from the graph, and this module is lowered to linalg already."
+        )
     decompose_ops(module, lambda op: any(map(is_float, op.operands)) and type(definition_of(op)) not in RULES)
     apply_patterns(module, preparation.PATTERNS)
     fold_constants(module, options)

@@ -10,6 +10,7 @@ fault, so checks of values, such as that of an index, are dropped. The result is
 
 from __future__ import annotations
 
+import logging
 import math
 from collections.abc import Sequence
 
@@ -18,13 +19,17 @@ from torch_mlir import ir
 from torch_mlir.dialects import func
 
 from quantir.dialects import definition_of
+from quantir.dialects.emitter import IrBuilder
 from quantir.errors import UnsupportedError, naming
 from quantir.graph.contractions import Conv, IntConv, IntMatmul, Matmul
+from quantir.graph.indexing import OUT_OF_BOUNDS
 from quantir.ir.context import run_upstream
-from quantir.ir.locations import describe
-from quantir.ir.traversal import ENTRY, entry_function, name_of, op_names, producer, terminator, walk
+from quantir.ir.locations import describe, node_name
+from quantir.ir.rewriting import Declined, apply_patterns, replacement
+from quantir.ir.traversal import ENTRY, entry_function, name_of, producer, terminator
 from quantir.ir.types import dtype_of, tensor_type
 from quantir.passes.analysis.bounds import peak
+from quantir.passes.analysis.movement import uniform_value
 from quantir.passes.analysis.static import record_of, static_ops
 from quantir.passes.clean_up import clean_up
 from quantir.passes.fold_constants import fold_constants
@@ -33,6 +38,9 @@ from quantir.passes.options import PipelineOptions
 from quantir.passes.tosa import builders as tosa
 from quantir.passes.tosa import elementwise, movement, quantization, windows
 from quantir.passes.tosa.tensors import Tensors, narrowed
+from quantir.tables import format_names
+
+logger = logging.getLogger(__name__)
 
 CONVERTERS = elementwise.CONVERTERS | movement.CONVERTERS | quantization.CONVERTERS | windows.CONVERTERS
 
@@ -42,10 +50,14 @@ VALIDATE = (
 )
 """What a result may use. The float profile is for its two ends."""
 
-_TO_LINALG = """func.func(
-    tosa-optional-decompositions, tosa-infer-shapes, tosa-make-broadcastable, tosa-to-linalg-named,
-    tosa-to-linalg, tosa-to-tensor, tosa-to-arith{include-apply-rescale=true}, canonicalize
-)"""
+
+@replacement("quantir.select")
+def drop_check_of_index(op: ir.OpView) -> list[ir.Value] | Declined:
+    g, (_, *branches) = IrBuilder(), op.operands
+    for failing, kept in (branches, branches[::-1]):
+        if uniform_value(failing) == OUT_OF_BOUNDS:
+            return [g.unwrap(g.broadcast(g.wrap(kept), op.output.type.shape))]
+    return Declined("it does not make an index fail")
 
 
 def _needed(ops: Sequence[ir.OpView]) -> list[ir.OpView]:
@@ -67,6 +79,11 @@ def _check_quantized(ops: Sequence[ir.OpView]) -> None:
             "No matmul or convolution of the model runs on integers, and TOSA is written for integer "
             f"hardware. {describe(op.location)} stays in floats because {record.why}. "
             "Quantize the model statically, to int8."
+        )
+    if floats:
+        names = format_names(node_name(op.location) for op, _ in floats)
+        logger.warning(
+            "These layers at an end of the model are not quantized, and stay in floats: %s.", names
         )
 
 
@@ -103,8 +120,9 @@ def _validate(module: ir.Module) -> None:
 
 
 def convert_to_tosa(module: ir.Module, options: PipelineOptions) -> None:
-    """Write a graph in fixed point as TOSA."""
+    static_ops(module, "TOSA")  # For its errors.
     decompose_ops(module, lambda op: type(definition_of(op)) not in CONVERTERS)
+    apply_patterns(module, [drop_check_of_index])
     clean_up(module, options)
     fold_constants(module, options)
     *_, end = everything = static_ops(module, "TOSA")
@@ -127,13 +145,3 @@ def convert_to_tosa(module: ir.Module, options: PipelineOptions) -> None:
     run_upstream(module, "cse")
     _separate_results(terminator(new))
     _validate(module)
-
-
-def lower_tosa(module: ir.Module, options: PipelineOptions) -> None:
-    """Lower the TOSA ops of a module that was given, with upstream's passes."""
-    if any(name.startswith("tosa.") for name in op_names(module)):
-        run_upstream(module, _TO_LINALG)
-        if left := [op for op in walk(module) if name_of(op).startswith("tosa.")]:
-            raise UnsupportedError(
-                f"{name_of(left[0])}, at {describe(left[0].location)}, has no lowering to linalg."
-            )

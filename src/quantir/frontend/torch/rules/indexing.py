@@ -14,14 +14,13 @@ from quantir.frontend.torch.rules.table import Rules
 from quantir.frontend.torch.symbols import Size, same
 from quantir.frontend.torch.tracer import Tracer
 from quantir.graph import movement
-from quantir.graph.indexing import INDEXED
+from quantir.graph.indexing import INDEXED, OUT_OF_BOUNDS
 from quantir.torch_internals import OpOverload
 
 aten = torch.ops.aten
 rules = Rules("Indexing")
 
 _MASKS = (torch.bool, torch.uint8)
-_OUT_OF_BOUNDS = -(2**62)
 
 
 @rules("aten.embedding")
@@ -60,7 +59,7 @@ def _checked(t: Tracer, result: Tensor, x: Tensor, axis: int, positions: Tensor,
 
 def asserted(t: Tracer, condition: Tensor) -> Tensor:
     """`condition`, read in such a way that a false element is an index out of bounds."""
-    probes = torch.where(condition, 0, _OUT_OF_BOUNDS)
+    probes = torch.where(condition, 0, OUT_OF_BOUNDS)
     return t.constant([True, False]).index_select(0, probes.reshape(-1)).reshape(condition.shape)
 
 
@@ -68,7 +67,7 @@ def asserted(t: Tracer, condition: Tensor) -> Tensor:
 def without_negative_positions(op: OpOverload, t: Tracer, *arguments: Any) -> Tensor:
     """Their decompositions would count a negative position from the end, where eager mode rejects it."""
     at = 1 if "unpool" in op.name() else 2
-    positions = torch.where(arguments[at] < 0, _OUT_OF_BOUNDS, arguments[at].long())
+    positions = torch.where(arguments[at] < 0, OUT_OF_BOUNDS, arguments[at].long())
     return t.decompose(op, [*arguments[:at], positions, *arguments[at + 1 :]])
 
 
@@ -115,7 +114,7 @@ def _flat_index(t: Tracer, x: Tensor, indices: Sequence[Tensor | None]) -> tuple
             return index, [axis], axis
         flat, inside = flat * size + index, inside & (index >= 0) & (index < size)
     axes = list(present)
-    return torch.where(inside, flat, _OUT_OF_BOUNDS), axes, axes[0] if axes[-1] - axes[0] < len(axes) else 0
+    return torch.where(inside, flat, OUT_OF_BOUNDS), axes, axes[0] if axes[-1] - axes[0] < len(axes) else 0
 
 
 def _order(x: Tensor, axes: list[int], place: int) -> list[int]:
