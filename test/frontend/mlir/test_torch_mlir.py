@@ -212,3 +212,12 @@ def test_an_op_that_pytorch_rejects_is_named_with_its_line(tmp_path):
         }""")
     with pytest.raises(quantir.InvalidModelError, match=r"in.mlir:3 \(aten.mm\): .*2D"):
         quantir.compile(path)
+
+
+@pytest.mark.parametrize("output_type", ["linalg-on-tensors", "tosa", "stablehlo"])
+def test_what_torch_mlir_lowered_itself_compiles(output_type):
+    torch.manual_seed(0)
+    layers = [torch.nn.Conv2d(3, 4, 3, 2, 1), torch.nn.ReLU(), torch.nn.Flatten(), torch.nn.Linear(64, 5)]
+    model, x = torch.nn.Sequential(*layers).requires_grad_(False), torch.randn(2, 3, 8, 8)
+    compiled = quantir.compile(fx.export_and_import(model, x, output_type=output_type))
+    np.testing.assert_allclose(compiled(x.numpy())[0], model(x), atol=1e-5)
