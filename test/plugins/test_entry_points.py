@@ -90,7 +90,8 @@ def test_the_example_s_op_converters_pass_and_back_end_work(acme):
 def test_a_saved_model_needs_its_back_end_and_no_compiler(acme):
     (acme.folder / "double.mlir").write_text(DOUBLE)
     acme.quantir("compile", "double.mlir", "--backend", "acme")
-    load = "import quantir, sys; quantir.load('double.quantir'); assert not {'torch', 'torch_mlir'} & set(sys.modules)"
+    load = "import quantir, sys; quantir.load('double.quantir');"
+    load += "assert not {'torch', 'torch_mlir'} & set(sys.modules)"
     acme.run("-c", load)
     assert "'acme', which is not installed" in acme.run("-c", load, status=1, QUANTIR_PLUGINS="")
 

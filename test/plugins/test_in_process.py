@@ -95,6 +95,20 @@ def test_a_composite_op_needs_no_lowering_and_its_ir_reads_back():
     assert quantir.compile(text)(np.float32([0, 1, 2]))[0].tolist() == [0, 1, 2]
 
 
+class Outlined(Exceeds):
+    name = "test_outlined"
+    outlined = True
+
+
+@forked
+def test_an_outlined_op_keeps_its_name_and_still_runs():
+    graph.OPS.add(Outlined)
+    OPERATORS.add({("x", "Op"): lambda g, call: g.apply(Outlined((0.5,)), call[0])})
+    text = str(quantir.lower(onnx_model("int32")))
+    assert 'name = "test_outlined"' in text
+    assert quantir.compile(text)(np.float32([0, 1]))[0].tolist() == [0, 1]
+
+
 @forked
 def test_an_op_without_a_lowering_is_refused_by_name():
     graph.OPS.add(Opaque)

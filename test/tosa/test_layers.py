@@ -255,3 +255,11 @@ def test_a_first_layer_that_is_not_quantized_stays_in_floats_with_a_warning(capl
     module = quantir.lower(model, (randn(2, 4),), to="tosa")
     assert op_counts(module)["matmul"] == 2
     assert "not quantized, and stay in floats: `matmul`" in caplog.text
+
+
+def test_triton_runs_the_same_integers(tmp_path, monkeypatch):
+    monkeypatch.setenv("TRITON_INTERPRET", "1")
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    model, args = layer(FUNCTIONS["layer norm"])
+    cpu, gpu = (quantir.compile(model, args, fixed_point=True, backend=name) for name in ("cpu", "triton"))
+    assert torch.equal(gpu(*args), cpu(*args))

@@ -45,9 +45,15 @@ def is_onnx(model: object) -> bool:
     return extras.is_instance(model, "onnx", "ModelProto")
 
 
+def is_ir_text(model: object) -> bool:
+    """Whether it is a string that holds a function or several lines, and names no file."""
+    return isinstance(model, str) and ("\n" in model or "func.func" in model) and not os.path.exists(model)
+
+
 def paths_among(*values: object) -> tuple[Path, ...]:
     """Those that name a file or a folder, in a form that outlasts a change of the working folder."""
-    return tuple(Path(value).absolute() for value in values if isinstance(value, str | os.PathLike))
+    names = (value for value in values if isinstance(value, str | os.PathLike) and not is_ir_text(value))
+    return tuple(Path(name).absolute() for name in names)
 
 
 def check_spares(output: StrPath, sources: Iterable[Path]) -> None:

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from quantir import extras
-from quantir.api.model_files import ModelFiles
+from quantir.api.model_files import ModelFiles, is_ir_text
 from quantir.errors import UsageError
 from quantir.extras import is_instance
 from quantir.files import gguf_shards
@@ -41,7 +41,6 @@ _FORMAT_OF_SUFFIX = {
 }
 _CHECKPOINT_WEIGHTS = ("model.safetensors", "model.safetensors.index.json", "gptq_model*.safetensors")
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
-_IR_TEXT = re.compile(r'\n|func\.func[ "]')
 _ACCEPTED = (
     "Quantir takes an nn.Module, a GraphModule, an ExportedProgram, an onnx.ModelProto, MLIR as a module, "
     "text or bytecode, or the path of a .pt2, an .onnx, a .tflite, an .mlir, a .gguf, a Paddle .pdmodel or "
@@ -103,7 +102,7 @@ def open_source(model: Any, args: Any, kwargs: Any, dynamic_shapes: Any, dims: A
 def _format_of(model: Any) -> tuple[str, Any]:
     if isinstance(model, bytes | bytearray | memoryview):
         return "mlir", bytes(model)
-    if isinstance(model, str) and _IR_TEXT.search(model) and not os.path.exists(model):
+    if is_ir_text(model):
         return "mlir", model.encode(errors="surrogateescape")
     if isinstance(model, str | os.PathLike):
         return find_model(Path(model))

@@ -8,6 +8,7 @@ Stock tools run the function's body. A back end may read the attribute instead, 
 
 from __future__ import annotations
 
+from collections.abc import Container
 from typing import Any, cast
 
 from torch_mlir import ir
@@ -79,8 +80,11 @@ def outlined_definition(call: ir.OpView) -> Op:
     return definition
 
 
-def inline_calls(module: ir.Module) -> bool:
-    """Replace each call by its function's body, and say whether there was any. Ops keep their locations."""
+def inline_calls(module: ir.Module, kept: Container[type[Op]] = ()) -> bool:
+    """Replace each call but those of `kept` ops by its function's body, and say whether there was any.
+
+    Ops keep their locations.
+    """
 
     def body_of(call: ir.OpView) -> list[ir.Value]:
         block = callee_of(call).regions[0].blocks[0]
@@ -90,9 +94,13 @@ def inline_calls(module: ir.Module) -> bool:
             builders.copy_op(op, values)
         return [values[result] for result in end.operands]
 
-    calls = walk(module, "func.call")
+    calls = [
+        call for call in walk(module, "func.call") if not kept or type(outlined_definition(call)) not in kept
+    ]
     for call in calls:
         replace_op(call, body_of)
+    called = {call.callee.value for call in walk(module, "func.call")}
     for function in filter(is_outlined, list(module.body.operations)):
-        function.operation.erase()
+        if function.sym_name.value not in called:
+            function.operation.erase()
     return bool(calls)

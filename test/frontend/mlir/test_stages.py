@@ -80,7 +80,8 @@ STALE = """attributes {
 @pytest.mark.parametrize(
     ("text", "error", "message"),
     [
-        ("", quantir.InvalidModelError, "0 public functions"),
+        ("", quantir.InvalidModelError, "is empty"),
+        ("module {}", quantir.InvalidModelError, "0 public functions"),
         ("\nfunc.func @main(", quantir.InvalidModelError, r"a\.mlir:2"),
         ("ML\xefR\x00", quantir.InvalidModelError, "not valid MLIR"),
         (DOUBLE.replace("private ", ""), quantir.InvalidModelError, "2 public functions"),

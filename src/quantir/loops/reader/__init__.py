@@ -21,9 +21,10 @@ def read_module(
     module: ir.Module, signature: Signature, function: str = "main", own: routines.Routines | None = None
 ) -> Graph:
     """The graph of `function`. Named linalg ops in `module` are first rewritten to generics."""
+    calls = routines.call_readers(module, own or {})
     run_upstream(module, "func.func(linalg-generalize-named-ops)", verify=False)
     body = ir.SymbolTable(module.operation)[function].regions[0].blocks[0]
-    reader = Reader({**_READERS, **routines.call_readers(own or {})})
+    reader = Reader(_READERS | calls)
     for argument, spec in zip(body.arguments, signature.inputs, strict=True):
         reader.add_input(argument, spec, signature.ranges)
     outputs = list(map(reader.stored, reader.read_block(body)))

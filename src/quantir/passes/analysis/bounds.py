@@ -172,6 +172,8 @@ def _terms(op: Reduce | Pool | Scan, x: ir.Value) -> int:
 
 
 def _sources(value: ir.Value) -> list[ir.Value]:
+    """The search ends at each layer's codes, whose op states their bounds."""
     op = producer(value)
-    operands = [] if op is None else op.operands
+    is_stated = op is not None and name_of(op) == "quantir.requantize" and dtype_of(value).itemsize < 4
+    operands = [] if op is None or is_stated else op.operands
     return [x for x in operands if isinstance(x.type, ir.RankedTensorType) and not is_float(x)]

@@ -32,8 +32,8 @@ def _bytes(g: Builder, term: Term, axes: Sequence[int]) -> tuple[Value, Value, V
     return cast(g, high, np.int8), cast(g, low, np.int8), count - _DROPPED_BITS
 
 
-def contract(g: Builder, op: Matmul | Conv, lhs: Real, rhs: Real, limit: float) -> Real:
-    """The result saturates beyond `limit`."""
+def contract(g: Builder, op: Matmul | Conv, lhs: Real, rhs: Real, limit: float, averages: bool) -> Real:
+    """The result saturates beyond `limit`. It `averages` if each row of `lhs` holds weights that sum to 1."""
     rank = len(rhs.shape)
     if min(len(lhs.shape), rank) < 2:
         raise NoFixedPoint("it is not quantized, and an operand is a vector")
@@ -71,5 +71,10 @@ def contract(g: Builder, op: Matmul | Conv, lhs: Real, rhs: Real, limit: float) 
         Term(product(a_low, b_low), np.asarray(1.0), (0, most)),
     )
     total = settle(g, Real(Real.of(parts[0].value, 1, (0, 0)).shape, parts))
-    unit, reach = total.step * left.step * right.step, terms * left.reach * right.reach
-    return shifted(g, total.value, a_count + b_count, unit, min(reach, limit))
+    sums = (
+        terms * right.reach
+        if rhs.terms
+        else np.abs(np.broadcast_to(rhs.offset, rhs.shape)).sum(tuple(right_axes)).max()
+    )
+    reach = 2 * right.reach if averages else left.reach * float(sums)
+    return shifted(g, total.value, a_count + b_count, total.step * left.step * right.step, min(reach, limit))

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import logging
-import math
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -14,7 +12,7 @@ import numpy as np
 from torch_mlir import ir
 
 from quantir import arithmetic
-from quantir.arithmetic import Array, Scheme
+from quantir.arithmetic import Array
 from quantir.dialects import definition_of
 from quantir.dialects.emitter import IrBuilder
 from quantir.errors import UnsupportedError
@@ -22,7 +20,7 @@ from quantir.graph import Op, Value
 from quantir.graph.contractions import IntConv, IntMatmul
 from quantir.graph.elementwise import Cast, Elementwise, Select
 from quantir.graph.fixed_point import Requantize, look_up
-from quantir.graph.quantization import Dequantize, Quantize, quantize
+from quantir.graph.quantization import Dequantize, Quantize
 from quantir.ir.locations import describe
 from quantir.ir.traversal import name_of, producer, users
 from quantir.ir.types import dtype_of, is_float
@@ -30,20 +28,20 @@ from quantir.passes.analysis.bounds import Bounds
 from quantir.passes.analysis.movement import contents, uniform_value
 from quantir.passes.analysis.quantized import Quantized
 from quantir.passes.analysis.static import record_of
-from quantir.passes.fixed_point import curves, reals
+from quantir.passes.fixed_point import curves, inputs, reals
 from quantir.passes.fixed_point.curves import BYTES, Curve
-from quantir.passes.fixed_point.limits import Limit, find_limits, range_of
-from quantir.passes.fixed_point.reals import EXTREME, LIMIT, NoFixedPoint, Real, Term, Unbounded
+from quantir.passes.fixed_point.limits import Limit, find_limits
+from quantir.passes.fixed_point.reals import EXTREME, LIMIT, NoFixedPoint, Real, Unbounded
 from quantir.passes.fixed_point.rules import RULES, Site
-
-logger = logging.getLogger(__name__)
-
-MOST_INTEGER = 2**15
-"""Where an integer input saturates, if it is turned into floats that meet a quantized layer's."""
 
 _MAKE_CODES = (Dequantize, IntConv, IntMatmul, Quantize, Requantize)
 _NEED_CODES = (IntConv, IntMatmul, Quantize)
 _MOST_TERMS = 16
+
+
+def _is_bytes(quantized: Quantized) -> bool:
+    """Whether 256 entries cover all of its values."""
+    return quantized.is_per_tensor and dtype_of(quantized.codes).itemsize == 1
 
 
 class Converter:
@@ -145,74 +143,35 @@ class Converter:
             return self.reals[value]
         if op.results[0] not in self.before_codes:
             raise NoFixedPoint("it reads a float input")
-        # No calibration says how large it is. See "Unquantized inputs" in docs/tosa.md.
-        ranges = [256 * range_of(user) for user in users(value) if name_of(user) == "quantir.quantize"]
-        sums = [16 * self._reach(x) for x in op.operands if x != value]
-        reach = max(each for each in (64, *ranges, *sums) if each < math.inf)
-        logger.warning(
-            "%s reads floats that are not quantized. In fixed point they saturate at %.3g.",
-            describe(op.location),
-            reach,
-        )
-        step = 2.0 ** math.ceil(math.log2(reach / 2**28))
-        scheme = Scheme("i32", -(2**28), 2**28, "multiply")
-        codes = quantize(self.g, self.g.wrap(value), self.g.constant(1 / step, np.float32), None, scheme)
-        return Real.of(codes, step, (-(2**28), 2**28), step)
+        return inputs.from_floats(self.g, op, value, [self._reach(op, x) for x in op.operands if x != value])
 
-    def _reach(self, value: ir.Value) -> float:
-        if value in self.reals:
-            return self.reals[value].reach
-        user = next((each for each in users(value) if name_of(each) == "quantir.rescale"), None)
-        if (
-            user is None
-            or user.accumulator != value
-            or user.scale is None
-            or (scale := contents(user.scale)) is None
-        ):
-            return 0.0
-        return self.bounds.of(value)[1] * float(np.abs(scale).max())
+    def _reach(self, op: ir.OpView, operand: ir.Value) -> float:
+        """That of the sum of a `rescale` is scaled."""
+        if operand in self.reals:
+            return self.reals[operand].reach
+        is_sum = name_of(op) == "quantir.rescale" and operand == op.accumulator and op.scale is not None
+        scale = contents(op.scale) if is_sum else None
+        return 0.0 if scale is None else self.bounds.of(operand)[1] * float(np.abs(scale).max())
 
     def _bounded(self, op: ir.OpView, value: ir.Value | Array) -> Real:
-        def bounded(term: Term) -> Term:
-            if math.isfinite(term.reach):
-                return term
-            logger.warning(
-                "%s reads an integer input as floats. In fixed point it saturates at %d.",
-                describe(op.location),
-                MOST_INTEGER,
-            )
-            return Term(
-                self.g.clip(term.value, -MOST_INTEGER, MOST_INTEGER),
-                term.scale,
-                (-MOST_INTEGER, MOST_INTEGER),
-            )
-
-        x = self._real(op, value)
-        return replace(x, terms=tuple(map(bounded, x.terms)))
+        return inputs.bounded(self.g, op, self._real(op, value))
 
     def _follow(self, op: ir.OpView, record: Op) -> Curve | None:
         operands = [self._curve(x) if (number := uniform_value(x)) is None else number for x in op.operands]
-        known = [x for x in operands if x is not None]
-        dtype = dtype_of(op.results[0])
-        if len(known) < len(operands) or dtype.kind in "iu":
+        known, result = [x for x in operands if x is not None], op.results[0]
+        if len(known) < len(operands) or dtype_of(result).kind in "iu":
             return None
-        if (curve := curves.through(record, known, dtype)) and curve.real.shape == tuple(
-            op.results[0].type.shape
-        ):
-            self.curves[op.results[0]] = curve
-        return self.curves.get(op.results[0])
+        curve = curves.through(record, known, dtype_of(result))
+        if curve and curve.real.shape == tuple(result.type.shape):
+            self.curves[result] = curve
+        return self.curves.get(result)
 
     def _curve(self, value: ir.Value) -> Curve | None:
         """The function that `value` is of an earlier tensor, or else of itself."""
         if value in self.curves or value not in self.reals:
             return self.curves.get(value)
         real, quantized = self.reals[value], Quantized.of(value)
-        if (
-            quantized
-            and quantized.known
-            and quantized.is_per_tensor
-            and dtype_of(quantized.codes).itemsize == 1
-        ):
+        if quantized and quantized.known and _is_bytes(quantized):
             scale, zero_point = (each.reshape(()) for each in quantized.known)
             points = arithmetic.dequantize(BYTES, scale, zero_point, quantized.scheme, (), quantized.dtype)
             self.curves[value] = Curve(value, real, points, points, self.g.wrap(quantized.codes))
@@ -222,24 +181,15 @@ class Converter:
 
     def _quantize(self, op: ir.OpView, record: Quantize) -> bool:
         """Whether the op now has an integer form. One that reads a float input needs none."""
-        quantized, scheme, curve = (
-            Quantized.under(op, op.output, dtype_of(op.input)),
-            record.scheme,
-            self.curves.get(op.input),
-        )
+        quantized, scheme = Quantized.under(op, op.output, dtype_of(op.input)), record.scheme
         if quantized.known is None:
             raise NoFixedPoint("its scale is computed at run time")
         if scheme.storage.is_float:
             raise NoFixedPoint(f"its codes are {scheme.storage.dtype}")
         container, shape = scheme.storage.container, op.output.type.shape
         scale, zero_point = (arithmetic.spread(each, shape, quantized.block) for each in quantized.known)
-        if (
-            curve
-            and curve.codes
-            and curve.root != op.input
-            and quantized.is_per_tensor
-            and container.itemsize == 1
-        ):
+        curve = self.curves.get(op.input)
+        if curve and curve.codes and curve.root != op.input and _is_bytes(quantized):
             table = arithmetic.quantize(curve.samples, scale.reshape(()), zero_point.reshape(()), scheme)
             self._replace(op.output, look_up(self.g, curve.codes, arithmetic.to_container(table)))
             return True

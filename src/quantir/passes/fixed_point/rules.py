@@ -14,6 +14,7 @@ from torch_mlir import ir
 from quantir import arithmetic
 from quantir.arithmetic import Array
 from quantir.arithmetic.functions import FUNCTIONS, with_sign
+from quantir.dialects import made_by
 from quantir.dialects.emitter import IrBuilder
 from quantir.graph import Op, Value, views
 from quantir.graph.casts import cast
@@ -229,7 +230,10 @@ def _normalize(s: Site, op: RmsNorm, x: ir.Value) -> Real:
 
 
 def _contract(s: Site, op: Any, lhs: ir.Value, rhs: ir.Value) -> Real:
-    return contract(s.g, op, s.real(lhs), s.real(rhs), s.limit)
+    select, branches = made_by(lhs, Select)  # Attention zeroes the rows that see no key.
+    softmax, _ = made_by(branches[2] if select and uniform_value(branches[1]) == 0 else lhs, Softmax)
+    averages = isinstance(op, Matmul) and softmax == Softmax((lhs.type.rank - 1,))
+    return contract(s.g, op, s.real(lhs), s.real(rhs), s.limit, averages)
 
 
 RULES: dict[type[Op], Rule] = {

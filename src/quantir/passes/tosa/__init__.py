@@ -139,8 +139,9 @@ def convert_to_tosa(module: ir.Module, options: PipelineOptions) -> None:
         for op in ops:
             _convert(t, op)
         func.ReturnOp([tosa.value(t.get(x)) for x in end.operands])
-    if "signature" in old.attributes and (inputs, outputs) == (list(old.type.inputs), list(old.type.results)):
-        new.attributes["signature"] = old.attributes["signature"]
+    if "signature" in old.attributes:
+        text = str(old.attributes["signature"]).replace('dtype = "int64"', 'dtype = "int32"')
+        new.attributes["signature"] = ir.Attribute.parse(text)
     old.operation.erase()
     run_upstream(module, "cse")
     _separate_results(terminator(new))

@@ -7,7 +7,7 @@ from functools import partial
 
 from torch_mlir import ir
 
-from quantir.dialects.outlined import outlined_definition
+from quantir.dialects.outlined import inline_calls, outlined_definition
 from quantir.graph import Op
 from quantir.graph.attention import Attention
 from quantir.graph.bags import EmbeddingBag
@@ -41,6 +41,9 @@ def _call(routines: Routines, reader: Reader, op: ir.OpView) -> Tensor:
     return routines[type(definition)](reader, definition, *reader.all(op.operands))
 
 
-def call_readers(own: Routines) -> dict[str, OpReader]:
-    """`own` are the ops that a back end reads in its own way."""
-    return {"func.call": partial(_call, {**_ROUTINES, **own})}
+def call_readers(module: ir.Module, own: Routines) -> dict[str, OpReader]:
+    """`own` are the ops that a back end reads in its own way. One with no routine is inlined."""
+    routines = {**_ROUTINES, **own}
+    if len(module.body.operations) > 1:
+        inline_calls(module, kept=routines)
+    return {"func.call": partial(_call, routines)}
