@@ -6,14 +6,15 @@ running a CPU model imports no other back end, and importing an ONNX model no Py
 
 from __future__ import annotations
 
-import importlib.metadata
 import os
-import secrets
 import threading
 from collections.abc import Callable, Iterable, Iterator, MutableMapping
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from quantir.errors import UnavailableError, UsageError
+
+if TYPE_CHECKING:
+    from importlib.metadata import EntryPoint
 
 Key = TypeVar("Key")
 Entry = TypeVar("Entry")
@@ -31,9 +32,11 @@ _lock = threading.RLock()
 _added = ""
 
 
-def installed() -> list[importlib.metadata.EntryPoint]:
+def installed() -> list[EntryPoint]:
     """The entry points of all of Quantir's groups, in an order that does not depend on the file system."""
-    points = importlib.metadata.entry_points()
+    from importlib.metadata import entry_points  # Loading a saved model would wait for it.
+
+    points = entry_points()
     found = [
         each for group in points.groups if group.startswith(PREFIX) for each in points.select(group=group)
     ]
@@ -43,7 +46,7 @@ def installed() -> list[importlib.metadata.EntryPoint]:
     return sorted(found, key=lambda each: (distribution_of(each), each.group, each.name))
 
 
-def distribution_of(point: importlib.metadata.EntryPoint) -> str:
+def distribution_of(point: EntryPoint) -> str:
     return point.dist.name if point.dist else point.module
 
 
@@ -144,7 +147,7 @@ class Registry(MutableMapping[Key, Entry]):
             finally:
                 self._is_loading = False
 
-    def _read(self, point: importlib.metadata.EntryPoint) -> list[tuple[Key, Entry, str]]:
+    def _read(self, point: EntryPoint) -> list[tuple[Key, Entry, str]]:
         owner = distribution_of(point)
         try:
             return [(key, entry, owner) for key, entry in self._pairs(point.load())]
@@ -171,4 +174,4 @@ class Registry(MutableMapping[Key, Entry]):
 
 def _note_addition() -> None:
     global _added
-    _added = secrets.token_hex(16)
+    _added = os.urandom(16).hex()
