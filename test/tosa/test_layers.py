@@ -263,3 +263,9 @@ def test_triton_runs_the_same_integers(tmp_path, monkeypatch):
     model, args = layer(FUNCTIONS["layer norm"])
     cpu, gpu = (quantir.compile(model, args, fixed_point=True, backend=name) for name in ("cpu", "triton"))
     assert torch.equal(gpu(*args), cpu(*args))
+
+
+def test_codes_of_32_bits_keep_their_whole_range():
+    model, x = Fn(lambda m, x: q(dq(x, 1e-7, 0), 1.7, 0, I8)), ints(torch.int32, 500)
+    gaps, _ = differences(model, (x,))
+    assert gaps.max() <= 1

@@ -49,6 +49,14 @@ class Site:
     limit: float
     is_last: bool
 
+    def codes(self, value: ir.Value, unsigned: bool = False) -> Real:
+        """Unlike a mask or a position, these may fill their 32 bits."""
+        if math.isfinite((x := self.integers(value, unsigned)).reach):
+            return x
+        if unsigned or dtype_of(value) != INT32:
+            raise NoFixedPoint("its integers need more than 32 bits")
+        return Real.of(x.terms[0].value, 1, (-(2**31), 2**31 - 1))
+
     def integers(self, value: ir.Value, unsigned: bool = False) -> Real:
         bounds = self.bounds.of(value, unsigned)
         if 2**31 <= peak(bounds) < math.inf and dtype_of(value).itemsize > 4:
@@ -66,7 +74,7 @@ def _dequantize(s: Site, op: Dequantize, codes: ir.Value, scale: ir.Value, zero_
     quantized, storage, shape = Quantized.of(s.op.results[0]), op.scheme.storage, codes.type.shape
     if quantized is None or storage.is_float:
         raise NoFixedPoint("its codes are not integers on an even grid")
-    x = s.integers(codes, not storage.signed)
+    x = s.codes(codes, not storage.signed)
     if quantized.known is None and (max(quantized.block, default=0) > 1 or op.scheme.scaling == "multiply"):
         raise NoFixedPoint("its parameters are computed at run time")
     if isinstance(quantized.zero_point, np.ndarray):
@@ -83,7 +91,7 @@ def _dequantize(s: Site, op: Dequantize, codes: ir.Value, scale: ir.Value, zero_
 
 
 def _rescale(s: Site, op: Rescale, accumulator: ir.Value, *rest: ir.Value) -> Real:
-    x = s.integers(accumulator)
+    x = s.codes(accumulator)
     for factor in filter(None, (s.op.scale, s.op.second_scale)):
         x = _multiply(s, x, s.real(factor))
     for addend in filter(None, (s.op.bias, s.op.residual)):
