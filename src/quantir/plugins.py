@@ -29,7 +29,7 @@ SWITCH = "QUANTIR_PLUGINS"
 _QUANTIR, _PROGRAM = "Quantir", "this program"
 
 _lock = threading.RLock()
-_added = ""
+_changes: dict[str, str] = {}
 
 
 def installed() -> list[EntryPoint]:
@@ -55,8 +55,8 @@ def _normalized(name: str) -> str:
 
 
 def added_in_process() -> str:
-    """A token that changes whenever this program adds an entry. Nothing can tell what such code will do."""
-    return _added
+    """A random token for each registry that this program has changed. Nothing can tell what its code does."""
+    return "".join(_changes.values())
 
 
 def expect(value: object, kind: type[_Kind]) -> _Kind:
@@ -84,6 +84,7 @@ class Registry(MutableMapping[Key, Entry]):
         self.built_in = dict(pair for each in built_in for pair in entries_of(each))
         self._entries = dict(self.built_in)
         self._owners: dict[Key, str] = {}
+        self._installed: dict[Key, Entry] = {}
         self._is_loaded = self._is_loading = False
 
     def add(self, *contributions: object) -> None:
@@ -95,7 +96,7 @@ class Registry(MutableMapping[Key, Entry]):
             except TypeError as error:
                 raise UsageError(f"Cannot add to {self.group}: {error}.") from error
             self._take([(key, entry, _PROGRAM) for key, entry in pairs])
-            _note_addition()
+            self._note_change()
 
     def owner(self, key: Key) -> str:
         """Who gave an entry: Quantir, a distribution, or the program itself."""
@@ -110,14 +111,14 @@ class Registry(MutableMapping[Key, Entry]):
         with _lock:
             self.load()
             self._entries[key] = entry
-            _note_addition()
+            self._note_change()
 
     def __delitem__(self, key: Key) -> None:
         with _lock:
             self.load()
             del self._entries[key]
             self._owners.pop(key, None)
-            _note_addition()
+            self._note_change()
 
     def __iter__(self) -> Iterator[Key]:
         self.load()
@@ -143,7 +144,7 @@ class Registry(MutableMapping[Key, Entry]):
             try:
                 points = [each for each in installed() if each.group == self.group]
                 self._take([row for point in points for row in self._read(point)])
-                self._is_loaded = True
+                self._installed, self._is_loaded = dict(self._entries), True
             finally:
                 self._is_loading = False
 
@@ -171,7 +172,8 @@ class Registry(MutableMapping[Key, Entry]):
             entries[key], owners[key] = entry, owner
         self._entries, self._owners = entries, owners
 
-
-def _note_addition() -> None:
-    global _added
-    _added = os.urandom(16).hex()
+    def _note_change(self) -> None:
+        if self._entries == self._installed:
+            _changes.pop(self.group, None)
+        else:
+            _changes[self.group] = os.urandom(16).hex()

@@ -13,6 +13,7 @@ import torch
 import quantir
 from e2e_tests.builders import I8, Fn, dq, ints, q
 from quantir import graph, pipeline
+from quantir.api.cache import cache_key
 from quantir.frontend.onnx.ops import OPERATORS
 from quantir.frontend.torch.rules import RULES
 from quantir.frontend.torch.rules.table import Rules
@@ -128,6 +129,14 @@ def test_a_rule_replaces_a_built_in_one_and_is_not_hidden_by_the_cache():
     with pytest.raises(quantir.UsageError, match="Both this program and this program define"):
         rules("aten.tanh")(lambda t, x: x)
         RULES.add(rules)
+
+
+def test_a_registry_that_is_put_back_shares_the_cache_again(monkeypatch):
+    before = cache_key("model")
+    with monkeypatch.context() as patch:
+        patch.setitem(pipeline.PASSES, "refine-types", named("other"))
+        assert cache_key("model") != before
+    assert cache_key("model") == before
 
 
 @forked
