@@ -24,7 +24,7 @@ import stat
 import struct
 import sys
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -116,10 +116,10 @@ def _torch_settings() -> tuple[object, ...]:
     )
 
 
-def source_digest(package: Path, suffix: str = "") -> str:
+def source_digest(package: Path, suffix: str = "", without: Collection[str] = ()) -> str:
     digest = hashlib.sha256()
     for folder, folders, names in os.walk(package):  # `rglob` would take twice as long.
-        folders[:] = sorted(set(folders) - {"__pycache__", "conformance"})
+        folders[:] = sorted(set(folders) - {"__pycache__", *without})
         paths = (os.path.join(folder, name) for name in sorted(names) if name.endswith(suffix))
         for path in filter(os.path.isfile, paths):
             with open(path, "rb", buffering=0) as file:
@@ -131,7 +131,7 @@ def source_digest(package: Path, suffix: str = "") -> str:
 @functools.cache
 def _compiler_digest() -> str:
     versions = [[found.version for found in importlib.metadata.distributions(name=name)] for name in _TOOLS]
-    return repr((source_digest(Path(__file__).parents[1]), versions, sys.platform))
+    return repr((source_digest(Path(__file__).parents[1], without=["conformance"]), versions, sys.platform))
 
 
 @dataclass(frozen=True)
