@@ -37,6 +37,12 @@ def is_allowed_type(type_: ir.Type) -> bool:
     return spelling_of(type_.element_type if isinstance(type_, ir.RankedTensorType) else type_) in _ELEMENTS
 
 
+def is_graph_or_lowered(op: ir.OpView) -> bool:
+    """Whether an op may be left once another dialect has been lowered."""
+    is_known = is_allowed_op(name_of(op)) or name_of(op).startswith("quantir.")
+    return is_known and all(map(is_allowed_type, op.results.types))
+
+
 def _is_contraction(op: ir.OpView) -> bool:
     if (
         name_of(op) != "linalg.generic"

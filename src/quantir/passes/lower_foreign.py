@@ -1,6 +1,6 @@
 """Lower the TOSA and StableHLO ops of a module that was given, with upstream's passes.
 
-Their matmuls and convolutions become linalg's named ops, which `raise-linalg-matmuls` then raises.
+`raise-linalg-matmuls` then raises those of their matmuls and convolutions that become linalg's named ops.
 """
 
 from __future__ import annotations
@@ -11,7 +11,7 @@ from quantir.errors import UnsupportedError
 from quantir.ir.context import run_upstream
 from quantir.ir.locations import describe
 from quantir.ir.traversal import name_of, op_names, walk
-from quantir.passes.contract import is_allowed_op, is_allowed_type
+from quantir.passes.contract import is_graph_or_lowered
 from quantir.passes.options import PipelineOptions
 
 _PIPELINES = {
@@ -39,8 +39,7 @@ def lower_foreign(module: ir.Module, options: PipelineOptions) -> None:
             f"{describe(problem.location)} has no lowering to linalg: {problem.message}"
         ) from error
     for op in walk(module):
-        is_known = is_allowed_op(name_of(op)) or name_of(op).startswith("quantir.")
-        if not is_known or not all(map(is_allowed_type, op.results.types)):
+        if not is_graph_or_lowered(op):
             raise UnsupportedError(
                 f"{describe(op.location)} becomes a {name_of(op)} that Quantir cannot compile. "
                 "Give it the model itself, or torch-mlir's raw output."

@@ -37,3 +37,9 @@ def static_ops(module: ir.Module, subject: str) -> list[ir.OpView]:
 def record_of(op: ir.OpView) -> tuple[Op | None, list[Any]]:
     """The record of a quantir op or a view, if it has one, and its operands. A pad's last one is an array."""
     return foldable(op) or (definition_of(op), list(op.operands))
+
+
+def describe_op(op: ir.OpView) -> str:
+    """Its node and what it computes, such as "`act` (gelu)"."""
+    what = getattr(definition_of(op), "function", "") or name_of(op).partition(".")[2]
+    return f"{describe(op.location)} ({what})"

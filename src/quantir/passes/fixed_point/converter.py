@@ -21,13 +21,12 @@ from quantir.graph.contractions import IntConv, IntMatmul
 from quantir.graph.elementwise import Cast, Elementwise, Select
 from quantir.graph.fixed_point import Requantize, look_up
 from quantir.graph.quantization import Dequantize, Quantize
-from quantir.ir.locations import describe
 from quantir.ir.traversal import name_of, producer, users
 from quantir.ir.types import dtype_of, is_float
 from quantir.passes.analysis.bounds import Bounds
 from quantir.passes.analysis.movement import contents, uniform_value
 from quantir.passes.analysis.quantized import Quantized
-from quantir.passes.analysis.static import record_of
+from quantir.passes.analysis.static import describe_op, record_of
 from quantir.passes.fixed_point import curves, inputs, reals
 from quantir.passes.fixed_point.curves import BYTES, Curve
 from quantir.passes.fixed_point.limits import Limit, find_limits
@@ -77,10 +76,7 @@ class Converter:
             elif obstacle is None and self._is_convertible(op, record):
                 self._note(op, self._converted(op, record, operands))
         except NoFixedPoint as reason:
-            what = getattr(record, "function", "") or name_of(op).partition(".")[2]
-            obstacle = (
-                obstacle or f"{describe(op.location)} ({what}) cannot be computed in integers: {reason}"
-            )
+            obstacle = obstacle or f"{describe_op(op)} cannot be computed in integers: {reason}"
         if obstacle and result in self.quantized:
             self.obstacles[result] = obstacle
             if isinstance(record, _NEED_CODES):

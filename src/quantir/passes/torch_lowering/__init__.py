@@ -13,7 +13,7 @@ from quantir.ir.context import run_upstream
 from quantir.ir.locations import describe
 from quantir.ir.rewriting import apply_patterns
 from quantir.ir.traversal import name_of, op_names, walk
-from quantir.passes.contract import is_allowed_op, is_allowed_type
+from quantir.passes.contract import is_graph_or_lowered
 from quantir.passes.lowering import graph_ops, lower_ops
 from quantir.passes.options import PipelineOptions
 from quantir.passes.raise_torch_ops import raise_torch_ops
@@ -58,8 +58,7 @@ def _lower(module: ir.Module) -> None:
     run_upstream(module, _CONVERT, verify=False)
     apply_patterns(module, [tm_tensor.lower_scatter], fold=False)
     for op in walk(module):
-        lowered = is_allowed_op(name_of(op)) or name_of(op).startswith("quantir.")
-        if not lowered or not all(map(is_allowed_type, op.results.types)):
+        if not is_graph_or_lowered(op):
             raise CompilerError(f"{name_of(op)} is left, from {describe(op.location)}")
     module.operation.verify()
 

@@ -30,7 +30,7 @@ from quantir.ir.traversal import ENTRY, entry_function, name_of, producer, termi
 from quantir.ir.types import dtype_of, tensor_type
 from quantir.passes.analysis.bounds import peak
 from quantir.passes.analysis.movement import uniform_value
-from quantir.passes.analysis.static import record_of, static_ops
+from quantir.passes.analysis.static import describe_op, record_of, static_ops
 from quantir.passes.clean_up import clean_up
 from quantir.passes.fold_constants import fold_constants
 from quantir.passes.lowering import decompose_ops
@@ -89,8 +89,7 @@ def _check_quantized(ops: Sequence[ir.OpView]) -> None:
 
 def _convert(t: Tensors, op: ir.OpView) -> None:
     record, operands = record_of(op)
-    what = getattr(record, "function", "") or name_of(op).partition(".")[2]
-    with naming(f"{describe(op.location)} ({what}) cannot be written in TOSA", "."), op.location:
+    with naming(f"{describe_op(op)} cannot be written in TOSA", "."), op.location:
         if type(record) not in CONVERTERS:
             raise UnsupportedError("there is no such op. Cut the model there")
         if dtype_of(op.results[0]) == np.int64 and 2**31 <= peak(t.bounds.of(op.results[0])) < math.inf:
