@@ -14,7 +14,7 @@ from quantir.errors import UsageError
 CACHE_LINE = 64
 
 _KIB = 1024
-_LINUX_ARM_NAMES = {"asimd": "neon", "asimddp": "dotprod"}
+_LINUX_ARM_NAMES = {"asimd": "neon", "asimddp": "dotprod", "i8mm": "i8mm"}
 
 
 @dataclass(frozen=True)
@@ -46,6 +46,7 @@ TARGETS = {
         Target("x86-64-v4-vnni", "x86_64", (*_V4, "avx512vnni"), 64, 32, 1024 * _KIB),
         Target("armv8", "aarch64", ("neon",), 16, 32),
         Target("armv8-dotprod", "aarch64", ("neon", "dotprod"), 16, 32, 1024 * _KIB),
+        Target("armv8-i8mm", "aarch64", ("neon", "dotprod", "i8mm"), 16, 32, 1024 * _KIB),
     )
 }
 
