@@ -116,6 +116,19 @@ def test_every_cpu_level_keeps_one_copy_for_few_rows_and_many(target, name):
     assert {each.integer for each in program.contractions} == {target in WITH_KERNELS}
 
 
+@pytest.mark.parametrize("name", ["Q4_K", *map(slow, ("Q4_0", "Q5_0", "Q6_K", "Q8_0"))])
+def test_smmla_takes_a_prompt_and_sdot_a_lone_row_with_the_same_bits(name):
+    weight, values = random_weight(FORMATS[name], SHAPE)
+    layer, x = QuantizedLinear(weight, None, BLOCK_INT8), activations(71)
+    module, signature = lowered(layer, x, 256)
+    assembly = emit_assembly(module, signature, CpuOptions("armv8-i8mm"))
+    assert "smmla" in assembly and "sdot" in assembly
+    built = Built(layer, x, 256, "armv8-i8mm")
+    assert "neon-smmla-blocks" in built.program.contractions[0].kernel
+    assert_multiplies(built, x, values)
+    np.testing.assert_array_equal(built(x[37:38]), built(x)[37:38])
+
+
 @pytest.mark.parametrize(
     ("bits", "storage"),
     [

@@ -129,7 +129,7 @@ def test_both_zero_points_and_opposite_signs(target, weight):
     check_matmul(codes(np.int8, 13, 37), codes(np.uint8, 37, 67, seed=1), target, (-7, 131), weight)
 
 
-@pytest.mark.parametrize("target", ["x86-64-v3", "x86-64-v4-vnni"])
+@pytest.mark.parametrize("target", ["x86-64-v3", "x86-64-v4-vnni", "armv8-i8mm"])
 @pytest.mark.parametrize(
     "shape", [(1, 64, 4), (5, 15, 3), (6, 16, 8), (7, 17, 9), (25, 63, 1), (49, 65, 130)]
 )
@@ -138,7 +138,7 @@ def test_sizes_around_the_tile(target, shape):
     check_matmul(codes(np.uint8, m, k), codes(np.int8, k, n, seed=1), target, (3, 0))
 
 
-@pytest.mark.parametrize("target", ["x86-64-v3", "x86-64-v4-vnni"])
+@pytest.mark.parametrize("target", ["x86-64-v3", "x86-64-v4-vnni", "armv8-i8mm"])
 @pytest.mark.parametrize(("rows", "low"), [(1, -8), (200, -8), (9, 0)])
 def test_four_bit_weights_take_half_a_byte(target, rows, low):
     b = codes(np.int8, 256, 128, low=low, high=low + 15)
@@ -151,7 +151,7 @@ def test_sixteen_bit_activations(target, dtype):
     check_matmul(codes(np.uint16, 9, 100), codes(np.int8, 100, 20), target, (40000, 0), dtype=dtype)
 
 
-@pytest.mark.parametrize("target", ["x86-64-v3", "x86-64-v4-vnni", "armv8-dotprod"])
+@pytest.mark.parametrize("target", ["x86-64-v3", "x86-64-v4-vnni", "armv8-dotprod", "armv8-i8mm"])
 @pytest.mark.parametrize(("lhs", "rhs", "k"), [(np.uint8, np.int8, 140_001), (np.int16, np.int8, 1500)])
 def test_sums_past_32_bits_use_the_32_bit_kernels_in_chunks(target, lhs, rhs, k):
     a, b = (
@@ -166,7 +166,7 @@ def test_two_sixteen_bit_operands():
     check_matmul(codes(np.uint16, 9, 100), codes(np.int16, 100, 20), None, (40000, -5), dtype=np.int64)
 
 
-@pytest.mark.parametrize("target", ["x86-64-v3", "x86-64-v4-vnni"])
+@pytest.mark.parametrize("target", ["x86-64-v3", "x86-64-v4-vnni", "armv8-i8mm"])
 def test_every_size_dynamic(target):
     a, b = codes(np.uint8, 2, 2), codes(np.int8, 2, 2)
     built = Built(contraction(a, b, product(a, b), MATMUL, (9, -3), [(0, 1)] * 3), target=target)
@@ -191,7 +191,7 @@ def check_convolution(x, w, stride, target):
     return built.program.contractions[0].kernel
 
 
-@pytest.mark.parametrize("target", ["x86-64-v3", "x86-64-v4-vnni", "armv8-dotprod"])
+@pytest.mark.parametrize("target", ["x86-64-v3", "x86-64-v4-vnni", "armv8-dotprod", "armv8-i8mm"])
 @pytest.mark.parametrize(("size", "channels", "stride"), [(9, 3, 2), (6, 20, 1), (7, 64, 2)])
 def test_padded_convolution(target, size, channels, stride):
     check_convolution(
@@ -220,8 +220,9 @@ def test_winograd_keeps_the_bits_that_the_largest_sums_need(channels, transform)
         ("x86-64-v3-vnni", r"\{vex\}\tvpdpbusd\t.*%ymm"),
         ("x86-64-v4", r"vpmaddwd\t.*%zmm"),
         ("x86-64-v4-vnni", r"vpdpbusd\t.*%zmm"),
-        ("armv8", "smlal"),
-        ("armv8-dotprod", "sdot"),
+        ("armv8", r"smlal\t.*\.h\[3\]"),
+        ("armv8-dotprod", r"sdot\t.*\.4b\[3\]"),
+        ("armv8-i8mm", "smmla"),
     ],
 )
 def test_assembly_uses_the_targets_instruction(target, instruction):

@@ -31,7 +31,9 @@ def build(entry_points, **options):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", WEIGHTS)
-@pytest.mark.parametrize("target", ["x86-64-v2", "x86-64-v3", "x86-64-v4-vnni", "armv8-dotprod"])
+@pytest.mark.parametrize(
+    "target", ["x86-64-v2", "x86-64-v3", "x86-64-v4-vnni", "armv8-dotprod", "armv8-i8mm"]
+)
 def test_a_packed_weight_is_the_same_for_any_rows_and_threads(target, kind):
     weight, packed, tiles = WEIGHTS[kind], set(), set()
     for rows, threads in [(1, 1), (1, 7), (3, 2), (60, 2)]:

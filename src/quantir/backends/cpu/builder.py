@@ -94,12 +94,15 @@ class Builder:
             lambda a, b: vector.shuffle(a, b, [*range(a.type.shape[0] + b.type.shape[0])]), parts
         )
 
-    def interleave(self, values: Sequence[ir.Value]) -> ir.Value:
-        """One vector of the first lane of each of `values`, then the second of each, and so on."""
+    def split(self, value: ir.Value, count: int) -> list[ir.Value]:
+        width = value.type.shape[0] // count
+        return [self.shuffle(value, range(part * width, (part + 1) * width)) for part in range(count)]
+
+    def interleave(self, values: Sequence[ir.Value], run: int = 1) -> ir.Value:
+        """One vector of the first `run` lanes of each of `values`, then the next of each, and so on."""
         width = values[0].type.shape[0]
-        return self.shuffle(
-            self.join(values), (part * width + lane for lane in range(width) for part in range(len(values)))
-        )
+        starts = (part * width + lane for lane in range(0, width, run) for part in range(len(values)))
+        return self.shuffle(self.join(values), (start + lane for start in starts for lane in range(run)))
 
     def transpose(self, rows: Sequence[ir.Value]) -> list[ir.Value]:
         """Of a square whose side is a power of two. Each round swaps a bit of the row and the lane."""
@@ -142,9 +145,13 @@ class Builder:
     def intrinsic(self, name: str, result: ir.Type, *operands: ir.Value) -> ir.Value:
         return llvm.CallIntrinsicOp(result, f"llvm.{name}", operands, [], []).result
 
-    def pin(self, value: ir.Value) -> ir.Value:
-        """`value`, held in an x86 vector register at this point: LLVM moves no memory access across it."""
-        return llvm.InlineAsmOp(value.type, [value], "", "=v,0,~{memory}", has_side_effects=True).result
+    def pin(self, value: ir.Value, registers: str = "v") -> ir.Value:
+        """`value`, held in a vector register at this point: LLVM moves no memory access across it.
+
+        `registers` is LLVM's letter for them: "v" on x86, and "w" on Arm.
+        """
+        constraints = f"={registers},0,~{{memory}}"
+        return llvm.InlineAsmOp(value.type, [value], "", constraints, has_side_effects=True).result
 
     def opaque(self, value: ir.Value) -> ir.Value:
         """An integer `value`, with nothing known to LLVM of how it was computed."""

@@ -16,10 +16,11 @@ from quantir.loops.tensors import Load
 
 class BlockTileEmitter(TileEmitter):
     def compute(self, result: Load) -> None:
-        emit, build, lanes = self._emit, self._emit.build, self._packed.kernel.lanes
+        emit, build, lanes = self._emit, self._emit.build, self._kernel.lanes
         scales, original, places = self._source.scales, self._packed.scales, self._places(result)
         assert scales and original
         steps = (self._inner.size // scales.block.size).estimate()
+        narrow_steps = min(scales.narrow_steps, steps)
         for place in places:
             build.store(build.splat(build.constant(0, F32), lanes), place)
         with emit.loop(self._run):
@@ -27,13 +28,13 @@ class BlockTileEmitter(TileEmitter):
             for first in range(0, self._length, steps):
                 start = index(self._run) * self._length + first
                 sums = self._zeros()
-                for step in range(0, steps, scales.narrow_steps):
-                    self._add_narrow(sums, start + step, scales.narrow_steps)
-                self._rescale(scales, start // steps, sums, places)
+                for step in range(0, steps, narrow_steps):
+                    self._add_narrow(sums, start + step, narrow_steps)
+                self._rescale(scales, start // steps, self._by_row(sums), places)
 
     def _add_narrow(self, sums: list[ir.Value], first: Index, count: int) -> None:
         """Add up `count` steps in 16 bits, and widen them once."""
-        build, kernel = self._emit.build, self._packed.kernel
+        build, kernel = self._emit.build, self._kernel
         operands = self._operands(self._rhs.expr, first, count)
         if not isinstance(pairs := kernel.step, BytePairs):
             for place, left, right in operands:
@@ -48,15 +49,17 @@ class BlockTileEmitter(TileEmitter):
         sums[:] = [pairs.accumulate(build, total, words[place]) for place, total in enumerate(sums)]
 
     def _in_order(self, total: ir.Value) -> ir.Value:
-        """LLVM would otherwise regroup the additions of a block, and run out of x86's registers."""
-        target = self._emit.target
-        fits = target.has("sse2") and 4 * self._packed.kernel.lanes <= target.vector_bytes
-        return self._emit.build.pin(total) if fits else total
+        """LLVM would otherwise regroup the additions of a block, and run out of registers."""
+        build, target, kernel = self._emit.build, self._emit.target, self._kernel
+        if target.has("neon") and self._pass.rows > 1:
+            return build.join([build.pin(part, "w") for part in build.split(total, kernel.rows)])
+        fits = target.has("sse2") and 4 * kernel.rows * kernel.lanes <= target.vector_bytes
+        return build.pin(total) if fits else total
 
     def _rescale(
         self, scales: BlockScales, block: Index, sums: list[ir.Value], places: list[ir.Value]
     ) -> None:
-        emit, build, lanes = self._emit, self._emit.build, self._packed.kernel.lanes
+        emit, build, lanes = self._emit, self._emit.build, self._kernel.lanes
         floats, multiply_add = build.type(F32, lanes), partial(build.op, "llvm.intr.fmuladd")
 
         def across(expr: Expr) -> list[ir.Value]:

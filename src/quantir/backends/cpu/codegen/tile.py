@@ -7,6 +7,7 @@ import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
+import numpy as np
 from torch_mlir import ir
 
 from quantir.backends.cpu.codegen.emitter import Emitter
@@ -41,35 +42,41 @@ class Pass:
 
 
 class TileEmitter:
-    """Emits one pass of `packed`. It reads the weights of `source`, which may have been widened."""
+    """Emits one pass of `packed`. It takes the steps of `source`, whose weights may have been widened.
+
+    A band is as many rows as one step takes. The sums are a list of vectors, band after band.
+    """
 
     def __init__(
         self, emit: Emitter, packed: PackedContraction, source: PackedContraction, part: Pass
     ) -> None:
         self._emit, self._packed, self._source, self._pass = emit, packed, source, part
-        rhs = self._rhs = source.rhs
+        rhs, kernel = self._rhs, self._kernel = source.rhs, source.kernel
         self._rows = [Var(packed.row.size) for _ in range(part.rows)]
         for offset, row in enumerate(self._rows):
             emit.bind(row, emit.value(least(part.first_row + offset, packed.row.size - 1)))
         self._first_columns = [
             (part.first_vector + each) * packed.kernel.lanes for each in range(part.vectors)
         ]
-        *self._outer, self._inner = packed.k
-        self._unroll = rhs.unroll if self._inner.size % rhs.unroll is ZERO else 1
+        self._bands = math.ceil(part.rows / kernel.rows)
+        *self._outer, self._inner = source.k
+        is_contiguous = source.lhs.indices[0].stride(self._inner) is index(kernel.group)
+        self._per_load = math.gcd(kernel.steps_per_load, self._inner.size.static or 1) if is_contiguous else 1
+        self._unroll = max(rhs.unroll if self._inner.size % rhs.unroll is ZERO else 1, self._per_load)
         self._block = rhs.block if rhs.block > 1 and self._inner.size % rhs.block is ZERO else 0
         self._length = max(self._unroll, self._block)
         self._run = Var(self._inner.size // self._length)
 
     def compute(self, result: Load) -> None:
         """Leave the sums in memory from `result` on, in rows as wide as a group of panels."""
-        emit, build, lanes = self._emit, self._emit.build, self._packed.kernel.lanes
+        emit, build, lanes = self._emit, self._emit.build, self._kernel.lanes
         sums, places = self._zeros(), self._places(result)
         if self._packed.chunk is None:
             with emit.loops([*self._outer, self._run], sums):
                 self._steps(sums)
             if self._rhs.outliers:
                 self._extra_steps(self._rhs.outliers, sums)
-            for register, place in zip(sums, places, strict=True):
+            for register, place in zip(self._by_row(sums), places, strict=True):
                 build.store(register, place)
             return
 
@@ -80,7 +87,7 @@ class TileEmitter:
             first = index(chunk) * runs
             with emit.loop(self._run, sums, first, least(first + runs, self._run.size)):
                 self._steps(sums)
-            for register, place in zip(sums, places, strict=True):
+            for register, place in zip(self._by_row(sums), places, strict=True):
                 widened = (
                     register if register.type == wide else build.op("arith.extsi", register, result=wide)
                 )
@@ -94,9 +101,20 @@ class TileEmitter:
         return [emit.build.offset(emit.address(result), start, result.dtype) for start in starts]
 
     def _zeros(self) -> list[ir.Value]:
-        build, kernel = self._emit.build, self._packed.kernel
-        zero = build.splat(build.constant(0, kernel.accumulator), kernel.lanes)
-        return [zero] * (self._pass.rows * self._pass.vectors)
+        build, kernel = self._emit.build, self._kernel
+        zero = build.splat(build.constant(0, kernel.accumulator), kernel.rows * kernel.lanes)
+        return [zero] * (self._bands * self._pass.vectors)
+
+    def _by_row(self, sums: list[ir.Value]) -> list[ir.Value]:
+        """`sums` as vectors that each lie in one row."""
+        kernel, vectors = self._kernel, self._pass.vectors
+        if kernel.rows == 1:
+            return sums
+        return [
+            self._emit.build.shuffle(total, (i for i, (r, _) in enumerate(kernel.places) if r == within))
+            for band, within in (divmod(row, kernel.rows) for row in range(self._pass.rows))
+            for total in sums[band * vectors : (band + 1) * vectors]
+        ]
 
     def _steps(self, sums: list[ir.Value]) -> None:
         """Add one run of steps to `sums`."""
@@ -113,7 +131,7 @@ class TileEmitter:
         sum(x * ((code - zero_point) * scale + offset))
             = (sum(x * code) - zero_point * sum(x)) * scale + offset * sum(x)
         """
-        emit, kernel, block = self._emit, self._packed.kernel, self._block
+        emit, kernel, block = self._emit, self._kernel, self._block
         count, loops = min(block, self._unroll), [*self._outer, self._run]
         word, member = Var(block // count), Var(block)
         self._prefetch_weights(scaled.parameters, loops)
@@ -135,31 +153,50 @@ class TileEmitter:
                 self._add_products(sums, plain, self._at(scaled.offset, start))
 
     def _add_products(self, sums: list[ir.Value], factors: Iterable[ir.Value], parameter: Expr) -> None:
-        kernel = self._packed.kernel
+        kernel = self._kernel
         terms = zip(sums, factors, self._vectors(parameter) * len(self._rows), strict=True)
         sums[:] = [kernel.step(self._emit.build, kernel, *term) for term in terms]
 
     def _add_steps(self, sums: list[ir.Value], weights: Expr, first: Index, count: int) -> None:
-        kernel = self._packed.kernel
+        kernel = self._kernel
         for place, left, right in self._operands(weights, first, count):
             sums[place] = kernel.step(self._emit.build, kernel, sums[place], left, right)
 
     def _operands(self, weights: Expr, first: Index, count: int) -> Iterator[tuple[int, ir.Value, ir.Value]]:
         """For `count` steps, the place of each sum and the two vectors that are multiplied for it."""
-        for step in (first + member for member in range(count)):
-            right = self._vectors(self._at(weights, step))
-            for r, element in enumerate(self._lhs({self._inner: step})):
-                left = self._broadcast_group(element)
-                for place, vector in enumerate(right, r * len(right)):
-                    yield place, left, vector
+        kernel = self._kernel
+        # A lone row fills half of a matrix operand as it is loaded, with no shuffle.
+        per_load = math.gcd(self._per_load, count) if self._pass.rows >= kernel.rows else 1
+        for start in (first + offset for offset in range(0, count, per_load)):
+            lefts = self._left_operands(start, per_load)
+            for step in (start + member for member in range(per_load)):
+                right = self._vectors(self._at(weights, step))
+                for band, left in enumerate(itertools.islice(lefts, self._bands)):
+                    for place, vector in enumerate(right, band * len(right)):
+                        yield place, left, vector
+
+    def _left_operands(self, first: Index, count: int) -> Iterator[ir.Value]:
+        """Those of each band, for one step after another. Each row's `count` groups take one load."""
+        emit, build, kernel = self._emit, self._emit.build, self._kernel
+        elements, dtype = self._lhs({self._inner: first}), kernel.lhs.dtype
+        if count == kernel.rows == 1:
+            yield from map(self._broadcast_group, elements)
+            return
+        group = np.dtype(f"i{kernel.group * dtype.itemsize}") if kernel.group > 1 else dtype
+        rows = [build.load(emit.address(element), build.type(group, count)) for element in elements]
+        rows += [build.splat(build.constant(0, group), count) for _ in range(-len(rows) % kernel.rows)]
+        bands = [build.join(rows[top : top + kernel.rows]) for top in range(0, len(rows), kernel.rows)]
+        for member, band in itertools.product(range(count), bands):
+            picked = range(member, kernel.rows * count, count) if kernel.rows > 1 else [member] * kernel.lanes
+            yield build.bitcast(build.shuffle(band, picked), build.type(dtype, len(picked) * kernel.group))
 
     def _at(self, weights: Expr, step: Index) -> Expr:
         """For that step of the innermost loop."""
-        return substitute(weights, {self._rhs.step: substitute(flatten(self._packed.k), {self._inner: step})})
+        return substitute(weights, {self._rhs.step: substitute(flatten(self._source.k), {self._inner: step})})
 
     def _extra_steps(self, outliers: Outliers, sums: list[ir.Value]) -> None:
         """Add the weights that were taken out of the panel, one column of the tile's vectors at a time."""
-        emit, packed, kernel = self._emit, self._packed, self._packed.kernel
+        emit, packed, kernel = self._emit, self._packed, self._kernel
         vectors, width = packed.tile.vectors, kernel.lanes * kernel.group
         in_batch = (outliers.starts.size - 1) // (packed.batch.size * self._rhs.slices)
         step = Var(extent(packed.k))
@@ -183,17 +220,17 @@ class TileEmitter:
 
     def _lhs(self, at: Mapping[Var, Index]) -> list[Load]:
         """The first element of the step `at`, in each row."""
-        return [substitute(self._packed.lhs, {**at, self._packed.row: row}) for row in self._rows]
+        return [substitute(self._source.lhs, {**at, self._packed.row: row}) for row in self._rows]
 
     def _vectors(self, expr: Expr) -> list[ir.Value]:
         """`expr` across the columns of this pass."""
-        kernel = self._packed.kernel
+        kernel = self._kernel
         with self._emit.lanes(kernel.lanes * kernel.group) as lane:
             places = (first * kernel.group + lane for first in self._first_columns)
             return [self._emit.vector(substitute(expr, {self._rhs.lane: at})) for at in places]
 
     def _broadcast_group(self, first: Load) -> ir.Value:
-        emit, build, kernel = self._emit, self._emit.build, self._packed.kernel
+        emit, build, kernel = self._emit, self._emit.build, self._kernel
         if kernel.group == 1:
             return build.splat(emit.value(first), kernel.lanes)
         return build.broadcast_word(emit.address(first), kernel.lanes, first.dtype)

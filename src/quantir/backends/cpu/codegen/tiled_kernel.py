@@ -22,14 +22,15 @@ import itertools
 import math
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
+from typing import cast
 
 from quantir.backends.cpu.codegen.block_tile import BlockTileEmitter
 from quantir.backends.cpu.codegen.emitter import Emitter
 from quantir.backends.cpu.codegen.guarded.tile import GuardedTiles
 from quantir.backends.cpu.codegen.loop_kernel import emit_nest
 from quantir.backends.cpu.codegen.tile import Pass, TileEmitter
+from quantir.backends.cpu.contractions.microkernels import MicroKernel
 from quantir.backends.cpu.contractions.packed import PackedContraction
-from quantir.backends.cpu.contractions.tiling import TILES_TO_WIDEN_FOR
 from quantir.backends.cpu.schedule.kernels import TiledKernel
 from quantir.loops.expr import Computed, Expr, at_least, least
 from quantir.loops.index import ONE, ZERO, Index, Symbol, Var, delinearize, extent, flatten, index, substitute
@@ -115,12 +116,13 @@ def _widen_panels(
 ) -> PackedContraction:
     """`each_panel` loops over those of a group, and numbers them in `member`."""
     rhs, scales = packed.rhs, packed.scales
-    is_shared = packed.blocking.tiles >= TILES_TO_WIDEN_FOR and not packed.problem.few_rows
-    if not is_shared or packed.all_batches or rhs.block > 1 or (isinstance(rhs.expr, Load) and not scales):
+    if not packed.widens_panels:
         return packed
+    kernel, group = packed.matrix_kernel or packed.kernel, packed.kernel.group
 
-    def widened(expr: Expr, step: Var, lane: Var, unroll: int, strip_lanes: int) -> Expr:
-        if isinstance(expr, Load):
+    def widened(expr: Expr, step: Var, lane: Var, unroll: int, strip_lanes: int, joined: int = 1) -> Expr:
+        """The groups of `joined` steps are set side by side for each column, which makes one step of them."""
+        if isinstance(expr, Load) and joined == 1:
             return expr
         scratch = emit.provide(Tensor((extent([member, step, lane]),), expr.dtype))
         place, run = scratch[(flatten([member, step, lane]),)], Var(step.size // unroll)
@@ -128,18 +130,35 @@ def _widen_panels(
         contiguous = math.gcd(lanes, strip_lanes)
         runs = least(run.size, run.size * (packed.row.size - 1)) if _may_have_one_row(packed) else run.size
         with each_panel(), emit.loop(run, stop=runs), emit.lanes(contiguous) as position:
-            for within, first in itertools.product(range(unroll), range(0, lanes, contiguous)):
-                values = {step: index(run) * unroll + within, lane: index(position) + first}
-                emit.store(substitute(place, values), substitute(expr, values))
+            for within, first in itertools.product(range(0, unroll, joined), range(0, lanes, contiguous)):
+                at, across = index(run) * unroll + within, index(position) + first
+                parts = [substitute(expr, {step: at + each, lane: across}) for each in range(joined)]
+                if joined == 1:
+                    emit.store(substitute(place, {step: at, lane: across}), parts[0])
+                else:
+                    value = emit.build.interleave([emit.vector(part) for part in parts], group)
+                    emit.build.store(value, emit.address(substitute(place, {step: at, lane: first * joined})))
         return place
 
-    expr = widened(rhs.expr, rhs.step, rhs.lane, rhs.unroll, rhs.strip_lanes)
+    expr = widened(rhs.expr, rhs.step, rhs.lane, rhs.unroll, rhs.strip_lanes, kernel.group // group)
     if not scales:
         return dataclasses.replace(packed, rhs=dataclasses.replace(rhs, expr=expr, unroll=1))
-    columns = rhs.strip_lanes // packed.kernel.group
+    columns = rhs.strip_lanes // group
     parameters = {each: widened(each, scales.block, scales.column, 1, columns) for each in scales.of_weight}
     scales = scales.map(lambda each: parameters.get(each, each))
-    return dataclasses.replace(packed, rhs=dataclasses.replace(rhs, expr=expr), scales=scales)
+    source = dataclasses.replace(packed, rhs=dataclasses.replace(rhs, expr=expr), scales=scales)
+    return _in_steps_of(kernel, source) if packed.matrix_kernel else source
+
+
+def _in_steps_of(kernel: MicroKernel, packed: PackedContraction) -> PackedContraction:
+    """`packed`, whose panels have been regrouped in scratch, with the longer steps of `kernel`."""
+    rhs, joined = packed.rhs, kernel.group // packed.kernel.group
+    step, lane = Var(rhs.step.size // joined), Var(rhs.lane.size * joined)
+    lhs, expr = (
+        substitute(x, {rhs.step: index(step) * joined, rhs.lane: lane}) for x in (packed.lhs, rhs.expr)
+    )
+    rhs = dataclasses.replace(rhs, step=step, lane=lane, expr=expr, unroll=rhs.unroll // joined)
+    return dataclasses.replace(packed, k=(step,), lhs=cast(Load, lhs), rhs=rhs, kernel=kernel)
 
 
 def _prefetch_for_epilogue(emit: Emitter, kernel: TiledKernel, first_row: Index, first_column: Index) -> None:

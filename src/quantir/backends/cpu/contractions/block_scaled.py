@@ -36,6 +36,8 @@ class BlockScaled:
 
     The activations are the bytes `codes` times `scale`. The weight's codes are bytes that fit `bits`
     bits, and each stands for itself less `bias`. No product is larger than `largest`.
+
+    The codes are stored for `kernel`, which suits a lone row. Many rows may have a `matrix_kernel`.
     """
 
     kernel: MicroKernel
@@ -46,12 +48,13 @@ class BlockScaled:
     bias: int
     bits: int
     largest: int
+    matrix_kernel: MicroKernel | None
 
     @property
     def narrow_steps(self) -> int:
-        """How many steps add up in 16 bits for any codes. A step adds two products to each such sum."""
+        """How many steps add up before they are widened. A step adds two products to each 16-bit sum."""
         if not isinstance(self.kernel.step, BytePairs):
-            return 1
+            return self.length // self.kernel.group
         fitting = Range.of(I16).high // max(2 * self.largest, 1)
         return min(1 << fitting.bit_length() - 1, self.length // self.kernel.group)
 
@@ -75,14 +78,17 @@ def match_block_scaled(contraction: Contraction, stages: Stages, target: Target)
     inputs, values = _code_range(codes, stages), value_range(weight.codes)
     bits = bits_for(values)
     unsigned = 1 << bits - 1 if values.low < 0 else 0
-    for kernel in block_kernels(target):
+    kernels = block_kernels(target)
+    for kernel in kernels:
         assert kernel.lhs.exact and kernel.rhs.exact
         bias = unsigned if bits < 8 or kernel.rhs.exact.low == 0 else unsigned - 128
         stored = Range(values.low + bias, values.high + bias)
         if kernel.lhs.exact.covers(inputs) and kernel.rhs.exact.covers(stored):
             biased = replace(weight, codes=weight.codes.to(I8) + bias)
             largest = inputs.magnitude * stored.magnitude
-            return BlockScaled(kernel, length, codes, scale, biased, bias + zero_point, bits, largest)
+            alike = (each for each in kernels if (each.lhs, each.rhs) == (kernel.lhs, kernel.rhs))
+            matrix = next((each for each in alike if each.rows > 1), None)
+            return BlockScaled(kernel, length, codes, scale, biased, bias + zero_point, bits, largest, matrix)
     return None
 
 

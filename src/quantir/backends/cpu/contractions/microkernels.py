@@ -1,7 +1,8 @@
 """The micro-kernels. Each is a record and one multiply-accumulate step; all else is shared.
 
-A step takes a vector of sums, one for each of `lanes` columns, and two vectors that hold `group` consecutive
-elements of the summed axis for each column. It adds each column's `group` products to its sum.
+A step has the shape (M, N, K) = (`rows`, `lanes`, `group`). It takes a vector of M x N sums, and adds K
+products to each. Its right side holds K consecutive elements for each column. The left side holds those of
+each row, or if there is one row, that row's again for each column.
 
 Integer sums are taken modulo 2**32 or 2**64. The passes have proved that the true sum fits, so a partial sum
 may wrap, but nothing may saturate.
@@ -51,7 +52,8 @@ class Operand:
 @dataclass(frozen=True)
 class MicroKernel:
     """`spare_registers` counts those that a step needs besides its sums and operands, and `multiplies`
-    its multiplying instructions.
+    its multiplying instructions. One load from a row of the left side serves `steps_per_load` steps, which
+    pays where an instruction can pick its operand from a register's lanes.
     """
 
     name: str
@@ -64,11 +66,19 @@ class MicroKernel:
     step: MultiplyAccumulate
     spare_registers: int = 0
     multiplies: float = 1
+    rows: int = 1
+    steps_per_load: int = 1
 
     @property
     def rate(self) -> float:
         """Multiply-adds in a cycle, on a core that starts two vector multiplications in one."""
-        return 2 * self.lanes * self.group / self.multiplies
+        return 2 * self.rows * self.lanes * self.group / self.multiplies
+
+    @property
+    def places(self) -> list[tuple[int, int]]:
+        """The row and the column of each of a step's sums. They lie in squares, as `smmla` leaves them."""
+        side = range(self.rows)
+        return [(r, first + c) for first in range(0, self.lanes, self.rows) for r in side for c in side]
 
     def emulated(self) -> MicroKernel:
         """The same tile and packing, with a step that any CPU can run."""
@@ -81,11 +91,15 @@ def _float_step(build: Builder, kernel: MicroKernel, sums: ir.Value, a: ir.Value
 
 
 def _portable_step(build: Builder, kernel: MicroKernel, sums: ir.Value, a: ir.Value, b: ir.Value) -> ir.Value:
+    if kernel.rows > 1:
+        group = kernel.group
+        a = build.shuffle(a, (row * group + k for row, _ in kernel.places for k in range(group)))
+        b = build.shuffle(b, (column * group + k for _, column in kernel.places for k in range(group)))
     return build.op("arith.addi", sums, _add_neighbours(build, _products(build, kernel, a, b), kernel.group))
 
 
 def _products(build: Builder, kernel: MicroKernel, a: ir.Value, b: ir.Value) -> ir.Value:
-    wide = build.type(kernel.accumulator, kernel.lanes * kernel.group)
+    wide = build.type(kernel.accumulator, a.type.shape[0])
     a, b = (
         build.op(f"arith.{side.extension}", x, result=wide) for x, side in ((a, kernel.lhs), (b, kernel.rhs))
     )
@@ -102,6 +116,17 @@ def _dot(intrinsic: str) -> MultiplyAccumulate:
     return lambda build, kernel, sums, a, b: build.intrinsic(
         intrinsic, sums.type, sums, *_unsigned_first(kernel, a, b)
     )
+
+
+def _sdot(build: Builder, kernel: MicroKernel, sums: ir.Value, a: ir.Value, b: ir.Value) -> ir.Value:
+    """Only the last operand can be a lane of a register."""
+    return build.intrinsic("aarch64.neon.sdot", sums.type, sums, b, a)
+
+
+def _smmla(build: Builder, kernel: MicroKernel, sums: ir.Value, a: ir.Value, b: ir.Value) -> ir.Value:
+    """An instruction sums two rows by two columns in 32 bits, so two of them fill a vector for each row."""
+    halves = zip(build.split(sums, 2), build.split(b, 2), strict=True)
+    return build.join([build.intrinsic("aarch64.neon.smmla", x.type, x, a, right) for x, right in halves])
 
 
 def _unsigned_first(kernel: MicroKernel, a: ir.Value, b: ir.Value) -> tuple[ir.Value, ir.Value]:
@@ -174,6 +199,9 @@ _BYTES_512 = BytePairs("x86.avx512.pmaddubs.w.512", _MADD_512)
 _SIGNS_128 = _moving_signs(_BYTES_128, "x86.ssse3.psign.b.128")
 _SIGNS_256, _SIGNS_512 = _moving_signs(_BYTES_256, "x86.avx2.psign.b"), _moving_signs(_BYTES_512)
 
+_SDOT = MicroKernel("neon-sdot", ("dotprod",), _S8, _S8, I32, 4, 4, _sdot, steps_per_load=4)
+_SMMLA = MicroKernel("neon-smmla", ("i8mm",), _S8, _S8, I32, 4, 8, _smmla, 3, 2, rows=2, steps_per_load=2)
+
 _SPECIALIZED = (  # The fastest come first.
     MicroKernel("avx512-vpdpbusd", ("avx512vnni",), U8, _S8, I32, 16, 4, _dot("x86.avx512.vpdpbusd.512")),
     MicroKernel("avx512-vpdpwssd", ("avx512vnni",), _S16, _S16, I32, 16, 2, _dot("x86.avx512.vpdpwssd.512")),
@@ -190,7 +218,8 @@ _SPECIALIZED = (  # The fastest come first.
     MicroKernel("avx2-vpmaddubsw-split", ("avx2",), U8, _PAIRS, I32, 8, 4, _BYTES_256, 2, 2),
     MicroKernel("avx2-vpmaddwd", ("avx2",), _S16, _S16, I32, 8, 2, _word_pairs(_MADD_256), 1),
     MicroKernel("sse2-pmaddwd", ("sse2",), _S16, _S16, I32, 4, 2, _word_pairs(_MADD_128), 1),
-    MicroKernel("neon-sdot", ("dotprod",), _S8, _S8, I32, 4, 4, _dot("aarch64.neon.sdot")),
+    _SMMLA,
+    _SDOT,
 )
 
 # The activations are signed. With weights below 128, a pair is at most 2 * 127 * 128 = 32512.
@@ -205,13 +234,22 @@ _FOR_BLOCKS = (
     MicroKernel("avx2-signs-blocks", ("avx2",), _NARROW, _S8, I32, 8, 4, _SIGNS_256, 4, 2),
     MicroKernel("ssse3-pmaddubsw-blocks", ("ssse3",), _S8, _U7, I32, 4, 4, _BYTES_128, 2, 1.25),
     MicroKernel("ssse3-signs-blocks", ("ssse3",), _NARROW, _S8, I32, 4, 4, _SIGNS_128, 4, 2),
-    MicroKernel("neon-sdot-blocks", ("dotprod",), _S8, _S8, I32, 4, 4, _dot("aarch64.neon.sdot")),
+    dataclasses.replace(_SDOT, name="neon-sdot-blocks"),
+    dataclasses.replace(_SMMLA, name="neon-smmla-blocks"),
 )
 
 
 def block_kernels(target: Target) -> list[MicroKernel]:
-    """The kernels that `target` has for a block of signed bytes, fastest first. See `block_scaled.py`."""
+    """The kernels that `target` has for a block of signed bytes, fastest for one row first.
+
+    See `block_scaled.py`.
+    """
     return [kernel for kernel in _FOR_BLOCKS if target.has(*kernel.features)]
+
+
+def _by_lane(kernel: MicroKernel) -> MicroKernel:
+    """NEON's `fmla` and `smlal` multiply by any lane of a register, and add in the same instruction."""
+    return dataclasses.replace(kernel, spare_registers=0, steps_per_load=kernel.lanes)
 
 
 def microkernels(target: Target, accumulator: DType) -> list[MicroKernel]:
@@ -223,7 +261,7 @@ def microkernels(target: Target, accumulator: DType) -> list[MicroKernel]:
         MicroKernel("vector-f32", (), Operand(F32), Operand(F32), F32, lanes, 1, _float_step),
         MicroKernel("vector-f64", (), Operand(F64), Operand(F64), F64, lanes, 1, _float_step),
     )
-    kernels = (*_SPECIALIZED, *portable)
+    kernels = (*_SPECIALIZED, *(map(_by_lane, portable) if target.has("neon") else portable))
     return [
         kernel for kernel in kernels if kernel.accumulator == accumulator and target.has(*kernel.features)
     ]

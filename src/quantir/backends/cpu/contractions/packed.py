@@ -10,7 +10,14 @@ from quantir.backends.cpu.contractions.code_functions import as_codes
 from quantir.backends.cpu.contractions.guarded import WeightBounds
 from quantir.backends.cpu.contractions.microkernels import MicroKernel
 from quantir.backends.cpu.contractions.outliers import Outliers
-from quantir.backends.cpu.contractions.tiling import WIDEST_GROUP, Blocking, Problem, Tile, choose_blocking
+from quantir.backends.cpu.contractions.tiling import (
+    TILES_TO_WIDEN_FOR,
+    WIDEST_GROUP,
+    Blocking,
+    Problem,
+    Tile,
+    choose_blocking,
+)
 from quantir.loops.expr import Expr, index_of, value_of
 from quantir.loops.index import ONE, Index, Var, delinearize, index, substitute
 from quantir.loops.nests import TiledContraction
@@ -82,7 +89,8 @@ class PackedContraction(TiledContraction):
 
     `k` runs over the micro-kernel's steps, and `lhs` is the first element of a step's group. With a `chunk`,
     the kernel's sums are added to those in memory after that many steps. A centered left side has a
-    `zero_point`, for each row. With `scales`, the kernel's sums are those of a block.
+    `zero_point`, for each row. With `scales`, the kernel's sums are those of a block. A
+    `matrix_kernel` takes the place of `kernel` on widened panels, which are regrouped for it.
     """
 
     rhs: Panels
@@ -93,6 +101,7 @@ class PackedContraction(TiledContraction):
     chunk: int | None = None
     zero_point: Expr | None = None
     scales: BlockScales | None = None
+    matrix_kernel: MicroKernel | None = None
 
     @property
     def reads(self) -> list[Tensor]:
@@ -111,6 +120,13 @@ class PackedContraction(TiledContraction):
     def pitch(self) -> int:
         """From one row of a tile's sums to the next. Guarded kernels agree on it, to share their code."""
         return WIDEST_GROUP if self.rhs.guard else self.width
+
+    @property
+    def widens_panels(self) -> bool:
+        """Whether a task widens its panels into scratch, since enough tiles will read them."""
+        is_shared = self.blocking.tiles >= TILES_TO_WIDEN_FOR and not self.problem.few_rows
+        is_narrow = bool(self.scales) or not isinstance(self.rhs.expr, Load)
+        return is_shared and is_narrow and not self.all_batches and self.rhs.block == 1
 
     def right_side(self) -> tuple[tuple[Var, ...], Expr]:
         return (self.rhs.panel, self.rhs.step, self.rhs.lane), self.rhs.expr
@@ -152,7 +168,8 @@ class PackedContraction(TiledContraction):
 
     @property
     def description(self) -> str:
-        return f"{self.kernel.name} {self.tile.rows}x{self.tile.columns}"
+        kernel = self.matrix_kernel if self.matrix_kernel and self.widens_panels else self.kernel
+        return f"{kernel.name} {self.tile.rows}x{self.tile.columns}"
 
     def explain(self) -> str:
         task = f"tasks of {self.blocking.tiles}x{self.blocking.panels} tiles"

@@ -10,7 +10,7 @@ from quantir.backends.cpu.contractions.block_scaled import BlockScaled, match_bl
 from quantir.backends.cpu.contractions.depthwise import dot_in_pairs, suits_pairs
 from quantir.backends.cpu.contractions.encoding import Choice, choose_kernel, encode
 from quantir.backends.cpu.contractions.guarded import after_sums
-from quantir.backends.cpu.contractions.microkernels import U8
+from quantir.backends.cpu.contractions.microkernels import U8, MicroKernel
 from quantir.backends.cpu.contractions.packed import BlockScales, PackedContraction
 from quantir.backends.cpu.contractions.packing import pack_blocks, pack_rhs
 from quantir.backends.cpu.contractions.tiling import (
@@ -86,6 +86,9 @@ class _Planner(Planner):
             return self._as_winograd(winograd)
         return self._as_tiles(contraction, choice)
 
+    def _runnable(self, kernel: MicroKernel) -> MicroKernel:
+        return kernel.emulated() if self._options.emulate else kernel
+
     def _as_loops(self, contraction: Contraction) -> Expr:
         if suits_pairs(contraction, self._options.machine) and (
             lhs := encode(contraction.lhs, contraction.k, U8)
@@ -104,7 +107,7 @@ class _Planner(Planner):
         return total, f"{name}, Winograd F({winograd.transform.outputs},3)"
 
     def _as_blocks(self, contraction: Contraction, blocks: BlockScaled) -> tuple[Expr, str]:
-        kernel, target = blocks.kernel.emulated() if self._options.emulate else blocks.kernel, self._target
+        kernel, target = self._runnable(blocks.kernel), self._target
         (k,), (loops, at) = contraction.k, _flat_loops(contraction)
         block, member = (
             Var(k.size // blocks.length),
@@ -137,6 +140,8 @@ class _Planner(Planner):
         packed = PackedContraction(
             sums, *loops, (panels.step,), lhs, panels, kernel, tile, blocking, problem, scales=scales
         )
+        if blocks.matrix_kernel:
+            packed = dataclasses.replace(packed, matrix_kernel=self._runnable(blocks.matrix_kernel))
         self.on_integers.add(packed.description)
         return self._sums(contraction, packed), packed.description
 
@@ -157,7 +162,7 @@ class _Planner(Planner):
         return total, packed.description
 
     def _pack(self, contraction: Contraction, choice: Choice, lhs: Load) -> PackedContraction:
-        kernel, rhs = choice.kernel.emulated() if self._options.emulate else choice.kernel, choice.rhs.stored
+        kernel, rhs = self._runnable(choice.kernel), choice.rhs.stored
         (batch, row, column), at = _flat_loops(contraction)
         *outer, inner = contraction.k
         groups = Var(inner.size.ceil_div(kernel.group))

@@ -116,15 +116,15 @@ def choose_tile(kernel: MicroKernel, target: Target, problem: Problem, threads: 
     def fits(tile: Tile) -> bool:
         if scaled and rows == 1 and not tile.has_room_to_scale(target):
             return False
-        operands = (tile.vectors if tile.rows > 1 else 1) + 1  # Weights stay in registers for all rows.
-        return tile.rows * tile.vectors + operands + kernel.spare_registers <= target.vector_registers
+        return _registers(kernel, tile) <= target.vector_registers
 
     def cost(tile: Tile) -> float:
         tiles = math.ceil(rows / tile.rows) * math.ceil(columns / tile.columns)
         if rows == 1:  # The time is in reading the weights, so what counts is the busiest thread's share.
             return math.ceil(tiles / threads) * (max(tile.vectors, 3) + 0.25)
         loads = tile.rows + 2 * tile.vectors  # The right side tends to come from further away.
-        return tiles * (max(tile.rows * tile.vectors, _SUMS_IN_FLIGHT) + loads / 3)
+        shuffles = tile.rows // kernel.rows * (kernel.rows - 1)  # They join rows into a matrix operand.
+        return tiles * (max(_sums(kernel, tile), _SUMS_IN_FLIGHT) + shuffles + loads / 3)
 
     widths = (VECTORS,) if kernel.lhs.guarded else (1, 2, 3, 4, *(6, 8) * (rows == 1))
     shapes = itertools.product(range(1, min(rows, MOST_ROWS) + 1), widths)
@@ -133,6 +133,18 @@ def choose_tile(kernel: MicroKernel, target: Target, problem: Problem, threads: 
         return min(tiles, key=cost)
     tile = min((tile for tile in tiles if tile.vectors % _SHORT_VECTORS == 0), key=cost)
     return replace(tile, rows=min(problem.rows, _SHORT_ROWS), parts=tile.vectors // _SHORT_VECTORS)
+
+
+def _sums(kernel: MicroKernel, tile: Tile) -> int:
+    """In registers. A matrix instruction takes as long for a row that the tile lacks."""
+    return math.ceil(tile.rows / kernel.rows) * kernel.rows * tile.vectors
+
+
+def _registers(kernel: MicroKernel, tile: Tile) -> int:
+    """Weights stay in registers for all rows, and a row for all the steps that its load serves."""
+    right = kernel.rows * (tile.vectors if tile.rows > 1 else 1)
+    left = tile.rows if kernel.steps_per_load > 1 else 1
+    return _sums(kernel, tile) + right + left + kernel.spare_registers
 
 
 def choose_block_tile(kernel: MicroKernel, target: Target, problem: Problem) -> Tile:
