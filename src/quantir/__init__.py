@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from quantir.api.compiled import load as load
     from quantir.api.compiler import compile as compile
     from quantir.api.lowering import lower as lower
+    from quantir.api.session import InferenceSession as InferenceSession
     from quantir.frontend.huggingface import load_checkpoint as load_checkpoint
     from quantir.frontend.onnx import infer_shapes as infer_shapes
     from quantir.llm.model import LanguageModel as LanguageModel
@@ -35,6 +36,7 @@ __version__ = "0.1.0"
 
 _MODULE_OF = {
     "Compiled": "quantir.api.compiled",
+    "InferenceSession": "quantir.api.session",
     "LanguageModel": "quantir.llm.model",
     "compare": "quantir.accuracy.api",
     "compile": "quantir.api.compiler",

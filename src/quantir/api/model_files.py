@@ -82,13 +82,13 @@ class ModelFiles:
 
     model: Path
     context: str
+    is_onnx: bool
 
     @cached_property
     def _paths(self) -> list[Path]:
-        is_onnx = self.model.suffix.lower() == ".onnx"
         return [
             self.model,
-            *(_external_data(self.model, checked=True) if is_onnx else with_parts(self.model)),
+            *(external_data(self.model, checked=True) if self.is_onnx else with_parts(self.model)),
         ]
 
     def digest(self) -> str | None:
@@ -120,21 +120,32 @@ def _digest_if_readable(path: Path) -> bytes | None:
     return None
 
 
-def _external_data(model: Path, checked: bool = False) -> Iterable[Path]:
-    """If `checked`, a file that is missing or that links out of the model's folder is an error."""
+def external_data(model: Path | bytes, folder: Path | None = None, checked: bool = False) -> list[Path]:
+    """The data files of an ONNX model, which lie beside its file or in `folder`.
+
+    If `checked`, a file that is missing or that links out of the folder is an error.
+    """
     # Every external tensor has this key, so most files need neither parsing nor the onnx package.
-    if not model.is_file() or not _contains(model, b"location"):
+    if not _contains(model, b"location"):
         return []
     reader = extras.require("quantir.frontend.onnx.model")
-    source = reader.read_model(model)
+    if (source := reader.read_model(model, folder)).folder is None:
+        return []
     locations = reader.data_locations(source.proto).items()
-    return [source.folder.find(place, name) if checked else model.parent / place for place, name in locations]
+    return [
+        source.folder.find(place, name) if checked else source.folder.path / place
+        for place, name in locations
+    ]
 
 
-def _contains(path: Path, word: bytes) -> bool:
-    """The file may be larger than memory."""
+def _contains(source: Path | bytes, word: bytes) -> bool:
+    """A file may be larger than memory."""
+    if isinstance(source, bytes):
+        return word in source
+    if not source.is_file():
+        return False
     window = b""
-    with path.open("rb") as file:
+    with source.open("rb") as file:
         while word not in window and (chunk := file.read(1 << 20)):
             window = window[-len(word) :] + chunk
     return word in window
@@ -151,7 +162,7 @@ def _shards(index: Path) -> Iterable[Path]:
 
 
 _PARTS: dict[str, Callable[[Path], Iterable[Path]]] = {
-    ".onnx": _external_data,
+    ".onnx": external_data,
     ".gguf": gguf_shards,
     ".pdmodel": _paddle_parameters,
     ".json": _paddle_parameters,

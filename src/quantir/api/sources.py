@@ -148,7 +148,7 @@ def _open(
     # Messages and reports name the ops of an MLIR file by its path, and PyTorch may fold its constants.
     origin = (str(model), host_target().name) if format_ == "mlir" else model.suffix.lower()
     context = repr((origin, [(key, value.shape) for key, value in examples]))
-    return Source(import_model, ModelFiles(model, context).digest, reads_files=True)
+    return Source(import_model, ModelFiles(model, context, format_ == "onnx").digest, reads_files=True)
 
 
 def find_model(path: Path) -> tuple[str, Path]:

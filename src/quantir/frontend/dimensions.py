@@ -16,6 +16,9 @@ from quantir.runtime.signature import Dim, Signature, TensorSpec
 Dims: TypeAlias = Mapping[str, int | str]
 """From `input:axis` or the name of a dimension, to a size or a new name."""
 
+TRY_FIXED_SIZES = "Compiling for fixed sizes may avoid this"
+"""Ends the message of a check that a valid call can fail, because the sizes were not known at import."""
+
 _LARGEST = 2**40
 
 

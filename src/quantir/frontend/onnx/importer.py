@@ -11,7 +11,7 @@ import numpy as np
 from quantir.dialects.emitter import IrEmitter, finish_function, new_function, type_of
 from quantir.errors import InputError
 from quantir.frontend.imported import Imported
-from quantir.frontend.onnx.model import ModelSource, as_text, graph_inputs, read_model
+from quantir.frontend.onnx.model import Model, ModelSource, as_text, graph_inputs, read_model
 from quantir.frontend.onnx.walker import Operators, Translated, translate_model
 from quantir.frontend.seeding import SeedingEmitter
 from quantir.graph import Value
@@ -32,7 +32,12 @@ def import_onnx(
     """
     source = read_model(model, data_folder)
     names = [info.name for info in graph_inputs(source.proto.graph)]
-    shapes = example_shapes(names, args, kwargs or {})
+    return import_model(source, example_shapes(names, args, kwargs or {}), operators)
+
+
+def import_model(
+    source: Model, shapes: Mapping[str, Sequence[int]] | None = None, operators: Operators | None = None
+) -> Imported:
     return import_with(
         lambda emitter: translate_model(source, shapes, operators, emitter=emitter),
         as_text(source.proto.graph.name),

@@ -19,15 +19,23 @@ Declared: TypeAlias = tuple[str, DType, Sequence[int | str] | None]
 """An input's name, its dtype, and if it has a rank, the size or the name of each axis."""
 
 UNKNOWN = "-1"
-_UNNAMED = ("", "?", "None", UNKNOWN)  # What exporters write for a size that is related to no other.
+UNNAMED = ("", "?", "None", UNKNOWN)  # What exporters write for a size that is related to no other.
+
+
+def tensor_type(info: onnx.ValueInfoProto) -> onnx.TypeProto.Tensor:
+    """That of a tensor, or of an optional one."""
+    return _required(info.type).tensor_type
+
+
+def _required(type_: onnx.TypeProto) -> onnx.TypeProto:
+    return type_.optional_type.elem_type if type_.HasField("optional_type") else type_
 
 
 def declaration(info: onnx.ValueInfoProto) -> Declared | None:
     """None unless the input is a tensor. An optional tensor is one that every call has to give."""
-    type_ = info.type.optional_type.elem_type if info.type.HasField("optional_type") else info.type
-    if not type_.HasField("tensor_type"):
+    if not _required(info.type).HasField("tensor_type"):
         return None
-    tensor = type_.tensor_type
+    tensor = tensor_type(info)
     dims = [
         d.dim_value if d.HasField("dim_value") and d.dim_value >= 0 else as_text(d.dim_param)
         for d in tensor.shape.dim
@@ -57,12 +65,12 @@ def declare_inputs(
             shape = fixed
         elif dims is None:
             raise UnsupportedError(f"the input {name!r} declares no rank. Give an example input or a shape.")
-        hints = [f"{as_text(name)}_{axis}" if size in _UNNAMED else size for axis, size in enumerate(shape)]
+        hints = [f"{as_text(name)}_{axis}" if size in UNNAMED else size for axis, size in enumerate(shape)]
         with g.at(as_text(name), "input"):
             value = inputs[name] = g.unknown(dtype, hints)
         named = zip(dims or shape, value.shape, strict=True)
         value.shape = tuple(
-            sizes.setdefault(d, n) if isinstance(d, str) and d not in _UNNAMED else n for d, n in named
+            sizes.setdefault(d, n) if isinstance(d, str) and d not in UNNAMED else n for d, n in named
         )
         if name in given and list(value.shape) != shape:
             raise InputError(f"the input {name!r} has shape {show(dims or ())}, but {show(shape)} was given")

@@ -18,7 +18,7 @@ from quantir.errors import InvalidModelError, UnsupportedError
 from quantir.frontend.onnx.tensors import OWN_FILE, DataFolder, external_location, version_of
 from quantir.frontend.onnx.wire import read_without_weights
 
-ModelSource: TypeAlias = onnx.ModelProto | str | os.PathLike[str]
+ModelSource: TypeAlias = onnx.ModelProto | bytes | str | os.PathLike[str]
 
 MAX_FILE_BYTES = 2**31  # Protobuf's own limit.
 
@@ -37,6 +37,9 @@ def read_model(
     """
     if isinstance(source, onnx.ModelProto):
         proto, file, name, folder = source, None, "the ModelProto", None
+    elif isinstance(source, bytes):
+        with _parsing(name := "the serialized model"):
+            proto, file, folder = onnx.ModelProto.FromString(source), None, None
     else:
         path = Path(source).absolute()
         proto, version = _parse(path, whole)
@@ -73,13 +76,18 @@ def open_graph_file(path: Path, limit: int, why: str) -> Iterator[BufferedReader
 
 def _parse(path: Path, whole: bool) -> tuple[onnx.ModelProto, object]:
     why = "an ONNX model: those are under 2 GiB without external data"
+    with _parsing(str(path)), open_graph_file(path, MAX_FILE_BYTES, why) as file:
+        version = version_of(os.fstat(file.fileno()))
+        return onnx.ModelProto.FromString(file.read()) if whole else read_without_weights(file), version
+
+
+@contextmanager
+def _parsing(name: str) -> Iterator[None]:
     try:
-        with open_graph_file(path, MAX_FILE_BYTES, why) as file:
-            version = version_of(os.fstat(file.fileno()))
-            return onnx.ModelProto.FromString(file.read()) if whole else read_without_weights(file), version
+        yield
     except DecodeError as error:
         raise InvalidModelError(
-            f"{path} is cut off, corrupt or not an ONNX model: it does not parse"
+            f"{name} is cut off, corrupt or not an ONNX model: it does not parse"
         ) from error
 
 

@@ -135,7 +135,7 @@ def locate(tensor: TensorProto, folder: DataFolder | None) -> tuple[Path, int, i
     location, offset, size = _external_place(tensor)
     if folder is None:
         raise InvalidModelError(
-            f"tensor {tensor.name!r} is in the data file {location!r}, and a ModelProto does not say "
+            f"tensor {tensor.name!r} is in the data file {location!r}, and a model in memory does not say "
             "where that is. Pass the model's path instead, or load it with its external data."
         )
     file = folder.find(location, tensor.name)

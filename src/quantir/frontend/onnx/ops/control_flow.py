@@ -9,6 +9,7 @@ from typing import Any
 
 from quantir.errors import InvalidModelError, UnsupportedError
 from quantir.frontend.calls import Call, OnnxBuilder, Operator
+from quantir.frontend.dimensions import TRY_FIXED_SIZES
 from quantir.frontend.onnx.ops.sequences import packed
 from quantir.graph import Value, control_flow
 from quantir.graph.control_flow import MismatchError, row_of
@@ -74,7 +75,7 @@ def _if(g: OnnxBuilder, call: Call) -> list[Any]:
             raise
         taken = ranks.index(min(ranks))
         name = ("then_branch", "else_branch")[taken]
-        problem = f"{error}. So only its {name} is compiled, and this call needs the other"
+        problem = f"{error}. So only its {name} is compiled, and this call needs the other. {TRY_FIXED_SIZES}"
         control_flow.require(g, ~condition if taken else condition, problem)
         return list(graphs[taken]())
     return _rebuilt(_joined(g, *given.values()), results)
