@@ -29,6 +29,10 @@ def emit_op(frame: Frame, target: Target, op: Op, values: list[ir.Value], lane: 
         return build.compare(op.predicate, *operands)
     if op.name == rounding.PACK:
         return rounding.emit_pack(build, target, operands[0])
+    if op.name == rounding.CLAMP_AND_ROUND:
+        return rounding.emit_clamp_and_round(build, *operands)
+    if op.name == depthwise.MULTIPLY_WORDS:
+        return depthwise.emit_multiply_words(build, *operands)
     if op.name == "arith.bitcast":
         return build.bitcast(operands[0], result)
     if op.name in ("arith.maximumf", "arith.minimumf"):

@@ -1,4 +1,4 @@
-"""A depthwise convolution of bytes, two taps at a time.
+"""A depthwise convolution of bytes: in 16-bit words on Arm, and two taps at a time on x86.
 
 Interleaving the bytes of two taps lets one `vpmaddubsw` multiply and add both. Each weight is cut into two
 small digits, `w = high * base + low`, so that a 3x3 window's sum for either digit fits 16 bits. One
@@ -19,7 +19,7 @@ from torch_mlir import ir
 from torch_mlir.dialects import vector
 
 from quantir.backends.cpu.builder import Builder, width_of
-from quantir.loops.contractions import Contraction
+from quantir.loops.contractions import Contraction, split_zero_point, sum_over
 from quantir.loops.evaluate import Array, evaluate, is_evaluable
 from quantir.loops.expr import I8, I16, I32, Expr, Op, Reduce, apply
 from quantir.loops.index import Var, each_value, extent, substitute
@@ -29,6 +29,9 @@ from quantir.runtime.targets import Target
 
 DOT_PAIRS = "x86.dot_pairs"
 """Of 2n unsigned bytes, n words of two weights, and n words of `_digits`: the sum of the 2n products."""
+
+MULTIPLY_WORDS = "neon.multiply_words"
+"""The i32 product of two i16."""
 
 _BASE, _PAIRS_PER_SUM = 25, 5
 """No digit passes 12, so ten products add up to at most 10 * 255 * 12 = 30600."""
@@ -62,6 +65,34 @@ def suits_pairs(contraction: Contraction, target: Target) -> bool:
         and 1 < contraction.k[-1].size.estimate() <= _MOST_TAPS
         and _WEIGHTS.covers(value_range(contraction.rhs))
     )
+
+
+def suits_words(contraction: Contraction, target: Target) -> bool:
+    """Whether `smlal` can take its sides as 16-bit words. NEON multiplies 32-bit ones at half that rate."""
+    sides = (contraction.lhs, contraction.rhs)
+    return (
+        target.has("neon")
+        and bool(contraction.batch)
+        and is_evaluable(contraction.rhs)
+        and all(side.dtype == I32 and Range.of(I16).covers(value_range(side)) for side in sides)
+    )
+
+
+def dot_in_words(contraction: Contraction, weights: Expr) -> Expr:
+    """The sum, with `weights` as i16 in place of its right side."""
+    codes, zero_point = (each.to(I16) for each in split_zero_point(contraction.lhs, contraction.k))
+    return sum_over(contraction.k, apply(MULTIPLY_WORDS, codes - zero_point, weights, dtype=I32))
+
+
+def emit_multiply_words(build: Builder, a: ir.Value, b: ir.Value) -> ir.Value:
+    """Given plain ops, LLVM finds that it need not narrow the activations, and multiplies in 32 bits."""
+    width = width_of(a)
+    if not width or width % 4:
+        return build.op(
+            "arith.muli", *(build.op("arith.extsi", x, result=build.type(I32, width)) for x in (a, b))
+        )
+    parts = zip(build.split(a, width // 4), build.split(b, width // 4), strict=True)
+    return build.join([build.intrinsic("aarch64.neon.smull", build.type(I32, 4), *part) for part in parts])
 
 
 def dot_in_pairs(contraction: Contraction, codes: Expr) -> Expr:

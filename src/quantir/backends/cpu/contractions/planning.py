@@ -7,7 +7,7 @@ from collections.abc import Set
 from functools import partial
 
 from quantir.backends.cpu.contractions.block_scaled import BlockScaled, match_block_scaled
-from quantir.backends.cpu.contractions.depthwise import dot_in_pairs, suits_pairs
+from quantir.backends.cpu.contractions.depthwise import dot_in_pairs, dot_in_words, suits_pairs, suits_words
 from quantir.backends.cpu.contractions.encoding import Choice, choose_kernel, encode
 from quantir.backends.cpu.contractions.guarded import after_sums
 from quantir.backends.cpu.contractions.microkernels import U8, MicroKernel
@@ -25,7 +25,7 @@ from quantir.backends.cpu.contractions.widening import Scaled
 from quantir.backends.cpu.contractions.winograd import Winograd, choose_winograd, winograd_stages
 from quantir.backends.cpu.options import CpuOptions
 from quantir.loops.contractions import Contraction, match_contraction, sum_over
-from quantir.loops.expr import F32, I8, I32, Expr, is_float
+from quantir.loops.expr import F32, I8, I16, I32, Expr, is_float
 from quantir.loops.graph import Graph
 from quantir.loops.index import ZERO, Index, Symbol, Var, extent, index, substitute, unflatten
 from quantir.loops.tensors import Load, Tensor
@@ -97,6 +97,10 @@ class _Planner(Planner):
             if lhs.offset is None:
                 return total
             return total - self._correction(contraction, lhs.offset, contraction.rhs)
+        if suits_words(contraction, self._options.machine):
+            loops = [*contraction.stack.axes, *contraction.k, *contraction.batch, *contraction.columns]
+            weights = self._tabulate(loops, contraction.rhs.to(I16), contraction.node)
+            return dot_in_words(contraction, weights)
         return self._in_loops(contraction)
 
     def _as_winograd(self, winograd: Winograd) -> tuple[Expr, str]:

@@ -23,6 +23,9 @@ from quantir.runtime.targets import Target
 ROUND = "llvm.intr.lrint"
 """To the nearest i32, ties to even. On x86, NaN and whatever is too large give the least i32."""
 
+CLAMP_AND_ROUND = "neon.clamp_and_round"
+"""A float, held between two bounds, to the nearest i32. It takes three instructions, where LLVM finds six."""
+
 PACK = "x86.pack"
 """An i32 saturated to uint8."""
 
@@ -37,6 +40,8 @@ def _round(quantize: Quantize, target: Target, *, packed: bool = False) -> Expr:
         return apply(ROUND, x, dtype=I32) + zero_point
     # The quarter changes no result. It keeps the bound from being zero, against which LLVM needs two ops.
     low, high = (const(end, F32) - zero_point.cast("sitofp", F32) for end in (codes.low - 0.25, codes.high))
+    if target.has("neon"):
+        return apply(CLAMP_AND_ROUND, x, low, high, dtype=I32) + zero_point
     x = x if packed else select(x.compare("ogt", low), x, low)
     return apply(ROUND, select(high.compare("olt", x), high, x), dtype=I32) + zero_point
 
@@ -62,6 +67,16 @@ def simplify_quantize(op: Op, target: Target) -> Expr | None:
                 return packed.cast("extui", I16)
     found = match_quantize(op)
     return _round(found, target) if found else None
+
+
+def emit_clamp_and_round(build: Builder, x: ir.Value, low: ir.Value, high: ir.Value) -> ir.Value:
+    """Unlike `maxnum`, `maximumnum` gives `low` for a signalling NaN too."""
+    width = width_of(x)
+    clamped = build.op("llvm.intr.minnum", build.intrinsic("maximumnum", x.type, x, low), high)
+    if not width or width % 4:
+        return build.op(ROUND, clamped, result=build.type(I32, width))
+    parts = build.split(clamped, width // 4)
+    return build.join([build.intrinsic("aarch64.neon.fcvtns", build.type(I32, 4), part) for part in parts])
 
 
 def emit_pack(build: Builder, target: Target, value: ir.Value) -> ir.Value:

@@ -85,6 +85,8 @@ def emit_look_up(build: Builder, target: Target, codes: ir.Value, table: ir.Valu
         starts = range(0, width, _SHUFFLED)
         parts = [build.shuffle(codes, (lane % width for lane in range(at, at + _SHUFFLED))) for at in starts]
         return build.shuffle(build.join([_by_shuffles(build, part, table) for part in parts]), range(width))
+    if target.has("neon") and (parts := _parts(build, codes, 16) or _parts(build, codes, 8)):
+        return build.join([_by_tbl(build, part, table) for part in parts])
     return _by_lanes(build, codes, table, I8)
 
 
@@ -103,6 +105,8 @@ def emit_look_up_float(build: Builder, target: Target, codes: ir.Value, table: i
         return build.join([permuted("x86.avx512.permvar.sf.512", part) for part in parts])
     if target.has("avx2") and (parts := _parts(build, codes, 8)):
         return build.join([in_halves(part) for part in parts])
+    if target.has("neon") and (parts := _parts(build, codes, 4)):
+        return build.join([_floats_by_tbl(build, part, table) for part in parts])
     return _by_lanes(build, codes, table, F32)
 
 
@@ -144,6 +148,33 @@ def _by_shuffles(build: Builder, codes: ir.Value, table: ir.Value) -> ir.Value:
             result = build.op("arith.xori", result, _shuffled(build, places, build.offset(table, start)))
             places = build.elementwise("llvm.intr.ssub.sat", places, build.constant(16, I8))
     return result
+
+
+def _registers(build: Builder, table: ir.Value, first: int) -> list[ir.Value]:
+    """The 64 bytes of `table` from `first` on, which is the most that one `tbl` or `tbx` looks up in."""
+    places = (build.offset(table, start) for start in range(first, first + 64, 16))
+    return [build.load(place, build.type(I8, 16), invariant=True) for place in places]
+
+
+def _by_tbl(build: Builder, codes: ir.Value, table: ir.Value) -> ir.Value:
+    """`tbx` leaves a lane as it is if its place is out of range."""
+    result = build.intrinsic("aarch64.neon.tbl4", codes.type, *_registers(build, table, 0), codes)
+    for first in (64, 128, 192):
+        places = build.elementwise("arith.xori", codes, build.constant(np.uint8(first).view(I8), I8))
+        result = build.intrinsic(
+            "aarch64.neon.tbx4", codes.type, result, *_registers(build, table, first), places
+        )
+    return result
+
+
+def _floats_by_tbl(build: Builder, codes: ir.Value, table: ir.Value) -> ir.Value:
+    """The entry for a code `c` is the bytes from `4 * c` to `4 * c + 3`."""
+    firsts = build.elementwise("arith.muli", codes, build.constant(0x04040404, I32))
+    places = build.bitcast(
+        build.elementwise("arith.addi", firsts, build.constant(0x03020100, I32)), build.type(I8, 16)
+    )
+    found = build.intrinsic("aarch64.neon.tbl4", places.type, *_registers(build, table, 0), places)
+    return build.bitcast(found, build.type(F32, 4))
 
 
 EMITTERS = {LOOK_UP: emit_look_up, LOOK_UP_FLOAT: emit_look_up_float, LOOK_UP_BYTES: emit_look_up_bytes}
