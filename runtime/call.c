@@ -14,7 +14,7 @@ typedef struct {
   int32_t refusal; /* why `output` gave no storage */
   int threads;
   timings timings;
-  interrupter interrupter;
+  caller caller;
   int64_t next_poll;
   team team;
 } call;
@@ -23,8 +23,8 @@ enum { POLL_NANOSECONDS = 100 * 1000 * 1000 };
 
 static int32_t poll(quantir_call *services) {
   call *c = (call *)services;
-  if (!c->interrupter.should_stop || coarse_nanoseconds() < c->next_poll) return QUANTIR_OK;
-  if (c->interrupter.should_stop(c->interrupter.context)) return QUANTIR_INTERRUPTED;
+  if (!c->caller.should_stop || coarse_nanoseconds() < c->next_poll) return QUANTIR_OK;
+  if (c->caller.should_stop(c->caller.context)) return QUANTIR_INTERRUPTED;
   c->next_poll = coarse_nanoseconds() + POLL_NANOSECONDS;
   return QUANTIR_OK;
 }
@@ -86,7 +86,11 @@ static void *output(quantir_call *services, int64_t index, const int64_t *dims) 
       int64_t used = array_bytes(state->rank, state->dims, type.element_bytes);
       return r->bytes > state->capacity - used ? refuse(c, QUANTIR_STATE_FULL) : (char *)state->data + used;
     }
+  } else if (c->caller.place) {
+    void *place = c->caller.place(c->caller.context, index, r);
+    return place ? place : refuse(c, QUANTIR_NOT_PLACED);
   }
+  if (r->storage.data && r->storage.size >= (size_t)r->bytes) return r->storage.data;
   block_free(&r->storage);
   return block_allocate(&r->storage, r->bytes, c->entry_point->guard) ? r->storage.data : NULL;
 }
@@ -118,14 +122,15 @@ workspace *workspace_new(const entry_point *e) {
 
 void workspace_free(workspace *w, const entry_point *e) {
   for (int64_t slot = 0; slot < e->slots; slot++) block_free(&w->slots[slot]);
+  for (int64_t index = 0; index < e->interface.outputs; index++) block_free(&w->results[index].storage);
   for (int rank = 0; rank < MAX_THREADS; rank++) block_free(&w->scratch[rank]);
   free(w);
 }
 
 int32_t entry_point_call(const entry_point *e, workspace *w, tensor *inputs, int threads, timings timings,
-                         interrupter interrupter) {
+                         caller caller) {
   if (broken_rule(&e->interface, inputs, w->sizes) >= 0) return QUANTIR_BAD_SIZE;
-  if (!buffers_fit(&e->interface, inputs)) return QUANTIR_BAD_BUFFER;
+  if (misfit_buffer(&e->interface, inputs) >= 0) return QUANTIR_BAD_BUFFER;
   for (int64_t number = 0, count = 0; number < e->interface.inputs; number++) {
     w->addresses[number] = inputs[number].data;
     for (int64_t axis = 0; axis < inputs[number].rank; axis++) w->dims[count++] = inputs[number].dims[axis];
@@ -139,7 +144,7 @@ int32_t entry_point_call(const entry_point *e, workspace *w, tensor *inputs, int
   c.refusal = QUANTIR_NO_MEMORY;
   c.threads = threads;
   c.timings = timings;
-  c.interrupter = interrupter;
+  c.caller = caller;
   c.next_poll = coarse_nanoseconds() + POLL_NANOSECONDS;
   c.team.size = 0;
 

@@ -11,7 +11,8 @@ enum {
   QUANTIR_BAD_BUFFER = -3,    /* an input's memory is missing, misaligned or too short */
   QUANTIR_STATE_FULL = -4,    /* state has no capacity for the rows that the call appends */
   QUANTIR_STATE_MISFIT = -5,  /* an update has another shape than its state */
-  QUANTIR_INTERRUPTED = -6,   /* the caller's `interrupter` stopped the call */
+  QUANTIR_INTERRUPTED = -6,   /* the caller's `should_stop` stopped the call */
+  QUANTIR_NOT_PLACED = -7,    /* the caller's `place` gave no storage */
 };
 
 /* What all calls of an entry point share. It does not change after loading. */
@@ -45,11 +46,14 @@ typedef struct {
   int64_t steps;
 } timings;
 
-/* A long call asks `should_stop`, on the calling thread and between kernels, about ten times a second. */
+/* What a call asks of its caller, on the calling thread. Either function may be NULL. */
 typedef struct {
-  bool (*should_stop)(void *context); /* may be NULL */
+  /* A long call asks between kernels, about ten times a second. */
+  bool (*should_stop)(void *context);
+  /* Storage for a returned output, whose sizes are in the result, or NULL. Without it, results get their own. */
+  void *(*place)(void *context, int64_t output, const result *);
   void *context;
-} interrupter;
+} caller;
 
 workspace *workspace_new(const entry_point *);
 
@@ -58,8 +62,7 @@ void workspace_free(workspace *, const entry_point *);
 /* Checks the inputs, runs the code, and returns a status. A call that succeeds updates the inputs that are
  * state, and the first size of those that it appends to. One that fails leaves their elements as they were,
  * unless the code writes them in place.
- * Either way, the caller takes or frees the storage in the workspace's `results`. */
-int32_t entry_point_call(const entry_point *, workspace *, tensor *inputs, int threads, timings,
-                         interrupter);
+ * Either way, the caller may take the storage in the workspace's `results`. What it leaves is used again. */
+int32_t entry_point_call(const entry_point *, workspace *, tensor *inputs, int threads, timings, caller);
 
 #endif

@@ -79,13 +79,16 @@ int64_t array_bytes(int64_t rank, const int64_t *dims, int64_t element_bytes) {
   return bytes;
 }
 
-bool buffers_fit(const interface *i, const tensor *inputs) {
+bool is_aligned(const void *data, int64_t element_bytes) {
+  return (uintptr_t)data % (uintptr_t)(element_bytes < 8 ? element_bytes : 8) == 0;
+}
+
+int64_t misfit_buffer(const interface *i, const tensor *inputs) {
   for (int64_t number = 0; number < i->inputs; number++) {
     const tensor *t = &inputs[number];
     int64_t element = i->element_bytes[number], bytes = array_bytes(t->rank, t->dims, element);
-    int64_t alignment = element < 8 ? element : 8;
-    if (bytes < 0 || bytes > t->capacity) return false;
-    if (bytes > 0 && (!t->data || (uintptr_t)t->data % (uintptr_t)alignment)) return false;
+    if (bytes < 0 || bytes > t->capacity) return number;
+    if (bytes > 0 && (!t->data || !is_aligned(t->data, element))) return number;
   }
-  return true;
+  return -1;
 }

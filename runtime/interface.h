@@ -59,7 +59,9 @@ int64_t broken_rule(const interface *, const tensor *inputs, int64_t *sizes);
 /* The length of an array, or -1 if a size is negative or the product overflows. */
 int64_t array_bytes(int64_t rank, const int64_t *dims, int64_t element_bytes);
 
-/* Whether each input has aligned memory for all its elements. */
-bool buffers_fit(const interface *, const tensor *inputs);
+bool is_aligned(const void *data, int64_t element_bytes);
+
+/* The number of the first input that lacks aligned memory for all its elements, or -1. */
+int64_t misfit_buffer(const interface *, const tensor *inputs);
 
 #endif

@@ -15,7 +15,13 @@
 enum { SMALLEST_SPARE = 18, LARGEST_SPARE = 26, MOST_SPARES = 16, BYTES_IN_SPARES = 16 << 20 };
 static _Atomic(void *) spares[LARGEST_SPARE + 1][MOST_SPARES];
 
+/* A library keeps none: its caller owns the results, and expects all memory back from a destroyed context. */
+#ifndef QUANTIR_KEEPS_SPARES
+#define QUANTIR_KEEPS_SPARES 1
+#endif
+
 static int spares_of(int order) {
+  if (!QUANTIR_KEEPS_SPARES) return 0;
   int count = BYTES_IN_SPARES >> order;
   return count < 2 ? 2 : count > MOST_SPARES ? MOST_SPARES : count;
 }

@@ -9,7 +9,7 @@
 /* For tests: which end of a block touches a page that faults when it is read or written. */
 typedef enum { GUARD_NONE, GUARD_AFTER, GUARD_BEFORE } guard_side;
 
-/* All zeros is an empty block. */
+/* All zeros is an empty block. One with `data` and no `base` is lent, and freeing it only empties it. */
 typedef struct {
   void *data;
   size_t size;

@@ -2,7 +2,18 @@
 #define PY_SSIZE_T_CLEAN
 #include <Python.h>
 
+#include <dlfcn.h>
+#include <sys/mman.h>
+
 #include "call.h"
+#include "cpu.h"
+
+/* An instance of a heap type holds a reference to it. */
+static void free_instance(PyObject *self) {
+  PyObject *type = (PyObject *)Py_TYPE(self);
+  PyObject_Free(self);
+  Py_DECREF(type);
+}
 
 /* Block: memory that NumPy can wrap, and that is freed with the last array over it. */
 
@@ -19,14 +30,14 @@ static int Block_getbuffer(PyObject *self, Py_buffer *view, int flags) {
 
 static void Block_dealloc(PyObject *self) {
   block_free(&((Block *)self)->storage);
-  Py_TYPE(self)->tp_free(self);
+  free_instance(self);
 }
 
 static PyObject *Block_new(PyTypeObject *type, PyObject *args, PyObject *Py_UNUSED(kwargs)) {
   Py_ssize_t bytes;
   int guard;
   if (!PyArg_ParseTuple(args, "ni", &bytes, &guard)) return NULL;
-  Block *self = (Block *)type->tp_alloc(type, 0);
+  Block *self = (Block *)PyType_GenericAlloc(type, 0);
   if (!self) return NULL;
   self->bytes = bytes;
   if (block_allocate(&self->storage, bytes, (guard_side)guard)) return (PyObject *)self;
@@ -34,14 +45,15 @@ static PyObject *Block_new(PyTypeObject *type, PyObject *args, PyObject *Py_UNUS
   return PyErr_NoMemory();
 }
 
-static PyTypeObject BlockType = {
-    PyVarObject_HEAD_INIT(NULL, 0)
-    .tp_name = "quantir.runtime._native.Block",
-    .tp_basicsize = sizeof(Block),
-    .tp_new = Block_new,
-    .tp_dealloc = Block_dealloc,
-    .tp_as_buffer = &(PyBufferProcs){.bf_getbuffer = Block_getbuffer},
+static PyType_Spec Block_spec = {
+    .name = "quantir.runtime._native.Block",
+    .basicsize = sizeof(Block),
+    .flags = Py_TPFLAGS_IMMUTABLETYPE,
+    .slots = (PyType_Slot[]){
+        {Py_tp_new, Block_new}, {Py_tp_dealloc, Block_dealloc}, {Py_bf_getbuffer, Block_getbuffer}, {0}},
 };
+
+static PyTypeObject *Block_type;
 
 /* Between Python's values and tensors. */
 
@@ -50,7 +62,7 @@ static PyObject *tuple_of(const int64_t *values, int64_t count) {
   for (int64_t i = 0; tuple && i < count; i++) {
     PyObject *value = PyLong_FromLongLong(values[i]);
     if (value)
-      PyTuple_SET_ITEM(tuple, i, value);
+      PyTuple_SetItem(tuple, i, value);
     else
       Py_CLEAR(tuple);
   }
@@ -58,9 +70,9 @@ static PyObject *tuple_of(const int64_t *values, int64_t count) {
 }
 
 static bool read_shape(PyObject *shape, tensor *t) {
-  t->rank = PyTuple_GET_SIZE(shape);
+  t->rank = PyTuple_Size(shape);
   for (int64_t axis = 0; axis < Py_MIN(t->rank, MAX_RANK); axis++)
-    t->dims[axis] = PyLong_AsLongLong(PyTuple_GET_ITEM(shape, axis));
+    t->dims[axis] = PyLong_AsLongLong(PyTuple_GetItem(shape, axis));
   return !PyErr_Occurred();
 }
 
@@ -88,14 +100,14 @@ static bool read_tensor(PyObject *input, tensor *t) {
 
 /* The caller frees the result with PyMem_Free. */
 static tensor *read_tensors(PyObject *list, int64_t count) {
-  if (PyList_GET_SIZE(list) != count) {
-    PyErr_Format(PyExc_ValueError, "expected %lld inputs, and got %zd", (long long)count, PyList_GET_SIZE(list));
+  if (PyList_Size(list) != count) {
+    PyErr_Format(PyExc_ValueError, "expected %lld inputs, and got %zd", (long long)count, PyList_Size(list));
     return NULL;
   }
   tensor *tensors = PyMem_New(tensor, (size_t)count);
   if (!tensors) return (tensor *)PyErr_NoMemory();
   for (int64_t i = 0; i < count; i++)
-    if (!read_tensor(PyList_GET_ITEM(list, i), &tensors[i])) {
+    if (!read_tensor(PyList_GetItem(list, i), &tensors[i])) {
       PyMem_Free(tensors);
       return NULL;
     }
@@ -121,11 +133,11 @@ static void Runner_dealloc(PyObject *object) {
   }
   PyBuffer_Release(&self->weights);
   PyBuffer_Release(&self->interface);
-  Py_TYPE(self)->tp_free(self);
+  free_instance(object);
 }
 
 static PyObject *Runner_new(PyTypeObject *type, PyObject *args, PyObject *Py_UNUSED(kwargs)) {
-  Runner *self = (Runner *)type->tp_alloc(type, 0);
+  Runner *self = (Runner *)PyType_GenericAlloc(type, 0);
   if (!self) return NULL;
   unsigned long long entry;
   long long slots;
@@ -149,7 +161,7 @@ static PyObject *Runner_new(PyTypeObject *type, PyObject *args, PyObject *Py_UNU
 static PyObject *take_result(result *r, int64_t rank) {
   if (!r->storage.data) return PyErr_Format(PyExc_RuntimeError, "the program left an output unwritten");
   PyObject *shape = tuple_of(r->dims, rank);
-  Block *b = shape ? PyObject_New(Block, &BlockType) : NULL;
+  Block *b = shape ? PyObject_New(Block, Block_type) : NULL;
   if (!b) {
     Py_XDECREF(shape);
     return NULL;
@@ -167,7 +179,7 @@ static PyObject *take_results(const interface *i, result *results, const tensor 
     PyObject *item = type.use == OUTPUT_RETURNED ? take_result(&results[index], type.rank)
                                                  : tuple_of(inputs[type.input].dims, type.rank);
     if (item)
-      PyList_SET_ITEM(list, index, item);
+      PyList_SetItem(list, index, item);
     else
       Py_CLEAR(list);
   }
@@ -203,7 +215,7 @@ static PyObject *call_without_gil(Runner *self, tensor *inputs, int threads, tim
   self->idle = w->next;
 
   PyThreadState *state = PyEval_SaveThread();
-  interrupter signals = {PyThread_get_thread_ident() == main_thread ? handler_raised : NULL, &state};
+  caller signals = {PyThread_get_thread_ident() == main_thread ? handler_raised : NULL, NULL, &state};
   int32_t status = entry_point_call(e, w, inputs, threads, timings, signals);
   PyEval_RestoreThread(state);
 
@@ -231,20 +243,58 @@ static PyObject *Runner_run(PyObject *object, PyObject *args) {
   return outcome;
 }
 
-static PyTypeObject RunnerType = {
-    PyVarObject_HEAD_INIT(NULL, 0)
-    .tp_name = "quantir.runtime._native.Runner",
-    .tp_basicsize = sizeof(Runner),
-    .tp_new = Runner_new,
-    .tp_dealloc = Runner_dealloc,
-    .tp_methods = (PyMethodDef[]){{"run", Runner_run, METH_VARARGS, NULL}, {0}},
+static PyMethodDef Runner_methods[] = {{"run", Runner_run, METH_VARARGS, NULL}, {0}};
+
+static PyType_Spec Runner_spec = {
+    .name = "quantir.runtime._native.Runner",
+    .basicsize = sizeof(Runner),
+    .flags = Py_TPFLAGS_IMMUTABLETYPE,
+    .slots = (PyType_Slot[]){
+        {Py_tp_new, Runner_new}, {Py_tp_dealloc, Runner_dealloc}, {Py_tp_methods, Runner_methods}, {0}},
+};
+
+/* What the linker asks of the machine. */
+
+static PyObject *has_feature(PyObject *Py_UNUSED(module), PyObject *name) {
+  const char *text = PyUnicode_AsUTF8AndSize(name, NULL);
+  return text ? PyBool_FromLong(cpu_has(text)) : NULL;
+}
+
+static PyObject *find_symbol(PyObject *Py_UNUSED(module), PyObject *name) {
+  const char *text = PyBytes_AsString(name);
+  return text ? PyLong_FromVoidPtr(dlsym(RTLD_DEFAULT, text)) : NULL;
+}
+
+static PyObject *make_executable(PyObject *Py_UNUSED(module), PyObject *pages) {
+  Py_buffer view;
+  if (PyObject_GetBuffer(pages, &view, PyBUF_SIMPLE) < 0) return NULL;
+  char *start = view.buf, *end = start + view.len;
+  PyBuffer_Release(&view);
+  if (mprotect(start, (size_t)(end - start), PROT_READ | PROT_EXEC) != 0)
+    return PyErr_SetFromErrno(PyExc_OSError);
+  __builtin___clear_cache(start, end);
+  return Py_NewRef(Py_None);
+}
+
+static PyMethodDef functions[] = {
+    {"has_feature", has_feature, METH_O, NULL},
+    {"find_symbol", find_symbol, METH_O, NULL},
+    {"make_executable", make_executable, METH_O, NULL},
+    {0},
 };
 
 static PyModuleDef definition = {
     PyModuleDef_HEAD_INIT,
     .m_name = "quantir.runtime._native",
     .m_size = -1,
+    .m_methods = functions,
 };
+
+/* The type lives as long as the process. */
+static PyTypeObject *add_type(PyObject *module, PyType_Spec *spec) {
+  PyTypeObject *type = (PyTypeObject *)PyType_FromSpec(spec);
+  return type && PyModule_AddType(module, type) == 0 ? type : NULL;
+}
 
 #define ADD(name) (PyModule_AddIntConstant(module, #name, name) == 0)
 
@@ -253,7 +303,7 @@ PyMODINIT_FUNC PyInit__native(void) {
   if (!find_main_thread()) return NULL;
   PyObject *module = PyModule_Create(&definition);
   if (!module) return NULL;
-  if (PyModule_AddType(module, &BlockType) == 0 && PyModule_AddType(module, &RunnerType) == 0 &&
+  if ((Block_type = add_type(module, &Block_spec)) && add_type(module, &Runner_spec) &&
       ADD(QUANTIR_ALIGNMENT) && ADD(QUANTIR_NO_MEMORY) && ADD(QUANTIR_BAD_SIZE) && ADD(QUANTIR_BAD_BUFFER) &&
       ADD(QUANTIR_STATE_FULL) && ADD(QUANTIR_STATE_MISFIT) && ADD(MAX_RANK) && ADD(MAX_THREADS) &&
       ADD(GUARD_NONE) && ADD(GUARD_AFTER) && ADD(GUARD_BEFORE))

@@ -53,6 +53,18 @@ static struct {
   worker workers[MAX_THREADS - 1];
 } pool = {.lock = PTHREAD_MUTEX_INITIALIZER};
 
+/* A program under the thread sanitizer may link a library that was built without it. The sanitizer then sees
+ * the kernels' calls of memcpy, but not the atomics that order them, so it is told of each hand-over. */
+__attribute__((weak, visibility("default"))) void __tsan_acquire(void *), __tsan_release(void *);
+
+static void hand_over(worker *w) {
+  if (__tsan_release) __tsan_release(w);
+}
+
+static void take_over(worker *w) {
+  if (__tsan_acquire) __tsan_acquire(w);
+}
+
 static bool win_task(job *j, share *s) {
   return atomic_load_explicit(&s->left, memory_order_relaxed) > 0 &&
          atomic_load_explicit(&j->status, memory_order_relaxed) == QUANTIR_OK &&
@@ -107,6 +119,7 @@ static void sleep_unless_offered(worker *w) {
 static void offer(worker *w, job *j, int rank) {
   w->job = j;
   w->rank = rank;
+  hand_over(w);
   atomic_store(&w->state, OFFERED);
   if (atomic_load(&w->asleep) && atomic_exchange(&w->asleep, false)) {
     pthread_mutex_lock(&w->lock);
@@ -118,6 +131,7 @@ static void offer(worker *w, job *j, int rank) {
 static void withdraw_or_await(worker *w) {
   int state = OFFERED;
   if (!atomic_compare_exchange_strong(&w->state, &state, IDLE)) poll_for(w, IDLE, INT64_MAX);
+  take_over(w);
 }
 
 static void *worker_main(void *argument) {
@@ -131,7 +145,9 @@ static void *worker_main(void *argument) {
     if (!poll_for(w, OFFERED, POLL_NANOSECONDS)) {
       sleep_unless_offered(w);
     } else if (atomic_compare_exchange_strong(&w->state, &state, WORKING)) {
+      take_over(w);
       work(w->job, w->rank);
+      hand_over(w);
       atomic_store_explicit(&w->state, IDLE, memory_order_release);
     }
   }

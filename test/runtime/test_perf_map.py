@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import quantir
-from quantir.runtime.objects import function_sizes, split_objects
+from quantir.runtime.objects import ElfObject, split_objects
 
 
 @pytest.fixture
@@ -34,7 +34,8 @@ def test_kernels_have_their_layers_names_when_that_is_asked_for(perf_map, monkey
     compiled.save(tmp_path / "model.quantir")
     loaded = quantir.load(tmp_path / "model.quantir")
     rows = [line.split(" ", 2) for line in perf_map.read_text().splitlines()]
-    sizes = [size for code in split_objects(loaded.program.code) for _, size in function_sizes(code)]
+    objects = map(ElfObject, split_objects(loaded.program.code))
+    sizes = [each.size for code in objects for each in code.symbols if each.is_global and each.section]
     assert [int(size, 16) for _, size, _ in rows] == sizes and min(sizes) > 0
     for name in ("stem", "head\\n0 0 forged", "quantir_main"):
         assert any(label.startswith(name) for *_, label in rows)

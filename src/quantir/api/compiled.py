@@ -34,7 +34,8 @@ class Compiled:
     """Call it as you would the model. It is safe to call from several threads at once, and it pickles.
 
     It is one entry point of `program`, and `entry_point` gives the others. The code is linked at the first
-    call, so a model for another machine can be saved and passed around.
+    call, so a model for another machine can be saved and passed around. Of several CPU levels, `program` is
+    at the best that runs here.
 
     A model that writes to its buffers keeps them here from call to call, and its calls take turns.
     """
@@ -42,7 +43,7 @@ class Compiled:
     def __init__(
         self, program: Program, signature: Signature, threads: int | None = None, sources: Sequence[Path] = ()
     ) -> None:
-        self.program = program
+        self.program = find_backend(program.backend).best_here(program) if program.alternatives else program
         self.signature = signature
         self.threads = threads
         self._sources = sources
@@ -129,19 +130,20 @@ class Compiled:
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the model as one file, which appears whole or not at all, and never over its source."""
         check_spares(_check_path(path), self._sources)
-        archive.write(path, self.program, self._with_buffers())
+        archive.write(path, self.program, self.current_signature())
+
+    def current_signature(self) -> Signature:
+        """`signature`, with the contents that the buffers have now."""
+        return self._buffers.saved_in(self.signature) if self._buffers else self.signature
 
     def __reduce__(self) -> tuple[Any, ...]:
-        arguments = self.program, self._with_buffers(), self._requested_threads
+        arguments = self.program, self.current_signature(), self._requested_threads
         return Compiled, arguments, {"_seeds": copy.copy(self._seeds)}
 
     def __repr__(self) -> str:
         inputs = ", ".join(f"{spec.name}: {spec}" for spec in self.signature.given)
         outputs = ", ".join(map(str, self._returned))
         return f"<quantir.Compiled ({inputs}) -> ({outputs}) for {self.program.target}>"
-
-    def _with_buffers(self) -> Signature:
-        return self._buffers.saved_in(self.signature) if self._buffers else self.signature
 
     def _run(self, inputs: list[tensors.Tensor]) -> Sequence[Any]:
         executable = self._executable or self._link()

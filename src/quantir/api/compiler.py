@@ -27,7 +27,7 @@ def compile(
     dynamic_shapes: Any = None,
     dims: Mapping[str, int | str] | None = None,
     threads: int | None = None,
-    target: str | None = None,
+    target: str | Sequence[str] | None = None,
     precompute_scales: bool = True,
     fixed_point: bool = False,
     seed: int | None = None,
@@ -47,7 +47,8 @@ def compile(
         dynamic_shapes: The dimensions of a PyTorch model's inputs that may vary, as for `torch.export`.
         dims: Makes dimensions of a file's inputs symbolic or fixed: `{"input:0": "batch", "sequence": 128}`.
         threads: The most threads that one call uses. By default, as many as this process may keep busy.
-        target: A CPU level such as "x86-64-v3", or a GPU such as "sm_80". By default, the host's.
+        target: A CPU level such as "x86-64-v3", or a GPU such as "sm_80". By default, the host's. With a
+            list of CPU levels, the model holds them all, and each machine runs the best that it can.
         precompute_scales: Compute a weight's abs-max, scale and codes once, here, and not on every call.
         fixed_point: Compute in integers throughout, with the bits of `lower(to="tosa")`. A code may then
             differ by one step from the model's own.

@@ -5,6 +5,7 @@ Without example inputs, symbolic dimensions stay dynamic. With them, the model i
 examples:
   quantir compile model.onnx -o model.quantir --report
   quantir compile model.pt2 --input x.npy --target x86-64-v3
+  quantir compile model.onnx --target x86-64-v3,x86-64-v4-vnni
   quantir compile model.onnx --set-dim input:0=batch --set-dim sequence=128
   quantir compile timm/resnet18.a1_in1k
   quantir compile model.onnx --emit tosa -o model.mlir
@@ -97,8 +98,8 @@ def _compile(arguments: argparse.Namespace, examples: Arrays) -> None:
     if arguments.report:
         print(report, end="\n\n")
     print(
-        f"Wrote {output} ({output.stat().st_size / 1e6:.2f} MB) for {compiled.program.target} in "
-        f"{progress.seconds:.1f} s. Matmuls and convolutions on integer kernels: "
+        f"Wrote {output} ({output.stat().st_size / 1e6:.2f} MB) for {models.name_levels(compiled.program)} "
+        f"in {progress.seconds:.1f} s. Matmuls and convolutions on integer kernels: "
         f"{sum(contraction.integer for contraction in report)} of {len(report)}."
     )
 

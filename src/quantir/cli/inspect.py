@@ -13,6 +13,7 @@ from quantir.cli import models
 from quantir.cli.output import add_json_option, print_json
 from quantir.runtime import archive
 from quantir.runtime.backends import BACKENDS
+from quantir.runtime.interface import describe_range
 from quantir.tables import format_table, printable
 
 
@@ -25,6 +26,7 @@ def run(arguments: argparse.Namespace) -> None:
     saved = archive.read(arguments.file)
     program, signature = saved.program, saved.signature
     backend = BACKENDS.get(program.backend)
+    program = backend.best_here(program) if backend else program
     runs_here, target = None, f"{program.backend}, {program.target}"
     if backend and backend.why_not_here:
         problem = backend.why_not_here(program)
@@ -37,11 +39,12 @@ def run(arguments: argparse.Namespace) -> None:
     lines = {
         "format": f"version {saved.version}, written by Quantir {saved.producer}",
         "target": target,
+        **({"levels": models.name_levels(program)} if program.alternatives else {}),
         "code": f"{len(program.code):,} bytes",
         "weights": f"{program.weights.size:,} bytes",
     }
-    for symbol, (low, high) in signature.ranges.items():
-        lines[f"size {symbol}"] = f"at least {low}" if high is None else f"from {low} to {high}"
+    for symbol, limits in signature.ranges.items():
+        lines[f"size {symbol}"] = describe_range(*limits)
     for label, text in lines.items():
         print(printable(f"{label + ':':9} {text}"))
     groups = {"input": signature.given, "buffer": signature.kept, "output": signature.returned}

@@ -57,8 +57,8 @@ def add_compile_options(parser: argparse.ArgumentParser) -> None:
     group.add_argument(
         "--target",
         type=str,
-        help=f"a CPU level ({', '.join(TARGETS)}, portable) or a GPU architecture such as sm_80 "
-        "(default: this machine's)",
+        help=f"a CPU level ({', '.join(TARGETS)}, portable), several with commas between them, or a GPU "
+        "architecture such as sm_80 (default: this machine's)",
     )
     group.add_argument(
         "--set-dim",
@@ -128,6 +128,10 @@ def open_flat(arguments: argparse.Namespace, examples: Arrays) -> Compiled:
     return Compiled(compiled.program, flat, arguments.threads)
 
 
+def name_levels(program: Program) -> str:
+    return ", ".join(level.target for level in program.levels)
+
+
 def describe(path: Path, program: Program, signature: Signature) -> dict[str, Any]:
     """A saved model, as JSON data."""
 
@@ -138,6 +142,7 @@ def describe(path: Path, program: Program, signature: Signature) -> dict[str, An
         "file": str(path),
         "backend": program.backend,
         "target": program.target,
+        "levels": [level.target for level in program.levels],
         "features": program.features,
         "code_bytes": len(program.code),
         "weight_bytes": program.weights.size,

@@ -14,6 +14,15 @@ GUARD_NONE: int
 GUARD_AFTER: int
 GUARD_BEFORE: int
 
+def has_feature(name: str, /) -> bool:
+    """Whether this CPU has a feature of one of the targets, and its system has enabled it."""
+
+def find_symbol(name: bytes, /) -> int:
+    """The address of a function of the C or maths library, or 0."""
+
+def make_executable(pages: Any, /) -> None:
+    """Turn a mapping that has been written into code, which cannot be."""
+
 def Block(size: int, guard: int, /) -> Any:
     """Uninitialized memory, with the buffer protocol."""
 

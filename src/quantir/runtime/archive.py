@@ -19,7 +19,7 @@ from numpy.typing import NDArray
 from quantir import __version__
 from quantir.errors import ArchiveError
 from quantir.files import StrPath, atomic_write
-from quantir.runtime.program import Contraction, Kernel, Program
+from quantir.runtime.program import Contraction, Kernel, Level, Program, WorkingMemory
 from quantir.runtime.signature import Buffer, Default, Signature, TensorSpec, Tree, Update
 from quantir.runtime.state import check_state_of
 from quantir.runtime.tensors import is_numeric
@@ -40,6 +40,7 @@ _RECORDS = {
     "defaults": Default,
     "inputs": TensorSpec,
     "kernels": Kernel,
+    "memory": WorkingMemory,
     "outputs": TensorSpec,
     "results": Tree,
     "updates": Update,
@@ -82,6 +83,7 @@ def write(
 
     With another `checksum` than the format's, only a reader that is given the same one opens the file.
     """
+    program = program.at(program.levels[0])  # So the file is the same whichever CPU saves it.
     data: list[bytes | memoryview] = [program.weights.data]
     manifest = _encode_manifest(program, signature, data)
     header = _HEADER.pack(MAGIC, VERSION, len(manifest), len(program.code), sum(map(len, data)))
@@ -144,10 +146,14 @@ def _read(file: BinaryIO, mapped: bool, checksum: Checksum) -> Archive:
             name: weights[slice(*place)].tobytes()
             for name, place in manifest["program"].get("attachments", {}).items()
         }
+        alternatives = tuple(
+            _decode(Level, each, code=weights[slice(*each["code"])].tobytes())
+            for each in manifest["program"].get("alternatives", ())
+        )
         weights = weights[: manifest.get("buffers_start")]
         entry_points = (first, *others) if others else ()
         given = {"code": code, "weights": weights, "entry_points": entry_points, "attachments": attachments}
-        program = _decode(Program, manifest["program"], **given)
+        program = _decode(Program, manifest["program"], **given, alternatives=alternatives)
         return Archive(program, first, version, manifest["producer"])
     except (AttributeError, KeyError, RecursionError, TypeError, ValueError) as error:
         raise ArchiveError(f"its manifest is malformed ({type(error).__name__}: {error})") from error
@@ -164,7 +170,7 @@ def _contents(file: BinaryIO, size: int, mapped: bool) -> NDArray[np.uint8]:
 
 
 def _encode_manifest(program: Program, signature: Signature, data: list[bytes | memoryview]) -> bytes:
-    """Attachments and buffers are appended to `data`, and the manifest says where each starts and ends."""
+    """Attachments, buffers and other levels' code go behind `data`, and the manifest says where each lies."""
 
     def encode(value: Any) -> Any:
         if not isinstance(value, bytes):
@@ -210,8 +216,8 @@ def _decode(cls: Any, fields: dict[str, Any], **given: Any) -> Any:
     """Unknown fields are skipped, so that a release can add descriptive ones without a new format version."""
     if cls is TensorSpec and not is_numeric(fields["dtype"]):
         raise ValueError(f"{fields['dtype']} is not a numeric dtype")
-    known = {name: _decode_field(name, fields[name]) for name in cls.__dataclass_fields__ if name in fields}
-    return cls(**known | given)
+    names = [name for name in cls.__dataclass_fields__ if name in fields and name not in given]
+    return cls(**{name: _decode_field(name, fields[name]) for name in names}, **given)
 
 
 def _decode_field(name: str, value: Any) -> Any:

@@ -14,7 +14,7 @@ from typing import Any, Protocol
 from quantir import extras
 from quantir.errors import UnsupportedError, UsageError
 from quantir.plugins import Registry, expect
-from quantir.runtime import gpu, state
+from quantir.runtime import gpu, state, targets
 from quantir.runtime.program import Program
 from quantir.runtime.signature import Signature
 from quantir.runtime.tensors import Tensor, finish_output
@@ -108,17 +108,26 @@ class Backend:
                 raise UnsupportedError(f"The {self.name} back end cannot append rows to the state `{name}`.")
         return _CopyingUpdates(self.link(program, signature), signature)
 
+    def best_here(self, program: Program) -> Program:
+        """`program` at the best of its levels that this machine runs, or at its lowest if there is none."""
+        programs = [program.at(level) for level in program.levels]
+        usable = [each for each in programs if self.why_not_here and not self.why_not_here(each)]
+        return usable[-1] if usable else programs[0]
+
     def emitter(self, form: str) -> Callable[[Any, Signature, CodegenOptions], str]:
         if form not in self.emitters:
             forms = ", ".join(self.emitters) or "no code"
             raise UsageError(f"The {self.name} back end prints {forms}, and not {form}.")
         return self.emitters[form]
 
-    def options(self, target: str | None, threads: int | None) -> CodegenOptions:
+    def options(self, target: str | Sequence[str] | None, threads: int | None) -> CodegenOptions:
         """Check what the caller asked for, and fill in this machine's defaults."""
+        if isinstance(target, list | tuple) and target and all(isinstance(each, str) for each in target):
+            target = ",".join(target)
         if not isinstance(target, str | None):
             raise UsageError(
-                f"`target` is {target!r}. It must be the name of a CPU level or GPU architecture."
+                f"`target` is {target!r}. It must be the name of a CPU level or GPU architecture, "
+                "or a list of CPU levels."
             )
         threads = resolve_threads(threads)
         return CodegenOptions(self.name, self.resolve_target(target), threads if self.uses_threads else 1)
@@ -141,7 +150,7 @@ def _call_iree(function: str, module: Any, signature: Signature, options: Codege
 
 _CPU: Backend = Backend(
     "cpu",
-    resolve_target=lambda target: _deferred("quantir.runtime.targets", "find_target")(target).name,
+    resolve_target=lambda names: ",".join(target.name for target in targets.find_targets(names)),
     compile=partial(_call_cpu, "compile_module"),
     emitters={"assembly": partial(_call_cpu, "emit_assembly"), "loops": partial(_call_cpu, "emit_loops")},
     link=_deferred("quantir.runtime.cpu", "CpuExecutable"),

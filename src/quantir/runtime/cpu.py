@@ -3,27 +3,23 @@
 from __future__ import annotations
 
 import enum
-import functools
-import weakref
 from collections.abc import Sequence
 from typing import Any
 
-import llvmlite.binding as llvm
 import numpy as np
 from numpy.typing import NDArray
 
 from quantir.errors import InputError, OutOfMemoryError, UnavailableError
 from quantir.runtime import _native, perf_map, targets
 from quantir.runtime.interface import Interface
+from quantir.runtime.linker import LinkedCode
 from quantir.runtime.native_tables import native_tables
-from quantir.runtime.objects import function_sizes, split_objects
+from quantir.runtime.objects import architecture_of
 from quantir.runtime.program import ALIGNMENT, Program, aligned_weights
 from quantir.runtime.signature import Signature
 from quantir.runtime.state import GrowingTensor
 from quantir.runtime.tensors import Tensor, numpy_dtype, to_numpy
 
-_ELF_MAGIC = b"\x7fELF"
-_ELF_MACHINES = {21: "powerpc64le", 62: "x86_64", 183: "aarch64", 243: "riscv64"}
 _REFUSALS = {
     _native.QUANTIR_BAD_BUFFER: "An input is misaligned, or has less memory than its shape needs.",
     _native.QUANTIR_STATE_FULL: "The state has no room for the call's new rows. Reserve them first.",
@@ -45,7 +41,7 @@ def entry_symbol(signature: Signature) -> str:
 
 def why_not_here(program: Program) -> str | None:
     """Why the program's target would meet an illegal instruction on this CPU, or None if it would not."""
-    architecture, host = _architecture(next(split_objects(program.code))), targets.host_architecture()
+    architecture, host = architecture_of(program.code), targets.host_architecture()
     if architecture not in (None, host):
         return f"is for {architecture} CPUs, and this one is {host}"
     missing = [feature for feature in program.features if feature not in targets.host_features()]
@@ -64,8 +60,9 @@ class CpuExecutable:
         self._guard, self._faults, self._updates = guard, program.faults, signature.updates
         self._dtypes = [_container(spec.dtype) for spec in signature.returned]
         self._interface = Interface(signature)
+        self._code, entry = _link(program, entry_symbol(signature))
         self._runner = _native.Runner(
-            self._link(program, entry_symbol(signature)),
+            entry,
             _guarded_weights(program.weights, guard) if guard else aligned_weights(program.weights),
             program.slots,
             native_tables(self._interface),
@@ -99,44 +96,16 @@ class CpuExecutable:
             outcome[at] = np.ndarray(shape, self._dtypes[at], block)
         return outcome
 
-    def _link(self, program: Program, symbol: str) -> int:
-        """The address of `symbol`. Each model has its own JIT: a shared one grows with every library."""
-        _initialize_llvm()
-        # JITLink keeps an object's sections together. The default linker maps each wherever there is room,
-        # and aborts the process if they land more than 2 GiB apart.
-        jit = llvm.create_lljit_compiler(use_jit_link=True, suppress_errors=True)
-        builder = llvm.JITLibraryBuilder().add_current_process().export_symbol(symbol)
-        sizes: dict[str, int] = {}
-        for each in split_objects(program.code):
-            builder.add_object_img(each)
-            sizes.update(function_sizes(each) if perf_map.is_wanted() else ())
-        for name in sizes:
-            builder.export_symbol(name)
-        try:
-            library = builder.link(jit, "model")
-        except RuntimeError as error:
-            raise UnavailableError(f"The model's code cannot be linked on this system: {error}") from error
-        # Not at exit, when a daemon thread may still be inside the code.
-        weakref.finalize(self, _unlink, library, jit).atexit = False
-        if sizes:
-            perf_map.record({name: (library[name], size) for name, size in sizes.items()}, program.kernels)
-        address: int = library[symbol]
-        return address
 
-
-@functools.cache
-def _initialize_llvm() -> None:
-    llvm.initialize_native_target()
-    llvm.initialize_native_asmprinter()
-
-
-def _unlink(library: Any, jit: Any) -> None:
-    library.close()
-    jit.close()
-
-
-def _architecture(code: bytes) -> str | None:
-    return _ELF_MACHINES.get(int.from_bytes(code[18:20], "little")) if code.startswith(_ELF_MAGIC) else None
+def _link(program: Program, symbol: str) -> tuple[LinkedCode, int]:
+    """The code, and the address of `symbol` in it."""
+    code = LinkedCode(program.code)
+    functions = {name.decode(errors="replace"): place for name, place in code.functions.items()}
+    if symbol not in functions:
+        raise UnavailableError(f"The model's code cannot be linked: it has no function {symbol!r}.")
+    if perf_map.is_wanted():
+        perf_map.record(functions, program.kernels)
+    return code, functions[symbol][0]
 
 
 def _container(name: str) -> np.dtype[Any]:

@@ -64,10 +64,9 @@ class Interface:
         if (symbol := rule.unknown) is not None:
             low, high = self.signature.ranges.get(symbol, (0, None))
             if sizes[symbol] < low or (high is not None and sizes[symbol] > high):
-                allowed = f"at least {low}" if high is None else f"from {low} to {high}"
                 return (
                     f"{found}, which makes {symbol} {sizes[symbol]}. "
-                    f"The model was compiled for {symbol} {allowed}."
+                    f"The model was compiled for {symbol} {describe_range(low, high)}."
                 )
         known = sorted(rule.formula.symbols - {symbol})
         facts = " and ".join(
@@ -78,6 +77,10 @@ class Interface:
 
     def _axis(self, rule: _Rule) -> str:
         return f"axis {rule.axis} of `{self.signature.inputs[rule.input].name}`"
+
+
+def describe_range(low: int, high: int | None) -> str:
+    return f"at least {low}" if high is None else f"from {low} to {high}"
 
 
 def _fixed_rules(signature: Signature) -> Iterator[_Rule]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
 import numpy as np
@@ -46,6 +46,29 @@ class Kernel:
 
 
 @dataclass(frozen=True)
+class WorkingMemory:
+    """The most bytes that an entry point asks for, where no size varies: in each slot, and on each thread."""
+
+    entry_point: str
+    slots: tuple[int, ...]
+    scratch: int
+
+
+@dataclass(frozen=True)
+class Level:
+    """The fields of a `Program` that depend on its target."""
+
+    target: str
+    code: bytes = field(repr=False)
+    contractions: tuple[Contraction, ...]
+    features: tuple[str, ...]
+    slots: int
+    kernels: tuple[Kernel, ...]
+    faults: tuple[str, ...]
+    memory: tuple[WorkingMemory, ...]
+
+
+@dataclass(frozen=True)
 class Program:
     """The compiled code of one or more entry points, and the packed weights that they share.
 
@@ -53,6 +76,8 @@ class Program:
 
     For the CPU, `code` holds relocatable objects for the target named `target`, which needs the CPU
     `features`. It asks for `slots` blocks of working memory, and reports a failure as an index into `faults`.
+
+    `alternatives` hold the same entry points for other targets, and read the same weights.
 
     `attachments` are named bytes saved with the program, for whoever drives it. They change no result.
     """
@@ -68,10 +93,23 @@ class Program:
     faults: tuple[str, ...] = ()
     entry_points: tuple[Signature, ...] = ()
     attachments: Mapping[str, bytes] = field(default_factory=dict, repr=False)
+    memory: tuple[WorkingMemory, ...] = ()
+    alternatives: tuple[Level, ...] = ()
 
-    def __setstate__(self, fields: dict[str, Any]) -> None:
+    @property
+    def levels(self) -> list[Level]:
+        """Its own and its alternatives. Those that need less of a CPU, and so are slower, come first."""
+        own = Level(**{each.name: getattr(self, each.name) for each in fields(Level)})
+        return sorted((own, *self.alternatives), key=lambda level: (len(level.features), level.target))
+
+    def at(self, level: Level) -> Program:
+        """The same program, with one of its `levels` as its own, and the others as alternatives."""
+        others = tuple(each for each in self.levels if each.target != level.target)
+        return replace(self, **vars(level), alternatives=others)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
         """Unpickled weights are aligned here, once, or else each entry point would make its own copy."""
-        vars(self).update({"attachments": {}} | fields, weights=aligned_weights(fields["weights"]))
+        vars(self).update({"attachments": {}} | state, weights=aligned_weights(state["weights"]))
 
 
 def aligned_weights(weights: NDArray[np.uint8]) -> NDArray[np.uint8]:

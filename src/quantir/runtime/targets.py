@@ -3,18 +3,15 @@
 from __future__ import annotations
 
 import functools
-import re
+import os
 from dataclasses import dataclass
-from pathlib import Path
 
-import llvmlite.binding as llvm
-
+from quantir import extras
 from quantir.errors import UsageError
 
 CACHE_LINE = 64
 
 _KIB = 1024
-_LINUX_ARM_NAMES = {"asimd": "neon", "asimddp": "dotprod", "i8mm": "i8mm"}
 
 
 @dataclass(frozen=True)
@@ -52,31 +49,14 @@ TARGETS = {
 
 
 def host_architecture() -> str:
-    architecture: str = llvm.get_process_triple().split("-")[0]
-    return "aarch64" if architecture == "arm64" else architecture
+    return os.uname().machine
 
 
 @functools.cache
 def host_features() -> frozenset[str]:
-    """The features that this CPU has and its operating system has enabled."""
-    try:
-        found = frozenset(name for name, present in llvm.get_host_cpu_features().items() if present)
-    except RuntimeError:  # LLVM cannot ask on every system.
-        found = frozenset()
-    return found | {"neon"} | _linux_arm_features() if host_architecture() == "aarch64" else found
-
-
-def _linux_arm_features() -> set[str]:
-    """Those that every core has. LLVM reads the same file, but knows only some of its names."""
-    try:
-        cores = re.findall(r"^Features\s*:(.*)", Path("/proc/cpuinfo").read_text(), re.MULTILINE)
-    except OSError:  # Not Linux.
-        return set()
-    return {
-        ours
-        for name, ours in _LINUX_ARM_NAMES.items()
-        if cores and all(name in core.split() for core in cores)
-    }
+    """The features of the targets that this CPU has, and that its operating system has enabled."""
+    known = {feature for target in TARGETS.values() for feature in target.features}
+    return frozenset(filter(extras.require("quantir.runtime._native").has_feature, known))
 
 
 def runs_here(target: Target) -> bool:
@@ -100,3 +80,9 @@ def find_target(name: str | None) -> Target:
             f"There is no CPU target {name!r}. Choose from: host, portable, {', '.join(TARGETS)}."
         )
     return TARGETS[name]
+
+
+def find_targets(names: str | None) -> list[Target]:
+    """The distinct targets in a list such as "x86-64-v3,x86-64-v4", those that need less of a CPU first."""
+    found = {find_target(name.strip()) for name in ("host" if names is None else names).split(",")}
+    return sorted(found, key=lambda target: (len(target.features), target.name))

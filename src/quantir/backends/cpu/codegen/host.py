@@ -14,10 +14,11 @@ from quantir.backends.cpu.codegen.fingerprint import Fingerprint
 from quantir.backends.cpu.codegen.frame import Argument, Frame, KernelFrame, Subroutine, declare
 from quantir.backends.cpu.codegen.loop_kernel import emit_loop_kernel
 from quantir.backends.cpu.codegen.machine_code import UNNAMED, FunctionCompiler
-from quantir.backends.cpu.codegen.main import Launch, Main, Tables
+from quantir.backends.cpu.codegen.main import Launch, Main, Requests, Tables
 from quantir.backends.cpu.codegen.tiled_kernel import emit_tiled_kernel
 from quantir.backends.cpu.schedule.kernels import Kernel, LoopKernel
 from quantir.backends.cpu.schedule.memory import MemoryPlan
+from quantir.backends.weights import WeightStore
 from quantir.loops.expr import I32, I64
 from quantir.loops.graph import Graph
 from quantir.loops.index import Index, Var
@@ -39,14 +40,14 @@ class _Function:
 class ProgramEmitter:
     """Emits entry points in the current context. They share its `tables`."""
 
-    def __init__(self, compiler: FunctionCompiler, target: Target) -> None:
+    def __init__(self, compiler: FunctionCompiler, target: Target, weights: WeightStore) -> None:
         self.target = target
-        self.tables = Tables(target)
+        self.tables = Tables(target, weights)
         self._compiler = compiler
         self._subroutines: dict[Subroutine, str] = {}
 
-    def emit(self, symbol: str, graph: Graph, memory: MemoryPlan) -> list[Launch]:
-        """Gives the launch of each kernel, in the graph's order."""
+    def emit(self, symbol: str, graph: Graph, memory: MemoryPlan) -> tuple[list[Launch], Requests]:
+        """Gives the launch of each kernel, in the graph's order, and the requests for working memory."""
         build = Builder()
         functions: dict[Hashable, _Function] = {}
 
@@ -71,7 +72,7 @@ class ProgramEmitter:
         with ir.InsertionPoint(main.block):
             main.finish()
         self._compiler.add(module)
-        return [launches[id(each)] for each in graph.walk() if isinstance(each, Kernel)]
+        return [launches[id(each)] for each in graph.walk() if isinstance(each, Kernel)], main.requests
 
     def _emit_kernel(self, build: Builder, kernel: Kernel, user: Fingerprint) -> _Function:
         module = ir.Module.create()

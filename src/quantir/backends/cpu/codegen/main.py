@@ -31,13 +31,16 @@ _LAUNCH, _RESERVE, _OUTPUT, _GROW, _POLL = range(5)
 
 _NO_MEMORY = -1
 
+Requests = list[tuple[int, int | None]]
+"""Each slot that the code asks for, with the bytes: None if they vary from call to call."""
+
 
 @dataclass
 class Tables:
     """What the entry points of a program share."""
 
     target: Target
-    weights: WeightStore = field(default_factory=WeightStore)
+    weights: WeightStore
     faults: dict[str, int] = field(default_factory=dict)
     launches: int = 0
 
@@ -74,6 +77,7 @@ class Main(Frame):
         self._weight_offset = functools.cache(lambda constant: tables.weights.add(constant.data))
         self._cells: dict[Argument, ir.Value] = {}  # The variables, and their sizes.
         self._exits: list[ir.Block] = []
+        self.requests: Requests = []
         self._providers: dict[Tensor, Callable[[], ir.Value]] = {
             output: functools.partial(self._output, number, output)
             for number, output in enumerate(graph.outputs)
@@ -149,9 +153,10 @@ class Main(Frame):
                 self._providers[output] = functools.partial(self._rows_behind, variable, output)
                 changes |= _sizes_of(loop, variable, (variable.shape[0] + output.shape[0], *output.shape[1:]))
             elif variable not in loop.in_place:
-                own, spare = map(value_of, self._memory.variables[variable])
-                slot = select(at_least(index(loop.counter) % 2, 1), own, spare)
-                self._providers[output] = functools.partial(self._allocate, _RESERVE, slot, output.bytes)
+                slots = self._memory.variables[variable]
+                self._providers[output] = functools.partial(
+                    self._take_turns, slots, loop.counter, output.bytes
+                )
                 changes |= {variable: output, **_sizes_of(loop, variable, output.shape)}
         self._exits.append(rest)
         self.run(body)
@@ -220,7 +225,16 @@ class Main(Frame):
             pointer = self._ask(_OUTPUT, self.build.pointer, self._word(number), dims)
         return self._unless_null(pointer)
 
-    def _allocate(self, service: int, slot: Expr | int, size: Indexable) -> ir.Value:
+    def _allocate(self, service: int, slot: int, size: Indexable) -> ir.Value:
+        self.requests.append((slot, index(size).static))
+        return self._request(service, slot, size)
+
+    def _take_turns(self, slots: Sequence[int], counter: Symbol, size: Index) -> ir.Value:
+        """The first of two slots in odd iterations, and the second in even ones."""
+        self.requests += [(slot, size.static) for slot in slots]
+        return self._request(_RESERVE, select(at_least(index(counter) % 2, 1), *map(value_of, slots)), size)
+
+    def _request(self, service: int, slot: Expr | int, size: Indexable) -> ir.Value:
         with ir.InsertionPoint(self.block):
             pointer = self._ask(service, self.build.pointer, self._word(slot), self._word(size))
         return self._unless_null(pointer)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 from torch_mlir import ir
 
@@ -19,7 +20,7 @@ from quantir.loops.transforms.planning import Report
 from quantir.loops.transforms.steps import Transform, apply_each, in_each_region, to_nests
 from quantir.loops.verifier import KERNELS, NESTS
 from quantir.runtime.signature import Signature
-from quantir.runtime.targets import find_target
+from quantir.runtime.targets import find_target, find_targets
 
 
 def run_steps(
@@ -47,5 +48,7 @@ def schedule(graph: Graph, options: CpuOptions, report: Report = lambda _: None)
 
 def emit_loops(module: ir.Module, signature: Signature, options: CpuOptions) -> str:
     """The kernels that `module` is scheduled as, in the loop IR's notation."""
+    levels = [replace(options, target=target.name) for target in find_targets(options.target)]
     with entered(module):
-        return print_graph(schedule(read_module(module, signature), options))
+        graph = read_module(module, signature)
+        return "\n".join(print_graph(schedule(graph, level)) for level in levels)
