@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from quantir.api.compiler import compile as compile
     from quantir.api.lowering import lower as lower
     from quantir.api.session import InferenceSession as InferenceSession
+    from quantir.c_library import export as export
     from quantir.frontend.huggingface import load_checkpoint as load_checkpoint
     from quantir.frontend.onnx import infer_shapes as infer_shapes
     from quantir.llm.model import LanguageModel as LanguageModel
@@ -40,6 +41,7 @@ _MODULE_OF = {
     "LanguageModel": "quantir.llm.model",
     "compare": "quantir.accuracy.api",
     "compile": "quantir.api.compiler",
+    "export": "quantir.c_library",
     "infer_shapes": "quantir.frontend.onnx",
     "generate": "quantir.llm.model",
     "load": "quantir.api.compiled",

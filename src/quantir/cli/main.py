@@ -25,6 +25,8 @@ COMMANDS = {
     "run": "run a model on .npy or .npz inputs",
     "bench": "time a model, as a whole or kernel by kernel",
     "inspect": "describe a .quantir file",
+    "export": "turn a .quantir file into a C library",
+    "upgrade": "rewrite a .quantir file in the current format",
     "devices": "list the CPU and the GPUs that models can run on here",
     "shapes": "print the dtype and symbolic shape of every value of an ONNX or TFLite model",
     "compare": "find the layers where a quantized model lost its accuracy",

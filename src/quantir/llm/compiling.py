@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import json
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -40,13 +40,14 @@ class CompiledModel:
 def compile_model(
     model: Any,
     precision: Precision,
+    target: str | Sequence[str] | None,
     threads: int | None,
     store: Cache | None,
     progress: Progress,
     before_compiling: Callable[[], object],
 ) -> CompiledModel:
     """`model` is a transformers model, or the `Path` of a checkpoint's folder or of a GGUF file."""
-    codegen = replace(find_backend("cpu").options(None, threads), kernel_cache=store)
+    codegen = replace(find_backend("cpu").options(target, threads), kernel_cache=store)
     keys: list[str] = []
 
     def export() -> Any:
@@ -73,6 +74,7 @@ def compile_model(
     exported = None if isinstance(model, Path) else export()
     program, first = find_or_build(store, key, build, progress, reads_files=exported is None)
     description = json.loads(program.attachments["decoder"])
-    steps = {each.name: Compiled(program, each, threads) for each in program.entry_points or [first]}
+    sources = [model] if isinstance(model, Path) else ()
+    steps = {each.name: Compiled(program, each, threads, sources) for each in program.entry_points or [first]}
     decoder = Decoder(Layout.from_json(description["layout"]), **steps)
     return CompiledModel(decoder, Settings(**description["settings"]), "".join(sorted(set(keys))))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -47,7 +47,7 @@ class LanguageModel:
         activations: "int8" rounds the inputs of quantized layers in blocks, for integer kernels.
         kv_cache: The type of stored keys and values: "float32", "float16" or "bfloat16".
         draft: For speculative decoding: "ngram", or a smaller model with the same tokenizer.
-        threads, cache, progress: As for `quantir.compile`.
+        threads, target, cache, progress: As for `quantir.compile`.
     """
 
     settings = Settings()
@@ -64,6 +64,7 @@ class LanguageModel:
         kv_cache: str = "float32",
         draft: Any = None,
         threads: int | None = None,
+        target: str | Sequence[str] | None = None,
         cache: CacheSetting = True,
         progress: Progress = lambda message: None,
     ) -> None:
@@ -77,7 +78,7 @@ class LanguageModel:
                 f"Expected a transformers model, or its name or folder, not {type(model).__name__}."
             )
         self._tokenizer_source = home if tokenizer is None else tokenizer
-        compiled = compile_model(model, precision, threads, store, progress, lambda: self.tokenizer)
+        compiled = compile_model(model, precision, target, threads, store, progress, lambda: self.tokenizer)
         self.decoder, self.settings = compiled.decoder, compiled.settings
         if store and isinstance(self._tokenizer_source, Path) and tokenizer is None:
             self._thaw_or_freeze_tokenizer(store, compiled.key)
@@ -88,7 +89,12 @@ class LanguageModel:
         if draft is not None:
             self._check_speculation()
             if draft != NGRAMS and not isinstance(draft, LanguageModel):
-                options: dict[str, Any] = {"threads": threads, "cache": cache, "progress": progress}
+                options: dict[str, Any] = {
+                    "threads": threads,
+                    "target": target,
+                    "cache": cache,
+                    "progress": progress,
+                }
                 draft = LanguageModel(
                     draft, tokenizer=self.quickest_tokenizer(), kv_cache=kv_cache, **options
                 )
@@ -146,6 +152,10 @@ class LanguageModel:
         listener = require("quantir.llm.speech").Listener(self.decoder, self.settings, self.tokenizer)
         transcript: Transcript = listener.transcribe(audio, language, task)
         return transcript
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the entry points as a .quantir file, for `quantir.export`. It holds no tokenizer."""
+        self.decoder.decode.save(path)
 
     def take_cache(self) -> KeyValueCache:
         """The last text's cache, unless another text has taken it, so that a conversation is read once."""
