@@ -50,7 +50,7 @@ typedef struct {
 typedef struct {
   /* A long call asks between kernels, about ten times a second. */
   bool (*should_stop)(void *context);
-  /* Storage for a returned output, whose sizes are in the result, or NULL. Without it, results get their own. */
+  /* Storage for a returned output of the result's sizes, or NULL. Without it, results get their own. */
   void *(*place)(void *context, int64_t output, const result *);
   void *context;
 } caller;

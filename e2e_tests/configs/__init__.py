@@ -18,6 +18,9 @@ from ..framework import CASES, Case, Example, SuiteError, discover, matching
 
 _ROOT = __name__.rpartition(".")[0]
 
+ARM_LEVELS = {"armv8": "cortex-a53", "armv8-dotprod": "neoverse-n1", "armv8-i8mm": "max"}
+"""With the CPU that qemu plays for each, on which the instructions of a higher level are illegal."""
+
 
 @dataclass(frozen=True)
 class Executable:
@@ -101,6 +104,11 @@ def _compile_only(backend: str, example: Example) -> Executable:
     return replace(compile_for(backend, example), call=None)
 
 
+def _compile_emulated(target: str, example: Example) -> Executable:
+    executable: Executable = _resolved(".configs.emulated:compile_emulated")(example, target)
+    return executable
+
+
 def _own(name: str, compile: str | Compiler | None = None, **fields: Any) -> Config:
     """Its expected failures are the set `NAME_XFAILS` of xfail_sets.py."""
     return Config(
@@ -114,6 +122,7 @@ def _own(name: str, compile: str | Compiler | None = None, **fields: Any) -> Con
 _BUILT_IN = [
     _own("cpu"),
     _own("avx2", partial(compile_for, "cpu", target="x86-64-v3")),
+    *(_own(name, partial(_compile_emulated, name), timeout=1800.0) for name in ARM_LEVELS),
     _own("linalg", ".configs.linalg:compile_with_upstream"),
     _own("named-linalg", ".configs.linalg:compile_named"),
     _own(

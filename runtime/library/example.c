@@ -3,7 +3,7 @@
  *   cc example.c libMODEL.a -lm -lpthread -o example
  *   ./example MODEL.weights IN.bin... OUT.bin...
  *
- * If one size of an input varies, it follows from the file's length. If several do, give the shape: IN.bin:2x16.
+ * If one size of an input varies, it follows from the file's length. If several do, add the shape: IN.bin:2x8.
  * To see what becomes of the inputs that are state, name a further file for each. */
 #include <stdio.h>
 #include <stdlib.h>
@@ -54,7 +54,7 @@ static int read_input(char *path, const quantir_tensor_info *info, quantir_tenso
     int64_t *unknown = NULL;
     for (; tensor->rank < info->rank; tensor->rank++) {
       if ((tensor->dims[tensor->rank] = info->dims[tensor->rank]) != QUANTIR_VARIES) continue;
-      if (unknown) return complain(path, "several sizes vary, so add the shape, as in IN.bin:2x16");
+      if (unknown) return complain(path, "several sizes vary, so add the shape, as in IN.bin:2x8");
       unknown = &tensor->dims[tensor->rank];
     }
     size_t step = count_bytes(info, tensor);
@@ -74,14 +74,16 @@ static int write_output(const char *path, const quantir_tensor_info *info, const
     return 0;
   }
   printf("%s: %s[", path, info->dtype);
-  for (int axis = 0; axis < tensor->rank; axis++) printf("%s%lld", axis ? ", " : "", (long long)tensor->dims[axis]);
+  for (int axis = 0; axis < tensor->rank; axis++)
+    printf("%s%lld", axis ? ", " : "", (long long)tensor->dims[axis]);
   puts("]");
   return 1;
 }
 
 static int usage(const char *program, const quantir_signature *s) {
   fprintf(stderr, "usage: %s MODEL.weights IN.bin... OUT.bin...\n", program);
-  for (size_t i = 0; i < s->input_count; i++) fprintf(stderr, "  IN   %s: %s\n", s->inputs[i].name, s->inputs[i].type);
+  for (size_t i = 0; i < s->input_count; i++)
+    fprintf(stderr, "  IN   %s: %s\n", s->inputs[i].name, s->inputs[i].type);
   for (size_t i = 0; i < s->output_count; i++)
     fprintf(stderr, "  OUT  %s: %s\n", s->outputs[i].name, s->outputs[i].type);
   return 2;

@@ -113,8 +113,8 @@ static quantir_status explain_buffer(const request *r) {
   const tensor *t = &r->entry->inputs[number];
   int64_t bytes = array_bytes(t->rank, t->dims, (int64_t)info->element_bytes);
   if (bytes > t->capacity)
-    return fail(r->error, QUANTIR_ERROR_INPUT, "Input `%s` has %" PRId64 " bytes, and its shape needs %" PRId64 ".",
-                info->name, t->capacity, bytes);
+    return fail(r->error, QUANTIR_ERROR_INPUT,
+                "Input `%s` has %" PRId64 " bytes, and its shape needs %" PRId64 ".", info->name, t->capacity, bytes);
   const char *fault = bytes < 0 ? "has sizes out of range" : t->data ? "is misaligned" : "has no data";
   return fail(r->error, QUANTIR_ERROR_INPUT, "Input `%s` %s.", info->name, fault);
 }
@@ -143,7 +143,8 @@ static quantir_status run(MODEL_context *c, request *r) {
   for (size_t i = 0; i < r->signature->output_count; i++) e->allocated[i] = !r->outputs[i].data;
 
   caller caller = {.place = place, .context = r};
-  int32_t outcome = entry_point_call(&e->entry_point, e->workspace, e->inputs, c->threads, (timings){0}, caller);
+  int32_t outcome =
+      entry_point_call(&e->entry_point, e->workspace, e->inputs, c->threads, (timings){0}, caller);
   e->seed[1]++;
   status = explain(r, c->level, outcome);
   for (size_t i = 0; status && i < r->signature->output_count; i++) release_output(r, i);
@@ -157,8 +158,9 @@ quantir_status MODEL_run(MODEL_context *c, const char *name, quantir_tensor *inp
   const quantir_signature *s = MODEL_describe(name);
   if (!s) return fail(error, QUANTIR_ERROR_USAGE, "The model has no entry point `%s`.", name);
   if (input_count != s->input_count || output_count != s->output_count)
-    return fail(error, QUANTIR_ERROR_USAGE, "`%s` has %zu inputs and %zu outputs, but the call has %zu and %zu.",
-                s->name, s->input_count, s->output_count, input_count, output_count);
+    return fail(error, QUANTIR_ERROR_USAGE,
+                "`%s` has %zu inputs and %zu outputs, but the call has %zu and %zu.", s->name,
+                s->input_count, s->output_count, input_count, output_count);
   if (!c || (input_count && !inputs) || (output_count && !outputs))
     return fail(error, QUANTIR_ERROR_USAGE, "The context, the inputs or the outputs are NULL.");
   if (atomic_exchange(&c->is_running, true))
