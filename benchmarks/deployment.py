@@ -86,7 +86,7 @@ def race(
 def build(folder: Path, source: Path | str) -> str:
     quantir.export(folder / "model.quantir", folder)
     sources = [source, _HERE / "timed_run.c", "libmodel.a"]
-    flags = "-O2 -I. -Wl,--wrap=model_run -lm -lpthread -o program".split()
+    flags = ["-O2", "-I.", "-Wl,--wrap=model_run", "-lm", "-lpthread", "-o", "program"]
     subprocess.run(["cc", *sources, *flags], cwd=folder, check=True)
     return "./program"
 
@@ -132,7 +132,7 @@ def network(name: str, folder: Path, rounds: int, on_arm: bool) -> Iterator[Chec
 
 
 def language_model(name: str, folder: Path, rounds: int) -> Iterator[Check]:
-    model = quantir.LanguageModel(int4_checkpoint(name, "int4"))
+    model = quantir.LanguageModel(int4_checkpoint(name, "int8"))
     model.save(folder / "model.quantir")
     (folder / "decoder.pickle").write_bytes(pickle.dumps(model.decoder))
     arguments = list(map(str, [_TOKENS, *model.tokenizer.encode(PROMPT)]))

@@ -37,10 +37,10 @@ def explain_missing(error: ModuleNotFoundError) -> UnavailableError:
     package = (error.name or "").partition(".")[0]
     extra = _EXTRA_OF_PACKAGE.get(package)
     target = f".[{extra}]" if extra else "."
-    return UnavailableError(
-        f"This needs the module `{error.name}`, which is not installed. "
-        f"Run `pip install '{target}'` in Quantir's source folder."
-    )
+    command = f"`pip install '{target}'` in Quantir's source folder"
+    if package == "ml_dtypes":  # quantir-runtime goes without it, since few models take or return its types.
+        command = "`pip install ml_dtypes`"
+    return UnavailableError(f"This needs the module `{error.name}`, which is not installed. Run {command}.")
 
 
 def is_optional(package: str) -> bool:
