@@ -168,6 +168,17 @@ def test_what_is_no_tensor_is_refused(affine, x, message):
         affine[0].run(None, {**FEED, "x": x})
 
 
+def test_arguments_of_the_wrong_kind_are_named(affine):
+    session = affine[0]
+    with pytest.raises(quantir.InputError, match="must be a dict"):
+        session.run(None, [X, X])
+    for names in ("y", session.get_outputs()):
+        with pytest.raises(quantir.InputError, match="must be a list of names"):
+            session.run(names, FEED)
+    with pytest.raises(TypeError, match="`sess_options` must be"):
+        quantir.InferenceSession(session._model_bytes, ["CPUExecutionProvider"])
+
+
 def test_sizes_of_one_name_may_differ(builds):
     sessions = both(serialized("g (float[n] a, float[n] b) => (float[n] y) { y = Concat<axis = 0>(a, b) }"))
     for a, b in [(2, 2), (2, 3), (5, 1), (0, 4)]:
@@ -329,6 +340,13 @@ def test_a_saved_or_cached_model_needs_no_compiler(affine, tmp_path):
         quantir.InferenceSession(source).save(source)
 
 
+def test_native_code_is_not_loaded_in_place_of_an_onnx_model(affine, tmp_path):
+    affine[0].save(path := tmp_path / "model.onnx")
+    for model in (path, path.read_bytes()):
+        with pytest.raises(quantir.UnsupportedError, match="holds native code"):
+            quantir.InferenceSession(model)
+
+
 def test_a_saved_pytorch_model_takes_and_returns_flat_tensors(tmp_path):
     class Nested(torch.nn.Module):
         def forward(self, pair):
@@ -353,6 +371,7 @@ def test_options_without_a_meaning_are_accepted(affine, caplog):
     providers = [("CUDAExecutionProvider", {"device_id": 1}), "CPUExecutionProvider"]
     options = SimpleNamespace(intra_op_num_threads=1)
     session = quantir.InferenceSession(affine[0]._model_bytes, options, providers, disabled_optimizers=["a"])
+    session.set_providers("CPUExecutionProvider")
     assert session._model.compiled.threads == 1 and not caplog.records
     session.set_providers(["CUDAExecutionProvider"], [{}])
     assert "runs on the CPU" in caplog.text

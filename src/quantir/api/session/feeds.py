@@ -18,6 +18,8 @@ Arrays: TypeAlias = dict[str, NDArray[Any]]
 
 
 def read_feed(ports: Mapping[str, Port], feed: Mapping[str, Any]) -> Arrays:
+    if not isinstance(feed, dict | Mapping):  # The first is the quicker test.
+        raise InputError(f"The feed must be a dict from input names to arrays, not a {type(feed).__name__}.")
     arrays = {}
     for name, port in ports.items():
         if (value := feed.get(name)) is not None:

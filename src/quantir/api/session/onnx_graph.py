@@ -25,6 +25,8 @@ Shapes: TypeAlias = Mapping[str, Sequence[Dim]]
 _OVERRIDABLE_FROM = 4
 """The IR version before which every initializer is listed as an input, and none can be overridden."""
 
+_NOT_TENSORS: dict[str | None, str] = {"sequence_type": "is a sequence", "map_type": "is a map"}
+
 _TRIAL_SIZES = (1, 2, 64)
 _TRIAL_RANKS = (2, 4, 3, 1)
 
@@ -51,7 +53,7 @@ def _port(role: str, info: onnx.ValueInfoProto, is_initializer: bool = False) ->
     if role == "output" and kind in (None, "tensor_type") and not info.type.tensor_type.elem_type:
         return Port(name, "undefined", None)  # Compiling infers its type.
     if (declared := declaration(info)) is None or declared[1].kind in "Oc":
-        found = "holds strings or complex numbers" if declared else f"is a {kind}".removesuffix("_type")
+        found = "holds strings or complex numbers" if declared else _NOT_TENSORS.get(kind, "is no tensor")
         raise UnsupportedError(
             f"The {role} `{name}` {found}. Quantir takes and returns tensors of real numbers."
         )

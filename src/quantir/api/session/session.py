@@ -75,6 +75,8 @@ class InferenceSession:
         cache: bool | str | os.PathLike[str] = True,
         **kwargs: Any,
     ) -> None:
+        if isinstance(sess_options, str | list | tuple | Mapping):
+            raise TypeError(f"`sess_options` must be a `SessionOptions` or None, not {sess_options!r}.")
         # These three are private in ONNX Runtime too, but its clients read them.
         self._model_path = os.fspath(path_or_bytes) if isinstance(path_or_bytes, str | os.PathLike) else None
         self._model_bytes = path_or_bytes if isinstance(path_or_bytes, bytes) else None
@@ -174,7 +176,8 @@ class InferenceSession:
         return {_CPU: {}}
 
     def set_providers(self, providers: Providers = None, provider_options: ProviderOptions = None) -> None:
-        names = [each if isinstance(each, str) else each[0] for each in providers or ()]
+        listed = [providers] if isinstance(providers, str) else providers or ()
+        names = [each[0] if isinstance(each, tuple | list) else each for each in listed]
         if names and _WITHOUT_A_DEVICE.isdisjoint(names):
             logger.warning("The session was asked for %s, and runs on the CPU.", providers)
 
@@ -215,13 +218,13 @@ class InferenceSession:
         return ThreadPoolExecutor(thread_name_prefix="quantir-session")
 
     def _positions(self, names: Sequence[str]) -> list[int]:
-        if isinstance(names, str):
-            raise InputError(f"`output_names` must be a list of names, such as [{names!r}], or None.")
-        try:
-            return [self._outputs[name] for name in names]
-        except KeyError as error:
-            known = list(self._outputs)
-            raise InputError(f"The model has no output `{error.args[0]}`. Its outputs are {known}.") from None
+        if isinstance(names, str) or not all(isinstance(name, str) for name in names):
+            raise InputError(f"`output_names` must be a list of names or None, not {names!r}.")
+        if unknown := [name for name in names if name not in self._outputs]:
+            raise InputError(
+                f"The model has no output `{unknown[0]}`. Its outputs are {list(self._outputs)}."
+            )
+        return [self._outputs[name] for name in names]
 
 
 def _checked_source(model: object) -> Path | bytes:
@@ -237,10 +240,14 @@ def _checked_source(model: object) -> Path | bytes:
 
 def _open_model(source: Path | bytes, options: Any, cache: bool | str | os.PathLike[str]) -> Model:
     threads = min(max(getattr(options, "intra_op_num_threads", 0), 0), MAX_THREADS) or None
-    if isinstance(source, Path) and archive.is_archive(source):
+    if isinstance(source, Path) and source.suffix == ".quantir":
         return SavedModel(source, threads)
     if (head := _head(source)) == archive.MAGIC:
-        raise UnsupportedError("A saved Quantir model is opened by its path, and not from its bytes.")
+        # Clients take an ONNX file for plain data, and download it from anywhere.
+        raise UnsupportedError(
+            "This is a saved Quantir model, which holds native code. "
+            "A session opens one only from a path that ends in .quantir."
+        )
     if head[4:] == _ORT_FORMAT:
         raise UnsupportedError("The model is in ONNX Runtime's own .ort format. Give its .onnx file.")
     folder = interop.config_entry(options, _DATA_FOLDER)
