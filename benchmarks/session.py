@@ -3,9 +3,14 @@
 from __future__ import annotations
 
 import argparse
+import statistics
 import sys
+import tempfile
+import time
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import onnxruntime
@@ -15,14 +20,26 @@ from benchmarks import session_clients as clients
 from benchmarks.timing import in_turn, print_table, processor
 
 _CLIENTS = {
-    client.__name__: client for client in clients.CLIENTS if client is not clients.optimum_with_binding
+    client.__name__: client
+    for client in (
+        clients.magika,
+        clients.rapidocr,
+        clients.faster_whisper,
+        clients.sentence_transformers,
+        clients.optimum,
+    )
 }
+_HEADINGS = (
+    *("client", "model", "input", "threads", "Quantir ms", "peer ms", "ratio", "range", "difference"),
+    *("compile s", "cached s", "peer open s"),
+)
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.session", description=__doc__)
     parser.add_argument("--clients", nargs="+", choices=_CLIENTS, default=list(_CLIENTS))
     parser.add_argument("--threads", type=int, nargs="+", default=[1, 2], help="for both sides")
+    parser.add_argument("--rounds", type=int, default=9)
     options = parser.parse_args()
 
     rows = []
@@ -31,21 +48,36 @@ def main() -> int:
         for call in {call.model: call for call in reversed(calls)}.values():  # The first for each model.
             shape = "x".join(map(str, np.shape(next(iter(call.feed.values())))))
             for threads in options.threads:
-                ours, theirs = _seconds(call, threads)
-                times = f"{ours * 1e3:.2f}", f"{theirs * 1e3:.2f}", f"{ours / theirs:.2f}"
-                rows.append((name, Path(call.model).stem, shape, threads, *times))
-    headings = "client", "model", "input", "threads", "Quantir", "ONNX Runtime", "ratio"
-    print_table(f"Milliseconds for a call of `run`, on {processor()}", headings, rows)
+                figures = _measure(call, threads, options.rounds)
+                rows.append((name, Path(call.model).stem, shape, threads, *figures))
+    print_table(f"Beside ONNX Runtime {onnxruntime.__version__}, on {processor()}", _HEADINGS, rows)
     return 0
 
 
-def _seconds(call: clients.Call, threads: int) -> list[float]:
+def _measure(call: clients.Call, threads: int, rounds: int) -> list[str]:
     settings = onnxruntime.SessionOptions()
     settings.intra_op_num_threads = threads
-    sessions = {each.__name__: each.InferenceSession(call.model, settings) for each in (quantir, onnxruntime)}
-    return list(
-        in_turn({name: partial(each.run, None, call.feed) for name, each in sessions.items()}).values()
-    )
+    with tempfile.TemporaryDirectory() as cache:
+        open_ours = partial(quantir.InferenceSession, call.model, settings, cache=cache)
+        open_peer = partial(onnxruntime.InferenceSession, call.model, settings)
+        (_, compiling), (ours, cached), (peer, opening) = map(_timed, (open_ours, open_ours, open_peer))
+        runs = {"ours": partial(ours.run, None, call.feed), "peer": partial(peer.run, None, call.feed)}
+        outputs = zip(runs["ours"](), runs["peer"](), strict=True)
+        difference = max(np.abs(found - expected).max() for found, expected in outputs)
+        turns = [in_turn(runs, rounds=1) for _ in range(rounds)]
+    ratios = [turn["ours"] / turn["peer"] for turn in turns]
+    return [
+        *(f"{statistics.median(turn[side] for turn in turns) * 1e3:.2f}" for side in runs),
+        f"{statistics.median(ratios):.2f}",
+        f"{min(ratios):.2f}-{max(ratios):.2f}",
+        f"{difference:.0e}",
+        *(f"{seconds:.2f}" for seconds in (compiling, cached, opening)),
+    ]
+
+
+def _timed(open_session: Callable[[], Any]) -> tuple[Any, float]:
+    start = time.perf_counter()
+    return open_session(), time.perf_counter() - start
 
 
 if __name__ == "__main__":

@@ -121,6 +121,35 @@ def optimum_with_binding() -> Array:
     return optimum("model.onnx", bound=True)
 
 
+def optimum_generation() -> list[Array]:
+    """The logits of greedy decoding with a cache, by a small Llama and T5 that Optimum itself exports.
+
+    A first step has an empty cache. T5's merged decoder branches on that, in an `If`.
+    """
+    import torch
+    import transformers
+    from optimum.exporters.onnx import onnx_export_from_model
+    from optimum.onnxruntime import ORTModelForCausalLM, ORTModelForSeq2SeqLM
+
+    torch.manual_seed(0)
+    sizes = {"vocab_size": 300, "hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4}
+    llama = transformers.LlamaConfig(**sizes, intermediate_size=128, num_key_value_heads=2)
+    t5 = transformers.T5Config(**sizes, d_kv=16, d_ff=128, num_decoder_layers=2, decoder_start_token_id=0)
+    options = {"max_new_tokens": 6, "pad_token_id": 0, "output_logits": True, "return_dict_in_generate": True}
+    logits = []
+    for model, kind, task in (
+        (transformers.LlamaForCausalLM(llama), ORTModelForCausalLM, "text-generation"),
+        (transformers.T5ForConditionalGeneration(t5), ORTModelForSeq2SeqLM, "text2text-generation"),
+    ):
+        with tempfile.TemporaryDirectory() as folder:
+            onnx_export_from_model(model.eval(), folder, task=f"{task}-with-past", do_validation=False)
+            client = kind.from_pretrained(folder)
+            for ids in (torch.randint(3, 300, shape) for shape in ((1, 9), (2, 4))):
+                result = client.generate(input_ids=ids, attention_mask=torch.ones_like(ids), **options)
+                logits.append(torch.stack(result.logits).numpy())
+    return logits
+
+
 CLIENTS: dict[Callable[[], Any], str] = {
     magika: "magika==1.0.3",
     rapidocr: _RAPIDOCR,
@@ -128,6 +157,7 @@ CLIENTS: dict[Callable[[], Any], str] = {
     sentence_transformers: _OPTIMUM,
     optimum: _OPTIMUM,
     optimum_with_binding: _OPTIMUM,
+    optimum_generation: _OPTIMUM,
 }
 """Each client, and the packages that it needs beside the `dev` extra."""
 

@@ -48,3 +48,8 @@ def test_optimum_from_the_hub():
 
 def test_optimum_with_bound_memory_from_the_hub():
     np.testing.assert_allclose(*answers(clients.optimum_with_binding), rtol=0, atol=1e-4, strict=True)
+
+
+def test_generating_text_with_optimum_from_the_hub():
+    for logits, expected in zip(*answers(clients.optimum_generation), strict=True):
+        np.testing.assert_allclose(logits, expected, rtol=0, atol=1e-4, strict=True)
