@@ -162,7 +162,10 @@ class InferenceSession:
 
     def run_with_iobinding(self, iobinding: IOBinding, run_options: Any = None) -> None:
         if not isinstance(iobinding, IOBinding) or iobinding.session is not self:
-            raise UsageError("The binding must come from this session's `io_binding()`.")
+            raise UsageError(
+                "The binding must come from this session's `io_binding()`. For a client that constructs "
+                "its own, set `onnxruntime.IOBinding = quantir.api.session.IOBinding`."
+            )
         try:
             iobinding.call(functools.partial(self.run, run_options=run_options))
         except Error as error:
