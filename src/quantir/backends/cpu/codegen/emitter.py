@@ -20,7 +20,7 @@ from quantir.backends.cpu.codegen.frame import SCRATCH, Frame
 from quantir.backends.cpu.codegen.memory_access import Lanes, load_lanes, store_lanes
 from quantir.backends.cpu.codegen.operations import emit_op
 from quantir.backends.cpu.codegen.summation import add_block, choose_blocks
-from quantir.backends.cpu.schedule.vectorization import choose_axis, choose_width, kept_as_loops
+from quantir.backends.cpu.schedule.vectorization import choose_axis, choose_width, kept_as_loops, loop_lanes
 from quantir.backends.weights import ALIGNMENT
 from quantir.ir.scalar_ops import TRANSCENDENTAL
 from quantir.loops.combiners import identity
@@ -299,9 +299,9 @@ class Emitter:
     def _reduce(self, node: Reduce) -> ir.Value:
         width = self._width(node)
         if width is None:
-            lanes = self.target.vector_bytes // 4
+            lanes = loop_lanes(self.target)
             if axis := choose_axis(node.over, [node.body], lanes)[0]:
-                width = choose_width(axis, node.body, self.target.vector_bytes, narrow_tail=False)
+                width = choose_width(axis, node.body, lanes, narrow_tail=False)
                 return self._reduce_across_lanes(node, axis, width)
         state = [self.build.splat(self.value(node.initial), width)]
         looped = kept_as_loops(node, self._vector.lane if self._vector and width else None, width or 1)

@@ -10,7 +10,7 @@ from quantir.backends.cpu.legalize.rewrites import legalize
 from quantir.backends.cpu.legalize.tables import tabulate
 from quantir.backends.cpu.schedule.blocking import ENOUGH_ROWS, block_vector_loop
 from quantir.backends.cpu.schedule.kernels import TiledKernel
-from quantir.backends.cpu.schedule.vectorization import choose_axis, transposed_width
+from quantir.backends.cpu.schedule.vectorization import choose_axis, loop_lanes, transposed_width
 from quantir.loops.expr import Expr, Reduce
 from quantir.loops.index import Var, each_value, extent, substitute, unflatten
 from quantir.loops.nests import LoopKernel, Nest, TiledNest, VectorNest
@@ -51,7 +51,7 @@ def vectorize(nest: Nest, target: Target) -> tuple[Nest, float]:
 
 def _choose_axis(nest: Nest, target: Target) -> tuple[Nest, float]:
     place = None if transposed_width(nest, target) else nest.place
-    axis, cost = choose_axis(nest.loops, [nest.expr], target.vector_bytes // 4, place)
+    axis, cost = choose_axis(nest.loops, [nest.expr], loop_lanes(target), place)
     outer = tuple(var for var in nest.loops if var is not axis)
     if axis is None:
         return nest, cost * extent(nest.loops).estimate()
@@ -65,7 +65,7 @@ def _interleave(nest: Nest, target: Target) -> list[tuple[Nest, float]]:
     if nest.place.indices[0].stride(axis) is not last.size:
         return []
     members = [substitute(nest.expr, values) for values in each_value([last])]
-    chosen, cost = choose_axis([axis], members, target.vector_bytes // 4)
+    chosen, cost = choose_axis([axis], members, loop_lanes(target))
     interleaved = VectorNest(tuple(outer), nest.place, nest.expr, (last,), axis=axis, count=axis.size)
     return [(interleaved, cost * extent(nest.loops[:-1]).estimate())] if chosen else []
 

@@ -21,6 +21,15 @@ _HORIZONTAL_COST = 12
 """Combining the lanes of a vector into one number."""
 
 
+def loop_lanes(target: Target) -> int:
+    """The floats in one vector of a loop.
+
+    The width decides the order of a float sum. So NEON's 32 registers serve in pairs, as AVX2's 16 do alone,
+    and a norm or a softmax has the same bits on both.
+    """
+    return target.vector_bytes // 4 * (2 if target.has("neon") else 1)
+
+
 def choose_axis(
     loops: Sequence[Var], roots: Sequence[Expr], lanes: int, place: Load | None = None
 ) -> tuple[Var | None, float]:
@@ -94,23 +103,23 @@ def nest_width(nest: VectorNest, target: Target) -> int:
         most = min((target.vector_registers - 2) // (sums + 1), 4)
         if nest.axis.size.static % lanes == 0 and most > 1:
             return math.gcd(nest.axis.size.static, lanes << most.bit_length() - 1)
-    return choose_width(nest.axis, nest.expr, target.vector_bytes, narrow_tail=True)
+    return choose_width(nest.axis, nest.expr, loop_lanes(target), narrow_tail=True)
 
 
-def choose_width(axis: Var, expr: Expr, vector_bytes: int, *, narrow_tail: bool) -> int:
-    """The lanes of one, two or four vectors, as far as the registers and the loop's size allow.
+def choose_width(axis: Var, expr: Expr, floats: int, *, narrow_tail: bool) -> int:
+    """The lanes of one, two or four vectors of `floats`, as far as the registers and the loop's size allow.
 
     Several vectors at once fill a register with bytes, and give a long formula or a reduction independent
     chains. A loop with a `narrow_tail` can end on a shorter vector, where a reduction would need a mask.
     """
     ops = [op for op in find(Op, expr) if axis in op.vars]
-    size, lanes = axis.size.static, vector_bytes // (2 if all(op.dtype.itemsize <= 2 for op in ops) else 4)
+    size, lanes = axis.size.static, floats * (2 if all(op.dtype.itemsize <= 2 for op in ops) else 1)
     if size is None or find(Fold, expr):
         return lanes
     if size < lanes:
         return 1 << max(size - 1, 1).bit_length()
     if _gathers(expr, axis):
-        return min(lanes, vector_bytes // 4)
+        return floats
     for count in (2,) if any(op.dtype == F64 for op in ops) else (4, 2):
         whole, rest = divmod(size, count * lanes)
         fits = rest == 0 or whole > 16 or (narrow_tail and whole and rest.bit_count() == 1)
