@@ -37,16 +37,26 @@ CORES = {
 LEAST_SHARE = 0.8
 """For the int8 layers of many rows, on the Neoverse cores."""
 
-_MULTIPLY_ADDS = {"smmla": 32, "sdot": 16, "smlal": 4, "fmla": 4}
-"""In one instruction. A loop's instruction is the first of these that it has."""
-
-_PEAKS = {
-    "smmla": "smmla v{}.4s, v0.16b, v1.16b",
-    "sdot": "sdot v{}.4s, v0.16b, v1.4b[0]",
-    "smlal": "smlal v{}.4s, v0.4h, v1.h[0]",
-    "fmla": "fmla v{}.4s, v0.4s, v1.s[0]",
-}
 _ITERATIONS = 200
+
+
+@dataclass(frozen=True)
+class Multiply:
+    """The instructions that match `pattern`. A loop of `example`, on each register in turn, sets the peak."""
+
+    name: str
+    multiply_adds: int
+    pattern: str
+    example: str
+
+
+MULTIPLIES = (  # A loop's is the first that it has.
+    Multiply("smmla", 32, r"smmla\s", "smmla v{}.4s, v0.16b, v1.16b"),
+    Multiply("sdot", 16, r"sdot\s", "sdot v{}.4s, v0.16b, v1.4b[0]"),
+    Multiply("smlal.8h", 8, r"sm(la|ul)l2?\s+v\d+\.8h", "smlal v{}.8h, v0.8b, v1.8b"),
+    Multiply("smlal.4s", 4, r"sm(la|ul)l2?\s+v\d+\.4s", "smlal v{}.4s, v0.4h, v1.h[0]"),
+    Multiply("fmla", 4, r"fmla\s", "fmla v{}.4s, v0.4s, v1.s[0]"),
+)
 
 
 def integer_layer(op: str, x: list[int], w: list[int], attributes: str, target: str) -> str:
@@ -84,22 +94,23 @@ LAYERS: dict[str, Callable[[str], str]] = {
     "float32": float_layer,
 }
 WITH_TARGET = ("matmul", "conv3x3", "conv1x1")
+ONE_ROW = ("matvec", "q4-decode")
 
 
 @dataclass(frozen=True)
 class Loop:
     lines: tuple[str, ...]
 
-    def count(self, mnemonic: str) -> int:
-        return sum(line.split()[0].removesuffix("2") == mnemonic for line in self.lines)
+    def count(self, multiply: Multiply) -> int:
+        return sum(bool(re.match(multiply.pattern, line)) for line in self.lines)
 
     @property
-    def instruction(self) -> str:
-        return next(filter(self.count, _MULTIPLY_ADDS), "fmla")
+    def multiply(self) -> Multiply:
+        return next(filter(self.count, MULTIPLIES), MULTIPLIES[-1])
 
     @property
     def multiply_adds(self) -> int:
-        return self.count(self.instruction) * _MULTIPLY_ADDS[self.instruction]
+        return self.count(self.multiply) * self.multiply.multiply_adds
 
     @property
     def spills(self) -> int:
@@ -136,8 +147,8 @@ def rate(tool: str, core: str, loop: Loop) -> float:
     return loop.multiply_adds * _ITERATIONS / int(cycles)
 
 
-def peak(tool: str, core: str, instruction: str) -> float:
-    return rate(tool, core, Loop(tuple(_PEAKS[instruction].format(number) for number in range(2, 32))))
+def peak(tool: str, core: str, multiply: Multiply) -> float:
+    return rate(tool, core, Loop(tuple(multiply.example.format(number) for number in range(2, 32))))
 
 
 def main() -> int:
@@ -156,14 +167,15 @@ def main() -> int:
             loop = hot_loop(LAYERS[name](target))
             if options.show:
                 print(f"{name}:", *loop.lines, sep="\n\t")
-            cells = []
+            # `smmla` takes two rows, so half of its work on a lone one is wasted.
+            cells, useful = [], 0.5 if name in ONE_ROW and loop.multiply.name == "smmla" else 1
             for core in CORES[target]:
-                estimate = rate(options.mca, core, loop)
-                share = estimate / peak(options.mca, core, loop.instruction)
+                estimate = rate(options.mca, core, loop) * useful
+                share = estimate / peak(options.mca, core, loop.multiply)
                 cells.append(f"{share:.0%} ({estimate:.1f})")
                 if name in WITH_TARGET and core.startswith("neoverse"):
                     shares.append(share)
-            multiplies = f"{loop.count(loop.instruction)} {loop.instruction}"
+            multiplies = f"{loop.count(loop.multiply)} {loop.multiply.name}"
             rows.append((name, multiplies, len(loop.lines), loop.spills, *cells))
         title = f"{target}: estimated share of the peak (and multiply-adds in a cycle)"
         timing.print_table(title, ("Layer", "Multiplies", "Instructions", "Spills", *CORES[target]), rows)

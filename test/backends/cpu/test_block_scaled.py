@@ -29,7 +29,6 @@ ON_INTEGERS = (
     *("Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K"),
     *("GPTQ", "AWQ", "int4", "int8"),
 )
-WITH_KERNELS = [name for name in TARGETS if name not in ("armv8", "portable")]
 
 
 def slow(*values):
@@ -113,7 +112,7 @@ def test_every_cpu_level_keeps_one_copy_for_few_rows_and_many(target, name):
         executable = CpuExecutable(program, signature, Guard.AFTER)
         assert_multiplies(lambda x, run=executable.run: run([x.numpy()], 2)[0], x[:rows], values)
     assert program.weights.size * 8 < 1.25 * values.size * FORMATS[name].bits_per_weight
-    assert {each.integer for each in program.contractions} == {target in WITH_KERNELS}
+    assert {each.integer for each in program.contractions} == {target in TARGETS}
 
 
 @pytest.mark.parametrize("name", ["Q4_K", *map(slow, ("Q4_0", "Q5_0", "Q6_K", "Q8_0"))])
@@ -171,7 +170,7 @@ def test_a_stack_of_weights_runs_on_integers():
     weights = [random_weight(FORMATS["Q4_K"], SHAPE, seed) for seed in range(3)]
     model = Stacked([QuantizedLinear(weight, None, BLOCK_INT8) for weight, _ in weights])
     built = Built(model, x := activations(5), target=None)
-    assert built.program.contractions[0].integer == (find_target(None).name in WITH_KERNELS)
+    assert built.program.contractions[0].integer == (find_target(None).name in TARGETS)
     for number, (_, values) in enumerate(weights):
         assert_multiplies(lambda x, number=number: built(x)[number], x, values)
 
@@ -181,6 +180,7 @@ def test_the_special_instructions_are_in_the_assembly():
     for target, wanted in {
         "x86-64-v4-vnni": "vpdpbusd",
         "x86-64-v4": "vpmaddubsw",
+        "armv8": "smlal2",
         "armv8-dotprod": "sdot",
     }.items():
         assert wanted in emit_assembly(*lowered(layer, activations(1, 64), None), CpuOptions(target))

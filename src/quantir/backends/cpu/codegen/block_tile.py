@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from functools import partial
 
 from torch_mlir import ir
@@ -15,22 +16,53 @@ from quantir.loops.tensors import Load
 
 
 class BlockTileEmitter(TileEmitter):
+    """Until the last block is done, the floats lie as a step's sums do, which spares each block a shuffle."""
+
     def compute(self, result: Load) -> None:
-        emit, build, lanes = self._emit, self._emit.build, self._kernel.lanes
+        emit, build, kernel = self._emit, self._emit.build, self._kernel
         scales, original, places = self._source.scales, self._packed.scales, self._places(result)
-        assert scales and original
+        assert scales and original and self._pass.rows % kernel.rows == 0
         steps = (self._inner.size // scales.block.size).estimate()
         narrow_steps = min(scales.narrow_steps, steps)
         for place in places:
-            build.store(build.splat(build.constant(0, F32), lanes), place)
+            build.store(build.splat(build.constant(0, F32), kernel.lanes), place)
+        # On Arm, to copy a register costs what it does to clear one. So the sums start from the correction.
+        start_from = scales.correction if emit.target.has("neon") else None
+        scales = replace(scales, correction=None) if start_from else scales
         with emit.loop(self._run):
             self._prefetch_weights([self._packed.rhs.expr, *original.of_weight], [self._run])
             for first in range(0, self._length, steps):
                 start = index(self._run) * self._length + first
                 sums = self._zeros()
+                if start_from:
+                    each = substitute(start_from, {scales.block: start // steps})
+                    sums = [self._in_band(each, number // self._pass.vectors) for number in range(len(sums))]
                 for step in range(0, steps, narrow_steps):
                     self._add_narrow(sums, start + step, narrow_steps)
-                self._rescale(scales, start // steps, self._by_row(sums), places)
+                self._rescale(scales, start // steps, sums, places)
+        if kernel.rows > 1:
+            floats = [self._load(parts) for parts in self._by_band(places)]
+            for register, place in zip(self._by_row(floats), places, strict=True):
+                build.store(register, place)
+
+    def _by_band(self, places: list[ir.Value]) -> list[list[ir.Value]]:
+        """For each vector of sums, the places of its rows."""
+        vectors, count = self._pass.vectors, self._pass.vectors * self._kernel.rows
+        tops = range(0, len(places), count)
+        return [places[top + vector : top + count : vectors] for top in tops for vector in range(vectors)]
+
+    def _load(self, places: list[ir.Value]) -> ir.Value:
+        build = self._emit.build
+        return build.join([build.load(place, build.type(F32, self._kernel.lanes)) for place in places])
+
+    def _in_band(self, expr: Expr, band: int) -> ir.Value:
+        """`expr` for the row of each of a step's sums."""
+        emit, build, kernel = self._emit, self._emit.build, self._kernel
+        rows = self._rows[band * kernel.rows :][: kernel.rows]
+        values = [emit.value(substitute(expr, {self._packed.row: index(row)})) for row in rows]
+        if kernel.rows == 1:
+            return build.splat(values[0], kernel.lanes)
+        return build.shuffle(build.gather_lanes(values), (row for row, _ in kernel.places))
 
     def _add_narrow(self, sums: list[ir.Value], first: Index, count: int) -> None:
         """Add up `count` steps in 16 bits, and widen them once."""
@@ -52,40 +84,40 @@ class BlockTileEmitter(TileEmitter):
         """LLVM would otherwise regroup the additions of a block, and run out of registers."""
         build, target, kernel = self._emit.build, self._emit.target, self._kernel
         if target.has("neon") and self._pass.rows > 1:
-            return build.join([build.pin(part, "w") for part in build.split(total, kernel.rows)])
+            count = total.type.shape[0] * total.type.element_type.width // (8 * target.vector_bytes)
+            return build.join([build.pin(part, "w") for part in build.split(total, max(count, 1))])
         fits = target.has("sse2") and 4 * kernel.rows * kernel.lanes <= target.vector_bytes
         return build.pin(total) if fits else total
 
     def _rescale(
         self, scales: BlockScales, block: Index, sums: list[ir.Value], places: list[ir.Value]
     ) -> None:
-        emit, build, lanes = self._emit, self._emit.build, self._kernel.lanes
-        floats, multiply_add = build.type(F32, lanes), partial(build.op, "llvm.intr.fmuladd")
+        emit, build, kernel = self._emit, self._emit.build, self._kernel
+        floats, multiply_add = build.type(F32, len(kernel.places)), partial(build.op, "llvm.intr.fmuladd")
 
         def across(expr: Expr) -> list[ir.Value]:
-            with emit.lanes(lanes) as lane:
+            with emit.lanes(kernel.lanes) as lane:
                 at = substitute(expr, {scales.block: block})
-                return [
-                    emit.vector(substitute(at, {scales.column: first + lane}))
-                    for first in self._first_columns
-                ]
+                columns = (substitute(at, {scales.column: first + lane}) for first in self._first_columns)
+                return [build.shuffle(emit.vector(x), (c for _, c in kernel.places)) for x in columns]
 
-        def in_row(expr: Expr, number: int) -> ir.Value:
-            at = {self._packed.row: index(self._rows[number]), scales.block: block}
-            return build.splat(emit.value(substitute(expr, at)), lanes)
+        def down(expr: Expr, band: int) -> ir.Value:
+            return self._in_band(substitute(expr, {scales.block: block}), band)
 
         scale, zero_point, offset = (
             across(each) if each else [] for each in (scales.scale, scales.zero_point, scales.offset)
         )
-        for number, (total, place) in enumerate(zip(sums, places, strict=True)):
-            row, vector = divmod(number, len(scale))
+        for number, (total, parts) in enumerate(zip(sums, self._by_band(places), strict=True)):
+            band, vector = divmod(number, len(scale))
             if scales.correction:
-                total = build.op("arith.addi", total, in_row(scales.correction, row))
+                total = build.op("arith.addi", total, down(scales.correction, band))
             value = build.op("arith.sitofp", total, result=floats)
             if zero_point and scales.lhs_sum:
                 negated = build.op("arith.negf", zero_point[vector])
-                value = multiply_add(negated, in_row(scales.lhs_sum, row), value)
+                value = multiply_add(negated, down(scales.lhs_sum, band), value)
             value = build.op("arith.mulf", value, scale[vector])
             if offset and scales.lhs_sum:
-                value = multiply_add(offset[vector], in_row(scales.lhs_sum, row), value)
-            build.store(multiply_add(value, in_row(scales.lhs_scale, row), build.load(place, floats)), place)
+                value = multiply_add(offset[vector], down(scales.lhs_sum, band), value)
+            value = multiply_add(value, down(scales.lhs_scale, band), self._load(parts))
+            for part, place in zip(build.split(value, kernel.rows), parts, strict=True):
+                build.store(part, place)

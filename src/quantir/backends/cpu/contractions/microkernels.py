@@ -172,6 +172,22 @@ class BytePairs:
         return build.op("arith.addi", sums, _add_neighbours(build, build.op("arith.muli", *wide), 2))
 
 
+class ByteProducts(BytePairs):
+    """The same on NEON, where `smlal` keeps each product in a lane of its own, so pairs are added last.
+
+    Their sum wraps where x86's saturates, which the same bounds rule out.
+    """
+
+    def multiply(self, build: Builder, kernel: MicroKernel, a: ir.Value, b: ir.Value) -> ir.Value:
+        halves = zip(build.split(a, 2), build.split(b, 2), strict=True)
+        return build.join([build.intrinsic("aarch64.neon.smull", build.type(I16, 8), *x) for x in halves])
+
+    def accumulate(self, build: Builder, sums: ir.Value, a: ir.Value, b: ir.Value | None = None) -> ir.Value:
+        assert b is None
+        pairs = build.intrinsic("aarch64.neon.addp", build.type(I16, 8), *build.split(a, 2))
+        return build.op("arith.addi", sums, build.intrinsic("aarch64.neon.saddlp", sums.type, pairs))
+
+
 def _moving_signs(pairs: BytePairs, psignb: str | None = None) -> MultiplyAccumulate:
     """`|b|` is unsigned, and `a` takes the sign of `b`. That needs |a| <= 127, and 2 * 128 * 127 = 32512."""
 
@@ -236,6 +252,10 @@ _FOR_BLOCKS = (
     MicroKernel("ssse3-signs-blocks", ("ssse3",), _NARROW, _S8, I32, 4, 4, _SIGNS_128, 4, 2),
     dataclasses.replace(_SDOT, name="neon-sdot-blocks"),
     dataclasses.replace(_SMMLA, name="neon-smmla-blocks"),
+    *(
+        MicroKernel("neon-smlal-blocks", ("neon",), *sides, I32, 4, 4, ByteProducts(), 2, 2, steps_per_load=4)
+        for sides in ((_S8, _U7), (_NARROW, _S8))
+    ),
 )
 
 

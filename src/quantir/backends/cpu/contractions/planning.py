@@ -119,7 +119,7 @@ class _Planner(Planner):
         )
         codes, _ = self._stage(blocks.codes, contraction, kernel.group)
         problem = _problem(contraction, codes)
-        tile = choose_block_tile(kernel, target, problem)
+        tile = choose_block_tile(blocks.kernel, target, problem)
         panels, column, weight = pack_blocks(contraction, blocks, loops[0], block, tile.columns, target)
 
         def staged(expr: Expr) -> Expr:

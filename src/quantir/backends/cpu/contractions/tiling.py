@@ -10,7 +10,7 @@ import math
 from dataclasses import dataclass, replace
 
 from quantir.backends.cpu.contractions.guarded import VECTORS
-from quantir.backends.cpu.contractions.microkernels import MicroKernel
+from quantir.backends.cpu.contractions.microkernels import ByteProducts, MicroKernel
 from quantir.loops.expr import is_float
 from quantir.runtime.targets import CACHE_LINE, Target
 
@@ -151,9 +151,11 @@ def choose_block_tile(kernel: MicroKernel, target: Target, problem: Problem) -> 
     """For a block-scaled contraction. Its blocks are independent, so even a lone row needs no more sums.
 
     Few rows wait for memory, which is fastest as one stream. So their tile is as wide as a strip.
+    `ByteProducts` take two registers for each sum.
     """
     narrow = _SHORT_VECTORS if target.vector_bytes < CACHE_LINE else 1
-    vectors = _SHORT_VECTORS * (target.vector_registers // 16) if problem.rows > FEW_ROWS else narrow
+    registers = target.vector_registers // (2 if isinstance(kernel.step, ByteProducts) else 1)
+    vectors = _SHORT_VECTORS * (registers // 16) if problem.rows > FEW_ROWS else narrow
     return Tile(min(problem.rows, _SHORT_ROWS), vectors, vectors * kernel.lanes)
 
 
