@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 
 import quantir
 from quantir.api.compiled import Compiled
-from quantir.c_library.toolchain import Toolchain, run_tool
+from quantir.c_library.toolchain import run_tool
 from quantir.runtime import backends, state
 from quantir.runtime.program import Program
 from quantir.runtime.signature import Signature
@@ -26,7 +26,7 @@ from quantir.runtime.tensors import Tensor, numpy_dtype, to_numpy
 from ..framework import Example
 from . import ARM_LEVELS, Executable
 
-_QEMU = "qemu-aarch64"
+_QEMU, _CC = "qemu-aarch64", "aarch64-linux-gnu-gcc"
 
 
 def compile_emulated(example: Example, target: str) -> Executable:
@@ -53,9 +53,9 @@ class _Example:
         self._signature, self._cpu = signature, ARM_LEVELS[program.target]
         self._folder = Path(tempfile.mkdtemp())
         weakref.finalize(self, shutil.rmtree, self._folder)
-        quantir.export(Compiled(program, replace(signature, buffers=(), takes_seed=False)), self._folder)
-        cc = Toolchain.find(None, ["aarch64"]).cc
-        run_tool(self._folder, *cc, "-static", "example.c", "libmodel.a", "-lm", "-lpthread", "-o", "example")
+        plain = Compiled(program, replace(signature, buffers=(), takes_seed=False))
+        quantir.export(plain, self._folder, cc=_CC)
+        run_tool(self._folder, _CC, "-static", "example.c", "libmodel.a", "-lm", "-lpthread", "-o", "example")
 
     def run(self, inputs: Sequence[Tensor], threads: int, /) -> list[NDArray[Any]]:
         written = sorted(update.input for update in self._signature.updates)

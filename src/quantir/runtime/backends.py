@@ -15,6 +15,7 @@ from quantir import extras
 from quantir.errors import UnsupportedError, UsageError
 from quantir.plugins import Registry, expect
 from quantir.runtime import gpu, state, targets
+from quantir.runtime.objects import architecture_of
 from quantir.runtime.program import Program
 from quantir.runtime.signature import Signature
 from quantir.runtime.tensors import Tensor, finish_output
@@ -109,10 +110,11 @@ class Backend:
         return _CopyingUpdates(self.link(program, signature), signature)
 
     def best_here(self, program: Program) -> Program:
-        """`program` at the best of its levels that this machine runs, or at its lowest if there is none."""
+        """`program` at the best of its levels that this machine runs, or else at the nearest."""
         programs = [program.at(level) for level in program.levels]
         usable = [each for each in programs if self.why_not_here and not self.why_not_here(each)]
-        return usable[-1] if usable else programs[0]
+        native = [each for each in programs if architecture_of(each.code) == targets.host_architecture()]
+        return usable[-1] if usable else (native or programs)[0]
 
     def emitter(self, form: str) -> Callable[[Any, Signature, CodegenOptions], str]:
         if form not in self.emitters:
