@@ -117,7 +117,7 @@ def test_a_saved_pytorch_model_runs_without_pytorch(tmp_path):
     code = """
 import sys, numpy, quantir
 print(quantir.load("m")(numpy.load("x.npy")).tolist())
-assert not {"torch", "torch_mlir"} & set(sys.modules)
+assert not {"llvmlite", "quantir.files", "torch", "torch_mlir"} & set(sys.modules)
 """
     assert json.loads(in_new_python(code, cwd=tmp_path)) == Classifier()(features(4)).tolist()
 

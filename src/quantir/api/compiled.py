@@ -1,4 +1,7 @@
-"""A compiled model. Using one, and loading it from a file, needs neither torch nor MLIR."""
+"""A compiled model. Using one, and loading it from a file, needs neither torch nor MLIR.
+
+Imports are most of a small model's time to its first answer, so those that only saving needs wait until then.
+"""
 
 from __future__ import annotations
 
@@ -6,13 +9,11 @@ import copy
 import os
 import sys
 from collections.abc import Callable, Mapping, Sequence
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from numpy.typing import NDArray
 
 from quantir import extras
-from quantir.api.model_files import check_spares
 from quantir.api.report import Report
 from quantir.errors import UnavailableError, UnsupportedError, UsageError
 from quantir.runtime import archive, nesting, state, tensors
@@ -27,6 +28,8 @@ from quantir.runtime.signature import Signature
 from quantir.runtime.threads import resolve_threads
 
 if TYPE_CHECKING:
+    from pathlib import Path
+
     from quantir.api.profile import Profile
 
 
@@ -129,7 +132,7 @@ class Compiled:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the model as one file, which appears whole or not at all, and never over its source."""
-        check_spares(_check_path(path), self._sources)
+        extras.require("quantir.api.model_files").check_spares(_check_path(path), self._sources)
         archive.write(path, self.program, self.current_signature())
 
     def current_signature(self) -> Signature:

@@ -11,18 +11,20 @@ import stat
 import struct
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Any, BinaryIO
+from typing import TYPE_CHECKING, Any, BinaryIO
 
 import numpy as np
 from numpy.typing import NDArray
 
-from quantir import __version__
+from quantir import __version__, extras
 from quantir.errors import ArchiveError
-from quantir.files import StrPath, atomic_write
 from quantir.runtime.program import Contraction, Kernel, Level, Program, WorkingMemory
 from quantir.runtime.signature import Buffer, Default, Signature, TensorSpec, Tree, Update
 from quantir.runtime.state import check_state_of
 from quantir.runtime.tensors import is_numeric
+
+if TYPE_CHECKING:
+    from quantir.files import StrPath
 
 MAGIC = b"\x89QUANTIR"
 VERSION = 2
@@ -90,7 +92,7 @@ def write(
     padding = bytes(-(len(header) + len(manifest) + len(program.code)) % _WEIGHT_ALIGNMENT)
     parts: list[bytes | memoryview] = [header, manifest, program.code, padding, *data]
     try:
-        with atomic_write(path, sync=sync) as file:
+        with extras.require("quantir.files").atomic_write(path, sync=sync) as file:
             file.writelines([*parts, checksum(parts)])
     except BrokenPipeError:
         raise

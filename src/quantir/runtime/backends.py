@@ -173,7 +173,7 @@ def _through_iree(name: str) -> Backend:
         ),
         compile=partial(_call_iree, "compile_module"),
         emitters={"assembly": partial(_call_iree, "emit_assembly")},
-        link=gpu.GpuExecutable,
+        link=_deferred("quantir.runtime.gpu.executable", "GpuExecutable"),
         devices=lambda: [device.name for device in gpu.find_devices(name)],
     )
 

@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import enum
+import os
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from quantir import extras
 from quantir.errors import InputError, OutOfMemoryError, UnavailableError
-from quantir.runtime import _native, perf_map, targets
+from quantir.runtime import _native, targets
 from quantir.runtime.interface import Interface
 from quantir.runtime.linker import LinkedCode
 from quantir.runtime.native_tables import native_tables
@@ -103,8 +105,8 @@ def _link(program: Program, symbol: str) -> tuple[LinkedCode, int]:
     functions = {name.decode(errors="replace"): place for name, place in code.functions.items()}
     if symbol not in functions:
         raise UnavailableError(f"The model's code cannot be linked: it has no function {symbol!r}.")
-    if perf_map.is_wanted():
-        perf_map.record(functions, program.kernels)
+    if os.environ.get("QUANTIR_PERF_MAP", "0") not in ("", "0"):
+        extras.require("quantir.runtime.perf_map").record(functions, program.kernels)
     return code, functions[symbol][0]
 
 

@@ -11,12 +11,7 @@ from quantir.tables import printable
 
 logger = logging.getLogger(__name__)
 
-SWITCH = "QUANTIR_PERF_MAP"
 _MOST_NODES = 4
-
-
-def is_wanted() -> bool:
-    return os.environ.get(SWITCH, "0") not in ("", "0")
 
 
 def _label(symbol: str, kernels: Iterable[Kernel]) -> str:

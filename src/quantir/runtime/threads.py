@@ -7,7 +7,6 @@ import math
 import numbers
 import os
 from collections.abc import Iterator
-from pathlib import Path
 
 from quantir.errors import UsageError
 
@@ -35,7 +34,7 @@ def resolve_threads(threads: int | None) -> int:
     return int(threads)
 
 
-def cpu_quota(membership: Path, hierarchy: Path) -> int | None:
+def cpu_quota(membership: str, hierarchy: str) -> int | None:
     """The tightest CPU quota, rounded up, of the control groups in `membership` and of their ancestors."""
     quotas = (_group_quota(folder) for folder in _cpu_groups(membership, hierarchy))
     return min(filter(None, quotas), default=None)
@@ -47,31 +46,30 @@ def _usable_cpus() -> int:
 
 @functools.cache
 def _own_cpu_quota() -> int | None:
-    return cpu_quota(Path("/proc/self/cgroup"), Path("/sys/fs/cgroup"))
+    return cpu_quota("/proc/self/cgroup", "/sys/fs/cgroup")
 
 
-def _cpu_groups(membership: Path, hierarchy: Path) -> Iterator[Path]:
+def _cpu_groups(membership: str, hierarchy: str) -> Iterator[str]:
     """A container may see its own group as the root, whatever its path. Walking up covers that."""
     for line in _read(membership).splitlines():
         _, controllers, path = line.split(":", 2)
         if not controllers or "cpu" in controllers.split(","):
-            root, group = hierarchy / "cpu" if controllers else hierarchy, Path(path.lstrip("/"))
-            yield from (root / ancestor for ancestor in (group, *group.parents))
+            root, names = f"{hierarchy}/cpu" if controllers else hierarchy, path.strip("/").split("/")
+            yield from (os.path.join(root, *names[:depth]) for depth in range(len(names) + 1))
 
 
-def _group_quota(folder: Path) -> int | None:
+def _group_quota(folder: str) -> int | None:
     """cgroup v2 has the quota and the period in one file, and v1 in two. No limit reads "max" or -1."""
-    text = _read(folder / "cpu.max") or _read(folder / "cpu.cfs_quota_us") + _read(
-        folder / "cpu.cfs_period_us"
-    )
-    match text.split():
+    both, *apart = (_read(f"{folder}/cpu.{name}") for name in ("max", "cfs_quota_us", "cfs_period_us"))
+    match (both or " ".join(apart)).split():
         case [quota, period] if quota.isdecimal():
             return math.ceil(int(quota) / int(period))
     return None
 
 
-def _read(path: Path) -> str:
+def _read(path: str) -> str:
     try:
-        return path.read_text()
+        with open(path) as file:
+            return file.read()
     except OSError:
         return ""
