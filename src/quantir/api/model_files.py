@@ -132,10 +132,8 @@ def external_data(model: Path | bytes, folder: Path | None = None, checked: bool
     if (source := reader.read_model(model, folder)).folder is None:
         return []
     locations = reader.data_locations(source.proto).items()
-    return [
-        source.folder.find(place, name) if checked else source.folder.path / place
-        for place, name in locations
-    ]
+    home = model.parent if isinstance(model, Path) else source.folder.path
+    return [source.folder.find(place, name) if checked else home / place for place, name in locations]
 
 
 def _contains(source: Path | bytes, word: bytes) -> bool:
