@@ -180,7 +180,7 @@ def test_the_special_instructions_are_in_the_assembly():
     for target, wanted in {
         "x86-64-v4-vnni": "vpdpbusd",
         "x86-64-v4": "vpmaddubsw",
-        "armv8": "smlal2",
+        "armv8": "sadalp",
         "armv8-dotprod": "sdot",
     }.items():
         assert wanted in emit_assembly(*lowered(layer, activations(1, 64), None), CpuOptions(target))
