@@ -122,13 +122,14 @@ def network(name: str, folder: Path, rounds: int, on_arm: bool) -> Iterator[Chec
         f"{title}: first answer after {ours * 1e3:.0f} ms, and {theirs * 1e3:.0f} with ONNX Runtime",
     )
 
-    # A transformer's results come from float sums, whose order depends on the width of the vectors.
-    for level in ARM_LEVELS if on_arm and not case.model.transformer and case.model.quantized else ():
+    if case.model.transformer:  # It has float sums, which Arm takes in the order of this level.
+        model = quantir.compile(source, kwargs=inputs, target="x86-64-v3")
+    for level in ARM_LEVELS if on_arm and case.model.quantized else ():
         arm = quantir.compile(source, kwargs=inputs, target=level)
         pairs = zip(Emulated(arm.program, arm.signature)(**inputs), model(**inputs), strict=True)
         yield (
             all(x.tobytes() == y.tobytes() for x, y in pairs),
-            f"{title}: the same bits on {level}, under qemu",
+            f"{title}: the bits of {model.program.target} on {level}, under qemu",
         )
 
 
@@ -146,7 +147,7 @@ def language_model(name: str, folder: Path, rounds: int) -> Iterator[Check]:
 
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.deployment", description=__doc__)
-    parser.add_argument("--models", nargs="*", choices=MODELS, default=["resnet50", "minilm"])
+    parser.add_argument("--models", nargs="*", choices=MODELS, default=["resnet50", "mobilenet", "minilm"])
     parser.add_argument("--language-models", nargs="*", default=["HuggingFaceTB/SmolLM2-135M-Instruct"])
     parser.add_argument("--rounds", type=int, default=9)
     parser.add_argument("--no-arm", dest="on_arm", action="store_false", help="leave out the runs under qemu")
