@@ -1,4 +1,4 @@
-"""`quantir export` and `quantir upgrade`."""
+"""What the commands do with saved models: `export`, `upgrade`, and knowing one when they see it."""
 
 import os
 import shutil
@@ -58,6 +58,11 @@ def test_a_failed_export_leaves_the_earlier_files_and_the_model(quantir, folder)
     assert (folder / "model.h").read_text() == "old" and len(os.listdir(folder)) == 3
     (folder / "model.quantir").rename(folder / "model.weights")
     assert "would replace the source" in quantir("export model.weights", 2).err
+
+
+def test_native_code_is_not_run_under_the_name_of_a_source_model(quantir, folder):
+    (folder / "model.quantir").rename(folder / "model.onnx")
+    assert "holds native code" in quantir("bench model.onnx", 2).err
 
 
 @pytest.mark.parametrize("path", FILES, ids=lambda path: path.stem)

@@ -11,6 +11,7 @@ from typing import Any
 
 import quantir
 from quantir.api.compiled import Compiled
+from quantir.api.model_files import MODEL_SUFFIXES
 from quantir.cli.arrays import INPUT_HELP, Arrays, add_input_option
 from quantir.cli.output import Progress
 from quantir.cli.paths import STANDARD_STREAM
@@ -122,6 +123,11 @@ def open_flat(arguments: argparse.Namespace, examples: Arrays) -> Compiled:
         )
     ):
         raise UsageError(f"{arguments.model} is compiled already, so options for compiling cannot change it.")
+    elif arguments.model.suffix.lower() in (*MODEL_SUFFIXES, ".mlir", ".mlirbc"):
+        raise UsageError(
+            f"{arguments.model} is named as a model to compile, but it is a saved model, which holds native "
+            "code. If you trust it as a program, rename it to end in .quantir."
+        )
     else:
         compiled = quantir.load(arguments.model)
     flat = dataclasses.replace(compiled.signature, arguments=None, results=None, positional=None)
