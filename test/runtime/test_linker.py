@@ -34,8 +34,8 @@ LOADER = """
 #include <sys/mman.h>
 long answer(void);
 int main(void) {
-  if (mmap((void *)START, BYTES, PROT_READ | PROT_EXEC, MAP_PRIVATE, open("image", O_RDONLY), 0) != (void *)START)
-    return 1;
+  void *start = (void *)START;
+  if (mmap(start, BYTES, PROT_READ | PROT_EXEC, MAP_PRIVATE, open("image", O_RDONLY), 0) != start) return 1;
   printf("%ld %ld", answer(), ((long (*)(void))ENTRY)());
 }
 """
