@@ -124,6 +124,7 @@ def test_a_file_of_format_1_is_exported_and_the_example_finds_a_varying_size(she
     assert (tmp_path / "a").read_bytes() == expected.astype(np.float32).tobytes()
 
 
+@pytest.mark.slow
 def test_a_language_model_writes_the_tokens_of_transformers(shell, tmp_path):
     model, prompt = tiny_model("llama"), [5, 9, 200, 31, 7]
     settings = {"do_sample": False, "max_new_tokens": 8, "eos_token_id": None}

@@ -43,6 +43,7 @@ def assert_decodes_like(decoder, model):
     assert_close(np.stack(steps), logits(model)[ends - 1])
 
 
+@pytest.mark.slow
 def test_a_mixture_of_experts_generates(tmp_path):
     experts = {"num_local_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 256}
     model = tiny("qwen3_moe", **WIDE, **experts, head_dim=64, norm_topk_prob=True, num_hidden_layers=2)

@@ -134,6 +134,7 @@ def test_a_broken_back_end_leaves_the_others_alone(site):
     assert "The plug-in broken cannot be loaded" in site.quantir("devices", status=1)
 
 
+@pytest.mark.slow
 def test_the_suite_writes_a_report_and_a_first_set_of_expected_failures(acme):
     (acme.folder / "none.py").write_text("XFAILS = {}")
     command = "conformance", "-c", "acme", "-f", "int4_groups|avg_pool_skips", "-j", "1"
