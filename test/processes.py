@@ -3,10 +3,18 @@
 import faulthandler
 import os
 import resource
+import shutil
 import signal
 import subprocess
 import sys
 import traceback
+
+import pytest
+
+WITH_QEMU = pytest.mark.skipif(
+    not (os.environ.get("CI") or all(map(shutil.which, ("qemu-aarch64", "aarch64-linux-gnu-gcc")))),
+    reason="needs qemu-user and a cross compiler",
+)
 
 
 def in_fork(function):

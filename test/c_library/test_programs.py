@@ -1,7 +1,6 @@
 """C programs that link exported libraries, as users build them."""
 
 import copy
-import os
 import re
 import shlex
 import shutil
@@ -15,15 +14,12 @@ import torch
 import quantir
 from quantir.runtime.targets import host_architecture
 from test.llm.helpers import byte_tokenizer, tiny_model
+from test.processes import WITH_QEMU
 from test.runtime.test_saved_versions import SAVED, TABLE, WEIGHT
 
 HERE = Path(__file__).parent
 STRICT = "-Wall -Wextra -Werror"
 ON_X86 = pytest.mark.skipif(host_architecture() != "x86_64", reason="the levels are those of x86-64")
-WITH_QEMU = pytest.mark.skipif(
-    not (os.environ.get("CI") or all(map(shutil.which, ("qemu-aarch64", "aarch64-linux-gnu-gcc")))),
-    reason="needs qemu-user and a cross compiler",
-)
 
 
 @pytest.fixture

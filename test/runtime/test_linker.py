@@ -5,7 +5,7 @@ import subprocess
 
 from quantir.runtime.linker import LinkedCode
 from quantir.runtime.objects import ElfObject, join_objects
-from test.c_library.test_programs import WITH_QEMU
+from test.processes import WITH_QEMU
 
 SOURCES = {
     "first": """

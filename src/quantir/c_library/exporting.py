@@ -49,7 +49,7 @@ def export(
     paths = [Path(folder, file) for file in files]
     check_outputs(paths, sources)
 
-    signatures = [first, *(each for each in program.entry_points if each.name != first.name)]
+    signatures = program.signatures_from(first)
     weights = WeightsFile(program.weights)
     tables = describe_entry_points(signatures, weights)
     checksum = weights.checksum()

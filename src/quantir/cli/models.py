@@ -130,8 +130,7 @@ def open_flat(arguments: argparse.Namespace, examples: Arrays) -> Compiled:
         )
     else:
         compiled = quantir.load(arguments.model)
-    flat = dataclasses.replace(compiled.signature, arguments=None, results=None, positional=None)
-    return Compiled(compiled.program, flat, arguments.threads)
+    return Compiled(compiled.program, compiled.signature.flat(), arguments.threads)
 
 
 def name_levels(program: Program) -> str:

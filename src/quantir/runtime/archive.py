@@ -183,11 +183,10 @@ def _encode_manifest(program: Program, signature: Signature, data: list[bytes | 
 
     apart = ("code", "weights", "entry_points")
     described = {name: value for name, value in vars(program).items() if name not in apart}
-    others = [each for each in program.entry_points if each.name != signature.name]
     manifest: dict[str, Any] = {
         "producer": __version__,
         "program": described,
-        "entry_points": [signature, *others],
+        "entry_points": program.signatures_from(signature),
     }
     manifest["buffers_start"] = program.weights.size
     return json.dumps(manifest, default=encode, separators=(",", ":")).encode()

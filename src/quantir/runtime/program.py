@@ -107,6 +107,10 @@ class Program:
         others = tuple(each for each in self.levels if each.target != level.target)
         return replace(self, **vars(level), alternatives=others)
 
+    def signatures_from(self, first: Signature) -> list[Signature]:
+        """Those of all its entry points. `first` leads, and stands for the one of its name."""
+        return [first, *(each for each in self.entry_points if each.name != first.name)]
+
     def __setstate__(self, state: dict[str, Any]) -> None:
         """Unpickled weights are aligned here, once, or else each entry point would make its own copy."""
         vars(self).update({"attachments": {}} | state, weights=aligned_weights(state["weights"]))

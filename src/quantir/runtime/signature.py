@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import hashlib
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 MAIN = "main"
@@ -112,6 +112,10 @@ class Signature:
     name: str = MAIN
     buffers: tuple[Buffer, ...] = ()
     takes_seed: bool = False
+
+    def flat(self) -> Signature:
+        """The same entry point, taking flat tensors and returning a tuple."""
+        return replace(self, arguments=None, results=None, positional=None)
 
     @property
     def given(self) -> tuple[TensorSpec, ...]:

@@ -1,8 +1,6 @@
 """Arm code, run under qemu, gives the bits of x86-64-v3 and of `onnx.reference`."""
 
 import functools
-import os
-import shutil
 
 import numpy as np
 import pytest
@@ -16,11 +14,9 @@ from quantir.runtime.targets import find_target, runs_here
 from test.backends.cpu.test_block_scaled import Layer, activations, linear_of, slow
 from test.backends.cpu.test_contractions import codes
 from test.backends.cpu.test_requantizing import SILU, model_of
+from test.processes import WITH_QEMU
 
-pytestmark = pytest.mark.skipif(
-    not (os.environ.get("CI") or all(map(shutil.which, ("qemu-aarch64", "aarch64-linux-gnu-gcc")))),
-    reason="needs qemu-user and a cross compiler",
-)
+pytestmark = WITH_QEMU
 
 
 def on_arm(model, *inputs, target="armv8"):

@@ -22,7 +22,7 @@ class SavedModel:
 
     def __init__(self, path: Path, threads: int | None) -> None:
         loaded = load(path, threads=threads)
-        flat = replace(loaded.signature, arguments=None, results=None, positional=None)
+        flat = loaded.signature.flat()
         self.compiled = loaded if flat == loaded.signature else Compiled(loaded.program, flat, threads)
         attached = loaded.program.attachments.get(_ATTACHMENT)
         self.description = Description.decode(attached) if attached else Description.of_signature(flat)
