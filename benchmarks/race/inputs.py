@@ -61,21 +61,26 @@ def prose() -> str:
 
 def passages(split: Split, model: str, tokens: int = TOKENS) -> Arrays:
     """Passages of Python's language reference, each cut to `tokens` tokens by `model`'s tokenizer."""
-    from transformers import AutoTokenizer
-
     words = prose().split()
     starts = range(tokens * (split == "evaluation"), 2 * tokens * SAMPLES, 2 * tokens)
     # Every fourth passage is short, so that the attention mask has padding to hide.
     chosen = [" ".join(words[at : at + tokens // (2 if n % 4 == 3 else 1)]) for n, at in enumerate(starts)]
+    return tokenized(chosen, model, tokens)
+
+
+def tokenized(texts: list[str], model: str, tokens: int) -> Arrays:
+    """The texts, each cut or padded to `tokens` tokens by `model`'s tokenizer."""
+    from transformers import AutoTokenizer
+
     encoded = AutoTokenizer.from_pretrained(model)(
-        chosen, max_length=tokens, truncation=True, padding="max_length", return_tensors="np"
+        texts, max_length=tokens, truncation=True, padding="max_length", return_tensors="np"
     )
     return {name: encoded[name].astype(np.int64) for name in ("input_ids", "attention_mask")}
 
 
 def batches(samples: Arrays, size: int) -> list[Arrays]:
-    """Cut the samples into batches. `size` divides `SAMPLES`."""
+    """Cut the samples into batches. `size` divides their number."""
     return [
         {name: array[start : start + size].copy() for name, array in samples.items()}
-        for start in range(0, SAMPLES, size)
+        for start in range(0, len(next(iter(samples.values()))), size)
     ]

@@ -15,7 +15,8 @@ if TYPE_CHECKING:
 class Model:
     """A model by its name on the Hugging Face hub. Without one, it is MobileNetV2 with seeded weights.
 
-    One with `tokens` reads text, and any other photographs. One that is not `quantized` races in float32.
+    One with `tokens` reads text, and any other photographs. One that reads text is an encoder, unless it
+    `classifies`. One that is not `quantized` races in float32.
     """
 
     name: str
@@ -24,6 +25,7 @@ class Model:
     transformer: bool
     tokens: int = 0
     quantized: bool = True
+    classifies: bool = False
 
     def samples(self, split: inputs.Split) -> inputs.Arrays:
         return (
@@ -46,18 +48,22 @@ class Model:
                 return self.model(pixel_values).logits
 
         class Encoder(torch.nn.Module):
-            def __init__(self, model: Any) -> None:
+            def __init__(self, model: Any, output: str = "last_hidden_state") -> None:
                 super().__init__()
-                self.model = model
+                self.model, self.output = model, output
 
             def forward(self, input_ids: torch.Tensor, attention_mask: torch.Tensor) -> Any:
-                return self.model(input_ids, attention_mask).last_hidden_state
+                return self.model(input_ids, attention_mask)[self.output]
 
         transformers.logging.set_verbosity_error()
         transformers.logging.disable_progress_bar()
         wrapped: torch.nn.Module
         if self.hub is None:
             wrapped = Classifier(_seeded_mobilenet())
+        elif self.classifies:
+            wrapped = Encoder(
+                transformers.AutoModelForSequenceClassification.from_pretrained(self.hub), "logits"
+            )
         elif self.tokens:
             # X86InductorQuantizer fails on a pooler whose output is unused.
             wrapped = Encoder(transformers.AutoModel.from_pretrained(self.hub, add_pooling_layer=False))

@@ -177,8 +177,7 @@ def onnx_outputs(case: Case, path: Path) -> None:
     np.save(path, np.concatenate([next(iter(session.run(x).values())) for x in case.batches("evaluation")]))
 
 
-@_kept_as("int8.xml")
-def int8_openvino(case: Case, path: Path) -> None:
+def write_nncf(case: Case, path: Path) -> None:
     """NNCF's static int8, with its recipe for transformers where that applies."""
     import nncf
     import openvino
@@ -191,3 +190,6 @@ def int8_openvino(case: Case, path: Path) -> None:
         model_type=nncf.ModelType.TRANSFORMER if case.model.transformer else None,
     )
     openvino.save_model(quantized, path, compress_to_fp16=False)
+
+
+int8_openvino = _kept_as("int8.xml")(write_nncf)

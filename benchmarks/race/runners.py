@@ -122,8 +122,11 @@ class Inductor(AheadOfTime):
         return Loaded(_run_in_torch(module, threads), _recorded_cost(artifact), count)
 
 
+@dataclass(frozen=True)
 class OpenVino(Runner):
-    """OpenVINO as it comes: on a processor with bfloat16, that is what it computes the float parts in."""
+    """OpenVINO. On a processor with bfloat16 it computes the float parts in that, unless `float32` is set."""
+
+    float32: bool = False
 
     def load(self, case: Case, artifact: Path, threads: int) -> Loaded:
         import openvino
@@ -131,6 +134,8 @@ class OpenVino(Runner):
         cost = Cost()
         with charged_to(cost):
             settings = {"PERFORMANCE_HINT": "LATENCY", "INFERENCE_NUM_THREADS": threads}
+            if self.float32:
+                settings["INFERENCE_PRECISION_HINT"] = "f32"
             compiled = openvino.Core().compile_model(artifact, "CPU", settings)
         request = compiled.create_infer_request()
 
@@ -196,19 +201,22 @@ class Quantir(AheadOfTime):
     def load(self, case: Case, artifact: Path, threads: int) -> Loaded:
         import quantir
 
-        compiled = quantir.load(artifact, threads=threads)
-        contractions = compiled.program.contractions
+        return from_quantir(quantir.load(artifact, threads=threads), _recorded_cost(artifact))
 
-        def run(batch: Arrays) -> Any:
-            outputs = compiled(*batch.values())
-            return outputs[0] if isinstance(outputs, tuple) else outputs
 
-        return Loaded(
-            run,
-            _recorded_cost(artifact),
-            lambda: sum(contraction.integer for contraction in contractions),
-            tuple(f"{each.node}: {each.why}" for each in contractions if not each.integer),
-        )
+def from_quantir(compiled: Any, compile_cost: Cost | None = None) -> Loaded:
+    contractions = compiled.program.contractions
+
+    def run(batch: Arrays) -> Any:
+        outputs = compiled(*batch.values())
+        return outputs[0] if isinstance(outputs, tuple) else outputs
+
+    return Loaded(
+        run,
+        compile_cost,
+        lambda: sum(contraction.integer for contraction in contractions),
+        tuple(f"{each.node}: {each.why}" for each in contractions if not each.integer),
+    )
 
 
 RUNNERS: dict[str, Runner] = {

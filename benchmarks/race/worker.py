@@ -73,7 +73,7 @@ def build(connection: Connection, name: str, case: Case, thread_counts: list[int
     connection.send({threads: runner.artifact(case, threads) for threads in thread_counts})
 
 
-def _decibels(expected: NDArray[Any], actual: NDArray[Any]) -> float | None:
+def decibels(expected: NDArray[Any], actual: NDArray[Any]) -> float | None:
     """The power of the signal over that of the error, or None if there is no error."""
     noise = np.square(expected - actual, dtype=np.float64).sum()
     return float(10 * np.log10(np.square(expected, dtype=np.float64).sum() / noise)) if noise else None
@@ -81,8 +81,8 @@ def _decibels(expected: NDArray[Any], actual: NDArray[Any]) -> float | None:
 
 def _accuracy(runner: Runner, case: Case, outputs: NDArray[Any]) -> dict[str, float | None]:
     expected = np.load(prepare.float_outputs(case))
-    simulated = _decibels(expected, np.load(runner.simulated(case))) if runner.simulated else None
-    return {"decibels": _decibels(expected, outputs), "simulated_decibels": simulated}
+    simulated = decibels(expected, np.load(runner.simulated(case))) if runner.simulated else None
+    return {"decibels": decibels(expected, outputs), "simulated_decibels": simulated}
 
 
 def serve(connection: Connection, name: str, case: Case, artifact: Path, threads: int) -> None:

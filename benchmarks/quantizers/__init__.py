@@ -1,0 +1,1 @@
+"""Quantir's quantizer beside those of other tools, on the same models and the same data."""
