@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import gguf
 import transformers
 
 from quantir.errors import InvalidModelError, UnsupportedError
@@ -134,6 +135,12 @@ ARCHITECTURES = {
     "phi3": Architecture("phi3", _phi3, rotary_factors=True, partial_rotary=True),
 }
 """By `general.architecture`."""
+
+
+def tensor_names(architecture: str, layers: int) -> Any:
+    """The `gguf` package's map from the names that transformers has for layers to those in a file."""
+    member = next(each for each, name in gguf.MODEL_ARCH_NAMES.items() if name == architecture)
+    return gguf.get_tensor_name_map(member, layers)
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,6 @@
 from dataclasses import replace
 from typing import Any
 
-import gguf
 import torch
 import transformers
 from torch import nn
@@ -11,7 +10,7 @@ from torch import nn
 from quantir.errors import InvalidModelError
 from quantir.frontend.huggingface.checkpoint import parameters_on_meta
 from quantir.frontend.huggingface.experts import ExpertLayers
-from quantir.frontend.huggingface.gguf.architectures import ARCHITECTURES, Description, describe
+from quantir.frontend.huggingface.gguf.architectures import ARCHITECTURES, Description, describe, tensor_names
 from quantir.frontend.huggingface.gguf.container import Contents, StoredTensor
 from quantir.frontend.huggingface.gguf.weights import (
     check_shape,
@@ -25,8 +24,6 @@ from quantir.frontend.huggingface.ledger import Ledger
 from quantir.frontend.huggingface.mixtures import is_plain_mixture
 from quantir.frontend.huggingface.weights import NarrowWeight
 from quantir.tables import printable
-
-_ARCHITECTURE_OF_NAME = {name: architecture for architecture, name in gguf.MODEL_ARCH_NAMES.items()}
 
 
 def build_model(contents: Contents) -> nn.Module:
@@ -60,9 +57,7 @@ class _Loader:
     def __init__(self, description: Description, tensors: Ledger[StoredTensor]) -> None:
         self._config, self._tensors = description.config, tensors
         self._architecture = ARCHITECTURES[description.name]
-        self._names = gguf.get_tensor_name_map(
-            _ARCHITECTURE_OF_NAME[description.name], self._config.num_hidden_layers
-        )
+        self._names = tensor_names(description.name, self._config.num_hidden_layers)
         self._heads = {"attn_q": self._config.num_attention_heads}
         self._heads |= dict.fromkeys(("attn_k", "attn_v"), self._config.num_key_value_heads)
         self._table: NarrowWeight | nn.Parameter | None = None

@@ -1,6 +1,9 @@
 """How each `tokenizer.ggml.pre` cuts a text into the words within which byte-level BPE merges."""
 
 from dataclasses import dataclass
+from typing import Any
+
+from tokenizers import Regex, pre_tokenizers
 
 
 @dataclass(frozen=True)
@@ -14,6 +17,12 @@ class PreTokenizer:
     patterns: tuple[str, ...]
     whole_words: bool = False
     adds_bos: bool = False
+
+    def words(self) -> Any:
+        """The `tokenizers` library's pre-tokenizer, which also writes each byte as a letter."""
+        splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in self.patterns]
+        letters = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+        return pre_tokenizers.Sequence([*splits, letters])
 
 
 _ENDINGS = "'(?:[sStTmMdD]|[rRvV][eE]|[lL][lL])"

@@ -11,7 +11,7 @@ from quantir.frontend.huggingface.gguf.container import StoredTensor
 from quantir.frontend.huggingface.gguf.metadata import Metadata
 from quantir.frontend.huggingface.gguf.weights import read_floats
 
-_DIVISORS, _SHORT, _LONG = "rope_freqs.weight", "rope_factors_short.weight", "rope_factors_long.weight"
+DIVISORS, SHORT, LONG = "rope_freqs.weight", "rope_factors_short.weight", "rope_factors_long.weight"
 # transformers' name for each of YaRN's options, and its type.
 _YARN = {
     "yarn_attn_factor": ("attention_factor", float),
@@ -62,18 +62,18 @@ def read_rotary(
     factor = keys.scalar("rope.scaling.factor", float, keys.scalar("rope.scale_linear", float, 0.0)) or 1.0
     if kind == "none":
         factor = 1.0
-    if kind == "longrope" or _SHORT in tensors or _LONG in tensors:
+    if kind == "longrope" or SHORT in tensors or LONG in tensors:
         if factor != 1:
             raise UnsupportedError(f"It has both LongRoPE and a scaling factor of {factor}.")
         parameters |= {
             "rope_type": "longrope",
-            "short_factor": factors(_SHORT).tolist(),
-            "long_factor": factors(_LONG).tolist(),
+            "short_factor": factors(SHORT).tolist(),
+            "long_factor": factors(LONG).tolist(),
             "factor": max(1.0, sizes["max_position_embeddings"] / original),
             "attention_factor": keys.positive("rope.scaling.attn_factor", float, 1.0),
             "original_max_position_embeddings": original,
         }
-        return Rotary(parameters, None, (_SHORT, _LONG))
+        return Rotary(parameters, None, (SHORT, LONG))
 
     keys.only("rope.scaling.attn_factor", 1.0)
     if kind == "yarn":
@@ -86,6 +86,4 @@ def read_rotary(
             parameters["mscale"] = 1.0
     else:
         parameters |= {"rope_type": "default"} if factor == 1 else {"rope_type": "linear", "factor": factor}
-    return (
-        Rotary(parameters, factors(_DIVISORS), (_DIVISORS,)) if _DIVISORS in tensors else Rotary(parameters)
-    )
+    return Rotary(parameters, factors(DIVISORS), (DIVISORS,)) if DIVISORS in tensors else Rotary(parameters)

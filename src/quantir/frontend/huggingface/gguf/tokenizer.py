@@ -12,7 +12,6 @@ from typing import Any
 
 import transformers
 from gguf import TokenType
-from tokenizers import Regex, pre_tokenizers
 
 from quantir.errors import UnsupportedError
 from quantir.frontend.ggml_vocabulary import BytePairs, SentencePiece, Vocabulary
@@ -123,12 +122,8 @@ def _byte_pairs(keys: Metadata, tokens: Sequence[str], advice: str) -> tuple[Byt
     if (name := keys.scalar("pre", str, "") or "default") not in PRE_TOKENIZERS:
         raise UnsupportedError(f"Quantir does not know its pre-tokenizer, {name!r:.80}. {advice}")
     row = PRE_TOKENIZERS[name]
-    splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in row.patterns]
-    words = pre_tokenizers.Sequence(
-        [*splits, pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)]
-    )
     ranks = {merge: rank for rank, merge in reversed(list(enumerate(keys.texts("merges"))))}
-    return BytePairs(ranks, words, frozenset(tokens if row.whole_words else ())), row.adds_bos
+    return BytePairs(ranks, row.words(), frozenset(tokens if row.whole_words else ())), row.adds_bos
 
 
 def _token_id(keys: Metadata, role: str, count: int) -> int | None:
