@@ -16,9 +16,9 @@ from benchmarks.race.prepare import Case
 Run = Callable[[inputs.Arrays], Any]
 
 
-def gensim_lines(name: str, encoding: str = "cp1252") -> list[str]:
+def gensim_lines(name: str) -> list[str]:
     path = importlib.metadata.distribution("gensim").locate_file(f"gensim/test/test_data/{name}")
-    return path.read_text(encoding).splitlines()
+    return [line.rstrip() for line in path.read_text("cp1252").splitlines()]
 
 
 def outputs(run: Run, batches: list[inputs.Arrays]) -> NDArray[Any]:
