@@ -74,9 +74,9 @@ def test_layer_wise_from_shards_equals_the_whole_model_in_memory(scheme, tmp_pat
     assert torch.equal(in_memory, logits(read_with_transformers(whole, type(model))))
 
 
-def test_activation_scales_span_what_the_float_model_feeds_each_layer(tmp_path):
+def test_minmax_scales_span_what_the_float_model_feeds_each_layer(tmp_path):
     model = language_model("llama")
-    output = quantir.quantize(model, "int8", calibration=DATA, layerwise=True, output=tmp_path / "out")
+    output = quantir.quantize(model, calibration=DATA, method="minmax", layerwise=True, output=tmp_path / "q")
     seen = []
     model.model.layers[1].mlp.down_proj.register_forward_pre_hook(lambda _, args: seen.append(args[0]))
     logits(model)

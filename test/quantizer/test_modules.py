@@ -142,7 +142,7 @@ def test_layer_wise_refuses_a_model_whose_result_it_could_not_match(build, messa
     [
         ({"scheme": "int3"}, "no scheme 'int3'"),
         ({"scheme": "fp8"}, "calibration data"),
-        ({"scheme": "int8-dynamic", "calibration": torch.ones(1, 32)}, "no use for calibration"),
+        ({"scheme": "int4", "method": "best"}, "no method 'best'"),
         ({"scheme": "int4", "group_size": 48}, "power of two"),
         ({"scheme": "int4", "group_size": 128}, "groups of 128 do not divide"),
         ({"scheme": "int4", "exclude": ["7"]}, "No layer matches the exclusion '7'"),

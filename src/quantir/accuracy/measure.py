@@ -7,7 +7,6 @@ the rest of the float model. What arrives at the outputs is the layer's own cost
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
@@ -20,37 +19,13 @@ from quantir.accuracy.report import AccuracyReport
 from quantir.arithmetic import Array
 from quantir.errors import Error, UsageError
 from quantir.quantizer.calibration import Batch
+from quantir.quantizer.fidelity import Energy
 from quantir.quantizer.job import Progress
 
 # Regrouping a float32 sum, or folding a batch norm, stays above this; 16-bit codes reach about 95 dB.
 UNQUANTIZED_DECIBELS = 110.0
 # The simulation sums in float32 what the compiled layer sums exactly. Relative to the largest output.
 SUMMATION_TOLERANCE = 1e-4
-
-
-@dataclass
-class Energy:
-    """Sums of squares, over all batches, of the float values and of the errors in them."""
-
-    signal: float = 0.0
-    noise: float = 0.0
-
-    def add(self, expected: Sequence[Array], actual: Sequence[Array]) -> Energy:
-        for wanted, got in zip(expected, actual, strict=True):
-            finite = np.isfinite(wanted)  # Masked scores and logits are infinite in both models.
-            with np.errstate(invalid="ignore"):
-                error = np.subtract(wanted, got.reshape(wanted.shape), dtype=np.float64)
-            noise = float(np.square(error).sum(where=finite))
-            self.signal += float(np.square(wanted, dtype=np.float64).sum(where=finite))
-            self.noise += math.inf if math.isnan(noise) else noise
-        return self
-
-    @property
-    def decibels(self) -> float:
-        if not self.noise:
-            return math.inf
-        ratio = self.signal / self.noise
-        return 10 * math.log10(ratio) if ratio else -math.inf
 
 
 @dataclass

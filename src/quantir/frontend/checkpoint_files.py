@@ -18,6 +18,8 @@ from quantir.files import gguf_shards
 WEIGHTS = "model.safetensors"
 WEIGHTS_INDEX = "model.safetensors.index.json"
 AUTO_GPTQ_WEIGHTS = "gptq_model*.safetensors"
+# The quantizer's record of rescaled channels: a checkpoint's file, a module's attribute, or an ONNX property.
+FOLDS = "quantir_folds"
 # The configuration and the files of the tokenizer and the preprocessor.
 COMPANIONS = ("*.json", "*.txt", "*.model", "*.spm", "*.tiktoken", "*.jinja")
 # The files in which tools put the config before transformers had a key for it, and the method of each.

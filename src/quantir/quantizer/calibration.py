@@ -19,6 +19,7 @@ from quantir.torch_internals import pytree
 
 DEFAULT_TEXT_SAMPLES = 128
 MAX_BATCHES = 100_000
+_JUDGED = 4
 # Text beyond this many characters for each token wanted is not tokenized.
 _CHARACTERS_PER_TOKEN = 12
 
@@ -44,6 +45,23 @@ class Batch:
 
         args, kwargs = pytree.tree_map(convert, (self.args, self.kwargs))
         return args, kwargs
+
+
+@dataclass(frozen=True)
+class Samples:
+    """The batches that calibration sees, and those that its result is judged on."""
+
+    fitted: Sequence[Batch] = ()
+    judged: Sequence[Batch] = ()
+    is_held_out: bool = False
+
+    @staticmethod
+    def split(batches: Sequence[Batch], held_out: int) -> "Samples":
+        """With none held out, the result is judged on a few that calibration saw."""
+        count = held_out or min(len(batches), _JUDGED)
+        places = {(index + 1) * len(batches) // count - 1 for index in range(count)}
+        fitted = [each for place, each in enumerate(batches) if not (held_out and place in places)]
+        return Samples(fitted, [batches[place] for place in sorted(places)], bool(held_out))
 
 
 @dataclass(frozen=True)

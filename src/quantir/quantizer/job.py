@@ -1,10 +1,11 @@
 """The folder in which a run keeps its finished layers and its activations, so that another can resume it.
 
-Every file in it appears whole or not at all, and none has a name that a reader would take for a model.
+Every file that a later run reads appears whole or not at all, and none has a name that a reader would take for a model.
 The output is put together in there too, and moved to its place only when it is complete.
 """
 
 import contextlib
+import ctypes
 import fcntl
 import hashlib
 import io
@@ -48,15 +49,21 @@ class Job:
         with atomic_write(self.path(*key)) as file:
             file.write(buffer.getbuffer())
 
-    def has_layer(self, name: str) -> bool:
-        return self.path("layer", name).exists()
+    def has(self, *key: object) -> bool:
+        return self.path(*key).exists()
 
-    def save_layer(self, name: str, tensors: Mapping[str, torch.Tensor]) -> None:
-        with atomic_write(self.path("layer", name)) as file:
+    def save_tensors(self, tensors: Mapping[str, torch.Tensor | None], *key: object) -> None:
+        with atomic_write(self.path(*key)) as file:
+            write_safetensors(file, {name: each for name, each in tensors.items() if each is not None})
+
+    def tensors(self, *key: object) -> dict[str, FileTensor]:
+        return open_safetensors(self.path(*key))
+
+    def spill(self, tensors: Mapping[str, LazyTensor], *key: object) -> dict[str, FileTensor]:
+        """Move tensors out of memory. A resumed run makes them again, so they need not survive a crash."""
+        with self.path(*key).open("wb") as file:
             write_safetensors(file, tensors)
-
-    def layer(self, name: str) -> dict[str, FileTensor]:
-        return open_safetensors(self.path("layer", name))
+        return self.tensors(*key)
 
     def finished_blocks(self) -> int:
         path = self.path("blocks")
@@ -90,6 +97,12 @@ def fingerprint(*parts: object, tensors: Iterable[LazyTensor] = ()) -> str:
         for chunk in row_chunks(tensor):
             digest.update(as_bytes(chunk))
     return digest.hexdigest()
+
+
+def release_memory() -> None:
+    """Hand freed memory back. Left to itself, glibc's heap grows in fragments with the number of layers."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
 
 
 def work_folder(output: Path) -> Path:

@@ -9,6 +9,7 @@ from quantir.errors import UsageError
 from quantir.quantizer.rounding import WeightFormat
 
 SCHEMES = ("int8", "int8-dynamic", "int4", "fp8")
+METHODS = ("fitted", "minmax")
 HEADS = ("float", "int8", "int4")
 
 
@@ -20,6 +21,7 @@ class Recipe:
     group_size: int = 32
     symmetric: bool = True
     head: str = "float"
+    method: str = "fitted"
 
     def __post_init__(self) -> None:
         if self.scheme not in SCHEMES:
@@ -31,8 +33,8 @@ class Recipe:
                 f"The scheme {self.scheme} takes its activation scales from calibration data. "
                 "Pass some, or choose int8-dynamic or int4, which need none."
             )
-        if self.scheme == "int8-dynamic" and self.calibrated:
-            raise UsageError("int8-dynamic has no use for calibration data. Leave it out, or choose int8.")
+        if self.method not in METHODS:
+            raise UsageError(f"There is no method {self.method!r}. Choose from {', '.join(METHODS)}.")
         size = self.group_size
         if not isinstance(size, int) or size < 16 or size & (size - 1):
             raise UsageError(f"The group size is {size!r}. It must be a power of two, and at least 16.")
@@ -47,8 +49,18 @@ class Recipe:
         return self.scheme in ("int8", "fp8")
 
     @property
-    def uses_gptq(self) -> bool:
-        return self.scheme == "int4" and self.calibrated
+    def fitted(self) -> bool:
+        return self.method == "fitted"
+
+    @property
+    def smooths(self) -> bool:
+        """Whether activations' channels are evened out. A float8 code has the same precision at any size."""
+        return self.fitted and self.calibrated and self.scheme.startswith("int8")
+
+    @property
+    def compensates(self) -> bool:
+        """Whether weights make up for each other's rounding errors."""
+        return self.calibrated and (self.fitted or self.scheme == "int4")
 
     def weight_format(self, is_head: bool = False) -> WeightFormat:
         choice = self.head if is_head else self.scheme

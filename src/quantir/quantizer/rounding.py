@@ -1,5 +1,6 @@
 """Choose scales for a weight matrix and round it to codes. Rows are outputs and columns inputs."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -25,6 +26,10 @@ class WeightFormat:
     def bits(self) -> int:
         return 4 if self.storage == "int4" else 8
 
+    @property
+    def code_dtype(self) -> torch.dtype:
+        return FP8 if self.storage == "fp8" else torch.int8
+
     def groups(self, weight: torch.Tensor) -> torch.Tensor:
         return weight.unflatten(1, (-1, self.group_size or weight.shape[1]))
 
@@ -45,6 +50,20 @@ class QuantizedWeight:
     scale: torch.Tensor
     zero_point: torch.Tensor | None
 
+    @staticmethod
+    def concatenate(parts: Sequence["QuantizedWeight"]) -> "QuantizedWeight":
+        zero_points = [each.zero_point for each in parts if each.zero_point is not None]
+        codes, scales = [each.codes for each in parts], [each.scale for each in parts]
+        return QuantizedWeight(
+            torch.cat(codes), torch.cat(scales), torch.cat(zero_points) if zero_points else None
+        )
+
+    def dequantize(self) -> torch.Tensor:
+        groups = self.codes.float().unflatten(1, (self.scale.shape[1], -1))
+        if self.zero_point is not None:
+            groups -= self.zero_point[..., None]
+        return groups.mul_(self.scale[..., None]).flatten(1)
+
 
 def storable(scale: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     """Round scales to the type in which readers keep them, before any code depends on them. None is zero."""
@@ -54,7 +73,7 @@ def storable(scale: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
 
 
 def choose_parameters(
-    groups: torch.Tensor, format: WeightFormat, dtype: torch.dtype, coverage: float = 1.0
+    groups: torch.Tensor, format: WeightFormat, dtype: torch.dtype, coverage: float | torch.Tensor = 1.0
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """The scale and zero point that span `coverage` of each group's range. The last axis becomes 1."""
     lowest, highest = _RANGES[format.storage]
@@ -73,7 +92,7 @@ def choose_parameters(
 
 def round_to_nearest(weight: LazyTensor, format: WeightFormat, dtype: torch.dtype) -> QuantizedWeight:
     """Quantize a few rows at a time, so that the float weight is never in memory as a whole."""
-    codes = torch.empty(weight.shape, dtype=FP8 if format.storage == "fp8" else torch.int8).flatten(1)
+    codes = torch.empty(weight.shape, dtype=format.code_dtype).flatten(1)
     scales, zero_points = [], []
     start = 0
     for rows in row_chunks(weight):
@@ -92,3 +111,8 @@ def pack_nibbles(codes: torch.Tensor, multiple: int = 2) -> torch.Tensor:
         codes = torch.nn.functional.pad(codes, (0, padding))
     unsigned = codes.contiguous().view(torch.uint8)
     return (unsigned[..., 1::2] << 4).bitwise_or_(unsigned[..., 0::2] & 15)
+
+
+def unpack_nibbles(packed: torch.Tensor) -> torch.Tensor:
+    signed = packed.view(torch.int8)
+    return torch.stack([signed << 4, signed], -1).flatten(-2).bitwise_right_shift_(4)

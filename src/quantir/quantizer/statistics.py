@@ -1,60 +1,173 @@
-"""What calibration learns about the inputs of layers."""
+"""What calibration learns about the inputs of layers. Its size does not grow with the amount of data."""
 
 import math
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, field
 
 import torch
+import torch.nn.functional as F
 
 from quantir.errors import InputError
-from quantir.frontend.huggingface.activations import FP8_MAX
-from quantir.quantizer.rounding import storable
+from quantir.quantizer.layers import Feed, Window
+from quantir.quantizer.recipe import Recipe
+
+_EXTREMES = 16
+_SAMPLED_ROWS = 192
+# Windows overlap, so a part of them says nearly all. This many elements of them are taken from each batch.
+_WINDOW_ELEMENTS = 1 << 20
+# 8-bit weights make up for each other's errors within this many inputs, which bounds time and memory.
+_BLOCK = 768
+
+
+@dataclass
+class Sketch:
+    """Some rows drawn at random, for the bulk of each channel, and its extremes, for the tails."""
+
+    count: int = 0
+    rows: torch.Tensor = field(default_factory=lambda: torch.empty(0))
+    highest: torch.Tensor = field(default_factory=lambda: torch.empty(0))
+    lowest: torch.Tensor = field(default_factory=lambda: torch.empty(0))
+    _lots: torch.Tensor = field(default_factory=lambda: torch.empty(0))
+
+    def add(self, rows: torch.Tensor) -> None:
+        lots = torch.rand(len(rows), generator=torch.Generator().manual_seed(self.count))
+        lots, drawn = lots.topk(min(_SAMPLED_ROWS, len(lots)))
+        lots = torch.cat([self._lots, lots])
+        self._lots, kept = lots.topk(min(_SAMPLED_ROWS, len(lots)))
+        self.rows = torch.cat([self.rows, rows[drawn]])[kept]
+        self.count += len(rows)
+        # One candidate from each of a few interleaved sets of rows is far cheaper than a sort.
+        whole = len(rows) - len(rows) % _EXTREMES
+        sets, rest = rows[:whole].unflatten(0, (-1, _EXTREMES)), rows[whole:]
+        high = torch.cat([self.highest, *([sets.amax(0)] if whole else []), rest])
+        low = torch.cat([self.lowest, *([sets.amin(0)] if whole else []), rest])
+        self.highest = high.topk(min(_EXTREMES, len(high)), dim=0).values
+        self.lowest = low.topk(min(_EXTREMES, len(low)), dim=0, largest=False).values
+
+
+@dataclass
+class Moments:
+    """Sums over the vectors that a layer's weights multiply, as [group, block, input in the block].
+
+    If a bias will absorb the mean, they are `centred`, and meanwhile taken about the first batch's mean, the
+    `pivot`: float32 would lose a small variance beside a large mean. The last block is padded with zeros.
+    """
+
+    centred: bool
+    pivot: torch.Tensor
+    total: torch.Tensor
+    gram: torch.Tensor
+    count: float = 0.0
+
+    def add(self, vectors: torch.Tensor, weights: torch.Tensor | None = None) -> torch.Tensor:
+        """Returns the vectors as they were summed: about the pivot, and times their weights."""
+        # BLAS rounds differently at different alignments, and a fresh tensor always has the same.
+        blocks = (vectors - self.pivot).movedim(0, -2).contiguous()
+        if weights is not None:
+            blocks *= weights[:, None]
+        self.total += blocks.sum(-2) if weights is None else weights @ blocks
+        self.count += len(vectors) if weights is None else float(weights.square().sum())
+        self.gram += (blocks[0, 0].T @ blocks[0, 0]) if blocks.shape[:2] == (1, 1) else blocks.mT @ blocks
+        return blocks
+
+    @property
+    def mean(self) -> torch.Tensor:
+        return self.pivot + self.total / self.count
+
+    def centre(self) -> torch.Tensor:
+        """The Gram matrix, about the mean if it is to be. This changes it in place, so call it once."""
+        outer = self.total[..., None], self.total[..., None, :]
+        return self.gram.addcmul_(*outer, value=-1 / self.count) if self.centred else self.gram
 
 
 @dataclass
 class InputStatistics:
-    """The range of a layer's input, widened to hold zero, and for GPTQ its Gram matrix X^T X."""
+    """The range of a feed, widened to hold zero, and what else the recipe needs.
+
+    Alternate batches go in the two `halves`, so that what is fitted to one can be judged on the other.
+    `errors` has, by layer, the products of its input with what its output lacks of the float model's.
+    """
 
     low: float = 0.0
     high: float = 0.0
-    gram: torch.Tensor | None = None
-
-    def parameters(self, fp8: bool, dtype: torch.dtype) -> torch.Tensor:
-        """The scale and the zero point that clip nothing that was seen."""
-        step = max(-self.low, self.high) / FP8_MAX if fp8 else (self.high - self.low) / 255
-        scale = float(storable(torch.tensor(step), dtype))
-        zero_point = 0 if fp8 else min(127, round(-self.low / scale) - 128)
-        return torch.tensor([scale, zero_point], dtype=torch.float32)
+    count: int = 0
+    halves: tuple[Sketch, Sketch] = field(default_factory=lambda: (Sketch(), Sketch()))
+    moments: dict[Window | None, Moments] = field(default_factory=dict)
+    errors: dict[str, torch.Tensor] = field(default_factory=dict)
 
 
 class Observer:
-    """Gathers statistics by layer name. They depend on each layer's inputs and their order, and no more."""
+    """Gathers statistics by feed. They depend on each feed's values and their order, and no more."""
 
-    def __init__(self, with_gram: bool) -> None:
+    def __init__(self, feeds: Iterable[Feed], recipe: Recipe, batches: int) -> None:
         self.statistics: dict[str, InputStatistics] = {}
-        self._with_gram = with_gram
-        self._latest: tuple[torch.Tensor, torch.Tensor] | None = None
+        self.feeds, self._recipe, self._batches = {feed.name: feed for feed in feeds}, recipe, batches
 
-    def observe(self, name: str, x: torch.Tensor) -> None:
-        """`x` has the summed axis last."""
+    def observe(self, name: str, x: torch.Tensor, position: int) -> None:
+        """`x` is from the batch at `position`."""
         if not x.numel():
             return
-        low, high = (float(bound) for bound in torch.aminmax(x))
-        gram = self._gram(x) if self._with_gram else None
-        if not math.isfinite(high - low) or (gram is not None and not gram.trace().isfinite()):
-            raise InputError(
-                f"`{name}`: its input overflows or is NaN on the calibration data. "
-                "Check the data, or exclude this layer."
-            )
-        seen = self.statistics.setdefault(name, InputStatistics())
-        seen.low, seen.high = min(seen.low, low), max(seen.high, high)
-        if gram is not None:
-            seen.gram = gram.clone() if seen.gram is None else seen.gram.add_(gram)
+        feed, seen = self.feeds[name], self.admit(name, x)
+        axis = feed.layers[0].axis if feed.layers else min(1, x.dim() - 1)
+        rows = x.float().movedim(axis, -1).reshape(-1, x.shape[axis])
+        if self._recipe.smooths:
+            parts = {position % 2: rows} if self._batches > 1 else dict(enumerate(rows.chunk(2)))
+            for half, part in parts.items():
+                seen.halves[half].add(part)
+        if self._recipe.compensates:
+            for window in dict.fromkeys(layer.window for layer in feed.layers):
+                self.accumulate(name, window, _windows(x, window, seen.count) if window else rows)
 
-    def _gram(self, x: torch.Tensor) -> torch.Tensor:
-        """Neighbours often read one input, as the query, key and value do. It is multiplied out once."""
-        rows = x.reshape(-1, x.shape[-1])
-        if self._latest is None or not torch.equal(self._latest[0], rows):
-            # BLAS rounds differently at different alignments, and a fresh copy always has the same.
-            rows = rows.to(torch.float32, memory_format=torch.contiguous_format, copy=True)
-            self._latest = rows, rows.T @ rows
-        return self._latest[1]
+    def admit(self, name: str, x: torch.Tensor) -> InputStatistics:
+        low, high = (float(bound) for bound in torch.aminmax(x))
+        if not math.isfinite(high - low):
+            raise _overflow(name)
+        seen = self.statistics.setdefault(name, InputStatistics())
+        seen.low, seen.high, seen.count = min(seen.low, low), max(seen.high, high), seen.count + x.numel()
+        return seen
+
+    def accumulate(
+        self, name: str, window: Window | None, vectors: torch.Tensor, weights: torch.Tensor | None = None
+    ) -> torch.Tensor:
+        vectors = vectors.unflatten(1, (window.groups if window else 1, -1))
+        blocks = 1 if self._recipe.scheme == "int4" else -(-vectors.shape[-1] // _BLOCK)
+        vectors = F.pad(vectors, (0, -vectors.shape[-1] % blocks)).unflatten(-1, (blocks, -1))
+        moments = self.statistics[name].moments
+        if window not in moments:
+            zeros = torch.zeros(vectors.shape[1:])
+            centred = self._recipe.fitted and all(layer.takes_bias for layer in self.feeds[name].layers)
+            pivot = vectors.contiguous().mean(0) if centred else zeros.clone()
+            moments[window] = Moments(centred, pivot, zeros, torch.zeros(*zeros.shape, zeros.shape[-1]))
+        summed = moments[window].add(vectors, weights)
+        if not moments[window].gram.diagonal(dim1=-2, dim2=-1).sum().isfinite():
+            raise _overflow(name)
+        return summed
+
+
+def statistics_bytes(feed: Feed, recipe: Recipe) -> int:
+    """About how much memory a feed's statistics take, which is mostly that of a Gram matrix."""
+    inputs = sum(math.prod(layer.weight.shape) // layer.outputs for layer in feed.layers[:1])
+    return 4 * inputs * (inputs if recipe.scheme == "int4" else min(inputs, _BLOCK)) * recipe.compensates
+
+
+def _overflow(name: str) -> InputError:
+    return InputError(
+        f"`{name}`: its input overflows or is NaN on the calibration data. "
+        "Check the data, or exclude this layer."
+    )
+
+
+def _windows(x: torch.Tensor, window: Window, seed: int) -> torch.Tensor:
+    """Some of a convolution's windows, each as a row in the order of a filter's elements."""
+    rank = len(window.kernel)
+    padding = [count for pair in window.padding[::-1] for count in pair]
+    x = F.pad(x.float().reshape(-1, *x.shape[-1 - rank :]), padding, window.padding_mode)
+    for axis, (size, stride, dilation) in enumerate(
+        zip(window.kernel, window.stride, window.dilation, strict=True)
+    ):
+        x = x.unfold(2 + axis, dilation * (size - 1) + 1, stride)[..., ::dilation]
+    x = x.movedim(1, 1 + rank)
+    places = x.shape[: 1 + rank]
+    wanted = max(64, _WINDOW_ELEMENTS // math.prod(x.shape[1 + rank :]))
+    drawn = torch.randperm(math.prod(places), generator=torch.Generator().manual_seed(seed))[:wanted]
+    return x[torch.unravel_index(drawn.sort().values, places)].flatten(1)

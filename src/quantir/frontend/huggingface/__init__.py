@@ -9,7 +9,7 @@ from torch import nn
 
 from quantir.errors import InvalidModelError
 from quantir.extras import require
-from quantir.frontend.checkpoint_files import locate, read_config
+from quantir.frontend.checkpoint_files import FOLDS, locate, read_config
 from quantir.frontend.huggingface.checkpoint import open_checkpoint, open_weights
 from quantir.frontend.huggingface.experts import stack_expert_layers
 from quantir.frontend.huggingface.layers import (
@@ -56,6 +56,8 @@ def load_checkpoint(name_or_folder: str | os.PathLike[str], model: nn.Module | N
     for name in list(replacements):
         model.set_submodule(name, replacements.pop(name))
     stack_expert_layers(model)
+    if (folder / FOLDS).is_file():
+        setattr(model, FOLDS, (folder / FOLDS).read_text(errors="replace"))
     return model.eval()
 
 

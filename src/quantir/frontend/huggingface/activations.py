@@ -33,8 +33,12 @@ def to_codes(
 ) -> torch.Tensor:
     low, high = _code_range(storage, bits, narrow_range)
     name = "e2m1" if storage == "fp4" else None
-    codes: torch.Tensor = quantize(x, scale, zero_point, low, high, _DTYPES[storage], block, name)
+    codes: torch.Tensor = quantize(x, scale, zero_point, low, high, _code_type(storage, bits), block, name)
     return codes
+
+
+def _code_type(storage: CodeType, bits: int) -> torch.dtype:
+    return torch.int16 if bits > 8 else _DTYPES[storage]
 
 
 def _code_range(storage: CodeType, bits: int, narrow_range: bool) -> tuple[int, int]:
@@ -92,7 +96,8 @@ class InputQuantizer:
         below, above = self._largest(-x).clamp(min=0), self._largest(x).clamp(min=0)
         scale = _nonzero((above + below) / (high - low))
         zero_point = (low + below / scale).clamp(max=high)
-        return scale, (zero_point.round() if self.storage == "int8" else zero_point).to(_DTYPES[self.storage])
+        zero_point = zero_point.round() if self.storage == "int8" else zero_point
+        return scale, zero_point.to(_code_type(self.storage, self.bits))
 
     def _largest(self, values: torch.Tensor) -> torch.Tensor:
         if not self.group_size:

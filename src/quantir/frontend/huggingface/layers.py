@@ -16,8 +16,24 @@ from quantir.frontend.huggingface.activations import InputQuantizer
 from quantir.frontend.huggingface.weights import NarrowWeight
 
 
+class ChannelSmoothing(nn.Module):
+    """Evens out the channels of an input before it is quantized: `(x - shift) * factor`."""
+
+    shift: torch.Tensor | None
+    factor: torch.Tensor | None
+
+    def __init__(self, shift: torch.Tensor | None, factor: torch.Tensor | None) -> None:
+        super().__init__()
+        self.register_buffer("shift", shift)
+        self.register_buffer("factor", factor)
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        x = x if self.shift is None else x - self.shift
+        return x if self.factor is None else x * self.factor
+
+
 class QuantizedLayer(nn.Module):
-    """The input quantizer, then the float op on the dequantized weight."""
+    """The `smoothing`, if it is given one, and the input quantizer; then the float op on the dequantized weight."""
 
     bias: torch.Tensor | None
 
@@ -36,7 +52,9 @@ class QuantizedLayer(nn.Module):
         return weight
 
     def quantize_input(self, x: torch.Tensor) -> torch.Tensor:
-        return x.float() if self.input_quantizer is None else self.input_quantizer(x.float())
+        smoothing = getattr(self, "smoothing", None)
+        x = x.float() if smoothing is None else smoothing(x.float())
+        return x if self.input_quantizer is None else self.input_quantizer(x)
 
     def extra_repr(self) -> str:
         return "" if self.input_quantizer is None else repr(self.input_quantizer)
@@ -94,8 +112,9 @@ class QuantizedConv(QuantizedLayer):
         conv: nn.Conv1d | nn.Conv2d | nn.Conv3d,
         weight: NarrowWeight,
         input_quantizer: InputQuantizer | None,
+        bias: torch.Tensor | None = None,
     ) -> None:
-        super().__init__(weight, conv.bias, input_quantizer)
+        super().__init__(weight, conv.bias if bias is None else bias, input_quantizer)
         self.in_channels, self.out_channels, self.groups = conv.in_channels, conv.out_channels, conv.groups
         self.kernel_size, self.stride, self.dilation = conv.kernel_size, conv.stride, conv.dilation
         self.padding, self.padding_mode = conv.padding, conv.padding_mode

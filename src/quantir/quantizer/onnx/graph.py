@@ -25,7 +25,7 @@ from quantir.frontend.huggingface.tensors import (
     read,
     row_chunks,
 )
-from quantir.frontend.onnx.graphs import deserialize, set_sorted_nodes
+from quantir.frontend.onnx.graphs import deserialize, is_op, literal, name_of, operand, set_sorted_nodes
 from quantir.frontend.onnx.model import all_tensors, as_text, domain_of, graph_inputs, opsets_of, read_model
 from quantir.frontend.onnx.tensors import DataFolder, dtype_of, locate, open_tensor, point_to
 from quantir.frontend.onnx.wire import LARGE_BYTES, write_with_weights
@@ -54,6 +54,21 @@ class Graph:
     data: dict[str, LazyTensor]
     files: list[Path]
     outline: bytes
+
+    def copy(self) -> "Graph":
+        """The graph as it was read."""
+        return replace(
+            self, model=deserialize(onnx.ModelProto.FromString(self.outline)), data=dict(self.data)
+        )
+
+    def stored(self, value: ir.Value | None) -> LazyTensor | None:
+        """The floats of an initializer or a Constant node, or of one behind Identity nodes."""
+        while value and (node := value.producer()) and is_op(node, "Identity"):
+            value = operand(node, 0)
+        tensor = literal(value)
+        return (
+            None if tensor is None or tensor.dtype not in FLOAT_TYPES else self.weight(name_of(value), tensor)
+        )
 
     def weight(self, name: str, tensor: ir.TensorProtocol) -> LazyTensor:
         shape, dtype = tuple(tensor.shape.numpy()), FLOAT_TYPES[tensor.dtype]

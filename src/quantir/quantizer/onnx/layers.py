@@ -1,25 +1,35 @@
 """Find the nodes of an ONNX graph that multiply an activation by a stored weight."""
 
-from dataclasses import dataclass
+import collections
+from dataclasses import dataclass, replace
+from typing import TypeVar, cast
 
 import onnx_ir as ir
 
 from quantir.errors import InvalidModelError, UsageError
 from quantir.frontend.onnx.graphs import constant_values, is_op, label, name_of, nested_nodes, operand
-from quantir.quantizer.engine import Layer, select
+from quantir.quantizer.layers import Layer, Window, select
 from quantir.quantizer.onnx.graph import FLOAT_TYPES, Graph
 from quantir.quantizer.recipe import Recipe
 
 _CONTRACTIONS = ("MatMul", "Gemm", "Conv", "ConvTranspose")
 _QUANTIZED = ("QuantizeLinear", "DequantizeLinear", "DynamicQuantizeLinear", "MatMulNBits")
 
+T = TypeVar("T")
+
 
 @dataclass(frozen=True, kw_only=True)
 class Site(Layer):
-    """A layer and where it is: its node, and the axis on which that node wants the weight's outputs."""
+    """A layer and where it is, in terms that hold in any copy of the graph.
 
-    node: ir.Node
-    activation: ir.Value
+    `position` is its node's, which wants the weight's outputs on `output_axis`. `activation` and `result`
+    name its input and its output, and `bias_at` is the node and the operand that hold its bias.
+    """
+
+    position: int
+    activation: str
+    result: str
+    bias_at: tuple[int, int] | None = None
     activation_transposed: bool
     weight_name: str
     output_axis: int
@@ -32,7 +42,7 @@ def find_sites(graph: Graph, recipe: Recipe) -> list[Site]:
             f"`{label(quantized)}` ({quantized.op_type}): the model is quantized already. "
             "Start from the float model."
         )
-    constants = constant_values(nodes)
+    constants, positions = constant_values(nodes), {node: position for position, node in enumerate(nodes)}
 
     sites: dict[str, Site] = {}
     obstacles, names = {}, set()
@@ -59,28 +69,74 @@ def find_sites(graph: Graph, recipe: Recipe) -> list[Site]:
             obstacles[name] = "the weight is not a matrix or a stored filter"
         else:
             axis = int(node.op_type != "Conv" and not _attribute(node, "transB", 0))
-            sites[name] = Site(
+            site = Site(
                 name,
                 graph.weight(stored, weight),
                 recipe.weight_format(),
                 transposed=bool(axis) != flipped,
-                node=node,
-                activation=left,
+                window=_window(node, tuple(weight.shape.numpy()[2:])) if node.op_type == "Conv" else None,
+                position=position,
+                activation=name_of(left),
+                result=name_of(node.outputs[0]),
                 activation_transposed=bool(_attribute(node, "transA", 0)),
                 weight_name=stored,
                 output_axis=axis,
             )
+            sites[name] = _with_bias(site, node, graph, positions)
     recipe.check_exclusions(sorted(names))
-    return select(sites.values(), obstacles)
+    users = collections.Counter(site.weight_name for site in sites.values())
+    marked = [
+        replace(site, is_shared=True) if users[site.weight_name] > 1 else site for site in sites.values()
+    ]
+    return select(marked, obstacles)
 
 
-def _attribute(node: ir.Node, name: str, default: object) -> object:
+def sole_user(value: ir.Value) -> ir.Node | None:
+    """The one node that reads the value, if nothing else does."""
+    users = value.consumers()
+    return (
+        users[0]
+        if len(users) == 1 and users[0].graph is value.graph and not value.is_graph_output()
+        else None
+    )
+
+
+def _with_bias(site: Site, node: ir.Node, graph: Graph, positions: dict[ir.Node, int]) -> Site:
+    """A MatMul's bias is in the Add after it. A Gemm of any but the plain form keeps what its weight means."""
+    holder, index = node, 2
+    if node.op_type == "MatMul":
+        if not ((user := sole_user(node.outputs[0])) and is_op(user, "Add") and len(user.inputs) == 2):
+            return site
+        holder, index = user, int(user.inputs[0] is node.outputs[0])
+    if site.activation_transposed or any(_attribute(node, name, 1.0) != 1 for name in ("alpha", "beta")):
+        return replace(site, is_shared=True)
+    if operand(holder, index) is None:
+        return replace(site, gains_bias=True)
+    if (bias := graph.stored(operand(holder, index))) is None or tuple(bias.shape) != (site.outputs,):
+        return replace(site, is_shared=holder is node)
+    return replace(site, bias=bias, bias_at=(positions[holder], index), result=name_of(holder.outputs[0]))
+
+
+def _window(node: ir.Node, kernel: tuple[int, ...]) -> Window:
+    """Automatic padding is taken as even, which is close enough for statistics."""
+    rank = len(kernel)
+    stride, dilation = (_attribute(node, name, (1,) * rank) for name in ("strides", "dilations"))
+    pads, groups = _attribute(node, "pads", (0,) * 2 * rank), _attribute(node, "group", 1)
+    if (len(stride), len(dilation), len(pads)) != (rank, rank, 2 * rank) or groups < 1:
+        raise InvalidModelError(f"`{label(node)}` (Conv): its attributes do not fit a kernel of rank {rank}")
+    if _attribute(node, "auto_pad", "").startswith("SAME"):
+        spans = [step * (size - 1) for step, size in zip(dilation, kernel, strict=True)]
+        pads = (*(span // 2 for span in spans), *(span - span // 2 for span in spans))
+    return Window(kernel, stride, dilation, tuple(zip(pads[:rank], pads[rank:], strict=True)), groups)
+
+
+def _attribute(node: ir.Node, name: str, default: T) -> T:
     value = node.attributes[name].value if name in node.attributes else default
     if type(value) is not type(default):
         raise InvalidModelError(
             f"`{label(node)}` ({node.op_type}): its attribute {name!r} has the wrong type"
         )
-    return value
+    return cast(T, value)
 
 
 def _trace_weight(value: ir.Value) -> tuple[ir.Value, bool]:

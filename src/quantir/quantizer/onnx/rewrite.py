@@ -2,50 +2,62 @@
 
     y = MatMul(x, w)    becomes    y = MatMul(DQ(Q(x, s, z), s, z), DQ(codes, scales))
 
-Weight-only schemes leave x alone, and the dynamic one has DynamicQuantizeLinear in place of Q.
+Weight-only schemes leave x alone, and the dynamic one has DynamicQuantizeLinear in place of Q. Smoothing that
+cannot be folded is a Sub and a Mul before that. `taps` says which outputs get a pair of their own.
 """
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import cast
 
 import onnx_ir as ir
 import torch
 from onnx_ir.passes.common import RemoveUnusedNodesPass
 
-from quantir.frontend.huggingface.tensors import LazyTensor, read
+from quantir.frontend.checkpoint_files import FOLDS
+from quantir.frontend.huggingface.activations import InputQuantizer
+from quantir.frontend.huggingface.tensors import LazyTensor
 from quantir.frontend.onnx.graphs import Builder, name_of
-from quantir.quantizer.engine import Tensors
-from quantir.quantizer.job import Job
+from quantir.quantizer.assembly import Assembly, Finished
+from quantir.quantizer.job import Job, release_memory
 from quantir.quantizer.onnx.graph import FLOAT_TYPES, Graph
 from quantir.quantizer.onnx.layers import Site
 from quantir.quantizer.recipe import Recipe
-from quantir.quantizer.rounding import pack_nibbles
+from quantir.quantizer.rounding import QuantizedWeight, pack_nibbles
 
 _CODE_TYPES = {"int4": ir.DataType.INT4, "int8": ir.DataType.INT8, "fp8": ir.DataType.FLOAT8E4M3FN}
-_FLOAT_TYPES = {dtype: ir.DataType(code) for code, dtype in FLOAT_TYPES.items()}
+_TYPES = {dtype: ir.DataType(code) for code, dtype in FLOAT_TYPES.items()} | {
+    torch.uint8: ir.DataType.UINT8,
+    torch.uint16: ir.DataType.UINT16,
+    torch.int32: ir.DataType.INT32,
+}
+# This leaves half of an int32 accumulator to the products.
+_LARGEST_BIAS = 2.0**30
 
 
-def opset_for(recipe: Recipe) -> int:
-    """Scales along an axis came in opset 13, and int4 codes, blocks and `output_dtype` in 21."""
-    return 21 if recipe.scheme in ("int4", "fp8") else 13
+def opset_for(recipe: Recipe, has_int16: bool) -> int:
+    """Scales along an axis came in opset 13, and codes of 4 and 16 bits, blocks and `output_dtype` in 21."""
+    return 21 if has_int16 or recipe.scheme in ("int4", "fp8") else 13
 
 
-def encode(site: Site, tensors: Tensors) -> Tensors:
-    is_packed = site.format.storage == "int4"
-    if not is_packed:
-        tensors["zero_point"] = torch.zeros(tensors["scale"].shape, dtype=tensors["codes"].dtype)
-    for key in tensors.keys() - {"input"}:
-        flat = (tensors[key].T if site.output_axis else tensors[key]).reshape(-1)
-        tensors[key] = pack_nibbles(flat) if is_packed and key != "scale" else flat
-    return tensors
-
-
-def rewrite(graph: Graph, sites: Sequence[Site], recipe: Recipe, job: Job) -> None:
-    body, rewriter = graph.model.graph, _Rewriter(graph, recipe)
-    for site in sites:
-        tensors = job.layer(site.name)
-        if recipe.scheme != "int4":
-            site.node.replace_input_with(0, rewriter.activation(site, tensors))
-        site.node.replace_input_with(1, rewriter.weight(site, tensors))
+def rewrite(
+    source: Graph, assembly: Assembly, taps: Mapping[str, InputQuantizer], recipe: Recipe, job: Job
+) -> Graph:
+    """A quantized copy. The values that `taps` names are rounded for all that read them."""
+    graph = source.copy()
+    body, rewriter = graph.model.graph, _Rewriter(graph, taps, recipe, job)
+    for key in assembly.parameters:
+        rewriter.parameter(cast(tuple[int, int], key), assembly)
+    for layer, rescaling in assembly.float_layers:
+        assert rescaling.divisor is not None
+        rewriter.divide(cast(Site, layer), rescaling.divisor)
+    for name, quantizer in taps.items():
+        rewriter.tap(name, quantizer)
+    for finished in assembly.layers:
+        rewriter.layer(finished)
+        release_memory()
+    if record := assembly.record():
+        graph.model.metadata_props[FOLDS] = record
     body.sort()
     # The pass keeps an initializer that is also an input, so those are listed again only if they are left.
     inputs, optional = list(body.inputs), {value for value in body.inputs if value.is_initializer()}
@@ -53,21 +65,93 @@ def rewrite(graph: Graph, sites: Sequence[Site], recipe: Recipe, job: Job) -> No
     RemoveUnusedNodesPass()(graph.model)
     body.inputs.extend(value for value in inputs if value not in optional or value.is_initializer())
     graph.data = {name: contents for name, contents in graph.data.items() if name in body.initializers}
+    return graph
 
 
 class _Rewriter:
     """Makes the new nodes, once for each weight and each activation however many layers read them."""
 
-    def __init__(self, graph: Graph, recipe: Recipe) -> None:
-        self._graph, self._recipe, self._builder = graph, recipe, Builder(graph.model.graph)
-        self._node = self._builder.node
+    def __init__(self, graph: Graph, taps: Mapping[str, InputQuantizer], recipe: Recipe, job: Job) -> None:
+        self._graph, self._taps, self._recipe, self._job = graph, taps, recipe, job
+        self._nodes, self._builder = list(graph.model.graph), Builder(graph.model.graph)
+        self._values, self._node = ir.convenience.create_value_mapping(graph.model.graph), self._builder.node
         self._weights: dict[object, ir.Value] = {}
-        self._activations: dict[ir.Value, ir.Value] = {}
+        self._activations: dict[object, ir.Value] = {}
 
-    def weight(self, site: Site, tensors: Mapping[str, LazyTensor]) -> ir.Value:
-        # GPTQ fits a shared weight to each layer's inputs separately.
-        name = site.weight_name
-        key = site.name if self._recipe.uses_gptq else (name, site.transposed, site.output_axis)
+    def parameter(self, key: tuple[int, int], assembly: Assembly) -> None:
+        node, index = self._nodes[key[0]], key[1]
+        stored = self._graph.stored(node.inputs[index])
+        assert stored is not None
+        node.replace_input_with(
+            index, self._constant(name_of(node.inputs[index]), assembly.parameter(key, stored))
+        )
+
+    def divide(self, site: Site, divisor: torch.Tensor) -> None:
+        factor = self._vector(site, f"{site.result}_factor", 1 / divisor)
+        self._builder.transform(
+            self._values[site.result], lambda y: self._node("Mul", [y, factor], site.result)[0]
+        )
+
+    def tap(self, name: str, quantizer: InputQuantizer) -> None:
+        value = self._values[name]
+        uses, rounded = list(value.uses()), self._static(value, quantizer, torch.float32)
+        for node, index in uses:
+            node.replace_input_with(index, rounded)
+
+    def layer(self, finished: Finished) -> None:
+        site = cast(Site, finished.layer)
+        node, weight, bias = self._nodes[site.position], finished.weight(), finished.bias()
+        if site.activation not in self._taps:
+            x = node.inputs[0]
+            assert x is not None
+            key = (x, finished.feed.name if finished.smoothing else None, finished.inputs)
+            if key not in self._activations:
+                self._activations[key] = self._activation(x, finished)
+            node.replace_input_with(0, self._activations[key])
+
+        holder, index = (self._nodes[site.bias_at[0]], site.bias_at[1]) if site.bias_at else (node, 2)
+        if bias is not None:
+            holder.resize_inputs(max(index + 1, len(holder.inputs)))
+            if holder is node and (step := self._integer_step(finished)):
+                weight, value = self._integer_bias(site, weight, bias, step)
+            else:
+                value = self._constant(f"{site.name}_bias", bias)
+            holder.replace_input_with(index, value)
+        node.replace_input_with(1, self._weight(site, weight))
+
+    def _integer_step(self, finished: Finished) -> float | None:
+        """The scale of the input, if a runtime's integer kernel can take the bias too."""
+        inputs = finished.inputs
+        if inputs and (inputs.storage, inputs.bits, finished.layer.weight.dtype) == (
+            "int8",
+            8,
+            torch.float32,
+        ):
+            return inputs.scale if isinstance(inputs.scale, float) else None
+        return None
+
+    def _integer_bias(
+        self, site: Site, weight: QuantizedWeight, bias: torch.Tensor, step: float
+    ) -> tuple[QuantizedWeight, ir.Value]:
+        """A channel whose weights are nothing beside its bias gets a scale at which that bias fits."""
+        scale = torch.maximum(weight.scale, bias.abs()[:, None] / (step * _LARGEST_BIAS))
+        if not torch.equal(scale, weight.scale):
+            weight = replace(
+                weight, codes=(weight.codes * (weight.scale / scale)).round().to(torch.int8), scale=scale
+            )
+        scale = (scale.flatten() * step).clamp(min=torch.finfo(torch.float32).tiny)
+        codes = (bias.double() / scale).round().to(torch.int32)
+        operands = [
+            self._constant(f"{site.name}_bias_{part}", x) for part, x in (("codes", codes), ("scale", scale))
+        ]
+        return weight, self._node("DequantizeLinear", operands, f"{site.name}_bias", axis=0)[0]
+
+    def _weight(self, site: Site, weight: QuantizedWeight) -> ir.Value:
+        # A shared weight of 4 bits is fitted to each layer's inputs separately.
+        name, is_packed = site.weight_name, site.format.bits == 4
+        key = (
+            site.name if is_packed and self._recipe.calibrated else (name, site.transposed, site.output_axis)
+        )
         if key not in self._weights:
             shape = list(site.weight.shape)[:: 1 if site.transposed == bool(site.output_axis) else -1]
             axis, attributes = site.output_axis, {}
@@ -78,46 +162,61 @@ class _Rewriter:
             code_type = _CODE_TYPES[site.format.storage]
             layout = {
                 "codes": (code_type, shape),
-                "scale": (_FLOAT_TYPES[site.weight.dtype], parameters),
+                "scale": (_TYPES[site.weight.dtype], parameters),
                 "zero_point": (code_type, parameters),
             }
-            operands = [
-                self._tensor(f"{name}_{part}", *layout[part], tensors[part])
-                for part in layout
-                if part in tensors
-            ]
+            if not is_packed:
+                weight = replace(weight, zero_point=torch.zeros(weight.scale.shape, dtype=weight.codes.dtype))
+            tensors = {}
+            for part, tensor in vars(weight).items():
+                if tensor is not None:
+                    flat = (tensor.T if site.output_axis else tensor).reshape(-1)
+                    tensors[part] = pack_nibbles(flat) if is_packed and part != "scale" else flat
+            stored = self._job.spill(tensors, "encoded", site.name)
+            operands = [self._tensor(f"{name}_{part}", *layout[part], stored[part]) for part in tensors]
             (self._weights[key],) = self._node("DequantizeLinear", operands, name, axis=axis, **attributes)
         return self._weights[key]
 
-    def activation(self, site: Site, tensors: Mapping[str, LazyTensor]) -> ir.Value:
-        x, name, float_type = site.activation, name_of(site.activation), _FLOAT_TYPES[site.weight.dtype]
-        if x not in self._activations:
-            if self._recipe.static:
-                self._activations[x] = self._static(site, *read(tensors["input"]).tolist())
-            elif float_type == ir.DataType.FLOAT:
-                self._activations[x] = self._dynamic(x)
-            else:  # DynamicQuantizeLinear takes float32 only.
-                (wide,) = self._node("Cast", [x], name, to=ir.DataType.FLOAT)
-                (self._activations[x],) = self._node("Cast", [self._dynamic(wide)], name, to=float_type)
-        return self._activations[x]
+    def _activation(self, x: ir.Value, finished: Finished) -> ir.Value:
+        site, smoothing, inputs = cast(Site, finished.layer), finished.smoothing, finished.inputs
+        name, dtype = name_of(x), site.weight.dtype
+        if smoothing.shift is not None:
+            (x,) = self._node("Sub", [x, self._vector(site, f"{name}_shift", smoothing.shift)], name)
+        if smoothing.divisor is not None:
+            (x,) = self._node("Mul", [x, self._vector(site, f"{name}_factor", 1 / smoothing.divisor)], name)
+        if inputs is None:
+            return x
+        if inputs.scale is not None:
+            return self._static(x, inputs, dtype)
+        if dtype == torch.float32:
+            return self._dynamic(x)
+        (wide,) = self._node("Cast", [x], name, to=ir.DataType.FLOAT)  # DynamicQuantizeLinear takes no other.
+        return self._node("Cast", [self._dynamic(wide)], name, to=_TYPES[dtype])[0]
 
-    def _static(self, site: Site, scale: float, zero_point: float) -> ir.Value:
-        x, name = site.activation, name_of(site.activation)
-        step = torch.tensor(scale, dtype=site.weight.dtype)
-        parameters = [self._tensor(f"{name}_scale", _FLOAT_TYPES[step.dtype], (), step)]
-        if self._recipe.scheme == "fp8":
+    def _static(self, x: ir.Value, quantizer: InputQuantizer, dtype: torch.dtype) -> ir.Value:
+        name = name_of(x)
+        parameters = [self._constant(f"{name}_scale", torch.tensor(quantizer.scale, dtype=dtype))]
+        if quantizer.storage == "fp8":
             # Given an fp8 zero point, ONNX Runtime takes the codes for unsigned and drops a Relu before them.
             codes = self._node("QuantizeLinear", [x, *parameters], name, output_dtype=_CODE_TYPES["fp8"])
         else:
             # Unsigned, as runtimes' integer kernels expect of activations.
-            zero = torch.tensor(int(zero_point) + 128, dtype=torch.uint8)
-            parameters.append(self._tensor(f"{name}_zero_point", ir.DataType.UINT8, (), zero))
+            zero = torch.tensor(quantizer.zero_point) + 2 ** (quantizer.bits - 1)
+            zero = zero.to(torch.uint8 if quantizer.bits == 8 else torch.uint16)
+            parameters.append(self._constant(f"{name}_zero_point", zero))
             codes = self._node("QuantizeLinear", [x, *parameters], name)
         return self._node("DequantizeLinear", codes + parameters, name)[0]
 
     def _dynamic(self, x: ir.Value) -> ir.Value:
         operands = self._node("DynamicQuantizeLinear", [x], name_of(x), results=3)
         return self._node("DequantizeLinear", operands, name_of(x))[0]
+
+    def _vector(self, site: Site, name: str, values: torch.Tensor) -> ir.Value:
+        """A constant that varies along the features of the layer's input or output."""
+        return self._constant(name, values.to(site.weight.dtype).view(-1, *[1] * (-1 - site.axis)))
+
+    def _constant(self, name: str, tensor: torch.Tensor) -> ir.Value:
+        return self._tensor(name, _TYPES[tensor.dtype], tensor.shape, tensor)
 
     def _tensor(self, name: str, dtype: ir.DataType, shape: Sequence[int], contents: LazyTensor) -> ir.Value:
         return self._graph.tensor(self._builder.fresh(name), dtype, shape, contents)

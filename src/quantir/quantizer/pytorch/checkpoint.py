@@ -14,14 +14,17 @@ from torch import nn
 
 from quantir.errors import Error, UsageError
 from quantir.files import atomic_write
-from quantir.frontend.checkpoint_files import COMPANIONS, WEIGHTS, WEIGHTS_INDEX, read_config
+from quantir.frontend.checkpoint_files import COMPANIONS, FOLDS, WEIGHTS, WEIGHTS_INDEX, read_config
+from quantir.frontend.huggingface.activations import InputQuantizer
 from quantir.frontend.huggingface.layers import is_transposed_linear
 from quantir.frontend.huggingface.tensors import LazyTensor, byte_count, write_safetensors
-from quantir.quantizer.engine import Layer, Tensors
-from quantir.quantizer.job import Job, inherit_permissions
+from quantir.quantizer.assembly import Assembly, Finished
+from quantir.quantizer.job import Job, inherit_permissions, release_memory
+from quantir.quantizer.layers import Layer
+from quantir.quantizer.precisions import Precision
+from quantir.quantizer.pytorch.edits import float_edits
 from quantir.quantizer.pytorch.interchange import must_expand, spellings, stored_form
 from quantir.quantizer.pytorch.source import Source, key_of
-from quantir.quantizer.recipe import Recipe
 from quantir.quantizer.rounding import pack_nibbles
 
 SHARD_BYTES = 4 << 30
@@ -29,8 +32,9 @@ SHARD_BYTES = 4 << 30
 _EXPERTS = r"re:.*experts\.\d+\.\w+$"
 
 
-def encode(layer: Layer, result: Tensors) -> Tensors:
-    codes, scale, zero_point = result["codes"], result["scale"], result.get("zero_point")
+def _encode(finished: Finished) -> dict[str, torch.Tensor]:
+    layer, weight, inputs = finished.layer, finished.weight(), finished.inputs
+    codes, scale, zero_point = weight.codes, weight.scale, weight.zero_point
     if layer.transposed:
         codes, scale, zero_point = codes.T, scale.T, None if zero_point is None else zero_point.T
     tensors = {"weight_scale": scale}
@@ -43,10 +47,12 @@ def encode(layer: Layer, result: Tensors) -> Tensors:
         tensors["weight"] = codes
     if zero_point is not None:  # The format packs those of groups, down the rows, but not those of blocks.
         tensors["weight_zero_point"] = zero_point if layer.transposed else _pack(zero_point.T, 4).T
-    if "input" in result:
-        tensors["input_scale"] = result["input"][:1].to(scale.dtype)
-        if layer.format.storage == "int8":
-            tensors["input_zero_point"] = result["input"][1:].to(torch.int8)
+    if inputs and inputs.scale is not None:
+        tensors["input_scale"] = torch.tensor([inputs.scale], dtype=scale.dtype)
+        if inputs.storage == "int8":
+            tensors["input_zero_point"] = torch.tensor([inputs.zero_point], dtype=torch.int8)
+    if (bias := finished.bias()) is not None:
+        tensors["bias"] = bias
     return tensors
 
 
@@ -77,15 +83,30 @@ def check_replaceable(output: Path) -> None:
     raise UsageError(f"{output} is not a quantized checkpoint, so it is not overwritten. Remove it yourself.")
 
 
-def write_checkpoint(source: Source, layers: Sequence[Layer], recipe: Recipe, job: Job, output: Path) -> None:
-    config = source.config | {"quantization_config": _quantization_config(source, layers, recipe)}
-    tensors = dict(source.tensors)
+def publish(written: Path, output: Path) -> None:
+    """Put a file or folder in the output's place. An old folder goes beside it, to be removed with the rest."""
+    target = output.resolve()
+    inherit_permissions(target, written)
+    if target.is_dir():
+        target.rename(written.with_name("old"))
+    written.rename(target)
+
+
+def write_checkpoint(source: Source, assembly: Assembly, job: Job, folder: Path) -> None:
+    layers = [each.layer for each in assembly.layers]
+    config = source.config | {"quantization_config": _quantization_config(source, assembly.layers)}
+    # A module that the model has under two names is stored under both.
+    edits = {id(source.tensors[name]): tensor for name, tensor in float_edits(source, assembly).items()}
+    tensors = {name: edits.get(id(tensor), tensor) for name, tensor in source.tensors.items()}
     head, embedding = next((layer for layer in layers if layer.is_head), None), source.tied_embedding(layers)
-    for layer in layers:
-        del tensors[key_of(layer.name, "weight")]
-        tensors |= {key_of(layer.name, key): tensor for key, tensor in job.layer(layer.name).items()}
-    if head and embedding:
-        tensors |= {key_of(embedding, key): tensors[key_of(head.name, key)] for key in job.layer(head.name)}
+    for finished in assembly.layers:
+        name = finished.layer.name
+        encoded = job.spill(_encode(finished), "encoded", name)
+        del tensors[key_of(name, "weight")]
+        for owner in [name, embedding] if finished.layer is head and embedding else [name]:
+            tensors |= {key_of(owner, key): tensor for key, tensor in encoded.items()}
+        release_memory()
+    if embedding:
         # transformers expects every buffer of a quantized layer, such as the factor of Gemma's embedding.
         tensors |= dict(source.model.get_submodule(embedding).named_buffers(embedding))
     if head and not embedding:
@@ -95,19 +116,15 @@ def write_checkpoint(source: Source, layers: Sequence[Layer], recipe: Recipe, jo
             if alias in tensors and tensors[alias] is tensors.get(original):
                 del tensors[alias]
 
-    with job.staging() as staging:
-        folder = staging / "new"
-        folder.mkdir()
-        _write_weights(folder, stored_form(source, tensors), job)
-        for path in _companions(source.folder) if source.folder else ():
-            with path.open("rb") as original, atomic_write(folder / path.name) as file:
-                shutil.copyfileobj(original, file)
-        _write_json(folder / "config.json", config)
-        target = output.resolve()
-        inherit_permissions(target, folder)
-        if target.exists():
-            target.rename(staging / "old")
-        folder.rename(target)
+    folder.mkdir()
+    _write_weights(folder, stored_form(source, tensors), job)
+    for path in companions(source):
+        with path.open("rb") as original, atomic_write(folder / path.name) as file:
+            shutil.copyfileobj(original, file)
+    if record := assembly.record():
+        with atomic_write(folder / FOLDS) as file:
+            file.write(record.encode())
+    _write_json(folder / "config.json", config)
 
 
 def _untie(config: dict[str, Any]) -> None:
@@ -117,8 +134,12 @@ def _untie(config: dict[str, Any]) -> None:
         config["text_config"] = config["text_config"] | {"tie_word_embeddings": False}
 
 
-def _companions(folder: Path) -> list[Path]:
-    paths = {path for pattern in (*COMPANIONS, "LICENSE*") for path in folder.glob(pattern)}
+def companions(source: Source) -> list[Path]:
+    """The files that are copied to the output, such as the tokenizer's."""
+    folder = source.folder
+    paths = (
+        {path for pattern in (*COMPANIONS, "LICENSE*") for path in folder.glob(pattern)} if folder else set()
+    )
     return [path for path in paths if path.is_file() and not path.name.endswith(".index.json")]
 
 
@@ -149,19 +170,24 @@ def _write_json(path: Path, contents: Mapping[str, Any]) -> None:
         file.write(json.dumps(contents, indent=2, sort_keys=True).encode() + b"\n")
 
 
-def _quantization_config(source: Source, layers: Sequence[Layer], recipe: Recipe) -> dict[str, Any]:
+def _quantization_config(source: Source, finished: Sequence[Finished]) -> dict[str, Any]:
+    layers = [each.layer for each in finished]
     model, embedding = source.model, source.tied_embedding(layers)
-    body = [layer for layer in layers if not layer.is_head and not _has_own_group(layer)]
-    # One pattern for both spellings, since transformers warns of a target that matches nothing.
-    tied = [f"re:({'|'.join(map(re.escape, spellings(model, [embedding])))})$"] if embedding else []
-    groups = [_group(layer, [layer.name, *tied], None) for layer in layers if layer.is_head]
-    if body:  # transformers gives experts that have no group of their own the first one.
-        target = "Conv1D" if body[0].transposed else "Linear"
-        groups.insert(
-            0 if source.mixtures else len(groups), _group(body[0], [target], _input_arguments(recipe))
-        )
-    if expert := next(filter(_has_own_group, layers), None):
-        groups.append(_group(expert, [_EXPERTS], _input_arguments(recipe)))
+    body: dict[Precision, list[Finished]] = {}
+    # The first precision is for every layer that is not named, so experts must have it.
+    for each in sorted(finished, key=lambda each: (not each.layer.family, each.precision.time)):
+        if not each.layer.is_head and not _has_own_group(each.layer):
+            body.setdefault(each.precision, []).append(each)
+    tied = [_pattern(model, [embedding])] if embedding else []
+    groups = [_group(each, [each.layer.name, *tied]) for each in finished if each.layer.is_head]
+    if body:
+        (usual, *_), *raised = body.values()
+        groups += [_group(each[0], [_pattern(model, [x.layer.name for x in each])]) for each in raised]
+        # transformers gives experts that have no group of their own the first one.
+        target = "Conv1D" if usual.layer.transposed else "Linear"
+        groups.insert(0 if source.mixtures else len(groups), _group(usual, [target]))
+    if expert := next((each for each in finished if _has_own_group(each.layer)), None):
+        groups.append(_group(expert, [_EXPERTS]))
     quantized = {layer.name for layer in layers}
     left_in_float = [
         name
@@ -181,8 +207,14 @@ def _quantization_config(source: Source, layers: Sequence[Layer], recipe: Recipe
     return config
 
 
-def _group(layer: Layer, targets: list[str], inputs: dict[str, Any] | None) -> dict[str, Any]:
-    format = layer.format
+def _pattern(model: nn.Module, names: Sequence[str]) -> str:
+    """One target for all spellings, since transformers warns of a target that matches nothing."""
+    return f"re:({'|'.join(map(re.escape, spellings(model, names)))})$"
+
+
+def _group(finished: Finished, targets: list[str]) -> dict[str, Any]:
+    layer, format = finished.layer, finished.layer.format
+    inputs = _input_arguments(finished.inputs) if finished.inputs else None
     weights: dict[str, Any] = {
         "type": "float" if format.storage == "fp8" else "int",
         "num_bits": format.bits,
@@ -201,13 +233,12 @@ def _group(layer: Layer, targets: list[str], inputs: dict[str, Any] | None) -> d
     return {"targets": targets, "format": name, "weights": weights, "input_activations": inputs}
 
 
-def _input_arguments(recipe: Recipe) -> dict[str, Any] | None:
-    if recipe.scheme == "int4":
-        return None
+def _input_arguments(inputs: InputQuantizer) -> dict[str, Any]:
+    is_dynamic = inputs.scale is None
     return {
-        "type": "float" if recipe.scheme == "fp8" else "int",
-        "num_bits": 8,
-        "symmetric": recipe.scheme != "int8",
-        "dynamic": not recipe.static,
-        "strategy": "tensor" if recipe.static else "token",
+        "type": "float" if inputs.storage == "fp8" else "int",
+        "num_bits": inputs.bits,
+        "symmetric": inputs.symmetric if is_dynamic else inputs.storage == "fp8",
+        "dynamic": is_dynamic,
+        "strategy": "token" if is_dynamic else "tensor",
     }

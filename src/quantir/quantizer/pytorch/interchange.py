@@ -15,7 +15,7 @@ from quantir.frontend.checkpoint_files import read_config
 from quantir.frontend.huggingface.checkpoint import model_class, open_weights
 from quantir.frontend.huggingface.names import Renamer
 from quantir.frontend.huggingface.tensors import LazyTensor, read
-from quantir.quantizer.engine import Layer, logger
+from quantir.quantizer.layers import Layer, logger
 from quantir.quantizer.pytorch.source import Source, hollow_copy
 
 _REMARKS_ON_META = "compressed_tensors.compressors"  # The package that logs about tensors without data.

@@ -23,9 +23,11 @@ from torch.utils.weak import WeakIdKeyDictionary
 from quantir.errors import UnsupportedError
 from quantir.frontend.huggingface.experts import ExpertLayers
 from quantir.quantizer.calibration import Batch
-from quantir.quantizer.engine import Calibration, Layer
+from quantir.quantizer.engine import Calibration
 from quantir.quantizer.job import Job, fingerprint
+from quantir.quantizer.layers import Feed
 from quantir.quantizer.pytorch.running import Runner, Stop, placeholder
+from quantir.quantizer.recipe import Recipe
 from quantir.quantizer.statistics import Observer
 from quantir.torch_internals import DisableTorchFunction, pytree
 
@@ -48,24 +50,24 @@ class Call:
 
 
 def calibrate_layerwise(
-    runner: Runner, layers: Sequence[Layer], batches: Sequence[Batch], with_gram: bool, job: Job
+    runner: Runner, feeds: Sequence[Feed], batches: Sequence[Batch], recipe: Recipe, job: Job
 ) -> Calibration:
     job.progress("Finding the model's blocks")
-    calls = _trace(runner, layers, batches[0])
+    calls = _trace(runner, [feed.name for feed in feeds], batches[0])
     spans = _spans(calls)
     first = job.finished_blocks()
     for number, span in list(enumerate(spans))[first:]:
         job.progress(f"Calibrating block {number + 1} of {len(spans)}: {calls[span[-1]].block}")
-        observer = Observer(with_gram)
         names = set().union(*(calls[index].layers for index in span))
-        with runner.observing([layer for layer in layers if layer.name in names], observer.observe):
-            for position, batch in enumerate(batches):
-                # A resumed run may differ from the earlier one in its threads, and so in its last bits.
-                replay = _Replay(calls, span, position, job, verify=position == first == 0)
-                with _intercepting(runner.model, replay):
-                    runner.run(batch)
-                if replay.index != span.stop:
-                    raise _unsupported(calls[replay.index].block, "runs on some batches and not on others")
+        observer = Observer([feed for feed in feeds if feed.name in names], recipe, len(batches))
+        for position, batch in enumerate(batches):
+            # A resumed run may differ from the earlier one in its threads, and so in its last bits.
+            replay = _Replay(calls, span, position, job, verify=position == first == 0)
+            observe = functools.partial(observer.observe, position=position)
+            with runner.observing(observer.feeds, observe), _intercepting(runner.model, replay):
+                runner.run(batch)
+            if replay.index != span.stop:
+                raise _unsupported(calls[replay.index].block, "runs on some batches and not on others")
         runner.unload()
         yield observer.statistics
         job.finish_blocks(number + 1)
@@ -112,10 +114,10 @@ def _intercepting(model: nn.Module, intercept: Interceptor) -> Iterator[None]:
         yield
 
 
-def _trace(runner: Runner, layers: Sequence[Layer], batch: Batch) -> list[Call]:
+def _trace(runner: Runner, layers: Sequence[str], batch: Batch) -> list[Call]:
     calls: list[Call] = []
     producers = WeakIdKeyDictionary()
-    names = {runner.model.get_submodule(layer.name): layer.name for layer in layers}
+    names = {runner.model.get_submodule(name): name for name in layers}
     # The code between blocks is run again for every later block, so what it reads is needed for ever.
     reader = math.inf
 

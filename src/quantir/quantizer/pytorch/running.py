@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import inspect
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -14,15 +14,19 @@ from torch.overrides import TorchFunctionMode
 from quantir.errors import Error, InputError
 from quantir.frontend.huggingface.tensors import LazyTensor, read
 from quantir.quantizer.calibration import Batch
-from quantir.quantizer.engine import Calibration, Layer, release_memory
-from quantir.quantizer.job import Job
+from quantir.quantizer.engine import Calibration
+from quantir.quantizer.job import Job, release_memory
+from quantir.quantizer.layers import Feed
 from quantir.quantizer.pytorch.source import Source, key_of
+from quantir.quantizer.recipe import Recipe
 from quantir.quantizer.statistics import Observer
-from quantir.torch_internals import DisableTorchFunction, pytree
+from quantir.torch_internals import DisableTorchFunction, pytree, without_dispatch
 
 # Properties and methods that look at no element.
 _METADATA = {"shape", "dtype", "device", "ndim", "requires_grad", "is_cuda", "is_meta", "is_nested", "layout"}
 _METADATA |= {"size", "dim", "numel", "is_floating_point", "__len__"}
+# A run that is to forget weights does so when it holds this many bytes of them.
+_REMEMBERED_BYTES = 16 << 20
 
 
 class Stop(BaseException):
@@ -44,9 +48,10 @@ class Runner(TorchFunctionMode):
     Watching ops, and not modules, also catches a weight that is used from outside its own module.
     """
 
-    def __init__(self, source: Source) -> None:
+    def __init__(self, source: Source, is_frugal: bool) -> None:
         super().__init__()
-        self.model = source.model
+        self.model, self.tensors, self.head = source.model, source.tensors, source.head
+        self._is_frugal, self._forgets = is_frugal, False
         self.on_read: Callable[[torch.Tensor], None] = lambda _tensor: None
         self._stored: dict[int, LazyTensor] = {}
         self._loaded: dict[int, torch.Tensor] = {}
@@ -66,16 +71,22 @@ class Runner(TorchFunctionMode):
         self._needs_decoder_input = bool(source.config.get("is_encoder_decoder"))
         if source.config and "use_cache" in inspect.signature(self.model.forward).parameters:
             self._defaults["use_cache"] = False
-        if source.head is not None:
-            source.head.register_forward_pre_hook(_stop)
 
-    def run(self, batch: Batch) -> None:
+    def run(self, batch: Batch, finish: Callable[[Any], None] = lambda _result: None) -> None:
+        """`finish` gets the model's result, or if it has a head that layer's input, and the head does not run."""
+
+        def stop(_module: nn.Module, args: tuple[Any, ...]) -> None:
+            finish(args[0])
+            raise Stop
+
         args, kwargs = batch.tensors()
         if self._needs_decoder_input and "input_ids" in kwargs and "labels" not in kwargs:
             kwargs.setdefault("decoder_input_ids", kwargs["input_ids"])
         try:
-            with self, contextlib.suppress(Stop):
-                self.model(*args, **self._defaults | kwargs)
+            with self, contextlib.suppress(Stop), contextlib.ExitStack() as hooks:
+                if self.head is not None:
+                    hooks.enter_context(self.head.register_forward_pre_hook(stop))
+                finish(self.model(*args, **self._defaults | kwargs))
         except (Error, OSError, MemoryError):
             raise
         except Exception as error:
@@ -88,11 +99,43 @@ class Runner(TorchFunctionMode):
             ) from error
 
     def unload(self) -> None:
-        with DisableTorchFunction():
-            while self._loaded:
-                _, parameter = self._loaded.popitem()
-                parameter.data = placeholder(parameter.shape, parameter.dtype)
+        for key in list(self._loaded):
+            self._unload(key)
         release_memory()
+
+    def _unload(self, key: int) -> None:
+        if (parameter := self._loaded.pop(key, None)) is not None:
+            with DisableTorchFunction(), without_dispatch():
+                parameter.data = placeholder(parameter.shape, parameter.dtype)
+
+    @contextlib.contextmanager
+    def forgetting(self) -> Iterator[None]:
+        """For calls of the whole model. If the runner is frugal, it holds only the latest weights."""
+        self._forgets = self._is_frugal
+        try:
+            yield
+        finally:
+            if self._forgets:
+                self.unload()
+            self._forgets = False
+
+    @contextlib.contextmanager
+    def substituting(self, tensors: Mapping[str, LazyTensor]) -> Iterator[None]:
+        """Give these parameters other values."""
+
+        def assign(key: int, tensor: LazyTensor) -> None:
+            self._unload(key)
+            self._stored[key] = tensor
+
+        with contextlib.ExitStack() as restoring:
+            for name, tensor in tensors.items():
+                key = id(self.model.get_parameter(name))
+                restoring.callback(assign, key, self._stored[key])
+                assign(key, tensor)
+            yield
+
+    def stored(self, parameter: torch.Tensor) -> LazyTensor:
+        return self._stored[id(parameter)]
 
     def __torch_function__(
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
@@ -104,9 +147,12 @@ class Runner(TorchFunctionMode):
         if func is F.embedding and id(args[1]) in self._stored and kwargs.get("max_norm") is None:
             self.on_read(args[0])
             return _gather(self._stored[id(args[1])], args[0])
+        if self._forgets and sum(each.nbytes for each in self._loaded.values()) > _REMEMBERED_BYTES:
+            self.unload()
         for leaf in pytree.tree_leaves((args, kwargs)):
             if id(leaf) in self._stored and id(leaf) not in self._loaded:
-                leaf.data = read(self._stored[id(leaf)]).to(leaf.dtype, copy=True)
+                with without_dispatch():
+                    leaf.data = read(self._stored[id(leaf)]).to(leaf.dtype, copy=True)
                 self._loaded[id(leaf)] = leaf
             elif isinstance(leaf, torch.Tensor):
                 self.on_read(leaf)
@@ -114,21 +160,17 @@ class Runner(TorchFunctionMode):
 
     @contextlib.contextmanager
     def observing(
-        self, layers: Iterable[Layer], observe: Callable[[str, torch.Tensor], None]
+        self, layers: Iterable[str], observe: Callable[[str, torch.Tensor], None]
     ) -> Iterator[None]:
         def hook(name: str, _module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
             with DisableTorchFunction():
                 observe(name, args[0] if args else next(iter(kwargs.values())))
 
         with contextlib.ExitStack() as hooks:
-            for layer in layers:
-                module, bound = self.model.get_submodule(layer.name), functools.partial(hook, layer.name)
+            for name in layers:
+                module, bound = self.model.get_submodule(name), functools.partial(hook, name)
                 hooks.enter_context(module.register_forward_pre_hook(bound, with_kwargs=True))
             yield
-
-
-def _stop(_module: nn.Module, _args: Any) -> None:
-    raise Stop
 
 
 def _gather(table: LazyTensor, indices: torch.Tensor) -> torch.Tensor:
@@ -140,13 +182,13 @@ def _gather(table: LazyTensor, indices: torch.Tensor) -> torch.Tensor:
 
 
 def calibrate_whole(
-    runner: Runner, layers: Sequence[Layer], batches: Sequence[Batch], with_gram: bool, job: Job
+    runner: Runner, feeds: Sequence[Feed], batches: Sequence[Batch], recipe: Recipe, job: Job
 ) -> Calibration:
     """Run each batch through the whole model, whose weights stay in memory."""
-    observer = Observer(with_gram)
-    with runner.observing(layers, observer.observe):
-        for index, batch in enumerate(batches):
+    observer = Observer(feeds, recipe, len(batches))
+    for position, batch in enumerate(batches):
+        with runner.observing(observer.feeds, functools.partial(observer.observe, position=position)):
             runner.run(batch)
-            job.progress(f"Calibrated on batch {index + 1} of {len(batches)}")
+        job.progress(f"Calibrated on batch {position + 1} of {len(batches)}")
     runner.unload()
     yield observer.statistics

@@ -19,10 +19,10 @@ from quantir.frontend.huggingface.methods import quantization_config
 from quantir.frontend.huggingface.mixtures import is_plain_mixture
 from quantir.frontend.huggingface.names import Renamer, tensor_ledger
 from quantir.frontend.huggingface.tensors import LazyTensor
-from quantir.quantizer.engine import Layer, select
+from quantir.quantizer.layers import Layer, Window, select
 from quantir.quantizer.pytorch.mixtures import Mixture
 from quantir.quantizer.recipe import Recipe
-from quantir.torch_internals import Convolution
+from quantir.torch_internals import Convolution, explicit_padding
 
 CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
 
@@ -135,6 +135,15 @@ def _split_experts(source: Source, recipe: Recipe) -> tuple[list[Mixture], dict[
     return mixtures, families
 
 
+def _window(module: Any) -> Window | None:
+    if not isinstance(module, CONVOLUTIONS):
+        return None
+    sizes = explicit_padding(module)  # From the last axis back.
+    padding = tuple(zip(sizes[-2::-2], sizes[::-2], strict=True))
+    mode = "constant" if module.padding_mode == "zeros" else module.padding_mode
+    return Window(module.kernel_size, module.stride, module.dilation, padding, module.groups, mode)
+
+
 def find_layers(source: Source, recipe: Recipe, for_checkpoint: bool) -> list[Layer]:
     """This gives the experts of `source` layers of their own."""
     mixtures, families = _split_experts(source, recipe)
@@ -171,7 +180,22 @@ def find_layers(source: Source, recipe: Recipe, for_checkpoint: bool) -> list[La
             obstacles[name] = "transformers rearranges their weights as it loads them"
         else:
             format_ = recipe.weight_format(module is head)
-            layers.append(Layer(name, weight, format_, transposed, module is head, families.get(name)))
+            window, bias = _window(module), source.tensors.get(key_of(name, "bias"))
+            # A checkpoint has no place for a new bias, and a module's linear layers are kept like its own.
+            gains_bias = window is not None
+            layers.append(
+                Layer(
+                    name,
+                    weight,
+                    format_,
+                    transposed,
+                    module is head,
+                    families.get(name),
+                    window,
+                    bias,
+                    gains_bias,
+                )
+            )
 
     stacks = [name for name, each in source.model.named_parameters() if each.dim() == 3 and "experts" in name]
     plain = tuple(f"{mixture.name}." for mixture in mixtures)

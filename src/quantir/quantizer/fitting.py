@@ -1,0 +1,91 @@
+"""From the statistics of one feed to its smoothing and range, and the codes and biases of its layers."""
+
+from dataclasses import dataclass, field
+
+import torch
+import torch.nn.functional as F
+
+from quantir.frontend.huggingface.tensors import read, row_chunks
+from quantir.quantizer.compensation import Curvature, round_compensating
+from quantir.quantizer.gptq import gptq
+from quantir.quantizer.layers import Feed, Layer, Window
+from quantir.quantizer.recipe import Recipe
+from quantir.quantizer.results import FeedResult
+from quantir.quantizer.rounding import QuantizedWeight, round_to_nearest
+from quantir.quantizer.smoothing import Smoothing, activation_aware_divisor, choose_smoothing
+from quantir.quantizer.statistics import InputStatistics, Moments
+
+# Rows are rounded apart from each other, so a large weight is taken in parts of this many elements.
+_PART = 1 << 21
+# A mean of fewer vectors would move a bias by its own noise.
+_LEAST_FOR_A_MEAN = 16
+
+
+def fit_feed(feed: Feed, seen: InputStatistics | None, recipe: Recipe) -> "Fit":
+    if seen is None:
+        return Fit(FeedResult(), InputStatistics(), recipe)
+    smoothing, deviation = Smoothing(seen.low, seen.high), None
+    if recipe.smooths and (found := choose_smoothing(feed, seen.halves, recipe.static)):
+        smoothing = found
+        deviation = found(torch.cat([half.rows for half in seen.halves])).var(0).mean().sqrt()
+    elif recipe.fitted and recipe.scheme == "int4" and feed.fold and seen.moments:
+        energy = seen.moments[None].gram[0, 0].diagonal()
+        smoothing = Smoothing(seen.low, seen.high, activation_aware_divisor(feed, energy))
+    span = torch.tensor([smoothing.low, smoothing.high]).clamp(*feed.bounds)
+    result = FeedResult(span, smoothing.divisor, smoothing.shift, deviation, torch.tensor(seen.count))
+    return Fit(result, seen, recipe)
+
+
+@dataclass(frozen=True)
+class Fit:
+    result: FeedResult
+    seen: InputStatistics
+    recipe: Recipe
+    _curvatures: dict[Window | None, Curvature] = field(default_factory=dict)
+
+    def layer(self, layer: Layer) -> tuple[QuantizedWeight, torch.Tensor | None]:
+        """The layer's weight, and its bias if that changes."""
+        rows, dtype, moments = layer.rows(), layer.weight.dtype, self.seen.moments.get(layer.window)
+        if moments is None or (layer.is_shared and layer.format.bits == 8):
+            return round_to_nearest(rows, layer.format, dtype), None
+        if not self.recipe.fitted:
+            return gptq(rows, moments.gram[0, 0], layer.format, dtype), None
+
+        groups, inputs = len(moments.gram), rows.shape[1]
+        taps = rows.shape[2:]
+        divisor, shift = (
+            torch.full((groups * inputs,), neutral) if each is None else each
+            for each, neutral in ((self.result.divisor, 1.0), (self.result.shift, 0.0))
+        )
+        divisor = divisor.view(groups, 1, inputs).repeat_interleave(torch.Size(taps).numel(), 2)
+        shift = shift.view(groups, 1, inputs).repeat_interleave(torch.Size(taps).numel(), 2)
+        curvature = self._curvature(layer, moments, divisor)
+        mean = moments.mean.flatten(1)[:, None, : divisor.shape[2]]
+        errors = self.seen.errors.get(layer.name)
+
+        parts, corrections, start = [], [], 0
+        for part in row_chunks(rows, _PART) if groups == 1 else [read(rows)]:
+            weight = part.float().reshape(groups, len(part) // groups, -1)
+            target, wanted = weight * divisor, (weight * mean).sum(-1).flatten()
+            if errors is not None:
+                target += curvature.solve(errors[start : start + len(part)] / divisor[0])
+            parts.append(rounded := round_compensating(target, curvature, layer.format, dtype))
+            got = rounded.dequantize().view(weight.shape) * ((mean - shift) / divisor)
+            corrections.append(wanted - got.sum(-1).flatten())
+            start += len(part)
+
+        bias = None
+        if layer.takes_bias and (moments.count >= _LEAST_FOR_A_MEAN or self.result.shift is not None):
+            own = (
+                torch.zeros(layer.outputs, dtype=dtype) if layer.bias is None else read(layer.bias).flatten()
+            )
+            bias = (own + torch.cat(corrections)).to(own.dtype)
+        return QuantizedWeight.concatenate(parts), bias
+
+    def _curvature(self, layer: Layer, moments: Moments, divisor: torch.Tensor) -> Curvature:
+        if layer.window not in self._curvatures:
+            shape = moments.pivot.shape
+            factor = F.pad(1 / divisor, (0, shape[1] * shape[2] - divisor.shape[2])).view(shape)
+            gram = moments.centre().mul_(factor[..., None]).mul_(factor[..., None, :]).flatten(0, 1)
+            self._curvatures[layer.window] = Curvature.of(gram, layer.format.group_size)
+        return self._curvatures[layer.window]

@@ -1,0 +1,184 @@
+"""Choose how a feed is quantized: a shift and a divisor for each channel, and then the range of its codes.
+
+One scale serves a whole tensor, so a few wide channels leave the others a handful of codes. Centring each
+channel and dividing it by a power of its width evens them out (Xiao et al., 2023; Wei et al., 2023). The
+weights take the opposite change, and so become harder to round. Between convolutions this is cross-layer
+equalization (Nagel et al., 2019).
+
+Every choice is judged by the error that it causes in the layers' outputs, of activations and weights
+together. It is fitted to one half of the data and judged on the other, both ways round. So a range has to
+allow for values that calibration did not see, and may come out wider than the extremes as well as narrower.
+"""
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import torch
+
+from quantir.frontend.huggingface.tensors import read
+from quantir.quantizer.layers import Feed, Layer
+from quantir.quantizer.statistics import Sketch
+
+# Powers of a channel's width and of its weights' size, whose quotient is the divisor.
+_POWERS = [(0.25, 0.0), (0.5, 0.0), (0.5, 0.5), (0.75, 0.0), (0.75, 0.25), (1.0, 0.0)]
+_COVERAGES = [1.0, 1.15, 1.3, 0.9, 0.8, 0.7, 0.6, 0.5, 0.4]
+_LEAST_DIVISOR = 2.0**-7
+# The share of the weights' rounding error that is left after error compensation.
+_UNCOMPENSATED = 0.5
+# An elementwise op has to cut the error to this share, and a fold to the second.
+_WORTH_AN_OP, _WORTH_A_FOLD = 0.8, 0.98
+_LEAST_ROWS = 24
+_WEIGHT_ROWS = 256
+
+
+@dataclass(frozen=True)
+class Smoothing:
+    """The layers read `(x - shift) / divisor`, which lies between `low` and `high`."""
+
+    low: float
+    high: float
+    divisor: torch.Tensor | None = None
+    shift: torch.Tensor | None = None
+
+    def __call__(self, x: torch.Tensor) -> torch.Tensor:
+        x = x if self.shift is None else x - self.shift
+        return x if self.divisor is None else x / self.divisor
+
+
+@dataclass(frozen=True)
+class _Choice:
+    shifts: bool = False
+    powers: tuple[float, float] = (0.0, 0.0)
+    below: float = 1.0
+    above: float = 1.0
+
+
+def choose_smoothing(feed: Feed, halves: Sequence[Sketch], static: bool) -> Smoothing | None:
+    """None if there is too little data to judge by. Unless `static`, the range is found at run time."""
+    if min(half.count for half in halves) < _LEAST_ROWS:
+        return None
+    judge, plain = _Judge(feed, halves, static), _Choice()
+    # A window's padding would not be shifted with the rest, and a divisor alone leaves zeros as they are.
+    can_shift = all(layer.takes_bias and layer.window is None for layer in feed.layers)
+    folded, explicit = [], []
+    for shifts, powers in itertools.product({False, can_shift}, [plain.powers, *_POWERS]):
+        if feed.fold and (feed.fold.bias or not shifts):
+            folded.append(_Choice(shifts, powers))
+        elif feed.smoothable:
+            explicit.append(_Choice(shifts, powers))
+    best = plain
+    for choices, share in ((folded, _WORTH_A_FOLD), (explicit, _WORTH_AN_OP)):
+        found = min(choices, key=judge.error, default=best)
+        best = found if judge.error(found) < share * judge.error(best) else best
+    for side in ("above", "below") if static else ():
+        best = min((replace(best, **{side: each}) for each in _COVERAGES), key=judge.error)  # type: ignore[arg-type]
+    return judge.fit(best, halves)
+
+
+def activation_aware_divisor(feed: Feed, energy: torch.Tensor) -> torch.Tensor:
+    """For weights alone (Lin et al., 2024): those that meet strong inputs take more of their group's range.
+
+    With a group's step in proportion to its root mean square, the error is least if the divisor is the fourth
+    root of an input's energy over its weights'. The step follows the largest weight instead, and other data
+    has other energies, so less than that measures best.
+    """
+    sizes = [_Weights.of(layer).energy for layer in feed.layers]
+    size = tied(feed, torch.stack([each / each.sum().clamp(min=1e-30) for each in sizes]).sum(0), "mean")
+    energy, size = (each + each.median() / 4 for each in (tied(feed, energy.clamp(min=0), "mean"), size))
+    return as_divisor(energy**0.15 / size**0.25)
+
+
+def tied(feed: Feed, values: torch.Tensor, reduction: str) -> torch.Tensor:
+    """Give one value to the inputs that are copies of one channel, as where query heads share their values."""
+    if feed.fold is None:
+        return values
+    channels = torch.tensor(feed.fold.channels)
+    shared = torch.zeros(feed.fold.origin.size).scatter_reduce(
+        0, channels, values, reduction, include_self=False
+    )
+    return shared[channels]
+
+
+def as_divisor(values: torch.Tensor) -> torch.Tensor:
+    """At most 1, so that no folded gain or scale underflows, and no channel outgrows the widest.
+
+    They are rounded to float16, in which their record keeps them.
+    """
+    return (values / values.max()).nan_to_num(1.0).clamp(min=_LEAST_DIVISOR).half().float()
+
+
+@dataclass(frozen=True)
+class _Weights:
+    """A layer's squared weights summed for each input, and some outputs' largest, as [group, output, input]."""
+
+    energy: torch.Tensor
+    peaks: torch.Tensor
+    # How many weights each element of `peaks` stands for.
+    multiple: float
+
+    @staticmethod
+    def of(layer: Layer) -> "_Weights":
+        weight = read(layer.rows())
+        weight = weight.reshape(*weight.shape[:2], -1).unflatten(
+            0, (layer.window.groups if layer.window else 1, -1)
+        )
+        peaks = weight[:, :: max(1, weight.shape[1] // _WEIGHT_ROWS)].float().abs().amax(-1)
+        energy = sum(part.float().square().sum((1, 3)) for part in weight.split(_WEIGHT_ROWS, 1))
+        return _Weights(torch.as_tensor(energy).flatten(), peaks, weight.numel() / peaks.numel())
+
+    def error(self, divisor: torch.Tensor, variance: torch.Tensor) -> float:
+        """The mean square that rounding them adds to a row of outputs."""
+        divisor, variance = divisor.view(len(self.peaks), -1), variance.view(len(self.peaks), -1)
+        steps = (self.peaks * divisor[:, None]).amax(-1) / 127
+        return float(steps.square().sum(1) @ (variance / divisor.square()).sum(1)) * self.multiple / 12
+
+
+class _Judge:
+    def __init__(self, feed: Feed, halves: Sequence[Sketch], static: bool) -> None:
+        self._feed, self._halves, self._static = feed, halves, static
+        self._variance = torch.cat([half.rows for half in halves]).var(0)
+        # Each layer's error counts against its own signal.
+        weights = list(map(_Weights.of, feed.layers))
+        self._weights = [(each, 1 / (float(each.energy @ self._variance) or 1.0)) for each in weights]
+        energies = [each.energy * share for each, share in self._weights]
+        self._energy = torch.stack(energies).sum(0) if energies else torch.ones_like(self._variance)
+        self._errors: dict[_Choice, float] = {}
+
+    def fit(self, choice: _Choice, halves: Sequence[Sketch]) -> Smoothing:
+        low = tied(self._feed, torch.stack([half.lowest[0] for half in halves]).amin(0), "amin")
+        high = tied(self._feed, torch.stack([half.highest[0] for half in halves]).amax(0), "amax")
+        result = Smoothing(0.0, 0.0, shift=(low + high) / 2 if choice.shifts else None)
+        if any(choice.powers):
+            # A channel that happened to be quiet may not stay so.
+            width = torch.maximum(result(high), -result(low))
+            size = tied(self._feed, self._energy, "sum").sqrt()
+            width, size = (each + each.median() / 4 + each.max() * 1e-6 for each in (width, size))
+            result = replace(result, divisor=as_divisor(width ** choice.powers[0] / size ** choice.powers[1]))
+        low, high = result(low).min().clamp(max=0), result(high).max().clamp(min=0)
+        return replace(result, low=float(low) * choice.below, high=float(high) * choice.above)
+
+    def error(self, choice: _Choice) -> float:
+        if choice not in self._errors:
+            first, second = self._halves
+            self._errors[choice] = sum(
+                self._error(self.fit(choice, [seen]), unseen)
+                for seen, unseen in ((first, second), (second, first))
+            )
+        return self._errors[choice]
+
+    def _error(self, smoothing: Smoothing, data: Sketch) -> float:
+        divisor = torch.ones_like(self._energy) if smoothing.divisor is None else smoothing.divisor
+        x, tails = smoothing(data.rows), smoothing(torch.cat([data.highest, data.lowest]))
+        low, high = torch.tensor(smoothing.low), torch.tensor(smoothing.high)
+        if not self._static:
+            low, high = (x.amin(1, True), x.amax(1, True)) if self._feed.per_token else tails.aminmax()
+        step = ((high.clamp(min=0) - low.clamp(max=0)) / 255).clamp(min=1e-30)
+        error = (x / step).round_().mul_(step).sub_(x).square_().mean(0)
+        if self._static:
+            # The tails tell a channel's clipping, unless there is more of it than they can hold.
+            in_rows, in_tails = ((each - each.clamp(low, high)).square_().sum(0) for each in (x, tails))
+            is_more = (smoothing(data.highest[-1]) > high) | (smoothing(data.lowest[-1]) < low)
+            error += torch.maximum(in_tails / data.count, in_rows / len(x) * is_more)
+        rounding = sum(share * each.error(divisor, self._variance) for each, share in self._weights)
+        return float(error @ (self._energy * divisor.square())) + _UNCOMPENSATED * rounding
