@@ -129,9 +129,8 @@ def test_one_quantized_layer_causes_all_of_the_error(files):
 
 
 def test_clipping_is_counted(files):
-    quantir.quantize(
-        files[0], "int8", output=files[1], calibration=[X.clip(-1, 1)], exclude=["second", "hidden", "last"]
-    )
+    others = ["second", "hidden", "last"]
+    quantir.quantize(files[0], output=files[1], calibration=[X.clip(-1, 1)], exclude=others, method="minmax")
     layer = quantir.compare(*files, X, check_compiled=False).layers[0]
     assert layer.clipped == pytest.approx(np.mean(np.abs(X) > 1), abs=0.01)
 

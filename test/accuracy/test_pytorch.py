@@ -57,7 +57,7 @@ def pt2e(model, example):
 
 def test_every_figure_equals_its_definition():
     model, x = mlp(), torch.randn(64, 32)
-    quantized = quantir.quantize(model, "int8", calibration=[x / 2])
+    quantized = quantir.quantize(model, "int8", calibration=[x / 2], method="minmax")
     report = quantir.compare(model, quantized, (x,))
 
     assert [layer.name for layer in report.layers] == ["0", "2", "4"]
@@ -96,12 +96,11 @@ def test_the_ranking_follows_the_outputs_and_not_the_local_error():
 def test_leaving_out_the_first_ranked_layer_restores_the_accuracy():
     model, x = mlp(), torch.randn(64, 32)
     model[0].bias[0], model[2].weight[:, 0] = 300.0, 0.0  # An outlier that stretches the range of layer 2.
-    before = quantir.compare(model, quantir.quantize(model, calibration=[x]), x, check_compiled=False)
+    options = {"calibration": [x], "method": "minmax"}
+    before = quantir.compare(model, quantir.quantize(model, **options), x, check_compiled=False)
     names = [layer.name for layer in before.main_offenders()]
     assert names == ["2"]
-    after = quantir.compare(
-        model, quantir.quantize(model, calibration=[x], exclude=names), x, check_compiled=False
-    )
+    after = quantir.compare(model, quantir.quantize(model, exclude=names, **options), x, check_compiled=False)
     assert [layer.name for layer in after.layers] == ["0", "4"]
     assert after.output_db > before.output_db + 20
 

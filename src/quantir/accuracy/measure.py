@@ -8,11 +8,12 @@ the rest of the float model. What arrives at the outputs is the layer's own cost
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import ml_dtypes
 import numpy as np
 
+from quantir.accuracy.folds import Fold
 from quantir.accuracy.layer import CompiledCheck, LayerAccuracy
 from quantir.accuracy.pair import Call, Layer, Pair, Simulation
 from quantir.accuracy.report import AccuracyReport
@@ -41,6 +42,11 @@ def _outputs(calls: Sequence[Call | Simulation]) -> list[Array]:
     return [call.output for call in calls]
 
 
+def _restored(simulation: Simulation, fold: Fold) -> Simulation:
+    step = fold.restored_step(simulation.step, simulation.output)
+    return replace(simulation, output=fold.restored(simulation.output), step=step)
+
+
 def _same_sizes(first: Sequence[Array], second: Sequence[Array]) -> bool:
     return [each.size for each in first] == [each.size for each in second]
 
@@ -49,16 +55,21 @@ def check_against(simulation: Simulation, compiled: Array) -> CompiledCheck:
     """Whether the two agree to within float32 summation, and one step if the output is quantized again."""
     expected, actual = simulation.output.astype(np.float64), compiled.astype(np.float64)
     differs = (expected != actual) & ~(np.isnan(expected) & np.isnan(actual))
-    difference = float(np.nan_to_num(np.abs(expected[differs] - actual[differs]), nan=np.inf).max(initial=0))
+    differences = np.nan_to_num(np.abs(expected[differs] - actual[differs]), nan=np.inf)
     largest = float(np.abs(expected).max(initial=0, where=np.isfinite(expected)))
     last_bits = 2 * float(ml_dtypes.finfo(compiled.dtype).eps)
-    allowed = simulation.step + max(SUMMATION_TOLERANCE, last_bits) * largest
-    return CompiledCheck(difference <= allowed, difference, allowed)
+    allowed = np.asarray(simulation.step, np.float64) + max(SUMMATION_TOLERANCE, last_bits) * largest
+    if not differences.size:
+        return CompiledCheck(True, 0.0, float(allowed.max()))
+    allowed = np.broadcast_to(allowed, expected.shape)[differs]
+    worst = np.argmax(differences - allowed)
+    difference, limit = float(differences[worst]), float(allowed[worst])
+    return CompiledCheck(difference <= limit, difference, limit)
 
 
 def _check_compiled(pair: Pair, layer: Layer, call: Call, simulation: Simulation) -> CompiledCheck:
     try:
-        return check_against(simulation, pair.run_compiled(layer, call))
+        return check_against(simulation, pair.folds[layer].restored(pair.run_compiled(layer, call)))
     except Error as error:
         return CompiledCheck(matches=False, error=str(error).partition("\n")[0])
 
@@ -79,8 +90,9 @@ def measure(
         whole.add(exact.outputs, quantized.outputs)
         for position, (layer, calls) in enumerate(exact.calls.items(), 1):
             progress(f"batch {number}/{len(batches)}, layer {position}/{len(exact.calls)}: {layer.name}")
-            expected, seen = _outputs(calls), _outputs(quantized.calls.get(layer, []))
-            simulations = [pair.simulate(layer, call) for call in calls]
+            expected, fold = _outputs(calls), pair.folds[layer]
+            seen = [fold.restored(call.output) for call in quantized.calls.get(layer, [])]
+            simulations = [_restored(pair.simulate(layer, call), fold) for call in calls]
             tally = tallies.setdefault(layer, _Tally())
             tally.local.add(expected, alone := _outputs(simulations))
             tally.clipped += [max(each.clipped) for each in simulations if each.clipped]

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from quantir.accuracy.folds import Fold
 from quantir.arithmetic import Array
 from quantir.quantizer.calibration import Batch
 
@@ -45,13 +46,17 @@ class Simulation:
 
     output: Array
     clipped: Sequence[float] = ()
-    step: float = 0.0
+    step: float | Array = 0.0
 
 
 class Pair(ABC):
-    """`notes` tell the user of any layers that could not be paired."""
+    """`notes` tell the user of any layers that could not be paired.
+
+    A quantized layer's outputs are given as it computes them, and its entry in `folds` translates them.
+    """
 
     notes: list[str]
+    folds: dict[Layer, Fold]
 
     @abstractmethod
     def trace(self, batch: Batch) -> tuple[Trace, Trace]:
@@ -63,7 +68,7 @@ class Pair(ABC):
 
     @abstractmethod
     def simulate(self, layer: Layer, call: Call) -> Simulation:
-        """Run the quantized layer alone, on the inputs of a call of the float one."""
+        """Run the quantized layer alone, on its form of the inputs of a call of the float one."""
 
     @abstractmethod
     def run_compiled(self, layer: Layer, call: Call) -> Array:

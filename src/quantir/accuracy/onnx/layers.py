@@ -4,19 +4,21 @@ Q/DQ        x -> Q -> DQ -> Conv -> Q -> DQ                             cut as i
 QOperator   codes -> QLinearConv -> codes                               gets a Q ahead and a DQ behind
 dynamic     x -> DynamicQuantizeLinear -> MatMulInteger -> Cast -> Mul  ends where the sum is scaled
 weights     x -> MatMulNBits
+smoothed    x -> Sub -> Mul -> Q -> DQ -> MatMul                        starts at the float layer's input
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from difflib import SequenceMatcher
 
 import onnx_ir as ir
 
-from quantir.frontend.onnx.graphs import Builder, constant_values, name_of, operand, submodel
+from quantir.frontend.onnx.graphs import Builder, constant_values, label, literal, name_of, operand, submodel
 
 _QUANTIZERS = ("QuantizeLinear", "DynamicQuantizeLinear")
+_BEFORE_A_LAYER = (*_QUANTIZERS, "DequantizeLinear", "Cast", "Sub", "Mul")
 
 
 @dataclass(frozen=True)
@@ -89,6 +91,22 @@ def activations(graph: Graph, node: ir.Node) -> dict[int, ir.Value]:
     return {at: value for at, value in operands.items() if value and value not in graph.constants}
 
 
+def recorded_names(graph: Graph) -> dict[ir.Node, str]:
+    """The quantizer's name for each contraction: its label, with its position if the label repeats."""
+    names: dict[str, ir.Node] = {}
+    layers = set(contractions(graph))
+    for position, node in enumerate(graph.model.graph):
+        if node in layers:
+            names[f"{label(node)}#{position}" if label(node) in names else label(node)] = node
+    return {node: name for name, node in names.items()}
+
+
+def channel_axis(graph: Graph, node: ir.Node) -> int:
+    """In a float contraction's input and output, counted from the end."""
+    weight = literal(_weight(graph, node))
+    return 1 - len(weight.shape) if node.op_type == "Conv" and weight is not None else -1
+
+
 def _stems(name: str) -> Iterator[str]:
     """The name, and what it may have been before a quantizer added suffixes, longest first."""
     while name:
@@ -151,8 +169,8 @@ def possible_ends(graph: Graph, node: ir.Node) -> list[str]:
 class Cut:
     """A quantized layer as a model of its own, from the floats named `inputs` to the float `output`.
 
-    `input_quantizers` has the QuantizeLinear for each input that has one. `output_quantizer` is a node with
-    the output's scale and zero point.
+    `input_quantizers` has the inputs' QuantizeLinear nodes, by the value that each reads. `output_quantizer`
+    is a node with the output's scale and zero point.
     """
 
     model: ir.Model
@@ -163,7 +181,9 @@ class Cut:
 
     @property
     def is_quantized(self) -> bool:
-        return any("uantize" in node.op_type or node.op_type in QUANTIZED_OPS for node in self.model.graph)
+        """A float op does not become so by the Q/DQ pair after it, which serves what comes next."""
+        count = sum("uantize" in node.op_type or node.op_type in QUANTIZED_OPS for node in self.model.graph)
+        return count > (0 if self.output_quantizer is None else 2)
 
 
 def _find_input(node: ir.Node, at: int, value: ir.Value) -> tuple[ir.Value, ir.Node | None, int]:
@@ -175,6 +195,15 @@ def _find_input(node: ir.Node, at: int, value: ir.Value) -> tuple[ir.Value, ir.N
     if producer and producer.op_type in _QUANTIZERS and (source := operand(producer, 0)):
         return source, None, 0
     return value, reader, at
+
+
+def _before_smoothing(value: ir.Value, float_input: str) -> ir.Value:
+    """Only its name tells the float layer's input from the result of a Mul that the quantizer added."""
+    source: ir.Value | None = value
+    while source and source.name != float_input:
+        producer = source.producer()
+        source = operand(producer, 0) if producer and producer.op_type in _BEFORE_A_LAYER else None
+    return source or value
 
 
 def _quantize_input(graph: ir.Graph, position: int, reader: ir.Node, at: int) -> None:
@@ -195,7 +224,26 @@ def _quantize_input(graph: ir.Graph, position: int, reader: ir.Node, at: int) ->
     graph.sort()
 
 
-def _find_output(graph: Graph, node: ir.Node) -> tuple[ir.Value, ir.Node | None]:
+def _dequantized(value: ir.Value) -> tuple[ir.Value, ir.Node] | None:
+    """The result of the Q/DQ pair that alone reads `value`, and its QuantizeLinear."""
+    if (quantize := _only_consumer(value)) is not None and quantize.op_type == "QuantizeLinear":
+        for reader in quantize.outputs[0].consumers():
+            if reader.op_type == "DequantizeLinear" and reader.graph is quantize.graph:
+                return reader.outputs[0], quantize
+    return None
+
+
+def _is_own_bias(node: ir.Node, add: ir.Node) -> bool:
+    """Whether `add` gives a MatMul its bias vector. The quantizer records a layer's output after that."""
+    ranks = [len(tensor.shape) for tensor in map(literal, add.inputs) if tensor is not None]
+    return node.op_type == "MatMul" and node.outputs[0] in add.inputs and ranks == [1]
+
+
+def _find_output(graph: Graph, node: ir.Node, has_folds: bool) -> tuple[ir.Value, ir.Node | None]:
+    """A pair after a rectifier is the layer's, unless another layer reads it and so answers for it.
+
+    In a model that `has_folds`, an Add after the layer's own bias may hold a shift for the next layer.
+    """
     value, scale = node.outputs[0], _OPS[node.op_type].output_scale
     if scale is not None and (parameters := [each for each in node.inputs[scale : scale + 2] if each]):
         (output,) = graph.builder.node("DequantizeLinear", [value, *parameters], name_of(value))
@@ -204,21 +252,30 @@ def _find_output(graph: Graph, node: ir.Node) -> tuple[ir.Value, ir.Node | None]
     while (after := _only_consumer(value)) is not None:
         if scaling and after.op_type == scaling[0]:
             scaling.pop(0)
-        elif after.op_type == "QuantizeLinear":
-            for reader in after.outputs[0].consumers():
-                if reader.op_type == "DequantizeLinear" and reader.graph is after.graph:
-                    return reader.outputs[0], after
-            break
-        elif after.op_type != "DequantizeLinear" and not _adds_bias(graph, after):
+        elif rounded := _dequantized(value):
+            return rounded
+        elif after.op_type in ("Relu", "Clip") and (rounded := _dequantized(after.outputs[0])):
+            if any(reader.op_type in _OPS for reader in rounded[0].consumers()):
+                break
+        elif _adds_bias(graph, after):
+            if has_folds and not _is_own_bias(node, after):
+                break
+        elif after.op_type != "DequantizeLinear":
             break
         value = after.outputs[0]
     return value, None
 
 
-def cut_out(graph: Graph, node: ir.Node) -> Cut | None:
-    """The layer around `node`, or None if it needs more of the graph than its operands."""
+def cut_out(graph: Graph, node: ir.Node, float_inputs: Sequence[str], has_folds: bool) -> Cut | None:
+    """The layer around `node`, or None if it needs other values than those that stand for `float_inputs`."""
     starts = [_find_input(node, at, value) for at, value in activations(graph, node).items()]
-    output, output_quantizer = _find_output(graph, node)
+    if len(starts) != len(float_inputs):
+        return None
+    starts = [
+        (value if reader else _before_smoothing(value, name), reader, at)
+        for (value, reader, at), name in zip(starts, float_inputs, strict=True)
+    ]
+    output, output_quantizer = _find_output(graph, node, has_folds)
     readers = {value: (reader, at) for value, reader, at in starts}
     try:
         model = submodel(graph.model, readers, [output])
@@ -228,10 +285,12 @@ def cut_out(graph: Graph, node: ir.Node) -> Cut | None:
         if reader:
             _quantize_input(model.graph, position, reader, at)
     names = dict(zip(readers, map(name_of, model.graph.inputs), strict=True))
+    constants = constant_values(model.graph)
     quantizers = {
-        name_of(value): each
-        for value in model.graph.inputs
-        for each in value.consumers()
-        if each.op_type in _QUANTIZERS
+        name_of(each.inputs[0]): each
+        for each in model.graph
+        if each.op_type in _QUANTIZERS and each.inputs[0] not in constants
     }
+    if output_quantizer is not None:
+        quantizers.pop(name_of(output_quantizer.inputs[0]), None)
     return Cut(model, [names[value] for value, _, _ in starts], name_of(output), quantizers, output_quantizer)

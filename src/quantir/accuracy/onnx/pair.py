@@ -9,12 +9,23 @@ import numpy as np
 import onnx_ir as ir
 
 from quantir import arithmetic
+from quantir.accuracy.folds import Fold, read_folds
 from quantir.accuracy.onnx.graph import Session
-from quantir.accuracy.onnx.layers import Cut, Graph, activations, cut_out, match, possible_ends
+from quantir.accuracy.onnx.layers import (
+    Cut,
+    Graph,
+    activations,
+    channel_axis,
+    cut_out,
+    match,
+    possible_ends,
+    recorded_names,
+)
 from quantir.accuracy.pair import Call, Layer, Pair, Simulation, Trace
 from quantir.api.compiler import compile
 from quantir.arithmetic import Array
 from quantir.errors import InputError, InvalidModelError
+from quantir.frontend.checkpoint_files import FOLDS
 from quantir.frontend.onnx.graphs import Builder, label, literal, name_of, operand, required_inputs, submodel
 from quantir.frontend.onnx.tensors import dtype_of
 from quantir.quantizer.calibration import Batch
@@ -66,8 +77,14 @@ def _tensor_type(array: Array) -> ir.TensorType:
     return ir.TensorType(ir.DataType.from_numpy(array.dtype))
 
 
+def _layer_feeds(cut: Cut, fold: Fold, inputs: Iterable[Array]) -> dict[str, Array]:
+    return dict(zip(cut.inputs, map(fold.input, inputs), strict=True))
+
+
 def _layer_model(cut: Cut, feeds: dict[str, Array], static: bool) -> ir.Model:
-    model = submodel(cut.model, feeds, [cut.output])
+    """Unless it is `static`, for the compiler, it also returns what its quantizers read after smoothing."""
+    smoothed = [] if static else [name for name in cut.input_quantizers if name not in feeds]
+    model = submodel(cut.model, feeds, [cut.output, *smoothed])
     for value, array in zip(model.graph.inputs, feeds.values(), strict=True):
         value.type, value.shape = _tensor_type(array), ir.Shape(array.shape) if static else None
     return model
@@ -79,7 +96,7 @@ class OnnxPair(Pair):
     def __init__(self, exact: ir.Model, quantized: ir.Model, batch: Batch) -> None:
         self._exact, self._quantized = Graph(exact), Graph(quantized)
         self._links: dict[Layer, _Link] = {}
-        self.notes = []
+        self.notes, self.folds = [], {}
         values = self._link_layers(batch)
 
         links = self._links.values()
@@ -90,23 +107,27 @@ class OnnxPair(Pair):
         self._quantized_session = Session(_tapped(self._quantized, [link.cut.output for link in links]))
 
     def _link_layers(self, batch: Batch) -> dict[str, Array]:
-        """Fill `_links`, and return the float values that decided them."""
+        """Fill `_links` and `folds`, and return the float values that decided them."""
         exact, candidates = self._exact, []
+        names = recorded_names(exact)
+        axes = {name: channel_axis(exact, node) for node, name in names.items()}
+        folds = read_folds(self._quantized.model.metadata_props.get(FOLDS), axes)
         for node, partner in match(exact, self._quantized):
-            cut = None if partner is None else cut_out(self._quantized, partner)
             inputs = list(map(name_of, activations(exact, node).values()))
-            if cut is None or len(cut.inputs) != len(inputs):
+            cut = None if partner is None else cut_out(self._quantized, partner, inputs, bool(folds))
+            if cut is None:
                 self.notes.append(f"{label(node)} is left out: the quantized graph has no layer like it.")
             elif cut.is_quantized:
-                candidates.append((node, cut, inputs, possible_ends(exact, node)))
+                fold = folds.get(names[node], Fold())
+                candidates.append((node, cut, fold, inputs, possible_ends(exact, node)))
 
-        taps = [name for _, _, inputs, ends in candidates for name in (*inputs, *ends)]
+        taps = [name for *_, inputs, ends in candidates for name in (*inputs, *ends)]
         values = Session(_tapped(exact, taps)).run(_feeds(exact, batch))
-        for node, cut, inputs, ends in candidates:
-            feeds = {name: values[source] for name, source in zip(cut.inputs, inputs, strict=True)}
+        for node, cut, fold, inputs, ends in candidates:
+            feeds = _layer_feeds(cut, fold, (values[name] for name in inputs))
             try:
                 session = Session(_layer_model(cut, feeds, static=False))
-                output = session.run(feeds)[cut.output].ravel()
+                output = fold.restored(session.run(feeds)[cut.output]).ravel()
             except (InputError, InvalidModelError):
                 ends = []
             distances = {
@@ -123,6 +144,7 @@ class OnnxPair(Pair):
             if any(other.name == layer.name for other in self._links):
                 layer = Layer(f"{layer.name}:{node.outputs[0].name}", node.op_type)
             self._links[layer] = _Link(cut, session, inputs, min(distances, key=distances.__getitem__))
+            self.folds[layer] = fold
         return values
 
     def _with_errors(self) -> ir.Model:
@@ -157,15 +179,16 @@ class OnnxPair(Pair):
         return _floats(self._float_session.run(_feeds(self._exact, batch) | added, outputs), outputs)
 
     def simulate(self, layer: Layer, call: Call) -> Simulation:
-        cut, session = self._links[layer].cut, self._links[layer].session
-        feeds = dict(zip(cut.inputs, call.inputs, strict=True))
-        clipped = [self._clipped(node, feeds[name]) for name, node in cut.input_quantizers.items()]
+        cut, session, fold = self._links[layer].cut, self._links[layer].session, self.folds[layer]
+        values = _layer_feeds(cut, fold, call.inputs)
+        values |= session.run(values)
+        clipped = [self._clipped(node, values[name]) for name, node in cut.input_quantizers.items()]
         step = 0.0
         if cut.output_quantizer is not None:
-            clipped.append(self._clipped(cut.output_quantizer, call.output))
+            clipped.append(self._clipped(cut.output_quantizer, fold.output(call.output)))
             scale = literal(operand(cut.output_quantizer, 1))
             step = 0.0 if scale is None else float(scale.numpy().max())
-        return Simulation(session.run(feeds)[cut.output], clipped, step)
+        return Simulation(values[cut.output], clipped, step)
 
     def _clipped(self, quantize: ir.Node, values: Array) -> float:
         """The share beyond a quantizer's range. One that takes its range from the values clips none."""
@@ -186,6 +209,6 @@ class OnnxPair(Pair):
 
     def run_compiled(self, layer: Layer, call: Call) -> Array:
         cut = self._links[layer].cut
-        feeds = dict(zip(cut.inputs, call.inputs, strict=True))
+        feeds = _layer_feeds(cut, self.folds[layer], call.inputs)
         (output,) = compile(ir.to_proto(_layer_model(cut, feeds, static=True)), cache=False)(*feeds.values())
         return np.asarray(output)

@@ -14,18 +14,26 @@ import torch
 from torch import fx, nn
 from torch.export import ExportedProgram
 
+from quantir.accuracy.folds import Fold, read_folds
 from quantir.accuracy.pair import Call, Layer, Pair, Simulation, Trace
 from quantir.accuracy.pytorch.outline import outline_layers
 from quantir.accuracy.pytorch.quantizers import QuantizerWatch
 from quantir.api.compiler import compile
 from quantir.arithmetic import Array, numpy_dtype
 from quantir.errors import InputError, UsageError
+from quantir.frontend.checkpoint_files import FOLDS
 from quantir.frontend.huggingface.layers import QuantizedLayer, is_transposed_linear
 from quantir.frontend.torch import export_model
 from quantir.quantizer.calibration import Batch
 from quantir.torch_internals import Convolution, FusedModule, positional_count, pytree
 
 Hook = Callable[[nn.Module, tuple[Any, ...], dict[str, Any], Any], Any]
+
+_FOLDS_UNUSED = (
+    "The models were compared as exported graphs, which keep no record of the channels that were rescaled. "
+    'Unless the model was quantized with method="minmax", only the whole model\'s error can be trusted. '
+    "Compare the two modules instead."
+)
 
 
 def _to_numpy(tensor: torch.Tensor) -> Array:
@@ -108,6 +116,18 @@ def _match_modules(float_model: nn.Module, quantized: nn.Module) -> tuple[dict[L
     return paths, notes
 
 
+def _folds(float_model: nn.Module, quantized: nn.Module) -> dict[str, Fold]:
+    """By path. A model that was quantized may have become a part of another."""
+    layers = {
+        path: each for path, each in float_model.named_modules(remove_duplicate=False) if _is_layer(each)
+    }
+    axes = {path: -1 - len(getattr(each, "kernel_size", ())) for path, each in layers.items()}
+    folds: dict[str, Fold] = {}
+    for path, module in quantized.named_modules():
+        folds |= read_folds(vars(module).get(FOLDS), axes, path)
+    return folds
+
+
 class TorchPair(Pair):
     """If either model is a graph, both are exported with the shapes of `batch`. Neither is changed."""
 
@@ -120,9 +140,14 @@ class TorchPair(Pair):
         if isinstance(float_model, graphs) or isinstance(quantized, graphs):
             self._float, self._quantized = _as_graph(float_model, batch), _as_graph(quantized, batch)
             self._paths, self.notes = outline_layers(self._float, self._quantized)
+            folds = {}
+            if any("narrow_weight." in name for name in self._quantized.state_dict()):
+                self.notes.insert(0, _FOLDS_UNUSED)
         else:
             self._float, self._quantized = _inference_copy(float_model), _inference_copy(quantized)
             self._paths, self.notes = _match_modules(self._float, self._quantized)
+            folds = _folds(self._float, self._quantized)
+        self.folds = {layer: folds.get(path, Fold()) for layer, path in self._paths.items()}
 
     def _trace(self, model: nn.Module, batch: Batch, keep_inputs: bool) -> Trace:
         calls: dict[Layer, list[Call]] = {}
@@ -146,9 +171,18 @@ class TorchPair(Pair):
 
         return _run(self._float, batch, {self._paths[layer]: add_error})
 
+    def _arguments(self, layer: Layer, call: Call) -> Any:
+        """The `args` and `kwargs` of the quantized layer."""
+        fold = self.folds[layer]
+
+        def rescaled(x: torch.Tensor) -> torch.Tensor:
+            return torch.from_numpy(fold.input(_to_numpy(x))).to(x.dtype) if fold.inputs else x
+
+        return pytree.tree_map_only(torch.Tensor, rescaled, call.inputs)
+
     def simulate(self, layer: Layer, call: Call) -> Simulation:
-        args, kwargs = call.inputs
-        with torch.no_grad(), QuantizerWatch(pytree.tree_leaves(call.inputs)) as watch:
+        args, kwargs = self._arguments(layer, call)
+        with torch.no_grad(), QuantizerWatch(pytree.tree_leaves((args, kwargs))) as watch:
             try:
                 output = self._quantized.get_submodule(self._paths[layer])(*args, **kwargs)
             except (RuntimeError, TypeError) as error:
@@ -158,7 +192,7 @@ class TorchPair(Pair):
         return Simulation(_to_numpy(output), watch.clipped, watch.step_of(output))
 
     def run_compiled(self, layer: Layer, call: Call) -> Array:
-        args, kwargs = call.inputs
+        args, kwargs = self._arguments(layer, call)
         module = self._quantized.get_submodule(self._paths[layer])
         output = compile(module, args, kwargs, cache=False)(*args, **kwargs)
         # Its own dtype says how closely it can agree with the simulation.
