@@ -14,8 +14,6 @@ import torch.nn.functional as F
 
 from quantir.quantizer.rounding import QuantizedWeight, WeightFormat, choose_parameters
 
-# Shares of an input's energy to add to it, tried in turn until the matrix factors in float32.
-_DAMPINGS = (0.05, 0.5, 5.0)
 # Shares of a group's range that its codes may span. A negative one gives the spare code, -8, the other sign.
 _SYMMETRIC = torch.cat([torch.linspace(0.82, 1.08, 18), -torch.linspace(0.95, 1.15, 6)])
 _ASYMMETRIC = torch.linspace(0.82, 1.05, 24)
@@ -35,8 +33,11 @@ class Curvature:
     importance: torch.Tensor
 
     @staticmethod
-    def of(gram: torch.Tensor, group_size: int | None) -> "Curvature":
-        """The most energetic inputs go first, but those that share a scale stay together."""
+    def of(gram: torch.Tensor, group_size: int | None, doubt: float) -> "Curvature":
+        """The most energetic inputs go first, but those that share a scale stay together.
+
+        The matrix is damped by `doubt` times each input's energy, which weakens its correlations.
+        """
         energy = gram.diagonal(dim1=1, dim2=2).clamp(min=0)
         grouped = energy.unflatten(1, (-1, group_size or 1))
         groups = grouped.sum(-1).argsort(dim=1, descending=True, stable=True)[..., None]
@@ -45,14 +46,14 @@ class Curvature:
 
         # If the matrix with its order reversed is L L^T, then U is the inverse of L with its order reversed.
         backwards, problems = order.flip(1), torch.arange(len(gram))[:, None, None]
-        for damping in _DAMPINGS:
+        for damping in (doubt, 10 * doubt):
             lower = gram[problems, backwards[:, :, None], backwards[:, None, :]]
-            lower.diagonal(dim1=1, dim2=2).add_(ridge(energy).gather(1, backwards), alpha=damping)
+            lower.diagonal(dim1=1, dim2=2).add_(_ridge(energy).gather(1, backwards), alpha=damping)
             lower, failed = torch.linalg.cholesky_ex(lower)
             if not failed.any():
                 break
         else:  # The variance was lost beside the mean.
-            lower = ridge(energy).gather(1, backwards).sqrt().diag_embed()
+            lower = _ridge(energy).gather(1, backwards).sqrt().diag_embed()
         pivots = lower.diagonal(dim1=1, dim2=2).clone()
         identity = torch.eye(order.shape[1])
         lower = torch.linalg.solve_triangular(lower.div_(pivots[:, None]), identity, upper=False)
@@ -64,7 +65,7 @@ class Curvature:
         return ((rows[:, order] @ spread.T / importance) @ spread)[:, order.argsort()]
 
 
-def ridge(energy: torch.Tensor) -> torch.Tensor:
+def _ridge(energy: torch.Tensor) -> torch.Tensor:
     """Halfway between an input's own energy and a typical one. A mean would follow the few massive inputs."""
     typical = energy.median(1, keepdim=True).values + energy.amax(1, keepdim=True) * 1e-8
     return (energy + torch.where(typical > 1e-30, typical, 1.0)) / 2

@@ -1,5 +1,6 @@
 """From the statistics of one feed to its smoothing and range, and the codes and biases of its layers."""
 
+import math
 from dataclasses import dataclass, field
 
 import torch
@@ -51,41 +52,48 @@ class Fit:
         if not self.recipe.fitted:
             return gptq(rows, moments.gram[0, 0], layer.format, dtype), None
 
-        groups, inputs = len(moments.gram), rows.shape[1]
-        taps = rows.shape[2:]
         divisor, shift = (
-            torch.full((groups * inputs,), neutral) if each is None else each
-            for each, neutral in ((self.result.divisor, 1.0), (self.result.shift, 0.0))
+            self._by_weight(layer, self.result.divisor, 1),
+            self._by_weight(layer, self.result.shift, 0),
         )
-        divisor = divisor.view(groups, 1, inputs).repeat_interleave(torch.Size(taps).numel(), 2)
-        shift = shift.view(groups, 1, inputs).repeat_interleave(torch.Size(taps).numel(), 2)
-        curvature = self._curvature(layer, moments, divisor)
-        mean = moments.mean.flatten(1)[:, None, : divisor.shape[2]]
-        errors = self.seen.errors.get(layer.name)
-
-        parts, corrections, start = [], [], 0
-        for part in row_chunks(rows, _PART) if groups == 1 else [read(rows)]:
-            weight = part.float().reshape(groups, len(part) // groups, -1)
-            target, wanted = weight * divisor, (weight * mean).sum(-1).flatten()
-            if errors is not None:
-                target += curvature.solve(errors[start : start + len(part)] / divisor[0])
-            parts.append(rounded := round_compensating(target, curvature, layer.format, dtype))
-            got = rounded.dequantize().view(weight.shape) * ((mean - shift) / divisor)
-            corrections.append(wanted - got.sum(-1).flatten())
-            start += len(part)
+        curvature, mean = (
+            self._curvature(layer, moments, divisor),
+            moments.mean.flatten(1)[:, None, : shift.shape[2]],
+        )
+        products, corrections = moments.regression(layer)
+        parts, start = [], 0
+        for part in row_chunks(rows, _PART) if len(mean) == 1 else [read(rows)]:
+            here, start = slice(start, start + len(part)), start + len(part)
+            weight = part.float().reshape(len(mean), len(part) // len(mean), -1)
+            target = weight * divisor
+            if (
+                products is not None
+            ):  # The change of the weights that best makes up for earlier layers' errors.
+                target += curvature.solve(products[here] / divisor[0])
+            parts.append(round_compensating(target, curvature, layer.format, dtype))
+            rounded = parts[-1].dequantize().view(weight.shape)
+            corrections[here] += (weight * mean - rounded * ((mean - shift) / divisor)).sum(-1).flatten()
 
         bias = None
         if layer.takes_bias and (moments.count >= _LEAST_FOR_A_MEAN or self.result.shift is not None):
             own = (
                 torch.zeros(layer.outputs, dtype=dtype) if layer.bias is None else read(layer.bias).flatten()
             )
-            bias = (own + torch.cat(corrections)).to(own.dtype)
+            bias = (own + corrections).to(own.dtype)
         return QuantizedWeight.concatenate(parts), bias
+
+    @staticmethod
+    def _by_weight(layer: Layer, channels: torch.Tensor | None, neutral: float) -> torch.Tensor:
+        """A value for each input channel, as one for each weight of an output: [group, 1, weight]."""
+        groups, taps = (layer.window.groups, math.prod(layer.window.kernel)) if layer.window else (1, 1)
+        if channels is None:
+            return torch.full((groups, 1, math.prod(layer.weight.shape) // layer.outputs), float(neutral))
+        return channels.view(groups, 1, -1).repeat_interleave(taps, 2)
 
     def _curvature(self, layer: Layer, moments: Moments, divisor: torch.Tensor) -> Curvature:
         if layer.window not in self._curvatures:
             shape = moments.pivot.shape
             factor = F.pad(1 / divisor, (0, shape[1] * shape[2] - divisor.shape[2])).view(shape)
             gram = moments.centre().mul_(factor[..., None]).mul_(factor[..., None, :]).flatten(0, 1)
-            self._curvatures[layer.window] = Curvature.of(gram, layer.format.group_size)
+            self._curvatures[layer.window] = Curvature.of(gram, layer.format.group_size, self.seen.doubt)
         return self._curvatures[layer.window]

@@ -58,6 +58,11 @@ class Recipe:
         return self.fitted and self.calibrated and self.scheme.startswith("int8")
 
     @property
+    def is_sequential(self) -> bool:
+        """Whether a layer is to make up for the errors of those before it, which are large at 4 bits."""
+        return self.fitted and self.calibrated and self.scheme == "int4"
+
+    @property
     def compensates(self) -> bool:
         """Whether weights make up for each other's rounding errors."""
         return self.calibrated and (self.fitted or self.scheme == "int4")

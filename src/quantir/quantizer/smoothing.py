@@ -25,9 +25,12 @@ _POWERS = [(0.25, 0.0), (0.5, 0.0), (0.5, 0.5), (0.75, 0.0), (0.75, 0.25), (1.0,
 _COVERAGES = [1.0, 1.15, 1.3, 0.9, 0.8, 0.7, 0.6, 0.5, 0.4]
 _LEAST_DIVISOR = 2.0**-7
 # The share of the weights' rounding error that is left after error compensation.
-_UNCOMPENSATED = 0.5
+_UNCOMPENSATED = 0.4
 # An elementwise op has to cut the error to this share, and a fold to the second.
 _WORTH_AN_OP, _WORTH_A_FOLD = 0.8, 0.98
+# Rounding errors are independent and average out. To clip a value that calibration saw is to err in one
+# direction on every input, often at the tokens that all others attend to. That counts this many times.
+_CLIPPING = 30
 _LEAST_ROWS = 24
 _WEIGHT_ROWS = 256
 
@@ -62,7 +65,7 @@ def choose_smoothing(feed: Feed, halves: Sequence[Sketch], static: bool) -> Smoo
     # A window's padding would not be shifted with the rest, and a divisor alone leaves zeros as they are.
     can_shift = all(layer.takes_bias and layer.window is None for layer in feed.layers)
     folded, explicit = [], []
-    for shifts, powers in itertools.product({False, can_shift}, [plain.powers, *_POWERS]):
+    for shifts, powers in itertools.product([False, True][: 1 + can_shift], [plain.powers, *_POWERS]):
         if feed.fold and (feed.fold.bias or not shifts):
             folded.append(_Choice(shifts, powers))
         elif feed.smoothable:
@@ -71,8 +74,9 @@ def choose_smoothing(feed: Feed, halves: Sequence[Sketch], static: bool) -> Smoo
     for choices, share in ((folded, _WORTH_A_FOLD), (explicit, _WORTH_AN_OP)):
         found = min(choices, key=judge.error, default=best)
         best = found if judge.error(found) < share * judge.error(best) else best
-    for side in ("above", "below") if static else ():
-        best = min((replace(best, **{side: each}) for each in _COVERAGES), key=judge.error)  # type: ignore[arg-type]
+    if static:
+        best = min((replace(best, above=each) for each in _COVERAGES), key=judge.error)
+        best = min((replace(best, below=each) for each in _COVERAGES), key=judge.error)
     return judge.fit(best, halves)
 
 
@@ -153,32 +157,44 @@ class _Judge:
             # A channel that happened to be quiet may not stay so.
             width = torch.maximum(result(high), -result(low))
             size = tied(self._feed, self._energy, "sum").sqrt()
-            width, size = (each + each.median() / 4 + each.max() * 1e-6 for each in (width, size))
+            width = torch.maximum(width, width.median() / 2 + width.max() * 1e-6)
+            size = size + size.median() / 4 + size.max() * 1e-6
             result = replace(result, divisor=as_divisor(width ** choice.powers[0] / size ** choice.powers[1]))
         low, high = result(low).min().clamp(max=0), result(high).max().clamp(min=0)
         return replace(result, low=float(low) * choice.below, high=float(high) * choice.above)
 
     def error(self, choice: _Choice) -> float:
         if choice not in self._errors:
-            first, second = self._halves
             self._errors[choice] = sum(
-                self._error(self.fit(choice, [seen]), unseen)
-                for seen, unseen in ((first, second), (second, first))
+                self._error(choice, *each) for each in itertools.permutations(self._halves)
             )
         return self._errors[choice]
 
-    def _error(self, smoothing: Smoothing, data: Sketch) -> float:
+    def _error(self, choice: _Choice, seen: Sketch, unseen: Sketch) -> float:
+        smoothing = self.fit(choice, [seen])
         divisor = torch.ones_like(self._energy) if smoothing.divisor is None else smoothing.divisor
-        x, tails = smoothing(data.rows), smoothing(torch.cat([data.highest, data.lowest]))
-        low, high = torch.tensor(smoothing.low), torch.tensor(smoothing.high)
-        if not self._static:
-            low, high = (x.amin(1, True), x.amax(1, True)) if self._feed.per_token else tails.aminmax()
+        x, low, high = smoothing(unseen.rows), torch.tensor(smoothing.low), torch.tensor(smoothing.high)
+        if not self._static and self._feed.per_token:
+            low, high = x.amin(1, keepdim=True), x.amax(1, keepdim=True)
+        elif not self._static:
+            low, high = smoothing(unseen.lowest[0]).min(), smoothing(unseen.highest[0]).max()
         step = ((high.clamp(min=0) - low.clamp(max=0)) / 255).clamp(min=1e-30)
         error = (x / step).round_().mul_(step).sub_(x).square_().mean(0)
         if self._static:
-            # The tails tell a channel's clipping, unless there is more of it than they can hold.
-            in_rows, in_tails = ((each - each.clamp(low, high)).square_().sum(0) for each in (x, tails))
-            is_more = (smoothing(data.highest[-1]) > high) | (smoothing(data.lowest[-1]) < low)
-            error += torch.maximum(in_tails / data.count, in_rows / len(x) * is_more)
+            error += _clipping(smoothing, unseen)
+        if min(choice.below, choice.above) < 1:
+            error += _CLIPPING * _clipping(smoothing, seen)
         rounding = sum(share * each.error(divisor, self._variance) for each, share in self._weights)
         return float(error @ (self._energy * divisor.square())) + _UNCOMPENSATED * rounding
+
+
+def _clipping(smoothing: Smoothing, data: Sketch) -> torch.Tensor:
+    """Each channel's mean square of it. The tails tell, unless there is more of it than they can hold."""
+
+    def total(rows: torch.Tensor) -> torch.Tensor:
+        x = smoothing(rows)
+        return (x - x.clamp(smoothing.low, smoothing.high)).square_().sum(0)
+
+    in_tails = (total(data.highest) + total(data.lowest)) / data.count
+    is_more = total(torch.stack([data.highest[-1], data.lowest[-1]])) > 0
+    return torch.maximum(in_tails, total(data.rows) / len(data.rows) * is_more) if is_more.any() else in_tails

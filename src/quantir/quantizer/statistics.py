@@ -1,14 +1,14 @@
 """What calibration learns about the inputs of layers. Its size does not grow with the amount of data."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
 import torch
 import torch.nn.functional as F
 
 from quantir.errors import InputError
-from quantir.quantizer.layers import Feed, Window
+from quantir.quantizer.layers import Feed, Layer, Window
 from quantir.quantizer.recipe import Recipe
 
 _EXTREMES = 16
@@ -17,6 +17,8 @@ _SAMPLED_ROWS = 192
 _WINDOW_ELEMENTS = 1 << 20
 # 8-bit weights make up for each other's errors within this many inputs, which bounds time and memory.
 _BLOCK = 768
+# Text is far from other text: on a new subject, few of a layer's correlations carry over.
+DOUBT, DOUBT_OF_TEXT = 0.05, 0.8
 
 
 @dataclass
@@ -51,28 +53,44 @@ class Moments:
 
     If a bias will absorb the mean, they are `centred`, and meanwhile taken about the first batch's mean, the
     `pivot`: float32 would lose a small variance beside a large mean. The last block is padded with zeros.
+
+    If earlier layers were quantized when the vectors were seen, a layer's output lacks something of the float
+    model's. `errors` has for each layer the sum of that times the vectors, and the sum of that alone.
     """
 
     centred: bool
     pivot: torch.Tensor
     total: torch.Tensor
     gram: torch.Tensor
-    count: float = 0.0
+    count: int = 0
+    errors: dict[str, tuple[torch.Tensor, torch.Tensor]] = field(default_factory=dict)
 
-    def add(self, vectors: torch.Tensor, weights: torch.Tensor | None = None) -> torch.Tensor:
-        """Returns the vectors as they were summed: about the pivot, and times their weights."""
+    def add(self, vectors: torch.Tensor, errors: Mapping[str, torch.Tensor]) -> None:
         # BLAS rounds differently at different alignments, and a fresh tensor always has the same.
         blocks = (vectors - self.pivot).movedim(0, -2).contiguous()
-        if weights is not None:
-            blocks *= weights[:, None]
-        self.total += blocks.sum(-2) if weights is None else weights @ blocks
-        self.count += len(vectors) if weights is None else float(weights.square().sum())
+        self.total += blocks.sum(-2)
+        self.count += len(vectors)
         self.gram += (blocks[0, 0].T @ blocks[0, 0]) if blocks.shape[:2] == (1, 1) else blocks.mT @ blocks
-        return blocks
+        for layer, error in errors.items():
+            if layer not in self.errors:
+                self.errors[layer] = (
+                    torch.zeros(error.shape[1], blocks.shape[-1]),
+                    torch.zeros(error.shape[1]),
+                )
+            self.errors[layer][0].addmm_(error.T, blocks[0, 0])
+            self.errors[layer][1].add_(error.sum(0))
 
     @property
     def mean(self) -> torch.Tensor:
         return self.pivot + self.total / self.count
+
+    def regression(self, layer: Layer) -> tuple[torch.Tensor | None, torch.Tensor]:
+        """What the layer's weights are to make up for of its `errors`, and what its bias is."""
+        if layer.name not in self.errors:
+            return None, torch.zeros(layer.outputs)
+        products, total = self.errors[layer.name]
+        mean = total / self.count * self.centred
+        return products.addr_(mean, self.total[0, 0], alpha=-1), mean
 
     def centre(self) -> torch.Tensor:
         """The Gram matrix, about the mean if it is to be. This changes it in place, so call it once."""
@@ -85,7 +103,7 @@ class InputStatistics:
     """The range of a feed, widened to hold zero, and what else the recipe needs.
 
     Alternate batches go in the two `halves`, so that what is fitted to one can be judged on the other.
-    `errors` has, by layer, the products of its input with what its output lacks of the float model's.
+    `doubt` is how far to expect the model's real inputs to differ from these: see `Curvature.of`.
     """
 
     low: float = 0.0
@@ -93,7 +111,7 @@ class InputStatistics:
     count: int = 0
     halves: tuple[Sketch, Sketch] = field(default_factory=lambda: (Sketch(), Sketch()))
     moments: dict[Window | None, Moments] = field(default_factory=dict)
-    errors: dict[str, torch.Tensor] = field(default_factory=dict)
+    doubt: float = DOUBT
 
 
 class Observer:
@@ -103,45 +121,44 @@ class Observer:
         self.statistics: dict[str, InputStatistics] = {}
         self.feeds, self._recipe, self._batches = {feed.name: feed for feed in feeds}, recipe, batches
 
-    def observe(self, name: str, x: torch.Tensor, position: int) -> None:
-        """`x` is from the batch at `position`."""
+    def observe(
+        self, name: str, x: torch.Tensor, position: int, errors: Mapping[str, torch.Tensor] | None = None
+    ) -> None:
+        """`x` is from the batch at `position`. `errors` has a row for each of its rows: see `Moments`."""
         if not x.numel():
             return
-        feed, seen = self.feeds[name], self.admit(name, x)
-        axis = feed.layers[0].axis if feed.layers else min(1, x.dim() - 1)
+        low, high = (float(bound) for bound in torch.aminmax(x))
+        if not math.isfinite(high - low):
+            raise _overflow(name)
+        feed, seen = self.feeds[name], self.statistics.setdefault(name, InputStatistics())
+        seen.low, seen.high, seen.count = min(seen.low, low), max(seen.high, high), seen.count + x.numel()
+        if not (self._recipe.smooths or self._recipe.compensates):
+            return
+        axis = feed.layers[0].axis if feed.layers else 1
         rows = x.float().movedim(axis, -1).reshape(-1, x.shape[axis])
         if self._recipe.smooths:
             parts = {position % 2: rows} if self._batches > 1 else dict(enumerate(rows.chunk(2)))
             for half, part in parts.items():
                 seen.halves[half].add(part)
-        if self._recipe.compensates:
-            for window in dict.fromkeys(layer.window for layer in feed.layers):
-                self.accumulate(name, window, _windows(x, window, seen.count) if window else rows)
+        for window in dict.fromkeys(layer.window for layer in feed.layers):
+            vectors = self._in_blocks(_windows(x, window, seen.count) if window else rows, window)
+            if window not in seen.moments:
+                centred = self._recipe.fitted and all(layer.takes_bias for layer in feed.layers)
+                zeros = torch.zeros(vectors.shape[1:])
+                pivot = vectors.contiguous().mean(0) if centred else zeros.clone()
+                seen.moments[window] = Moments(
+                    centred, pivot, zeros, torch.zeros(*zeros.shape, zeros.shape[-1])
+                )
+            seen.moments[window].add(vectors, errors or {})
+            if not seen.moments[window].gram.diagonal(dim1=-2, dim2=-1).sum().isfinite():
+                raise _overflow(name)
 
-    def admit(self, name: str, x: torch.Tensor) -> InputStatistics:
-        low, high = (float(bound) for bound in torch.aminmax(x))
-        if not math.isfinite(high - low):
-            raise _overflow(name)
-        seen = self.statistics.setdefault(name, InputStatistics())
-        seen.low, seen.high, seen.count = min(seen.low, low), max(seen.high, high), seen.count + x.numel()
-        return seen
-
-    def accumulate(
-        self, name: str, window: Window | None, vectors: torch.Tensor, weights: torch.Tensor | None = None
-    ) -> torch.Tensor:
+    def _in_blocks(self, vectors: torch.Tensor, window: Window | None) -> torch.Tensor:
         vectors = vectors.unflatten(1, (window.groups if window else 1, -1))
         blocks = 1 if self._recipe.scheme == "int4" else -(-vectors.shape[-1] // _BLOCK)
-        vectors = F.pad(vectors, (0, -vectors.shape[-1] % blocks)).unflatten(-1, (blocks, -1))
-        moments = self.statistics[name].moments
-        if window not in moments:
-            zeros = torch.zeros(vectors.shape[1:])
-            centred = self._recipe.fitted and all(layer.takes_bias for layer in self.feeds[name].layers)
-            pivot = vectors.contiguous().mean(0) if centred else zeros.clone()
-            moments[window] = Moments(centred, pivot, zeros, torch.zeros(*zeros.shape, zeros.shape[-1]))
-        summed = moments[window].add(vectors, weights)
-        if not moments[window].gram.diagonal(dim1=-2, dim2=-1).sum().isfinite():
-            raise _overflow(name)
-        return summed
+        if padding := -vectors.shape[-1] % blocks:
+            vectors = F.pad(vectors, (0, padding))
+        return vectors.unflatten(-1, (blocks, -1))
 
 
 def statistics_bytes(feed: Feed, recipe: Recipe) -> int:

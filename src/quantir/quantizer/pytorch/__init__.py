@@ -1,5 +1,6 @@
 """Quantize an `nn.Module` or a Hugging Face checkpoint."""
 
+import functools
 import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -25,6 +26,7 @@ from quantir.quantizer.pytorch.edits import smoothing_of
 from quantir.quantizer.pytorch.layerwise import calibrate_layerwise
 from quantir.quantizer.pytorch.module import build_module
 from quantir.quantizer.pytorch.running import Runner, calibrate_whole
+from quantir.quantizer.pytorch.sequential import calibrate_sequentially
 from quantir.quantizer.pytorch.source import Source, find_layers, from_checkpoint, from_module
 from quantir.quantizer.pytorch.tracing import trace_channels
 from quantir.quantizer.request import Request
@@ -107,8 +109,11 @@ def _quantize(
     layers = [replace(each, is_shared=each.name in shared) for each in layers]
     # A file of a PyTorch model has no place for an op that its architecture lacks.
     feeds = group_into_feeds(layers, readers, smoothable=request.output is None, per_token=True)
-    # A model that is one layer has no blocks.
-    calibrate = calibrate_layerwise if request.layerwise and layers[0].name else calibrate_whole
+    calibrate = calibrate_layerwise if request.layerwise else calibrate_whole
+    if recipe.is_sequential:
+        calibrate = functools.partial(calibrate_sequentially, must=request.layerwise)
+    if not layers[0].name:  # A model that is one layer has no blocks.
+        calibrate = calibrate_whole
     observed = [feed for feed in feeds if not feed.layers[0].is_head]
     calibration = calibrate(runner, observed, batches, recipe, job) if runner and batches else ()
     return quantize_feeds(feeds, calibration, recipe, job)
@@ -128,7 +133,7 @@ class _Candidate:
 
     def outputs(self, assembly: Assembly, batches: Sequence[Batch]) -> Iterator[list[Array]]:
         assert self.runner
-        return simulation.outputs(self.runner, self.source, assembly, batches)
+        return simulation.outputs(self.runner, assembly, batches)
 
     def build(self, assembly: Assembly) -> nn.Module:
         if self.module is not None and not self.for_checkpoint:

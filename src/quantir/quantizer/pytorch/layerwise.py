@@ -32,6 +32,7 @@ from quantir.quantizer.statistics import Observer
 from quantir.torch_internals import DisableTorchFunction, pytree
 
 _LISTS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
+FLOAT = "float"
 _SAVABLE = (torch.Tensor, bool, int, float, str, type(None))
 
 # Stands in for a block's `forward`. It gets the block's name, and the real call with its arguments bound.
@@ -52,28 +53,67 @@ class Call:
 def calibrate_layerwise(
     runner: Runner, feeds: Sequence[Feed], batches: Sequence[Batch], recipe: Recipe, job: Job
 ) -> Calibration:
-    job.progress("Finding the model's blocks")
-    calls = _trace(runner, [feed.name for feed in feeds], batches[0])
-    spans = _spans(calls)
-    first = job.finished_blocks()
-    for number, span in list(enumerate(spans))[first:]:
-        job.progress(f"Calibrating block {number + 1} of {len(spans)}: {calls[span[-1]].block}")
-        names = set().union(*(calls[index].layers for index in span))
-        observer = Observer([feed for feed in feeds if feed.name in names], recipe, len(batches))
-        for position, batch in enumerate(batches):
-            # A resumed run may differ from the earlier one in its threads, and so in its last bits.
-            replay = _Replay(calls, span, position, job, verify=position == first == 0)
-            observe = functools.partial(observer.observe, position=position)
-            with runner.observing(observer.feeds, observe), _intercepting(runner.model, replay):
-                runner.run(batch)
-            if replay.index != span.stop:
-                raise _unsupported(calls[replay.index].block, "runs on some batches and not on others")
+    blocks = Blocks(runner, feeds, batches, job)
+    for span in blocks.spans():
+        observer = Observer(blocks.feeds_of(span), recipe, len(batches))
+        for position in range(len(batches)):
+            with runner.observing(observer.feeds, functools.partial(observer.observe, position=position)):
+                blocks.run(span, position)
         runner.unload()
         yield observer.statistics
-        job.finish_blocks(number + 1)
-        for index, call in enumerate(calls):
-            if span.start <= call.last_use < span.stop:
-                _forget(job, index, len(batches))
+
+
+class NotInBlocksError(UnsupportedError):
+    """The model cannot be run a block at a time."""
+
+
+class Blocks:
+    """Runs a model one span of its blocks at a time. Each of the `streams` has activations of its own."""
+
+    def __init__(
+        self,
+        runner: Runner,
+        feeds: Sequence[Feed],
+        batches: Sequence[Batch],
+        job: Job,
+        streams: Sequence[str] = (FLOAT,),
+    ) -> None:
+        job.progress("Finding the model's blocks")
+        self._runner, self._batches, self._job, self._streams = runner, batches, job, streams
+        self._feeds = {feed.name: feed for feed in feeds}
+        self._calls = _trace(runner, [layer.name for feed in feeds for layer in feed.layers], batches[0])
+        self._first = job.finished_blocks()
+
+    def spans(self) -> Iterator[range]:
+        """Those that no earlier run finished. One counts as finished when the next is asked for."""
+        spans = _spans(self._calls)
+        for number, span in list(enumerate(spans))[self._first :]:
+            self._job.progress(
+                f"Calibrating block {number + 1} of {len(spans)}: {self._calls[span[-1]].block}"
+            )
+            yield span
+            self._job.finish_blocks(number + 1)
+            for index, call in enumerate(self._calls):
+                for stream in self._streams if span.start <= call.last_use < span.stop else ():
+                    _forget(self._job, stream, index, len(self._batches))
+
+    def layers_of(self, span: range) -> set[str]:
+        return set().union(*(self._calls[index].layers for index in span))
+
+    def feeds_of(self, span: range) -> list[Feed]:
+        """Those that are observed in it."""
+        names = self.layers_of(span)
+        return [feed for name, feed in self._feeds.items() if name in names]
+
+    def run(self, span: range, position: int, stream: str = FLOAT, may_stop: bool = False) -> None:
+        """Run the span on one batch and save its outputs, unless a hook that `may_stop` the model does."""
+        # A resumed run may differ from the earlier one in its threads, and so in its last bits.
+        verify = position == self._first == 0 and stream == FLOAT
+        replay = _Replay(self._calls, span, stream, position, self._job, verify)
+        with _intercepting(self._runner.model, replay):
+            self._runner.run(self._batches[position])
+        if replay.index != span.stop and not may_stop:
+            raise _unsupported(self._calls[replay.index].block, "runs on some batches and not on others")
 
 
 def _is_indivisible(module: nn.Module) -> bool:
@@ -174,13 +214,14 @@ class _Replay:
 
     calls: Sequence[Call]
     span: range
+    stream: str
     position: int
     job: Job
     verify: bool
     index: int = 0
 
     def __call__(self, block: str, real: functools.partial[Any]) -> Any:
-        call, path = self.calls[self.index], self.job.path("output", self.index, self.position)
+        call, path = self.calls[self.index], self.job.path(self.stream, self.index, self.position)
         if block != call.block:
             raise _unsupported(block, f"runs where `{call.block}` did on the first batch")
         self.index += 1
@@ -192,7 +233,7 @@ class _Replay:
         leaves, structure = pytree.tree_flatten(output)
         if structure != call.structure or (self.verify and _checksum(leaves) != call.checksum):
             raise _unsupported(block, "is random, or depends on more than the outputs of earlier blocks")
-        _save(leaves, self.job, self.index - 1, self.position)
+        _save(leaves, self.job, self.stream, self.index - 1, self.position)
         if self.index == self.span.stop:
             raise Stop
         return output
@@ -202,21 +243,21 @@ def _checksum(leaves: Sequence[Any]) -> str:
     return fingerprint(tensors=[leaf for leaf in leaves if isinstance(leaf, torch.Tensor)])
 
 
-def _save(leaves: Sequence[Any], job: Job, index: int, position: int) -> None:
+def _save(leaves: Sequence[Any], job: Job, stream: str, index: int, position: int) -> None:
     """`torch.save` keeps strides, on which the last bits of later ops depend."""
     with DisableTorchFunction():
-        job.save(functools.partial(torch.save, leaves), "output", index, position)
+        job.save(functools.partial(torch.save, leaves), stream, index, position)
 
 
-def _forget(job: Job, index: int, batches: int) -> None:
+def _forget(job: Job, stream: str, index: int, batches: int) -> None:
     """Shrink an output that no block needs any more to its shape, which `forward` may still ask for."""
     for position in range(batches):
-        leaves = torch.load(job.path("output", index, position), weights_only=True, mmap=True)
+        leaves = torch.load(job.path(stream, index, position), weights_only=True, mmap=True)
         hollow = pytree.tree_map_only(torch.Tensor, lambda each: placeholder(each.shape, each.dtype), leaves)
-        _save(hollow, job, index, position)
+        _save(hollow, job, stream, index, position)
 
 
-def _unsupported(block: str, finding: str) -> UnsupportedError:
-    return UnsupportedError(
+def _unsupported(block: str, finding: str) -> NotInBlocksError:
+    return NotInBlocksError(
         f"`{block}` {finding}, so this model cannot be calibrated layer-wise. Turn that off."
     )

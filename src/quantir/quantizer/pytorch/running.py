@@ -50,9 +50,10 @@ class Runner(TorchFunctionMode):
 
     def __init__(self, source: Source, is_frugal: bool) -> None:
         super().__init__()
-        self.model, self.tensors, self.head = source.model, source.tensors, source.head
+        self.source, self.model, self.head = source, source.model, source.head
         self._is_frugal, self._forgets = is_frugal, False
         self.on_read: Callable[[torch.Tensor], None] = lambda _tensor: None
+        self.on_result: Callable[[str, Sequence[Any], Any], None] = lambda _op, _operands, _result: None
         self._stored: dict[int, LazyTensor] = {}
         self._loaded: dict[int, torch.Tensor] = {}
         for name, module in self.model.named_modules():
@@ -149,14 +150,15 @@ class Runner(TorchFunctionMode):
             return _gather(self._stored[id(args[1])], args[0])
         if self._forgets and sum(each.nbytes for each in self._loaded.values()) > _REMEMBERED_BYTES:
             self.unload()
-        for leaf in pytree.tree_leaves((args, kwargs)):
+        for leaf in (leaves := pytree.tree_leaves((args, kwargs))):
             if id(leaf) in self._stored and id(leaf) not in self._loaded:
                 with without_dispatch():
                     leaf.data = read(self._stored[id(leaf)]).to(leaf.dtype, copy=True)
                 self._loaded[id(leaf)] = leaf
             elif isinstance(leaf, torch.Tensor):
                 self.on_read(leaf)
-        return func(*args, **kwargs)
+        self.on_result(name, leaves, result := func(*args, **kwargs))
+        return result
 
     @contextlib.contextmanager
     def observing(

@@ -16,19 +16,17 @@ from quantir.quantizer.assembly import Assembly, Finished
 from quantir.quantizer.calibration import Batch
 from quantir.quantizer.pytorch.edits import Dequantized, float_edits, smoothing_of
 from quantir.quantizer.pytorch.running import Runner
-from quantir.quantizer.pytorch.source import Source, key_of
+from quantir.quantizer.pytorch.source import key_of
 from quantir.torch_internals import DisableTorchFunction, pytree
 
 # A language model's logits are computed at evenly spaced positions, up to this many elements in a batch.
 _LOGITS = 1 << 22
 
 
-def outputs(
-    runner: Runner, source: Source, assembly: Assembly, batches: Sequence[Batch]
-) -> Iterator[list[Array]]:
+def outputs(runner: Runner, assembly: Assembly, batches: Sequence[Batch]) -> Iterator[list[Array]]:
     for batch in batches:
         results: list[Any] = []
-        with runner.forgetting(), _simulating(runner, source, assembly):
+        with runner.forgetting(), simulating(runner, assembly):
             runner.run(batch, results.append)
             leaves = [each for each in pytree.tree_leaves(results) if isinstance(each, torch.Tensor)]
             if runner.head is not None and len(leaves) == 1:
@@ -37,9 +35,9 @@ def outputs(
 
 
 @contextlib.contextmanager
-def _simulating(runner: Runner, source: Source, assembly: Assembly) -> Iterator[None]:
-    tensors = float_edits(source, assembly)
-    embedding = source.tied_embedding([each.layer for each in assembly.layers])
+def simulating(runner: Runner, assembly: Assembly) -> Iterator[None]:
+    tensors = float_edits(runner.source, assembly)
+    embedding = runner.source.tied_embedding([each.layer for each in assembly.layers])
     with contextlib.ExitStack() as stack:
         for finished in assembly.layers:
             layer, module = finished.layer, runner.model.get_submodule(finished.layer.name)

@@ -128,8 +128,8 @@ class _Tracer(TorchDispatchMode):
         super().__init__()
         self.flow, self.branches = Flow(), False
         parameters = dict(runner.model.named_parameters())
-        owners = collections.Counter(id(runner.tensors[name]) for name in parameters)
-        shared = {name for name in parameters if owners[id(runner.tensors[name])] > 1}
+        owners = collections.Counter(id(runner.source.tensors[name]) for name in parameters)
+        shared = {name for name in parameters if owners[id(runner.source.tensors[name])] > 1}
         self.used = {name for name in shared if name.endswith("bias")}
         self._names = {id(each): name for name, each in parameters.items()}
         self._known = WeakIdKeyDictionary(

@@ -1,0 +1,180 @@
+"""Calibrate each layer on the quantized layers before it, so that it can make up for their errors.
+
+The model runs a block at a time, as two streams of activations. The float stream records what each layer
+should give. The quantized stream runs once for each of the block's feeds, with every earlier layer rounded,
+and shows what the layer gets and what its output then lacks. If the output is added to something, such as a
+residual connection, it is the sum that is compared, so the layer also takes on the error of the other term.
+
+A language model also reads random tokens. A user's text has few of the vocabulary's, and weights that are
+fitted to those alone do worse on other text than if they had been rounded to nearest.
+"""
+
+import collections
+import contextlib
+import functools
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import nn
+
+from quantir.frontend.huggingface.tensors import read
+from quantir.quantizer.assembly import assemble
+from quantir.quantizer.calibration import Batch
+from quantir.quantizer.engine import Calibration
+from quantir.quantizer.job import Job
+from quantir.quantizer.layers import Feed, logger
+from quantir.quantizer.precisions import first_plan, ladder
+from quantir.quantizer.pytorch.layerwise import FLOAT, Blocks, NotInBlocksError
+from quantir.quantizer.pytorch.running import Runner, Stop, calibrate_whole
+from quantir.quantizer.pytorch.simulation import simulating
+from quantir.quantizer.recipe import Recipe
+from quantir.quantizer.results import has_feed
+from quantir.quantizer.statistics import DOUBT, DOUBT_OF_TEXT, Observer
+from quantir.torch_internals import DisableTorchFunction
+
+_QUANTIZED = "quantized"
+_SUMS = ("add", "add_", "__add__", "__radd__", "__iadd__")
+# There is one batch of random tokens for every two of text, up to this many.
+_RANDOM_BATCHES = 32
+
+
+def calibrate_sequentially(
+    runner: Runner, feeds: Sequence[Feed], batches: Sequence[Batch], recipe: Recipe, job: Job, must: bool
+) -> Calibration:
+    """Unless it `must` be run in blocks, a model that cannot be is calibrated on its float activations."""
+    random = _random_tokens(runner, batches)
+    try:
+        for statistics in _calibrate(runner, feeds, [*batches, *random], recipe, job):
+            for each in statistics.values():
+                each.doubt = DOUBT_OF_TEXT if random else DOUBT
+            yield statistics
+    except NotInBlocksError:
+        if must:
+            raise
+        logger.warning("The model does not run a block at a time, so no layer makes up for an earlier one.")
+        yield from calibrate_whole(runner, feeds, batches, recipe, job)
+
+
+def _calibrate(
+    runner: Runner, feeds: Sequence[Feed], batches: Sequence[Batch], recipe: Recipe, job: Job
+) -> Calibration:
+    blocks, positions = Blocks(runner, feeds, batches, job, (FLOAT, _QUANTIZED)), range(len(batches))
+
+    def rounded(span: range) -> contextlib.AbstractContextManager[None]:
+        """Without folds, so that the two streams' activations can be compared."""
+        here = blocks.layers_of(span)
+        done = [
+            replace(x, fold=None) for x in feeds if any(y.name in here for y in x.layers) and has_feed(job, x)
+        ]
+        return simulating(
+            runner, assemble(done, first_plan(done, recipe, ladder(recipe, False)), recipe, job)
+        )
+
+    for span in blocks.spans():
+        # The two streams send different tokens to an expert, so those are fitted in the float one.
+        experts = Observer([x for x in blocks.feeds_of(span) if x.layers[0].family], recipe, len(batches))
+        others = {x.name: x for x in blocks.feeds_of(span) if x.name not in experts.feeds}
+        places = {name: place for place, name in enumerate(y.name for x in others.values() for y in x.layers)}
+        order: dict[str, None] = {}
+        for position in positions:
+            observe = functools.partial(experts.observe, position=position)
+            with runner.observing(experts.feeds, observe), _recording(runner, places) as outputs:
+                blocks.run(span, position)
+            order |= dict.fromkeys(name for name in outputs if name in others)
+            for name, place in places.items():  # The next block's files replace these.
+                job.spill({str(n): y for n, y in enumerate(outputs.get(name, ()))}, "wanted", place, position)
+        yield experts.statistics
+
+        for feed in (others[name] for name in order if not has_feed(job, others[name])):
+            observer = Observer([feed], recipe, len(batches))
+            with rounded(span):
+                for position in positions:
+                    wanted = {x.name: job.tensors("wanted", places[x.name], position) for x in feed.layers}
+                    inputs: list[torch.Tensor] = []
+                    with (
+                        runner.observing([feed.name], lambda _, x, kept=inputs: kept.append(x.clone())),
+                        _recording(runner, wanted, {name: len(each) for name, each in wanted.items()}) as got,
+                    ):
+                        blocks.run(span, position, _QUANTIZED, may_stop=True)
+                    for call, x in enumerate(inputs):
+                        observer.observe(feed.name, x, position, _errors(wanted, got, call))
+            yield observer.statistics
+        with rounded(span):
+            for position in positions:
+                blocks.run(span, position, _QUANTIZED)
+        runner.unload()
+
+
+def _errors(
+    wanted: Mapping[str, Mapping[str, Any]], got: Mapping[str, Sequence[torch.Tensor]], call: int
+) -> dict[str, torch.Tensor]:
+    """By layer, for one of its calls. A layer may be in a later block, or its sizes depend on the data."""
+    pairs = {
+        name: (wanted[name].get(str(call)), each[call]) for name, each in got.items() if call < len(each)
+    }
+    return {
+        name: (read(first) - second).reshape(-1, second.shape[-1])
+        for name, (first, second) in pairs.items()
+        if first is not None and first.shape == second.shape
+    }
+
+
+@contextlib.contextmanager
+def _recording(
+    runner: Runner, layers: Collection[str], calls: Mapping[str, int] | None = None
+) -> Iterator[dict[str, list[torch.Tensor]]]:
+    """Each layer's outputs, or the sums that they go into. The model stops when it has made so many `calls`."""
+    outputs: dict[str, list[torch.Tensor]] = collections.defaultdict(list)
+    unread: dict[int, tuple[torch.Tensor, str, int]] = {}
+
+    def on_output(name: str, _module: nn.Module, _args: Any, y: torch.Tensor) -> None:
+        unread[id(y)] = y, name, len(outputs[name])
+        with DisableTorchFunction():
+            outputs[name].append(y.clone())
+
+    def on_result(op: str, operands: Sequence[Any], result: Any) -> None:
+        for y, name, call in [unread[id(each)] for each in operands if id(each) in unread]:
+            if (
+                op in _SUMS
+                and len(operands) == 2
+                and result.shape == y.shape
+                and operands[0] is not operands[1]
+            ):
+                outputs[name][call] = result.clone()
+            elif result is y and not op.endswith("_"):  # Such as a dropout that is off.
+                continue
+            unread.pop(id(y), None)
+        if calls and not unread and all(len(outputs.get(name, ())) >= count for name, count in calls.items()):
+            raise Stop
+
+    with contextlib.ExitStack() as stack:
+        for name in layers:
+            hook = functools.partial(on_output, name)
+            stack.enter_context(runner.model.get_submodule(name).register_forward_hook(hook))
+        stack.callback(setattr, runner, "on_result", runner.on_result)
+        runner.on_result = on_result
+        yield outputs
+
+
+def _random_tokens(runner: Runner, batches: Sequence[Batch]) -> list[Batch]:
+    """Batches like a language model's own, but for the tokens after the first. No other model gets any.
+
+    A vocabulary lists its frequent tokens first, so they are drawn by Zipf's law.
+    """
+    vocabulary = getattr(runner.head, "out_features", None)
+    generator, random = torch.Generator().manual_seed(0), []
+    for batch in batches[::2][:_RANDOM_BATCHES] if vocabulary else ():
+        args, kwargs = batch.tensors()
+        ids = args[0] if args else kwargs.get("input_ids")
+        if not isinstance(ids, torch.Tensor) or ids.is_floating_point() or ids.dim() != 2 or not ids.numel():
+            return []
+        if len(args) > 1 or not kwargs.keys() <= {"input_ids", "attention_mask"}:
+            return []
+        drawn = torch.multinomial(
+            1 / torch.arange(100.0, 100 + vocabulary), ids.numel(), True, generator=generator
+        )
+        ids[:, 1:] = drawn.view(ids.shape)[:, 1:]
+        random.append(Batch(args, kwargs))
+    return random
