@@ -81,9 +81,7 @@ def main() -> int:
     for task in (TASKS[name] for name in options.models):
         case = Case(task.model, 1, options.cache)
         root = case.folder / "quantizers"
-        tools = [
-            name for name in options.tools if task.model.transformer or not TOOLS[name].transformers_only
-        ]
+        tools = [name for name in options.tools if TOOLS[name].suits(task.model)]
         results = collect(root, tools, partial(measure, case), options.reuse or options.time)
         formats = {"dB": ".1f", task.heading: ".3f", "MB": ".1f", "Integer ops": "d", "CPU s": ".0f"}
         if options.time:

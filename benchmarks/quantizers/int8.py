@@ -15,6 +15,7 @@ from onnxruntime import quantization as ort
 
 import quantir
 from benchmarks.race import prepare
+from benchmarks.race.models import Model
 from benchmarks.race.prepare import Case, as_tensors
 from benchmarks.race.runners import RUNNERS, Loaded, from_quantir
 
@@ -40,8 +41,10 @@ def _export(case: Case, module: torch.nn.Module, path: Path) -> None:
     torch.export.save(torch.export.export(module, as_tensors(case.batches("calibration")[0])), path)
 
 
-def _quantir_onnx(case: Case, path: Path, scheme: str) -> None:
-    quantir.quantize(prepare.float_onnx(case), scheme, calibration=case.batches("calibration"), output=path)
+def _quantir_onnx(case: Case, path: Path, scheme: str, embeddings: str = "float") -> None:
+    """With `embeddings`, a model of text is as small as the peers make it that quantize those too."""
+    options = {"calibration": case.batches("calibration"), "embeddings": embeddings}
+    quantir.quantize(prepare.float_onnx(case), scheme, output=path, **options)
 
 
 def _quantir_module(case: Case, path: Path, scheme: str) -> None:
@@ -110,14 +113,20 @@ class Tool:
     scored_in: str = "exact ONNX Runtime"
     timed_in: tuple[str, ...] = ("Quantir", "ONNX Runtime")
     transformers_only: bool = False
+    text_only: bool = False
+
+    def suits(self, model: Model) -> bool:
+        return (model.transformer or not self.transformers_only) and bool(model.tokens or not self.text_only)
 
 
 _from_module = partial(Tool, suffix=".pt2", scored_in="Quantir", timed_in=("Quantir",))
+_small = partial(Tool, scored_in="Quantir", text_only=True)
 _for_transformers = partial(Tool, transformers_only=True)
 
 TOOLS = {
     "float": Tool("float", lambda case, path: shutil.copy(prepare.float_onnx(case), path)),
     "quantir": Tool("static", partial(_quantir_onnx, scheme="int8"), scored_in="Quantir"),
+    "quantir-small": _small("static", partial(_quantir_onnx, scheme="int8", embeddings="int8")),
     "quantir-module": _from_module("static", partial(_quantir_module, scheme="int8")),
     "ort-minmax": Tool("static", partial(_ort_static, method="MinMax")),
     "ort-percentile": Tool("static", partial(_ort_static, method="Percentile")),
@@ -128,6 +137,9 @@ TOOLS = {
     "nncf": Tool("static", prepare.write_nncf, ".xml", "float32 OpenVINO", ("OpenVINO",)),
     "torchao": Tool("static", _torchao_static, ".pt2", "PyTorch", ()),
     "quantir-dynamic": Tool("dynamic", partial(_quantir_onnx, scheme="int8-dynamic"), scored_in="Quantir"),
+    "quantir-small-dynamic": _small(
+        "dynamic", partial(_quantir_onnx, scheme="int8-dynamic", embeddings="int8")
+    ),
     "quantir-module-dynamic": _from_module("dynamic", partial(_quantir_module, scheme="int8-dynamic")),
     "ort-dynamic": Tool("dynamic", _ort_dynamic),
     "ort-layers-dynamic": _for_transformers("dynamic", partial(_ort_dynamic, ops=["MatMul"])),

@@ -93,6 +93,27 @@ def test_layer_wise_keeps_few_activations_on_disk(tmp_path):
     assert x.nbytes < max(sizes) < 3 * x.nbytes
 
 
+class Residual(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.up, self.down = nn.Linear(32, 256), nn.Linear(256, 32)
+
+    def forward(self, x):
+        return x + self.down(self.up(x).tanh())
+
+
+@pytest.mark.parametrize("bias", [True, False])
+def test_a_4_bit_layer_makes_up_for_the_error_in_the_stream_that_it_adds_to(bias):
+    """The last layer adds next to nothing of its own, so all that it can mend is the first layer's error."""
+    model, (data, unseen) = nn.Sequential(nn.Linear(32, 32), Residual()), torch.randn(2, 4096, 32)
+    model[1].down.weight *= 1e-3
+    model[1].down.bias = model[1].down.bias if bias else None
+    whole, first_alone = (
+        quantir.quantize(model, "int4", calibration=[data], exclude=each) for each in ((), "down")
+    )
+    assert decibels(whole(unseen), model(unseen)) > decibels(first_alone(unseen), model(unseen)) + 6
+
+
 def test_layers_that_stay_float_are_reported(caplog):
     quantized = quantir.quantize(Tangled(), "int8", calibration=torch.randn(4, 32))
     assert type(quantized.unused) is nn.Linear
@@ -135,6 +156,22 @@ class Noisy(Routed):
 def test_layer_wise_refuses_a_model_whose_result_it_could_not_match(build, message):
     with pytest.raises(quantir.UnsupportedError, match=message):
         quantir.quantize(build(), "int8", calibration=[torch.ones(1, 32), -torch.ones(1, 32)], layerwise=True)
+
+
+def test_such_a_model_is_fitted_to_its_float_activations_when_it_is_run_whole(caplog):
+    model, batches = Routed(), [torch.rand(64, 32), -torch.rand(64, 32)]
+    quantized = quantir.quantize(model, "int4", calibration=batches)
+    assert all(decibels(quantized(x), model(x)) > 20 for x in batches)
+    assert "does not run a block at a time" in caplog.text
+
+
+def test_dynamic_convolutions_before_linear_layers_get_16_bits():
+    model = nn.Sequential(nn.Conv1d(1, 4, 3), nn.Linear(32, 32), nn.Linear(32, 8))
+    bits = [
+        quantir.quantize(each, "int8-dynamic", method=method)[0].input_quantizer.bits
+        for each, method in ((model, "fitted"), (model, "minmax"), (cnn(), "fitted"))
+    ]
+    assert bits == [16, 8, 8]
 
 
 @pytest.mark.parametrize(

@@ -1,8 +1,9 @@
 import pytest
 import torch
 
+from quantir.quantizer.compensation import Curvature, round_compensating
 from quantir.quantizer.gptq import gptq
-from quantir.quantizer.rounding import WeightFormat, round_to_nearest
+from quantir.quantizer.rounding import WeightFormat, pack_nibbles, round_to_nearest, unpack_nibbles
 
 FORMATS = [WeightFormat("int4", 32), WeightFormat("int4", 16, symmetric=False), WeightFormat("int8")]
 
@@ -86,3 +87,42 @@ def test_gptq_survives_inputs_that_span_almost_nothing(tokens):
     weight = torch.randn(8, 64)
     result = gptq(weight, tokens.T @ tokens, FORMATS[0], torch.float32)
     assert (dequantize(result) - weight).norm() < 0.2 * weight.norm()
+
+
+def compensated(weight, x, format, doubt=0.01):
+    curvature = Curvature.of((x.T @ x)[None], format.group_size, doubt)
+    return round_compensating(weight[None], curvature, format, torch.float32)
+
+
+@pytest.mark.parametrize("format", FORMATS[:2], ids=str)
+def test_choosing_scales_in_the_loop_beats_gptq_on_inputs_it_has_not_seen(format):
+    weight, (seen, unseen) = torch.randn(64, 128), torch.randn(2, 1024, 128) @ (torch.eye(128) + 0.05)
+    results = compensated(weight, seen, format), gptq(weight, seen.T @ seen, format, torch.float32)
+    errors = [(unseen @ (dequantize(each) - weight).T).norm() for each in results]
+    assert errors[0] < 0.96 * errors[1]
+
+
+@pytest.mark.parametrize("format", [WeightFormat("int8"), WeightFormat("fp8")], ids=str)
+def test_8_bit_weights_make_up_for_each_other(format):
+    weight, x = torch.randn(32, 100), correlated_inputs(1024, 100)
+    results = compensated(weight, x[:512], format), round_to_nearest(weight, format, torch.float32)
+    errors = [(x[512:] @ (dequantize(each) - weight).T).norm() for each in results]
+    assert errors[0] < 0.6 * errors[1]
+
+
+def test_problems_that_are_solved_together_are_solved_as_each_is_alone():
+    weight, x = torch.randn(3, 4, 40), torch.stack([correlated_inputs(99, 40) for _ in range(3)])
+    together = round_compensating(weight, Curvature.of(x.mT @ x, None, 0.01), FORMATS[2], torch.float32)
+    alone = torch.cat([compensated(*each, FORMATS[2]).codes for each in zip(weight, x, strict=True)])
+    assert torch.equal(together.codes, alone)
+
+
+@pytest.mark.parametrize("tokens", [torch.zeros(4, 64), torch.ones(1, 64), torch.eye(64)[:3] * 1e15])
+def test_compensation_survives_inputs_that_span_almost_nothing(tokens):
+    weight = torch.randn(8, 64)
+    assert (dequantize(compensated(weight, tokens, FORMATS[0])) - weight).norm() < 0.2 * weight.norm()
+
+
+def test_nibbles_come_back_as_they_went():
+    codes = torch.arange(-8, 8, dtype=torch.int8).flip(0).view(2, 8)
+    assert torch.equal(unpack_nibbles(pack_nibbles(codes)), codes)

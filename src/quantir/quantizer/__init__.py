@@ -39,6 +39,7 @@ def quantize(
     block_bytes: int = 64 << 20,
     overwrite: bool = False,
     progress: Progress | None = None,
+    embeddings: str = "float",
     method: str = "fitted",
     min_snr: float | None = None,
     metric: Callable[[Any], float] | None = None,
@@ -52,7 +53,7 @@ def quantize(
     Args:
         source: An `nn.Module`, a Hugging Face model's name or folder, an ONNX file or an `onnx.ModelProto`.
         scheme: "int8" or "fp8" for weights and calibrated activations; "int8-dynamic" for activation scales
-            chosen at run time; "int4" for weights alone. The last two gain from calibration data, but need none.
+            chosen at run time; "int4" for weights alone. The last two need no data, but gain from it.
         output: Where to write a compressed-tensors folder or a .gguf file, or for ONNX a Q/DQ model.
         calibration: A text, JSON Lines, .npy or .npz file; an array, or a dict of them, with samples on the
             first axis; or an iterable of strings, or of batches (a tensor, a tuple or a dict of arguments).
@@ -67,6 +68,7 @@ def quantize(
         block_bytes: The most float32 weights in one block of an ONNX graph, unless one node has more.
         overwrite: Replace an earlier output.
         progress: Called with a line of text at each step; `print` will do.
+        embeddings: How to store large embedding tables that are not tied to a head: "float" or "int8".
         method: "fitted" smooths channels, chooses ranges by their error and compensates for rounding.
             "minmax" takes the extremes that calibration saw, and for int4 is plain GPTQ.
         min_snr: Raise layers' precisions until every output is this many dB above its error.
@@ -94,7 +96,7 @@ def quantize(
                 print(printable(line), file=sys.stderr)
 
     request = Request(
-        Recipe(scheme, calibration is not None, patterns, group_size, symmetric, head, method),
+        Recipe(scheme, calibration is not None, patterns, group_size, symmetric, head, method, embeddings),
         data(calibration),
         data(validation),
         Target(min_snr, metric, min_metric, max_bytes),

@@ -19,7 +19,7 @@ from quantir.quantizer.rescalings import Rescaling, as_text
 from quantir.quantizer.results import FeedResult, load_bias, load_feed, load_weight
 from quantir.quantizer.rounding import QuantizedWeight, WeightFormat, round_to_nearest, storable
 
-# 16-bit codes span this many times the range of 8-bit ones, so that nothing clips. They are still 30 dB finer.
+# 16-bit codes span this many times the range of 8-bit ones, so nothing clips. They are still 30 dB finer.
 _INT16_HEADROOM = 8
 
 
@@ -79,7 +79,7 @@ class Rescaled:
 
 @dataclass
 class Assembly:
-    """The quantized layers, and the changes to the rest: to `parameters` by key, and to the layers in float."""
+    """The quantized layers, and the changes to the rest: to `parameters` by key, and to float layers."""
 
     layers: list[Finished] = field(default_factory=list)
     parameters: dict[Hashable, tuple[Rescaling, float]] = field(default_factory=dict)
@@ -109,7 +109,7 @@ def assemble(feeds: Sequence[Feed], plan: Plan, recipe: Recipe, job: Job) -> Ass
         for layer in feed.layers:
             if precision.weights == "int8":
                 layer = replace(layer, format=WeightFormat("int8"))
-            inputs = None if layer.is_head else input_quantizer(feed, result, precision, recipe)
+            inputs = None if layer.is_apart else input_quantizer(feed, result, precision, recipe)
             layers.append(Finished(layer, feed, precision, inputs, smoothing, folded, Rescaling(), job))
     assembly.layers = [replace(each, outputs=outputs.pop(each.layer.name, Rescaling())) for each in layers]
     everything = (layer for feed in feeds for layer in feed.layers)

@@ -43,7 +43,7 @@ def quantize_feeds(feeds: Sequence[Feed], calibration: Calibration, recipe: Reci
         for name in list(statistics):
             quantize(by_name[name], statistics.pop(name))
 
-    for feed in (feed for feed in feeds if feed.layers and feed.layers[0].is_head):
+    for feed in (feed for feed in feeds if feed.layers and feed.layers[0].is_apart):
         quantize(feed, None)
     unseen = [feed for feed in feeds if feed.layers and not has_feed(job, feed)]
     if recipe.calibrated:

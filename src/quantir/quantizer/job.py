@@ -1,7 +1,7 @@
 """The folder in which a run keeps its finished layers and its activations, so that another can resume it.
 
-Every file that a later run reads appears whole or not at all, and none has a name that a reader would take for a model.
-The output is put together in there too, and moved to its place only when it is complete.
+Every file that a later run reads appears whole or not at all, and none has a name that a reader would take
+for a model. The output is put together in there too, and moved to its place only when it is complete.
 """
 
 import contextlib

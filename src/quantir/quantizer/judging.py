@@ -82,7 +82,8 @@ def settle(
 
 
 def _name(layer: Layer, precision: Precision) -> str:
-    return f"{layer.format.storage} head" if layer.is_head else precision.name
+    kind = "head" if layer.is_head else "embedding"
+    return f"{layer.format.storage} {kind}" if layer.is_apart else precision.name
 
 
 class _Judge:
@@ -123,8 +124,8 @@ class _Judge:
         size = self._candidate.other_bytes() + sum(_bytes(feed, start[feed.name]) for feed in self._feeds)
         if target.max_bytes is not None and size > target.max_bytes:
             raise UnsupportedError(
-                f"The target cannot be met: the smallest model of this scheme takes about {size:,} bytes, and "
-                f"the budget is {target.max_bytes:,.0f}. Try int4, larger groups or a quantized head."
+                f"The target cannot be met: the smallest model of this scheme takes about {size:,} bytes, "
+                f"and the budget is {target.max_bytes:,.0f}. Try int4, or a quantized head or embeddings."
             )
         if not self._samples.is_held_out:
             logger.warning("There is one batch of data, so the target is judged on what calibration saw.")
@@ -135,7 +136,7 @@ class _Judge:
         if not is_met:
             within = "" if target.max_bytes is None else f" within {target.max_bytes:,.0f} bytes"
             raise UnsupportedError(
-                f"The target cannot be met{within} by a quantized model. The most accurate that was found has "
+                f"The target cannot be met{within} by a quantized model. The most accurate one found has "
                 f"{self._describe(plan)}. Lower the target, or keep the model in float."
             )
         return plan
@@ -159,7 +160,7 @@ class _Judge:
         return f"{', '.join(f'{count} in {name}' for name, count in counts.items())}: {'; '.join(figures)}"
 
     def _options(self, start: Plan) -> Mapping[str, Sequence[Option]]:
-        """The experts of a mixture are stored alike, and the head is as the user asked. Those have no choice."""
+        """Experts are all stored alike, and heads and tables as the user asked, so those have none."""
         expected: list[list[Array]] = []
         for outputs in self._candidate.outputs(Assembly(), self._samples.fitted[: _PROBE_BATCHES[-1]]):
             expected.append(outputs)
@@ -179,7 +180,7 @@ class _Judge:
             )
 
         options = {}
-        free = [feed for feed in self._feeds if not (feed.layers[0].family or feed.layers[0].is_head)]
+        free = [feed for feed in self._feeds if not (feed.layers[0].family or feed.layers[0].is_apart)]
         for number, feed in enumerate(free, 1):
             self._job.progress(f"Measuring the sensitivity of input {number} of {len(free)}: {feed.name}")
             higher = rungs[rungs.index(start[feed.name]) :]

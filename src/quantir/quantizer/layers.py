@@ -8,7 +8,7 @@ from typing import TypeVar
 
 import torch
 
-from quantir.errors import UnsupportedError
+from quantir.errors import UnsupportedError, UsageError
 from quantir.frontend.huggingface.tensors import LazyTensor, read
 from quantir.quantizer.channels import Fold, Readers
 from quantir.quantizer.rounding import WeightFormat
@@ -36,7 +36,7 @@ class Layer:
     """A linear layer, or with a `window` a convolution, to quantize.
 
     `weight` has its outputs on the first axis, or if it is `transposed` on the last of two.
-    A language model's head is quantized without data, and its input stays float. The same layer of all
+    It may also be a language model's head, or the table of an embedding. The same layer of all
     the experts of a mixture is one `family`. A layer that `gains_bias` can be given one that it lacks.
     One that `is_shared` has parameters that something else reads, so they must keep their meaning.
     """
@@ -51,6 +51,12 @@ class Layer:
     bias: LazyTensor | None = None
     gains_bias: bool = False
     is_shared: bool = False
+    is_table: bool = False
+
+    @property
+    def is_apart(self) -> bool:
+        """Whether it has an option of its own. It is then rounded without data, and its input is not."""
+        return self.is_head or self.is_table
 
     @property
     def axis(self) -> int:
@@ -114,7 +120,7 @@ def group_into_feeds(
     by_name = {layer.name: layer for layer in layers}
 
     def feed_of(group: tuple[Layer, ...], fold: Fold | None) -> Feed:
-        is_free = not any(layer.is_shared or layer.family or layer.is_head for layer in group)
+        is_free = not any(layer.is_shared or layer.family or layer.is_apart for layer in group)
         return Feed(
             group[0].name,
             group,
@@ -123,7 +129,7 @@ def group_into_feeds(
             per_token=per_token and group[0].window is None,
         )
 
-    feeds = {}
+    feeds: dict[str, Feed] = {}
     for readers in traced:
         group, fold = tuple(map(by_name.__getitem__, readers.layers)), readers.fold
         if fold and fold.origin.layer is not None and by_name[fold.origin.layer].is_shared:
@@ -135,7 +141,17 @@ def group_into_feeds(
 
 def is_convolutional(layers: Iterable[Layer]) -> bool:
     """Whether convolutions are the body of the model, and not a stem before its linear layers."""
-    return sum(1 if layer.window else -1 for layer in layers) >= 0
+    return sum(1 if layer.window else -1 for layer in layers if not layer.is_apart) >= 0
+
+
+def large_tables(tables: Sequence[L]) -> list[L]:
+    """A small table, such as one of positions, would add its error and save little."""
+    if not tables:
+        raise UsageError(
+            "The model has no embedding that can be quantized. Leave the `embeddings` option out."
+        )
+    least = max(math.prod(each.weight.shape) for each in tables) / 16
+    return [each for each in tables if math.prod(each.weight.shape) >= least]
 
 
 def select(layers: Collection[L], obstacles: dict[str, str]) -> list[L]:

@@ -22,6 +22,7 @@ class Recipe:
     symmetric: bool = True
     head: str = "float"
     method: str = "fitted"
+    embeddings: str = "float"
 
     def __post_init__(self) -> None:
         if self.scheme not in SCHEMES:
@@ -33,6 +34,8 @@ class Recipe:
                 f"The scheme {self.scheme} takes its activation scales from calibration data. "
                 "Pass some, or choose int8-dynamic or int4, which need none."
             )
+        if self.embeddings not in ("float", "int8"):
+            raise UsageError(f"Embeddings cannot be {self.embeddings!r}. Choose float or int8.")
         if self.method not in METHODS:
             raise UsageError(f"There is no method {self.method!r}. Choose from {', '.join(METHODS)}.")
         size = self.group_size

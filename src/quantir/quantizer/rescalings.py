@@ -40,7 +40,7 @@ class Rescaling:
         return (y - offset).movedim(-1, axis).to(x.dtype)
 
 
-# By layer: what takes the float model's input of that layer to the quantized model's, and likewise its output.
+# By layer: what takes its input in the float model to that in the quantized one, and likewise its output.
 Folds = Mapping[str, tuple[Rescaling, Rescaling]]
 
 

@@ -48,7 +48,7 @@ class Target:
 
 @dataclass(frozen=True)
 class Option:
-    """A precision for one feed: the noise that it alone puts in the output, its cost, and its layers' bytes."""
+    """A precision for one feed: the noise that it alone puts in the output, its cost, and its bytes."""
 
     precision: Precision
     noise: float

@@ -94,7 +94,7 @@ def activation_aware_divisor(feed: Feed, energy: torch.Tensor) -> torch.Tensor:
 
 
 def tied(feed: Feed, values: torch.Tensor, reduction: str) -> torch.Tensor:
-    """Give one value to the inputs that are copies of one channel, as where query heads share their values."""
+    """Give one value to the inputs that copy one channel, as where query heads share their values."""
     if feed.fold is None:
         return values
     channels = torch.tensor(feed.fold.channels)
@@ -114,7 +114,7 @@ def as_divisor(values: torch.Tensor) -> torch.Tensor:
 
 @dataclass(frozen=True)
 class _Weights:
-    """A layer's squared weights summed for each input, and some outputs' largest, as [group, output, input]."""
+    """Squared weights summed for each input, and some outputs' largest, as [group, output, input]."""
 
     energy: torch.Tensor
     peaks: torch.Tensor

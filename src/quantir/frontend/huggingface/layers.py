@@ -33,7 +33,7 @@ class ChannelSmoothing(nn.Module):
 
 
 class QuantizedLayer(nn.Module):
-    """The `smoothing`, if it is given one, and the input quantizer; then the float op on the dequantized weight."""
+    """Its `smoothing`, if it has one, and the input quantizer; then the op on the dequantized weight."""
 
     bias: torch.Tensor | None
 

@@ -48,13 +48,16 @@ def quantize_onnx(
     batches = samples.fitted
     # A tap that is no layer's input has its range from the model as it was.
     pinned = {tap.like for tap in taps} - {site.activation for site in sites}
-    readers = trace_channels(graph, sites, batches[0], pinned) if batches else []
+    readers = (
+        trace_channels(graph, [x for x in sites if not x.is_table], batches[0], pinned) if batches else []
+    )
     feeds = with_taps(group_into_feeds(sites, readers, smoothable=True, per_token=False), taps)
 
     in_memory = () if graph.files else graph.data.values()
     with request.job([graph.outline, *graph.files], in_memory, samples) as job:
         budget = request.block_bytes if request.layerwise else None
-        calibration = running.calibrate(graph, feeds, batches, recipe, budget, job) if batches else ()
+        observed = [feed for feed in feeds if not any(layer.is_table for layer in feed.layers)]
+        calibration = running.calibrate(graph, observed, batches, recipe, budget, job) if batches else ()
         feeds = quantize_feeds(feeds, calibration, recipe, job)
         candidate = _Candidate(graph, feeds, taps, ladder(recipe, has_int16), request, job)
         quantized = candidate.rewrite(settle(candidate, feeds, samples, request, job))

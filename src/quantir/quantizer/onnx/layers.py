@@ -1,16 +1,18 @@
 """Find the nodes of an ONNX graph that multiply an activation by a stored weight."""
 
 import collections
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import TypeVar, cast
+from typing import TypeVar
 
 import onnx_ir as ir
 
 from quantir.errors import InvalidModelError, UsageError
 from quantir.frontend.onnx.graphs import constant_values, is_op, label, name_of, nested_nodes, operand
-from quantir.quantizer.layers import Layer, Window, select
+from quantir.quantizer.layers import Layer, Window, large_tables, select
 from quantir.quantizer.onnx.graph import FLOAT_TYPES, Graph
 from quantir.quantizer.recipe import Recipe
+from quantir.quantizer.rounding import WeightFormat
 
 _CONTRACTIONS = ("MatMul", "Gemm", "Conv", "ConvTranspose")
 _QUANTIZED = ("QuantizeLinear", "DequantizeLinear", "DynamicQuantizeLinear", "MatMulNBits")
@@ -83,12 +85,36 @@ def find_sites(graph: Graph, recipe: Recipe) -> list[Site]:
                 output_axis=axis,
             )
             sites[name] = _with_bias(site, node, graph, positions)
-    recipe.check_exclusions(sorted(names))
+    tables = list(_tables(graph)) if recipe.embeddings != "float" else []
+    recipe.check_exclusions(sorted(names.union(*((each.name, each.weight_name) for each in tables))))
     users = collections.Counter(site.weight_name for site in sites.values())
     marked = [
         replace(site, is_shared=True) if users[site.weight_name] > 1 else site for site in sites.values()
     ]
+    if recipe.embeddings != "float":
+        marked += large_tables([each for each in tables if not recipe.excludes(each.name, each.weight_name)])
     return select(marked, obstacles)
+
+
+def _tables(graph: Graph) -> Iterator[Site]:
+    """Each Gather of rows from a stored matrix that nothing else reads."""
+    for position, node in enumerate(graph.model.graph):
+        table = operand(node, 0)
+        if not (is_op(node, "Gather") and table and sole_user(table) and _attribute(node, "axis", 0) == 0):
+            continue
+        if table.is_initializer() and (weight := graph.stored(table)) is not None and len(weight.shape) == 2:
+            yield Site(
+                name_of(table),
+                weight,
+                WeightFormat("int8"),
+                is_table=True,
+                position=position,
+                activation=name_of(operand(node, 1)),
+                result=name_of(node.outputs[0]),
+                activation_transposed=False,
+                weight_name=name_of(table),
+                output_axis=0,
+            )
 
 
 def sole_user(value: ir.Value) -> ir.Node | None:
@@ -102,7 +128,7 @@ def sole_user(value: ir.Value) -> ir.Node | None:
 
 
 def _with_bias(site: Site, node: ir.Node, graph: Graph, positions: dict[ir.Node, int]) -> Site:
-    """A MatMul's bias is in the Add after it. A Gemm of any but the plain form keeps what its weight means."""
+    """A MatMul's bias is in the Add after it. The weight of an unusual Gemm keeps its meaning."""
     holder, index = node, 2
     if node.op_type == "MatMul":
         if not ((user := sole_user(node.outputs[0])) and is_op(user, "Add") and len(user.inputs) == 2):
@@ -136,7 +162,7 @@ def _attribute(node: ir.Node, name: str, default: T) -> T:
         raise InvalidModelError(
             f"`{label(node)}` ({node.op_type}): its attribute {name!r} has the wrong type"
         )
-    return cast(T, value)
+    return value
 
 
 def _trace_weight(value: ir.Value) -> tuple[ir.Value, bool]:

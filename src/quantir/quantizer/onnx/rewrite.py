@@ -54,7 +54,7 @@ def rewrite(
     for name, quantizer in taps.items():
         rewriter.tap(name, quantizer)
     for finished in assembly.layers:
-        rewriter.layer(finished)
+        (rewriter.table if finished.layer.is_table else rewriter.layer)(finished)
         release_memory()
     if record := assembly.record():
         graph.model.metadata_props[FOLDS] = record
@@ -97,6 +97,17 @@ class _Rewriter:
         uses, rounded = list(value.uses()), self._static(value, quantizer, torch.float32)
         for node, index in uses:
             node.replace_input_with(index, rounded)
+
+    def table(self, finished: Finished) -> None:
+        """Rows are looked up and then dequantized, or a runtime would widen the table on every call."""
+        site, weight = cast(Site, finished.layer), finished.weight()
+        node, name, dtype = self._nodes[site.position], site.weight_name, _TYPES[site.weight.dtype]
+        stored = self._job.spill({"codes": weight.codes, "scale": weight.scale}, "encoded", site.name)
+        node.replace_input_with(0, self._tensor(f"{name}_scale", dtype, weight.scale.shape, stored["scale"]))
+        table = self._tensor(f"{name}_codes", ir.DataType.INT8, weight.codes.shape, stored["codes"])
+        rows = self._node("Cast", self._node("Gather", [table, node.inputs[1]], name), name, to=dtype)
+        node.outputs[0].shape = None
+        self._builder.transform(node.outputs[0], lambda scales: self._node("Mul", [*rows, scales], name)[0])
 
     def layer(self, finished: Finished) -> None:
         site = cast(Site, finished.layer)

@@ -46,7 +46,7 @@ def calibrate(
 ) -> Calibration:
     """With no `budget` of bytes, the whole graph is one block."""
     nodes = list(graph.model.graph)
-    # A feed is observed at its first layer, whose node is kept so that its block is the one to hold the input.
+    # A feed is observed at its first layer, whose node is kept so that its block holds the input.
     observed: dict[str, list[tuple[str, Feed]]] = {}
     for value, feed in ((value_of(feed), feed) for feed in observed_feeds):
         site = cast(Site, feed.layers[0]) if feed.layers else None

@@ -3,8 +3,8 @@
     DQ -> Conv -> Relu -> Q      is one integer kernel in ONNX Runtime, where
     DQ -> Conv -> Relu           is a float convolution of dequantized weights.
 
-So a convolution's output gets a Q/DQ pair, a *tap*, after its rectifier. The sum of two tapped values gets one
-too, and so does a maximum pool of one. A matrix product needs none, since it has kernels with float outputs.
+So a convolution's output gets a Q/DQ pair, a *tap*, after its rectifier. The sum of two tapped values gets
+one too, and so does a maximum pool of one. A matrix product needs none: it has kernels with float outputs.
 """
 
 import math
@@ -34,7 +34,7 @@ _SUFFIX = " (output)"
 
 @dataclass(frozen=True)
 class Tap:
-    """`value` is rounded if the `layer` that computes it is in int8, or else if all its `operands` are rounded.
+    """`value` is rounded if the `layer` that computes it is in int8, or else if all its `operands` are.
 
     It takes the range of the value `like`: before a maximum pool, that is the pool's output.
     """
@@ -68,7 +68,9 @@ def find_taps(graph: Graph, sites: Sequence[Site], recipe: Recipe) -> list[Tap]:
             value, bounds = user.outputs[0], _bounds(graph, user)
         if not value.is_graph_output():
             name = name_of(value)
-            taps[name] = Tap(name, name, bounds, site and site.name, () if site else operands)
+            taps[name] = (
+                Tap(name, name, bounds, site.name) if site else Tap(name, name, bounds, None, operands)
+            )
     return list(taps.values())
 
 
@@ -101,15 +103,17 @@ def with_taps(feeds: Sequence[Feed], taps: Sequence[Tap]) -> list[Feed]:
 def tap_quantizers(
     taps: Sequence[Tap], feeds: Sequence[Feed], assembly: Assembly, recipe: Recipe, job: Job
 ) -> dict[str, InputQuantizer]:
-    """By value, for the taps that apply to this assembly. A layer that is not in int8 reads unrounded values."""
+    """By value, for the taps that apply. A layer that is not in int8 reads unrounded values."""
     in_int8 = {each.layer.name for each in assembly.layers if each.precision is INT8}
     readers: dict[str, list[Feed]] = {}
     for feed in feeds:
         readers.setdefault(value_of(feed), []).append(feed)
     quantizers: dict[str, InputQuantizer] = {}
     for tap in taps:
-        feed, *others = readers.get(tap.like) or [None]
-        if feed is None or others or not all(layer.name in in_int8 for layer in feed.layers):
+        if len(readers.get(tap.like, ())) != 1:
+            continue
+        (feed,) = readers[tap.like]
+        if not all(layer.name in in_int8 for layer in feed.layers):
             continue
         if not (tap.layer in in_int8 if tap.layer else all(name in quantizers for name in tap.operands)):
             continue

@@ -58,7 +58,7 @@ def _split(channels: Any, op: _Op) -> Any:
 
 
 def _gather(channels: Any, op: _Op) -> Any:
-    if len(indices := op.integers(1) or ()) != 1:
+    if len(indices := op.integers(1) or []) != 1:
         return None
     return channels.select(op.attribute("axis", 0), indices[0]).reshape(op.shapes[0])
 

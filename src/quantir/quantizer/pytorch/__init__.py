@@ -16,6 +16,7 @@ from quantir.frontend.huggingface.experts import unstack_experts
 from quantir.frontend.huggingface.tensors import byte_count
 from quantir.quantizer.assembly import Assembly
 from quantir.quantizer.calibration import Batch, Samples
+from quantir.quantizer.channels import Readers
 from quantir.quantizer.engine import quantize_feeds
 from quantir.quantizer.job import Job
 from quantir.quantizer.judging import settle
@@ -103,9 +104,9 @@ def _quantize(
     runner: Runner | None, layers: list[Layer], samples: Samples, request: Request, job: Job
 ) -> list[Feed]:
     recipe, batches = request.recipe, samples.fitted
-    readers, shared = [], set[str]()
+    readers, shared = list[Readers](), set[str]()
     if runner and batches:
-        readers, shared = trace_channels(runner, [each for each in layers if not each.is_head], batches[0])
+        readers, shared = trace_channels(runner, [each for each in layers if not each.is_apart], batches[0])
     layers = [replace(each, is_shared=each.name in shared) for each in layers]
     # A file of a PyTorch model has no place for an op that its architecture lacks.
     feeds = group_into_feeds(layers, readers, smoothable=request.output is None, per_token=True)
@@ -114,7 +115,7 @@ def _quantize(
         calibrate = functools.partial(calibrate_sequentially, must=request.layerwise)
     if not layers[0].name:  # A model that is one layer has no blocks.
         calibrate = calibrate_whole
-    observed = [feed for feed in feeds if not feed.layers[0].is_head]
+    observed = [feed for feed in feeds if not feed.layers[0].is_apart]
     calibration = calibrate(runner, observed, batches, recipe, job) if runner and batches else ()
     return quantize_feeds(feeds, calibration, recipe, job)
 

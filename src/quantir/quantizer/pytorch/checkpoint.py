@@ -84,7 +84,7 @@ def check_replaceable(output: Path) -> None:
 
 
 def publish(written: Path, output: Path) -> None:
-    """Put a file or folder in the output's place. An old folder goes beside it, to be removed with the rest."""
+    """Put a file or folder in the output's place. An old folder is left where that was written."""
     target = output.resolve()
     inherit_permissions(target, written)
     if target.is_dir():
@@ -106,9 +106,9 @@ def write_checkpoint(source: Source, assembly: Assembly, job: Job, folder: Path)
         for owner in [name, embedding] if finished.layer is head and embedding else [name]:
             tensors |= {key_of(owner, key): tensor for key, tensor in encoded.items()}
         release_memory()
-    if embedding:
-        # transformers expects every buffer of a quantized layer, such as the factor of Gemma's embedding.
-        tensors |= dict(source.model.get_submodule(embedding).named_buffers(embedding))
+    # transformers expects every buffer of a quantized layer, such as the factor of Gemma's embedding.
+    for table in filter(None, [embedding, *(layer.name for layer in layers if layer.is_table)]):
+        tensors |= dict(source.model.get_submodule(table).named_buffers(table))
     if head and not embedding:
         _untie(config)
     else:
@@ -176,10 +176,12 @@ def _quantization_config(source: Source, finished: Sequence[Finished]) -> dict[s
     body: dict[Precision, list[Finished]] = {}
     # The first precision is for every layer that is not named, so experts must have it.
     for each in sorted(finished, key=lambda each: (not each.layer.family, each.precision.time)):
-        if not each.layer.is_head and not _has_own_group(each.layer):
+        if not each.layer.is_apart and not _has_own_group(each.layer):
             body.setdefault(each.precision, []).append(each)
     tied = [_pattern(model, [embedding])] if embedding else []
     groups = [_group(each, [each.layer.name, *tied]) for each in finished if each.layer.is_head]
+    if tables := [each for each in finished if each.layer.is_table]:
+        groups.append(_group(tables[0], [_pattern(model, [each.layer.name for each in tables])]))
     if body:
         (usual, *_), *raised = body.values()
         groups += [_group(each[0], [_pattern(model, [x.layer.name for x in each])]) for each in raised]

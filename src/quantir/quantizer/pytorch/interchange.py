@@ -80,12 +80,12 @@ def must_expand(source: Source, layers: Sequence[Layer]) -> bool:
 
 def check_head(source: Source, layers: Sequence[Layer]) -> None:
     """When it dequantizes as it reads, transformers takes every layer to be of the first group."""
-    if any(layer.is_head for layer in layers) and (
+    if any(layer.is_apart for layer in layers) and (
         source.config.get("is_encoder_decoder") or must_expand(source, layers)
     ):
         raise UnsupportedError(
-            f"transformers cannot read a {type(source.model).__name__} with a quantized head. "
-            "Leave the head in float."
+            f"transformers cannot read a {type(source.model).__name__} with a quantized head or "
+            "embedding. Leave the head in float, and the embeddings too."
         )
 
 

@@ -12,8 +12,9 @@ import collections
 import contextlib
 import functools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -81,7 +82,11 @@ class Blocks:
         job.progress("Finding the model's blocks")
         self._runner, self._batches, self._job, self._streams = runner, batches, job, streams
         self._feeds = {feed.name: feed for feed in feeds}
-        self._calls = _trace(runner, [layer.name for feed in feeds for layer in feed.layers], batches[0])
+        self._blocks = {block: name for name, block in _find_blocks(runner.model)}
+        self._hollow: dict[Path, Any] = {}
+        self._calls = _trace(
+            runner, self._blocks, [layer.name for feed in feeds for layer in feed.layers], batches[0]
+        )
         self._first = job.finished_blocks()
 
     def spans(self) -> Iterator[range]:
@@ -109,8 +114,8 @@ class Blocks:
         """Run the span on one batch and save its outputs, unless a hook that `may_stop` the model does."""
         # A resumed run may differ from the earlier one in its threads, and so in its last bits.
         verify = position == self._first == 0 and stream == FLOAT
-        replay = _Replay(self._calls, span, stream, position, self._job, verify)
-        with _intercepting(self._runner.model, replay):
+        replay = _Replay(self._calls, span, stream, position, self._job, verify, self._hollow)
+        with _intercepting(self._blocks, replay):
             self._runner.run(self._batches[position])
         if replay.index != span.stop and not may_stop:
             raise _unsupported(self._calls[replay.index].block, "runs on some batches and not on others")
@@ -133,7 +138,7 @@ def _find_blocks(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.
 
 
 @contextlib.contextmanager
-def _intercepting(model: nn.Module, intercept: Interceptor) -> Iterator[None]:
+def _intercepting(blocks: Mapping[nn.Module, str], intercept: Interceptor) -> Iterator[None]:
     """Route the outermost calls of blocks through `intercept`. Blocks within blocks just run."""
     inside = False
 
@@ -147,14 +152,19 @@ def _intercepting(model: nn.Module, intercept: Interceptor) -> Iterator[None]:
         finally:
             inside = False
 
-    with contextlib.ExitStack() as restoring:
-        for block, name in {block: name for name, block in _find_blocks(model)}.items():
-            restoring.callback(setattr, block, "forward", block.forward)
-            block.forward = functools.partial(forward, name, block.forward)
+    originals = {block: block.forward for block in blocks}
+    try:
+        for block, name in blocks.items():
+            vars(block)["forward"] = functools.partial(forward, name, originals[block])
         yield
+    finally:
+        for block, original in originals.items():
+            vars(block)["forward"] = original
 
 
-def _trace(runner: Runner, layers: Sequence[str], batch: Batch) -> list[Call]:
+def _trace(
+    runner: Runner, blocks: Mapping[nn.Module, str], layers: Sequence[str], batch: Batch
+) -> list[Call]:
     calls: list[Call] = []
     producers = WeakIdKeyDictionary()
     names = {runner.model.get_submodule(name): name for name in layers}
@@ -190,7 +200,7 @@ def _trace(runner: Runner, layers: Sequence[str], batch: Batch) -> list[Call]:
             calls[-1].layers.add(name)
 
     runner.on_read = note_read
-    with _intercepting(runner.model, intercept), runner.observing(layers, note_layer):
+    with _intercepting(blocks, intercept), runner.observing(layers, note_layer):
         runner.run(batch)
     runner.on_read = lambda _tensor: None
     return calls
@@ -210,7 +220,10 @@ def _spans(calls: Sequence[Call]) -> list[range]:
 
 @dataclass
 class _Replay:
-    """Intercepts the blocks during one call of the model, on the batch at `position`."""
+    """Intercepts the blocks during one call of the model, on the batch at `position`.
+
+    `hollow` keeps the outputs that are read only for their shapes, since every later call asks for them again.
+    """
 
     calls: Sequence[Call]
     span: range
@@ -218,6 +231,7 @@ class _Replay:
     position: int
     job: Job
     verify: bool
+    hollow: dict[Path, Any]
     index: int = 0
 
     def __call__(self, block: str, real: functools.partial[Any]) -> Any:
@@ -227,7 +241,10 @@ class _Replay:
         self.index += 1
         if self.index <= self.span.start:
             with DisableTorchFunction():
-                return pytree.tree_unflatten(torch.load(path, weights_only=True), call.structure)
+                leaves = self.hollow.get(path) or torch.load(path, weights_only=True)
+            if call.last_use < self.span.start and all(map(_is_hollow, leaves)):
+                self.hollow[path] = leaves
+            return pytree.tree_unflatten(leaves, call.structure)
 
         output = real()
         leaves, structure = pytree.tree_flatten(output)
@@ -237,6 +254,12 @@ class _Replay:
         if self.index == self.span.stop:
             raise Stop
         return output
+
+
+def _is_hollow(leaf: Any) -> bool:
+    """A run that was stopped may not have come to forgetting an output."""
+    with DisableTorchFunction():
+        return not isinstance(leaf, torch.Tensor) or not any(leaf.stride())
 
 
 def _checksum(leaves: Sequence[Any]) -> str:

@@ -31,7 +31,9 @@ def build_module(original: nn.Module, source: Source, assembly: Assembly) -> nn.
         scales = rounded.scale.unflatten(1, (-1, *[1] * len(kernel)))
         weight = NarrowWeight(codes, scales, rounded.zero_point, layer.format.bits)
         bias = getattr(module, "bias", None) if bias is None else bias
-        if isinstance(module, CONVOLUTIONS):
+        if isinstance(module, nn.Embedding):
+            replacements[id(module)] = embedding_with(module, weight)
+        elif isinstance(module, CONVOLUTIONS):
             replacements[id(module)] = QuantizedConv(module, weight, finished.inputs, bias)
         else:
             replacements[id(module)] = QuantizedLinear(weight, bias, finished.inputs)

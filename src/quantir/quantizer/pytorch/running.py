@@ -74,7 +74,7 @@ class Runner(TorchFunctionMode):
             self._defaults["use_cache"] = False
 
     def run(self, batch: Batch, finish: Callable[[Any], None] = lambda _result: None) -> None:
-        """`finish` gets the model's result, or if it has a head that layer's input, and the head does not run."""
+        """`finish` gets the model's result, or if it has a head that layer's input. A head does not run."""
 
         def stop(_module: nn.Module, args: tuple[Any, ...]) -> None:
             finish(args[0])

@@ -12,14 +12,14 @@ fitted to those alone do worse on other text than if they had been rounded to ne
 import collections
 import contextlib
 import functools
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import nn
 
-from quantir.frontend.huggingface.tensors import read
+from quantir.frontend.huggingface.tensors import LazyTensor, read
 from quantir.quantizer.assembly import assemble
 from quantir.quantizer.calibration import Batch
 from quantir.quantizer.engine import Calibration
@@ -92,14 +92,9 @@ def _calibrate(
             with rounded(span):
                 for position in positions:
                     wanted = {x.name: job.tensors("wanted", places[x.name], position) for x in feed.layers}
-                    inputs: list[torch.Tensor] = []
-                    with (
-                        runner.observing([feed.name], lambda _, x, kept=inputs: kept.append(x.clone())),
-                        _recording(runner, wanted, {name: len(each) for name, each in wanted.items()}) as got,
-                    ):
-                        blocks.run(span, position, _QUANTIZED, may_stop=True)
-                    for call, x in enumerate(inputs):
-                        observer.observe(feed.name, x, position, _errors(wanted, got, call))
+                    run = functools.partial(blocks.run, span, position, _QUANTIZED, may_stop=True)
+                    for x, errors in _compare(runner, feed, wanted, run):
+                        observer.observe(feed.name, x, position, errors)
             yield observer.statistics
         with rounded(span):
             for position in positions:
@@ -107,25 +102,33 @@ def _calibrate(
         runner.unload()
 
 
-def _errors(
-    wanted: Mapping[str, Mapping[str, Any]], got: Mapping[str, Sequence[torch.Tensor]], call: int
-) -> dict[str, torch.Tensor]:
-    """By layer, for one of its calls. A layer may be in a later block, or its sizes depend on the data."""
-    pairs = {
-        name: (wanted[name].get(str(call)), each[call]) for name, each in got.items() if call < len(each)
-    }
-    return {
-        name: (read(first) - second).reshape(-1, second.shape[-1])
-        for name, (first, second) in pairs.items()
-        if first is not None and first.shape == second.shape
-    }
+def _compare(
+    runner: Runner, feed: Feed, wanted: Mapping[str, Mapping[str, LazyTensor]], run: Callable[[], None]
+) -> Iterator[tuple[torch.Tensor, dict[str, torch.Tensor]]]:
+    """For each call of the feed's layers, their input and what each one's output lacks of the `wanted` one."""
+    inputs: list[torch.Tensor] = []
+    calls = {name: len(each) for name, each in wanted.items()}
+    with (
+        runner.observing([feed.name], lambda _, x: inputs.append(x.clone())),
+        _recording(runner, calls, calls) as got,
+    ):
+        run()
+    for call, x in enumerate(inputs):
+        # A layer may be in a later block, or its sizes depend on the data.
+        pairs = {name: (wanted[name].get(str(call)), ys[call]) for name, ys in got.items() if call < len(ys)}
+        errors = {
+            name: (read(first) - second).reshape(-1, second.shape[-1])
+            for name, (first, second) in pairs.items()
+            if first is not None and first.shape == second.shape
+        }
+        yield x, errors
 
 
 @contextlib.contextmanager
 def _recording(
     runner: Runner, layers: Collection[str], calls: Mapping[str, int] | None = None
 ) -> Iterator[dict[str, list[torch.Tensor]]]:
-    """Each layer's outputs, or the sums that they go into. The model stops when it has made so many `calls`."""
+    """Each layer's outputs, or the sums that they go into. The model is stopped after so many `calls`."""
     outputs: dict[str, list[torch.Tensor]] = collections.defaultdict(list)
     unread: dict[int, tuple[torch.Tensor, str, int]] = {}
 
@@ -163,7 +166,7 @@ def _random_tokens(runner: Runner, batches: Sequence[Batch]) -> list[Batch]:
 
     A vocabulary lists its frequent tokens first, so they are drawn by Zipf's law.
     """
-    vocabulary = getattr(runner.head, "out_features", None)
+    vocabulary = getattr(runner.head, "out_features", 0)
     generator, random = torch.Generator().manual_seed(0), []
     for batch in batches[::2][:_RANDOM_BATCHES] if vocabulary else ():
         args, kwargs = batch.tensors()

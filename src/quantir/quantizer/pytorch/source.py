@@ -3,7 +3,7 @@
 import collections
 import copy
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -19,9 +19,10 @@ from quantir.frontend.huggingface.methods import quantization_config
 from quantir.frontend.huggingface.mixtures import is_plain_mixture
 from quantir.frontend.huggingface.names import Renamer, tensor_ledger
 from quantir.frontend.huggingface.tensors import LazyTensor
-from quantir.quantizer.layers import Layer, Window, select
+from quantir.quantizer.layers import Layer, Window, large_tables, select
 from quantir.quantizer.pytorch.mixtures import Mixture
 from quantir.quantizer.recipe import Recipe
+from quantir.quantizer.rounding import WeightFormat
 from quantir.torch_internals import Convolution, explicit_padding
 
 CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
@@ -152,7 +153,8 @@ def find_layers(source: Source, recipe: Recipe, for_checkpoint: bool) -> list[La
         for name, module in source.model.named_modules()
         if isinstance(module, (nn.Linear, Convolution)) or is_transposed_linear(module)
     }
-    recipe.check_exclusions([*modules, *families])
+    tables = {name: each for name, each in source.model.named_modules() if isinstance(each, nn.Embedding)}
+    recipe.check_exclusions([*modules, *families, *(tables if recipe.embeddings != "float" else ())])
     head = source.head
     has_transposed = any(map(is_transposed_linear, modules.values()))
     if recipe.head != "float" and head is None:
@@ -202,4 +204,20 @@ def find_layers(source: Source, recipe: Recipe, for_checkpoint: bool) -> list[La
     for name in (name for name in stacks if not recipe.excludes(name)):
         known = f"groups of {recipe.group_size} do not divide their inputs"
         obstacles[name] = known if name.startswith(plain) else "this kind of stacked experts is not supported"
+    if recipe.embeddings != "float":
+        layers += _find_tables(source, tables, recipe)
     return select(layers, obstacles)
+
+
+def _find_tables(source: Source, tables: Mapping[str, nn.Embedding], recipe: Recipe) -> list[Layer]:
+    """One that shares its weight goes with the head, or stays in float."""
+    names = collections.Counter(map(id, source.tensors.values()))
+    weights = {name: source.tensors.get(key_of(name, "weight")) for name in tables}
+    return large_tables(
+        [
+            Layer(name, weight, WeightFormat("int8"), is_table=True)
+            for name, weight in weights.items()
+            if weight is not None and names[id(weight)] == 1
+            if tables[name].max_norm is None and not recipe.excludes(name)
+        ]
+    )

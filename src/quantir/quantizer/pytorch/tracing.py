@@ -60,9 +60,10 @@ def _norm(axis: int, gain: int, flow: Flow, op: _Op) -> Any:
 
 
 def _mean(flow: Flow, op: _Op) -> Any:
-    axes = [axis % op.args[0].dim() for axis in (op.args[1] if len(op.args) > 1 else None) or ()]
+    rank = op.args[0].dim()
+    axes = [axis % (rank or 1) for axis in (op.args[1] if len(op.args) > 1 else None) or range(rank)]
     kept = [1 if axis in axes else size for axis, size in enumerate(op.args[0].shape)]
-    tag = flow.scaled(op.known[0], kept, axes) if axes else flow.pin(op.known[0])
+    tag = flow.scaled(op.known[0], kept, axes)
     return tag and replace(tag, channels=tag.channels.reshape(op.shape))
 
 
@@ -79,29 +80,30 @@ def _attention(flow: Flow, op: _Op) -> Any:
     return flow.scaled(values, op.shape, [-2])
 
 
+def _rectifier(flow: Flow, op: _Op) -> Any:
+    return flow.scaled(op.known[0], op.shape)
+
+
+def _pool(flow: Flow, op: _Op) -> Any:
+    return flow.scaled(op.known[0], op.shape, [-1, -2])
+
+
 # For each op, the positions of the operands that its rule accounts for, and the rule. The rest are pinned.
-_RULES: dict[str, tuple[Sequence[int], Callable[[Flow, _Op], Any]]] = {
-    name: (positions, rule)
-    for names, positions, rule in [
-        ("view _unsafe_view squeeze unsqueeze alias detach clone _to_copy", [0], _reshape),
-        ("t transpose permute expand select slice split split_with_sizes unbind", [0], _rearrange),
-        ("relu relu_ leaky_relu leaky_relu_ neg", [0], lambda flow, op: flow.scaled(op.known[0], op.shape)),
-        (
-            "max_pool2d_with_indices avg_pool2d _adaptive_avg_pool2d",
-            [0],
-            lambda flow, op: flow.scaled(op.known[0], op.shape, [-1, -2]),
-        ),
-        ("mean", [0], _mean),
-        ("constant_pad_nd", [0], _pad),
-        ("mul", [0, 1], lambda flow, op: flow.multiply(op.known[0], op.known[1], op.shape)),
-        ("add", [0, 1], _add),
-        ("bmm", [1], lambda flow, op: flow.scaled(op.known[1], op.shape, [-2])),
-        ("_scaled_dot_product_flash_attention_for_cpu", [2], _attention),
-        ("native_layer_norm", [0, 2, 3], functools.partial(_norm, -1, 2)),
-        ("native_batch_norm native_group_norm", [0, 1, 2], functools.partial(_norm, 1, 1)),
-    ]
-    for name in names.split()
-}
+_ROWS: list[tuple[str, Sequence[int], Callable[[Flow, _Op], Any]]] = [
+    ("view _unsafe_view squeeze unsqueeze alias detach clone _to_copy", [0], _reshape),
+    ("t transpose permute expand select slice split split_with_sizes unbind", [0], _rearrange),
+    ("relu relu_ leaky_relu leaky_relu_ neg", [0], _rectifier),
+    ("max_pool2d_with_indices avg_pool2d _adaptive_avg_pool2d", [0], _pool),
+    ("mean", [0], _mean),
+    ("constant_pad_nd", [0], _pad),
+    ("mul", [0, 1], lambda flow, op: flow.multiply(op.known[0], op.known[1], op.shape)),
+    ("add", [0, 1], _add),
+    ("bmm", [1], lambda flow, op: flow.scaled(op.known[1], op.shape, [-2])),
+    ("_scaled_dot_product_flash_attention_for_cpu", [2], _attention),
+    ("native_layer_norm", [0, 2, 3], functools.partial(_norm, -1, 2)),
+    ("native_batch_norm native_group_norm", [0, 1, 2], functools.partial(_norm, 1, 1)),
+]
+_RULES = {name: (positions, rule) for names, positions, rule in _ROWS for name in names.split()}
 
 
 def trace_channels(runner: Runner, layers: Sequence[Layer], batch: Batch) -> tuple[list[Readers], set[str]]:
