@@ -94,9 +94,9 @@ def test_layer_wise_keeps_few_activations_on_disk(tmp_path):
 
 
 class Residual(nn.Module):
-    def __init__(self):
+    def __init__(self, bias):
         super().__init__()
-        self.up, self.down = nn.Linear(32, 256), nn.Linear(256, 32)
+        self.up, self.down = nn.Linear(32, 256), nn.Linear(256, 32, bias)
 
     def forward(self, x):
         return x + self.down(self.up(x).tanh())
@@ -104,10 +104,11 @@ class Residual(nn.Module):
 
 @pytest.mark.parametrize("bias", [True, False])
 def test_a_4_bit_layer_makes_up_for_the_error_in_the_stream_that_it_adds_to(bias):
-    """The last layer adds next to nothing of its own, so all that it can mend is the first layer's error."""
-    model, (data, unseen) = nn.Sequential(nn.Linear(32, 32), Residual()), torch.randn(2, 4096, 32)
-    model[1].down.weight *= 1e-3
-    model[1].down.bias = model[1].down.bias if bias else None
+    """The later layers add next to nothing of their own, so all that they can mend is the first one's error."""
+    model = nn.Sequential(nn.Linear(32, 32), Residual(bias), Residual(bias))
+    data, unseen = torch.randn(2, 4096, 32)
+    for block in model[1:]:
+        block.down.weight *= 1e-3
     whole, first_alone = (
         quantir.quantize(model, "int4", calibration=[data], exclude=each) for each in ((), "down")
     )

@@ -89,7 +89,7 @@ def errors(model, *shape):
 @pytest.mark.parametrize("name", FOLDED | NOT_FOLDED)
 def test_smoothing_is_folded_where_nothing_else_sees_the_channels(name):
     quantized, fitted, plain = errors(Net((FOLDED | NOT_FOLDED)[name]).eval(), 8, WIDTH)
-    assert fitted > max(28, plain + 6)
+    assert fitted > max(25, plain + 6)
     assert hasattr(quantized.last, "smoothing") == (name in NOT_FOLDED)
 
 

@@ -22,7 +22,9 @@ from quantir.quantizer.statistics import Sketch
 
 # Powers of a channel's width and of its weights' size, whose quotient is the divisor.
 _POWERS = [(0.25, 0.0), (0.5, 0.0), (0.5, 0.5), (0.75, 0.0), (0.75, 0.25), (1.0, 0.0)]
-_COVERAGES = [1.0, 1.15, 1.3, 0.9, 0.8, 0.7, 0.6, 0.5, 0.4]
+# Multiples of the extremes that a range spans: while the channels are evened out, and at last.
+_MARGINS = [1.0, 1.25]
+_COVERAGES = [1.0, 1.1, 1.25, 1.5, 0.9, 0.8, 0.7, 0.6, 0.5, 0.4]
 _LEAST_DIVISOR = 2.0**-7
 # The share of the weights' rounding error that is left after error compensation.
 _UNCOMPENSATED = 0.4
@@ -65,12 +67,15 @@ def choose_smoothing(feed: Feed, halves: Sequence[Sketch], static: bool) -> Smoo
     # A window's padding would not be shifted with the rest, and a divisor alone leaves zeros as they are.
     can_shift = all(layer.takes_bias and layer.window is None for layer in feed.layers)
     folded, explicit = [], []
-    for shifts, powers in itertools.product([False, True][: 1 + can_shift], [plain.powers, *_POWERS]):
+    margins = _MARGINS if static else [1.0]
+    for shifts, powers, margin in itertools.product(
+        [False, True][: 1 + can_shift], [plain.powers, *_POWERS], margins
+    ):
         if feed.fold and (feed.fold.bias or not shifts):
-            folded.append(_Choice(shifts, powers))
+            folded.append(_Choice(shifts, powers, margin, margin))
         elif feed.smoothable:
-            explicit.append(_Choice(shifts, powers))
-    best = plain
+            explicit.append(_Choice(shifts, powers, margin, margin))
+    best = min((_Choice(below=each, above=each) for each in margins), key=judge.error)
     for choices, share in ((folded, _WORTH_A_FOLD), (explicit, _WORTH_AN_OP)):
         found = min(choices, key=judge.error, default=best)
         best = found if judge.error(found) < share * judge.error(best) else best

@@ -123,7 +123,7 @@ class _Rewriter:
         holder, index = (self._nodes[site.bias_at[0]], site.bias_at[1]) if site.bias_at else (node, 2)
         if bias is not None:
             holder.resize_inputs(max(index + 1, len(holder.inputs)))
-            if holder is node and (step := self._integer_step(finished)):
+            if step := self._integer_step(finished):
                 weight, value = self._integer_bias(site, weight, bias, step)
             else:
                 value = self._constant(f"{site.name}_bias", bias)
@@ -131,7 +131,10 @@ class _Rewriter:
         node.replace_input_with(1, self._weight(site, weight))
 
     def _integer_step(self, finished: Finished) -> float | None:
-        """The scale of the input, if a runtime's integer kernel can take the bias too."""
+        """The scale of the input, if a runtime's integer kernel can take the bias too.
+
+        ONNX Runtime joins a MatMul and its Add to a Gemm, which it runs in float unless the bias is integer.
+        """
         inputs = finished.inputs
         if inputs and (inputs.storage, inputs.bits, finished.layer.weight.dtype) == (
             "int8",
