@@ -51,7 +51,8 @@ class Finished:
 
     def bias(self) -> torch.Tensor | None:
         """None if the layer has none, or keeps the one that it has."""
-        bias = load_bias(self.job, self.layer) if self.precision.weights == "scheme" else None
+        is_static = self.precision.inputs == "static"
+        bias = load_bias(self.job, self.layer, is_static) if self.precision.weights == "scheme" else None
         if bias is None and self.outputs and self.layer.bias is not None:
             bias = read(self.layer.bias).flatten()
         return None if bias is None else self.outputs(bias)

@@ -66,8 +66,12 @@ class Curvature:
 
 
 def _ridge(energy: torch.Tensor) -> torch.Tensor:
-    """Halfway between an input's own energy and a typical one. A mean would follow the few massive inputs."""
-    typical = energy.median(1, keepdim=True).values + energy.amax(1, keepdim=True) * 1e-8
+    """Halfway between an input's own energy and the mean, in which the few massive inputs are capped.
+
+    The mean is for inputs that happened to be silent. Their weights would seem free to take any error.
+    """
+    cap = energy.quantile(0.99, 1, keepdim=True, interpolation="lower")
+    typical = energy.minimum(cap).mean(1, keepdim=True) + energy.amax(1, keepdim=True) * 1e-6
     return (energy + torch.where(typical > 1e-30, typical, 1.0)) / 2
 
 

@@ -58,11 +58,11 @@ def quantize_feeds(feeds: Sequence[Feed], calibration: Calibration, recipe: Reci
 
 
 def _save(job: Job, layer: Layer, fit: Fit) -> None:
-    weight, bias = fit.layer(layer)
+    result = fit.layer(layer)
     # A NaN or an infinity passes through a group's minimum or maximum into its scale.
-    if not weight.scale.abs().max() < torch.finfo(weight.scale.dtype).max:
+    if not result.weight.scale.abs().max() < torch.finfo(layer.weight.dtype).max:
         raise InvalidModelError(f"`{layer.name}`: its weight holds NaN or infinite values.")
-    save_layer(job, layer, weight, bias)
+    save_layer(job, layer, result)
 
 
 def _borrowed_ranges(

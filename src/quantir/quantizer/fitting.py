@@ -1,7 +1,7 @@
 """From the statistics of one feed to its smoothing and range, and the codes and biases of its layers."""
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import torch
 import torch.nn.functional as F
@@ -11,7 +11,7 @@ from quantir.quantizer.compensation import Curvature, round_compensating
 from quantir.quantizer.gptq import gptq
 from quantir.quantizer.layers import Feed, Layer, Window
 from quantir.quantizer.recipe import Recipe
-from quantir.quantizer.results import FeedResult
+from quantir.quantizer.results import FeedResult, LayerResult
 from quantir.quantizer.rounding import QuantizedWeight, round_to_nearest
 from quantir.quantizer.smoothing import Smoothing, activation_aware_divisor, choose_smoothing
 from quantir.quantizer.statistics import InputStatistics, Moments
@@ -20,67 +20,69 @@ from quantir.quantizer.statistics import InputStatistics, Moments
 _PART = 1 << 21
 # A mean of fewer vectors would move a bias by its own noise.
 _LEAST_FOR_A_MEAN = 16
+# The least damping of a Gram matrix. There is more if it is of few vectors for its size. Text is far from
+# other text: on a new subject, few of a layer's correlations carry over.
+_DOUBT, _DOUBT_OF_TEXT = 0.05, 0.8
 
 
 def fit_feed(feed: Feed, seen: InputStatistics | None, recipe: Recipe) -> "Fit":
     if seen is None:
         return Fit(FeedResult(), InputStatistics(), recipe)
-    smoothing, deviation = Smoothing(seen.low, seen.high), None
+    smoothing, rows = Smoothing(seen.low, seen.high), None
     if recipe.smooths and (found := choose_smoothing(feed, seen.halves, recipe.static)):
-        smoothing = found
-        deviation = found(torch.cat([half.rows for half in seen.halves])).var(0).mean().sqrt()
-    elif recipe.fitted and recipe.scheme == "int4" and feed.fold and seen.moments:
+        smoothing, rows = found, found(torch.cat([half.rows for half in seen.halves]))
+    elif recipe.is_sequential and feed.fold and seen.moments:
         energy = seen.moments[None].gram[0, 0].diagonal()
         smoothing = Smoothing(seen.low, seen.high, activation_aware_divisor(feed, energy))
     span = torch.tensor([smoothing.low, smoothing.high]).clamp(*feed.bounds)
-    result = FeedResult(span, smoothing.divisor, smoothing.shift, deviation, torch.tensor(seen.count))
-    return Fit(result, seen, recipe)
+    result = FeedResult(span, smoothing.divisor, smoothing.shift, count=torch.tensor(seen.count))
+    if rows is None or not recipe.static:
+        return Fit(result, seen, recipe)
+    step = ((span[1] - span[0]) / 255).clamp(min=1e-30)
+    drift = ((rows.clamp(*span) / step).round() * step - rows).mean(0)
+    return Fit(replace(result, deviation=rows.var(0).mean().sqrt()), seen, recipe, drift)
 
 
 @dataclass(frozen=True)
 class Fit:
+    """`drift` is each channel's mean rounding error. Values that stay within a step of zero all err one way."""
+
     result: FeedResult
     seen: InputStatistics
     recipe: Recipe
+    drift: torch.Tensor | None = None
     _curvatures: dict[Window | None, Curvature] = field(default_factory=dict)
 
-    def layer(self, layer: Layer) -> tuple[QuantizedWeight, torch.Tensor | None]:
-        """The layer's weight, and its bias if that changes."""
+    def layer(self, layer: Layer) -> LayerResult:
         rows, dtype, moments = layer.rows(), layer.weight.dtype, self.seen.moments.get(layer.window)
         if moments is None or (layer.is_shared and layer.format.bits == 8):
-            return round_to_nearest(rows, layer.format, dtype), None
+            return LayerResult(round_to_nearest(rows, layer.format, dtype))
         if not self.recipe.fitted:
-            return gptq(rows, moments.gram[0, 0], layer.format, dtype), None
+            return LayerResult(gptq(rows, moments.gram[0, 0], layer.format, dtype))
 
-        divisor, shift = (
-            self._by_weight(layer, self.result.divisor, 1),
-            self._by_weight(layer, self.result.shift, 0),
-        )
-        curvature, mean = (
-            self._curvature(layer, moments, divisor),
-            moments.mean.flatten(1)[:, None, : shift.shape[2]],
-        )
-        products, corrections = moments.regression(layer)
-        parts, start = [], 0
+        divisor = self._by_weight(layer, self.result.divisor, 1)
+        shift, drift = (self._by_weight(layer, each, 0) for each in (self.result.shift, self.drift))
+        mean = moments.mean.flatten(1)[:, None, : shift.shape[2]]
+        curvature = self._curvature(layer, moments, divisor)
+        products, correction = moments.regression(layer)
+        parts, drifted, start = [], [], 0
         for part in row_chunks(rows, _PART) if len(mean) == 1 else [read(rows)]:
             here, start = slice(start, start + len(part)), start + len(part)
             weight = part.float().reshape(len(mean), len(part) // len(mean), -1)
             target = weight * divisor
-            if (
-                products is not None
-            ):  # The change of the weights that best makes up for earlier layers' errors.
+            if products is not None:  # The change that best makes up for earlier layers' errors.
                 target += curvature.solve(products[here] / divisor[0])
             parts.append(round_compensating(target, curvature, layer.format, dtype))
             rounded = parts[-1].dequantize().view(weight.shape)
-            corrections[here] += (weight * mean - rounded * ((mean - shift) / divisor)).sum(-1).flatten()
+            correction[here] += (weight * mean - rounded * ((mean - shift) / divisor)).sum(-1).flatten()
+            drifted.append((rounded * drift).sum(-1).flatten())
 
-        bias = None
-        if layer.takes_bias and (moments.count >= _LEAST_FOR_A_MEAN or self.result.shift is not None):
-            own = (
-                torch.zeros(layer.outputs, dtype=dtype) if layer.bias is None else read(layer.bias).flatten()
-            )
-            bias = (own + corrections).to(own.dtype)
-        return QuantizedWeight.concatenate(parts), bias
+        result = LayerResult(QuantizedWeight.concatenate(parts))
+        if not layer.takes_bias or (moments.count < _LEAST_FOR_A_MEAN and self.result.shift is None):
+            return result
+        own = torch.zeros(layer.outputs, dtype=dtype) if layer.bias is None else read(layer.bias).flatten()
+        bias, static = ((own + each).to(own.dtype) for each in (correction, correction - torch.cat(drifted)))
+        return replace(result, bias=bias, static_bias=static)
 
     @staticmethod
     def _by_weight(layer: Layer, channels: torch.Tensor | None, neutral: float) -> torch.Tensor:
@@ -95,5 +97,8 @@ class Fit:
             shape = moments.pivot.shape
             factor = F.pad(1 / divisor, (0, shape[1] * shape[2] - divisor.shape[2])).view(shape)
             gram = moments.centre().mul_(factor[..., None]).mul_(factor[..., None, :]).flatten(0, 1)
-            self._curvatures[layer.window] = Curvature.of(gram, layer.format.group_size, self.seen.doubt)
+            doubt = min(
+                1.0, max(_DOUBT_OF_TEXT if self.seen.is_text else _DOUBT, 2 * shape[2] / moments.count)
+            )
+            self._curvatures[layer.window] = Curvature.of(gram, layer.format.group_size, doubt)
         return self._curvatures[layer.window]

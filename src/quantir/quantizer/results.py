@@ -24,6 +24,15 @@ class FeedResult:
     count: torch.Tensor | None = None
 
 
+@dataclass(frozen=True)
+class LayerResult:
+    """A corrected `bias`, if there is one, is for exact inputs. The `static_bias` is for those of static int8."""
+
+    weight: QuantizedWeight
+    bias: torch.Tensor | None = None
+    static_bias: torch.Tensor | None = None
+
+
 def has_feed(job: Job, feed: Feed) -> bool:
     return job.has("feed", feed.name)
 
@@ -41,9 +50,10 @@ def has_layer(job: Job, layer: Layer) -> bool:
     return job.has("layer", layer.name)
 
 
-def save_layer(job: Job, layer: Layer, weight: QuantizedWeight, bias: torch.Tensor | None) -> None:
+def save_layer(job: Job, layer: Layer, result: LayerResult) -> None:
+    weight, biases = result.weight, {"bias": result.bias, "static_bias": result.static_bias}
     codes = pack_nibbles(weight.codes) if layer.format.bits == 4 else weight.codes
-    job.save_tensors(vars(weight) | {"codes": codes, "bias": bias}, "layer", layer.name)
+    job.save_tensors(vars(weight) | {"codes": codes} | biases, "layer", layer.name)
 
 
 def load_weight(job: Job, layer: Layer, rows: slice) -> QuantizedWeight:
@@ -52,7 +62,6 @@ def load_weight(job: Job, layer: Layer, rows: slice) -> QuantizedWeight:
     return QuantizedWeight(codes, stored["scale"], stored.get("zero_point"))
 
 
-def load_bias(job: Job, layer: Layer) -> torch.Tensor | None:
-    """The corrected bias, if it has one."""
-    stored = job.tensors("layer", layer.name).get("bias")
+def load_bias(job: Job, layer: Layer, is_static: bool) -> torch.Tensor | None:
+    stored = job.tensors("layer", layer.name).get("static_bias" if is_static else "bias")
     return None if stored is None else read(stored)

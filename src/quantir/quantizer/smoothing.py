@@ -20,8 +20,13 @@ from quantir.frontend.huggingface.tensors import read
 from quantir.quantizer.layers import Feed, Layer
 from quantir.quantizer.statistics import Sketch
 
-# Powers of a channel's width and of its weights' size, whose quotient is the divisor.
-_POWERS = [(0.25, 0.0), (0.5, 0.0), (0.5, 0.5), (0.75, 0.0), (0.75, 0.25), (1.0, 0.0)]
+# The divisor is a power of a channel's width over a power of its weights' size. The third number is the share
+# of the channels that count as equally narrow, since one that happened to be quiet may not stay so.
+_POWERS = [
+    (a, b, 0.25) for a, b in [(0.25, 0.0), (0.5, 0.0), (0.5, 0.5), (0.75, 0.0), (0.75, 0.25), (1.0, 0.0)]
+]
+_NO_POWERS = (0.0, 0.0, 0.0)
+_POWERS += [(0.5, 0.0, 0.8), (1.0, 0.0, 0.8), (1.0, 0.0, 0.95), (1.0, 0.0, 0.99)]
 # Multiples of the extremes that a range spans: while the channels are evened out, and at last.
 _MARGINS = [1.0, 1.25]
 _COVERAGES = [1.0, 1.1, 1.25, 1.5, 0.9, 0.8, 0.7, 0.6, 0.5, 0.4]
@@ -53,8 +58,10 @@ class Smoothing:
 
 @dataclass(frozen=True)
 class _Choice:
-    shifts: bool = False
-    powers: tuple[float, float] = (0.0, 0.0)
+    """`shift` is the point of each channel's range that becomes zero, from 0 for its bottom to 1 for its top."""
+
+    shift: float | None
+    powers: tuple[float, float, float]
     below: float = 1.0
     above: float = 1.0
 
@@ -63,19 +70,17 @@ def choose_smoothing(feed: Feed, halves: Sequence[Sketch], static: bool) -> Smoo
     """None if there is too little data to judge by. Unless `static`, the range is found at run time."""
     if min(half.count for half in halves) < _LEAST_ROWS:
         return None
-    judge, plain = _Judge(feed, halves, static), _Choice()
-    # A window's padding would not be shifted with the rest, and a divisor alone leaves zeros as they are.
-    can_shift = all(layer.takes_bias and layer.window is None for layer in feed.layers)
-    folded, explicit = [], []
-    margins = _MARGINS if static else [1.0]
-    for shifts, powers, margin in itertools.product(
-        [False, True][: 1 + can_shift], [plain.powers, *_POWERS], margins
-    ):
-        if feed.fold and (feed.fold.bias or not shifts):
-            folded.append(_Choice(shifts, powers, margin, margin))
-        elif feed.smoothable:
-            explicit.append(_Choice(shifts, powers, margin, margin))
-    best = min((_Choice(below=each, above=each) for each in margins), key=judge.error)
+    judge, margins = _Judge(feed, halves, static), _MARGINS if static else [1.0]
+    candidates = [_Choice(None, powers, each, each) for powers in [_NO_POWERS, *_POWERS] for each in margins]
+    best = min(candidates[: len(margins)], key=judge.error)
+    # A window's padding would not be shifted with the rest.
+    if all(x.takes_bias and not (x.window and any(map(any, x.window.padding))) for x in feed.layers):
+        candidates += [replace(each, shift=0.5) for each in candidates]
+        candidates.append(
+            _Choice(0.0, (1.0, 0.0, 0.0))
+        )  # An image's codes are then the bytes it was made from.
+    folded = [each for each in candidates if feed.fold and (feed.fold.bias or each.shift is None)]
+    explicit = [each for each in candidates if feed.smoothable and each not in folded]
     for choices, share in ((folded, _WORTH_A_FOLD), (explicit, _WORTH_AN_OP)):
         found = min(choices, key=judge.error, default=best)
         best = found if judge.error(found) < share * judge.error(best) else best
@@ -157,12 +162,11 @@ class _Judge:
     def fit(self, choice: _Choice, halves: Sequence[Sketch]) -> Smoothing:
         low = tied(self._feed, torch.stack([half.lowest[0] for half in halves]).amin(0), "amin")
         high = tied(self._feed, torch.stack([half.highest[0] for half in halves]).amax(0), "amax")
-        result = Smoothing(0.0, 0.0, shift=(low + high) / 2 if choice.shifts else None)
+        result = Smoothing(0.0, 0.0, shift=None if choice.shift is None else low.lerp(high, choice.shift))
         if any(choice.powers):
-            # A channel that happened to be quiet may not stay so.
             width = torch.maximum(result(high), -result(low))
             size = tied(self._feed, self._energy, "sum").sqrt()
-            width = torch.maximum(width, width.median() / 2 + width.max() * 1e-6)
+            width = torch.maximum(width, width.quantile(choice.powers[2]) + width.max() * 1e-6)
             size = size + size.median() / 4 + size.max() * 1e-6
             result = replace(result, divisor=as_divisor(width ** choice.powers[0] / size ** choice.powers[1]))
         low, high = result(low).min().clamp(max=0), result(high).max().clamp(min=0)

@@ -17,8 +17,6 @@ _SAMPLED_ROWS = 192
 _WINDOW_ELEMENTS = 1 << 20
 # 8-bit weights make up for each other's errors within this many inputs, which bounds time and memory.
 _BLOCK = 768
-# Text is far from other text: on a new subject, few of a layer's correlations carry over.
-DOUBT, DOUBT_OF_TEXT = 0.05, 0.8
 
 
 @dataclass
@@ -103,7 +101,6 @@ class InputStatistics:
     """The range of a feed, widened to hold zero, and what else the recipe needs.
 
     Alternate batches go in the two `halves`, so that what is fitted to one can be judged on the other.
-    `doubt` is how far to expect the model's real inputs to differ from these: see `Curvature.of`.
     """
 
     low: float = 0.0
@@ -111,7 +108,7 @@ class InputStatistics:
     count: int = 0
     halves: tuple[Sketch, Sketch] = field(default_factory=lambda: (Sketch(), Sketch()))
     moments: dict[Window | None, Moments] = field(default_factory=dict)
-    doubt: float = DOUBT
+    is_text: bool = False
 
 
 class Observer:

@@ -31,7 +31,7 @@ from quantir.quantizer.pytorch.running import Runner, Stop, calibrate_whole
 from quantir.quantizer.pytorch.simulation import simulating
 from quantir.quantizer.recipe import Recipe
 from quantir.quantizer.results import has_feed
-from quantir.quantizer.statistics import DOUBT, DOUBT_OF_TEXT, Observer
+from quantir.quantizer.statistics import Observer
 from quantir.torch_internals import DisableTorchFunction
 
 _QUANTIZED = "quantized"
@@ -48,7 +48,7 @@ def calibrate_sequentially(
     try:
         for statistics in _calibrate(runner, feeds, [*batches, *random], recipe, job):
             for each in statistics.values():
-                each.doubt = DOUBT_OF_TEXT if random else DOUBT
+                each.is_text = bool(random)
             yield statistics
     except NotInBlocksError:
         if must:
