@@ -18,7 +18,7 @@ from quantir.files import gguf_shards
 WEIGHTS = "model.safetensors"
 WEIGHTS_INDEX = "model.safetensors.index.json"
 AUTO_GPTQ_WEIGHTS = "gptq_model*.safetensors"
-# The quantizer's record of rescaled channels: a checkpoint's file, a module's attribute, or an ONNX property.
+# The quantizer's record of rescaled channels, in a module's attributes or in the metadata of a file.
 FOLDS = "quantir_folds"
 # The configuration and the files of the tokenizer and the preprocessor.
 COMPANIONS = ("*.json", "*.txt", "*.model", "*.spm", "*.tiktoken", "*.jinja")

@@ -15,7 +15,16 @@ from difflib import SequenceMatcher
 
 import onnx_ir as ir
 
-from quantir.frontend.onnx.graphs import Builder, constant_values, label, literal, name_of, operand, submodel
+from quantir.frontend.onnx.graphs import (
+    Builder,
+    constant_values,
+    is_op,
+    label,
+    literal,
+    name_of,
+    operand,
+    submodel,
+)
 
 _QUANTIZERS = ("QuantizeLinear", "DynamicQuantizeLinear")
 _BEFORE_A_LAYER = (*_QUANTIZERS, "DequantizeLinear", "Cast", "Sub", "Mul")
@@ -235,7 +244,13 @@ def _dequantized(value: ir.Value) -> tuple[ir.Value, ir.Node] | None:
 
 def _is_own_bias(node: ir.Node, add: ir.Node) -> bool:
     """Whether `add` gives a MatMul its bias vector. The quantizer records a layer's output after that."""
-    ranks = [len(tensor.shape) for tensor in map(literal, add.inputs) if tensor is not None]
+    stored = (
+        operand(source, 0)
+        if value and (source := value.producer()) and is_op(source, "DequantizeLinear")
+        else value
+        for value in add.inputs
+    )
+    ranks = [len(tensor.shape) for tensor in map(literal, stored) if tensor is not None]
     return node.op_type == "MatMul" and node.outputs[0] in add.inputs and ranks == [1]
 
 

@@ -26,7 +26,7 @@ from quantir.frontend.huggingface.methods import (
 )
 from quantir.frontend.huggingface.mixtures import float_experts, is_plain_mixture
 from quantir.frontend.huggingface.names import tensor_ledger
-from quantir.frontend.huggingface.tensors import LazyTensor, read
+from quantir.frontend.huggingface.tensors import FileTensor, LazyTensor, read, read_metadata
 from quantir.frontend.huggingface.weights import NarrowWeight
 
 __all__ = ["load_checkpoint"]
@@ -56,8 +56,9 @@ def load_checkpoint(name_or_folder: str | os.PathLike[str], model: nn.Module | N
     for name in list(replacements):
         model.set_submodule(name, replacements.pop(name))
     stack_expert_layers(model)
-    if (folder / FOLDS).is_file():
-        setattr(model, FOLDS, (folder / FOLDS).read_text(errors="replace"))
+    files = {each.path for each in stored.values() if isinstance(each, FileTensor)}
+    if files and (folds := read_metadata(min(files)).get(FOLDS)):
+        setattr(model, FOLDS, folds)
     return model.eval()
 
 

@@ -123,10 +123,16 @@ def open_safetensors(path: Path) -> dict[str, FileTensor]:
     return tensors
 
 
-def write_safetensors(file: BinaryIO, tensors: Mapping[str, LazyTensor]) -> None:
+def read_metadata(path: Path) -> dict[str, str]:
+    """Of a file that `open_safetensors` has accepted."""
+    with safetensors.safe_open(path, framework="numpy") as file:
+        return file.metadata() or {}
+
+
+def write_safetensors(file: BinaryIO, tensors: Mapping[str, LazyTensor], **metadata: str) -> None:
     """Write the tensors, holding one chunk of one at a time; the library's own writer needs them all."""
     names = sorted(tensors, key=lambda name: (-tensors[name].dtype.itemsize, name))  # Keeps each aligned.
-    header: dict[str, object] = {"__metadata__": {"format": "pt"}}
+    header: dict[str, object] = {"__metadata__": {"format": "pt"} | metadata}
     offset = 0
     for name in names:
         tensor = tensors[name]

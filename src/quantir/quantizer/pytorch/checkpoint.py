@@ -117,13 +117,10 @@ def write_checkpoint(source: Source, assembly: Assembly, job: Job, folder: Path)
                 del tensors[alias]
 
     folder.mkdir()
-    _write_weights(folder, stored_form(source, tensors), job)
+    _write_weights(folder, stored_form(source, tensors), assembly.record(), job)
     for path in companions(source):
         with path.open("rb") as original, atomic_write(folder / path.name) as file:
             shutil.copyfileobj(original, file)
-    if record := assembly.record():
-        with atomic_write(folder / FOLDS) as file:
-            file.write(record.encode())
     _write_json(folder / "config.json", config)
 
 
@@ -143,7 +140,7 @@ def companions(source: Source) -> list[Path]:
     return [path for path in paths if path.is_file() and not path.name.endswith(".index.json")]
 
 
-def _write_weights(folder: Path, tensors: Mapping[str, LazyTensor], job: Job) -> None:
+def _write_weights(folder: Path, tensors: Mapping[str, LazyTensor], folds: str | None, job: Job) -> None:
     shards: list[dict[str, LazyTensor]] = [{}]
     size = 0
     for name in sorted(tensors):
@@ -158,7 +155,7 @@ def _write_weights(folder: Path, tensors: Mapping[str, LazyTensor], job: Job) ->
         name = WEIGHTS if len(shards) == 1 else f"model-{number:05}-of-{len(shards):05}.safetensors"
         job.progress(f"Writing {name}")
         with atomic_write(folder / name) as file:
-            write_safetensors(file, shard)
+            write_safetensors(file, shard, **{FOLDS: folds} if folds and number == 1 else {})
         weight_map |= dict.fromkeys(shard, name)
     if len(shards) > 1:
         total = sum(map(byte_count, tensors.values()))

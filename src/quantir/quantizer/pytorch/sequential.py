@@ -17,7 +17,6 @@ from dataclasses import replace
 from typing import Any
 
 import torch
-from torch import nn
 
 from quantir.frontend.huggingface.tensors import LazyTensor, read
 from quantir.quantizer.assembly import assemble
@@ -132,10 +131,13 @@ def _recording(
     outputs: dict[str, list[torch.Tensor]] = collections.defaultdict(list)
     unread: dict[int, tuple[torch.Tensor, str, int]] = {}
 
-    def on_output(name: str, _module: nn.Module, _args: Any, y: torch.Tensor) -> None:
+    def forward(name: str, real: Callable[..., torch.Tensor], /, *args: Any, **kwargs: Any) -> torch.Tensor:
+        """A hook would come too late for a layer that is a block by itself, since the model stops there."""
+        y = real(*args, **kwargs)
         unread[id(y)] = y, name, len(outputs[name])
         with DisableTorchFunction():
             outputs[name].append(y.clone())
+        return y
 
     def on_result(op: str, operands: Sequence[Any], result: Any) -> None:
         for y, name, call in [unread[id(each)] for each in operands if id(each) in unread]:
@@ -154,8 +156,9 @@ def _recording(
 
     with contextlib.ExitStack() as stack:
         for name in layers:
-            hook = functools.partial(on_output, name)
-            stack.enter_context(runner.model.get_submodule(name).register_forward_hook(hook))
+            module = runner.model.get_submodule(name)
+            stack.callback(setattr, module, "forward", module.forward)
+            module.forward = functools.partial(forward, name, module.forward)
         stack.callback(setattr, runner, "on_result", runner.on_result)
         runner.on_result = on_result
         yield outputs
