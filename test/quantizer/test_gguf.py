@@ -330,3 +330,15 @@ def test_settings_that_would_be_lost_are_refused(config, message):
 def test_requests_that_cannot_be_met_are_refused(config, recipe, message, tmp_path):
     with pytest.raises((UsageError, UnsupportedError), match=message):
         check_gguf(config, tmp_path, recipe)
+
+
+def test_quantize_writes_the_file_with_its_fitted_weights(tmp_path):
+    model = tiny("llama", tie_word_embeddings=True)
+    model.save_pretrained(source := tmp_path / "float")
+    save_tokenizer(source)
+    options = {"head": "int8", "calibration": [TEXT], "sequence_length": 16, "samples": 2}
+    folder, path = (quantir.quantize(source, "int4", output=tmp_path / x, **options) for x in ("q", "q.gguf"))
+    assert decibels(logits(quantir.load_checkpoint(path)), logits(reference(folder))) > 50
+    assert sorted(each.name for each in tmp_path.iterdir()) == ["float", "q", "q.gguf"]
+    with pytest.raises(UsageError, match="exists already"):
+        quantir.quantize(source, "int4", output=path)

@@ -104,7 +104,7 @@ class Residual(nn.Module):
 
 @pytest.mark.parametrize("bias", [True, False])
 def test_a_4_bit_layer_makes_up_for_the_error_in_the_stream_that_it_adds_to(bias):
-    """The later layers add next to nothing of their own, so all that they can mend is the first one's error."""
+    """The later layers add next to nothing of their own, so they can mend only the first one's error."""
     model = nn.Sequential(nn.Linear(32, 32), Residual(bias), Residual(bias))
     data, unseen = torch.randn(2, 4096, 32)
     for block in model[1:]:

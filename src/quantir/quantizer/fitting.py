@@ -45,7 +45,7 @@ def fit_feed(feed: Feed, seen: InputStatistics | None, recipe: Recipe) -> "Fit":
 
 @dataclass(frozen=True)
 class Fit:
-    """`drift` is each channel's mean rounding error. Values that stay within a step of zero all err one way."""
+    """`drift` is each channel's mean rounding error. Values within a step of zero all err one way."""
 
     result: FeedResult
     seen: InputStatistics

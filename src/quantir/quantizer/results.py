@@ -26,7 +26,7 @@ class FeedResult:
 
 @dataclass(frozen=True)
 class LayerResult:
-    """A corrected `bias`, if there is one, is for exact inputs. The `static_bias` is for those of static int8."""
+    """A corrected `bias`, if there is one, is for exact inputs, and the `static_bias` for static int8."""
 
     weight: QuantizedWeight
     bias: torch.Tensor | None = None

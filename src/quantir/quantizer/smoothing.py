@@ -58,7 +58,7 @@ class Smoothing:
 
 @dataclass(frozen=True)
 class _Choice:
-    """`shift` is the point of each channel's range that becomes zero, from 0 for its bottom to 1 for its top."""
+    """`shift` is the point of each channel's range that becomes zero: 0 for its bottom, 1 for its top."""
 
     shift: float | None
     powers: tuple[float, float, float]

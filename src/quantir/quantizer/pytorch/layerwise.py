@@ -222,7 +222,7 @@ def _spans(calls: Sequence[Call]) -> list[range]:
 class _Replay:
     """Intercepts the blocks during one call of the model, on the batch at `position`.
 
-    `hollow` keeps the outputs that are read only for their shapes, since every later call asks for them again.
+    `hollow` keeps the outputs that are read only for their shapes, since each later call asks for them.
     """
 
     calls: Sequence[Call]

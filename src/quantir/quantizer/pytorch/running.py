@@ -12,7 +12,7 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from quantir.errors import Error, InputError
-from quantir.frontend.huggingface.tensors import LazyTensor, read
+from quantir.frontend.huggingface.tensors import FileTensor, LazyTensor, read, row_chunks
 from quantir.quantizer.calibration import Batch
 from quantir.quantizer.engine import Calibration
 from quantir.quantizer.job import Job, release_memory
@@ -153,7 +153,7 @@ class Runner(TorchFunctionMode):
         for leaf in (leaves := pytree.tree_leaves((args, kwargs))):
             if id(leaf) in self._stored and id(leaf) not in self._loaded:
                 with without_dispatch():
-                    leaf.data = read(self._stored[id(leaf)]).to(leaf.dtype, copy=True)
+                    leaf.data = _load(self._stored[id(leaf)], leaf.dtype)
                 self._loaded[id(leaf)] = leaf
             elif isinstance(leaf, torch.Tensor):
                 self.on_read(leaf)
@@ -173,6 +173,16 @@ class Runner(TorchFunctionMode):
                 module, bound = self.model.get_submodule(name), functools.partial(hook, name)
                 hooks.enter_context(module.register_forward_pre_hook(bound, with_kwargs=True))
             yield
+
+
+def _load(stored: LazyTensor, dtype: torch.dtype) -> torch.Tensor:
+    """A copy. One from a file is widened in parts, so that it is never in memory twice."""
+    if not isinstance(stored, FileTensor) or len(stored.shape) < 2:
+        return read(stored).to(dtype, copy=True)
+    tensor, start = torch.empty(stored.shape, dtype=dtype), 0
+    for rows in row_chunks(stored):
+        tensor[start : (start := start + len(rows))] = rows
+    return tensor
 
 
 def _gather(table: LazyTensor, indices: torch.Tensor) -> torch.Tensor:

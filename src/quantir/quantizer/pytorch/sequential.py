@@ -104,7 +104,7 @@ def _calibrate(
 def _compare(
     runner: Runner, feed: Feed, wanted: Mapping[str, Mapping[str, LazyTensor]], run: Callable[[], None]
 ) -> Iterator[tuple[torch.Tensor, dict[str, torch.Tensor]]]:
-    """For each call of the feed's layers, their input and what each one's output lacks of the `wanted` one."""
+    """For each call of the feed's layers, their input and what each output lacks of the `wanted` one."""
     inputs: list[torch.Tensor] = []
     calls = {name: len(each) for name, each in wanted.items()}
     with (
