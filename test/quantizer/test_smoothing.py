@@ -224,5 +224,8 @@ def test_onnx_runtime_keeps_a_biased_product_of_rank_3_in_integers(batch, scheme
     model = g.model(
         [batch, 8, 64], g("Add", g("MatMul", g("Tanh", y), g.weight(64, 64)), g.weight(64)), [batch, 8, 64]
     )
+    model = onnx.shape_inference.infer_shapes(model)
     quantized = quantir.quantize(model, scheme, calibration=samples_for(model, 4))
-    assert not {"MatMul", "Gemm", "FusedGemm"} & optimized_ops(quantized, tmp_path / "optimized.onnx")
+    assert not {"MatMul", "MatMulNBits", "Gemm", "FusedGemm"} & optimized_ops(
+        quantized, tmp_path / "optimized.onnx"
+    )

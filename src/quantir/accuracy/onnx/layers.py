@@ -9,6 +9,7 @@ smoothed    x -> Sub -> Mul -> Q -> DQ -> MatMul                        starts a
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from difflib import SequenceMatcher
@@ -250,8 +251,8 @@ def _is_own_bias(node: ir.Node, add: ir.Node) -> bool:
         else value
         for value in add.inputs
     )
-    ranks = [len(tensor.shape) for tensor in map(literal, stored) if tensor is not None]
-    return node.op_type == "MatMul" and node.outputs[0] in add.inputs and ranks == [1]
+    rows = [math.prod(tensor.shape.numpy()[:-1]) for tensor in map(literal, stored) if tensor is not None]
+    return node.op_type == "MatMul" and node.outputs[0] in add.inputs and rows == [1]
 
 
 def _find_output(graph: Graph, node: ir.Node, has_folds: bool) -> tuple[ir.Value, ir.Node | None]:

@@ -16,7 +16,7 @@ from onnx_ir.passes.common import RemoveUnusedNodesPass
 
 from quantir.frontend.checkpoint_files import FOLDS
 from quantir.frontend.huggingface.activations import InputQuantizer
-from quantir.frontend.huggingface.tensors import LazyTensor
+from quantir.frontend.huggingface.tensors import LazyTensor, read
 from quantir.frontend.onnx.graphs import Builder, name_of
 from quantir.quantizer.assembly import Assembly, Finished
 from quantir.quantizer.job import Job, release_memory
@@ -121,12 +121,17 @@ class _Rewriter:
             node.replace_input_with(0, self._activations[key])
 
         holder, index = (self._nodes[site.bias_at[0]], site.bias_at[1]) if site.bias_at else (node, 2)
+        if bias is None and site.bias is not None and self._recipe.fitted and finished.inputs:
+            bias = read(site.bias)
         if bias is not None:
             holder.resize_inputs(max(index + 1, len(holder.inputs)))
             if step := self._integer_step(finished):
                 weight, value = self._integer_bias(site, weight, bias, step)
             else:
-                value = self._constant(f"{site.name}_bias", bias)
+                # A bias of the output's rank keeps a MatMul from becoming a Gemm, where sizes are fixed.
+                shape = node.outputs[0].shape if holder is not node else None
+                rank = len(shape) if shape is not None and shape.is_static() else 1
+                value = self._constant(f"{site.name}_bias", bias.view(*[1] * (rank - 1), -1))
             holder.replace_input_with(index, value)
         node.replace_input_with(1, self._weight(site, weight))
 

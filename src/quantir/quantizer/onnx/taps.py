@@ -28,7 +28,7 @@ from quantir.quantizer.recipe import Recipe
 from quantir.quantizer.results import load_feed
 
 # An output stays in float if its channels would be less than this many dB above their rounding error.
-_LEAST_DECIBELS = 20
+_LEAST_DECIBELS = 12
 _SUFFIX = " (output)"
 
 
