@@ -115,6 +115,24 @@ def test_a_4_bit_layer_makes_up_for_the_error_in_the_stream_that_it_adds_to(bias
     assert decibels(whole(unseen), model(unseen)) > decibels(first_alone(unseen), model(unseen)) + 6
 
 
+class Parallel(Residual):
+    def __init__(self):
+        super().__init__(bias=True)
+        self.more = nn.ModuleList(nn.Linear(256, 32) for _ in range(3))
+
+    def forward(self, x):
+        hidden = self.up(x).tanh()
+        return sum((layer(hidden) for layer in self.more), x + self.down(hidden))
+
+
+@pytest.mark.parametrize("blocks", [lambda: [Residual(True)] * 4, lambda: [Parallel(), Parallel()]])
+def test_no_error_is_made_up_for_twice(blocks):
+    model, (data, unseen) = nn.Sequential(nn.Linear(32, 32), *blocks()), torch.randn(2, 2048, 32)
+    model.append(Residual(True))  # A block is a module that a list has more than one of.
+    fitted, rounded = (quantir.quantize(model, "int4", calibration=each) for each in ([data], None))
+    assert decibels(fitted(unseen), model(unseen)) > decibels(rounded(unseen), model(unseen))
+
+
 def test_layers_that_stay_float_are_reported(caplog):
     quantized = quantir.quantize(Tangled(), "int8", calibration=torch.randn(4, 32))
     assert type(quantized.unused) is nn.Linear

@@ -79,7 +79,7 @@ def _calibrate(
         order: dict[str, None] = {}
         for position in positions:
             observe = functools.partial(experts.observe, position=position)
-            with runner.observing(experts.feeds, observe), _recording(runner, places) as outputs:
+            with runner.observing(experts.feeds, observe), _recording(runner, others.values()) as outputs:
                 blocks.run(span, position)
             order |= dict.fromkeys(name for name in outputs if name in others)
             for name, place in places.items():  # The next block's files replace these.
@@ -109,25 +109,27 @@ def _compare(
     calls = {name: len(each) for name, each in wanted.items()}
     with (
         runner.observing([feed.name], lambda _, x: inputs.append(x.clone())),
-        _recording(runner, calls, calls) as got,
+        _recording(runner, [feed], calls) as got,
     ):
         run()
-    for call, x in enumerate(inputs):
-        # A layer may be in a later block, or its sizes depend on the data.
-        pairs = {name: (wanted[name].get(str(call)), ys[call]) for name, ys in got.items() if call < len(ys)}
-        errors = {
-            name: (read(first) - second).reshape(-1, second.shape[-1])
-            for name, (first, second) in pairs.items()
-            if first is not None and first.shape == second.shape
-        }
-        yield x, errors
+    # A layer that runs several times would make up for the same error on each. Sizes may depend on the data.
+    errors = {
+        name: (read(wanted[name]["0"]) - y).reshape(-1, y.shape[-1])
+        for name, (y, *_) in got.items()
+        if len(inputs) == calls[name] == 1 and wanted[name]["0"].shape == y.shape
+    }
+    return ((x, errors) for x in inputs)
 
 
 @contextlib.contextmanager
 def _recording(
-    runner: Runner, layers: Collection[str], calls: Mapping[str, int] | None = None
+    runner: Runner, feeds: Collection[Feed], calls: Mapping[str, int] | None = None
 ) -> Iterator[dict[str, list[torch.Tensor]]]:
-    """Each layer's outputs, or the sums that they go into. The model is stopped after so many `calls`."""
+    """Each layer's outputs, or the sums that they go into. The model is stopped after so many `calls`.
+
+    Layers that share a feed are fitted at once, and so cannot each answer for a sum that holds the others.
+    """
+    alone = {feed.name for feed in feeds if len(feed.layers) == 1}
     outputs: dict[str, list[torch.Tensor]] = collections.defaultdict(list)
     unread: dict[int, tuple[torch.Tensor, str, int]] = {}
 
@@ -141,12 +143,8 @@ def _recording(
 
     def on_result(op: str, operands: Sequence[Any], result: Any) -> None:
         for y, name, call in [unread[id(each)] for each in operands if id(each) in unread]:
-            if (
-                op in _SUMS
-                and len(operands) == 2
-                and result.shape == y.shape
-                and operands[0] is not operands[1]
-            ):
+            is_sum = op in _SUMS and len(operands) == 2 and operands[0] is not operands[1]
+            if is_sum and name in alone and result.shape == y.shape:
                 outputs[name][call] = result.clone()
             elif result is y and not op.endswith("_"):  # Such as a dropout that is off.
                 continue
@@ -155,7 +153,7 @@ def _recording(
             raise Stop
 
     with contextlib.ExitStack() as stack:
-        for name in layers:
+        for name in (layer.name for feed in feeds for layer in feed.layers):
             module = runner.model.get_submodule(name)
             stack.callback(setattr, module, "forward", module.forward)
             module.forward = functools.partial(forward, name, module.forward)
