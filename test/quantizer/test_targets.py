@@ -119,7 +119,7 @@ def test_a_target_that_cannot_be_met_is_explained(keywords, message, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("scheme", "least"), [("int8", 43), pytest.param("int4", 28, marks=pytest.mark.slow)]
+    ("scheme", "least"), [("int8", 43), pytest.param("int4", 35, marks=pytest.mark.slow)]
 )
 def test_transformers_reads_a_checkpoint_of_mixed_precisions(scheme, least, tmp_path):
     model, unseen = language_model("llama", num_hidden_layers=1), token_ids(seed=2)
