@@ -11,6 +11,8 @@ import quantir
 from quantir.frontend.huggingface.layers import QuantizedConv, QuantizedLinear
 from test.quantizer.models import CALIBRATED, LEAST_DECIBELS, SCHEMES, cnn, decibels, options
 
+pytestmark = pytest.mark.usefixtures("seeded_and_without_gradients")
+
 
 def mlp():
     return nn.Sequential(
@@ -38,13 +40,6 @@ def encoder():
 
 
 MODELS = {mlp: (32,), cnn: (3, 9, 9), Tangled: (32,), encoder: (5, 32)}
-
-
-@pytest.fixture(autouse=True)
-def seeded_and_without_gradients():
-    torch.manual_seed(0)
-    with torch.no_grad():
-        yield
 
 
 def same_state(first, second):

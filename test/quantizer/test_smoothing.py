@@ -12,15 +12,10 @@ import quantir
 from test.llm.helpers import read_with_transformers
 from test.quantizer.models import GraphBuilder, decibels, language_model, run_onnx, samples_for, token_ids
 
+pytestmark = pytest.mark.usefixtures("seeded_and_without_gradients")
+
 WIDTH = 32
 WIDE = torch.ones(WIDTH).index_fill(0, torch.tensor([3, 20]), 60.0)
-
-
-@pytest.fixture(autouse=True)
-def seeded_and_without_gradients():
-    torch.manual_seed(0)
-    with torch.no_grad():
-        yield
 
 
 class Net(nn.Module):

@@ -21,12 +21,7 @@ from test.quantizer.models import (
     token_ids,
 )
 
-
-@pytest.fixture(autouse=True)
-def seeded_and_without_gradients():
-    torch.manual_seed(0)
-    with torch.no_grad():
-        yield
+pytestmark = pytest.mark.usefixtures("seeded_and_without_gradients")
 
 
 class Fragile(nn.Module):

@@ -1,6 +1,6 @@
 """Put a quantized model together from the results of its layers, given a precision for each.
 
-Layers are quantized one by one, each on the unchanged model's activations. Only here does a feed's smoothing
+Layers are quantized one by one, each on activations with nothing folded. Only here does a feed's smoothing
 move into what computes that feed: into a norm's parameters, or the scales and the bias of an earlier layer.
 """
 

@@ -5,7 +5,6 @@ neither on how many weights are in memory at a time nor on where a run was resum
 """
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import replace
 
 import torch
 
@@ -50,7 +49,7 @@ def quantize_feeds(feeds: Sequence[Feed], calibration: Calibration, recipe: Reci
         reasons = {layer.name: "calibration did not reach them" for feed in unseen for layer in feed.layers}
         warn_about(reasons, "left in float" if recipe.static else "rounded to nearest")
     for feed in () if recipe.static else unseen:
-        quantize(replace(feed, fold=None), None)
+        quantize(feed, None)
     quantized = [feed for feed in feeds if has_feed(job, feed)]
     if not any(feed.layers for feed in quantized):
         raise UnsupportedError("The calibration data reached none of the layers that can be quantized.")

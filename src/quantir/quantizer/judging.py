@@ -172,8 +172,10 @@ class _Judge:
         probes, rungs = self._samples.fitted[: len(expected)], self._candidate.rungs
 
         def option(feed: Feed, precision: Precision) -> Option:
-            actual = self._candidate.outputs(self._assemble({feed.name: precision}), probes)
-            noise = 0.0 if precision is FLOAT else _required(fidelity(expected, actual)).noise
+            noise = 0.0
+            if precision is not FLOAT:
+                actual = self._candidate.outputs(self._assemble({feed.name: precision}), probes)
+                noise = _required(fidelity(expected, actual)).noise
             time, size = precision.time * self._products(feed), _bytes(feed, precision)
             return Option(
                 precision, noise, time if self._target.max_bytes is None else size + time * 1e-9, size

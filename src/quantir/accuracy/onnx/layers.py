@@ -23,6 +23,7 @@ from quantir.frontend.onnx.graphs import (
     label,
     literal,
     name_of,
+    only_consumer,
     operand,
     submodel,
 )
@@ -160,15 +161,10 @@ def _adds_bias(graph: Graph, node: ir.Node) -> bool:
     return node.op_type == "Add" and not graph.constants.isdisjoint(node.inputs)
 
 
-def _only_consumer(value: ir.Value) -> ir.Node | None:
-    consumers = value.consumers()
-    return consumers[0] if len(consumers) == 1 and consumers[0].graph is value.graph else None
-
-
 def possible_ends(graph: Graph, node: ir.Node) -> list[str]:
     """A float contraction's output, and those of the ops after it that a quantizer may fold into it."""
     ends = [node.outputs[0]]
-    while (after := _only_consumer(ends[-1])) is not None and (
+    while (after := only_consumer(ends[-1])) is not None and (
         after.op_type in ("BatchNormalization", "Relu", "Clip") or _adds_bias(graph, after)
     ):
         ends.append(after.outputs[0])
@@ -236,7 +232,7 @@ def _quantize_input(graph: ir.Graph, position: int, reader: ir.Node, at: int) ->
 
 def _dequantized(value: ir.Value) -> tuple[ir.Value, ir.Node] | None:
     """The result of the Q/DQ pair that alone reads `value`, and its QuantizeLinear."""
-    if (quantize := _only_consumer(value)) is not None and quantize.op_type == "QuantizeLinear":
+    if (quantize := only_consumer(value)) is not None and quantize.op_type == "QuantizeLinear":
         for reader in quantize.outputs[0].consumers():
             if reader.op_type == "DequantizeLinear" and reader.graph is quantize.graph:
                 return reader.outputs[0], quantize
@@ -265,7 +261,7 @@ def _find_output(graph: Graph, node: ir.Node, has_folds: bool) -> tuple[ir.Value
         (output,) = graph.builder.node("DequantizeLinear", [value, *parameters], name_of(value))
         return output, output.producer()
     scaling = ["Cast", "Mul"] if node.op_type.endswith("Integer") else []
-    while (after := _only_consumer(value)) is not None:
+    while (after := only_consumer(value)) is not None:
         if scaling and after.op_type == scaling[0]:
             scaling.pop(0)
         elif rounded := _dequantized(value):

@@ -65,6 +65,12 @@ def operand(node: ir.Node, position: int) -> ir.Value | None:
     return node.inputs[position] if position < len(node.inputs) else None
 
 
+def only_consumer(value: ir.Value) -> ir.Node | None:
+    """The node that reads the value, if there is just one and it is in the same graph."""
+    consumers = value.consumers()
+    return consumers[0] if len(consumers) == 1 and consumers[0].graph is value.graph else None
+
+
 def literal(value: ir.Value | None) -> ir.TensorProtocol | None:
     """The tensor of an initializer or of a Constant node."""
     return ir.convenience.get_const_tensor(value) if value else None

@@ -8,7 +8,15 @@ from typing import TypeVar
 import onnx_ir as ir
 
 from quantir.errors import InvalidModelError, UsageError
-from quantir.frontend.onnx.graphs import constant_values, is_op, label, name_of, nested_nodes, operand
+from quantir.frontend.onnx.graphs import (
+    constant_values,
+    is_op,
+    label,
+    name_of,
+    nested_nodes,
+    only_consumer,
+    operand,
+)
 from quantir.quantizer.layers import Layer, Window, large_tables, select
 from quantir.quantizer.onnx.graph import FLOAT_TYPES, Graph
 from quantir.quantizer.recipe import Recipe
@@ -119,12 +127,7 @@ def _tables(graph: Graph) -> Iterator[Site]:
 
 def sole_user(value: ir.Value) -> ir.Node | None:
     """The one node that reads the value, if nothing else does."""
-    users = value.consumers()
-    return (
-        users[0]
-        if len(users) == 1 and users[0].graph is value.graph and not value.is_graph_output()
-        else None
-    )
+    return None if value.is_graph_output() else only_consumer(value)
 
 
 def _with_bias(site: Site, node: ir.Node, graph: Graph, positions: dict[ir.Node, int]) -> Site:

@@ -72,11 +72,12 @@ def quantize_pytorch(model: nn.Module | str | os.PathLike[str], request: Request
         if output is None:
             return candidate.build(assembly)
         with job.staging() as staging:
-            checkpoint.write_checkpoint(source, assembly, job, written := staging / "new")
+            folder, file = staging / "new", staging / "gguf"
+            checkpoint.write_checkpoint(source, assembly, job, folder)
             if _is_gguf(output):
                 job.progress(f"Writing {output.name}")
-                require("quantir.quantizer.gguf").write_gguf(written, written := staging / "gguf")
-            checkpoint.publish(written, output)
+                require("quantir.quantizer.gguf").write_gguf(folder, file)
+            checkpoint.publish(file if _is_gguf(output) else folder, output)
     if not _is_gguf(output):
         interchange.warn_if_unreadable(output, has_experts=bool(source.mixtures))
     return output

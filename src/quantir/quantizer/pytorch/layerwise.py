@@ -9,10 +9,10 @@ A first pass with one batch finds the order of the blocks and how long each one'
 """
 
 import collections
-import contextlib
 import functools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -27,7 +27,7 @@ from quantir.quantizer.calibration import Batch
 from quantir.quantizer.engine import Calibration
 from quantir.quantizer.job import Job, fingerprint
 from quantir.quantizer.layers import Feed
-from quantir.quantizer.pytorch.running import Runner, Stop, placeholder
+from quantir.quantizer.pytorch.running import Runner, Stop, placeholder, wrapping
 from quantir.quantizer.recipe import Recipe
 from quantir.quantizer.statistics import Observer
 from quantir.torch_internals import DisableTorchFunction, pytree
@@ -137,8 +137,7 @@ def _find_blocks(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.
         yield from _find_blocks(child, f"{prefix}{name}.")
 
 
-@contextlib.contextmanager
-def _intercepting(blocks: Mapping[nn.Module, str], intercept: Interceptor) -> Iterator[None]:
+def _intercepting(blocks: Mapping[nn.Module, str], intercept: Interceptor) -> AbstractContextManager[None]:
     """Route the outermost calls of blocks through `intercept`. Blocks within blocks just run."""
     inside = False
 
@@ -152,14 +151,7 @@ def _intercepting(blocks: Mapping[nn.Module, str], intercept: Interceptor) -> It
         finally:
             inside = False
 
-    originals = {block: block.forward for block in blocks}
-    try:
-        for block, name in blocks.items():
-            vars(block)["forward"] = functools.partial(forward, name, originals[block])
-        yield
-    finally:
-        for block, original in originals.items():
-            vars(block)["forward"] = original
+    return wrapping(blocks, forward)
 
 
 def _trace(

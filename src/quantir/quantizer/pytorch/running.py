@@ -38,6 +38,19 @@ def placeholder(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
     return torch.full((), torch.nan if dtype.is_floating_point else 0, dtype=dtype).expand(tuple(shape))
 
 
+@contextlib.contextmanager
+def wrapping(labels: Mapping[nn.Module, Any], wrapper: Callable[..., Any]) -> Iterator[None]:
+    """Each module's `forward` becomes `wrapper(its label, the real one, *args, **kwargs)`."""
+    originals = {module: module.forward for module in labels}
+    try:
+        for module, label in labels.items():  # `nn.Module.__setattr__` is slow, and this runs for each batch.
+            vars(module)["forward"] = functools.partial(wrapper, label, originals[module])
+        yield
+    finally:
+        for module, original in originals.items():
+            vars(module)["forward"] = original
+
+
 def _widened(dtype: torch.dtype) -> torch.dtype:
     return torch.float32 if dtype.is_floating_point else dtype
 

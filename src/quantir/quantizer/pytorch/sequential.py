@@ -6,7 +6,7 @@ and shows what the layer gets and what its output then lacks. If the output is a
 residual connection, it is the sum that is compared, so the layer also takes on the error of the other term.
 
 A language model also reads random tokens. A user's text has few of the vocabulary's, and weights that are
-fitted to those alone do worse on other text than if they had been rounded to nearest.
+fitted to those alone keep less of their gain on other text.
 """
 
 import collections
@@ -26,7 +26,7 @@ from quantir.quantizer.job import Job
 from quantir.quantizer.layers import Feed, logger
 from quantir.quantizer.precisions import first_plan, ladder
 from quantir.quantizer.pytorch.layerwise import FLOAT, Blocks, NotInBlocksError
-from quantir.quantizer.pytorch.running import Runner, Stop, calibrate_whole
+from quantir.quantizer.pytorch.running import Runner, Stop, calibrate_whole, wrapping
 from quantir.quantizer.pytorch.simulation import simulating
 from quantir.quantizer.recipe import Recipe
 from quantir.quantizer.results import has_feed
@@ -152,11 +152,8 @@ def _recording(
         if calls and not unread and all(len(outputs.get(name, ())) >= count for name, count in calls.items()):
             raise Stop
 
-    with contextlib.ExitStack() as stack:
-        for name in (layer.name for feed in feeds for layer in feed.layers):
-            module = runner.model.get_submodule(name)
-            stack.callback(setattr, module, "forward", module.forward)
-            module.forward = functools.partial(forward, name, module.forward)
+    names = {runner.model.get_submodule(layer.name): layer.name for feed in feeds for layer in feed.layers}
+    with wrapping(names, forward), contextlib.ExitStack() as stack:
         stack.callback(setattr, runner, "on_result", runner.on_result)
         runner.on_result = on_result
         yield outputs

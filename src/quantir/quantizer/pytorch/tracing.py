@@ -16,7 +16,7 @@ from quantir.frontend.huggingface.experts import ExpertLayers
 from quantir.quantizer.calibration import Batch
 from quantir.quantizer.channels import Flow, Known, Parameter, Readers, Tag, Vector
 from quantir.quantizer.layers import Layer
-from quantir.quantizer.pytorch.running import Runner
+from quantir.quantizer.pytorch.running import Runner, wrapping
 from quantir.torch_internals import DisableTorchFunction, TorchDispatchMode, pytree, without_dispatch
 
 
@@ -116,12 +116,8 @@ def trace_channels(runner: Runner, layers: Sequence[Layer], batch: Batch) -> tup
         each: None for each in runner.model.modules() if isinstance(each, ExpertLayers)
     }
     opaque |= {runner.model.get_submodule(each.name): each for each in layers if not each.family}
-    with contextlib.ExitStack() as stack:
-        for module, layer in opaque.items():
-            stack.callback(setattr, module, "forward", module.forward)
-            module.forward = functools.partial(tracer.call, layer, module.forward)
-        with runner.forgetting(), tracer:
-            runner.run(batch, finish=tracer.finish)
+    with wrapping(opaque, tracer.call), runner.forgetting(), tracer:
+        runner.run(batch, finish=tracer.finish)
     return [] if tracer.branches else tracer.flow.readers(), {key.rpartition(".")[0] for key in tracer.used}
 
 
