@@ -224,3 +224,32 @@ def test_onnx_runtime_keeps_a_biased_product_of_rank_3_in_integers(batch, scheme
     assert not {"MatMul", "MatMulNBits", "Gemm", "FusedGemm"} & optimized_ops(
         quantized, tmp_path / "optimized.onnx"
     )
+
+
+@pytest.mark.parametrize("batch", [1, 4])
+def test_near_copies_of_a_few_samples_do_not_vouch_for_a_quiet_channel(batch):
+    """Each scene excites its own channels, beside one that is always loud. Its copies come in a row."""
+
+    def scenes(count, copies):
+        strength = (torch.rand(count, 1, 1, 128) < 0.2) * 1.0 + 0.01
+        strength[..., 0] = 3
+        return (strength * torch.rand(count, copies, 32, 128)).flatten(0, 1)
+
+    layer, unseen = nn.Linear(128, 32), scenes(8, 1)
+    quantized = quantir.quantize(layer, calibration=scenes(2, 4).split(batch))
+    assert decibels(quantized(unseen), layer(unseen)) > 30
+
+
+@pytest.mark.parametrize(("op", "opset"), [("MatMul", 17), ("Gemm", 18)])
+def test_each_token_of_an_onnx_layer_has_its_own_dynamic_scale(op, opset):
+    g = GraphBuilder()
+    weight, bias = g.weight(64, 16), g.weight(16)
+    y = g("Gemm", "x", weight, bias) if op == "Gemm" else g("Add", g("MatMul", "x", weight), bias)
+    model = g.model(["tokens", 64], y, ["tokens", 16], opset)
+    x = samples_for(model, 8) * np.float32([1e4, 0, *[1] * 6])[:, None]
+    quantized = quantir.quantize(model, "int8-dynamic")
+    onnx.checker.check_model(quantized, full_check=True)
+    expected, actual = run_onnx(model, x), run_onnx(quantized, x)
+    assert min(map(decibels, actual, expected)) > 35
+    (layer,) = quantir.compare(model, quantized, x, check_compiled=False).layers
+    assert layer.local_db == pytest.approx(decibels(actual, expected), abs=0.5)

@@ -28,12 +28,12 @@ _DOUBT, _DOUBT_OF_TEXT = 0.05, 0.8
 def fit_feed(feed: Feed, seen: InputStatistics | None, recipe: Recipe) -> "Fit":
     if seen is None:
         return Fit(FeedResult(), InputStatistics(), recipe)
-    smoothing, rows = Smoothing(seen.low, seen.high), None
-    if recipe.smooths and (found := choose_smoothing(feed, seen.halves, recipe.static)):
+    smoothing, rows = Smoothing(low=seen.low, high=seen.high), None
+    if recipe.smooths and (found := choose_smoothing(feed, seen.halves, recipe.static)) is not None:
         smoothing, rows = found, found(torch.cat([half.rows for half in seen.halves]))
     elif recipe.is_sequential and feed.fold and seen.moments:
         energy = seen.moments[None].gram[0, 0].diagonal()
-        smoothing = Smoothing(seen.low, seen.high, activation_aware_divisor(feed, energy))
+        smoothing = replace(smoothing, divisor=activation_aware_divisor(feed, energy))
     span = torch.tensor([smoothing.low, smoothing.high]).clamp(*feed.bounds)
     result = FeedResult(span, smoothing.divisor, smoothing.shift, count=torch.tensor(seen.count))
     if rows is None or not recipe.static:

@@ -71,6 +71,10 @@ class Layer:
     def takes_bias(self) -> bool:
         return (self.bias is not None or self.gains_bias) and not self.is_shared
 
+    @property
+    def takes_token_scales(self) -> bool:
+        return self.window is None
+
     def rows(self) -> LazyTensor:
         """The weight with its outputs first."""
         return read(self.weight).T if self.transposed else self.weight
@@ -126,7 +130,7 @@ def group_into_feeds(
             group,
             fold if is_free else None,
             smoothable and is_free,
-            per_token=per_token and group[0].window is None,
+            per_token=per_token and all(layer.takes_token_scales for layer in group),
         )
 
     feeds: dict[str, Feed] = {}

@@ -10,7 +10,6 @@ together. It is fitted to one half of the data and judged on the other, both way
 allow for values that calibration did not see, and may come out wider than the extremes as well as narrower.
 """
 
-import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -18,15 +17,9 @@ import torch
 
 from quantir.frontend.huggingface.tensors import read
 from quantir.quantizer.layers import Feed, Layer
+from quantir.quantizer.rescalings import Rescaling
 from quantir.quantizer.statistics import Sketch
 
-# The divisor is a power of a channel's width over a power of its weights' size. The third number is the share
-# of the channels that count as equally narrow, since one that happened to be quiet may not stay so.
-_POWERS = [
-    (a, b, 0.25) for a, b in [(0.25, 0.0), (0.5, 0.0), (0.5, 0.5), (0.75, 0.0), (0.75, 0.25), (1.0, 0.0)]
-]
-_NO_POWERS = (0.0, 0.0, 0.0)
-_POWERS += [(0.5, 0.0, 0.8), (1.0, 0.0, 0.8), (1.0, 0.0, 0.95), (1.0, 0.0, 0.99)]
 # Multiples of the extremes that a range spans: while the channels are evened out, and at last.
 _MARGINS = [1.0, 1.25]
 _COVERAGES = [1.0, 1.1, 1.25, 1.5, 0.9, 0.8, 0.7, 0.6, 0.5, 0.4]
@@ -43,17 +36,39 @@ _WEIGHT_ROWS = 256
 
 
 @dataclass(frozen=True)
-class Smoothing:
-    """The layers read `(x - shift) / divisor`, which lies between `low` and `high`."""
+class Smoothing(Rescaling):
+    """What the layers read lies between `low` and `high`."""
 
-    low: float
-    high: float
-    divisor: torch.Tensor | None = None
-    shift: torch.Tensor | None = None
+    low: float = 0.0
+    high: float = 0.0
 
-    def __call__(self, x: torch.Tensor) -> torch.Tensor:
-        x = x if self.shift is None else x - self.shift
-        return x if self.divisor is None else x / self.divisor
+
+@dataclass(frozen=True)
+class _Evening:
+    """A rule for divisors. Each channel starts from its variance over its weights' energy, to the `balance`.
+
+    At a given range, a `balance` of 1/4 makes the errors of activations and weights least together. A channel
+    that is still wide is divided by its width, to the `power`. All that are narrower than the `floor` count
+    as that wide, since one that happened to be quiet may not stay so. The floor is on a logarithmic scale,
+    from 0 at the lower quartile to 1 at the widest.
+    """
+
+    power: float
+    balance: float = 0.0
+    floor: float | None = 0.0
+
+    def divisor(self, width: torch.Tensor, leverage: torch.Tensor) -> torch.Tensor:
+        start = leverage**self.balance
+        width = width / start
+        if self.floor is not None:
+            narrow = width.quantile(0.25) + width.max() * 1e-6
+            width = width.maximum(narrow ** (1 - self.floor) * width.max() ** self.floor)
+        return as_divisor(start * width**self.power)
+
+
+_EVENINGS = [_Evening(power) for power in (0.25, 0.5, 0.75, 1.0)]
+_EVENINGS += [_Evening(0.5, balance) for balance in (0.125, 0.25)]
+_EVENINGS += [_Evening(1.0, 0.25, floor) for floor in (0.2, 0.4, 0.6, 0.8, 1.0)]
 
 
 @dataclass(frozen=True)
@@ -61,9 +76,37 @@ class _Choice:
     """`shift` is the point of each channel's range that becomes zero: 0 for its bottom, 1 for its top."""
 
     shift: float | None
-    powers: tuple[float, float, float]
+    evening: _Evening | None
     below: float = 1.0
     above: float = 1.0
+
+
+@dataclass(frozen=True)
+class _Channels:
+    """Each channel's extremes in some data, and its `leverage`: its variance over its weights' energy."""
+
+    low: torch.Tensor
+    high: torch.Tensor
+    leverage: torch.Tensor
+
+    @staticmethod
+    def of(feed: Feed, data: Sequence[Sketch], energy: torch.Tensor) -> "_Channels":
+        variance = tied(feed, torch.stack([each.rows.var(0) for each in data]).sum(0), "mean")
+        energy = tied(feed, energy, "sum")
+        variance, energy = (each / each.max().clamp(min=1e-30) + 1e-9 for each in (variance, energy))
+        return _Channels(
+            tied(feed, torch.stack([each.lowest[0] for each in data]).amin(0), "amin"),
+            tied(feed, torch.stack([each.highest[0] for each in data]).amax(0), "amax"),
+            (variance + variance.median()) / (energy + energy.median() / 4),
+        )
+
+    def fit(self, choice: _Choice) -> Smoothing:
+        result = Smoothing(shift=None if choice.shift is None else self.low.lerp(self.high, choice.shift))
+        if choice.evening:
+            width = torch.maximum(result(self.high), -result(self.low))
+            result = replace(result, divisor=choice.evening.divisor(width, self.leverage))
+        low, high = result(self.low).min().clamp(max=0), result(self.high).max().clamp(min=0)
+        return replace(result, low=float(low) * choice.below, high=float(high) * choice.above)
 
 
 def choose_smoothing(feed: Feed, halves: Sequence[Sketch], static: bool) -> Smoothing | None:
@@ -71,14 +114,13 @@ def choose_smoothing(feed: Feed, halves: Sequence[Sketch], static: bool) -> Smoo
     if min(half.count for half in halves) < _LEAST_ROWS:
         return None
     judge, margins = _Judge(feed, halves, static), _MARGINS if static else [1.0]
-    candidates = [_Choice(None, powers, each, each) for powers in [_NO_POWERS, *_POWERS] for each in margins]
+    candidates = [_Choice(None, evening, each, each) for evening in [None, *_EVENINGS] for each in margins]
     best = min(candidates[: len(margins)], key=judge.error)
     # A window's padding would not be shifted with the rest.
     if all(x.takes_bias and not (x.window and any(map(any, x.window.padding))) for x in feed.layers):
         candidates += [replace(each, shift=0.5) for each in candidates]
-        candidates.append(
-            _Choice(0.0, (1.0, 0.0, 0.0))
-        )  # An image's codes are then the bytes it was made from.
+        # An image's codes are then the bytes it was made from.
+        candidates.append(_Choice(0.0, _Evening(1.0, floor=None)))
     folded = [each for each in candidates if feed.fold and (feed.fold.bias or each.shift is None)]
     explicit = [each for each in candidates if feed.smoothable and each not in folded]
     for choices, share in ((folded, _WORTH_A_FOLD), (explicit, _WORTH_AN_OP)):
@@ -87,7 +129,7 @@ def choose_smoothing(feed: Feed, halves: Sequence[Sketch], static: bool) -> Smoo
     if static:
         best = min((replace(best, above=each) for each in _COVERAGES), key=judge.error)
         best = min((replace(best, below=each) for each in _COVERAGES), key=judge.error)
-    return judge.fit(best, halves)
+    return judge.fit(best)
 
 
 def activation_aware_divisor(feed: Feed, energy: torch.Tensor) -> torch.Tensor:
@@ -141,6 +183,14 @@ class _Weights:
         energy = sum(part.float().square().sum((1, 3)) for part in weight.split(_WEIGHT_ROWS, 1))
         return _Weights(torch.as_tensor(energy).flatten(), peaks, weight.numel() / peaks.numel())
 
+    def against_signal(self, variance: torch.Tensor) -> "_Weights":
+        """Scaled so that each group's error counts against its own signal: a later op may even those out."""
+        energy = self.energy.view(len(self.peaks), -1)
+        signal = (energy * variance.view(energy.shape)).sum(1, keepdim=True)
+        signal = (signal + signal.mean() * 1e-4 + signal.median() / 4) * len(signal)
+        signal = torch.where(signal > 0, signal, 1.0)
+        return _Weights((energy / signal).flatten(), self.peaks / signal.sqrt()[..., None], self.multiple)
+
     def error(self, divisor: torch.Tensor, variance: torch.Tensor) -> float:
         """The mean square that rounding them adds to a row of outputs."""
         divisor, variance = divisor.view(len(self.peaks), -1), variance.view(len(self.peaks), -1)
@@ -152,35 +202,22 @@ class _Judge:
     def __init__(self, feed: Feed, halves: Sequence[Sketch], static: bool) -> None:
         self._feed, self._halves, self._static = feed, halves, static
         self._variance = torch.cat([half.rows for half in halves]).var(0)
-        # Each layer's error counts against its own signal.
-        weights = list(map(_Weights.of, feed.layers))
-        self._weights = [(each, 1 / (float(each.energy @ self._variance) or 1.0)) for each in weights]
-        energies = [each.energy * share for each, share in self._weights]
+        self._weights = [_Weights.of(layer).against_signal(self._variance) for layer in feed.layers]
+        energies = [each.energy for each in self._weights]
         self._energy = torch.stack(energies).sum(0) if energies else torch.ones_like(self._variance)
+        self._channels = [_Channels.of(feed, [half], self._energy) for half in halves]
         self._errors: dict[_Choice, float] = {}
 
-    def fit(self, choice: _Choice, halves: Sequence[Sketch]) -> Smoothing:
-        low = tied(self._feed, torch.stack([half.lowest[0] for half in halves]).amin(0), "amin")
-        high = tied(self._feed, torch.stack([half.highest[0] for half in halves]).amax(0), "amax")
-        result = Smoothing(0.0, 0.0, shift=None if choice.shift is None else low.lerp(high, choice.shift))
-        if any(choice.powers):
-            width = torch.maximum(result(high), -result(low))
-            size = tied(self._feed, self._energy, "sum").sqrt()
-            width = torch.maximum(width, width.quantile(choice.powers[2]) + width.max() * 1e-6)
-            size = size + size.median() / 4 + size.max() * 1e-6
-            result = replace(result, divisor=as_divisor(width ** choice.powers[0] / size ** choice.powers[1]))
-        low, high = result(low).min().clamp(max=0), result(high).max().clamp(min=0)
-        return replace(result, low=float(low) * choice.below, high=float(high) * choice.above)
+    def fit(self, choice: _Choice) -> Smoothing:
+        return _Channels.of(self._feed, self._halves, self._energy).fit(choice)
 
     def error(self, choice: _Choice) -> float:
         if choice not in self._errors:
-            self._errors[choice] = sum(
-                self._error(choice, *each) for each in itertools.permutations(self._halves)
-            )
+            trials = zip(self._channels, self._halves, reversed(self._halves), strict=True)
+            self._errors[choice] = sum(self._error(choice, x.fit(choice), *halves) for x, *halves in trials)
         return self._errors[choice]
 
-    def _error(self, choice: _Choice, seen: Sketch, unseen: Sketch) -> float:
-        smoothing = self.fit(choice, [seen])
+    def _error(self, choice: _Choice, smoothing: Smoothing, seen: Sketch, unseen: Sketch) -> float:
         divisor = torch.ones_like(self._energy) if smoothing.divisor is None else smoothing.divisor
         x, low, high = smoothing(unseen.rows), torch.tensor(smoothing.low), torch.tensor(smoothing.high)
         if not self._static and self._feed.per_token:
@@ -193,7 +230,7 @@ class _Judge:
             error += _clipping(smoothing, unseen)
         if min(choice.below, choice.above) < 1:
             error += _CLIPPING * _clipping(smoothing, seen)
-        rounding = sum(share * each.error(divisor, self._variance) for each, share in self._weights)
+        rounding = sum(each.error(divisor, self._variance) for each in self._weights)
         return float(error @ (self._energy * divisor.square())) + _UNCOMPENSATED * rounding
 
 

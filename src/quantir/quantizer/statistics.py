@@ -1,7 +1,7 @@
 """What calibration learns about the inputs of layers. Its size does not grow with the amount of data."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import torch
@@ -13,6 +13,8 @@ from quantir.quantizer.recipe import Recipe
 
 _EXTREMES = 16
 _SAMPLED_ROWS = 192
+# The most times that one half of the data outgrows the other, and the most parts that a batch is cut into.
+_IMBALANCE, _SAMPLES_OF_A_BATCH = 3, 16
 # Windows overlap, so a part of them says nearly all. This many elements of them are taken from each batch.
 _WINDOW_ELEMENTS = 1 << 20
 # 8-bit weights make up for each other's errors within this many inputs, which bounds time and memory.
@@ -100,7 +102,7 @@ class Moments:
 class InputStatistics:
     """The range of a feed, widened to hold zero, and what else the recipe needs.
 
-    Alternate batches go in the two `halves`, so that what is fitted to one can be judged on the other.
+    Each sample goes in one of two `halves`, so that what is fitted to one can be judged on the other.
     """
 
     low: float = 0.0
@@ -118,10 +120,8 @@ class Observer:
         self.statistics: dict[str, InputStatistics] = {}
         self.feeds, self._recipe, self._batches = {feed.name: feed for feed in feeds}, recipe, batches
 
-    def observe(
-        self, name: str, x: torch.Tensor, position: int, errors: Mapping[str, torch.Tensor] | None = None
-    ) -> None:
-        """`x` is from the batch at `position`. `errors` has a row for each of its rows: see `Moments`."""
+    def observe(self, name: str, x: torch.Tensor, errors: Mapping[str, torch.Tensor] | None = None) -> None:
+        """`errors` has a row for each row of `x`: see `Moments`."""
         if not x.numel():
             return
         low, high = (float(bound) for bound in torch.aminmax(x))
@@ -134,9 +134,10 @@ class Observer:
         axis = feed.layers[0].axis if feed.layers else 1
         rows = x.float().movedim(axis, -1).reshape(-1, x.shape[axis])
         if self._recipe.smooths:
-            parts = {position % 2: rows} if self._batches > 1 else dict(enumerate(rows.chunk(2)))
-            for half, part in parts.items():
-                seen.halves[half].add(part)
+            # The first axis is taken for samples if those would be fewer than each one's rows.
+            samples = min(len(x), _SAMPLES_OF_A_BATCH) if len(x) ** 2 < len(rows) else 1
+            for part in rows.chunk(max(samples, 1 if self._batches > 1 else 2)):
+                _half_for(part, seen.halves).add(part)
         for window in dict.fromkeys(layer.window for layer in feed.layers):
             vectors = self._in_blocks(_windows(x, window, seen.count) if window else rows, window)
             if window not in seen.moments:
@@ -156,6 +157,22 @@ class Observer:
         if padding := -vectors.shape[-1] % blocks:
             vectors = F.pad(vectors, (0, padding))
         return vectors.unflatten(-1, (blocks, -1))
+
+
+def _half_for(rows: torch.Tensor, halves: Sequence[Sketch]) -> Sketch:
+    """The half whose extremes the rows exceed least, unless that would leave the other too small.
+
+    So samples that are alike, such as crops of one photograph, end in one half and are new to the other.
+    """
+    smaller, larger = sorted(halves, key=lambda half: half.count)
+    if larger.count >= _IMBALANCE * smaller.count:
+        return smaller
+    low, high = rows.aminmax(dim=0)
+
+    def excess(half: Sketch) -> float:
+        return float(torch.cat([high - half.highest[0], half.lowest[0] - low]).clamp(min=0).square().sum())
+
+    return min(smaller, larger, key=excess)
 
 
 def statistics_bytes(feed: Feed, recipe: Recipe) -> int:

@@ -5,6 +5,7 @@ QOperator   codes -> QLinearConv -> codes                               gets a Q
 dynamic     x -> DynamicQuantizeLinear -> MatMulInteger -> Cast -> Mul  ends where the sum is scaled
 weights     x -> MatMulNBits
 smoothed    x -> Sub -> Mul -> Q -> DQ -> MatMul                        starts at the float layer's input
+by token    x -> Div -> DynamicQuantizeLinear -> DQ -> MatMul -> Mul    ends where the Div is undone
 """
 
 from __future__ import annotations
@@ -29,7 +30,8 @@ from quantir.frontend.onnx.graphs import (
 )
 
 _QUANTIZERS = ("QuantizeLinear", "DynamicQuantizeLinear")
-_BEFORE_A_LAYER = (*_QUANTIZERS, "DequantizeLinear", "Cast", "Sub", "Mul")
+_ROUNDING = (*_QUANTIZERS, "DequantizeLinear", "Cast")
+_BEFORE_A_LAYER = (*_ROUNDING, "Sub", "Mul", "Div")
 
 
 @dataclass(frozen=True)
@@ -239,8 +241,20 @@ def _dequantized(value: ir.Value) -> tuple[ir.Value, ir.Node] | None:
     return None
 
 
+def _product(node: ir.Node) -> ir.Value:
+    """Its output, or if its tokens were divided before they were quantized, that output multiplied back."""
+    after, source = only_consumer(node.outputs[0]), operand(node, 0)
+    while source and (before := source.producer()) and is_op(before, *_ROUNDING, "Div"):
+        if is_op(before, "Div"):
+            if after and is_op(after, "Mul") and operand(after, 1) is operand(before, 1):
+                return after.outputs[0]
+            break
+        source = operand(before, 0)
+    return node.outputs[0]
+
+
 def _is_own_bias(node: ir.Node, add: ir.Node) -> bool:
-    """Whether `add` gives a MatMul its bias vector. The quantizer records a layer's output after that."""
+    """Whether `add` gives a bare product its bias vector. The quantizer records the output after that."""
     stored = (
         operand(source, 0)
         if value and (source := value.producer()) and is_op(source, "DequantizeLinear")
@@ -248,7 +262,9 @@ def _is_own_bias(node: ir.Node, add: ir.Node) -> bool:
         for value in add.inputs
     )
     rows = [math.prod(tensor.shape.numpy()[:-1]) for tensor in map(literal, stored) if tensor is not None]
-    return node.op_type == "MatMul" and node.outputs[0] in add.inputs and rows == [1]
+    product = _product(node)
+    is_bare = node.op_type == "MatMul" or product is not node.outputs[0]
+    return is_bare and product in add.inputs and rows == [1]
 
 
 def _find_output(graph: Graph, node: ir.Node, has_folds: bool) -> tuple[ir.Value, ir.Node | None]:
@@ -256,7 +272,7 @@ def _find_output(graph: Graph, node: ir.Node, has_folds: bool) -> tuple[ir.Value
 
     In a model that `has_folds`, an Add after the layer's own bias may hold a shift for the next layer.
     """
-    value, scale = node.outputs[0], _OPS[node.op_type].output_scale
+    value, scale = _product(node), _OPS[node.op_type].output_scale
     if scale is not None and (parameters := [each for each in node.inputs[scale : scale + 2] if each]):
         (output,) = graph.builder.node("DequantizeLinear", [value, *parameters], name_of(value))
         return output, output.producer()

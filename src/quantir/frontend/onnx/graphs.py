@@ -141,7 +141,12 @@ class Builder:
         self._taken = {*ir.convenience.create_value_mapping(graph), *(n.name for n in graph.all_nodes())}
 
     def node(
-        self, op_type: str, inputs: Sequence[ir.Value | None], stem: str, results: int = 1, **attributes: int
+        self,
+        op_type: str,
+        inputs: Sequence[ir.Value | None],
+        stem: str,
+        results: int = 1,
+        **attributes: int | Sequence[int],
     ) -> list[ir.Value]:
         name = self.fresh(f"{stem}_{op_type}")
         outputs = [ir.Value(name=self.fresh(f"{name}_output_{index}")) for index in range(results)]
@@ -154,12 +159,13 @@ class Builder:
         return value
 
     def transform(self, value: ir.Value, build: Callable[[ir.Value], ir.Value]) -> None:
-        """Give all that reads `value` the result of `build(value)` in its place, under the same name."""
+        """Give all that reads `value` the result of `build(value)` in its place, under its name and type."""
         stand_in = ir.Value()
         value.replace_all_uses_with(stand_in, replace_graph_outputs=True)
         result = build(value)
         stand_in.replace_all_uses_with(result, replace_graph_outputs=True)
         value.name, result.name = result.name, value.name
+        result.type, result.shape, value.type, value.shape = value.type, value.shape, None, None
 
     def fresh(self, base: str) -> str:
         names = itertools.chain([base], (f"{base}_{number}" for number in itertools.count(1)))

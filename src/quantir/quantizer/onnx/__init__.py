@@ -51,7 +51,7 @@ def quantize_onnx(
     readers = (
         trace_channels(graph, [x for x in sites if not x.is_table], batches[0], pinned) if batches else []
     )
-    feeds = with_taps(group_into_feeds(sites, readers, smoothable=True, per_token=False), taps)
+    feeds = with_taps(group_into_feeds(sites, readers, smoothable=True, per_token=recipe.fitted), taps)
 
     in_memory = () if graph.files else graph.data.values()
     with request.job([graph.outline, *graph.files], in_memory, samples) as job:

@@ -34,6 +34,7 @@ class Site(Layer):
 
     `position` is its node's, which wants the weight's outputs on `output_axis`. `activation` and `result`
     name its input and its output, and `bias_at` is the node and the operand that hold its bias.
+    A Gemm `is_unusual` if it transposes its input, has factors of its own, or adds more than a vector.
     """
 
     position: int
@@ -43,6 +44,11 @@ class Site(Layer):
     activation_transposed: bool
     weight_name: str
     output_axis: int
+    is_unusual: bool = False
+
+    @property
+    def takes_token_scales(self) -> bool:
+        return self.window is None and not self.is_unusual
 
 
 def find_sites(graph: Graph, recipe: Recipe) -> list[Site]:
@@ -138,11 +144,11 @@ def _with_bias(site: Site, node: ir.Node, graph: Graph, positions: dict[ir.Node,
             return site
         holder, index = user, int(user.inputs[0] is node.outputs[0])
     if site.activation_transposed or any(_attribute(node, name, 1.0) != 1 for name in ("alpha", "beta")):
-        return replace(site, is_shared=True)
+        return replace(site, is_shared=True, is_unusual=True)
     if operand(holder, index) is None:
         return replace(site, gains_bias=True)
     if (bias := graph.stored(operand(holder, index))) is None or tuple(bias.shape) != (site.outputs,):
-        return replace(site, is_shared=holder is node)
+        return replace(site, is_shared=holder is node, is_unusual=holder is node)
     return replace(site, bias=bias, bias_at=(positions[holder], index), result=name_of(holder.outputs[0]))
 
 

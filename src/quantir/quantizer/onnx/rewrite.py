@@ -4,6 +4,9 @@
 
 Weight-only schemes leave x alone, and the dynamic one has DynamicQuantizeLinear in place of Q. Smoothing that
 cannot be folded is a Sub and a Mul before that. `taps` says which outputs get a pair of their own.
+
+Runtimes have integer kernels only for one scale. So for a scale of its own, each token of x is divided by its
+peak, and that token of y is multiplied by it.
 """
 
 from collections.abc import Mapping, Sequence
@@ -17,7 +20,7 @@ from onnx_ir.passes.common import RemoveUnusedNodesPass
 from quantir.frontend.checkpoint_files import FOLDS
 from quantir.frontend.huggingface.activations import InputQuantizer
 from quantir.frontend.huggingface.tensors import LazyTensor, read
-from quantir.frontend.onnx.graphs import Builder, name_of
+from quantir.frontend.onnx.graphs import Builder, name_of, operand
 from quantir.quantizer.assembly import Assembly, Finished
 from quantir.quantizer.job import Job, release_memory
 from quantir.quantizer.onnx.graph import FLOAT_TYPES, Graph
@@ -30,6 +33,7 @@ _TYPES = {dtype: ir.DataType(code) for code, dtype in FLOAT_TYPES.items()} | {
     torch.uint8: ir.DataType.UINT8,
     torch.uint16: ir.DataType.UINT16,
     torch.int32: ir.DataType.INT32,
+    torch.int64: ir.DataType.INT64,
 }
 # This leaves half of an int32 accumulator to the products.
 _LARGEST_BIAS = 2.0**30
@@ -76,7 +80,7 @@ class _Rewriter:
         self._nodes, self._builder = list(graph.model.graph), Builder(graph.model.graph)
         self._values, self._node = ir.convenience.create_value_mapping(graph.model.graph), self._builder.node
         self._weights: dict[object, ir.Value] = {}
-        self._activations: dict[object, ir.Value] = {}
+        self._activations: dict[object, tuple[ir.Value, ir.Value | None]] = {}
 
     def parameter(self, key: tuple[int, int], assembly: Assembly) -> None:
         node, index = self._nodes[key[0]], key[1]
@@ -106,19 +110,20 @@ class _Rewriter:
         node.replace_input_with(0, self._tensor(f"{name}_scale", dtype, weight.scale.shape, stored["scale"]))
         table = self._tensor(f"{name}_codes", ir.DataType.INT8, weight.codes.shape, stored["codes"])
         rows = self._node("Cast", self._node("Gather", [table, node.inputs[1]], name), name, to=dtype)
-        node.outputs[0].shape = None
         self._builder.transform(node.outputs[0], lambda scales: self._node("Mul", [*rows, scales], name)[0])
 
     def layer(self, finished: Finished) -> None:
         site = cast(Site, finished.layer)
         node, weight, bias = self._nodes[site.position], finished.weight(), finished.bias()
+        peaks = None
         if site.activation not in self._taps:
             x = node.inputs[0]
             assert x is not None
             key = (x, finished.feed.name if finished.smoothing else None, finished.inputs)
             if key not in self._activations:
                 self._activations[key] = self._activation(x, finished)
-            node.replace_input_with(0, self._activations[key])
+            x, peaks = self._activations[key]
+            node.replace_input_with(0, x)
 
         holder, index = (self._nodes[site.bias_at[0]], site.bias_at[1]) if site.bias_at else (node, 2)
         if bias is None and site.bias is not None and self._recipe.fitted and finished.inputs:
@@ -134,6 +139,19 @@ class _Rewriter:
                 value = self._constant(f"{site.name}_bias", bias.view(*[1] * (rank - 1), -1))
             holder.replace_input_with(index, value)
         node.replace_input_with(1, self._weight(site, weight))
+        if peaks is not None:
+            self._restore_tokens(node, peaks)
+
+    def _restore_tokens(self, node: ir.Node, peaks: ir.Value) -> None:
+        """Undo the division of each token by its peak, which a Gemm's bias has to wait for."""
+        name, bias = name_of(node.outputs[0]), operand(node, 2)
+        node.resize_inputs(2)
+
+        def restored(y: ir.Value) -> ir.Value:
+            (y,) = self._node("Mul", [y, peaks], name)
+            return y if bias is None else self._node("Add", [y, bias], name)[0]
+
+        self._builder.transform(node.outputs[0], restored)
 
     def _integer_step(self, finished: Finished) -> float | None:
         """The scale of the input, if a runtime's integer kernel can take the bias too.
@@ -196,7 +214,8 @@ class _Rewriter:
             (self._weights[key],) = self._node("DequantizeLinear", operands, name, axis=axis, **attributes)
         return self._weights[key]
 
-    def _activation(self, x: ir.Value, finished: Finished) -> ir.Value:
+    def _activation(self, x: ir.Value, finished: Finished) -> tuple[ir.Value, ir.Value | None]:
+        """What the layer reads, and the peaks that its tokens were divided by, if they were."""
         site, smoothing, inputs = cast(Site, finished.layer), finished.smoothing, finished.inputs
         name, dtype = name_of(x), site.weight.dtype
         if smoothing.shift is not None:
@@ -204,13 +223,26 @@ class _Rewriter:
         if smoothing.divisor is not None:
             (x,) = self._node("Mul", [x, self._vector(site, f"{name}_factor", 1 / smoothing.divisor)], name)
         if inputs is None:
-            return x
+            return x, None
         if inputs.scale is not None:
-            return self._static(x, inputs, dtype)
+            return self._static(x, inputs, dtype), None
+        peaks = self._peaks(x, dtype) if inputs.per_token else None
+        if peaks is not None:
+            (x,) = self._node("Div", [x, peaks], name)
         if dtype == torch.float32:
-            return self._dynamic(x)
+            return self._dynamic(x), peaks
         (wide,) = self._node("Cast", [x], name, to=ir.DataType.FLOAT)  # DynamicQuantizeLinear takes no other.
-        return self._node("Cast", [self._dynamic(wide)], name, to=_TYPES[dtype])[0]
+        return self._node("Cast", [self._dynamic(wide)], name, to=_TYPES[dtype])[0], peaks
+
+    def _peaks(self, x: ir.Value, dtype: torch.dtype) -> ir.Value:
+        """Each token's largest magnitude, kept from zero."""
+        name, operands = "peaks", self._node("Abs", [x], "peaks")
+        if self._graph.model.opset_imports[""] < 18:
+            peaks = self._node("ReduceMax", operands, name, axes=[-1])
+        else:
+            peaks = self._node("ReduceMax", [*operands, self._constant("axes", torch.tensor([-1]))], name)
+        least = self._constant("least_peak", torch.tensor(torch.finfo(dtype).tiny, dtype=dtype))
+        return self._node("Max", [*peaks, least], name)[0]
 
     def _static(self, x: ir.Value, quantizer: InputQuantizer, dtype: torch.dtype) -> ir.Value:
         name = name_of(x)

@@ -64,7 +64,7 @@ def calibrate(
             for value, feed in here:
                 x = torch.from_numpy(values[value])
                 is_transposed = any(cast(Site, site).activation_transposed for site in feed.layers)
-                observer.observe(feed.name, x.T if is_transposed else x, position)
+                observer.observe(feed.name, x.T if is_transposed else x)
             if len(blocks.ranges) == 1:
                 job.progress(f"Calibrated on batch {position + 1} of {len(batches)}")
             values.clear()

@@ -58,7 +58,7 @@ def calibrate_layerwise(
     for span in blocks.spans():
         observer = Observer(blocks.feeds_of(span), recipe, len(batches))
         for position in range(len(batches)):
-            with runner.observing(observer.feeds, functools.partial(observer.observe, position=position)):
+            with runner.observing(observer.feeds, observer.observe):
                 blocks.run(span, position)
         runner.unload()
         yield observer.statistics

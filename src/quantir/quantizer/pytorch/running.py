@@ -212,7 +212,7 @@ def calibrate_whole(
     """Run each batch through the whole model, whose weights stay in memory."""
     observer = Observer(feeds, recipe, len(batches))
     for position, batch in enumerate(batches):
-        with runner.observing(observer.feeds, functools.partial(observer.observe, position=position)):
+        with runner.observing(observer.feeds, observer.observe):
             runner.run(batch)
         job.progress(f"Calibrated on batch {position + 1} of {len(batches)}")
     runner.unload()

@@ -78,8 +78,8 @@ def _calibrate(
         places = {name: place for place, name in enumerate(y.name for x in others.values() for y in x.layers)}
         order: dict[str, None] = {}
         for position in positions:
-            observe = functools.partial(experts.observe, position=position)
-            with runner.observing(experts.feeds, observe), _recording(runner, others.values()) as outputs:
+            observing = runner.observing(experts.feeds, experts.observe)
+            with observing, _recording(runner, others.values()) as outputs:
                 blocks.run(span, position)
             order |= dict.fromkeys(name for name in outputs if name in others)
             for name, place in places.items():  # The next block's files replace these.
@@ -93,7 +93,7 @@ def _calibrate(
                     wanted = {x.name: job.tensors("wanted", places[x.name], position) for x in feed.layers}
                     run = functools.partial(blocks.run, span, position, _QUANTIZED, may_stop=True)
                     for x, errors in _compare(runner, feed, wanted, run):
-                        observer.observe(feed.name, x, position, errors)
+                        observer.observe(feed.name, x, errors)
             yield observer.statistics
         with rounded(span):
             for position in positions:
