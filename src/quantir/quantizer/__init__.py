@@ -95,11 +95,12 @@ def quantize(
             elif summary.batches:
                 print(printable(line), file=sys.stderr)
 
+    target, calibrated = Target(min_snr, metric, min_metric, max_bytes), calibration is not None
     request = Request(
-        Recipe(scheme, calibration is not None, patterns, group_size, symmetric, head, method, embeddings),
+        Recipe(scheme, calibrated, patterns, group_size, symmetric, head, method, embeddings, bool(target)),
         data(calibration),
         data(validation),
-        Target(min_snr, metric, min_metric, max_bytes),
+        target,
         None if output is None else Path(os.path.abspath(output)),
         layerwise,
         block_bytes,

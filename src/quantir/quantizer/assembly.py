@@ -51,8 +51,7 @@ class Finished:
 
     def bias(self) -> torch.Tensor | None:
         """None if the layer has none, or keeps the one that it has."""
-        is_static = self.precision.inputs == "static"
-        bias = load_bias(self.job, self.layer, is_static) if self.precision.weights == "scheme" else None
+        bias = load_bias(self.job, self.layer) if self.precision.weights == "scheme" else None
         if bias is None and self.outputs and self.layer.bias is not None:
             bias = read(self.layer.bias).flatten()
         return None if bias is None else self.outputs(bias)
@@ -102,7 +101,9 @@ def assemble(feeds: Sequence[Feed], plan: Plan, recipe: Recipe, job: Job) -> Ass
     for feed in feeds:
         if (precision := plan.get(feed.name, FLOAT)) is FLOAT:
             continue
-        result = load_feed(job, feed) if precision.weights == "scheme" else FeedResult()
+        finer = recipe.for_finer_inputs if precision.inputs != "static" else None
+        fitted = job.part(finer.scheme) if finer else job
+        result = load_feed(fitted, feed) if precision.weights == "scheme" else FeedResult()
         smoothing, folded = Rescaling(result.divisor, result.shift), Rescaling()
         if smoothing and feed.fold and (result.shift is None or feed.fold.bias):
             smoothing, folded = folded, smoothing
@@ -111,7 +112,7 @@ def assemble(feeds: Sequence[Feed], plan: Plan, recipe: Recipe, job: Job) -> Ass
             if precision.weights == "int8":
                 layer = replace(layer, format=WeightFormat("int8"))
             inputs = None if layer.is_apart else input_quantizer(feed, result, precision, recipe)
-            layers.append(Finished(layer, feed, precision, inputs, smoothing, folded, Rescaling(), job))
+            layers.append(Finished(layer, feed, precision, inputs, smoothing, folded, Rescaling(), fitted))
     assembly.layers = [replace(each, outputs=outputs.pop(each.layer.name, Rescaling())) for each in layers]
     everything = (layer for feed in feeds for layer in feed.layers)
     assembly.float_layers = [(layer, outputs[layer.name]) for layer in everything if layer.name in outputs]

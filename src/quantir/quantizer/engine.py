@@ -4,7 +4,8 @@ A layer's result depends on nothing but the weights of its feed and that feed's 
 neither on how many weights are in memory at a time nor on where a run was resumed.
 """
 
-from collections.abc import Iterable, Mapping, Sequence
+import copy
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 import torch
 
@@ -25,16 +26,15 @@ def quantize_feeds(feeds: Sequence[Feed], calibration: Calibration, recipe: Reci
     by_name = {feed.name: feed for feed in feeds}
     numbers = {layer.name: n for n, layer in enumerate((x for feed in feeds for x in feed.layers), 1)}
 
+    def announce(layer: Layer) -> None:
+        job.progress(f"Quantized layer {numbers[layer.name]} of {len(numbers)}: {layer.name}")
+
     def quantize(feed: Feed, seen: InputStatistics | None) -> None:
         if has_feed(job, feed):
             return
-        fit = fit_feed(feed, seen, recipe)
-        for layer in feed.layers:
-            if not has_layer(job, layer):
-                _save(job, layer, fit)
-                job.progress(f"Quantized layer {numbers[layer.name]} of {len(numbers)}: {layer.name}")
-                release_memory()
-        save_feed(job, feed, fit.result)
+        if (finer := recipe.for_finer_inputs) and feed.is_raisable:  # A fit uses up its statistics.
+            _fit(feed, copy.deepcopy(seen), finer, job.part(finer.scheme), lambda _: None)
+        _fit(feed, seen, recipe, job, announce)
 
     for statistics in calibration:
         if recipe.static:
@@ -54,6 +54,18 @@ def quantize_feeds(feeds: Sequence[Feed], calibration: Calibration, recipe: Reci
     if not any(feed.layers for feed in quantized):
         raise UnsupportedError("The calibration data reached none of the layers that can be quantized.")
     return quantized
+
+
+def _fit(
+    feed: Feed, seen: InputStatistics | None, recipe: Recipe, job: Job, announce: Callable[[Layer], None]
+) -> None:
+    fit = fit_feed(feed, seen, recipe)
+    for layer in feed.layers:
+        if not has_layer(job, layer):
+            _save(job, layer, fit)
+            announce(layer)
+            release_memory()
+    save_feed(job, feed, fit.result)
 
 
 def _save(job: Job, layer: Layer, fit: Fit) -> None:

@@ -63,9 +63,10 @@ class Fit:
         divisor = self._by_weight(layer, self.result.divisor, 1)
         shift, drift = (self._by_weight(layer, each, 0) for each in (self.result.shift, self.drift))
         mean = moments.mean.flatten(1)[:, None, : shift.shape[2]]
+        rounded_mean = (mean - shift) / divisor + drift
         curvature = self._curvature(layer, moments, divisor)
         products, correction = moments.regression(layer)
-        parts, drifted, start = [], [], 0
+        parts, start = [], 0
         for part in row_chunks(rows, _PART) if len(mean) == 1 else [read(rows)]:
             here, start = slice(start, start + len(part)), start + len(part)
             weight = part.float().reshape(len(mean), len(part) // len(mean), -1)
@@ -74,15 +75,13 @@ class Fit:
                 target += curvature.solve(products[here] / divisor[0])
             parts.append(round_compensating(target, curvature, layer.format, dtype))
             rounded = parts[-1].dequantize().view(weight.shape)
-            correction[here] += (weight * mean - rounded * ((mean - shift) / divisor)).sum(-1).flatten()
-            drifted.append((rounded * drift).sum(-1).flatten())
+            correction[here] += (weight * mean - rounded * rounded_mean).sum(-1).flatten()
 
         result = LayerResult(QuantizedWeight.concatenate(parts))
         if not layer.takes_bias or (moments.count < _LEAST_FOR_A_MEAN and self.result.shift is None):
             return result
         own = torch.zeros(layer.outputs, dtype=dtype) if layer.bias is None else read(layer.bias).flatten()
-        bias, static = ((own + each).to(own.dtype) for each in (correction, correction - torch.cat(drifted)))
-        return replace(result, bias=bias, static_bias=static)
+        return replace(result, bias=(own + correction).to(own.dtype))
 
     @staticmethod
     def _by_weight(layer: Layer, channels: torch.Tensor | None, neutral: float) -> torch.Tensor:

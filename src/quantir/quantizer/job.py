@@ -35,13 +35,18 @@ _MARKER = "quantir-job"
 
 
 class Job:
-    def __init__(self, folder: Path, progress: Progress) -> None:
+    def __init__(self, folder: Path, progress: Progress, prefix: tuple[str, ...] = ()) -> None:
         self.folder = folder
         self.progress = progress
+        self._prefix = prefix
+
+    def part(self, name: str) -> "Job":
+        """The same folder, with keys of its own."""
+        return Job(self.folder, self.progress, (*self._prefix, name))
 
     def path(self, *key: object) -> Path:
         """A file for the key. Names from a model never become part of a path."""
-        return self.folder / hashlib.sha256(json.dumps(key).encode()).hexdigest()[:32]
+        return self.folder / hashlib.sha256(json.dumps(self._prefix + key).encode()).hexdigest()[:32]
 
     def save(self, write: Callable[[BinaryIO], object], *key: object) -> None:
         """`write` gets a buffer: on a file, neither NumPy nor PyTorch would say that the disk is full."""

@@ -160,7 +160,6 @@ class _Judge:
         return f"{', '.join(f'{count} in {name}' for name, count in counts.items())}: {'; '.join(figures)}"
 
     def _options(self, start: Plan) -> Mapping[str, Sequence[Option]]:
-        """Experts are all stored alike, and heads and tables as the user asked, so those have none."""
         expected: list[list[Array]] = []
         for outputs in self._candidate.outputs(Assembly(), self._samples.fitted[: _PROBE_BATCHES[-1]]):
             expected.append(outputs)
@@ -182,7 +181,7 @@ class _Judge:
             )
 
         options = {}
-        free = [feed for feed in self._feeds if not (feed.layers[0].family or feed.layers[0].is_apart)]
+        free = [feed for feed in self._feeds if feed.is_raisable]
         for number, feed in enumerate(free, 1):
             self._job.progress(f"Measuring the sensitivity of input {number} of {len(free)}: {feed.name}")
             higher = rungs[rungs.index(start[feed.name]) :]

@@ -110,6 +110,11 @@ class Feed:
     per_token: bool = False
 
     @property
+    def is_raisable(self) -> bool:
+        """Whether a target may change it. Experts are all stored alike, and heads and tables as asked."""
+        return bool(self.layers) and not (self.layers[0].family or self.layers[0].is_apart)
+
+    @property
     def dtype(self) -> torch.dtype:
         return self.layers[0].weight.dtype if self.layers else torch.float32
 

@@ -3,7 +3,7 @@
 import difflib
 import fnmatch
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from quantir.errors import UsageError
 from quantir.quantizer.rounding import WeightFormat
@@ -23,6 +23,7 @@ class Recipe:
     head: str = "float"
     method: str = "fitted"
     embeddings: str = "float"
+    has_target: bool = False
 
     def __post_init__(self) -> None:
         if self.scheme not in SCHEMES:
@@ -59,6 +60,13 @@ class Recipe:
     def smooths(self) -> bool:
         """Whether activations' channels are evened out. A float8 code has the same precision at any size."""
         return self.fitted and self.calibrated and self.scheme.startswith("int8")
+
+    @property
+    def for_finer_inputs(self) -> "Recipe | None":
+        """For layers that a target raises from static int8, whose smoothing costs their weights too much."""
+        return (
+            replace(self, scheme="int8-dynamic") if self.has_target and self.static and self.smooths else None
+        )
 
     @property
     def is_sequential(self) -> bool:

@@ -78,7 +78,7 @@ class Request:
 
         def identity() -> str:
             versions = (quantir.__version__, torch.__version__)
-            options = (self.recipe, self.layerwise, self.block_bytes, bool(self.target))
+            options = (self.recipe, self.layerwise, self.block_bytes)
             return fingerprint(versions, options, fingerprint_of(samples.fitted), *model, tensors=tensors)
 
         return open_job(self.output, identity, self.progress)

@@ -26,11 +26,10 @@ class FeedResult:
 
 @dataclass(frozen=True)
 class LayerResult:
-    """A corrected `bias`, if there is one, is for exact inputs, and the `static_bias` for static int8."""
+    """`bias` is None if it was not corrected."""
 
     weight: QuantizedWeight
     bias: torch.Tensor | None = None
-    static_bias: torch.Tensor | None = None
 
 
 def has_feed(job: Job, feed: Feed) -> bool:
@@ -51,9 +50,9 @@ def has_layer(job: Job, layer: Layer) -> bool:
 
 
 def save_layer(job: Job, layer: Layer, result: LayerResult) -> None:
-    weight, biases = result.weight, {"bias": result.bias, "static_bias": result.static_bias}
+    weight = result.weight
     codes = pack_nibbles(weight.codes) if layer.format.bits == 4 else weight.codes
-    job.save_tensors(vars(weight) | {"codes": codes} | biases, "layer", layer.name)
+    job.save_tensors(vars(weight) | {"codes": codes, "bias": result.bias}, "layer", layer.name)
 
 
 def load_weight(job: Job, layer: Layer, rows: slice) -> QuantizedWeight:
@@ -62,6 +61,6 @@ def load_weight(job: Job, layer: Layer, rows: slice) -> QuantizedWeight:
     return QuantizedWeight(codes, stored["scale"], stored.get("zero_point"))
 
 
-def load_bias(job: Job, layer: Layer, is_static: bool) -> torch.Tensor | None:
-    stored = job.tensors("layer", layer.name).get("static_bias" if is_static else "bias")
+def load_bias(job: Job, layer: Layer) -> torch.Tensor | None:
+    stored = job.tensors("layer", layer.name).get("bias")
     return None if stored is None else read(stored)

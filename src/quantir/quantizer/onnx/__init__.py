@@ -38,7 +38,7 @@ def quantize_onnx(
         raise UsageError("An ONNX graph names no head: its last layer is quantized unless it is excluded.")
     if output is not None and (output.suffix.lower() != ".onnx" or output.is_dir()):
         raise UsageError(f"The output for an ONNX model is an .onnx file, and {output} is not.")
-    has_int16 = bool(request.target)  # They need a later opset, which no model is given unasked.
+    has_int16 = recipe.has_target  # They need a later opset, which no model is given unasked.
     opset = opset_for(recipe, has_int16)
     graph = open_graph(source if isinstance(source, onnx.ModelProto) else Path(source), opset)
     if output is not None:
