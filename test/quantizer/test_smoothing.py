@@ -226,8 +226,8 @@ def test_onnx_runtime_keeps_a_biased_product_of_rank_3_in_integers(batch, scheme
     )
 
 
-@pytest.mark.parametrize("batch", [1, 4])
-def test_near_copies_of_a_few_samples_do_not_vouch_for_a_quiet_channel(batch):
+@pytest.mark.parametrize(("seen", "batch"), [(2, 1), (2, 4), (1, 1)])
+def test_near_copies_of_a_few_samples_do_not_vouch_for_a_quiet_channel(seen, batch):
     """Each scene excites its own channels, beside one that is always loud. Its copies come in a row."""
 
     def scenes(count, copies):
@@ -236,7 +236,7 @@ def test_near_copies_of_a_few_samples_do_not_vouch_for_a_quiet_channel(batch):
         return (strength * torch.rand(count, copies, 32, 128)).flatten(0, 1)
 
     layer, unseen = nn.Linear(128, 32), scenes(8, 1)
-    quantized = quantir.quantize(layer, calibration=scenes(2, 4).split(batch))
+    quantized = quantir.quantize(layer, calibration=scenes(seen, 4).split(batch))
     assert decibels(quantized(unseen), layer(unseen)) > 30
 
 

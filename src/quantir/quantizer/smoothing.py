@@ -8,6 +8,7 @@ equalization (Nagel et al., 2019).
 Every choice is judged by the error that it causes in the layers' outputs, of activations and weights
 together. It is fitted to one half of the data and judged on the other, both ways round. So a range has to
 allow for values that calibration did not see, and may come out wider than the extremes as well as narrower.
+It is also judged on the made-up data of `novelty`, in case both halves are of one kind.
 """
 
 from collections.abc import Sequence
@@ -17,6 +18,7 @@ import torch
 
 from quantir.frontend.huggingface.tensors import read
 from quantir.quantizer.layers import Feed, Layer
+from quantir.quantizer.novelty import Novelty
 from quantir.quantizer.rescalings import Rescaling
 from quantir.quantizer.statistics import Sketch
 
@@ -206,16 +208,30 @@ class _Judge:
         energies = [each.energy for each in self._weights]
         self._energy = torch.stack(energies).sum(0) if energies else torch.ones_like(self._variance)
         self._channels = [_Channels.of(feed, [half], self._energy) for half in halves]
+        self._all, self._novelty = _Channels.of(feed, halves, self._energy), Novelty.of(halves)
         self._errors: dict[_Choice, float] = {}
 
     def fit(self, choice: _Choice) -> Smoothing:
-        return _Channels.of(self._feed, self._halves, self._energy).fit(choice)
+        return self._all.fit(choice)
 
     def error(self, choice: _Choice) -> float:
         if choice not in self._errors:
             trials = zip(self._channels, self._halves, reversed(self._halves), strict=True)
-            self._errors[choice] = sum(self._error(choice, x.fit(choice), *halves) for x, *halves in trials)
+            error = sum(self._error(choice, x.fit(choice), *halves) for x, *halves in trials) / 2
+            if (
+                self._static
+            ):  # The mean is taken in decibels, so that a remote risk cannot outweigh all gains.
+                smoothing, chance = self.fit(choice), self._novelty.chance
+                risk = self._in_output(_clipping(smoothing, self._novelty.data), smoothing)
+                error = error ** (1 - chance) * (error + risk) ** chance
+            self._errors[choice] = error
         return self._errors[choice]
+
+    def _in_output(self, error: torch.Tensor, smoothing: Smoothing) -> float:
+        """From the mean square error of each smoothed channel."""
+        return float(
+            (error if smoothing.divisor is None else error * smoothing.divisor.square()) @ self._energy
+        )
 
     def _error(self, choice: _Choice, smoothing: Smoothing, seen: Sketch, unseen: Sketch) -> float:
         divisor = torch.ones_like(self._energy) if smoothing.divisor is None else smoothing.divisor
@@ -231,7 +247,7 @@ class _Judge:
         if min(choice.below, choice.above) < 1:
             error += _CLIPPING * _clipping(smoothing, seen)
         rounding = sum(each.error(divisor, self._variance) for each in self._weights)
-        return float(error @ (self._energy * divisor.square())) + _UNCOMPENSATED * rounding
+        return self._in_output(error, smoothing) + _UNCOMPENSATED * rounding
 
 
 def _clipping(smoothing: Smoothing, data: Sketch) -> torch.Tensor:
