@@ -18,7 +18,7 @@ import torch
 
 from quantir.frontend.huggingface.tensors import read
 from quantir.quantizer.layers import Feed, Layer
-from quantir.quantizer.novelty import Novelty
+from quantir.quantizer.novelty import novelty_of
 from quantir.quantizer.rescalings import Rescaling
 from quantir.quantizer.statistics import Sketch
 
@@ -208,7 +208,8 @@ class _Judge:
         energies = [each.energy for each in self._weights]
         self._energy = torch.stack(energies).sum(0) if energies else torch.ones_like(self._variance)
         self._channels = [_Channels.of(feed, [half], self._energy) for half in halves]
-        self._all, self._novelty = _Channels.of(feed, halves, self._energy), Novelty.of(halves)
+        self._all = _Channels.of(feed, halves, self._energy)
+        self._novelty = novelty_of(feed, halves) if static else None
         self._errors: dict[_Choice, float] = {}
 
     def fit(self, choice: _Choice) -> Smoothing:
@@ -218,9 +219,8 @@ class _Judge:
         if choice not in self._errors:
             trials = zip(self._channels, self._halves, reversed(self._halves), strict=True)
             error = sum(self._error(choice, x.fit(choice), *halves) for x, *halves in trials) / 2
-            if (
-                self._static
-            ):  # The mean is taken in decibels, so that a remote risk cannot outweigh all gains.
+            # This mean is of decibels, so that a remote risk cannot outweigh every gain.
+            if self._novelty:
                 smoothing, chance = self.fit(choice), self._novelty.chance
                 risk = self._in_output(_clipping(smoothing, self._novelty.data), smoothing)
                 error = error ** (1 - chance) * (error + risk) ** chance
