@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from importlib.resources import files
 from typing import Any, Literal
 
@@ -34,20 +35,25 @@ _PHOTOS: dict[Split, tuple[tuple[str, str], ...]] = {
 
 
 def photos(split: Split) -> Arrays:
-    """Seeded square crops, normalized for ImageNet models. The two splits share no photograph."""
+    """The two splits share no photograph."""
+    return {"pixel_values": crops_of(_PHOTOS[split], SAMPLES)}
+
+
+def crops_of(photographs: Sequence[tuple[str, str]], count: int) -> NDArray[np.float32]:
+    """Seeded square crops of each package's file in turn, normalized for ImageNet models."""
     from PIL import Image
 
     random = np.random.default_rng(0)
     crops = []
-    for index in range(SAMPLES):
-        package, name = _PHOTOS[split][index % len(_PHOTOS[split])]
+    for index in range(count):
+        package, name = photographs[index % len(photographs)]
         with (files(package) / name).open("rb") as file:
             photo = Image.open(file).convert("RGB")
         side = int(min(photo.size) * random.uniform(0.6, 1.0))
         left, top = (int(random.integers(0, extent - side + 1)) for extent in photo.size)
         crop = photo.resize((IMAGE_SIZE, IMAGE_SIZE), box=(left, top, left + side, top + side))
         crops.append((np.asarray(crop, np.float32) / 255 - _IMAGENET_MEAN) / _IMAGENET_STD)
-    return {"pixel_values": np.ascontiguousarray(np.stack(crops).transpose(0, 3, 1, 2))}
+    return np.ascontiguousarray(np.stack(crops).transpose(0, 3, 1, 2))
 
 
 def prose() -> str:

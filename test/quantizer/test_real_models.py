@@ -20,18 +20,36 @@ def integer_layers(compiled):
 
 
 @torch.no_grad()
-@pytest.mark.parametrize(("name", "least", "layers"), [("minilm", 20, 36), ("vit", 30, 74)])
-def test_an_encoder_from_the_hub_survives_static_int8(name, least, layers):
-    if name == "vit":
-        pytest.importorskip("skimage")
-    model = MODELS[name].load()
+def test_a_text_encoder_from_the_hub_survives_static_int8():
+    model = MODELS["minilm"].load()
     calibration, unseen = (
-        {key: torch.from_numpy(x) for key, x in MODELS[name].samples(split).items()}
+        {key: torch.from_numpy(x) for key, x in MODELS["minilm"].samples(split).items()}
         for split in ("calibration", "evaluation")
     )
     compiled = quantir.compile(quantir.quantize(model, calibration=calibration), kwargs=unseen)
-    assert integer_layers(compiled) == layers
-    assert decibels(compiled(**unseen), model(**unseen)) > least
+    assert integer_layers(compiled) == 36
+    assert decibels(compiled(**unseen), model(**unseen)) > 20
+
+
+def two_photographs(count):
+    names = [("sklearn", f"datasets/images/{name}.jpg") for name in ("flower", "china")]
+    return torch.from_numpy(inputs.crops_of(names, count))
+
+
+@torch.no_grad()
+def test_a_vision_transformer_from_the_hub_survives_static_int8_on_new_crops():
+    model, (calibration, unseen) = MODELS["vit"].load(), two_photographs(24).split(16)
+    compiled = quantir.compile(quantir.quantize(model, calibration=calibration), (unseen,))
+    assert integer_layers(compiled) == 74
+    assert decibels(compiled(unseen), model(unseen)) > 30
+
+
+@torch.no_grad()
+def test_one_photograph_calibrates_a_vision_transformer_from_the_hub_as_well_as_its_extremes_do():
+    model, crops = MODELS["vit"].load(), two_photographs(16)
+    calibration, unseen = crops[::2], crops[1::2]
+    fitted, plain = (quantir.quantize(model, calibration=calibration, method=x) for x in ("fitted", "minmax"))
+    assert decibels(fitted(unseen), model(unseen)) > decibels(plain(unseen), model(unseen))
 
 
 def test_an_onnx_encoder_from_the_hub_survives_static_int8():

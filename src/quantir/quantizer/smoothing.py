@@ -20,7 +20,7 @@ from quantir.frontend.huggingface.tensors import read
 from quantir.quantizer.layers import Feed, Layer
 from quantir.quantizer.novelty import novelty_of
 from quantir.quantizer.rescalings import Rescaling
-from quantir.quantizer.statistics import Sketch
+from quantir.quantizer.statistics import LEAST_ROWS, Sketch
 
 # Multiples of the extremes that a range spans: while the channels are evened out, and at last.
 _MARGINS = [1.0, 1.25]
@@ -33,7 +33,6 @@ _WORTH_AN_OP, _WORTH_A_FOLD = 0.8, 0.98
 # Rounding errors are independent and average out. To clip a value that calibration saw is to err in one
 # direction on every input, often at the tokens that all others attend to. That counts this many times.
 _CLIPPING = 30
-_LEAST_ROWS = 24
 _WEIGHT_ROWS = 256
 
 
@@ -113,7 +112,7 @@ class _Channels:
 
 def choose_smoothing(feed: Feed, halves: Sequence[Sketch], static: bool) -> Smoothing | None:
     """None if there is too little data to judge by. Unless `static`, the range is found at run time."""
-    if min(half.count for half in halves) < _LEAST_ROWS:
+    if min(half.count for half in halves) < LEAST_ROWS:
         return None
     judge, margins = _Judge(feed, halves, static), _MARGINS if static else [1.0]
     candidates = [_Choice(None, evening, each, each) for evening in [None, *_EVENINGS] for each in margins]
@@ -229,9 +228,8 @@ class _Judge:
 
     def _in_output(self, error: torch.Tensor, smoothing: Smoothing) -> float:
         """From the mean square error of each smoothed channel."""
-        return float(
-            (error if smoothing.divisor is None else error * smoothing.divisor.square()) @ self._energy
-        )
+        error = error if smoothing.divisor is None else error * smoothing.divisor.square()
+        return float(error @ self._energy)
 
     def _error(self, choice: _Choice, smoothing: Smoothing, seen: Sketch, unseen: Sketch) -> float:
         divisor = torch.ones_like(self._energy) if smoothing.divisor is None else smoothing.divisor

@@ -13,6 +13,8 @@ from quantir.quantizer.recipe import Recipe
 
 _EXTREMES = 16
 _SAMPLED_ROWS = 192
+# A half with fewer is too little to judge by.
+LEAST_ROWS = 24
 # The most times that one half of the data outgrows the other, and the most parts that a batch is cut into.
 _IMBALANCE, _SAMPLES_OF_A_BATCH = 3, 16
 # Windows overlap, so a part of them says nearly all. This many elements of them are taken from each batch.
@@ -165,7 +167,7 @@ def _half_for(rows: torch.Tensor, halves: Sequence[Sketch]) -> Sketch:
     So samples that are alike, such as crops of one photograph, end in one half and are new to the other.
     """
     smaller, larger = sorted(halves, key=lambda half: half.count)
-    if larger.count >= _IMBALANCE * smaller.count:
+    if smaller.count < LEAST_ROWS or larger.count >= _IMBALANCE * smaller.count:
         return smaller
     low, high = rows.aminmax(dim=0)
 
