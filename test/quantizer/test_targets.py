@@ -75,11 +75,11 @@ def test_only_the_layer_that_needs_it_is_raised():
 
 
 def test_a_raised_layer_is_fitted_as_for_dynamic_scales():
-    model, data = nn.Sequential(nn.Linear(32, 32)), torch.randn(8, 16, 32) * torch.logspace(0, 1, 32)
-    data[:, 0] *= 30
+    model, data = nn.Sequential(nn.Linear(32, 32)), torch.randn(8, 16, 32)
+    data[:, 0, 3] = 100  # Only a static scale makes the other tokens pay for this one.
     static, dynamic, raised = (
         quantir.quantize(model, calibration=data, validation=data[:2], **each)[0].narrow_weight.codes
-        for each in ({}, {"scheme": "int8-dynamic"}, {"min_snr": 42})
+        for each in ({}, {"scheme": "int8-dynamic"}, {"min_snr": 46})
     )
     assert torch.equal(raised, dynamic)
     assert not torch.equal(raised, static)

@@ -230,9 +230,9 @@ class _Rewriter:
         if peaks is not None:
             (x,) = self._node("Div", [x, peaks], name)
         if dtype == torch.float32:
-            return self._dynamic(x), peaks
+            return self._dynamic(x, name), peaks
         (wide,) = self._node("Cast", [x], name, to=ir.DataType.FLOAT)  # DynamicQuantizeLinear takes no other.
-        return self._node("Cast", [self._dynamic(wide)], name, to=_TYPES[dtype])[0], peaks
+        return self._node("Cast", [self._dynamic(wide, name)], name, to=_TYPES[dtype])[0], peaks
 
     def _peaks(self, x: ir.Value, dtype: torch.dtype) -> ir.Value:
         """Each token's largest magnitude, kept from zero."""
@@ -258,9 +258,9 @@ class _Rewriter:
             codes = self._node("QuantizeLinear", [x, *parameters], name)
         return self._node("DequantizeLinear", codes + parameters, name)[0]
 
-    def _dynamic(self, x: ir.Value) -> ir.Value:
-        operands = self._node("DynamicQuantizeLinear", [x], name_of(x), results=3)
-        return self._node("DequantizeLinear", operands, name_of(x))[0]
+    def _dynamic(self, x: ir.Value, name: str) -> ir.Value:
+        operands = self._node("DynamicQuantizeLinear", [x], name, results=3)
+        return self._node("DequantizeLinear", operands, name)[0]
 
     def _vector(self, site: Site, name: str, values: torch.Tensor) -> ir.Value:
         """A constant that varies along the features of the layer's input or output."""
