@@ -126,7 +126,7 @@ def test_a_checkpoint_holds_its_folds_and_transformers_reads_them(name, tmp_path
             layer.weight.div_(wide)
         attention.v_proj.weight.mul_(WIDE[:, None] * 8)
         attention.o_proj.weight.div_(wide)
-    output = quantir.quantize(model, calibration=token_ids(6), output=tmp_path / "out")
+    output = quantir.quantize(model, calibration=token_ids(24), output=tmp_path / "out")
     unseen = token_ids(seed=2)
     assert decibels(read_with_transformers(output, type(model))(unseen).logits, model(unseen).logits) > 28
 

@@ -11,6 +11,7 @@ and chains of convolutions.
 """
 
 import collections
+import functools
 from collections.abc import Collection, Hashable, Sequence
 from dataclasses import dataclass, field, replace
 
@@ -59,7 +60,7 @@ class Tag:
     def along(self, axis: int) -> tuple[int, ...] | None:
         """The channel at each position of the axis, if no other axis has a say in it."""
         first = self.unmixed(set(range(self.channels.dim())) - {axis % self.channels.dim()})
-        return None if first is None else tuple(first.flatten().tolist())
+        return None if first is None else _interned(tuple(first.flatten().tolist()))
 
     def unmixed(self, axes: Collection[int]) -> torch.Tensor | None:
         """The channels with `axes` shrunk to one element, if they do not vary along them."""
@@ -188,6 +189,12 @@ class Flow:
     def _use(self, parameter: Parameter, origin: Origin) -> None:
         origin.parameters.add(parameter)
         self._users[parameter.key].add(origin)
+
+
+@functools.lru_cache(64)
+def _interned(channels: tuple[int, ...]) -> tuple[int, ...]:
+    """Every block has the same few, and Python's integers are large."""
+    return channels
 
 
 def _tag(origin: Origin, shape: Shape, axis: int) -> Tag:

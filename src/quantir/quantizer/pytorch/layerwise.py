@@ -57,10 +57,9 @@ def calibrate_layerwise(
     blocks = Blocks(runner, feeds, batches, job)
     for span in blocks.spans():
         observer = Observer(blocks.feeds_of(span), recipe, len(batches))
-        for position in range(len(batches)):
-            with runner.observing(observer.feeds, observer.observe):
+        with runner.forgetting(), runner.observing(observer.feeds, observer.observe):
+            for position in range(len(batches)):
                 blocks.run(span, position)
-        runner.unload()
         yield observer.statistics
 
 
@@ -192,7 +191,7 @@ def _trace(
             calls[-1].layers.add(name)
 
     runner.on_read = note_read
-    with _intercepting(blocks, intercept), runner.observing(layers, note_layer):
+    with runner.forgetting(), _intercepting(blocks, intercept), runner.observing(layers, note_layer):
         runner.run(batch)
     runner.on_read = lambda _tensor: None
     return calls

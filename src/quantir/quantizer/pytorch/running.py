@@ -124,7 +124,7 @@ class Runner(TorchFunctionMode):
 
     @contextlib.contextmanager
     def forgetting(self) -> Iterator[None]:
-        """For calls of the whole model. If the runner is frugal, it holds only the latest weights."""
+        """If the runner is frugal, it holds only the latest weights, and none afterwards."""
         self._forgets = self._is_frugal
         try:
             yield

@@ -70,5 +70,8 @@ def _logits(runner: Runner, head: nn.Module, hidden: torch.Tensor) -> torch.Tens
         return hidden
     rows = hidden.reshape(-1, head.in_features)
     rows = rows[:: max(1, -(-len(rows) * head.out_features // _LOGITS))]
-    logits = torch.cat([F.linear(rows, part.float()) for part in row_chunks(runner.stored(head.weight))], 1)
+    # Results that were kept between the parts would leave each part's memory a hole in the heap.
+    logits, start = torch.empty(len(rows), head.out_features), 0
+    for part in row_chunks(runner.stored(head.weight)):
+        logits[:, start : (start := start + len(part))] = F.linear(rows, part.float())
     return logits if head.bias is None else logits + read(runner.stored(head.bias))
