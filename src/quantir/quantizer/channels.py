@@ -99,7 +99,7 @@ class Flow:
 
     def __init__(self) -> None:
         self._origins: dict[Hashable, Origin] = {}
-        self._pinned: dict[Origin, set[int]] = collections.defaultdict(set)
+        self._pinned: dict[Origin, torch.Tensor] = {}
         self._unshiftable: set[Origin] = set()
         self._users: dict[Hashable, set[Origin | None]] = collections.defaultdict(set)
         self._reads: dict[str, list[tuple[Hashable, Fold | None]]] = collections.defaultdict(list)
@@ -109,7 +109,8 @@ class Flow:
             if isinstance(each, Vector):
                 self._users[each.parameter.key].add(None)
             elif each is not None:
-                self._pinned[each.origin].update(each.channels.flatten().bincount().nonzero()[:, 0].tolist())
+                pinned = self._pinned.setdefault(each.origin, torch.zeros(each.origin.size, dtype=torch.bool))
+                pinned[each.channels.flatten()] = True
 
     def read(self, layer: str, value: Hashable, x: Known, axis: int) -> None:
         """A layer that is being quantized takes `value`, whose features are on `axis`."""
@@ -171,16 +172,16 @@ class Flow:
             tuple(names): {fold for name in names for _, fold in self._reads[name]}
             for names in groups.values()
         }
-        claims: dict[Origin, collections.Counter[int]] = collections.defaultdict(collections.Counter)
+        # Each pin and each fold is a claim on a channel, and a fold must be the only one.
+        claims = {origin: pinned.int() for origin, pinned in self._pinned.items()}
         for fold in (fold for each in folds.values() for fold in each if fold):
-            claims[fold.origin].update(set(fold.channels))
+            counts = claims.setdefault(fold.origin, torch.zeros(fold.origin.size, dtype=torch.int32))
+            counts[torch.tensor(fold.channels).unique()] += 1
 
         def checked(fold: Fold | None, *others: Fold | None) -> Fold | None:
-            if fold is None or others or not self._pinned[fold.origin].isdisjoint(fold.channels):
+            if fold is None or others or claims[fold.origin][torch.tensor(fold.channels)].max() > 1:
                 return None
             if any(self._users[each.key] != {fold.origin} for each in fold.origin.parameters):
-                return None
-            if any(claims[fold.origin][channel] > 1 for channel in fold.channels):
                 return None
             return replace(fold, bias=None) if fold.origin in self._unshiftable else fold
 

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from quantir.frontend.huggingface.tensors import read, row_chunks
 from quantir.quantizer.compensation import Curvature, round_compensating
 from quantir.quantizer.gptq import gptq
+from quantir.quantizer.job import release_memory
 from quantir.quantizer.layers import Feed, Layer, Window
 from quantir.quantizer.recipe import Recipe
 from quantir.quantizer.results import FeedResult, LayerResult
@@ -17,7 +18,7 @@ from quantir.quantizer.smoothing import Smoothing, activation_aware_divisor, cho
 from quantir.quantizer.statistics import InputStatistics, Moments
 
 # Rows are rounded apart from each other, so a large weight is taken in parts of this many elements.
-_PART = 1 << 21
+_PART = 1 << 20
 # A mean of fewer vectors would move a bias by its own noise.
 _LEAST_FOR_A_MEAN = 16
 # The least damping of a Gram matrix. There is more if it is of few vectors for its size. Text is far from
@@ -76,6 +77,8 @@ class Fit:
             parts.append(round_compensating(target, curvature, layer.format, dtype))
             rounded = parts[-1].dequantize().view(weight.shape)
             correction[here] += (weight * mean - rounded * rounded_mean).sum(-1).flatten()
+            if start < layer.outputs:
+                release_memory()
 
         result = LayerResult(QuantizedWeight.concatenate(parts))
         if not layer.takes_bias or (moments.count < _LEAST_FOR_A_MEAN and self.result.shift is None):
