@@ -172,8 +172,8 @@ def test_one_rescaled_layer_causes_all_of_the_error(kind, framework):
 
 def test_clipping_is_counted_after_smoothing():
     model, x = make(PostNorm, "pytorch")
+    x, wide = (x * torch.tensor([factor] * 2 + [1.0] * 14) for factor in (0.1, 30.0))
     quantized = quantir.quantize(model, calibration=[x], exclude="down")
-    wide = x * torch.tensor([30.0] + [1.0] * 15)
     quantizer = quantized.up.input_quantizer
     codes = (quantized.up.smoothing(model.norm(wide)) / quantizer.scale + quantizer.zero_point).round()
     expected = ((codes < -128) | (codes > 127)).float().mean().item()
