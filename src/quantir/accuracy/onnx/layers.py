@@ -244,13 +244,11 @@ def _dequantized(value: ir.Value) -> tuple[ir.Value, ir.Node] | None:
 def _product(node: ir.Node) -> ir.Value:
     """Its output, or if its tokens were divided before they were quantized, that output multiplied back."""
     after, source = only_consumer(node.outputs[0]), operand(node, 0)
-    while source and (before := source.producer()) and is_op(before, *_ROUNDING, "Div"):
-        if is_op(before, "Div"):
-            if after and is_op(after, "Mul") and operand(after, 1) is operand(before, 1):
-                return after.outputs[0]
-            break
+    while (before := source.producer() if source else None) and is_op(before, *_ROUNDING):
         source = operand(before, 0)
-    return node.outputs[0]
+    if not (before and is_op(before, "Div") and after and is_op(after, "Mul")):
+        return node.outputs[0]
+    return (after if operand(after, 1) is operand(before, 1) else node).outputs[0]
 
 
 def _is_own_bias(node: ir.Node, add: ir.Node) -> bool:
