@@ -246,9 +246,10 @@ def _product(node: ir.Node) -> ir.Value:
     after, source = only_consumer(node.outputs[0]), operand(node, 0)
     while (before := source.producer() if source else None) and is_op(before, *_ROUNDING):
         source = operand(before, 0)
-    if not (before and is_op(before, "Div") and after and is_op(after, "Mul")):
-        return node.outputs[0]
-    return (after if operand(after, 1) is operand(before, 1) else node).outputs[0]
+    divisor = operand(before, 1) if before and is_op(before, "Div") else None
+    if divisor and after and is_op(after, "Mul") and operand(after, 1) is divisor:
+        return after.outputs[0]
+    return node.outputs[0]
 
 
 def _is_own_bias(node: ir.Node, add: ir.Node) -> bool:

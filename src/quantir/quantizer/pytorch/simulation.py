@@ -73,5 +73,6 @@ def _logits(runner: Runner, head: nn.Module, hidden: torch.Tensor) -> torch.Tens
     # Results that were kept between the parts would leave each part's memory a hole in the heap.
     logits, start = torch.empty(len(rows), head.out_features), 0
     for part in row_chunks(runner.stored(head.weight)):
-        logits[:, start : (start := start + len(part))] = F.linear(rows, part.float())
+        logits[:, start : start + len(part)] = F.linear(rows, part.float())
+        start += len(part)
     return logits if head.bias is None else logits + read(runner.stored(head.bias))
